@@ -1,0 +1,29 @@
+"""Keeps this process and its children on loopback, and the SDKs from phoning home."""
+
+import os
+import runpy
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+GUARD = ROOT / "tests" / "loopback"
+SWITCHES = {
+    "DO_NOT_TRACK": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_DISABLE_AGENT_HINT": "1",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_BASE_URL": "http://127.0.0.1:9",
+    "POLYAXON_DISABLE_ERRORS_REPORTING": "true",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+}
+SETTINGS = ("TRACKHUB_", "MLFLOW_", "WANDB_", "CLEARML_", "NEPTUNE_", "VISDOM_", "POLYAXON_")
+
+
+def stay_on_loopback():
+    for name in [name for name in os.environ if name.startswith(SETTINGS) or name.lower().endswith("_proxy")]:
+        del os.environ[name]
+    os.environ.update(SWITCHES, PYTHONPATH=os.pathsep.join([str(GUARD), str(ROOT)]))
+    runpy.run_path(str(GUARD / "sitecustomize.py"))

@@ -1,0 +1,1 @@
+"""What users call: loggers, handlers and the set-up helpers."""
