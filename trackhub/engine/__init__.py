@@ -1,0 +1,1 @@
+"""The event engine: events, state and the loop. Standard library only."""

@@ -1,0 +1,61 @@
+"""What an engine knows about its run."""
+
+from numbers import Number
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from trackhub.engine.events import Events, name_of
+
+
+class State:
+    """Counters, the current batch and output, and metrics. Handlers may add attributes of their own."""
+
+    event_to_attr: ClassVar[dict[Any, str]] = {
+        "GET_BATCH_STARTED": "iteration",
+        "GET_BATCH_COMPLETED": "iteration",
+        "ITERATION_STARTED": "iteration",
+        "ITERATION_COMPLETED": "iteration",
+        "EPOCH_STARTED": "epoch",
+        "EPOCH_COMPLETED": "epoch",
+        "STARTED": "epoch",
+        "COMPLETED": "epoch",
+    }
+    """The attribute that counts each event. An event and its name are the same key."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        self.iteration = 0
+        self.epoch = 0
+        self.epoch_length: int | None = None
+        self.max_epochs: int | None = None
+        self.max_iters: int | None = None
+        self.output: Any = None
+        self.batch: Any = None
+        self.metrics: dict[str, Any] = {}
+        self.dataloader: Any = None
+        self.seed: int | None = None
+        self.times: dict[str, float | None] = {Events.EPOCH_COMPLETED.name: None, Events.COMPLETED.name: None}
+        for name, value in kwargs.items():
+            setattr(self, name, value)
+        self._add_missing_counters()
+
+    def _add_missing_counters(self) -> None:
+        for counter in self.event_to_attr.values():
+            if not hasattr(self, counter):
+                setattr(self, counter, 0)
+
+    def get_event_attrib_value(self, event_name: Any) -> int:
+        """The value of the event's counter."""
+        counter = self.event_to_attr.get(name_of(event_name))
+        if counter is None:
+            raise RuntimeError(f"{event_name} has no counter; give it one with register_events(..., event_to_attr=)")
+        count: int = getattr(self, counter)
+        return count
+
+    def __repr__(self) -> str:
+        shown = {name: value if isinstance(value, Number | str) else type(value) for name, value in vars(self).items()}
+        return "State:\n" + "".join(f"\t{name}: {value}\n" for name, value in shown.items())
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
