@@ -1,7 +1,17 @@
 """Ranks and reductions over `torch.distributed`; in a single process each is the obvious no-op."""
 
+import functools
+import importlib
 import os
 import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+__all__ = ["all_reduce", "barrier", "get_rank", "get_world_size", "one_rank_only"]
+
+_OPERATIONS = ("SUM", "PRODUCT", "MIN", "MAX", "AND", "OR")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 def _in_group() -> bool:
@@ -15,3 +25,68 @@ def get_rank() -> int:
     if _in_group():
         return int(sys.modules["torch.distributed"].get_rank())
     return int(os.environ.get("RANK") or 0)
+
+
+def get_world_size() -> int:
+    """The number of ranks: the process group's, or before there is one, the launcher's `WORLD_SIZE`."""
+    return group_size() if _in_group() else int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def group_size() -> int:
+    """The number of ranks that a reduction reaches now: 1 without a process group."""
+    return int(sys.modules["torch.distributed"].get_world_size()) if _in_group() else 1
+
+
+def group_device(group: Any = None) -> str:
+    """The type of device on which the process group exchanges numbers that start on the host."""
+    pairs = sys.modules["torch.distributed"].get_backend_config(group).split(",")
+    types = [str(pair.partition(":")[0]) for pair in pairs]
+    return "cpu" if "cpu" in types else types[0]
+
+
+def barrier() -> None:
+    """Wait until every rank has come here."""
+    if _in_group():
+        sys.modules["torch.distributed"].barrier()
+
+
+def all_reduce(tensor: _T, op: str = "SUM", group: Any = None) -> _T:
+    """Combine a number or a tensor over the ranks of `group`, all by default. Every one of them must call this.
+
+    `op` is SUM, PRODUCT, MIN, MAX, AND or OR. The argument is left as it was, and the result is on its device.
+    """
+    if op not in _OPERATIONS:
+        raise ValueError(f"op must be one of {', '.join(_OPERATIONS)}, not {op!r}")
+    if not (isinstance(tensor, int | float) or hasattr(tensor, "detach")):
+        raise TypeError(f"all_reduce takes a Python number or a tensor, not {type(tensor).__name__}")
+    if not _in_group():
+        return tensor
+    torch = importlib.import_module("torch")
+    given: Any = tensor
+    is_number = isinstance(tensor, int | float)
+    if is_number:
+        given = torch.tensor(tensor, dtype=torch.float64 if isinstance(tensor, float) else torch.int64)
+    device = group_device(group) if given.is_cpu else given.device
+    shared = given.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+    operation = getattr(torch.distributed.ReduceOp, f"B{op}" if op in ("AND", "OR") else op)
+    torch.distributed.all_reduce(shared, operation, group)
+    result: _T = shared.item() if is_number else shared.to(given.device)
+    return result
+
+
+def one_rank_only(rank: int = 0, with_barrier: bool = False) -> Callable[[Callable[_P, _T]], Callable[_P, _T | None]]:
+    """Make a function run on one rank and return None on the others, which wait for it if `with_barrier`."""
+    if not isinstance(rank, int):
+        raise TypeError(f"rank must be an integer, not {rank!r}; as a decorator, write @one_rank_only()")
+
+    def decorate(function: Callable[_P, _T]) -> Callable[_P, _T | None]:
+        @functools.wraps(function)
+        def on_one_rank(*args: _P.args, **kwargs: _P.kwargs) -> _T | None:
+            result = function(*args, **kwargs) if get_rank() == rank else None
+            if with_barrier:
+                barrier()
+            return result
+
+        return on_one_rank
+
+    return decorate
