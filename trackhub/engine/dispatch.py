@@ -62,7 +62,7 @@ def _register(event: Any, handler: Handler, args: tuple[Any, ...], kwargs: dict[
     offers: list[dict[str, int]] = [{"iter_counter": 0}, {}] if name == "TERMINATE_SINGLE_EPOCH" else [{}]
     event_filter, period = getattr(event, "filter", None), 0
     if isinstance(event_filter, Every) and State.event_to_attr.get(name) == "iteration":
-        event_filter, period = None, event_filter.period
+        period, event_filter = event_filter.period, None
     for details in offers:
         for engine in ((None,), ()):
             if accepts(handler, *engine, *positional, **kwargs | details):

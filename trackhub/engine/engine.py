@@ -149,8 +149,11 @@ class Engine(Dispatcher):
         self.state.iteration = self.state.epoch = 0
         self._restored = False
 
-    def _run(self) -> Stretch:
+    def _forget_requests(self) -> None:
         self.should_terminate = self.should_terminate_single_epoch = self.should_interrupt = False
+
+    def _run(self) -> Stretch:
+        self._forget_requests()
         self.state.times.update({Events.EPOCH_COMPLETED.name: 0.0, Events.COMPLETED.name: 0.0})
         self.logger.info("Run starts at iteration %d", self.state.iteration)
         started = perf_counter()
@@ -264,11 +267,13 @@ class Engine(Dispatcher):
         return done
 
     def _first_batch(self) -> Any:
-        self._batches = repeat(None) if self.state.dataloader is None else self._begin_pass(self.state.dataloader)
+        self._batches = self._begin_pass(self.state.dataloader)
         return next(self._batches, _NO_BATCH)
 
-    def _begin_pass(self, data: Iterable[Any]) -> Iterator[Any]:
+    def _begin_pass(self, data: Iterable[Any] | None) -> Iterator[Any]:
         done, self._resume_at = self._resume_at, None
+        if data is None:
+            return repeat(None)
         # An iterator, and a loader with a state of its own, know their position better than the engine does.
         if done is None or isinstance(data, Iterator) or hasattr(data, "load_state_dict"):
             return iter(data)

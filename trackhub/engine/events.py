@@ -197,7 +197,7 @@ class _HasHandlers(Protocol):
 
 
 class RemovableEventHandle:
-    """Takes a handler off its events, on `remove` or at the end of a `with` block. It does not keep the engine alive."""
+    """Takes a handler off its events, on `remove` or at the end of a `with` block. It holds the engine weakly."""
 
     def __init__(self, event_name: Any, handler: Callable[..., Any], engine: _HasHandlers) -> None:
         self.event_name = event_name

@@ -1,0 +1,63 @@
+"""The global random generators of Python, numpy and torch, handled as one."""
+
+import functools
+import hashlib
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def manual_seed(seed: int) -> None:
+    """Seed Python, numpy and torch, on every device."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if _has_accelerator():
+        torch.manual_seed(seed)
+    else:  # Far cheaper: torch.manual_seed notes a stack trace for each kind of device that it cannot seed yet.
+        torch.default_generator.manual_seed(seed)
+
+
+@functools.cache
+def _has_accelerator() -> bool:
+    return torch.accelerator.is_available()
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A seed that depends on its parts alone. Stored runs resume through it, so it must never change."""
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=7).digest()
+    return int.from_bytes(digest, "big")
+
+
+def get_random_state() -> list[Any]:
+    """The states of Python, torch, numpy and the current CUDA device, in types that load with `weights_only=True`."""
+    name, keys, *rest = np.random.get_state()
+    states = [random.getstate(), torch.get_rng_state(), (name, np.asarray(keys).tolist(), *rest)]
+    return [*states, torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else states  # type: ignore[no-untyped-call]
+
+
+def set_random_state(states: Sequence[Any]) -> None:
+    random.setstate(states[0])
+    torch.set_rng_state(states[1].cpu())
+    np.random.set_state(states[2])
+    if len(states) > 3 and torch.cuda.is_available():
+        torch.cuda.set_rng_state(states[3].cpu())
+
+
+def keep_random_state(func: Callable[P, R]) -> Callable[P, R]:
+    """Decorate a function so that its random draws and seeding leave no trace, even if it raises."""
+
+    @functools.wraps(func)
+    def keeping(*args: P.args, **kwargs: P.kwargs) -> R:
+        states = get_random_state()
+        try:
+            return func(*args, **kwargs)
+        finally:
+            set_random_state(states)
+
+    return keeping

@@ -1,0 +1,73 @@
+"""Scores that rank models: reading them, and noticing one that is ranked upside down."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from trackhub.engine.engine import Engine
+from trackhub.notices import warn
+
+ScoreFunction = Callable[[Engine], Any]
+
+_LOSS_WORDS = {"nll", "error", "err", "mse", "rmse", "mae", "mape", "perplexity", "ppl", "wer", "cer"}
+
+
+@dataclass(frozen=True)
+class MetricScore:
+    """The score function that reads one of an engine's metrics."""
+
+    metric_name: str
+    sign: float
+
+    def __call__(self, engine: Engine) -> Any:
+        metrics = engine.state.metrics
+        if self.metric_name not in metrics:
+            raise KeyError(f"there is no metric {self.metric_name!r} to score by; the engine has {list(metrics)}")
+        return self.sign * metrics[self.metric_name]
+
+
+def _named_like_a_loss(name: object) -> bool:
+    words = set(re.findall("[a-z]+", str(name).lower()))
+    negated = words & {"neg", "negative", "minus"} or str(name).startswith("-")
+    return not negated and any(word in _LOSS_WORDS or word.endswith("loss") for word in words)
+
+
+def _as_number(value: Any) -> float | None:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, Integral):
+        return int(value)
+    return float(value) if isinstance(value, Real) else None
+
+
+class ScoreReader:
+    """Turns a score function's result into a Python number, and warns once if a loss is being maximised."""
+
+    def __init__(self, function: ScoreFunction | None, maximising: bool = True) -> None:
+        self._direction = 1 if maximising else -1
+        self._checked = isinstance(function, MetricScore)
+        if isinstance(function, MetricScore) and function.sign == self._direction:
+            self._warn_if_loss(function.metric_name)
+
+    def __call__(self, function: ScoreFunction, engine: Engine) -> float:
+        result = function(engine)
+        if (score := _as_number(result)) is None:
+            raise ValueError(f"score_function must return one number, not {result!r}")
+        if not self._checked and score:  # The user's own function shows what it reads only by its value.
+            self._checked = True
+            for name, value in getattr(getattr(engine, "state", None), "metrics", {}).items():
+                if _named_like_a_loss(name) and _as_number(value) == self._direction * score:
+                    self._warn_if_loss(name)
+        return score
+
+    @staticmethod
+    def _warn_if_loss(name: str) -> None:
+        if _named_like_a_loss(name):
+            warn(
+                f"{name!r} is named like a loss, but higher values count as better here; "
+                "if lower is better, pass score_sign=-1 or negate the score"
+            )

@@ -1,0 +1,170 @@
+"""Choosing by a validation score: stopping early, and keeping the best models."""
+
+import logging
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import nn
+
+from trackhub import distributed
+from trackhub.engine.engine import Engine
+from trackhub.engine.events import Events
+from trackhub.training.checkpoint import Checkpoint
+from trackhub.training.savers import DiskSaver
+from trackhub.training.scores import ScoreFunction, ScoreReader
+from trackhub.training.stateful import require_keys
+
+
+class EarlyStopping:
+    """Terminates `trainer` after `patience` calls in a row without a better score. NaN is never better.
+
+    Better means by more than `threshold`, which with `threshold_mode="rel"` is a share of the best score's size. With
+    `cumulative`, smaller gains add up towards it. The last three arguments are older names of those three. With several
+    ranks, attach it on all of them: they stop together.
+    """
+
+    def __init__(
+        self,
+        patience: int,
+        score_function: ScoreFunction,
+        trainer: Engine,
+        threshold: float = 0.0,
+        cumulative: bool = False,
+        threshold_mode: Literal["abs", "rel"] = "abs",
+        mode: Literal["min", "max"] = "max",
+        min_delta: float | None = None,
+        min_delta_mode: Literal["abs", "rel"] | None = None,
+        cumulative_delta: bool | None = None,
+    ) -> None:
+        self.threshold = threshold if min_delta is None else min_delta
+        self.threshold_mode = min_delta_mode or threshold_mode
+        self.cumulative = cumulative if cumulative_delta is None else cumulative_delta
+        if not callable(score_function):
+            raise TypeError(f"score_function must be callable, not {score_function!r}")
+        if patience < 1:
+            raise ValueError(f"patience must be at least 1, not {patience}")
+        if not hasattr(trainer, "terminate"):
+            raise TypeError(f"trainer must be an engine, not {type(trainer).__name__}")
+        if self.threshold < 0:
+            raise ValueError(f"threshold cannot be negative, but is {self.threshold}")
+        if self.threshold_mode not in ("abs", "rel"):
+            raise ValueError(f"threshold_mode must be 'abs' or 'rel', not {self.threshold_mode!r}")
+        if mode not in ("min", "max"):
+            raise ValueError(f"mode must be 'min' or 'max', not {mode!r}")
+        self.patience = patience
+        self.score_function = score_function
+        self.trainer = trainer
+        self.mode = mode
+        self.counter = 0
+        self.best_score: float | None = None
+        self.logger = logging.getLogger(f"{__name__}.{type(self).__name__}")
+        self._read_score = ScoreReader(score_function, maximising=mode == "max")
+
+    def __call__(self, engine: Engine) -> None:
+        self._count(self._read_score(self.score_function, engine))
+        # Scores that are not reduced differ by rank, and a rank that stopped alone would hang the others.
+        if distributed.all_reduce(int(self.counter >= self.patience), "MAX"):
+            self.logger.info("No better score than %s in %d calls: stopping", self.best_score, self.counter)
+            self.trainer.terminate()
+
+    def _count(self, score: float) -> None:
+        best = self.best_score
+        if math.isnan(score):
+            self.counter += 1
+            return
+        if best is None or math.isnan(best):
+            self.best_score, self.counter = score, 0
+            return
+        sign = 1 if self.mode == "max" else -1
+        relative = self.threshold_mode == "rel" and math.isfinite(best)
+        improved = sign * score > sign * best + self.threshold * (abs(best) if relative else 1)
+        self.counter = 0 if improved else self.counter + 1
+        if improved or (sign * score > sign * best and not self.cumulative):
+            self.best_score = score
+
+    def reset(self) -> None:
+        self.counter, self.best_score = 0, None
+
+    def attach(
+        self,
+        engine: Engine,
+        event: Any = Events.COMPLETED,
+        reset_engine: Engine | None = None,
+        reset_event: Any = Events.STARTED,
+    ) -> None:
+        """Score on `engine`'s `event`, and reset on `reset_event` of `reset_engine`, by default the trainer.
+
+        The STARTED of a resumed run resets nothing.
+        """
+
+        def reset_unless_resumed(source: Engine) -> None:
+            if reset_event != Events.STARTED or source.state.iteration == 0:
+                self.reset()
+
+        engine.add_event_handler(event, self)
+        (reset_engine or self.trainer).add_event_handler(reset_event, reset_unless_resumed)
+
+    def state_dict(self) -> OrderedDict[str, Any]:
+        return OrderedDict(counter=self.counter, best_score=self.best_score, threshold_mode=self.threshold_mode)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        require_keys(state_dict, "counter", "best_score")
+        self.counter, self.best_score = state_dict["counter"], state_dict["best_score"]
+        self.threshold_mode = state_dict.get("threshold_mode", self.threshold_mode)
+
+
+def gen_save_best_models_by_val_score(
+    save_handler: Callable[..., Any],
+    evaluator: Engine,
+    models: nn.Module | Mapping[str, nn.Module],
+    metric_name: str,
+    n_saved: int = 3,
+    trainer: Engine | None = None,
+    tag: str = "val",
+    score_sign: float = 1.0,
+    **kwargs: Any,
+) -> Checkpoint:
+    """Keep the `n_saved` best models by a metric of `evaluator`; `score_sign=-1` where lower is better.
+
+    Names are like `best_model_3_val_accuracy=0.9100.pt`, with the trainer's epoch. `kwargs` go to `Checkpoint`.
+    """
+    options: dict[str, Any] = {
+        "filename_prefix": "best",
+        "score_function": Checkpoint.get_default_score_fn(metric_name, score_sign),
+        "score_name": f"{tag}_{metric_name.lower()}",
+        "global_step_transform": None if trainer is None else lambda *_: trainer.state.epoch,
+    }
+    to_save = {"model": models} if isinstance(models, nn.Module) else models
+    handler = Checkpoint(to_save, save_handler, n_saved=n_saved, **options | kwargs)
+    evaluator.add_event_handler(Events.COMPLETED, handler)
+    return handler
+
+
+def save_best_model_by_val_score(
+    output_path: str | Path,
+    evaluator: Engine,
+    model: nn.Module,
+    metric_name: str,
+    n_saved: int = 3,
+    trainer: Engine | None = None,
+    tag: str = "val",
+    score_sign: float = 1.0,
+    **kwargs: Any,
+) -> Checkpoint:
+    """`gen_save_best_models_by_val_score` into a folder. The best models already in it stay in the contest."""
+    saver = DiskSaver(output_path, require_empty=False, save_on_rank=kwargs.get("save_on_rank", 0))
+    return gen_save_best_models_by_val_score(
+        saver, evaluator, model, metric_name, n_saved, trainer, tag, score_sign, **kwargs
+    )
+
+
+def add_early_stopping_by_val_score(
+    patience: int, evaluator: Engine, trainer: Engine, metric_name: str, score_sign: float = 1.0
+) -> EarlyStopping:
+    """Stop `trainer` after `patience` evaluations without a better metric; `score_sign=-1` where lower is better."""
+    handler = EarlyStopping(patience, Checkpoint.get_default_score_fn(metric_name, score_sign), trainer)
+    evaluator.add_event_handler(Events.COMPLETED, handler)
+    return handler

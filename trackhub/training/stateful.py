@@ -1,0 +1,143 @@
+"""Taking state from the objects of a checkpoint and giving it back, whatever wrappers they are in."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_COMPILED = "_orig_mod"  # The attribute under which torch.compile keeps a module.
+
+
+def _branches(node: Any) -> list[tuple[Any, Any]] | None:
+    """The keyed children of a mapping or list of objects; None for an object itself."""
+    if hasattr(node, "state_dict") or hasattr(node, "load_state_dict"):
+        return None
+    if isinstance(node, Mapping):
+        return list(node.items())
+    return list(enumerate(node)) if isinstance(node, list | tuple) else None
+
+
+def objects_in(tree: Any) -> Iterator[Any]:
+    branches = _branches(tree)
+    if branches is None:
+        yield tree
+    for _, child in branches or ():
+        yield from objects_in(child)
+
+
+def require_method(tree: Any, method: str) -> None:
+    for item in objects_in(tree):
+        if not hasattr(item, method):
+            raise TypeError(f"every object of a checkpoint needs a {method} method, and {type(item).__name__} has none")
+
+
+def require_keys(state_dict: Any, *keys: str) -> None:
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"a state dict is a mapping, not {type(state_dict).__name__}")
+    if missing := [key for key in keys if key not in state_dict]:
+        raise ValueError(f"the state dict lacks {missing}; it has {list(state_dict)}")
+
+
+def collect(tree: Any, writer_rank: int, is_writer: bool) -> Any:
+    """The objects' state dicts, in the shape of `tree`. Some objects need every rank to take part."""
+    if (branches := _branches(tree)) is not None:
+        states = {key: collect(child, writer_rank, is_writer) for key, child in branches}
+        return states if isinstance(tree, Mapping) else list(states.values())
+    if isinstance(tree, nn.Module):
+        return _renamed(_unwrapped(tree).state_dict(), _plain_name)
+    sharded = sys.modules.get("torch.distributed.optim")
+    if sharded is not None and isinstance(tree, sharded.ZeroRedundancyOptimizer):
+        tree.consolidate_state_dict(to=writer_rank)
+        if not is_writer:
+            return {}
+    return _without_numpy_scalars(tree.state_dict())
+
+
+def restore(tree: Any, states: Any, **module_options: Any) -> None:
+    """Load each object from its part of `states`. If a part is missing, nothing is loaded."""
+    for item, state in list(_paired(tree, states, "")):
+        if isinstance(item, nn.Module):
+            _load_module(_unwrapped(item), state, module_options)
+        else:
+            item.load_state_dict(state)
+
+
+def _paired(tree: Any, states: Any, path: str) -> Iterator[tuple[Any, Any]]:
+    branches = _branches(tree)
+    if branches is None:
+        yield tree, states
+    for key, child in branches or ():
+        stored = dict(_branches(states) or ())
+        if key not in stored:
+            raise ValueError(f"the checkpoint holds nothing for '{path}{key}'; beside it are {list(stored)[:10]}")
+        yield from _paired(child, stored[key], f"{path}{key}.")
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    while True:
+        inner = module.module if isinstance(module, _WRAPPERS) else module._modules.get(_COMPILED)
+        if inner is None:
+            return module
+        module = inner
+
+
+def _plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part != _COMPILED)
+
+
+def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> Any:
+    renamed: Any = OrderedDict((rename(name), value) for name, value in state.items())
+    if hasattr(state, "_metadata"):  # Each layer's format version, by its path.
+        renamed._metadata = OrderedDict((rename(name), value) for name, value in state._metadata.items())
+    return renamed
+
+
+def _load_module(module: nn.Module, state: Mapping[str, Any], options: dict[str, Any]) -> None:
+    layers = [name for name, _ in module.named_modules(remove_duplicate=False)]
+    if any(_COMPILED in name for name in (*layers, *state)):
+        own_names = {_plain_name(name): name for name in (*layers, *module.state_dict())}
+        state = _renamed(state, lambda name: own_names.get(_plain_name(name), name))
+    module.load_state_dict(state, **options)
+
+
+def _without_numpy_scalars(value: Any) -> Any:
+    """A learning rate from `np.cos` would be enough to make `weights_only=True` refuse the file."""
+    if isinstance(value, np.number | np.bool_):
+        return value.item()
+    if type(value) in (dict, OrderedDict) and not hasattr(value, "_metadata"):
+        return type(value)((key, _without_numpy_scalars(item)) for key, item in value.items())
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy_scalars, value))
+    return value
+
+
+def portable_part(value: Any) -> Any:
+    """A copy of `value` with None in the place of whatever `weights_only=True` would refuse."""
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    if isinstance(value, Mapping):
+        return {key: portable_part(item) for key, item in value.items() if type(key) in (str, int)}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(portable_part, value))
+    value = _without_numpy_scalars(value)
+    return value if type(value) in (bool, int, float, str) else None
+
+
+def find_broken_weight(tree: Any) -> str | None:
+    """The name of a parameter that is not finite, or of a buffer with NaN (masks and observers do hold infinity)."""
+    for module in objects_in(tree):
+        if not isinstance(module, nn.Module):
+            continue
+        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+            if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
+                continue
+            if tensor.is_floating_point() or tensor.is_complex():
+                values = tensor.detach().float() if tensor.element_size() == 1 else tensor.detach()
+                if not (values.isfinite() if isinstance(tensor, nn.Parameter) else ~values.isnan()).all():
+                    return name
+    return None
