@@ -1,0 +1,126 @@
+"""The half of a step that training and evaluation share: from a batch to a prediction."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Device = str | torch.device | None
+NO_CONTEXT = nullcontext()
+
+
+def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
+    """A batch of the same shape with each tensor, or other thing that has `to`, replaced. The rest stays as it is."""
+    if hasattr(batch, "to") and (isinstance(batch, Tensor) or not isinstance(batch, Mapping)):
+        return function(batch)
+    if isinstance(batch, Mapping):
+        items = {key: map_tensors(function, value) for key, value in batch.items()}
+        if isinstance(batch, MutableMapping):
+            batch = copy.copy(batch)
+            batch.update(items)
+            return batch
+        return items
+    if isinstance(batch, list | tuple):
+        parts = [map_tensors(function, part) for part in batch]
+        return batch._make(parts) if hasattr(batch, "_make") else type(batch)(parts)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        batch = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(batch, field.name, map_tensors(function, getattr(batch, field.name)))
+    return batch
+
+
+def move_pair(batch: Any, device: Device = None, non_blocking: bool = False) -> tuple[Any, Any]:
+    """The default `prepare_batch`."""
+    if not isinstance(batch, list | tuple) and isinstance(batch, Mapping):
+        raise ValueError(f"expected a batch of (x, y), not a mapping of {list(batch)}; split it with prepare_batch")
+    try:
+        x, y = batch
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"expected a batch of (x, y) ({error}); split it with prepare_batch") from None
+    if device is None:
+        return x, y
+
+    def move(part: Any) -> Any:
+        return part.to(device, non_blocking=non_blocking) if isinstance(part, Tensor) else part.to(device)
+
+    return map_tensors(move, x), map_tensors(move, y)
+
+
+def call_model(model: nn.Module, x: Any) -> Any:
+    return model(x)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Forward:
+    """Moves a batch and runs a model on it, in one mode and precision."""
+
+    model: nn.Module
+    training: bool
+    device: Device
+    non_blocking: bool | None
+    prefetch: bool
+    prepare_batch: Callable[..., Any]
+    model_fn: Callable[[nn.Module, Any], Any]
+    model_transform: Callable[[Any], Any]
+    amp_mode: str | None
+    amp_dtype: torch.dtype | None
+
+    def __post_init__(self) -> None:
+        if self.amp_mode not in (None, "amp"):
+            raise ValueError(f"amp_mode must be 'amp' or None, not {self.amp_mode!r}")
+        if self.amp_dtype not in (None, torch.float16, torch.bfloat16):
+            raise ValueError(f"amp_dtype must be torch.float16 or torch.bfloat16, not {self.amp_dtype!r}")
+        if self.prefetch and self.device is None:
+            raise ValueError("prefetch needs the device to copy to; pass device")
+        self.uses_amp = bool(self.amp_mode or self.amp_dtype)
+        to_cuda = self.device is not None and self.device_type == "cuda"
+        if self.non_blocking is None:
+            self.non_blocking = to_cuda
+        self._side_stream = torch.cuda.Stream(self.device) if self.prefetch and to_cuda else None  # type: ignore[no-untyped-call]
+        self._modules: list[nn.Module] = []
+
+    @property
+    def device_type(self) -> str:
+        if self.device is not None:
+            return torch.device(self.device).type
+        return next((parameter.device.type for parameter in self.model.parameters()), "cpu")
+
+    def set_mode(self) -> None:
+        self.model.train() if self.training else self.model.eval()
+        self._modules = list(self.model.modules())
+
+    def prepare(self, batch: Any) -> Any:
+        """The batch as `(x, y)` on the device, with the model ready for it."""
+        # Reading the flags is far cheaper than setting them.
+        if {module.training for module in self._modules} != {self.training}:
+            self.set_mode()
+        if self._side_stream is not None:
+            batch = self._copy_aside(batch, self._side_stream)
+        return self.prepare_batch(batch, device=self.device, non_blocking=self.non_blocking)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device_type, self.amp_dtype) if self.uses_amp else NO_CONTEXT
+
+    def predict(self, x: Any) -> Any:
+        return self.model_transform(self.model_fn(self.model, x))
+
+    def _copy_aside(self, batch: Any, side: torch.cuda.Stream) -> Any:
+        """The host runs ahead of the device, so this copy overlaps the last step's kernels with no look-ahead."""
+        main = torch.cuda.current_stream(self.device)
+
+        def move(part: Any) -> Any:
+            if not (isinstance(part, Tensor) and part.is_cpu):
+                return part
+            moved = part.to(self.device, non_blocking=True)
+            moved.record_stream(main)
+            return moved
+
+        with torch.cuda.stream(side):
+            batch = map_tensors(move, batch)
+        main.wait_stream(side)
+        return batch

@@ -1,0 +1,213 @@
+"""Metrics that are a sum divided by a count."""
+
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from trackhub.device import widest_float
+from trackhub.distributed import all_reduce, group_size
+from trackhub.training.metrics.base import Metric, NotComputableError, on_host, unchanged
+
+
+class Mean(Metric):
+    """Keeps the sums on the device of the batches; only `compute` waits for it. Every rank must call `compute`."""
+
+    _state_dict_all_req_keys = ("_sum", "_num_examples")
+
+    def reset(self) -> None:
+        self._sum: Any = 0.0
+        self._num_examples: Any = 0
+
+    def compute(self) -> Any:
+        total, count = (torch.as_tensor(part, dtype=_dtype(part)).cpu() for part in (self._sum, self._num_examples))
+        if group_size() > 1:
+            total, count = all_reduce(_in_common_shape(total.double())), all_reduce(count.double())
+        if count == 0:
+            raise NotComputableError(f"{type(self).__name__} has seen no example since it was reset")
+        mean = total / count
+        return mean if mean.ndim else mean.item()
+
+    def _compute_in_step(self) -> Any:
+        if not isinstance(self._sum, Tensor) or self._sum.is_cpu:
+            return self.compute()
+        return all_reduce(self._sum) / all_reduce(self._sum.new_zeros(()) + self._num_examples)
+
+    def _load_own_state(self, state: Mapping[str, Any]) -> None:
+        super()._load_own_state(tree_map_only(Tensor, on_host, state))
+
+    def _add(self, total: float | Tensor, count: int | Tensor) -> None:
+        if isinstance(total, Tensor):
+            total = total.detach().to(widest_float(total.device))
+            if isinstance(self._sum, Tensor) and self._sum.is_cpu:  # A loaded vector starts on the host.
+                self._sum = self._sum.to(total)
+        self._sum = self._sum + total
+        self._num_examples = self._num_examples + count
+
+    def _add_hits(self, hits: Tensor, counted: Tensor | None) -> None:
+        if counted is None:
+            self._add(hits.sum(), hits.numel())
+        else:
+            self._add((hits & counted).sum(), counted.sum())
+
+
+class Average(Mean):
+    """The mean of numbers or vectors. A tensor of two or more dimensions is a batch of them."""
+
+    required_output_keys = None
+
+    def update(self, output: float | Tensor) -> None:
+        if isinstance(output, Tensor) and output.ndim > 1:
+            self._add(output.sum(0, dtype=widest_float(output.device)), len(output))
+        elif isinstance(output, Tensor | Real):
+            self._add(output if isinstance(output, Tensor) else float(output), 1)
+        else:
+            raise TypeError(f"Average takes a number or a tensor, not {type(output).__name__}; use output_transform")
+
+
+class Loss(Mean):
+    """The mean of `loss_fn(y_pred, y, **kwargs)`, with each batch weighted by `batch_size(y)`."""
+
+    def __init__(
+        self,
+        loss_fn: Callable[..., Tensor],
+        output_transform: Callable[[Any], Any] = unchanged,
+        batch_size: Callable[[Any], int | Tensor] = len,
+        device: str | torch.device = "cpu",
+        skip_unrolling: bool = False,
+    ) -> None:
+        super().__init__(output_transform, device, skip_unrolling)
+        self._loss_fn = loss_fn
+        self._batch_size = batch_size
+
+    def update(self, output: Sequence[Any]) -> None:
+        y_pred, y, kwargs = output if len(output) == 3 else (*output, {})
+        loss = self._loss_fn(y_pred, y, **kwargs)
+        if loss.ndim:
+            raise ValueError(f"loss_fn must return the batch's mean, not a tensor of shape {tuple(loss.shape)}")
+        size = self._batch_size(y)
+        self._add(loss.to(widest_float(loss.device)) * size, size)
+
+    def _by_keys(self, output: Mapping[str, Any]) -> tuple[Any, ...]:
+        pair = super()._by_keys(output)
+        return (*pair, output.get("criterion_kwargs", {})) if len(pair) == 2 else pair
+
+
+class Accuracy(Mean):
+    """The share of right predictions, leaving out targets that equal `ignore_index`.
+
+    `y_pred` holds class scores, shaped (batch, classes, ...), or zeros and ones shaped like `y`. With `is_multilabel`
+    an example is right when all its labels, along dimension 1, are.
+    """
+
+    def __init__(
+        self,
+        output_transform: Callable[[Any], Any] = unchanged,
+        is_multilabel: bool = False,
+        device: str | torch.device = "cpu",
+        skip_unrolling: bool = False,
+        *,
+        ignore_index: int | None = None,
+    ) -> None:
+        super().__init__(output_transform, device, skip_unrolling)
+        self._is_multilabel = is_multilabel
+        self._ignore_index = ignore_index
+
+    def reset(self) -> None:
+        super().reset()
+        self._classes: int | None = None
+        self._not_binary: bool | Tensor = False
+
+    def update(self, output: Sequence[Tensor]) -> None:
+        y_pred, y = output
+        if self._is_multilabel and not (y_pred.shape == y.shape and y.ndim > 1 and y.shape[1] > 1):
+            raise ValueError(f"multilabel y_pred and y must both be (batch, 2 or more labels, ...), {_shapes(output)}")
+        classes = 1 if y_pred.shape == y.shape else _count_classes(y_pred, y)
+        self._expect(y.shape[1] if self._is_multilabel else classes)
+        counted = None if self._ignore_index is None else y != self._ignore_index
+        if classes > 1:
+            hits = y_pred.argmax(1) == y
+        else:
+            y_pred = y_pred.reshape(y.shape)
+            self._expect_binary(y_pred, y, counted)
+            hits = y_pred == y
+        if self._is_multilabel:
+            hits, counted = (hits.all(1), None) if counted is None else ((hits | ~counted).all(1), counted.any(1))
+        self._add_hits(hits, counted)
+
+    def compute(self) -> Any:
+        self._refuse_other_values()
+        return super().compute()
+
+    def _compute_in_step(self) -> Any:
+        accuracy = super()._compute_in_step()
+        return accuracy.masked_fill(self._not_binary, torch.nan) if isinstance(self._not_binary, Tensor) else accuracy
+
+    def _expect(self, classes: int) -> None:
+        if self._classes not in (None, classes):
+            error = RuntimeError if 1 in (self._classes, classes) else ValueError
+            raise error(f"y_pred had {self._classes} columns in earlier batches, and now has {classes}")
+        self._classes = classes
+
+    def _expect_binary(self, y_pred: Tensor, y: Tensor, counted: Tensor | None) -> None:
+        other = ((y_pred != 0) & (y_pred != 1)) | ((y != 0) & (y != 1))
+        found = (other if counted is None else other & counted).any()
+        self._not_binary = bool(found) if found.is_cpu else found | self._not_binary
+        if found.is_cpu:
+            self._refuse_other_values()
+
+    def _refuse_other_values(self) -> None:
+        if self._not_binary:
+            self._not_binary = False
+            raise ValueError("binary y_pred and y must hold only 0 and 1; apply a threshold in output_transform")
+
+
+class TopKCategoricalAccuracy(Mean):
+    """The share of targets among the `k` highest scores, leaving out those that equal `ignore_index`."""
+
+    def __init__(
+        self,
+        k: int = 5,
+        output_transform: Callable[[Any], Any] = unchanged,
+        device: str | torch.device = "cpu",
+        skip_unrolling: bool = False,
+        *,
+        ignore_index: int | None = None,
+    ) -> None:
+        if k < 1:
+            raise ValueError(f"k must be 1 or more, not {k}")
+        super().__init__(output_transform, device, skip_unrolling)
+        self._k = k
+        self._ignore_index = ignore_index
+
+    def update(self, output: Sequence[Tensor]) -> None:
+        y_pred, y = output
+        y = y.squeeze(1) if y.ndim == y_pred.ndim else y
+        if self._k > _count_classes(y_pred, y):
+            raise RuntimeError(f"k is {self._k}, but y_pred has only {y_pred.shape[1]} classes")
+        hits = (y_pred.topk(self._k, dim=1).indices == y.unsqueeze(1)).any(1)
+        self._add_hits(hits, None if self._ignore_index is None else y != self._ignore_index)
+
+
+def _count_classes(y_pred: Tensor, y: Tensor) -> int:
+    if y_pred.ndim < 2 or (y_pred.shape[0], *y_pred.shape[2:]) != y.shape:
+        raise ValueError(f"expected y_pred of (batch, classes, ...) and y of (batch, ...), {_shapes([y_pred, y])}")
+    return y_pred.shape[1]
+
+
+def _shapes(pair: Sequence[Tensor]) -> str:
+    return f"not {tuple(pair[0].shape)} and {tuple(pair[1].shape)}"
+
+
+def _dtype(value: Any) -> torch.dtype | None:
+    return None if isinstance(value, Tensor) else torch.float64
+
+
+def _in_common_shape(total: Tensor) -> Tensor:
+    """A rank that saw no batch holds a plain zero, where the others may hold vectors."""
+    shapes = [total.shape] * group_size()
+    torch.distributed.all_gather_object(shapes, total.shape)
+    return total.expand(max(shapes, key=len))

@@ -1,0 +1,118 @@
+"""The exponential moving average."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from trackhub.distributed import all_reduce, group_size
+from trackhub.engine.engine import Engine
+from trackhub.engine.events import Events
+from trackhub.training.metrics.base import PER_RANK, Metric, TorchMetric, unchanged
+
+
+class RunningAverage(Metric):
+    """`alpha * average + (1 - alpha) * value`, where the value is `src` on the last batch, or the transformed output.
+
+    Values are averaged over the ranks. The result is a float for a host scalar and a tensor for one on a device.
+    With `skip_nonfinite`, NaN and infinities leave the average as it was.
+    """
+
+    required_output_keys = None
+
+    def __init__(
+        self,
+        src: Any = None,
+        alpha: float = 0.98,
+        output_transform: Callable[[Any], Any] | None = None,
+        epoch_bound: bool | None = None,
+        device: str | torch.device | None = None,
+        skip_unrolling: bool = False,
+        *,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        self.src = src if src is None or isinstance(src, Metric) else TorchMetric(src)
+        if not 0 < alpha <= 1:
+            raise ValueError(f"alpha must be above 0 and at most 1, not {alpha}")
+        if src is None and output_transform is None:
+            raise ValueError("give a metric as src, or an output_transform that picks the value to average")
+        if src is not None and not (output_transform is None and device is None):
+            raise ValueError("with src, give output_transform and device to that metric instead")
+        self.alpha = alpha
+        self._skip_nonfinite = skip_nonfinite
+        self._default_usage = "single_epoch_running_batch_wise" if epoch_bound else "running_batch_wise"
+        super().__init__(output_transform or unchanged, device or "cpu", skip_unrolling)
+
+    def reset(self) -> None:
+        self._value: Any = None
+        if self.src is not None:
+            self.src.reset()
+
+    def update(self, output: Any) -> None:
+        if self.src is not None:
+            value = _plain(self.src._compute_in_step())
+            self.src.reset()
+        else:
+            value, ranks = _plain(output), group_size()
+            if ranks > 1:
+                value = all_reduce(value) / ranks
+        old = self._value
+        if isinstance(value, Tensor):
+            self._value = self._blend_tensors(old, value)
+        elif not self._skip_nonfinite or math.isfinite(value):
+            self._value = value if old is None else self.alpha * old + (1 - self.alpha) * value
+
+    def compute(self) -> Any:
+        return self._value
+
+    def attach(self, engine: Engine, name: str, usage: str | None = None) -> None:
+        if self.src is not None and not engine.has_event_handler(self.src.iteration_completed):
+            engine.add_event_handler(Events.ITERATION_COMPLETED, self.src.iteration_completed)
+        super().attach(engine, name, usage)
+
+    def detach(self, engine: Engine, usage: str | None = None) -> None:
+        if self.src is not None and engine.has_event_handler(self.src.iteration_completed):
+            engine.remove_event_handler(self.src.iteration_completed, Events.ITERATION_COMPLETED)
+        super().detach(engine, usage)
+
+    def iteration_completed(self, engine: Engine) -> None:
+        self.update(self._output_transform(engine.state.output))
+
+    def completed(self, engine: Engine, name: str) -> None:
+        if self._value is not None:
+            engine.state.metrics[name] = self._value
+
+    def state_dict(self) -> dict[str, Any]:
+        """The average, which is the same on every rank; any one of them may call this alone."""
+        value = self._value
+        return {PER_RANK: [{"_value": _plain(value.cpu()) if isinstance(value, Tensor) else value, "src": None}]}
+
+    def _pick_state(self, states: Sequence[Any]) -> Any:
+        return states[0]
+
+    def _load_own_state(self, state: Mapping[str, Any]) -> None:
+        self._value = tree_map_only(Tensor, _plain, state["_value"])
+
+    def _blend_tensors(self, old: float | Tensor | None, value: Tensor) -> Tensor:
+        # Never in place: a logger may still hold the last result.
+        if old is None:
+            return value.clone()
+        old = old.to(value) if isinstance(old, Tensor) else torch.full_like(value, old)
+        blend = torch.add(old * self.alpha, value, alpha=1 - self.alpha)
+        return blend.where(old.isfinite(), value).where(value.isfinite(), old) if self._skip_nonfinite else blend
+
+
+def _plain(value: Any) -> Any:
+    """A float, or a detached tensor of at least 32 bits: in bf16 the average would soon stop moving."""
+    if not isinstance(value, Tensor):
+        try:
+            return float(value)
+        except (TypeError, ValueError):
+            kind = type(value).__name__
+            raise TypeError(f"RunningAverage takes a number or a tensor, not {kind}; use output_transform") from None
+    if value.is_cpu and not value.ndim:
+        return float(value.item())
+    return value.detach() if value.dtype in (torch.float32, torch.float64) else value.detach().float()

@@ -1,0 +1,205 @@
+"""One training iteration: forward, backward and, at the end of an accumulation window, the update."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+
+from trackhub.distributed import all_reduce
+from trackhub.engine.engine import Engine
+from trackhub.engine.events import EventEnum, Events
+from trackhub.notices import WarnOnce
+from trackhub.training.carry import carry
+from trackhub.training.forward import NO_CONTEXT, Forward
+from trackhub.training.late import nan_level
+
+
+class StepEvents(EventEnum):
+    """What a supervised trainer fires inside its step. The last is counted by `state.optimizer_step`."""
+
+    FORWARD_COMPLETED = "forward_completed"
+    BACKWARD_COMPLETED = "backward_completed"
+    OPTIMIZER_STEP_COMPLETED = "optimizer_step_completed"
+
+
+FORWARD, BACKWARD, UPDATED = StepEvents
+COUNTERS = {FORWARD: "iteration", BACKWARD: "iteration", UPDATED: "optimizer_step"}
+
+
+@dataclass(kw_only=True, eq=False)
+class TrainingStep:
+    """The process function of a supervised trainer."""
+
+    forward: Forward
+    optimizer: torch.optim.Optimizer
+    loss_fn: Callable[[Any, Any], Tensor]
+    output_transform: Callable[[Any, Any, Any, Tensor], Any]
+    scaler: GradScaler | None
+    window: int
+    max_grad_norm: float | None
+    max_grad_value: float | None
+    skip_nonfinite: bool
+    needs_closure: bool | None
+
+    def __post_init__(self) -> None:
+        if self.needs_closure is None:
+            closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")
+            self.needs_closure = closure is not None and closure.default is closure.empty
+        if self.needs_closure and (self.window > 1 or self.scaler):
+            name = type(self.optimizer).__name__
+            raise ValueError(f"{name} evaluates the loss itself, so it works with neither accumulation nor a scaler")
+        self.skipped = self.skipped_in_a_row = 0
+        self._window_is_finite = True
+        self._warn = WarnOnce()
+
+    def attach(self, engine: Engine) -> None:
+        engine.register_events(*StepEvents, event_to_attr=COUNTERS)
+        engine.add_event_handler(Events.STARTED, self._count_updates)
+        engine.add_event_handler(Events.EPOCH_STARTED, self.forward.set_mode)
+        carry(engine, "step", partial(self._save, engine), partial(self._load, engine))
+
+    def __call__(self, engine: Engine, batch: Any) -> Any:
+        state = engine.state
+        closes_window = state.iteration % self.window == 0
+        if (state.iteration - 1) % self.window == 0:
+            self.optimizer.zero_grad()
+            self._window_is_finite = True
+        x, y = self.forward.prepare(batch)
+        y_pred, loss = self._evaluate(engine, x, y, closes_window)
+        updated = closes_window and self._update(engine, x, y, loss)
+        output = state.output = self.output_transform(x, y, y_pred, loss)
+        if updated:
+            self.skipped_in_a_row = 0
+            state.optimizer_step = state.iteration // self.window - self.skipped
+            engine.fire_event(UPDATED)
+        elif closes_window:
+            self.skipped += 1
+            self.skipped_in_a_row += 1
+        return output
+
+    def lasting_tensors(self, engine: Engine) -> list[Tensor]:
+        """What later steps build on: a NaN in any of these never goes away."""
+        weights = [weight for weight in self._parameters() if weight.requires_grad]
+        will_be_applied = engine.state.iteration % self.window and not (self.scaler or self.skip_nonfinite)
+        return weights + self._gradients() if will_be_applied else weights
+
+    def _evaluate(self, engine: Engine, x: Any, y: Any, closes_window: bool) -> tuple[Any, Tensor]:
+        statistics = self._copy_statistics() if self.skip_nonfinite else []
+        # DDP decides in the forward pass whether the backward pass exchanges gradients.
+        no_sync = None if closes_window else getattr(self.forward.model, "no_sync", None)
+        with no_sync() if no_sync else NO_CONTEXT:
+            with self.forward.autocast():
+                y_pred = self.forward.predict(x)
+                loss = self.loss_fn(y_pred, y)
+            self._announce(engine, FORWARD, x, y, y_pred, loss)
+            share = loss if self.window == 1 else loss / self.window
+            (self.scaler.scale(share) if self.scaler else share).backward()  # type: ignore[no-untyped-call]
+        if self.skip_nonfinite and not math.isfinite(loss.item()):
+            self._window_is_finite = False
+            for statistic, before in statistics:
+                statistic.copy_(before)
+        if closes_window and self.scaler:
+            self.scaler.unscale_(self.optimizer)
+        self._announce(engine, BACKWARD, x, y, y_pred, loss)
+        if closes_window and self.max_grad_norm is not None:
+            engine.state.grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters(), self.max_grad_norm)
+        if closes_window and self.skip_nonfinite and nan_level(self._gradients()):
+            self._window_is_finite = False
+        if closes_window and self.max_grad_value is not None:
+            torch.nn.utils.clip_grad_value_(self._parameters(), self.max_grad_value)
+        return y_pred, loss
+
+    def _announce(self, engine: Engine, event: StepEvents, *results: Any) -> None:
+        # An output_transform may be costly or wait for the device, so it runs early only for a listener.
+        if engine._slot(event).in_use:
+            engine.state.output = self.output_transform(*results)
+            engine.fire_event(event)
+
+    def _update(self, engine: Engine, x: Any, y: Any, loss: Tensor) -> bool:
+        """Step the optimizer, and say whether it changed the weights."""
+        if self.skip_nonfinite and all_reduce(int(not self._window_is_finite)):
+            if self.scaler:
+                self.scaler.update()
+            else:
+                message = (
+                    f"skipped the update of iteration {engine.state.iteration}: its loss or gradient is not finite"
+                )
+                self._warn(f"{message}; later skips are not reported", "skip")
+            return False
+        if self.scaler:
+            return self._update_scaled(self.scaler, loss)
+        if self.needs_closure:
+            self.optimizer.step(self._closure(engine, x, y, loss))
+        else:
+            self.optimizer.step()
+        return True
+
+    def _update_scaled(self, scaler: GradScaler, loss: Tensor) -> bool:
+        # A fused optimizer skips on the device; only the lowered scale tells.
+        one = loss.new_ones((), dtype=torch.float32)
+        before = scaler.scale(one)
+        scaler.step(self.optimizer)
+        scaler.update()
+        return bool((scaler.scale(one) >= before) & (before > 0))
+
+    def _closure(self, engine: Engine, x: Any, y: Any, loss: Tensor) -> Callable[[], Any]:
+        # LBFGS begins by asking for the loss and gradients that are there already.
+        known = [loss.detach()] if isinstance(self.optimizer, torch.optim.LBFGS) else []
+
+        def closure() -> Tensor:
+            if known:
+                return known.pop()
+            self.optimizer.zero_grad()
+            with torch.enable_grad():
+                return self._evaluate(engine, x, y, closes_window=True)[1].detach()
+
+        return closure
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self._parameters() if parameter.grad is not None]
+
+    def _copy_statistics(self) -> list[tuple[Tensor, Tensor]]:
+        """Batch norm learns in the forward pass, so skipping the update alone would not keep a NaN out of it."""
+        layers = [layer for layer in self.forward.model.modules() if getattr(layer, "track_running_stats", False)]
+        return [(statistic, statistic.clone()) for layer in layers for statistic in layer.buffers(recurse=False)]
+
+    def _count_updates(self, engine: Engine) -> None:
+        if engine.state.iteration == 0:
+            self.skipped = 0
+        self.skipped_in_a_row = 0
+        engine.state.optimizer_step = engine.state.iteration // self.window - self.skipped
+
+    def _save(self, engine: Engine) -> dict[str, Any]:
+        state: dict[str, Any] = {"skipped": self.skipped} if self.skipped else {}
+        if self.scaler:
+            state["scaler"] = self.scaler.state_dict()
+        if engine.state.iteration % self.window:
+            gradients = [parameter.grad for parameter in self._parameters()]
+            state["gradients"] = [None if grad is None else grad.detach().to("cpu", copy=True) for grad in gradients]
+        return state
+
+    def _load(self, engine: Engine, state: Mapping[str, Any]) -> None:
+        self.skipped = state.get("skipped", 0)
+        self._count_updates(engine)
+        self._window_is_finite = True
+        if self.scaler and "scaler" in state:
+            self.scaler.load_state_dict(state["scaler"])
+        self.optimizer.zero_grad()
+        if "gradients" in state:
+            for parameter, gradient in zip(self._parameters(), state["gradients"], strict=True):
+                parameter.grad = None if gradient is None else gradient.to(parameter, copy=True)
+
+
+def step_of(engine: Engine) -> TrainingStep | None:
+    """The step of an engine that `create_supervised_trainer` made."""
+    step = getattr(engine, "_process_function", None)
+    return step if isinstance(step, TrainingStep) else None
