@@ -85,7 +85,8 @@ class _Display:
         options: dict[str, Any] = {"total": self._total(state), "leave": owner.persist, "bar_format": owner.bar_format}
         options |= {"unit": "epoch" if self._counts_epochs else "it", **owner.tqdm_kwargs}
         options |= {"desc": f"{self._label(state)}: ", "initial": self._position(state)}
-        self._bar = owner.pbar = tqdm(**options | {"mininterval": 0, "miniters": 0})
+        options |= {"mininterval": 0, "miniters": 0}  # `advance` keeps the clock, before any value is read.
+        self._bar = owner.pbar = tqdm(**options)
 
     def advance(self, engine: Engine) -> None:
         self._epoch = engine.state.epoch

@@ -120,6 +120,7 @@ class TrainingStep:
         if engine._slot(event).in_use:
             engine.state.output = self.output_transform(*results)
             engine.fire_event(event)
+            engine.state.output = None  # An output tells a checkpoint that the step is whole.
 
     def _update(self, engine: Engine, x: Any, y: Any, loss: Tensor) -> bool:
         """Step the optimizer, and say whether it changed the weights."""

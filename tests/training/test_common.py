@@ -1,0 +1,222 @@
+import inspect
+from pathlib import Path
+
+import ignite.contrib.engines.common
+import ignite.handlers
+import pytest
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset
+
+import trackhub
+from tests.stand_in import move_model, reads_on_this_thread
+from tests.training.toys import batches, collect, echo, linear, on_device, sgd, trainer_for, weights
+from trackhub import Events, StepEvents, setup_common_training_handlers
+
+
+def setup(trainer, **options):
+    setup_common_training_handlers(trainer, **{"with_pbars": False, **options})
+    return trainer
+
+
+def saved(folder="saved"):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
+def test_positional_arguments_and_defaults_are_ignites():
+    def positional(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [(each.name, each.default) for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
+
+    theirs = positional(ignite.contrib.engines.common.setup_common_training_handlers)
+    assert positional(trackhub.setup_common_distrib_training_handlers) == theirs
+
+
+def test_no_step_waits_for_the_device_and_each_value_is_its_own_steps(capsys):
+    def train(model, data, run_dir):
+        optimizer = sgd(model)
+        trainer = trainer_for(model, optimizer)
+        setup(trainer, output_names=["loss"], with_pbars=True, log_every_iters=1)
+        with trackhub.setup_logging(trainer, optimizer, log_every_iters=1, run_dir=run_dir):
+            trainer.run(data, max_epochs=2)
+        return trackhub.read_run(run_dir).scalars
+
+    before = reads_on_this_thread()
+    device = train(move_model(linear()), on_device(batches(50)), "device")
+    assert reads_on_this_thread() == before
+    assert "Epoch: [2/2] 100%" in capsys.readouterr().err
+    host = train(linear(), batches(50), "host")
+    for name in ("training/loss", "training/metrics/loss"):
+        assert list(device[name].steps) == list(range(1, 101))
+        assert list(device[name].values) == pytest.approx(list(host[name].values), rel=1e-5)
+
+
+def test_logging_on_the_optimizer_steps_own_counter():
+    trainer = trainer_for(linear(), loss_fn=lambda y_pred, y: y_pred.sum() * 0 + 2, gradient_accumulation_steps=4)
+    with trackhub.HubLogger(run_dir="run") as logger:
+        event = StepEvents.OPTIMIZER_STEP_COMPLETED
+        logger.attach_output_handler(trainer, event, tag="update", output_transform=lambda loss: {"loss": loss})
+        trainer.run(batches(16))
+    series = trackhub.read_run("run").scalars["update/loss"]
+    assert (list(series.steps), list(series.values)) == ([1, 2, 3, 4], [2.0] * 4)
+
+
+def test_a_nan_fails_the_run_and_leaves_the_last_good_checkpoint():
+    model = linear()
+    trainer = setup(trainer_for(model), to_save={"model": model}, output_path="saved", save_every_iters=2)
+    with trackhub.setup_logging(trainer, run_dir="run"):
+        assert trainer.run(batches(9, nan_at=4)).iteration == 4
+    assert saved() == ["training_model_2.pt"]
+    assert trackhub.read_run("run").status == "failed"
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+def test_skipped_batches_stop_the_run_only_when_nothing_else_comes():
+    trainer = setup(trainer_for(linear(), skip_nonfinite=True), output_names=["loss"])
+    assert trainer.run(batches(5, nan_at=2)).metrics["loss"] < 10
+    assert (trainer.state.iteration, trainer.failure) == (5, None)
+    assert trainer.run(batches(1, nan_at=1) * 200).iteration == 100
+    assert isinstance(trainer.failure, FloatingPointError)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_scheduler_steps_only_after_a_real_update(fused):
+    model, data = linear(), batches(5)
+    data[2][1].fill_(3e4)
+    optimizer = sgd(model, fused=fused)
+    scheduler = ExponentialLR(optimizer, 0.5)
+    scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+    trainer = setup(trainer_for(model, optimizer, amp_dtype=torch.float16, scaler=scaler), lr_scheduler=scheduler)
+    assert (trainer.run(data).optimizer_step, scheduler.last_epoch, trainer.failure) == (4, 4, None)
+
+
+def test_a_step_of_the_users_own_schedules_each_iteration():
+    optimizer = sgd(linear())
+    scheduler = ExponentialLR(optimizer, 0.5)
+    trainer_for(linear())  # Registers the step's events, on another engine.
+    setup(trackhub.Engine(lambda *_: optimizer.step()), lr_scheduler=scheduler).run(range(3))
+    assert scheduler.last_epoch == 3
+
+
+def test_ignites_param_scheduler():
+    optimizer = sgd(linear())
+    trainer = setup(echo(), lr_scheduler=ignite.handlers.PiecewiseLinear(optimizer, "lr", [(0, 0.0), (2, 1.0)]))
+    rates = collect(trainer, Events.ITERATION_COMPLETED, lambda _: optimizer.param_groups[0]["lr"])
+    trainer.run(range(3))
+    assert rates == [0, 0.5, 1]
+
+
+@pytest.mark.parametrize("output", [(1, 2), {"b": 2, "a": 1}])
+def test_output_names(output):
+    assert setup(echo(), output_names=["a", "b"]).run([output]).metrics == {"a": 1, "b": 2}
+    with pytest.raises(LookupError, match="'c'"):
+        setup(echo(), output_names=["a", "b", "c"]).run([output])
+
+
+@pytest.mark.parametrize("where", ["passed", "sampler", "batch_sampler"])
+def test_a_distributed_sampler_learns_the_epoch(where):
+    sampler = DistributedSampler(range(4), num_replicas=2, rank=0)
+    options = {"sampler": sampler, "batch_sampler": BatchSampler(sampler, 2, False)}
+    loader = DataLoader(range(4), **{where: options[where]} if where in options else {})
+    trainer = setup(echo(), train_sampler=sampler if where == "passed" else None)
+    epochs = collect(trainer, Events.EPOCH_COMPLETED, lambda _: sampler.epoch)
+    trainer.run(loader, max_epochs=3)
+    assert epochs == [0, 1, 2]
+
+
+def test_a_save_event_and_options_for_the_checkpoint():
+    event = Events.EPOCH_COMPLETED(every=2) | Events.COMPLETED
+    trainer = setup(echo(), to_save={"model": linear()}, output_path="saved", save_event=event, n_saved=None)
+    trainer.run([0], max_epochs=5)
+    assert saved() == [f"training_model_{iteration}.pt" for iteration in (2, 4, 5)]
+
+
+def test_a_save_handler():
+    names = []
+    setup(echo(), to_save={"model": linear()}, save_handler=lambda _, name: names.append(name)).run(range(2000))
+    assert names == ["training_model_1000.pt", "training_model_2000.pt"]
+
+
+class Crash(Exception):
+    pass
+
+
+def crash():
+    raise Crash
+
+
+def command(folder, deterministic, limit, crash_at=None, resume_from="auto"):
+    """One training script. Returns the iterations that it ran, with their running loss, and the final weights."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Dropout(0.5 if deterministic else 0), linear())
+    optimizer = sgd(model, momentum=0.9)
+    data = DataLoader(TensorDataset(*map(torch.cat, zip(*batches(10), strict=True))), 4, shuffle=deterministic)
+    trainer = trainer_for(model, optimizer, deterministic=deterministic, gradient_accumulation_steps=3)
+    to_save = {"model": model, "optimizer": optimizer}
+    options = {"lr_scheduler": ExponentialLR(optimizer, 0.9), "output_names": ["loss"], "save_every_iters": 7}
+    setup(trainer, to_save=to_save, output_path=folder, resume_from=resume_from, **options)
+    curve = collect(trainer, Events.ITERATION_COMPLETED, lambda state: (state.iteration, state.metrics["loss"]))
+    if crash_at:
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=crash_at), crash)
+    trainer.run(data, **limit)
+    return curve, weights(model)
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_iters": 25}], ids=str)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_auto_resume_starts_continues_and_then_does_nothing(deterministic, limit):
+    curve, final = command("unbroken", deterministic, limit)
+    with pytest.raises(Crash):
+        command("broken", deterministic, limit, crash_at=16)
+    assert command("broken", deterministic, limit) == (curve[14:], final)
+    assert command("broken", deterministic, limit) == ([], final)
+    assert saved("broken") == [f"training_checkpoint_{len(curve)}.pt"]
+    longer = {name: value + 1 for name, value in limit.items()}
+    assert command("broken", deterministic, longer)[0][0][0] == len(curve) + 1
+
+
+def test_resuming_from_a_named_checkpoint():
+    curve, final = command("unbroken", False, {"max_epochs": 2})
+    with pytest.raises(Crash):
+        command("broken", False, {"max_epochs": 2}, crash_at=9)
+    assert command("elsewhere", False, {}, resume_from="broken/training_checkpoint_7.pt") == (curve[7:], final)
+    with pytest.raises(FileNotFoundError, match=r"missing\.pt"):
+        command("broken", False, {}, resume_from="broken/missing.pt")
+
+
+def test_the_profiler_reports_after_the_first_epoch_and_at_the_end(capsys):
+    trainer = setup(echo(), with_profiler=True)
+    tables = collect(trainer, Events.EPOCH_COMPLETED | Events.COMPLETED, lambda _: capsys.readouterr().out)
+    trainer.run(range(2), max_epochs=3)
+    assert [table.count("Data loading") for table in tables] == [1, 0, 0, 1]
+
+
+def test_an_end_event_of_the_users_own(capsys):
+    trainer = echo()
+    trainer.register_events("done")
+    options = {"with_profiler": True, "with_pbars": True, "resume_from": "auto", "end_event": "done"}
+    setup(trainer, to_save={"model": linear()}, output_path="saved", **options).run(range(3))
+    assert (saved(), capsys.readouterr().out.count("Data loading")) == ([], 1)
+    trainer.fire_event("done")
+    assert (saved(), capsys.readouterr().out.count("Data loading")) == (["training_checkpoint_3.pt"], 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"output_path": "a", "save_handler": print}, ValueError, "not both"),
+        ({"to_save": {"model": linear()}}, ValueError, "output_path"),
+        ({"resume_from": "auto"}, ValueError, "to_save"),
+        ({"to_save": {"model": linear()}, "save_handler": print, "resume_from": "auto"}, ValueError, "folder"),
+        ({"with_pbar": True}, TypeError, "with_pbar"),
+        ({"train_sampler": range(3)}, TypeError, "set_epoch"),
+        ({"output_names": "loss"}, TypeError, "list"),
+        ({"lr_scheduler": 0.1}, TypeError, "float"),
+        ({"lr_scheduler": ReduceLROnPlateau(sgd(linear()))}, TypeError, "score"),
+        ({"log_every_iters": 0}, ValueError, "every"),
+    ],
+)
+def test_misuse_is_refused_at_the_call(options, error, message):
+    with pytest.raises(error, match=message):
+        setup(echo(), **options)

@@ -1,0 +1,145 @@
+"""What the stand-in device cannot show: real streams, pinned memory, graphs, NCCL and NVML."""
+
+import math
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+from torch.optim.lr_scheduler import ExponentialLR
+
+import trackhub
+from tests.training.toys import batches, echo, linear, sgd, trainer_for, weights
+from trackhub import Events, distributed
+
+pytestmark = pytest.mark.cuda
+
+
+@contextmanager
+def waiting_is_an_error():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def pinned(pairs):
+    return [(x.pin_memory(), y.pin_memory()) for x, y in pairs]
+
+
+def keep_the_stream_busy():
+    torch.cuda._sleep(50_000_000)
+
+
+def logged(key):
+    return list(trackhub.read_run("run").scalars[key].values)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"prefetch": True}, {"amp_dtype": torch.bfloat16}, {"gradient_accumulation_steps": 2, "max_grad_norm": 1}],
+    ids=str,
+)
+def test_the_full_loop_never_waits(options):
+    model, data = linear().cuda(), pinned(batches(100))
+    optimizer = sgd(model)
+    trainer = trainer_for(model, optimizer, device="cuda", **options)
+    trackhub.setup_common_training_handlers(trainer, output_names=["loss"], log_every_iters=1, clear_cuda_cache=False)
+    losses = []
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: losses.append(trainer.state.output))
+    with trackhub.setup_logging(trainer, optimizer, log_every_iters=1, run_dir="run"), waiting_is_an_error():
+        trainer.run(data)
+    assert logged("training/loss") == torch.stack(losses).tolist()
+    assert len(logged("training/metrics/loss")) == 100
+
+
+def test_metrics_are_summed_without_waiting():
+    scores, labels = torch.eye(4, device="cuda"), torch.tensor([0, 1, 0, -100], device="cuda")
+    metrics = [trackhub.Accuracy(ignore_index=-100), trackhub.TopKCategoricalAccuracy(1, ignore_index=-100)]
+    loss = trackhub.Loss(mse_loss)
+    with waiting_is_an_error():
+        for metric in metrics:
+            metric.update((scores, labels))
+        loss.update((scores, scores + 2))
+    assert [metric.compute() for metric in (*metrics, loss)] == pytest.approx([2 / 3, 2 / 3, 4])
+
+
+def test_prefetched_batches_stay_whole_while_the_device_lags():
+    def train(prefetch):
+        model = linear().cuda()
+        trainer = trainer_for(model, device="cuda", prefetch=prefetch)
+        trainer.add_event_handler(Events.ITERATION_STARTED, keep_the_stream_busy)
+        trainer.run(pinned(batches(20)))
+        return weights(model)
+
+    assert train(prefetch=True) == train(prefetch=False)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_fp16_overflow_skips_the_update_and_the_scheduler(fused):
+    model, data = linear().cuda(), batches(5)
+    data[2][1].fill_(3e4)
+    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+    scheduler, scaler = ExponentialLR(optimizer, 0.5), torch.amp.GradScaler(init_scale=8.0)
+    trainer = trainer_for(model, optimizer, device="cuda", amp_mode="amp", scaler=scaler)
+    trackhub.setup_common_training_handlers(trainer, lr_scheduler=scheduler)
+    assert (trainer.run(data).optimizer_step, scheduler.last_epoch, scaler.get_scale()) == (4, 4, 4)
+
+
+def test_a_late_nan_reaches_no_checkpoint(tmp_path):
+    model = linear().cuda()
+    trainer = trainer_for(model, device="cuda")
+    trackhub.setup_common_training_handlers(trainer, to_save={"model": model}, output_path=".", save_every_iters=3)
+    trainer.run(batches(50, nan_at=5))
+    assert "iteration 5" in str(trainer.failure)
+    assert [path.name for path in tmp_path.glob("*.pt")] == ["training_model_3.pt"]
+
+
+def test_a_logger_reads_what_a_side_stream_has_yet_to_compute():
+    with trackhub.HubLogger(run_dir="run") as logger, torch.cuda.stream(torch.cuda.Stream()), waiting_is_an_error():
+        value = torch.zeros((), device="cuda")
+        for step in range(5):
+            keep_the_stream_busy()
+            logger.log_metrics({"value": value.add_(1)}, step=step)
+    assert logged("value") == [1, 2, 3, 4, 5]
+
+
+def test_a_graphs_output_is_logged_after_each_replay_and_never_in_the_capture():
+    value, graph = torch.zeros((), device="cuda"), torch.cuda.CUDAGraph()
+    with trackhub.HubLogger(run_dir="run") as logger:
+        with pytest.warns(trackhub.TrackhubWarning, match="CUDA graph"), torch.cuda.graph(graph):
+            logger.log_metrics({"value": value.add_(1)}, step=0)
+        with waiting_is_an_error():
+            for step in range(1, 4):
+                graph.replay()
+                logger.log_metrics({"value": value}, step=step)
+    assert logged("value") == [1, 2, 3]
+
+
+def test_torchmetrics_follow_the_batches_to_the_gpu():
+    import torchmetrics
+
+    metrics = {"accuracy": torchmetrics.Accuracy("multiclass", num_classes=2)}
+    evaluator = trackhub.create_supervised_evaluator(nn.Identity(), metrics, "cuda")
+    assert evaluator.run([(torch.eye(2), torch.tensor([0, 0]))]).metrics == {"accuracy": 0.5}
+
+
+def test_nccl_reduces_host_numbers(tmp_path):
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        assert distributed.all_reduce(math.pi) == math.pi
+        assert distributed.all_reduce(torch.ones(2)).is_cpu
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_gpu_statistics_the_memory_summary_and_the_cache(capsys):
+    engine = echo()
+    trackhub.setup_common_training_handlers(engine, with_gpu_stats=True, log_every_iters=1, with_profiler=True)
+    torch.empty(2**26, device="cuda")
+    reserved = torch.cuda.memory_reserved()
+    assert 0 <= engine.run([0]).metrics["gpu:0 mem(%)"] <= 100
+    assert "CUDA memory summary" in capsys.readouterr().out
+    assert torch.cuda.memory_reserved() < reserved

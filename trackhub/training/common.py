@@ -1,0 +1,180 @@
+"""The handlers that nearly every training run wants, in one call."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from trackhub.distributed import one_rank_only
+from trackhub.engine.engine import Engine
+from trackhub.engine.events import Events
+from trackhub.training.carry import carry
+from trackhub.training.gpu import GpuInfo, empty_cuda_cache
+from trackhub.training.metrics import RunningAverage
+from trackhub.training.nan import TerminateOnNan
+from trackhub.training.progress import ProgressBar
+from trackhub.training.replay import samplers_of
+from trackhub.training.resume import keep_checkpoints
+from trackhub.training.step import StepEvents, TrainingStep, step_of
+from trackhub.training.timing import BasicTimeProfiler, format_results
+
+MOST_SKIPS_IN_A_ROW = 100
+
+
+def setup_common_training_handlers(
+    trainer: Engine,
+    train_sampler: Any = None,
+    to_save: Mapping[str, Any] | None = None,
+    save_every_iters: int = 1000,
+    output_path: str | os.PathLike[str] | None = None,
+    lr_scheduler: LRScheduler | Callable[..., Any] | None = None,
+    with_gpu_stats: bool = False,
+    output_names: Iterable[str] | None = None,
+    with_pbars: bool = True,
+    with_pbar_on_iters: bool = True,
+    log_every_iters: int = 100,
+    stop_on_nan: bool = True,
+    clear_cuda_cache: bool = True,
+    save_handler: Any = None,
+    *,
+    resume_from: str | os.PathLike[str] | None = None,
+    save_event: Any = None,
+    end_event: Any = Events.COMPLETED,
+    with_profiler: bool = False,
+    save_on_sigterm: bool = False,
+    **kwargs: Any,
+) -> None:
+    """Attach a NaN stop, the scheduler, running averages, progress bars and checkpoints. Call it on every rank.
+
+    `to_save` is written to `output_path` or `save_handler` on `save_event`, by default every `save_every_iters`
+    iterations; `kwargs` go to `Checkpoint`. `resume_from` is a checkpoint, loaded by this call, or "auto" for the
+    latest one if there is any. At `end_event` the epoch bar closes, the profiler reports, and a run that is set up
+    to resume saves once more.
+    """
+    if output_path is not None and save_handler is not None:
+        raise ValueError("give output_path or save_handler, not both")
+    if to_save is None and (resume_from is not None or save_event is not None or save_on_sigterm):
+        raise ValueError("resume_from, save_event and save_on_sigterm need to_save, the objects to save and load")
+    if to_save is None and kwargs:
+        raise TypeError(f"unknown arguments {list(kwargs)}; options for Checkpoint need to_save")
+    if to_save is not None and output_path is None and save_handler is None:
+        raise ValueError("to_save needs a place to go: give output_path or save_handler")
+    if train_sampler is not None and not hasattr(train_sampler, "set_epoch"):
+        raise TypeError(f"train_sampler needs a set_epoch method, which {type(train_sampler).__name__} lacks")
+    if isinstance(output_names, str):
+        raise TypeError(f"output_names is a list of names: write [{output_names!r}]")
+
+    step, at_intervals = step_of(trainer), Events.ITERATION_COMPLETED(every=log_every_iters)
+    skipping = step if step is not None and step.skip_nonfinite else None
+    trainer.add_event_handler(Events.EPOCH_STARTED, _set_epoch, train_sampler)
+    if stop_on_nan:
+        stop = TerminateOnNan() if skipping is None else TerminateOnNan(partial(_nan_if_stuck, skipping))
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, stop)
+    if lr_scheduler is not None:
+        _schedule(trainer, lr_scheduler)
+    if clear_cuda_cache and torch.cuda.is_available():
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, empty_cuda_cache)
+    if with_gpu_stats:
+        GpuInfo().attach(trainer, event_name=at_intervals)
+    if output_names is not None:
+        _average_outputs(trainer, output_names, skip_nonfinite=skipping is not None)
+    if with_pbars:
+        epochs = ProgressBar(persist=True)
+        epochs.attach(trainer, event_name=Events.EPOCH_COMPLETED, closing_event_name=end_event)
+        if with_pbar_on_iters:
+            ProgressBar().attach(trainer, metric_names="all", event_name=at_intervals)
+    if to_save is not None:
+        keep_checkpoints(
+            trainer,
+            to_save,
+            output_path if save_handler is None else save_handler,
+            lr_scheduler=lr_scheduler,
+            save_event=Events.ITERATION_COMPLETED(every=save_every_iters) if save_event is None else save_event,
+            end_event=end_event,
+            resume_from=resume_from,
+            save_on_sigterm=save_on_sigterm,
+            options=kwargs,
+        )
+    if with_profiler:
+        _profile(trainer, end_event)
+
+
+setup_common_distrib_training_handlers = setup_common_training_handlers
+
+
+def _set_epoch(trainer: Engine, given: Any) -> None:
+    for sampler in samplers_of(trainer.state.dataloader) if given is None else [given]:
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(trainer.state.epoch - 1)
+
+
+def _nan_if_stuck(step: TrainingStep, output: Any) -> float:
+    return math.nan if step.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW else 0.0
+
+
+def _schedule(trainer: Engine, scheduler: LRScheduler | Callable[..., Any]) -> None:
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise TypeError("ReduceLROnPlateau needs a score: call its step from a handler of the evaluator")
+    if callable(scheduler):
+        trainer.add_event_handler(Events.ITERATION_STARTED, scheduler)
+    elif hasattr(scheduler, "step"):
+        updated = StepEvents.OPTIMIZER_STEP_COMPLETED
+        event = updated if trainer.has_registered_events(updated) else Events.ITERATION_COMPLETED
+        trainer.add_event_handler(event, lambda: scheduler.step())
+    else:
+        raise TypeError(f"lr_scheduler must be a torch scheduler or a handler, not {type(scheduler).__name__}")
+
+
+def _average_outputs(trainer: Engine, names: Iterable[str], skip_nonfinite: bool) -> None:
+    averages = {
+        name: RunningAverage(output_transform=partial(_pick, index, name), skip_nonfinite=skip_nonfinite)
+        for index, name in enumerate(names)
+    }
+    for name, average in averages.items():
+        average.attach(trainer, name)
+
+    def save() -> dict[str, Any]:
+        return {name: average.state_dict() for name, average in averages.items()}
+
+    def load(saved: Mapping[str, Any]) -> None:
+        for name, average in averages.items():
+            average.load_state_dict(saved[name]) if name in saved else average.reset()
+
+    carry(trainer, "running_averages", save, load)
+
+
+def _pick(index: int, name: str, output: Any) -> Any:
+    if isinstance(output, Tensor | float | int):
+        return output
+    if isinstance(output, Mapping):
+        if name not in output:
+            raise KeyError(f"output_names has {name!r}, but the step's output has only {list(output)}")
+        return output[name]
+    if isinstance(output, Sequence):
+        if index >= len(output):
+            raise IndexError(f"output_names has {name!r} in place {index + 1}, past the end of the step's output")
+        return output[index]
+    return output
+
+
+def _profile(trainer: Engine, end_event: Any) -> None:
+    profiler = BasicTimeProfiler()
+    profiler.attach(trainer)
+
+    @one_rank_only()
+    def report() -> None:
+        memory = torch.cuda.memory_summary() if torch.cuda.is_initialized() else ""  # type: ignore[no-untyped-call]
+        ProgressBar().log_message(format_results(profiler.get_results()) + memory)
+
+    def after_first_epoch() -> None:
+        first_epoch.remove()
+        report()
+
+    # Not `once=1`: a resumed run never sees epoch 1.
+    first_epoch = trainer.add_event_observer(Events.EPOCH_COMPLETED, after_first_epoch)
+    trainer.add_event_observer(end_event, report)
