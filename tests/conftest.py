@@ -1,5 +1,6 @@
 import pytest
 
+from tests import servers
 from tests.quiet import stay_on_loopback
 
 stay_on_loopback()
@@ -16,3 +17,15 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    with servers.mlflow_server(tmp_path_factory.mktemp("mlflow")) as server:
+        yield server
+
+
+@pytest.fixture
+def proxy(mlflow_server):
+    with servers.FaultyProxy(mlflow_server.port) as proxy:
+        yield proxy

@@ -1,6 +1,7 @@
 from .backends.base import Backend as Backend
 from .backends.base import RunInfo as RunInfo
 from .backends.names import safe_name as safe_name
+from .bindings.base import Binding as Binding
 from .engine.engine import Engine as Engine
 from .engine.events import CallableEventWithFilter as CallableEventWithFilter
 from .engine.events import EventEnum as EventEnum

@@ -6,6 +6,7 @@ another thread.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,15 +16,19 @@ class HostCopy:
     """A tensor on its way to the host. Nothing may write to the tensor afterwards: pass a fresh one."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._arrived: torch.cuda.Event | None = None
+        self._arrived: Any = None
         if tensor.is_cuda:
             with torch.cuda.device(tensor.device):
                 if torch.cuda.is_current_stream_capturing():
                     raise RuntimeError("a tensor has no value while a CUDA graph is captured; log it after the replay")
                 tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
-                self._arrived = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+                self._arrived = torch.cuda.Event(blocking=True)
                 self._arrived.record()
         self._tensor = tensor
+
+    def is_ready(self) -> bool:
+        """Whether `wait` would return at once; False where the device cannot tell."""
+        return self._tensor.is_cpu and (self._arrived is None or self._arrived.query())
 
     def wait(self) -> Tensor:
         if self._arrived is not None:
@@ -48,6 +53,9 @@ class Snapshot:
             ]
             order = [index for indices in by_dtype.values() for index in indices]
             self._copies.append((order, HostCopy(parts[0] if len(parts) == 1 else torch.cat(parts))))
+
+    def is_ready(self) -> bool:
+        return all(copy.is_ready() for _, copy in self._copies)
 
     def wait(self) -> list[list[float]]:
         """Each tensor's elements, flattened, in the order that the tensors were given."""

@@ -10,16 +10,21 @@ class TrackhubWarning(UserWarning):
     """Something was not logged or not delivered as given; training goes on."""
 
 
+def printable(text: str) -> str:
+    """Text from a run folder or a server must not steer the terminal."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def tell(message: str) -> None:
     """Print what the user must see even with warnings off. Stderr may sit on the very disk that is full."""
     with suppress(OSError, ValueError):
-        print(f"trackhub: {message}", file=sys.stderr, flush=True)
+        print(f"trackhub: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
     """Warn from any thread. Never raises, not even under `-W error`."""
     try:
-        warnings.warn_explicit(message, TrackhubWarning, "trackhub", 0, module="trackhub")
+        warnings.warn_explicit(printable(message), TrackhubWarning, "trackhub", 0, module="trackhub")
     except (TrackhubWarning, OSError, ValueError):
         tell(message)
 

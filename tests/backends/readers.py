@@ -1,0 +1,115 @@
+"""Reading a run back with each vendor's own reader."""
+
+import html
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from trackhub.testing import Point, Stored
+
+
+def shown(markup):
+    return html.unescape(re.fullmatch(r"<pre>([^<]*)</pre>", markup)[1])
+
+
+def files_below(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def read_tensorboard(log_dir):
+    from tensorboard.backend.event_processing.event_accumulator import STORE_EVERYTHING_SIZE_GUIDANCE, EventAccumulator
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+    from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
+
+    events = EventAccumulator(str(log_dir), size_guidance=STORE_EVERYTHING_SIZE_GUIDANCE).Reload()
+    tags, stored = events.Tags(), Stored(files=files_below(Path(log_dir, "artifacts")))
+    stored.scalars = {
+        tag: [Point(e.step, e.value, e.wall_time) for e in events.Scalars(tag)] for tag in tags["scalars"]
+    }
+    stored.histograms = [e.histogram_value.bucket for tag in tags["histograms"] for e in events.Histograms(tag)]
+    stored.images = [e.encoded_image_string for tag in tags["images"] for e in events.Images(tag)]
+    texts = {
+        tag: [shown(e.tensor_proto.string_val[0].decode()) for e in events.Tensors(tag)]
+        for tag in tags["tensors"]
+        if tag.endswith("/text_summary")
+    }
+    stored.texts = [text for series in texts.values() for text in series]
+    stored.status = texts.get("trackhub/status/text_summary", [None])[-1]
+    for file in sorted(Path(log_dir).glob("events.*")):
+        for value in (value for event in LegacyEventFileLoader(str(file)).Load() for value in event.summary.value):
+            if value.tag == SESSION_START_INFO_TAG:
+                hparams = parse_session_start_info_plugin_data(value.metadata.plugin_data.content).hparams
+                stored.params = {key: getattr(item, item.WhichOneof("kind")) for key, item in hparams.items()}
+    return stored
+
+
+def mlflow_run(uri, run):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    (remote,) = client.search_runs(experiments, f"tags.`trackhub.id` = '{run.id}'")
+    return client, remote
+
+
+def read_mlflow(uri, run, artifacts=False):
+    client, remote = mlflow_run(uri, run)
+    stored = Stored(status=remote.info.status.lower())
+    for key in remote.data.metrics:
+        history = client.get_metric_history(remote.info.run_id, key)
+        stored.scalars[key] = sorted(Point(m.step, m.value, m.timestamp / 1000) for m in history)
+    stored.params = {key: remote.data.tags.get(f"current.{key}", value) for key, value in remote.data.params.items()}
+    if artifacts and client.list_artifacts(remote.info.run_id):
+        with tempfile.TemporaryDirectory() as folder:
+            stored.files = files_below(client.download_artifacts(remote.info.run_id, "", folder))
+    for path, content in stored.files.items():
+        if path.startswith("text/"):
+            stored.texts.append(content.decode())
+        elif path.startswith("histograms/"):
+            stored.histograms.append(json.loads(content)["counts"])
+        elif path.startswith("images/"):
+            stored.images.append(content)
+    return stored
+
+
+def wandb_records(file):
+    command = [sys.executable, "-m", "wandb", "leet", "inspect", str(file), "--json"]
+    return [json.loads(line) for line in subprocess.run(command, capture_output=True, check=True).stdout.splitlines()]
+
+
+def read_wandb(folder, run_id):
+    """Offline, each process that has worked on a run leaves a folder of its own, under the one id."""
+    stored, files = Stored(), sorted(Path(folder).glob(f"wandb/offline-run-*/run-{run_id}.wandb"))
+    assert files
+    for file in files:
+        axes = {}
+        for record in wandb_records(file):
+            kind, body = record["type"], record.get(record["type"])
+            if kind == "metric":
+                axes[body["name"]] = body.get("step_metric")
+            elif kind == "config":
+                stored.params.update(body["update"])
+            elif kind == "history":
+                _read_wandb_row(body["item"], axes, file.parent / "files", stored)
+            elif kind == "artifact":
+                entries = body["manifest"]["contents"]
+                stored.files.update({entry["path"]: Path(entry["local_path"]).read_bytes() for entry in entries})
+            elif kind == "exit":
+                stored.status = "failed" if body["exit_code"] else "finished"
+    return stored
+
+
+def _read_wandb_row(row, axes, media, stored):
+    for key, axis in axes.items():
+        kind = row.get(f"{key}._type")
+        if axis and key in row:
+            stored.scalars.setdefault(key, []).append(Point(row[axis], float(row[key]), row["_timestamp"]))
+        elif kind == "histogram":
+            stored.histograms.append(row[f"{key}.values"])
+        elif kind == "html-file":
+            stored.texts.append(shown((media / row[f"{key}.path"]).read_text()))
+        elif kind == "image-file":
+            stored.images.append((media / row[f"{key}.path"]).read_bytes())

@@ -1,0 +1,5 @@
+import sys
+
+from trackhub.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,128 @@
+"""What a tracker's adapter is."""
+
+import importlib.util
+import inspect
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
+
+
+@dataclass
+class RunInfo:
+    """The run, as a backend needs to know it."""
+
+    id: str
+    """32 hex digits, the same through every resume and every sync."""
+    name: str
+    start_time: float
+    directory: Path
+    """A place in the run folder for this backend's own files. It may not exist yet."""
+    state: dict[str, str] = field(default_factory=dict)
+    """The backend's notes, such as the tracker's id for the run. They are stored, and handed to the next `open`."""
+    end_time: float | None = None
+    """Set before `close`, unless the run is still running."""
+
+
+class Backend(ABC):
+    """Translates records for one tracker.
+
+    The constructor runs on the user's thread and uses no network. `open`, the writes, `flush` and `close` run on one
+    worker thread, may block, and report failure by raising:
+
+    - `ValueError`, `TypeError` or `OverflowError`: the tracker will never take this. In `open` that is a wrong
+      setting; in a write, the batch is split until the culprit is found and skipped.
+    - `PermissionError`: access is refused. Delivery parks, and keeps everything.
+    - `NotImplementedError`: the tracker has no such kind of record. These are counted and warned about once.
+    - Anything else passes: the same call is made again later, so writing something twice should do no harm.
+    """
+
+    requires: ClassVar[Mapping[str, str]] = {}
+    """The modules that the backend imports, each with the package that provides it."""
+    batch_points: ClassVar[int] = 10_000
+    """The most points in one `write_scalars`."""
+    open_wait: float = 5.0
+    """How long a new logger waits for `open`, so that a wrong setting can raise at the call."""
+    settle_time: ClassVar[float] = 0.0
+    """For how long a record may still die with the process after `flush`. Above 0, only `close` confirms delivery."""
+
+    options: dict[str, Any]
+    """The constructor's arguments by name."""
+    location: dict[str, Any]
+    """What `locate` made of them."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        cls.check_installed()
+        self = super().__new__(cls)
+        self.options = dict(zip(option_names(cls), args, strict=False)) | kwargs
+        self.location = cls.locate(self.options)
+        return self
+
+    @classmethod
+    def missing_packages(cls) -> list[str]:
+        # A bare folder such as ./wandb looks like a package too, but has no origin.
+        found = {package: importlib.util.find_spec(module) for module, package in cls.requires.items()}
+        return [package for package, spec in found.items() if spec is None or spec.origin is None]
+
+    @classmethod
+    def check_installed(cls) -> None:
+        if missing := " ".join(cls.missing_packages()):
+            raise ModuleNotFoundError(f"{cls.__name__} needs a package that is not installed: pip install {missing}")
+
+    @classmethod
+    def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that say where records go, with defaults, the environment and relative paths settled.
+
+        Each location has its own cursor. This must work without the SDK and without a network.
+        """
+        return {key: os.path.abspath(item) if isinstance(item, os.PathLike) else item for key, item in options.items()}
+
+    def name_for(self, key: str) -> str:
+        """The tracker's name for a key; records arrive renamed. `safe_name` keeps such names apart and stable."""
+        return key
+
+    def native(self) -> Any:
+        """The SDK's own object for the run, once it is open. Named loggers hand it to the user's thread."""
+        return None
+
+    def as_current_run(self) -> AbstractContextManager[object]:
+        """Entered by named loggers, on the user's thread and before `open`: the SDK's global calls reach this run."""
+        return nullcontext()
+
+    def open(self, run: RunInfo) -> None:  # noqa: B027
+        """Start the tracker's run, or continue the one that it has for `run.id`."""
+
+    @abstractmethod
+    def write_scalars(self, batch: Sequence[Scalars]) -> None: ...
+
+    def write_params(self, params: Params) -> None:
+        raise NotImplementedError
+
+    def write_text(self, text: Text) -> None:
+        raise NotImplementedError
+
+    def write_histogram(self, histogram: Histogram) -> None:
+        raise NotImplementedError
+
+    def write_image(self, image: Image) -> None:
+        raise NotImplementedError
+
+    def write_artifact(self, artifact: Artifact) -> None:
+        raise NotImplementedError
+
+    def flush(self) -> None:  # noqa: B027
+        """Return once all that was written is with the tracker. The cursor moves only after this."""
+
+    def close(self, status: Status) -> None:  # noqa: B027
+        """End the run with its status. With "running" the run goes on: only let go of it."""
+
+
+def option_names(kind: type[Backend]) -> list[str]:
+    """The options that a backend names, as opposed to those that it hands on to its SDK unseen."""
+    parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
+    return [item.name for item in parameters if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY)]

@@ -1,0 +1,191 @@
+"""Weights & Biases, through a `wandb.Run`."""
+
+import html
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trackhub.backends.base import Backend, RunInfo
+from trackhub.backends.names import safe_name
+from trackhub.journal.folder import StrPath
+from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
+from trackhub.secrets import Masker
+
+STEP = "global_step"
+EXIT_CODES = {"running": 0, "finished": 0, "failed": 1, "killed": 255}
+SETTINGS = {
+    # What the SDK would capture by itself can hold secrets: the command line, the console and the code.
+    "console": "off",
+    "disable_git": True,
+    "save_code": False,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+    "quiet": True,
+    "init_timeout": 30.0,
+    "finish_timeout": 600.0,
+    "finish_timeout_raises": True,
+}
+
+_our_runs: weakref.WeakSet[Any] = weakref.WeakSet()
+_opening = threading.Lock()
+
+
+class WandBBackend(Backend):
+    """Takes the arguments of `wandb.init`."""
+
+    requires = {"wandb": "wandb"}
+    batch_points = 2000
+    open_wait = 35.0
+    settle_time = 60.0
+
+    def __init__(
+        self,
+        project: str | None = None,
+        entity: str | None = None,
+        id: str | None = None,
+        name: str | None = None,
+        mode: str | None = None,
+        dir: StrPath | None = None,
+        group: str | None = None,
+        job_type: str | None = None,
+        tags: Sequence[str] | None = None,
+        notes: str | None = None,
+        **init_options: Any,
+    ) -> None:
+        import wandb
+
+        self._wandb = wandb
+        labels = {"name": name, "group": group, "job_type": job_type, "tags": tags, "notes": notes}
+        self._labels = Masker().value(labels | {"config": init_options.pop("config", None)})
+        self._init_options = init_options
+        self._adopted = None if wandb.run is None or wandb.run in _our_runs else wandb.run
+        self._sdk_run: Any = None
+        self._be_current = False
+
+    @classmethod
+    def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
+        where = {
+            key: options.get(key) or os.environ.get(f"WANDB_{key.upper()}")
+            for key in ("project", "entity", "mode", "dir")
+        }
+        where["dir"] = os.path.abspath(where["dir"]) if where["dir"] and where["mode"] == "offline" else None
+        where["mode"] = None if where["mode"] == "online" else where["mode"]
+        return {key: value for key, value in where.items() if value} | {
+            "id": options.get("id") or os.environ.get("WANDB_RUN_ID")
+        }
+
+    def name_for(self, key: str) -> str:
+        return safe_name(key, rf"^_|^(?={STEP}\Z)|\*\Z", 2000)
+
+    def native(self) -> Any:
+        return self._sdk_run
+
+    @contextmanager
+    def as_current_run(self) -> Iterator[None]:
+        self._be_current = True
+        yield
+
+    def open(self, run: RunInfo) -> None:
+        self._run = run
+        self._defined: set[str] = set()
+        with _opening:
+            sdk_run = self._adopted or self._start(run)
+        sdk_run.define_metric(STEP, hidden=True)
+        run.state["id"] = sdk_run.id
+        self._sdk_run = sdk_run
+
+    def _start(self, run: RunInfo) -> Any:
+        wandb, options = self._wandb, dict(self._init_options)
+        given = options.pop("settings", None) or {}
+        settings = SETTINGS | dict(given if isinstance(given, Mapping) else given.model_dump(exclude_unset=True))
+        where = {key: self.options.get(key) for key in ("mode", "dir")} | self.location
+        where["id"] = where["id"] or run.state.get("id") or run.id
+        where["dir"] = where["dir"] or os.environ.get("WANDB_DIR") or run.directory.parent
+        self._labels["name"] = self._labels["name"] or os.environ.get("WANDB_NAME") or run.name
+        # Any other choice hands back the run that is open, or ends it.
+        options["reinit"] = "default" if self._be_current and wandb.run is None else "create_new"
+        try:
+            if (where["mode"] or settings.get("mode") or wandb.setup().settings.mode) not in (
+                "offline",
+                "disabled",
+                "dryrun",
+            ):
+                options.setdefault("resume", "allow")
+                # `init` would ask for a key on the terminal, from this thread and in the middle of training.
+                if not settings.get("api_key") and not wandb.login(
+                    host=settings.get("base_url"), verify=False, prompt=False
+                ):
+                    raise PermissionError("there is no API key: run `wandb login`, or set WANDB_API_KEY")
+            sdk_run = wandb.init(**where, **self._labels, **options, settings=settings)
+        except (wandb.errors.CommError, wandb.errors.UsageError) as error:
+            if isinstance(error, wandb.errors.AuthenticationError) or any(
+                code in str(error) for code in (" 401", " 403")
+            ):
+                raise PermissionError(str(error)) from error
+            if isinstance(error, wandb.errors.UsageError):
+                raise ValueError(f"W&B: {error}") from error
+            raise
+        _our_runs.add(sdk_run)
+        return sdk_run
+
+    def write_scalars(self, batch: Sequence[Scalars]) -> None:
+        # A row costs the same whatever it holds, so what was logged together for one step shares one.
+        first, row = batch[0], dict[str, float]()
+        for record in batch:
+            if record.step != first.step or record.time - first.time > 0.01 or not row.keys().isdisjoint(record.values):
+                self._log(row, first.step, first.time)
+                first, row = record, {}
+            row.update(record.values)
+        self._log(row, first.step, first.time)
+
+    def _log(self, values: Mapping[str, Any], step: int, time: float) -> None:
+        # W&B drops a row whose own `step` goes back, so the step travels as a value and each key is plotted on it.
+        with self._sdk_call():
+            for key in values.keys() - self._defined:
+                self._sdk_run.define_metric(key, step_metric=STEP)
+                self._defined.add(key)
+            self._sdk_run.log({**values, STEP: step, "_timestamp": time})
+
+    @contextmanager
+    def _sdk_call(self) -> Iterator[None]:
+        try:
+            yield
+        except self._wandb.errors.UsageError as error:  # The user has finished the run.
+            raise PermissionError(str(error)) from error
+
+    def write_params(self, params: Params) -> None:
+        with self._sdk_call():
+            self._sdk_run.config.update(params.values, allow_val_change=True)
+
+    def write_text(self, text: Text) -> None:
+        page = self._wandb.Html(
+            f"<pre>{html.escape(text.text, quote=False)}</pre>", inject=False, data_is_not_path=True
+        )
+        self._log({text.key: page}, text.step, text.time)
+
+    def write_histogram(self, histogram: Histogram) -> None:
+        value = self._wandb.Histogram(np_histogram=(histogram.counts, histogram.edges))
+        self._log({histogram.key: value}, histogram.step, histogram.time)
+
+    def write_image(self, image: Image) -> None:
+        self._log({image.key: self._wandb.Image(image.path)}, image.step, image.time)
+
+    def write_artifact(self, artifact: Artifact) -> None:
+        # Artifacts belong to the project, so the name says whose this is.
+        name = safe_name(f"{self._sdk_run.id}-{artifact.key}", r"[^A-Za-z0-9_.-]", 128)
+        remote = self._wandb.Artifact(name, type="artifact", metadata={"key": artifact.key, "step": artifact.step})
+        add = remote.add_dir if Path(artifact.path).is_dir() else remote.add_file
+        add(artifact.path, policy="immutable", skip_cache=True)
+        with self._sdk_call():
+            self._sdk_run.log_artifact(remote)
+
+    def close(self, status: Status) -> None:
+        if not self._adopted:
+            sdk_run, self._sdk_run = self._sdk_run, None
+            sdk_run.finish(EXIT_CODES[status])

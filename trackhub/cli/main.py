@@ -1,0 +1,35 @@
+"""The command's entry point. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from trackhub.cli import backends, ls, sync
+from trackhub.notices import tell
+
+COMMANDS = (sync, ls, backends)
+MISTAKES = (ValueError, TypeError, OSError, ImportError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="trackhub", description="Log once, deliver anywhere.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        summary = (command.__doc__ or "").partition("\n")[0]
+        subparser = subparsers.add_parser(
+            command.__name__.rpartition(".")[2], help=summary, description=command.__doc__
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(command=command.run)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.command(arguments))
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except MISTAKES as error:
+        tell(str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 130

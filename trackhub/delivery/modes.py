@@ -1,0 +1,179 @@
+"""Who delivers a run: threads of this process, a child process, or nobody for now."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeVar
+
+from trackhub.delivery.courier import Courier
+from trackhub.delivery.cursor import Cursor, read_cursor
+from trackhub.delivery.sender import describe
+from trackhub.delivery.target import Target, as_json
+from trackhub.delivery.worker import Worker
+from trackhub.journal.folder import RunFolder
+from trackhub.journal.reader import Position, end_position, points_after
+from trackhub.notices import tell
+
+Mode = Literal["thread", "process", "manual"]
+POLL = 0.005
+T = TypeVar("T")
+
+
+class Delivery:
+    """Manual delivery, which sends nothing; the other modes build on it."""
+
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self.targets = targets
+        self.check()
+
+    def check(self) -> None:
+        """Raise for a mistake that shows before there is a run folder."""
+        for target in self.targets:
+            if not target.registered:
+                raise ValueError(f"{target.name} has no entry point, so only delivery='thread' can reach it")
+
+    def start(self, folder: RunFolder, timeout: float, on_open: Callable[[], None]) -> None:
+        """`on_open` is called whenever a backend has been opened in this process."""
+        self.folder = folder
+
+    def flush(self, timeout: float) -> bool:
+        """Wait for what the journal holds now, and say whether every target has it."""
+        return not self.targets
+
+    def close(self, timeout: float, *, report: bool = True) -> None:
+        if self.targets and report:
+            tell(f"the run is recorded and not yet delivered. To deliver it: {self._command()}")
+
+    def _command(self) -> str:
+        return f"trackhub sync {shlex.quote(str(self.folder.path))}"
+
+    def _report_left(self, target: Target, position: Position, cause: str) -> None:
+        points = points_after(self.folder, position)
+        left = f"{points:,} points and the run's status" if points else "the run's status"
+        command = self._command() if target.registered else f"{self._command()} --to BACKEND"
+        tell(f"{left} did not reach {target} ({cause}). All is kept in the run folder. To deliver it: {command}")
+
+
+class ThreadDelivery(Delivery):
+    def check(self) -> None:
+        self.workers: list[Worker] = []
+        for target in self.targets:
+            target.build()
+
+    def start(self, folder: RunFolder, timeout: float, on_open: Callable[[], None]) -> None:
+        self.hire(folder)
+        for worker in self.workers:
+            worker.start(on_open, attended=True)
+        for worker in self.workers:
+            worker.check_settings()
+
+    def hire(self, folder: RunFolder, *, restart: bool = False) -> None:
+        """Make the workers, without starting them."""
+        self.folder = folder
+        self.workers = [Worker(Courier(folder, target, restart=restart)) for target in self.targets]
+
+    def flush(self, timeout: float) -> bool:
+        goal = end_position(self.folder)
+        for worker in self.workers:
+            worker.hurry()
+        wait_while_moving(
+            self.workers,
+            lambda worker: worker.done or worker.error is not None or worker.courier.cursor.position >= goal,
+            lambda worker: worker.progress,
+            timeout,
+        )
+        return all(worker.courier.cursor.position >= goal for worker in self.workers)
+
+    def close(self, timeout: float, *, report: bool = True) -> None:
+        try:
+            for worker in self.workers:
+                worker.finish()
+            wait_while_moving(self.workers, lambda worker: worker.done, lambda worker: worker.progress, timeout)
+        finally:
+            for worker in self.workers:
+                worker.abandon()
+                if report:
+                    self._report(worker, timeout)
+
+    def _report(self, worker: Worker, timeout: float) -> None:
+        courier = worker.courier
+        if not worker.complete:
+            cause = describe(worker.error) if worker.error else f"interrupted, or no progress for {timeout:g} s"
+            self._report_left(courier.target, courier.confirmed, cause)
+        if courier.cursor.rejected:
+            tell(f"{courier.cursor.rejected:,} points were rejected by {courier.target}, or damaged, and were skipped.")
+
+
+class ProcessDelivery(Delivery):
+    def check(self) -> None:
+        super().check()
+        self._orders = []
+        for target in self.targets:
+            target.kind.check_installed()
+            try:
+                self._orders.append((target.name, as_json(target.options | target.location)))
+            except TypeError as error:
+                raise TypeError(f"delivery='process' needs plain options for {target.name}: {error}") from None
+
+    def start(self, folder: RunFolder, timeout: float, on_open: Callable[[], None]) -> None:
+        self.folder = folder
+        command = [sys.executable, "-P", "-m", "trackhub", "sync", str(folder.path), "--follow", "--as-child"]
+        # The child must outlive us, so it shares neither our terminal's signals nor our W&B service.
+        environment = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
+        self._child = subprocess.Popen(
+            [*command, f"--timeout={timeout}"], stdin=subprocess.PIPE, env=environment, start_new_session=True
+        )
+        assert self._child.stdin
+        with self._child.stdin as pipe:  # Options can hold secrets, which a command line would show to all.
+            pipe.write(json.dumps(self._orders).encode())
+
+    def _cursor(self, target: Target) -> Cursor:
+        return read_cursor(self.folder, target.id)
+
+    def flush(self, timeout: float) -> bool:
+        goal = end_position(self.folder)
+        wait_while_moving(
+            [target for target in self.targets if not target.kind.settle_time],
+            lambda target: self._child.poll() is not None or self._cursor(target).position >= goal,
+            self._cursor,
+            timeout,
+        )
+        return all(self._cursor(target).position >= goal for target in self.targets)
+
+    def close(self, timeout: float, *, report: bool = True) -> None:
+        goal = end_position(self.folder)
+        wait_while_moving(self.targets, lambda _: self._child.poll() is not None, self._cursor, timeout)
+        code = self._child.poll()
+        for target in self.targets:
+            cursor = self._cursor(target)
+            if report and (cursor.position < goal or cursor.status == "running"):
+                cause = f"process {self._child.pid} " + ("is still trying" if code is None else f"ended with {code}")
+                self._report_left(target, cursor.position, cause)
+
+
+def choose_delivery(mode: Mode, targets: Sequence[Target]) -> Delivery:
+    kinds = {"thread": ThreadDelivery, "process": ProcessDelivery, "manual": Delivery}
+    if mode not in kinds:
+        raise ValueError(f"delivery must be 'thread', 'process' or 'manual', not {mode!r}")
+    return kinds[mode](targets) if targets else Delivery(targets)
+
+
+def wait_while_moving(
+    items: Sequence[T], is_done: Callable[[T], bool], progress: Callable[[T], object], timeout: float
+) -> None:
+    """Wait until each item is done, or none of those left has made progress for `timeout` seconds."""
+    marks = [progress(item) for item in items]
+    deadlines = [time.monotonic() + timeout] * len(items)
+    pause = POLL
+    while left := [index for index, item in enumerate(items) if not is_done(item)]:
+        for index in left:
+            if (mark := progress(items[index])) != marks[index]:
+                marks[index], deadlines[index] = mark, time.monotonic() + timeout
+        if all(time.monotonic() >= deadlines[index] for index in left):
+            return
+        time.sleep(pause)
+        pause = min(pause * 1.2, 10 * POLL)

@@ -1,0 +1,94 @@
+"""A target: one backend at one location."""
+
+import hashlib
+import inspect
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from trackhub.backends.base import Backend, option_names
+from trackhub.backends.discovery import load_backend, registered_name, suggest
+from trackhub.journal.folder import StoredTarget
+from trackhub.secrets import Masker, is_secret_name, without_login, without_password
+
+
+@dataclass
+class Target:
+    name: str
+    kind: type[Backend]
+    options: dict[str, Any]
+    location: dict[str, Any]
+    registered: bool = True
+    built: Backend | None = None
+    twin: int = 0
+    """Tells apart backend objects of one logger that look the same."""
+
+    @classmethod
+    def named(cls, name: str, options: Mapping[str, Any]) -> Self:
+        """Checks the name and the options' names, and needs no SDK."""
+        kind = load_backend(name)
+        known = option_names(kind)
+        takes_any = kind.__init__ is not object.__init__ and inspect.getfullargspec(kind.__init__).varkw
+        for option in options:
+            if option not in known and not takes_any:
+                raise TypeError(f"the backend {name!r} has no option {option!r}. {suggest(option, known)}")
+        return cls(name, kind, dict(options), kind.locate(options))
+
+    @classmethod
+    def of(cls, backend: Backend) -> Self:
+        kind = type(backend)
+        name = registered_name(kind)
+        return cls(name or kind.__name__, kind, backend.options, backend.location, name is not None, backend)
+
+    @classmethod
+    def from_stored(cls, stored: StoredTarget, overrides: Mapping[str, Any]) -> Self:
+        # The folder may be anyone's, and an option that reaches an SDK unseen could name a file or a program.
+        known = option_names(load_backend(stored.backend))
+        options = {key: value for key, value in stored.options.items() if key in known}
+        return cls.named(stored.backend, {**options, **overrides})
+
+    def stored(self, *, settled: bool) -> StoredTarget:
+        """What `run.json` keeps. Unless `settled`, what the options leave open is left to the environment of `sync`."""
+        location = {key: value for key, value in self.location.items() if settled or self.options.get(key) is not None}
+        known = option_names(self.kind)
+        options = _storable({key: value for key, value in (self.options | location).items() if key in known})
+        return StoredTarget(self.name, options)
+
+    def build(self) -> Backend:
+        if self.built is None:
+            self.built = self.kind(**self.options | self.location)
+        return self.built
+
+    @cached_property
+    def place(self) -> str:
+        """The location in words, with no secret in it."""
+        shown = _storable(self.location)
+        return ", ".join(f"{key}={without_login(str(shown[key]))}" for key in sorted(shown))
+
+    @cached_property
+    def id(self) -> str:
+        return f"{self.name}-{hashlib.sha256(f'{self.place}{self.twin or str()}'.encode()).hexdigest()[:8]}"
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.place})" if self.place else self.name
+
+
+def as_json(value: Any) -> Any:
+    """A copy made of JSON's types alone; TypeError if there is none."""
+    return json.loads(json.dumps(value, default=lambda item: os.path.abspath(os.fspath(item))))
+
+
+def _storable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options without secrets and without live objects."""
+    kept, masker = {}, Masker()
+    for key, value in options.items():
+        try:
+            value = as_json(value)
+        except (TypeError, ValueError):
+            continue
+        if value is not None and not is_secret_name(key):
+            kept[key] = masker.value(without_password(value) if isinstance(value, str) else value)
+    return kept

@@ -1,0 +1,114 @@
+"""Closing open loggers, with the true status, however the process ends."""
+
+import atexit
+import multiprocessing.util
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import Any, Literal, Protocol
+
+Ending = Literal["finished", "failed", "killed"]
+SIGTERM_GRACE = 20.0  # Schedulers commonly send SIGKILL 30 s after SIGTERM.
+SIGTERM_FLUSH = 2.0
+
+
+class Session(Protocol):
+    terminated: bool
+
+    def flush_journal(self, timeout: float) -> bool: ...
+    def close(self, status: Ending | None = None, timeout: float | None = None) -> None: ...
+    def disown(self) -> None: ...
+
+
+_open: list[Session] = []
+
+
+def status_after(error: BaseException | None) -> Ending:
+    if error is None or isinstance(error, GeneratorExit):
+        return "finished"
+    if isinstance(error, SystemExit):
+        killed = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+        return "finished" if not error.code else "killed" if error.code in killed else "failed"
+    return "killed" if isinstance(error, KeyboardInterrupt) else "failed"
+
+
+def uncaught_error() -> BaseException | None:
+    """The exception that is ending the program. At a prompt, the last one shown says nothing about the run."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def watch(session: Session) -> None:
+    _open.append(session)
+    run_first_at_exit()
+    if multiprocessing.parent_process():  # A forked worker ends without running exit hooks.
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
+    previous = signal.getsignal(signal.SIGTERM)
+    if previous not in (None, signal.SIG_IGN) and not isinstance(previous, _SigtermHandler):
+        with suppress(ValueError):  # Only the main thread may set a handler.
+            signal.signal(signal.SIGTERM, _SigtermHandler(previous))
+
+
+def unwatch(session: Session) -> None:
+    with suppress(ValueError):
+        _open.remove(session)
+    _restore_sigterm()
+
+
+def run_first_at_exit() -> None:
+    """Exit hooks run last in, first out, and an SDK adds its own when it opens a run: ours must be newer."""
+    atexit.register(_close_all)
+
+
+def _restore_sigterm() -> None:
+    handler = signal.getsignal(signal.SIGTERM)
+    if not _open and isinstance(handler, _SigtermHandler):
+        with suppress(ValueError):
+            signal.signal(signal.SIGTERM, handler.previous)
+
+
+def _close_all() -> None:
+    for session in _open[::-1]:
+        session.close(status_after(error) if (error := uncaught_error()) else None)
+
+
+class _SigtermHandler:
+    def __init__(self, previous: Any) -> None:
+        self.previous = previous
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        sessions = list(_open)
+        for session in sessions:
+            session.terminated = True
+        _for_each(sessions, lambda session: session.flush_journal(SIGTERM_FLUSH), SIGTERM_FLUSH)
+        if callable(self.previous):
+            self.previous(number, frame)
+            return
+        # A later handler that calls this one has taken the ending over; one that wants to die puts this one back.
+        if signal.getsignal(number) is self:
+            _for_each(sessions, lambda session: session.close("killed"), SIGTERM_GRACE)
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+
+def _for_each(sessions: list[Session], action: Callable[[Session], object], seconds: float) -> None:
+    """On threads and with a deadline, since the signal may have caught the main thread holding any lock."""
+    threads = [threading.Thread(target=action, args=(session,), daemon=True) for session in sessions]
+    with suppress(RuntimeError):  # No thread starts once the interpreter is shutting down.
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(seconds / len(threads))
+
+
+def _disown_all() -> None:
+    while _open:
+        _open.pop().disown()
+    _restore_sigterm()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

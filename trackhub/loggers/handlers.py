@@ -1,0 +1,122 @@
+"""Handlers that log an engine's output and metrics, and an optimizer's settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from trackhub.bindings.discovery import bind
+from trackhub.engine.events import name_of
+from trackhub.engine.state import State
+from trackhub.notices import WarnOnce
+
+MetricNames = Sequence[str] | Literal["all"]
+StepTransform = Callable[[Any, Any], int]
+
+if TYPE_CHECKING:
+    from trackhub.loggers.base import BaseLogger
+
+
+class HasParamGroups(Protocol):
+    @property
+    def param_groups(self) -> list[dict[str, Any]]: ...
+
+
+def step_of(state: State, event_name: Any, fallback_attr: str = "iteration") -> int:
+    """The counter of an event, or `fallback_attr` for an event that has none."""
+    step: int = getattr(state, state.event_to_attr.get(name_of(event_name), fallback_attr))
+    return step
+
+
+def global_step_from_engine(engine: Any, custom_event_name: Any = None, fallback_attr: str = "epoch") -> StepTransform:
+    """A `global_step_transform` that takes the step from another engine, usually the trainer.
+
+    The step is that engine's counter for `custom_event_name`, or else for the event that is being handled.
+    """
+    bound = bind(engine)
+
+    def global_step(_: Any, event_name: Any) -> int:
+        return step_of(bound.state, event_name if custom_event_name is None else custom_event_name, fallback_attr)
+
+    return global_step
+
+
+def check_metric_names(names: object) -> None:
+    if names != "all" and not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+        raise TypeError(f"metric names must be a list of strings, or 'all', not {names!r}")
+
+
+def pick(values: Mapping[str, Any], names: MetricNames, tag: str, warn: WarnOnce) -> dict[str, Any]:
+    if names == "all":
+        return dict(values)
+    for name in names:
+        if name not in values:
+            warn(f"{name!r} is not logged under {tag!r}: the engine has only {list(values)}", name)
+    return {name: values[name] for name in names if name in values}
+
+
+class OutputHandler:
+    """Logs an engine's metrics, transformed output and state attributes as `<tag>/<name>`.
+
+    An `output_transform` that gives no mapping is logged as `<tag>/output`.
+    """
+
+    def __init__(
+        self,
+        tag: str,
+        metric_names: MetricNames | None = None,
+        output_transform: Callable[[Any], Any] | None = None,
+        global_step_transform: StepTransform | None = None,
+        state_attributes: Sequence[str] | None = None,
+    ) -> None:
+        if metric_names is not None:
+            check_metric_names(metric_names)
+        for name, given in (("output_transform", output_transform), ("global_step_transform", global_step_transform)):
+            if given is not None and not callable(given):
+                raise TypeError(f"{name} must be callable, not {given!r}")
+        if isinstance(state_attributes, str):
+            raise TypeError(f"state_attributes must be a list of names, such as [{state_attributes!r}]")
+        if metric_names is None and output_transform is None and state_attributes is None:
+            raise ValueError("there is nothing to log: give metric_names, output_transform or state_attributes")
+        self.tag = tag
+        self.metric_names = metric_names
+        self.output_transform = output_transform
+        self.global_step_transform = global_step_transform
+        self.state_attributes = state_attributes
+        self._warn = WarnOnce()
+
+    def __call__(self, engine: Any, logger: BaseLogger, event_name: Any) -> None:
+        state = bind(engine).state
+        values = pick(state.metrics, self.metric_names, self.tag, self._warn) if self.metric_names else {}
+        if self.output_transform:
+            output = self.output_transform(state.output)
+            values.update(output if type(output) is dict or isinstance(output, Mapping) else {"output": output})
+        if self.state_attributes:
+            values.update(pick(vars(state), self.state_attributes, self.tag, self._warn))
+        transform = self.global_step_transform
+        step = transform(engine, event_name) if transform else step_of(state, event_name)
+        logger.log_metrics({self.tag: values} if self.tag else values, step)
+
+
+class OptimizerParamsHandler:
+    """Logs one setting of each parameter group as `<tag>/<param_name>/group_<index>`."""
+
+    def __init__(self, optimizer: HasParamGroups, param_name: str = "lr", tag: str | None = None) -> None:
+        if not isinstance(getattr(optimizer, "param_groups", None), Sequence):
+            raise TypeError(f"an optimizer must have param_groups, which a {type(optimizer).__name__} does not")
+        if not any(param_name in group for group in optimizer.param_groups):
+            raise KeyError(f"no parameter group of this {type(optimizer).__name__} has {param_name!r}")
+        self.optimizer = optimizer
+        self.param_name = param_name
+        self.tag = tag
+
+    def read(self) -> dict[str, Any]:
+        prefix = f"{self.tag}/{self.param_name}" if self.tag else self.param_name
+        return {
+            f"{prefix}/group_{index}": group[self.param_name]
+            for index, group in enumerate(self.optimizer.param_groups)
+            if self.param_name in group
+        }
+
+    def __call__(self, engine: Any, logger: BaseLogger, event_name: Any) -> None:
+        logger.log_metrics(self.read(), step_of(bind(engine).state, event_name))

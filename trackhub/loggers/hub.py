@@ -1,0 +1,51 @@
+"""The logger that picks its backends by name."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict, Unpack
+
+from trackhub.backends.base import Backend
+from trackhub.delivery.modes import Mode
+from trackhub.delivery.target import Target
+from trackhub.journal.folder import StrPath
+from trackhub.loggers.base import BaseLogger
+
+Choice = str | Backend | Mapping[str, Mapping[str, Any] | None]
+Choices = Choice | Iterable[Choice] | None
+
+
+class RunOptions(TypedDict, total=False):
+    """The keyword arguments of `BaseLogger`."""
+
+    run_dir: StrPath | None
+    name: str | None
+    params: object
+    delivery: Mode
+    close_timeout: float
+
+
+class HubLogger(BaseLogger):
+    """`backends` is a name, a mapping of name to options, a `Backend`, or a list of those.
+
+    With none given, the names in `TRACKHUB_BACKENDS` are used; with none there, the journal alone is the tracker.
+    """
+
+    def __init__(self, backends: Choices = None, **options: Unpack[RunOptions]) -> None:
+        super().__init__(
+            *_targets(os.environ.get("TRACKHUB_BACKENDS", "") if backends is None else backends), **options
+        )
+
+
+def _targets(choice: Choice | Iterable[Choice]) -> list[Backend | Target]:
+    if isinstance(choice, Backend):
+        return [choice]
+    if isinstance(choice, str):
+        choice = dict.fromkeys(choice.replace(",", " ").split())
+    if isinstance(choice, Mapping):
+        for name, options in choice.items():
+            if not isinstance(options, Mapping | None):
+                raise TypeError(f"the options of {name!r} must be a mapping, not {type(options).__name__}")
+        return [Target.named(name, options or {}) for name, options in choice.items()]
+    if not isinstance(choice, Iterable):
+        raise TypeError(f"a backend is given by its name, as {{name: options}} or as a Backend, not as {choice!r}")
+    return [target for item in choice for target in _targets(item)]

@@ -1,0 +1,27 @@
+"""Limits, far above real use, that keep one bad call from filling the memory or the disk."""
+
+MAX_KEY_LENGTH = 1_000
+MAX_NESTING = 32
+MAX_VALUES_PER_CALL = 100_000
+MAX_VECTOR_LENGTH = 1_000
+MAX_TEXT_LENGTH = 10_000_000
+MAX_IMAGE_PIXELS = 64_000_000
+MAX_ARTIFACT_BYTES = 100 * 10**9
+
+
+def check_key(key: str) -> str:
+    """The key as it can be stored, or a ValueError that says what is wrong with it."""
+    if not isinstance(key, str):
+        raise TypeError(f"a key must be a string, not {type(key).__name__}")
+    if not 0 < len(key) <= MAX_KEY_LENGTH:
+        raise ValueError(f"a key must have 1 to {MAX_KEY_LENGTH:,} characters, and this one has {len(key):,}")
+    return storable_text(key)
+
+
+def storable_text(text: str) -> str:
+    """Undecodable file names leave lone surrogates in strings, and UTF-8 cannot hold those."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def shortened(key: object) -> str:
+    return repr(key) if len(str(key)) <= 100 else f"{str(key)[:100]!r}..."

@@ -1,0 +1,147 @@
+"""One logger per tracker: one backend, plus the way to its SDK."""
+
+from typing import Any, ClassVar
+
+from trackhub.backends.base import option_names
+from trackhub.backends.discovery import load_backend
+from trackhub.delivery.target import Target
+from trackhub.loggers.base import BaseLogger
+from trackhub.loggers.hub import RunOptions
+from trackhub.loggers.session import Session
+
+
+class _Ignored:
+    """Stands for the SDK on ranks other than 0, so that a script needs no rank check."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self
+
+    __getitem__ = __setitem__ = __call__
+
+
+class NamedLogger(BaseLogger):
+    """Takes the keyword arguments of `BaseLogger`; all others are the backend's options.
+
+    An attribute that the logger lacks is looked up on the SDK's own object. Such calls are not journaled.
+    """
+
+    _backend_name: ClassVar[str]
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        names = option_names(load_backend(self._backend_name))
+        if len(args) > len(names) or set(names[: len(args)]) & set(options):
+            raise TypeError(f"{type(self).__name__} takes each of {', '.join(names)} once")
+        run_options = {key: options.pop(key) for key in RunOptions.__annotations__ if key in options}
+        super().__init__(
+            Target.named(self._backend_name, dict(zip(names, args, strict=False)) | options), **run_options
+        )
+
+    def _prepare(self, session: Session) -> None:
+        if backend := self._targets[0].built:
+            session.on_close.enter_context(backend.as_current_run())
+
+    @property
+    def _native(self) -> Any:
+        if self._session is None:
+            return _Ignored()
+        backend = self._targets[0].built
+        native = backend.native() if backend else None
+        if native is not None:
+            return native
+        if backend:  # Tracking never stops a run, not even through the SDK's own calls.
+            self._warn(f"{self._backend_name} is not open, so calls on its SDK are skipped")
+        else:
+            self._warn(f"calls on the SDK of {self._backend_name} are skipped: they need delivery='thread'")
+        return _Ignored()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._native, name)
+
+
+class TensorboardLogger(NamedLogger):
+    """Logs to TensorBoard event files: `TensorboardLogger(log_dir)`."""
+
+    _backend_name = "tensorboard"
+
+    @property
+    def writer(self) -> Any:
+        """A `SummaryWriter` on the same folder."""
+        return self._native
+
+
+class MLflowLogger(NamedLogger):
+    """Logs to MLflow: `MLflowLogger(tracking_uri, experiment_name=, run_name=, run_id=, tags=)`."""
+
+    _backend_name = "mlflow"
+
+
+class WandBLogger(NamedLogger):
+    """Logs to Weights & Biases, with the arguments of `wandb.init`."""
+
+    _backend_name = "wandb"
+
+    def __init__(self, *args: Any, config: object = None, **options: Any) -> None:
+        super().__init__(*args, **options)
+        if config is not None:
+            self.log_params(config)
+
+    @property
+    def run(self) -> Any:
+        """The `wandb.Run`."""
+        return self._native
+
+    def finish(self, exit_code: int | None = None) -> None:
+        """`close` by W&B's name: finishing the SDK's run alone would cut off what is on its way."""
+        self.close(status="failed" if exit_code else None)
+
+
+class ClearMLLogger(NamedLogger):
+    """Logs to ClearML: `ClearMLLogger(project_name=, task_name=)`."""
+
+    _backend_name = "clearml"
+
+    def get_task(self) -> Any:
+        return self._native
+
+    @property
+    def clearml_logger(self) -> Any:
+        return self._native.get_logger()
+
+
+class NeptuneLogger(NamedLogger):
+    """Logs to Neptune through its 1.x client: `NeptuneLogger(api_token, project)`, or `NeptuneLogger(run=run)`."""
+
+    _backend_name = "neptune"
+
+    @property
+    def experiment(self) -> Any:
+        """The `neptune.Run`."""
+        return self._native
+
+    def __getitem__(self, key: str) -> Any:
+        return self._native[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._native[key] = value
+
+
+class VisdomLogger(NamedLogger):
+    """Logs to a Visdom server: `VisdomLogger(server, port, env=)`."""
+
+    _backend_name = "visdom"
+
+
+class PolyaxonLogger(NamedLogger):
+    """Logs to Polyaxon: `PolyaxonLogger(owner, project)`, or with no arguments inside a managed job."""
+
+    _backend_name = "polyaxon"
+
+    @property
+    def experiment(self) -> Any:
+        """The `traceml.tracking.Run`."""
+        return self._native

@@ -1,0 +1,82 @@
+"""One writer's time with a run folder: the recorder and the delivery, from opening to the final status."""
+
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Protocol
+
+from trackhub.delivery.modes import Mode, choose_delivery
+from trackhub.delivery.target import Target
+from trackhub.journal.folder import StrPath
+from trackhub.journal.records import End
+from trackhub.journal.writer import JournalWriter
+from trackhub.loggers import endings
+from trackhub.loggers.endings import Ending
+from trackhub.loggers.recorder import Recorder
+
+JOURNAL_PATIENCE = 5.0  # However short the wait for trackers, the journal gets this long.
+
+
+class CanFail(Protocol):
+    @property
+    def failure(self) -> BaseException | None: ...
+
+
+class Session:
+    def __init__(
+        self, targets: Sequence[Target], run_dir: StrPath | None, name: str | None, mode: Mode, timeout: float
+    ) -> None:
+        self.timeout = timeout
+        self.is_open = True
+        self.terminated = False
+        self.on_close = ExitStack()
+        self.engines: set[CanFail] = set()
+        """Those whose failure is the run's."""
+        self._closing = threading.Lock()
+        self._outer_error = sys.exception()
+        self._delivery = choose_delivery(mode, targets)
+        stored = [target.stored(settled=mode != "manual") for target in targets if target.registered]
+        self.writer = JournalWriter(run_dir, name, stored)
+        self.recorder = Recorder(self.writer)
+
+    def start(self) -> None:
+        endings.watch(self)
+        try:
+            self._delivery.start(self.writer.folder, self.timeout, on_open=endings.run_first_at_exit)
+        except BaseException:
+            self.close(timeout=min(self.timeout, JOURNAL_PATIENCE), report=False)
+            raise
+
+    def flush_journal(self, timeout: float) -> bool:
+        return self.recorder.flush(timeout)
+
+    def flush(self, timeout: float) -> bool:
+        return self.flush_journal(max(timeout, JOURNAL_PATIENCE)) & self._delivery.flush(timeout)
+
+    def close(self, status: Ending | None = None, timeout: float | None = None, *, report: bool = True) -> None:
+        timeout = self.timeout if timeout is None else timeout
+        with self._closing:
+            if not self.is_open:
+                return
+            status = "killed" if self.terminated and status != "finished" else status or self._true_status()
+            try:
+                self.on_close.close()
+            finally:
+                self.is_open = False
+                try:
+                    self.recorder.close(End(time.time(), status), max(timeout, JOURNAL_PATIENCE))
+                    self._delivery.close(timeout, report=report)
+                finally:
+                    endings.unwatch(self)
+
+    def _true_status(self) -> Ending:
+        # In a `finally` or `except` block, the error in hand is the reason for closing.
+        in_hand = None if sys.exception() is self._outer_error else sys.exception()
+        errors = [in_hand, *(engine.failure for engine in self.engines)]
+        return next((status for status in map(endings.status_after, errors) if status != "finished"), "finished")
+
+    def disown(self) -> None:
+        """In a forked child, which has the parent's objects but none of its threads."""
+        self.is_open, self._closing = False, threading.Lock()

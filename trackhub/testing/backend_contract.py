@@ -1,0 +1,241 @@
+"""What every backend must do, as a pytest suite."""
+
+import io
+import json
+import math
+import random
+import time
+from collections.abc import Set
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import PIL.Image
+import pytest
+
+from trackhub.backends.base import Backend
+from trackhub.delivery.modes import ThreadDelivery
+from trackhub.delivery.target import Target
+from trackhub.journal.folder import RunFolder
+from trackhub.journal.run import Run, read_run
+from trackhub.loggers.base import BaseLogger
+from trackhub.loggers.endings import Ending
+from trackhub.testing.stored import Stored
+
+CAPABILITIES = {
+    "params": "params are stored",
+    "text": "text is stored",
+    "histograms": "histograms are stored",
+    "images": "images are stored",
+    "artifacts": "files and folders are stored",
+    "times": "points keep the time at which they were logged",
+    "nan": "NaN is stored as NaN",
+    "infinity": "infinities are stored as infinities",
+    "status": "a failed run is told from a finished one",
+    "killed": "a killed run is told from a failed one",
+    "once": "a point that is sent twice is stored once",
+    "rewind": "a resume from an earlier step removes the later points",
+    "parallel": "two runs can be open in one process",
+}
+ODD_NAMES = [
+    *("mem (MB)", "AP@50", "AP50", "AP_50", "a.b", "a b", "a-b", "précision", "损失", "<b>&'\"", "50%", "tab\there"),
+    *("train/loss", "val/top/1", "val", "/lead", "trail/", "a//b", "../up", "step", "global_step", "_step", "x" * 300),
+]
+TEXT = "<b>not bold</b> & *not italic*\nsecond line, é"
+PIXELS = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3) * 3
+TIMEOUT = 300.0
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+class BackendContract:
+    """Subclass it as `Test...`, and write `make_backend` and `read_back`. `lacks` names what the tracker cannot do."""
+
+    lacks: ClassVar[Set[str]] = frozenset()
+
+    def make_backend(self, folder: Path) -> Backend:
+        """A new backend object. Within a test, all get the same `folder` and must deliver to the same place."""
+        raise NotImplementedError
+
+    def read_back(self, folder: Path, run: Run) -> Stored:
+        """What the tracker holds of this run. It should fail if the tracker has made more than one run of it."""
+        raise NotImplementedError
+
+    @pytest.fixture(autouse=True)
+    def _folder(self, tmp_path: Path) -> None:
+        unknown = set(self.lacks) - set(CAPABILITIES)
+        _check(not unknown, f"lacks has {unknown}; the capabilities are {list(CAPABILITIES)}")
+        self._root = tmp_path
+
+    def _logger(self, run: str = "run") -> BaseLogger:
+        return BaseLogger(self.make_backend(self._root), run_dir=self._root / run, close_timeout=TIMEOUT)
+
+    def _stored(self, run: str = "run") -> Stored:
+        return self.read_back(self._root, read_run(self._root / run))
+
+    def _name(self, key: str) -> str:
+        return self.make_backend(self._root).name_for(key)
+
+    def _curve(self, stored: Stored, key: str) -> list[tuple[int, float]]:
+        _check(self._name(key) in stored.scalars, f"{key!r} is not among {list(stored.scalars)}")
+        return sorted((point.step, point.value) for point in stored.scalars[self._name(key)])
+
+    def _replay(self, *, restart: bool = False) -> None:
+        delivery = ThreadDelivery([Target.of(self.make_backend(self._root))])
+        delivery.hire(RunFolder(self._root / "run"), restart=restart)
+        delivery.close(TIMEOUT)
+        (worker,) = delivery.workers
+        _check(worker.complete and not worker.courier.cursor.rejected, f"the replay failed: {worker.error!r}")
+
+    def _needs(self, capability: str) -> None:
+        if capability in self.lacks:
+            pytest.skip(f"declared: it is not so that {CAPABILITIES[capability]}")
+
+    def test_each_point_keeps_its_step(self) -> None:
+        with self._logger() as logger:
+            for epoch, step in enumerate([0, 10, 250, 2**31 + 1], 1):
+                logger.log_metrics({"loss": epoch / 4}, step)
+                logger.log_metrics({"second call": -epoch}, step)
+                logger.log_metrics({"per epoch": epoch * 2}, epoch)
+        stored = self._stored()
+        _same(self._curve(stored, "loss"), [(0, 0.25), (10, 0.5), (250, 0.75), (2**31 + 1, 1)])
+        _same(self._curve(stored, "second call"), [(0, -1), (10, -2), (250, -3), (2**31 + 1, -4)])
+        _same(self._curve(stored, "per epoch"), [(1, 2), (2, 4), (3, 6), (4, 8)])
+
+    def test_odd_names_stay_apart(self) -> None:
+        with self._logger() as logger:
+            logger.log_metrics({name: index for index, name in enumerate(ODD_NAMES)}, 1)
+        stored = self._stored()
+        _same([self._curve(stored, name) for name in ODD_NAMES], [[(1, index)] for index in range(len(ODD_NAMES))])
+
+    def test_values_that_are_not_finite_never_become_ordinary(self) -> None:
+        with self._logger() as logger:
+            for step, value in enumerate([1.0, math.nan, math.inf, -math.inf, 0.5], 1):
+                logger.log_metrics({"odd": value, "healthy": step}, step)
+        stored = self._stored()
+        odd = dict(self._curve(stored, "odd"))
+        _same(self._curve(stored, "healthy"), [(step, step) for step in range(1, 6)])
+        _same({step: value for step, value in odd.items() if math.isfinite(value)}, {1: 1.0, 5: 0.5})
+        self._declared("nan", math.isnan(odd.get(2, 0)))
+        self._declared("infinity", (odd.get(3), odd.get(4)) == (math.inf, -math.inf))
+
+    def test_a_repeated_step_keeps_the_later_value(self) -> None:
+        with self._logger() as logger:
+            for step, value in [(298, 1), (299, 2), (299, 3), (300, 4)]:
+                logger.log_metrics({"loss": value}, step)
+        _same(
+            [point for point in self._curve(self._stored(), "loss") if point != (299, 2)],
+            [(298, 1), (299, 3), (300, 4)],
+        )
+
+    def test_a_run_recorded_with_no_tracker_is_replayed_whole(self) -> None:
+        (self._root / "folder" / "inner").mkdir(parents=True)
+        (self._root / "folder" / "inner" / "deep.txt").write_bytes(b"deep")
+        (self._root / "model.bin").write_bytes(b"\0weights")
+        params = {"optimizer.lr": 0.001, "name": "résumé", "top@1": 5, **{f"p{index}": index for index in range(300)}}
+        with BaseLogger(run_dir=self._root / "run", params=params | {"long": "x" * 10_000}) as logger:
+            for step in range(1, 121):
+                logger.log_metrics({f"series/{index}": step / 8 + index for index in range(10)}, step)
+            logger.log_text("notes", TEXT, 3)
+            logger.log_histogram("weights", [0, 1, 1, 3, 3, 3], 4, bins=4)
+            logger.log_image("sample", PIXELS, 5)
+            logger.log_artifact(self._root / "model.bin", step=6)
+            logger.log_artifact(self._root / "folder")
+        time.sleep(1.1)  # Long enough to tell the time of logging from the time of delivery.
+        self._replay()
+        self._replay()
+        run, stored = read_run(self._root / "run"), self._stored()
+        for key, series in run.scalars.items():
+            _same(self._curve(stored, key), list(zip(series.steps.tolist(), series.values.tolist(), strict=True)))
+        times = [point.time or 0 for point in sorted(stored.scalars[self._name("series/0")])]
+        self._declared("times", np.allclose(times, run.scalars["series/0"].times, rtol=0, atol=0.002))
+        found = {key: str(stored.params.get(self._name(key))) for key in [*params, "long"]}
+        arrived = all(_is_spelling_of(found[key], value) for key, value in params.items())
+        self._declared("params", arrived and found["long"].startswith("x" * 200))
+        self._declared("text", any(TEXT in text for text in stored.texts))
+        self._declared("histograms", [1, 2, 0, 3] in [list(counts) for counts in stored.histograms])
+        pictures = [np.asarray(PIL.Image.open(io.BytesIO(image)).convert("RGB")) for image in stored.images]
+        self._declared("images", any(np.array_equal(picture, PIXELS) for picture in pictures))
+        files = {(Path(path).name, content) for path, content in stored.files.items()}
+        self._declared("artifacts", {("model.bin", b"\0weights"), ("deep.txt", b"deep")} <= files)
+
+    def test_sending_everything_again_loses_nothing(self) -> None:
+        with self._logger() as logger:
+            for step in (1, 2, 3):
+                logger.log_metrics({"loss": step}, step)
+        self._replay(restart=True)
+        curve = self._curve(self._stored(), "loss")
+        _same(sorted(set(curve)), [(1, 1), (2, 2), (3, 3)])
+        self._declared("once", len(curve) == 3)
+
+    def test_the_same_folder_continues_the_same_run(self) -> None:
+        for epochs, steps in [(10, [1, 2]), (20, [3, 4]), (30, [105])]:
+            with self._logger() as logger:
+                logger.log_params({"epochs": epochs, f"new{epochs}": 1})
+                for step in steps:
+                    logger.log_metrics({"AP@50": step * 2}, step)
+        stored = self._stored()
+        _same(self._curve(stored, "AP@50"), [(1, 2), (2, 4), (3, 6), (4, 8), (105, 210)])
+        if "params" not in self.lacks:
+            _same([float(stored.params[self._name(key)]) for key in ("epochs", "new10", "new30")], [30, 1, 1])
+
+    def test_resuming_from_an_earlier_step_delivers_the_new_values(self) -> None:
+        for value, steps in [(1, range(1, 7)), (2, range(4, 6))]:
+            with self._logger() as logger:
+                for step in steps:
+                    logger.log_metrics({"loss": value}, step)
+        curve, current = self._curve(self._stored(), "loss"), [(1, 1), (2, 1), (3, 1), (4, 2), (5, 2)]
+        _same([point for point in curve if point in current], current)
+        self._declared("rewind", curve == current)
+
+    def test_two_runs_at_once_stay_apart(self) -> None:
+        self._needs("parallel")
+        with self._logger("second") as second:
+            with self._logger("first") as first:
+                first.log_metrics({"loss": 1}, 1)
+                second.log_metrics({"loss": 10}, 1)
+            second.log_metrics({"loss": 20}, 2)
+        _same(self._curve(self._stored("first"), "loss"), [(1, 1)])
+        _same(self._curve(self._stored("second"), "loss"), [(1, 10), (2, 20)])
+
+    def test_the_status_arrives_and_the_latest_counts(self) -> None:
+        self._needs("status")
+        status: Ending
+        for step, status in enumerate(("killed", "failed", "finished")):
+            logger = self._logger()
+            logger.log_metrics({"loss": 1}, step)
+            logger.close(status=status)
+            _same(self._stored().status, "failed" if status == "killed" and "killed" in self.lacks else status)
+
+    def test_the_random_state_is_left_alone(self) -> None:
+        import torch
+
+        def states() -> object:
+            return random.getstate(), repr(np.random.get_state()), torch.get_rng_state().tolist()
+
+        before = states()
+        with self._logger() as logger:
+            logger.log_params({"lr": 0.1})
+            logger.log_metrics({"loss": 1}, 1)
+            logger.log_image("sample", PIXELS, 1)
+        _check(states() == before, "logging drew on, or reseeded, a global random generator")
+
+    def _declared(self, capability: str, holds: bool) -> None:
+        """A declaration must be right both ways, since the docs are made from it."""
+        truth = "it is so" if holds else "it is not so"
+        _check(
+            holds != (capability in self.lacks), f"{truth} that {CAPABILITIES[capability]}; see {capability!r} in lacks"
+        )
+
+
+def _is_spelling_of(found: str, value: object) -> bool:
+    return found in (str(value), json.dumps(value), f"{value}.0")
+
+
+def _check(holds: bool, complaint: str) -> None:
+    if not holds:
+        raise AssertionError(complaint)
+
+
+def _same(found: object, expected: object) -> None:
+    # pytest explains a failed `assert` only in test files.
+    _check(found == expected, f"the tracker has {found!r}, and should have {expected!r}")

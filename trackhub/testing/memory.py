@@ -1,0 +1,46 @@
+"""A backend for tests."""
+
+from collections.abc import Sequence
+
+from trackhub.backends.base import Backend, RunInfo
+from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
+from trackhub.testing.stored import Point
+
+
+class MemoryBackend(Backend):
+    """Keeps all that it is sent, in order. Look at it after the logger's `flush` or `close`."""
+
+    def __init__(self) -> None:
+        self.scalars: dict[str, list[Point]] = {}
+        self.params: dict[str, object] = {}
+        self.texts: list[Text] = []
+        self.histograms: list[Histogram] = []
+        self.images: list[Image] = []
+        self.artifacts: list[Artifact] = []
+        self.status: Status | None = None
+
+    def open(self, run: RunInfo) -> None:
+        self.status = "running"
+
+    def write_scalars(self, batch: Sequence[Scalars]) -> None:
+        for record in batch:
+            for key, value in record.values.items():
+                self.scalars.setdefault(key, []).append(Point(record.step, value, record.time))
+
+    def write_params(self, params: Params) -> None:
+        self.params.update(params.values)
+
+    def write_text(self, text: Text) -> None:
+        self.texts.append(text)
+
+    def write_histogram(self, histogram: Histogram) -> None:
+        self.histograms.append(histogram)
+
+    def write_image(self, image: Image) -> None:
+        self.images.append(image)
+
+    def write_artifact(self, artifact: Artifact) -> None:
+        self.artifacts.append(artifact)
+
+    def close(self, status: Status) -> None:
+        self.status = status
