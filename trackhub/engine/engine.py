@@ -133,8 +133,10 @@ class Engine(Dispatcher):
         if self._paused is not None or self._data_was_set:
             data = state.dataloader
 
-        if fresh or state.epoch_length is None:
+        if fresh or (state.epoch_length is None and self._paused is None):
             state.epoch_length = plan.choose_epoch_length(data, epoch_length, state.epoch_length)
+        elif state.epoch_length is None:
+            state.epoch_length = epoch_length
         elif epoch_length not in (None, state.epoch_length):
             raise ValueError(f"epoch_length is {epoch_length}, but the run being resumed has {state.epoch_length}")
         state.dataloader = data
@@ -222,10 +224,7 @@ class Engine(Dispatcher):
                     self.fire_event(Events.DATALOADER_STOP_ITERATION)
                     yield from self._obey()
                     if (batch := self._first_batch()) is _NO_BATCH:
-                        self._ran_dry = True
-                        warnings.warn(
-                            f"the data ran out at iteration {state.iteration}, before the run's end", stacklevel=1
-                        )
+                        self._run_dry()
                         return
                 state.batch, state.output = batch, None
                 del batch  # Or it would stay on the device while the next one loads.
@@ -281,6 +280,11 @@ class Engine(Dispatcher):
         seen = self.state.iteration % length if length and not self._data_was_set else done
         self.logger.info("Reading past %d batches to resume at iteration %d", seen, self.state.iteration)
         return islice(data, seen, None)
+
+    def _run_dry(self) -> None:
+        self._ran_dry = True
+        if not self._is_done():
+            warnings.warn(f"the data ran out at iteration {self.state.iteration}, before the run's end", stacklevel=1)
 
     def _obey(self) -> Stretch:
         if self.should_terminate:

@@ -69,7 +69,7 @@ class DeterministicEngine(Engine):
     def state_dict(self) -> OrderedDict[str, Any]:
         """The position after the last whole step. If the loader has a `state_dict`, every rank must call this."""
         saved, position, data = super().state_dict(), self._current_position(), self.state.dataloader
-        saved["iteration"] -= self._in_step
+        saved["iteration"] = self._whole_steps()
         if position.loader_states is None and _has_own_state(data):
             position.loader_states = _from_every_rank(data.state_dict())
         saved.update(rng_states=get_random_state(), rng_rank=distributed.get_rank(), position=asdict(position))
@@ -97,9 +97,13 @@ class DeterministicEngine(Engine):
         if self._resume_at == 0 or (self._resume_at is None and not self._restored):
             self._position.pass_start = None
 
+    def _whole_steps(self) -> int:
+        # A step that has set its output has made its update, even if it is still firing events of its own.
+        return self.state.iteration - (self._in_step and self.state.output is None)
+
     def _current_position(self) -> _Position:
         position = _Position(**vars(self._position))
-        done = self.state.iteration - self._in_step - position.epoch_start
+        done = self._whole_steps() - position.epoch_start
         if self.should_terminate_single_epoch:
             position.pass_start = None
         position.closing |= done > 0 and (done == self.state.epoch_length or bool(self.should_terminate_single_epoch))
@@ -120,7 +124,7 @@ class DeterministicEngine(Engine):
         state = self.state
         if self._stopped_at == (state.epoch, state.iteration):  # Go on inside the epoch, however the last run ended.
             self._position = self._current_position()
-            state.epoch, state.iteration = self._position.epochs_done, state.iteration - self._in_step
+            state.epoch, state.iteration = self._position.epochs_done, self._whole_steps()
             loader = state.dataloader
             if _has_own_state(loader) and self._position.loader_states is None and data is loader:
                 self._position.loader_states = [state.dataloader.state_dict()]
