@@ -24,6 +24,10 @@ def loader(size, seed):
     return DataLoader(dataset, 32, sampler=DistributedSampler(dataset), pin_memory=torch.cuda.is_available())
 
 
+def name_loss(loss):
+    return {"loss": loss}
+
+
 def main():
     if torch.cuda.is_available():
         device, backend = torch.device("cuda", int(os.environ["LOCAL_RANK"])), "nccl"
@@ -53,7 +57,7 @@ def main():
     )
     with logger:
         step = trackhub.global_step_from_engine(trainer, Events.ITERATION_COMPLETED)
-        logger.attach_output_handler(trainer, Events.ITERATION_COMPLETED, "training", ["loss"])
+        logger.attach_output_handler(trainer, Events.ITERATION_COMPLETED, "training", output_transform=name_loss)
         logger.attach_output_handler(evaluator, Events.COMPLETED, "validation", "all", global_step_transform=step)
         trainer.run(loader(4096, seed=0), max_epochs=3)
 

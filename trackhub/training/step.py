@@ -128,10 +128,8 @@ class TrainingStep:
             if self.scaler:
                 self.scaler.update()
             else:
-                message = (
-                    f"skipped the update of iteration {engine.state.iteration}: its loss or gradient is not finite"
-                )
-                self._warn(f"{message}; later skips are not reported", "skip")
+                where = f"iteration {engine.state.iteration}"
+                self._warn(f"no update at {where}: a loss or gradient is not finite; later skips are silent", "skip")
             return False
         if self.scaler:
             return self._update_scaled(self.scaler, loss)

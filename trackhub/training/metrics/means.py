@@ -25,7 +25,7 @@ class Mean(Metric):
     def compute(self) -> Any:
         total, count = (torch.as_tensor(part, dtype=_dtype(part)).cpu() for part in (self._sum, self._num_examples))
         if group_size() > 1:
-            total, count = all_reduce(_in_common_shape(total.double())), all_reduce(count.double())
+            total, count = self._sum_ranks(total.double()), all_reduce(count.double())
         if count == 0:
             raise NotComputableError(f"{type(self).__name__} has seen no example since it was reset")
         mean = total / count
@@ -35,6 +35,9 @@ class Mean(Metric):
         if not isinstance(self._sum, Tensor) or self._sum.is_cpu:
             return self.compute()
         return all_reduce(self._sum) / all_reduce(self._sum.new_zeros(()) + self._num_examples)
+
+    def _sum_ranks(self, total: Tensor) -> Tensor:
+        return all_reduce(total)
 
     def _load_own_state(self, state: Mapping[str, Any]) -> None:
         super()._load_own_state(tree_map_only(Tensor, on_host, state))
@@ -66,6 +69,12 @@ class Average(Mean):
             self._add(output if isinstance(output, Tensor) else float(output), 1)
         else:
             raise TypeError(f"Average takes a number or a tensor, not {type(output).__name__}; use output_transform")
+
+    def _sum_ranks(self, total: Tensor) -> Tensor:
+        # A rank that saw no batch holds a plain zero, where the others may hold vectors.
+        shapes = [total.shape] * group_size()
+        torch.distributed.all_gather_object(shapes, total.shape)
+        return all_reduce(total.expand(max(shapes, key=len)))
 
 
 class Loss(Mean):
@@ -204,10 +213,3 @@ def _shapes(pair: Sequence[Tensor]) -> str:
 
 def _dtype(value: Any) -> torch.dtype | None:
     return None if isinstance(value, Tensor) else torch.float64
-
-
-def _in_common_shape(total: Tensor) -> Tensor:
-    """A rank that saw no batch holds a plain zero, where the others may hold vectors."""
-    shapes = [total.shape] * group_size()
-    torch.distributed.all_gather_object(shapes, total.shape)
-    return total.expand(max(shapes, key=len))
