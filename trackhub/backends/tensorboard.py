@@ -93,11 +93,14 @@ class TensorboardBackend(Backend):
         self._run.state.update(params=json.dumps(current), params_version=str(version + 1))
 
     def write_text(self, text: Text) -> None:
-        from tensorboard.plugins.text.summary_v2 import text_pb
-
         # The dashboard renders Markdown, except inside a block of HTML.
-        summary = text_pb(f"{text.key}/text_summary", f"<pre>{html.escape(text.text, quote=False)}</pre>")
-        self._write_summary(summary, text.step, text.time)
+        markup = f"<pre>{html.escape(text.text, quote=False)}</pre>"
+        value = {
+            "tag": f"{text.key}/text_summary",
+            "metadata": {"plugin_data": {"plugin_name": "text"}},
+            "tensor": {"dtype": "DT_STRING", "string_val": [markup.encode()]},
+        }
+        self._write_summary({"value": [value]}, text.step, text.time)
 
     def write_histogram(self, histogram: Histogram) -> None:
         histo = {

@@ -45,6 +45,7 @@ class Worker:
         answered = self._tried.wait(self._started + self.courier.backend.open_wait - time.monotonic())
         self._attended = False
         if self.error and is_rejection(self.error):
+            self.abandon()
             raise self.error
         if not answered:
             warn(f"{self.courier.target} has not answered yet. Training goes on, and delivery will catch up.")

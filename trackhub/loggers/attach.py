@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from trackhub.bindings.base import Binding, Callback
 from trackhub.bindings.discovery import bind
-from trackhub.engine.events import RemovableEventHandle, accepts, members_of
+from trackhub.engine.events import RemovableEventHandle, accepts, members_of, name_of
 
 if TYPE_CHECKING:
     from trackhub.loggers.base import BaseLogger
+
+
+class _Subscriptions(RemovableEventHandle):
+    def __init__(self, event_name: Any, log_handler: Callable[..., object], engine: Any) -> None:
+        super().__init__(event_name, log_handler, engine)
+        self.endings = ExitStack()
+
+    def remove(self) -> None:
+        self.endings.close()
 
 
 def attach(
@@ -22,20 +33,29 @@ def attach(
 ) -> RemovableEventHandle:
     if not callable(log_handler) or not accepts(log_handler, engine, logger, event_name, *args, **kwargs):
         raise ValueError(f"a log handler must take (engine, logger, event_name), which {log_handler!r} does not")
-    bound, session = bind(engine), logger._session
+    binding, session, events = bind(engine), logger._session, members_of(event_name)
+    engine = binding.engine
+    for event in events:
+        _check_offered(binding, event)
 
-    def observe(event: Any) -> None:
-        if session and session.is_open:
-            log_handler(engine, logger, event, *args, **kwargs)
+    def callback_for(event: Any) -> Callback:
+        def callback() -> None:
+            if session and session.is_open:
+                log_handler(engine, logger, event, *args, **kwargs)
 
-    handle = RemovableEventHandle(event_name, observe, bound)
-    try:
-        for event in members_of(event_name):
-            bound.add_event_observer(event, observe, event)
-    except ValueError as error:
-        handle.remove()
-        raise RuntimeError(f"cannot attach to {event_name!r}: {error}") from None
+        return callback
+
+    handle = _Subscriptions(event_name, log_handler, engine)
+    for event in events:
+        handle.endings.callback(binding.subscribe(event, callback_for(event)))
     if session:
         session.on_close.callback(handle.remove)
-        session.engines.add(bound)
+        session.engines.add(binding)
     return handle
+
+
+def _check_offered(binding: Binding, event: Any) -> None:
+    if not (isinstance(name_of(event), str) and binding.offers(event)):
+        offered = ", ".join(name_of(other) for other in binding.events if binding.offers(other))
+        more = " and others, and takes custom ones by register_events" * hasattr(binding.engine, "register_events")
+        raise RuntimeError(f"cannot attach to {event!r}: it is not an event of this engine, which has {offered}{more}")

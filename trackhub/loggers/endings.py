@@ -1,7 +1,7 @@
 """Closing open loggers, with the true status, however the process ends."""
 
 import atexit
-import multiprocessing.util
+import concurrent.futures.thread
 import os
 import signal
 import sys
@@ -44,8 +44,8 @@ def uncaught_error() -> BaseException | None:
 def watch(session: Session) -> None:
     _open.append(session)
     run_first_at_exit()
-    if multiprocessing.parent_process():  # A forked worker ends without running exit hooks.
-        multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
+    with suppress(AttributeError, RuntimeError):
+        threading._register_atexit(_close_before_shutdown)  # type: ignore[attr-defined]
     previous = signal.getsignal(signal.SIGTERM)
     if previous not in (None, signal.SIG_IGN) and not isinstance(previous, _SigtermHandler):
         with suppress(ValueError):  # Only the main thread may set a handler.
@@ -70,9 +70,22 @@ def _restore_sigterm() -> None:
             signal.signal(signal.SIGTERM, handler.previous)
 
 
+def _close_before_shutdown() -> None:
+    """Runs when the main thread ends: in a forked worker too, and while the SDKs can still use thread pools."""
+    pools = concurrent.futures.thread._threads_queues
+    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
+    if all(thread.daemon or thread in pools for thread in others):  # Any other thread may still be training.
+        _close_all()
+
+
 def _close_all() -> None:
-    for session in _open[::-1]:
-        session.close(status_after(error) if (error := uncaught_error()) else None)
+    error, sessions = uncaught_error(), _open[::-1]
+    for session in sessions:
+        session.close(status_after(error) if error else None)
+    if sessions and isinstance(error, KeyboardInterrupt):
+        # CPython exits by SIGINT if the last text that it evaluated was interrupted, and imports evaluate some.
+        with suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 class _SigtermHandler:

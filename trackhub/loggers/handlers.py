@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from trackhub.bindings.base import step_of as step_of
 from trackhub.bindings.discovery import bind
-from trackhub.engine.events import name_of
-from trackhub.engine.state import State
 from trackhub.notices import WarnOnce
 
 MetricNames = Sequence[str] | Literal["all"]
@@ -22,21 +21,15 @@ class HasParamGroups(Protocol):
     def param_groups(self) -> list[dict[str, Any]]: ...
 
 
-def step_of(state: State, event_name: Any, fallback_attr: str = "iteration") -> int:
-    """The counter of an event, or `fallback_attr` for an event that has none."""
-    step: int = getattr(state, state.event_to_attr.get(name_of(event_name), fallback_attr))
-    return step
-
-
 def global_step_from_engine(engine: Any, custom_event_name: Any = None, fallback_attr: str = "epoch") -> StepTransform:
     """A `global_step_transform` that takes the step from another engine, usually the trainer.
 
     The step is that engine's counter for `custom_event_name`, or else for the event that is being handled.
     """
-    bound = bind(engine)
+    binding = bind(engine)
 
     def global_step(_: Any, event_name: Any) -> int:
-        return step_of(bound.state, event_name if custom_event_name is None else custom_event_name, fallback_attr)
+        return step_of(binding.state, event_name if custom_event_name is None else custom_event_name, fallback_attr)
 
     return global_step
 
@@ -98,6 +91,17 @@ class OutputHandler:
         logger.log_metrics({self.tag: values} if self.tag else values, step)
 
 
+def read_groups(optimizer: HasParamGroups, param_name: str, tag: str | None) -> dict[str, Any]:
+    prefix, values = f"{tag}/{param_name}" if tag else param_name, {}
+    for index, group in enumerate(optimizer.param_groups):
+        if param_name in group:
+            value = group[param_name]
+            # A scheduler changes a tensor in place.
+            is_tensor = type(value) is not float and hasattr(value, "clone")
+            values[f"{prefix}/group_{index}"] = value.clone() if is_tensor else value
+    return values
+
+
 class OptimizerParamsHandler:
     """Logs one setting of each parameter group as `<tag>/<param_name>/group_<index>`."""
 
@@ -111,12 +115,7 @@ class OptimizerParamsHandler:
         self.tag = tag
 
     def read(self) -> dict[str, Any]:
-        prefix = f"{self.tag}/{self.param_name}" if self.tag else self.param_name
-        return {
-            f"{prefix}/group_{index}": group[self.param_name]
-            for index, group in enumerate(self.optimizer.param_groups)
-            if self.param_name in group
-        }
+        return read_groups(self.optimizer, self.param_name, self.tag)
 
     def __call__(self, engine: Any, logger: BaseLogger, event_name: Any) -> None:
         logger.log_metrics(self.read(), step_of(bind(engine).state, event_name))

@@ -1,0 +1,128 @@
+"""What an engine must offer to be logged: events to subscribe to, and a view of its state."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, update_wrapper
+from typing import Any, ClassVar
+
+from trackhub.engine.events import CallableEventWithFilter, Events, name_of
+from trackhub.engine.state import State
+
+Callback = Callable[[], object]
+
+
+def step_of(state: State, event_name: Any, fallback_attr: str = "iteration") -> int:
+    """The counter of an event, or `fallback_attr` for an event that has none."""
+    step: int = getattr(state, state.event_to_attr.get(name_of(event_name), fallback_attr))
+    return step
+
+
+class Binding:
+    """Stands between one engine and its loggers. A subclass hooks into the engine, updates `state` and calls `fire`.
+
+    `state.iteration` and `state.epoch` count from 1. `failure` is the exception that ended the last training, if any.
+    Making a binding marks the engine, so that every logger finds this same binding.
+    """
+
+    EVALUATED: ClassVar = CallableEventWithFilter("evaluated", name="EVALUATED")
+    """An engine that evaluates by itself has results: `state.metrics` holds them, and `state.tag` says of what."""
+    REPORTED: ClassVar = CallableEventWithFilter("reported", name="REPORTED")
+    """Likewise for figures of the training that belong to no single step, such as an epoch's means."""
+
+    events: ClassVar[Sequence[Any]] = (
+        Events.STARTED,
+        Events.EPOCH_STARTED,
+        Events.ITERATION_STARTED,
+        Events.ITERATION_COMPLETED,
+        Events.EPOCH_COMPLETED,
+        Events.COMPLETED,
+        Events.EXCEPTION_RAISED,
+        EVALUATED,
+        REPORTED,
+    )
+
+    def __init__(self, engine: Any) -> None:
+        self.engine = engine
+        self._state = State()
+        self._failure: BaseException | None = None
+        self._callbacks: dict[str, list[Callback]] = {}
+        engine._trackhub_binding = self
+
+    @classmethod
+    def fits(cls, engine: object) -> bool:
+        """Whether this object, which comes from the binding's package, is an engine."""
+        return True
+
+    @property
+    def state(self) -> State:
+        return self._state
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self._failure
+
+    def optimizers(self) -> Sequence[Any]:
+        """The optimizers in use now, for a set-up that was given none. Asked at each ITERATION_STARTED."""
+        return ()
+
+    def params(self) -> object:
+        """The run's settings, in any form that `log_params` takes, or None. Asked at STARTED."""
+        return None
+
+    def offers(self, event: Any) -> bool:
+        return event in self.events
+
+    def subscribe(self, event: Any, callback: Callback) -> Callback:
+        """Call `callback()` on an event, if its filter agrees. Returns the function that ends the subscription."""
+        name, event_filter = name_of(event), getattr(event, "filter", None)
+
+        def call() -> None:
+            if event_filter is None or event_filter(self.engine, step_of(self.state, name)):
+                callback()
+
+        def unsubscribe() -> None:
+            # A new list, since the old one may be in the middle of firing.
+            self._callbacks[name] = [other for other in self._callbacks[name] if other is not call]
+
+        self._callbacks.setdefault(name, []).append(call)
+        return unsubscribe
+
+    def fire(self, event: Any) -> None:
+        """Call the event's subscribers. STARTED also forgets the last failure."""
+        name = name_of(event)
+        if name == "STARTED":
+            self._failure = None
+        for callback in self._callbacks.get(name, ()):
+            callback()
+
+    def report(self, tag: str, values: Mapping[str, Any]) -> None:
+        """Fire REPORTED for the tag "training", and EVALUATED for any other, with `values` as the metrics."""
+        if not values:
+            return
+        state = self.state
+        kept, state.metrics, state.tag = state.metrics, dict(values), tag
+        try:
+            self.fire(self.REPORTED if tag == "training" else self.EVALUATED)
+        finally:
+            state.metrics = kept
+
+    def fail(self, error: BaseException) -> None:
+        """Note what ended the training, for the run's final status, and fire EXCEPTION_RAISED."""
+        self._failure = error
+        self.fire(Events.EXCEPTION_RAISED)
+
+    def watch(self, method: str) -> None:
+        """Pass whatever this method of the engine raises to `fail`, on its way to the user."""
+        self.wrap(self.engine, method, self._watched)
+
+    @staticmethod
+    def wrap(owner: object, method: str, wrapper: Callable[..., Any]) -> None:
+        """On this one object, turn `owner.method(...)` into `wrapper(original, ...)`."""
+        original = getattr(owner, method)
+        setattr(owner, method, update_wrapper(partial(wrapper, original), original))
+
+    def _watched(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except BaseException as error:
+            self.fail(error)
+            raise

@@ -1,0 +1,129 @@
+"""Lightning's `Trainer`, from either `lightning.pytorch` or `pytorch_lightning`."""
+
+import re
+import signal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from trackhub.bindings.base import Binding
+from trackhub.engine.events import Events
+
+_TRAINING_PREFIX = re.compile(r"^(train|training)[_/](?=.)")
+_EVALUATION_PREFIX = re.compile(r"^(val|valid|validation|eval|test)[_/](?=.)")
+
+
+class LightningBinding(Binding):
+    """An iteration is a training batch, as on the bundled engine, whatever the accumulation and optimizers.
+
+    Steps, epochs and evaluations end where the trainer feeds its own loggers. A callback would run before the module's
+    hooks and miss what they log, and the trainer's public metrics mix training with validation and may read the device.
+    """
+
+    def __init__(self, engine: Any) -> None:
+        if hasattr(engine.strategy.launcher, "_start_method"):
+            raise ValueError(
+                "this Trainer spawns or forks its processes, where a logger made here cannot follow: "
+                "use strategy='ddp', or Trainer(logger=trackhub.integrations.LightningLogger(...))"
+            )
+        super().__init__(engine)
+        package = type(engine._logger_connector).__module__.partition(".trainer.")[0]
+        self._callback = sys.modules[package].Callback()
+        for hook in (
+            self.on_train_start,
+            self.on_train_epoch_start,
+            self.on_train_batch_start,
+            self.on_train_batch_end,
+            self.on_train_end,
+            self.on_exception,
+        ):
+            setattr(self._callback, hook.__name__, hook)
+        engine.callbacks.append(self._callback)
+        self.wrap(engine._logger_connector, "update_train_step_metrics", self._end_step)
+        self.wrap(engine._logger_connector, "update_train_epoch_metrics", self._end_epoch)
+        self.wrap(engine._logger_connector, "log_eval_end_metrics", self._end_evaluation)
+
+    @classmethod
+    def fits(cls, engine: object) -> bool:
+        return hasattr(engine, "fit_loop")
+
+    def optimizers(self) -> Sequence[Any]:
+        return list(self.engine.optimizers)
+
+    def params(self) -> object:
+        owners = [self.engine.datamodule, self.engine.lightning_module]
+        shared = [owner.hparams_initial for owner in owners if owner is not None and owner._log_hyperparams]
+        return {name: value for hparams in shared for name, value in hparams.items() if not str(name).startswith("_")}
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self.state.iteration, self.state.epoch = self._batches_done(), trainer.current_epoch
+        self.fire(Events.STARTED)
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        self.state.epoch = trainer.current_epoch + 1
+        self.fire(Events.EPOCH_STARTED)
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        # A run that resumes inside an epoch has no epoch start.
+        self.state.iteration, self.state.epoch = self._batches_done() + 1, trainer.current_epoch + 1
+        self.fire(Events.ITERATION_STARTED)
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        output = dict(outputs or {})
+        if trainer.accumulate_grad_batches > 1 and output.get("loss") is not None:
+            output["loss"] = output["loss"] * trainer.accumulate_grad_batches  # Lightning has divided it.
+        self.state.output = output
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self.fire(Events.COMPLETED)
+
+    def on_exception(self, trainer: Any, module: Any, error: BaseException) -> None:
+        if trainer.received_sigterm:  # Lightning ends such a run with exit code 0.
+            self.fail(SystemExit(128 + signal.SIGTERM))
+        elif trainer.state.fn == "fit" or not isinstance(error, Exception):
+            self.fail(error)
+
+    def _end_step(self, original: Callable[[], None]) -> None:
+        if self._is_live():
+            state = self.state
+            state.metrics = self._logged(on_step=True)
+            state.output.update({name: value for name, value in state.metrics.items() if name in state.output})
+            self.fire(Events.ITERATION_COMPLETED)
+        original()
+
+    def _end_epoch(self, original: Callable[[], None]) -> None:
+        if self._is_live():
+            self.report("training", self._logged(on_step=False))
+            self.fire(Events.EPOCH_COMPLETED)
+        original()
+
+    def _end_evaluation(self, original: Callable[..., None], metrics: Mapping[str, Any]) -> None:
+        trainer = self.engine
+        if self._is_live() and not trainer.sanity_checking:
+            self.report("test" if trainer.testing else "validation", _without(_EVALUATION_PREFIX, metrics))
+        original(metrics)
+
+    def _is_live(self) -> bool:
+        """The tuner takes the callbacks away for its trial runs."""
+        return self._callback in self.engine.callbacks
+
+    def _batches_done(self) -> int:
+        return int(self.engine.fit_loop.epoch_loop.batch_progress.total.processed)
+
+    def _logged(self, on_step: bool) -> dict[str, Any]:
+        results = self.engine._results
+        logged = {
+            results._forked_name(item, on_step)[1]: value
+            for _, item in results.valid_items()
+            if item.meta.logger and (value := results._get_cache(item, on_step)) is not None
+        }
+        return _without(_TRAINING_PREFIX, logged)
+
+
+def _without(prefix: re.Pattern[str], values: Mapping[str, Any]) -> dict[str, Any]:
+    """`val_acc` becomes `acc`, since the tag says the rest, unless two names would become one."""
+    renamed: dict[str, Any] = {}
+    for name, value in values.items():
+        short = prefix.sub("", name)
+        renamed[name if short in values or short in renamed else short] = value
+    return renamed

@@ -1,0 +1,30 @@
+"""The bundled engine, which needs no translating."""
+
+from typing import Any
+
+from trackhub.bindings.base import Binding, Callback
+from trackhub.engine.engine import Engine
+from trackhub.engine.state import State
+
+
+class NativeBinding(Binding):
+    engine: Engine
+
+    @classmethod
+    def fits(cls, engine: object) -> bool:
+        return isinstance(engine, Engine)
+
+    @property
+    def state(self) -> State:
+        return self.engine.state
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self.engine.failure
+
+    def offers(self, event: Any) -> bool:
+        return self.engine.has_registered_events(event)
+
+    def subscribe(self, event: Any, callback: Callback) -> Callback:
+        # The engine applies filters itself, and the commonest without a call.
+        return self.engine.add_event_observer(event, callback).remove
