@@ -1,0 +1,2 @@
+from .accelerate import AccelerateTracker as AccelerateTracker
+from .lightning import LightningLogger as LightningLogger
