@@ -1,3 +1,6 @@
+import os
+import sys
+
 import pytest
 
 from tests import servers
@@ -17,6 +20,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    yield
+    if "WANDB_SERVICE" in os.environ:  # Or later tests, and their children, would share this one's W&B service.
+        sys.modules["wandb"].teardown()
 
 
 @pytest.fixture(scope="session")

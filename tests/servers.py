@@ -78,13 +78,18 @@ def mlflow_server(folder):
     return Server(command, folder, "/health")
 
 
+def tensorboard_server(log_dir, load_fast="true"):
+    options = ["--logdir", log_dir, "--host", "127.0.0.1", "--port", "{port}", "--load_fast", load_fast]
+    return Server([sys.executable, "-m", "tensorboard.main", *options], log_dir.parent, "/data/runs")
+
+
 class FaultyProxy(ThreadingHTTPServer):
     """Before a real server. `fault(path, body)` may return a status to answer with, or "drop" to lose the reply."""
 
     daemon_threads = True
 
-    def __init__(self, upstream_port):
-        super().__init__(("127.0.0.1", 0), _Forwarder)
+    def __init__(self, upstream_port, port=0):
+        super().__init__(("127.0.0.1", port), _Forwarder)
         self.upstream_port = upstream_port
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.fault = lambda path, body: None

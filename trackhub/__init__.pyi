@@ -9,6 +9,10 @@ from .engine.events import Events as Events
 from .engine.events import EventsList as EventsList
 from .engine.events import RemovableEventHandle as RemovableEventHandle
 from .engine.state import State as State
+from .environment import env_info as env_info
+from .experiment.model import Model as Model
+from .experiment.options import Options as Options
+from .experiment.runner import run_experiment as run_experiment
 from .journal.records import Artifact as Artifact
 from .journal.records import Histogram as Histogram
 from .journal.records import Image as Image
@@ -44,7 +48,9 @@ from .loggers.setup import setup_trains_logging as setup_trains_logging
 from .loggers.setup import setup_visdom_logging as setup_visdom_logging
 from .loggers.setup import setup_wandb_logging as setup_wandb_logging
 from .notices import TrackhubWarning as TrackhubWarning
+from .report.page import write_report as write_report
 from .training.checkpoint import Checkpoint as Checkpoint
+from .training.checkpoint import CheckpointEvents as CheckpointEvents
 from .training.checkpoint import ModelCheckpoint as ModelCheckpoint
 from .training.common import setup_common_distrib_training_handlers as setup_common_distrib_training_handlers
 from .training.common import setup_common_training_handlers as setup_common_training_handlers
@@ -55,6 +61,7 @@ from .training.metrics import Accuracy as Accuracy
 from .training.metrics import Average as Average
 from .training.metrics import Loss as Loss
 from .training.metrics import Metric as Metric
+from .training.metrics import NotComputableError as NotComputableError
 from .training.metrics import RunningAverage as RunningAverage
 from .training.metrics import TopKCategoricalAccuracy as TopKCategoricalAccuracy
 from .training.nan import TerminateOnNan as TerminateOnNan

@@ -7,6 +7,9 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from urllib.error import HTTPError
+from urllib.parse import urlencode
+from urllib.request import urlopen
 
 from trackhub.testing import Point, Stored
 
@@ -44,6 +47,14 @@ def read_tensorboard(log_dir):
                 hparams = parse_session_start_info_plugin_data(value.metadata.plugin_data.content).hparams
                 stored.params = {key: getattr(item, item.WhichOneof("kind")) for key, item in hparams.items()}
     return stored
+
+
+def served_by_tensorboard(server, tag):
+    try:
+        with urlopen(f"{server.url}/data/plugin/scalars/scalars?{urlencode({'run': '.', 'tag': tag})}") as reply:
+            return [(step, value) for _, step, value in json.load(reply)]
+    except HTTPError:  # It has not loaded the run yet.
+        return None
 
 
 def mlflow_run(uri, run):

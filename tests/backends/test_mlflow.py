@@ -1,7 +1,15 @@
+import math
+import os
+from pathlib import Path
+
+import mlflow
 import pytest
 
-from tests.backends.readers import read_mlflow
+from tests.backends.readers import mlflow_run, read_mlflow
+from tests.support import everything_in, log_steps, points, run_script
+from trackhub import HubLogger, MLflowLogger, TrackhubWarning, read_run
 from trackhub.backends.mlflow import MLflowBackend
+from trackhub.cli.main import main
 from trackhub.testing import BackendContract
 
 
@@ -17,3 +25,95 @@ class TestContract(BackendContract):
 
     def read_back(self, folder, run):
         return read_mlflow(self.url, run, artifacts=True)
+
+
+@pytest.fixture(autouse=True)
+def no_address_is_left_behind():
+    yield
+    assert (mlflow.active_run(), mlflow.is_tracking_uri_set()) == (None, False)
+
+
+def test_with_no_options_it_works_on_local_sqlite():
+    with MLflowLogger(run_dir="run") as logger:
+        log_steps(logger, [1])
+    assert points(read_mlflow(f"sqlite:///{Path('mlflow.db').resolve()}", read_run("run")), "loss") == [(1, 1)]
+
+
+def test_options_and_the_users_own_calls(mlflow_server):
+    tags = {"team": "vision", "api_key": "made-up"}
+    with MLflowLogger(mlflow_server.url, experiment_name="digits", run_name="first", tags=tags, run_dir="run") as first:
+        with MLflowLogger(mlflow_server.url, run_dir="other") as second:
+            second.log_param("whose", "second")
+        mlflow.log_param("whose", "first")
+        first.set_tag("direct", "yes")
+        with pytest.raises(TypeError):
+            first.log_text("MLflow's own order: the text", "then/the/file.txt")
+    client, remote = mlflow_run(mlflow_server.url, read_run("run"))
+    assert (remote.info.run_name, client.get_experiment(remote.info.experiment_id).name) == ("first", "digits")
+    assert {"team": "vision", "api_key": "***", "direct": "yes"}.items() <= remote.data.tags.items()
+    assert remote.data.params == {"whose": "first"}
+    assert read_mlflow(mlflow_server.url, read_run("other")).params == {"whose": "second"}
+
+
+def test_a_run_that_the_user_started_is_adopted_and_never_ended(mlflow_server):
+    mlflow.set_tracking_uri(mlflow_server.url)
+    try:
+        with mlflow.start_run() as own:
+            with MLflowLogger(run_dir="run") as logger:
+                log_steps(logger, [1])
+            assert main(["sync", "run", "--restart"]) == 0
+            remote = mlflow.get_run(own.info.run_id)
+            assert (remote.info.status, remote.data.metrics) == ("RUNNING", {"loss": 1})
+    finally:
+        mlflow.set_tracking_uri(None)
+
+
+def test_a_given_run_id_is_continued_and_a_wrong_one_raises(mlflow_server):
+    client = mlflow.MlflowClient(mlflow_server.url)
+    run_id = client.create_run("0").info.run_id
+    with MLflowLogger(mlflow_server.url, run_id=run_id) as logger:
+        log_steps(logger, [1])
+    assert (client.get_run(run_id).info.status, client.get_run(run_id).data.metrics) == ("FINISHED", {"loss": 1})
+    with pytest.raises(ValueError, match="0123"):
+        MLflowLogger(mlflow_server.url, run_id="0123")
+    with pytest.raises(ValueError, match="nonsense"):
+        MLflowLogger("nonsense://x")
+
+
+def test_one_run_feeds_two_places(mlflow_server):
+    places = [{"mlflow": {"tracking_uri": mlflow_server.url, "experiment_name": name}} for name in ("left", "right")]
+    with HubLogger(places, run_dir="run") as logger:
+        log_steps(logger, [1])
+    found = mlflow.MlflowClient(mlflow_server.url)
+    for name in ("left", "right"):
+        (remote,) = found.search_runs([found.get_experiment_by_name(name).experiment_id])
+        assert remote.data.metrics == {"loss": 1}
+
+
+def test_what_mlflow_cannot_take_as_it_is_gets_one_warning_each(mlflow_server):
+    with pytest.warns(TrackhubWarning) as caught, MLflowLogger(mlflow_server.url, run_dir="run") as logger:
+        for step, epochs in enumerate([10, 20, 10]):
+            logger.log_params({"epochs": epochs, "long": "x" * 10_000})
+            logger.log_metrics({"AP@50": 1, "up": math.inf}, step)
+            logger.flush()
+    said = [str(item.message) for item in caught if item.category is TrackhubWarning]
+    assert [sum(word in message for message in said) for word in ("'AP@50'", "infinity", "change a param")] == [1, 1, 1]
+    stored = read_mlflow(mlflow_server.url, read_run("run"), artifacts=True)
+    assert stored.params["epochs"] == "10" and stored.params["long"].endswith("params/long.txt)")
+    assert stored.files["params/long.txt"] == b"x" * 10_000
+
+
+def test_no_secret_reaches_a_file_or_a_request(proxy):
+    script = """
+        import os, sys, trackhub
+        params = {"argv": sys.argv, "command": " ".join(sys.argv), "env": dict(os.environ)}
+        with trackhub.HubLogger({"mlflow": {"tracking_uri": sys.argv[1]}, "tensorboard": {}}, run_dir="run") as logger:
+            logger.log_params(params)
+    """
+    uri = proxy.url.replace("//", "//ann:made-up-1@")
+    result = run_script(
+        script, uri, "--token", "made-up-2", "--api-key=made-up-3", env=os.environ | {"A_TOKEN": "made-up-4"}
+    )
+    bodies = b"".join(body for _, body in proxy.requests)
+    assert result.returncode == 0 and b"--token" in bodies
+    assert b"made-up" not in bodies + everything_in("run") + result.stderr.encode()

@@ -1,4 +1,13 @@
-from tests.backends.readers import read_wandb
+from pathlib import Path
+
+import pytest
+import torch
+import wandb
+
+from tests.backends.readers import read_wandb, wandb_records
+from tests.backends.wandb_server import WandBServer
+from tests.support import everything_in, identity, log_steps, points, run_script
+from trackhub import TrackhubWarning, WandBLogger, read_run
 from trackhub.backends.wandb import WandBBackend
 from trackhub.testing import BackendContract
 
@@ -11,3 +20,101 @@ class TestContract(BackendContract):
 
     def read_back(self, folder, run):
         return read_wandb(run.path, run.id)
+
+
+def test_the_users_own_calls_reach_the_named_loggers_run():
+    with WandBLogger(project="p", config={"optimizer": {"lr": 0.1}}, run_dir="run") as logger:
+        model = torch.nn.Linear(1, 1)
+        logger.watch(model, log="parameters", log_freq=1)
+        wandb.log({"direct": 1})
+        assert wandb.run is logger.run
+        log_steps(logger, [5])
+    assert wandb.run is None
+    (file,) = Path("run").glob("wandb/offline-*/*.wandb")
+    rows = [record["history"]["item"] for record in wandb_records(file) if record["type"] == "history"]
+    assert [row.get("direct", row.get("loss")) for row in rows] == [1, 5]
+    assert read_wandb("run", read_run("run").id).params == {"optimizer.lr": 0.1}
+
+
+def test_a_run_that_the_user_started_is_adopted_and_left_open():
+    with wandb.init(dir="own") as own:
+        with WandBLogger() as logger:
+            log_steps(logger, [1])
+        own.log({"still": "open"})
+    assert points(read_wandb("own", own.id), "loss") == [(1, 1)]
+
+
+def test_five_loggers_make_five_runs():
+    kept = [WandBLogger(run_dir=f"run{index}", params={"index": index}) for index in range(2)]
+    for index in range(2, 5):
+        with WandBLogger(run_dir=f"run{index}", params={"index": index}) as logger:
+            log_steps(logger, [index])
+    for index, logger in enumerate(kept):
+        log_steps(logger, [index])
+        logger.finish()
+    for index in range(5):
+        stored = read_wandb(f"run{index}", read_run(f"run{index}").id)
+        assert (stored.params, points(stored, "loss")) == ({"index": index}, [(index, index)])
+
+
+@pytest.mark.parametrize(("options", "error"), [({"project": "a/b"}, ValueError), ({"projekt": "a"}, TypeError)])
+def test_a_wrong_setting_raises_at_the_call(options, error):
+    with pytest.raises(error, match=r"(?i)proje"):
+        WandBLogger(**options)
+
+
+def test_a_full_disk_is_noticed_and_made_good():
+    result = run_script("""
+        import resource, psutil, trackhub
+        logger = trackhub.WandBLogger(run_dir="run")
+        (core,) = psutil.Process().children()
+        for first, size in [(0, resource.RLIM_INFINITY), (50, 1), (400, resource.RLIM_INFINITY)]:
+            resource.prlimit(core.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+            for step in range(first, {0: 50, 50: 400, 400: 600}[first]):
+                logger.log_metrics({"loss": step}, step)
+            logger.flush()
+    """)
+    assert result.returncode == 0 and "did not write" in result.stderr, result.stderr
+    assert sorted(set(points(read_wandb("run", read_run("run").id), "loss"))) == identity(range(600))
+
+
+ONLINE = """
+import os, sys, trackhub
+os.environ.update(WANDB_MODE="online", WANDB_BASE_URL=sys.argv[1], HOME=os.getcwd(), SOME_TOKEN="made-up-marker")
+os.environ.update({"WANDB_API_KEY": "k" * 40} if sys.argv[2] == "key" else {})
+logger = trackhub.WandBLogger(run_dir="run", params={"argv": sys.argv}, close_timeout=120)
+print("made-up-marker")
+for step in range(int(sys.argv[3]), int(sys.argv[3]) + 50):
+    logger.log_metrics({"loss": step}, step)
+assert step < 60
+"""
+
+
+def test_online_a_refused_run_is_kept_and_a_resume_delivers_it_all_without_secrets():
+    with WandBServer() as server:
+        result = run_script(ONLINE, server.url, "no key", "0")
+        assert result.returncode == 0 and "wandb login" in result.stderr and "did not reach" in result.stderr
+        server.status = 401
+        result = run_script(ONLINE, server.url, "key", "0")
+        assert result.returncode == 0 and "refuses delivery" in result.stderr, result.stderr
+        server.status = 200
+        run_script(ONLINE, server.url, "key", "0", "--token", "made-up-flag")
+        run_id = read_run("run").id
+        assert server.exit_codes == {run_id: 0}
+        assert run_script(ONLINE, server.url, "key", "50", "--token=made-up-flag").returncode == 1
+    assert server.exit_codes == {run_id: 1}
+    assert [(row["global_step"], row["loss"]) for row in server.rows[run_id]] == identity(
+        [*range(50)] * 2 + [*range(100)]
+    )
+    assert b"made-up" not in b"".join(server.bodies) + everything_in("run") and b"k" * 40 not in everything_in("run")
+
+
+def test_online_a_service_that_is_down_at_the_start_gets_the_run_later(monkeypatch):
+    with WandBServer() as server, pytest.warns(TrackhubWarning, match=r"cannot be reached|recovered"):
+        for name, value in {"WANDB_MODE": "online", "WANDB_BASE_URL": server.url, "WANDB_API_KEY": "k" * 40}.items():
+            monkeypatch.setenv(name, value)
+        server.status = 503
+        with WandBLogger(settings={"init_timeout": 3}, run_dir="run", close_timeout=120) as logger:
+            log_steps(logger, range(10))
+            server.status = 200
+    assert [[row["loss"] for row in rows] for rows in server.rows.values()] == [list(range(10))]

@@ -220,3 +220,17 @@ def test_an_end_event_of_the_users_own(capsys):
 def test_misuse_is_refused_at_the_call(options, error, message):
     with pytest.raises(error, match=message):
         setup(echo(), **options)
+
+
+def test_a_metric_that_was_not_saved_sits_out_the_epoch_that_a_resume_completes():
+    def make():
+        trainer = trackhub.DeterministicEngine(lambda engine, batch: float(engine.state.epoch))
+        trackhub.Average().attach(trainer, "mean")
+        return trainer
+
+    first, saved = make(), []
+    first.on(trackhub.Events.ITERATION_COMPLETED(once=2))(lambda: saved.append(first.state_dict()))
+    first.run([0, 1], max_epochs=2)
+    second = make()
+    second.load_state_dict(saved[0])
+    assert second.run([0, 1]).metrics == {"mean": 2}

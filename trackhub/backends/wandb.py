@@ -2,6 +2,8 @@
 
 import html
 import os
+import re
+import struct
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -70,15 +72,10 @@ class WandBBackend(Backend):
 
     @classmethod
     def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
-        where = {
-            key: options.get(key) or os.environ.get(f"WANDB_{key.upper()}")
-            for key in ("project", "entity", "mode", "dir")
-        }
+        variables = {"project": "PROJECT", "entity": "ENTITY", "id": "RUN_ID", "mode": "MODE", "dir": "DIR"}
+        where = {key: options.get(key) or os.environ.get(f"WANDB_{name}") for key, name in variables.items()}
         where["dir"] = os.path.abspath(where["dir"]) if where["dir"] and where["mode"] == "offline" else None
-        where["mode"] = None if where["mode"] == "online" else where["mode"]
-        return {key: value for key, value in where.items() if value} | {
-            "id": options.get("id") or os.environ.get("WANDB_RUN_ID")
-        }
+        return {key: value for key, value in where.items() if value and (key, value) != ("mode", "online")}
 
     def name_for(self, key: str) -> str:
         return safe_name(key, rf"^_|^(?={STEP}\Z)|\*\Z", 2000)
@@ -101,35 +98,32 @@ class WandBBackend(Backend):
         self._sdk_run = sdk_run
 
     def _start(self, run: RunInfo) -> Any:
-        wandb, options = self._wandb, dict(self._init_options)
-        given = options.pop("settings", None) or {}
+        wandb, options = self._wandb, self._labels | self.location | self._init_options
+        given = options.get("settings") or {}
         settings = SETTINGS | dict(given if isinstance(given, Mapping) else given.model_dump(exclude_unset=True))
-        where = {key: self.options.get(key) for key in ("mode", "dir")} | self.location
-        where["id"] = where["id"] or run.state.get("id") or run.id
-        where["dir"] = where["dir"] or os.environ.get("WANDB_DIR") or run.directory.parent
-        self._labels["name"] = self._labels["name"] or os.environ.get("WANDB_NAME") or run.name
-        # Any other choice hands back the run that is open, or ends it.
-        options["reinit"] = "default" if self._be_current and wandb.run is None else "create_new"
+        options.update(
+            id=options.get("id") or run.state.get("id") or run.id,
+            name=options["name"] or os.environ.get("WANDB_NAME") or run.name,
+            mode=self.options.get("mode") or options.get("mode") or settings.get("mode") or wandb.setup().settings.mode,
+            dir=self.options.get("dir") or os.environ.get("WANDB_DIR") or run.directory.parent,
+            # Any other choice hands back the run that is open, or ends it.
+            reinit="default" if self._be_current and wandb.run is None else "create_new",
+            settings=settings,
+        )
+        if options["mode"] in ("online", "shared"):
+            options.setdefault("resume", "allow")
+            # `init` would ask for a key on the terminal, from this thread and in the middle of training.
+            if not (settings.get("api_key") or wandb.login(host=settings.get("base_url"), verify=False, prompt=False)):
+                raise PermissionError("there is no API key: run `wandb login`, or set WANDB_API_KEY")
         try:
-            if (where["mode"] or settings.get("mode") or wandb.setup().settings.mode) not in (
-                "offline",
-                "disabled",
-                "dryrun",
-            ):
-                options.setdefault("resume", "allow")
-                # `init` would ask for a key on the terminal, from this thread and in the middle of training.
-                if not settings.get("api_key") and not wandb.login(
-                    host=settings.get("base_url"), verify=False, prompt=False
-                ):
-                    raise PermissionError("there is no API key: run `wandb login`, or set WANDB_API_KEY")
-            sdk_run = wandb.init(**where, **self._labels, **options, settings=settings)
-        except (wandb.errors.CommError, wandb.errors.UsageError) as error:
-            if isinstance(error, wandb.errors.AuthenticationError) or any(
-                code in str(error) for code in (" 401", " 403")
-            ):
+            sdk_run = wandb.init(**options)
+        except wandb.errors.UsageError as error:
+            raise ValueError(f"W&B: {error}") from error
+        except wandb.errors.CommError as error:
+            # The SDK keeps the id of a run that failed to start, and would refuse it on every retry.
+            wandb.setup().ensure_service().inform_finish(options["id"])
+            if isinstance(error, wandb.errors.AuthenticationError) or re.search(r"error 40[13]\b", str(error)):
                 raise PermissionError(str(error)) from error
-            if isinstance(error, wandb.errors.UsageError):
-                raise ValueError(f"W&B: {error}") from error
             raise
         _our_runs.add(sdk_run)
         return sdk_run
@@ -188,4 +182,26 @@ class WandBBackend(Backend):
     def close(self, status: Status) -> None:
         if not self._adopted:
             sdk_run, self._sdk_run = self._sdk_run, None
+            settings = sdk_run.settings
             sdk_run.finish(EXIT_CODES[status])
+            if settings.mode == "offline" and not _ends_with_exit(Path(settings.sync_file)):
+                raise OSError(f"W&B did not write all of {settings.sync_file}; is its disk full?")
+
+
+def _ends_with_exit(log: Path) -> bool:
+    """After one failed write the SDK writes no more, and says nothing. Its log is blocks of framed chunks."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    block_size, header, whole_record, last_part = 32768, struct.Struct("<IHB"), 1, 4
+    with log.open("rb") as file:
+        start = max(header.size, (log.stat().st_size - 1) // block_size * block_size)
+        file.seek(start)
+        rest = file.read()
+    while len(rest) >= header.size:
+        _, length, kind = header.unpack_from(rest)
+        chunk, rest = rest[header.size : header.size + length], rest[header.size + length :]
+        if len(chunk) == length and kind == whole_record and Record.FromString(chunk).HasField("exit"):
+            return True
+        if len(chunk) == length and kind == last_part and length < 64 and not rest:  # It began in the block before.
+            return True
+    return False

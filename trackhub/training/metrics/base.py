@@ -50,6 +50,7 @@ class Metric(ABC):
     _state_dict_all_req_keys: tuple[str, ...] = ()
     _default_usage = "epoch_wise"
     _restored = False
+    _following = False
 
     def __init__(
         self,
@@ -103,7 +104,7 @@ class Metric(ABC):
         return engine.has_event_handler(self.completed, self._events(usage).publish)
 
     def started(self, engine: Engine) -> None:
-        restored, self._restored = self._restored, False
+        restored, self._restored, self._following = self._restored, False, True
         state, event = engine.state, engine.last_event_name
         mid_run = event == Events.STARTED and state.iteration
         mid_epoch = event == Events.EPOCH_STARTED and state.epoch_length and state.iteration % state.epoch_length
@@ -117,6 +118,8 @@ class Metric(ABC):
                 self.update(batch)
 
     def completed(self, engine: Engine, name: str) -> None:
+        if engine.last_event_name == Events.EPOCH_COMPLETED and not (self._following or self._restored):
+            return  # A resume is completing an epoch whose batches another process saw.
         if engine.last_event_name == Events.ITERATION_COMPLETED:
             result = self._compute_in_step()
         else:

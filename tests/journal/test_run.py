@@ -1,0 +1,192 @@
+import json
+import math
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import curve, identity, log_steps
+from trackhub import HubLogger, TrackhubWarning, read_run
+from trackhub.journal.folder import RunFolder
+from trackhub.journal.reader import Position, end_position, points_after, read_chunks
+
+JOURNAL = Path("run/journal/0001.jsonl")
+
+
+def record(steps, value=None, key="loss"):
+    with HubLogger(run_dir="run") as logger:
+        for step in steps:
+            logger.log_metrics({key: step if value is None else value}, step)
+
+
+def test_a_run_is_running_until_it_is_closed():
+    logger = HubLogger(name="first")
+    log_steps(logger, [1, 2])
+    assert logger.flush()
+    live = read_run(logger.run_dir)
+    logger.close()
+    ended = read_run(logger.run_dir)
+    assert logger.run_dir.parent == Path("runs").resolve()
+    assert (live.name, live.status, live.end_time, curve(live, "loss")) == ("first", "running", None, identity([1, 2]))
+    assert ended.status == "finished" and ended.end_time >= ended.scalars["loss"].times[-1] >= ended.start_times[0]
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [(200, [1] * 100 + [2] * 100), (130, [1] * 100 + [2] * 30)],
+)
+def test_a_resume_supersedes_from_its_first_step_on(last, expected):
+    record(range(1, 151), 1)
+    record(range(101, last + 1), 2)
+    assert curve("run", "loss") == list(enumerate(expected, 1))
+
+
+def test_a_resume_leaves_other_series_alone():
+    record([1, 2, 3], key="per epoch")
+    record(range(1, 101))
+    record([105])
+    record([110])
+    assert curve("run", "per epoch") == identity([1, 2, 3])
+    assert curve("run", "loss") == identity([*range(1, 101), 105, 110])
+
+
+def test_a_repeated_step_gives_the_later_value_whatever_it_was_logged_with():
+    with HubLogger(run_dir="run") as logger:
+        logger.log_metrics({"loss": 1}, 299)
+        logger.log_metrics({"other": 0, "loss": 2}, 299)
+        logger.log_metrics({"loss": 3}, 299)
+        logger.log_metrics({"loss": 4}, 5)
+    assert curve("run", "loss") == [(5, 4), (299, 3)]
+
+
+def test_media_rewinds_too_and_every_param_is_kept():
+    for epochs, steps in [(10, [1, 2, 3]), (20, [2])]:
+        with HubLogger(run_dir="run", params={"epochs": epochs}) as logger:
+            for step in steps:
+                logger.log_text("note", f"{epochs}", step)
+    run = read_run("run")
+    assert [(text.step, text.text) for text in run.texts["note"]] == [(1, "10"), (2, "20")]
+    assert run.params == {"epochs": 20}
+    assert [entry.values["epochs"] for entry in run.param_history] == [10, 20]
+
+
+def test_values_that_are_not_finite_are_valid_json_and_come_back():
+    with HubLogger(run_dir="run") as logger:
+        logger.log_metrics({"null": math.nan, "up": math.inf, "down": -math.inf}, 1)
+    for line in JOURNAL.read_text().splitlines():
+        json.loads(line, parse_constant=pytest.fail)
+    assert str({key: float(item.values[0]) for key, item in read_run("run").scalars.items()}) == str(
+        {"null": math.nan, "up": math.inf, "down": -math.inf}
+    )
+
+
+def test_to_pandas():
+    record([1, 2])
+    assert read_run("run").to_pandas()[["key", "step", "value"]].values.tolist() == [["loss", 1, 1], ["loss", 2, 2]]
+
+
+def test_a_second_writer_is_refused_and_harms_nothing():
+    with HubLogger(run_dir="run") as first:
+        with pytest.raises(RuntimeError, match="another logger is writing"):
+            HubLogger(run_dir="run")
+        log_steps(first, [1])
+    assert (curve("run", "loss"), len(read_run("run").start_times)) == ([(1, 1)], 1)
+
+
+def test_a_newer_format_is_refused_by_name():
+    record([1])
+    Path("run/run.json").write_text('{"format": 7}')
+    for open_it in (read_run, lambda path: HubLogger(run_dir=path)):
+        with pytest.raises(ValueError, match="format version 7"):
+            open_it("run")
+
+
+def test_a_folder_that_is_no_run_says_so():
+    with pytest.raises(FileNotFoundError, match="not a run folder"):
+        read_run(".")
+
+
+def test_a_damaged_line_and_a_torn_end_cost_themselves_and_an_unknown_kind_nothing():
+    record([1, 2, 3, 4])
+    start, one, two, three, four, _ = JOURNAL.read_bytes().splitlines(keepends=True)
+    JOURNAL.write_bytes(start + one + two[:20] + b"\xff\n" + b'{"kind":"audio"}\n' + three + four[:30])
+    assert read_run_with_damage().status == "killed"
+    record([5])
+    run = read_run_with_damage()
+    assert (curve(run, "loss"), run.damaged_lines) == (identity([1, 3, 5]), 2)
+
+
+def read_run_with_damage():
+    with pytest.warns(TrackhubWarning, match="2 damaged"):
+        return read_run("run")
+
+
+def test_a_line_being_written_is_left_for_later():
+    with HubLogger(run_dir="run") as logger:
+        logger.flush()
+        whole = JOURNAL.stat().st_size
+        with JOURNAL.open("ab") as file:
+            file.write(b'{"kind":"scal')
+        folder = RunFolder("run")
+        assert [(chunk.damaged, chunk.end) for chunk in read_chunks(folder, Position())] == [(0, (1, whole))]
+        assert end_position(folder) == (1, whole)
+
+
+def test_a_long_backlog_is_estimated(monkeypatch):
+    record(range(10_000, 30_000))
+    assert points_after(RunFolder("run"), Position()) == 20_000
+    monkeypatch.setattr("trackhub.journal.reader.EXACT_COUNT_BYTES", 1)
+    assert points_after(RunFolder("run"), Position()) == pytest.approx(20_000, rel=0.02)
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+def test_fuzzed_journals_lose_only_the_lines_that_were_hit():
+    with HubLogger(run_dir="run", params={"a": [1]}) as logger:
+        for step in range(40):
+            logger.log_metrics({f"key{step}": step}, step)
+            logger.log_text("note", "text", step)
+    lines = JOURNAL.read_bytes().splitlines(keepends=True)
+    splices = [b"", b"\0" * 9, b"\n", b"null", b"-", b"1e999", b"9" * 30, b"[" * 5000, b'"', b"\xc3", b'"nan"', b"{}"]
+    for seed in range(400):
+        rng, damaged = random.Random(seed), list(lines)
+        hit = rng.sample(range(len(lines)), rng.randint(1, 8))
+        for index in hit:
+            line, at = damaged[index][:-1], rng.randrange(len(lines[index]))
+            splice = rng.choice([*splices, rng.randbytes(4)])
+            damaged[index] = line[:at] + splice + line[at + rng.randint(0, 20) :] + b"\n"
+        JOURNAL.write_bytes(b"".join(damaged))
+        run = read_run("run")
+        spared = [json.loads(line) for index, line in enumerate(lines) if index not in hit]
+        for entry in (entry for entry in spared if entry["kind"] == "scalars"):
+            assert (entry["step"], entry["step"]) in curve(run, f"key{entry['step']}"), seed
+
+
+@pytest.mark.parametrize("way", ["path", "absolute", "link", "link in folder", "not a blob"])
+def test_a_record_cannot_name_a_file_outside_the_blobs(way):
+    Path("private").mkdir()
+    Path("private/file").write_text("private")
+    record([1])
+    Path("run/blobs/a/folder").mkdir(parents=True)
+    os.symlink(Path("private/file").resolve(), "run/blobs/a/link")
+    os.symlink(Path("private").resolve(), "run/blobs/a/folder/link")
+    path = {
+        "path": "blobs/../../private/file",
+        "absolute": str(Path("private/file").resolve()),
+        "link": "blobs/a/link",
+        "link in folder": "blobs/a/folder",
+        "not a blob": "run.json",
+    }[way]
+    with JOURNAL.open("a") as file:
+        print(json.dumps({"kind": "artifact", "time": 1, "key": "x", "step": None, "path": path}), file=file)
+    with pytest.warns(TrackhubWarning, match="1 damaged"):
+        assert read_run("run").artifacts == {}
+
+
+def test_a_journal_cannot_be_a_link_to_elsewhere():
+    record([1])
+    shutil.move(JOURNAL, "elsewhere")
+    os.symlink(Path("elsewhere").resolve(), JOURNAL)
+    with pytest.raises(ValueError, match="inside the run folder"):
+        read_run("run")
