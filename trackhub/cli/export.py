@@ -1,0 +1,31 @@
+"""Write every point of runs' curves as CSV or JSON Lines, which a spreadsheet opens safely."""
+
+import argparse
+import sys
+
+from trackhub.cli.common import runs_at
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="run folders, or folders that hold some")
+    parser.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
+    parser.add_argument(
+        "--format", choices=["csv", "jsonl"], help="default: jsonl if FILE ends in .jsonl or .ndjson, otherwise csv"
+    )
+    parser.add_argument("--key", action="append", metavar="PATTERN", help="only these keys, as in 'val*'; repeatable")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from trackhub.report.export import csv_lines, json_lines, select
+    from trackhub.report.output import replace_file
+    from trackhub.report.runs import read_runs
+
+    curves = select(read_runs(folder.path for folder in runs_at(arguments.runs)), arguments.key)
+    named_as_json = (arguments.output or "").lower().endswith((".jsonl", ".ndjson"))
+    as_json = arguments.format == "jsonl" if arguments.format else named_as_json
+    lines = json_lines(curves) if as_json else csv_lines(curves)
+    if arguments.output:
+        replace_file(arguments.output, lines)
+    else:
+        sys.stdout.writelines(lines)
+    return 0

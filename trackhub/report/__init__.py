@@ -1,0 +1,1 @@
+"""Seeing runs with no server: the HTML page, rankings and exports."""

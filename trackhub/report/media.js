@@ -1,0 +1,84 @@
+// Cards of images, histograms and text, each with a slider over its steps.
+
+// `show` gets each visible run's item at the slider's step, or the last one before it.
+function steppedCard(series, body, show) {
+  const steps = [...new Set(series.flatMap((one) => one.items.map((item) => item.step)))].sort((a, b) => a - b);
+  const last = steps.length - 1;
+  const slider = element("input", { type: "range", max: last, value: last, ariaLabel: "Step", hidden: last < 1 });
+  const label = element("span");
+  const kept = series.reduce((sum, one) => sum + one.items.length, 0);
+  const logged = series.reduce((sum, one) => sum + one.logged, 0);
+  const note = kept < logged && `${kept} of ${logged.toLocaleString("en")} fit in this page`;
+
+  function draw() {
+    const step = steps[slider.valueAsNumber];
+    label.textContent = steps.length ? `step ${step.toLocaleString("en")}` : "";
+    const shown = series
+      .filter(({ run }) => !hiddenRuns.has(run))
+      .map(({ run, items }) => ({ run, first: items[0], item: items.findLast((item) => item.step <= step) }));
+    show(shown.filter(({ item }) => item), step);
+  }
+  slider.oninput = draw;
+  const footer = element("div", { className: "legend" }, label, slider, note && element("span", { className: "note" }, note));
+  return card(series[0].key, draw, body, footer);
+}
+
+function figureCard(series, kind, contentOf) {
+  const body = element("div", { className: `figures ${kind}` });
+  const figure = ({ run, item }, step) => {
+    const caption = [runs.length > 1 ? runTag(run) : [], item.step !== step && ` step ${item.step}`].flat();
+    return element("figure", {}, element("figcaption", {}, caption), contentOf(item));
+  };
+  return steppedCard(series, body, (shown, step) => body.replaceChildren(...shown.map((one) => figure(one, step))));
+}
+
+const remark = (text) => element("p", { className: "note" }, text);
+
+function imageCard(series) {
+  const onload = ({ target }) => target.classList.toggle("coarse", target.naturalWidth * 2 <= target.clientWidth);
+  return figureCard(series, "images", ({ source }) =>
+    source ? element("img", { src: source, alt: series[0].key, onload }) : remark("This image's file is damaged."),
+  );
+}
+
+function textCard(series) {
+  return figureCard(series, "texts", ({ text, clipped }) => [
+    element("pre", {}, text),
+    clipped && remark("The middle of this long text is left out."),
+  ]);
+}
+
+// Even bins come as their two outer edges.
+function edgesOf({ edges, counts }) {
+  if (edges.length > counts.length) return edges;
+  return Array.from({ length: counts.length + 1 }, (_, index) => edges[0] + ((edges[1] - edges[0]) * index) / counts.length);
+}
+
+// Densities, since bins differ in width between runs and steps.
+function outline(item, line) {
+  const [edges, total] = [edgesOf(item), item.counts.reduce((sum, count) => sum + count, 0)];
+  const densities = item.counts.map((count, index) => count / total / (edges[index + 1] - edges[index]) || 0);
+  return { x: [edges[0], ...edges], y: [0, ...densities, 0], line: { shape: "hv", ...line } };
+}
+
+function histogramCard(series) {
+  const [plot, legend] = [element("div", { className: "plot" }), element("div", { className: "legend" })];
+  return steppedCard(series, [plot, legend], (shown) => {
+    const traces = shown.map(({ run, item }) => outline(item, { color: colorOf(run), width: 1.5 }));
+    const before = shown.length === 1 && shown[0].first !== shown[0].item && shown[0].first;
+    if (shown.length === 1) traces[0].fill = "tozeroy";
+    if (before) traces.unshift(outline(before, { color: MUTED, width: 1 }));
+    drawPlot(plot, traces, { yaxis: { rangemode: "tozero" }, uirevision: "kept" });
+    const nonFinite = shown.reduce((sum, { item }) => sum + item.nonFinite, 0);
+    const notes = [["density"], before && [swatch(MUTED), `step ${before.step}`], nonFinite && [`${nonFinite} not finite`]];
+    legend.replaceChildren(...notes.filter(Boolean).map((note) => element("span", { className: "note" }, note)));
+    onHover(plot, (at) => [
+      ["", "from", "to", "count"],
+      ...shown.map(({ run, item }) => {
+        const edges = edgesOf(item);
+        const bin = Math.max(0, edges.slice(0, -1).findLastIndex((edge) => edge <= at));
+        return [runTag(run), ...[edges[bin], edges[bin + 1], item.counts[bin]].map(formatNumber)];
+      }),
+    ]);
+  });
+}
