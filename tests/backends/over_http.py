@@ -5,13 +5,13 @@ import os
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import trackhub
 from tests.servers import wait_for
+from tests.support import everything_in, identity, log_steps, points
 from trackhub import BaseLogger, HubLogger, TrackhubWarning, read_run
 from trackhub.cli.main import main
 
@@ -39,16 +39,15 @@ logger.log_metrics({"never answered": 1}, 1)
 
 
 def curve(stored, key="loss"):
-    return [(point.step, point.value) for point in stored.scalars[key]]
+    return points(stored, key)
 
 
 def line(last):
-    return [(step, step) for step in range(1, last + 1)]
+    return identity(range(1, last + 1))
 
 
 def log_line(logger, last):
-    for step, value in line(last):
-        logger.log_metrics({"loss": value}, step)
+    log_steps(logger, range(1, last + 1))
 
 
 def run_script(script, *arguments, **variables):
@@ -80,6 +79,9 @@ TRAINED = {
 
 class OverHttp:
     """A subclass sets `name`, and, in a fixture, `proxy` and the `options` that lead through it."""
+
+    sdk_call = ""
+    """A last line for the process whose requests are never answered."""
 
     def stored(self, run):
         raise NotImplementedError
@@ -146,15 +148,12 @@ class OverHttp:
         self.proxy.fault = lambda path, body: released.wait(600) and None if b"never answered" in body else None
         try:
             secrets = ["--api-key", f"{MARKER}-1", f"--token={MARKER}-2"]
-            done = run_script(SECOND_PROCESS, json.dumps({self.name: self.options}), *secrets, MY_TOKEN=f"{MARKER}-3")
+            script, backends = SECOND_PROCESS + self.sdk_call, json.dumps({self.name: self.options})
+            done = run_script(script, backends, *secrets, MY_TOKEN=f"{MARKER}-3")
         finally:
             released.set()
         assert "did not reach" in done.stderr and not done.stdout
         stored = self.stored(read_run("run"))
         assert (curve(stored), stored.status) == (line(3), "finished") and "--api-key" in stored.params["command"]
         assert not [path for path, body in self.proxy.requests if MARKER in path or MARKER.encode() in body]
-        assert b"made-up" not in content_of("run")
-
-
-def content_of(folder):
-    return b"".join(path.read_bytes() for path in Path(folder).rglob("*") if path.is_file())
+        assert b"made-up" not in everything_in("run")

@@ -73,6 +73,10 @@ class TestOfflineContract(TestContract):
 
 class TestOverHttp(OverHttp):
     name, options = "clearml", {"project_name": "over http"}
+    sdk_call = """
+from trackhub import ClearMLLogger
+ClearMLLogger(close_timeout=1).clearml_logger.report_scalar("never answered", "own call", 1, 1)
+"""
 
     @pytest.fixture(autouse=True)
     def through_proxy(self, server, monkeypatch):
@@ -162,6 +166,7 @@ def test_keys_that_look_alike_get_series_of_their_own(server):
         ({"auto_connect_frameworks": {"pytorch": True}}, ValueError, "auto_connect_frameworks needs Task.init"),
         ({"continue_last_task": True}, ValueError, "continue_last_task needs Task.init"),
         ({"api_host": "http://127.0.0.1:9"}, ValueError, "credentials are for"),
+        ({"output_uri": "http://ada:made-up@127.0.0.1:9"}, ValueError, "login belongs in clearml.conf"),
         ({"project": "demo"}, TypeError, "no option 'project'"),
     ],
 )

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.backends.over_http import TRAINED, OverHttp, content_of, curve, line, log_line, train
+from tests.backends.over_http import TRAINED, OverHttp, curve, line, log_line, train
 from tests.backends.visdom_server import panes_of, read_visdom, stored_in, visdom_server
 from tests.servers import FaultyProxy, wait_for
+from tests.support import everything_in
 from trackhub import TrackhubWarning, VisdomLogger, read_run, setup_visdom_logging
 from trackhub.backends.visdom import VisdomBackend
 from trackhub.cli.main import main
@@ -107,9 +108,10 @@ def test_a_wrong_setting_raises_at_the_call(server, options, error, words):
         VisdomLogger(**{"server": server.url} | options)
 
 
-def test_a_port_in_the_url_survives_manual_delivery(server):
-    with VisdomLogger(server.url, run_dir="run", delivery="manual") as logger:
+def test_a_url_keeps_its_port_and_loses_its_password_in_manual_delivery(server):
+    with VisdomLogger(server.url.replace("//", "//ada:made-up@"), run_dir="run", delivery="manual") as logger:
         log_line(logger, 3)
+    assert b"made-up" not in everything_in("run")
     assert main(["sync", "run"]) == 0
     assert curve(read_visdom(server.url, read_run("run"))) == line(3)
 
@@ -149,4 +151,4 @@ def test_a_server_with_a_login_may_start_late_and_be_killed(tmp_path, monkeypatc
             logger_for("astray", base_url="/elsewhere")
     finally:
         server.stop()
-    assert b"made-up" not in content_of("late") + content_of("run")
+    assert b"made-up" not in everything_in("late") + everything_in("run")

@@ -1,5 +1,6 @@
 """Where a ClearML task lives: on a server, or in an offline session's folder."""
 
+import atexit
 import json
 import logging
 import mimetypes
@@ -51,11 +52,14 @@ class ServerTask:
                 f"api_host is {without_login(api_host)}, but ClearML's credentials are for {without_login(host)}: "
                 "change api_host, or CLEARML_API_HOST"
             )
-        self._files_host = Session.get_files_server_host().rstrip("/")
+        self._files_host = without_login(Session.get_files_server_host()).rstrip("/")
         output_uri = config_obj.get("sdk.development.default_output_uri", None) if output_uri is None else output_uri
         self._output_uri = self._files_host if output_uri is True else str(output_uri or "")
+        if self._output_uri != without_login(self._output_uri):
+            raise ValueError("output_uri is stored with the task, so its login belongs in clearml.conf")
         self._sdk_task, self._is_users = current, current is not None
         self._session: Any = None
+        self._exit_hook: Any = None
 
     def open(self, run: RunInfo, task_id: str | None, project: str, labels: Json) -> None:
         known = task_id or run.state.get("task_id")
@@ -130,6 +134,8 @@ class ServerTask:
             self._sdk_task.flush(wait_for_uploads=True)
         if status != "running":
             self._call(f"tasks.{ENDINGS[status]}", task=self.id, force=True, status_reason=status)
+        if self._exit_hook:
+            atexit.register(self._exit_hook)
 
     def native(self) -> Any:
         from clearml import Task
@@ -140,6 +146,9 @@ class ServerTask:
             except OSError:  # `get_task` would wait until the server is back.
                 return None
             self._sdk_task = Task.get_task(task_id=self.id)
+            # In an outage the SDK's exit hook never returns, so it is off until `close` has reached the server.
+            self._exit_hook = self._sdk_task._reporter._handle_program_exit
+            atexit.unregister(self._exit_hook)
         return self._sdk_task
 
     def _call(self, endpoint: str, **body: Any) -> Any:

@@ -182,7 +182,7 @@ class Sdk:
         except ImportError as error:
             raise ModuleNotFoundError("`vis` is Visdom's own client: pip install visdom") from error
         link = self._connection
-        login = {"username": link.username, "password": link.password} if link.password else {}
+        login: dict[str, Any] = {"username": link.username, "password": link.password} if link.password else {}
         address = {"port": link.port, "base_url": link.base_url or "/", "env": self.env}
         return Visdom(link.server, **address, **login, **self._options, raise_exceptions=False)
 
