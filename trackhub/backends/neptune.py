@@ -54,7 +54,8 @@ class NeptuneBackend(Backend):
         import neptune
 
         self._file = neptune.types.File
-        self._adopted, self._sdk_run = run, None
+        self._adopted = run
+        self._sdk_run: Any = None
         self._labels = Masker().value({"name": name, "description": description, "tags": tags})
         self._init_options = init_options | {"api_token": api_token, "mode": mode}
         self._warn = WarnOnce()
@@ -159,7 +160,7 @@ class NeptuneBackend(Backend):
             return text
         # The client names a file after the field, so that name must be short.
         path, _ = fields.place(safe_name(f"whole/{key}", r"[^ -~]", 150), "atom")
-        self._sdk_run[path].upload(self._file.from_content(text, "txt"))
+        self._sdk_run[path].upload(self._file.from_content(text, extension="txt"))
         note = f"... (shortened; the whole is in {path})"
         return text[: limit - len(note)] + note
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 import sys
 import uuid
@@ -17,7 +18,7 @@ from trackhub.backends.files import artifact_folder
 from trackhub.backends.names import safe_name
 from trackhub.backends.polyaxon_sdk import OfflineRun, OnlineRun, make_sdk_run
 from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
-from trackhub.secrets import Masker
+from trackhub.secrets import Masker, without_login
 
 # A slash becomes `__` and a dot `--`, so a key may not spell those in another way.
 FORBIDDEN = r"[^A-Za-z0-9_./-]|(?<=[_/])[_/]|(?<=[.-])[.-]"
@@ -54,7 +55,7 @@ class PolyaxonBackend(Backend):
             if option in CAPTURES and value:
                 raise ValueError(f"{option} is the SDK's own work: start a polyaxon.tracking.Run, and pass it as run=")
         where = self.location
-        if "run_uuid" in where and not (where["run_uuid"].isascii() and where["run_uuid"].replace("-", "").isalnum()):
+        if not re.fullmatch(r"(-?[0-9a-fA-F]){32}", where.get("run_uuid", "0" * 32)):
             raise ValueError(f"run_uuid must be a UUID, not {where['run_uuid']!r}")
         self._users_run = _users_run(self.options)
         self._is_managed = "run_uuid" in where and where["run_uuid"] == _managed_job().get("run_uuid")
@@ -94,14 +95,13 @@ class PolyaxonBackend(Backend):
             run.state["adopted"] = "yes"
         if not self._users_run:
             # An id that follows from the run needs no note, and a lost reply cannot make a second run.
-            ours = uuid.uuid5(uuid.NAMESPACE_OID, json.dumps([run.id, self.location], sort_keys=True)).hex
+            ours = uuid.uuid5(uuid.NAMESPACE_OID, without_login(f"{run.id} {sorted(self.location.items())}")).hex
             sdk_run.set_run_uuid(run_uuid := self.location.get("run_uuid", ours))
             folder = Path(self._root or run.directory, run_uuid).absolute()
             if folder.is_symlink() or any(path.is_symlink() for path in folder.rglob("*")):
                 raise ValueError(f"{folder} holds a link, which could lead out of the run folder")
             sdk_run.set_artifacts_path(None if self._is_managed else str(folder))
-        kind = OfflineRun if sdk_run._is_offline else OnlineRun
-        self._remote = kind(sdk_run, uploads=not self._is_managed)
+        self._remote = OfflineRun(sdk_run) if sdk_run._is_offline else OnlineRun(sdk_run, uploads=not self._is_managed)
         self._latest: dict[Path, float] = {}
         if not self._users_run:
             new = self._labels | {"name": self._labels["name"] or run.name, "created_at": _date(run.start_time)}
@@ -123,10 +123,8 @@ class PolyaxonBackend(Backend):
         self._remote.merge("outputs", {key: item if math.isfinite(item) else str(item) for key, item in last.items()})
 
     def write_params(self, params: Params) -> None:
-        values = {  # The SDK's JSON has no integer past 64 bits.
-            key: str(value) if isinstance(value, int) and abs(value) >= 2**63 else value
-            for key, value in params.values.items()
-        }
+        # The SDK's JSON has no integer past 64 bits, at any depth.
+        values = json.loads(json.dumps(params.values), parse_int=lambda n: int(n) if abs(int(n)) < 2**63 else n)
         self._remote.merge("inputs", values)
 
     def write_text(self, text: Text) -> None:
@@ -150,7 +148,8 @@ class PolyaxonBackend(Backend):
         for file in filter(Path.is_file, files):
             self._put(file, f"{folder}/{file.relative_to(root).as_posix()}")
         kind, path = ("dir", folder) if source.is_dir() else ("file", f"{folder}/{source.name}")
-        self._remote.list_artifacts([{"name": artifact.key, "kind": kind, "path": path}])
+        # The server fails on an entry that has no summary.
+        self._remote.list_artifacts([{"name": artifact.key, "kind": kind, "path": path, "summary": {"path": path}}])
 
     def _put(self, source: Path, path: str) -> None:
         if not self._remote.upload(source, path):

@@ -1,8 +1,8 @@
 """One Polyaxon run, offline or on a server. The SDK's own calls hide failures, and its uploader dies of the first."""
 
-import functools
 import posixpath
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -42,27 +42,14 @@ def make_sdk_run(where: Mapping[str, Any], client: Any, token: str | None) -> An
     return run
 
 
-class OfflineRun:
-    """A folder as `polyaxon ops push` takes it."""
+class RunFiles(ABC):
+    """The run's local folder, with one file of events for each key."""
 
-    def __init__(self, sdk_run: Any, *, uploads: bool) -> None:
-        self._sdk_run, self._uploads = sdk_run, uploads
+    def __init__(self, sdk_run: Any) -> None:
+        self._sdk_run = sdk_run
         self.folder = Path(sdk_run.get_artifacts_path())
         self._changed = set(self.folder.glob("events/*/*.plx"))
         self._listed: set[Path] = set()
-
-    def load_or_create(self, fields: Mapping[str, Any], *, must_exist: bool) -> None:
-        if not self._sdk_run.load_offline_run(str(self.folder), self._sdk_run):
-            for field, value in fields.items():
-                setattr(self._sdk_run.run_data, field, value)
-            self._sdk_run.run_data.started_at = fields["created_at"]
-
-    def set_status(self, status: str, when: datetime) -> None:
-        data = self._sdk_run.run_data
-        data.finished_at = None if status == "running" else when
-        data.duration = data.finished_at and round((when - (data.started_at or when)).total_seconds())
-        self._sdk_run.log_status(status, "Trackhub", last_transition_time=when, last_update_time=when)
-        self.flush()
 
     def merge(self, field: str, values: Mapping[str, Any]) -> None:
         data = self._sdk_run.run_data
@@ -72,9 +59,6 @@ class OfflineRun:
         from traceml.artifacts import V1RunArtifact
 
         self._list([V1RunArtifact(is_input=False, **entry) for entry in entries])
-
-    def _list(self, artifacts: list[Any]) -> None:
-        self._sdk_run.log_artifact_lineage(artifacts)
 
     def event_file(self, kind: str, key: str) -> Path:
         """The file to append to, which the next `flush` takes for changed."""
@@ -106,21 +90,48 @@ class OfflineRun:
         self._store(everything)
         self._changed.clear()
 
+    def _path(self, file: Path) -> str:
+        return file.relative_to(self.folder).as_posix()
+
+    @abstractmethod
+    def _list(self, artifacts: list[Any]) -> None: ...
+
+    @abstractmethod
+    def _store(self, everything: bool) -> None: ...
+
+
+class OfflineRun(RunFiles):
+    """The folder holds the run's row too, as the SDK's offline mode leaves it."""
+
+    def load_or_create(self, fields: Mapping[str, Any], *, must_exist: bool) -> None:
+        if not self._sdk_run.load_offline_run(str(self.folder), self._sdk_run):
+            for field, value in fields.items():
+                setattr(self._sdk_run.run_data, field, value)
+            self._sdk_run.run_data.started_at = fields["created_at"]
+
+    def set_status(self, status: str, when: datetime) -> None:
+        data = self._sdk_run.run_data
+        data.finished_at = None if status == "running" else when
+        data.duration = data.finished_at and round((when - (data.started_at or when)).total_seconds())
+        self._sdk_run.log_status(status, "Trackhub", last_transition_time=when, last_update_time=when)
+        self.flush()
+
+    def _list(self, artifacts: list[Any]) -> None:
+        self._sdk_run.log_artifact_lineage(artifacts)
+
     def _store(self, everything: bool) -> None:
         with tempfile.TemporaryDirectory(dir=self.folder.parent) as drafts:  # The SDK overwrites in place.
             self._sdk_run.persist_run(drafts)
             for draft in Path(drafts).iterdir():
                 draft.replace(self.folder / draft.name)
 
-    def _path(self, file: Path) -> str:
-        return file.relative_to(self.folder).as_posix()
 
-
-class OnlineRun(OfflineRun):
+class OnlineRun(RunFiles):
     """The server takes whole files only, so the folder keeps each series. In a managed job, the cluster uploads it."""
 
     def __init__(self, sdk_run: Any, *, uploads: bool) -> None:
-        super().__init__(sdk_run, uploads=uploads)
+        super().__init__(sdk_run)
+        self._uploads = uploads
         self._api = sdk_run.client.runs_v1
         self._names = (sdk_run.owner, sdk_run.project, sdk_run.run_uuid)
         self._sent = {file: file.stat().st_size for file in self._files() if file not in self._changed}
@@ -149,6 +160,7 @@ class OnlineRun(OfflineRun):
 
     def merge(self, field: str, values: Mapping[str, Any]) -> None:
         self._call(self._api.patch_run, *self._names, {field: dict(values), "merge": True})
+        super().merge(field, values)
 
     def _list(self, artifacts: list[Any]) -> None:
         body = {"artifacts": [artifact.to_dict() for artifact in artifacts]}
@@ -160,8 +172,7 @@ class OnlineRun(OfflineRun):
 
         config = self._sdk_run.client.config
         query = {"path": self._path(file), "force": "true", "connection": self._sdk_run.artifacts_store}
-        get = functools.partial(requests.get, headers=config.get_full_headers(), timeout=config.timeout)
-        response = get(self._url(), params=query)
+        response = requests.get(self._url(), query, headers=config.get_full_headers(), timeout=config.timeout)
         if response.status_code == 404:
             return b""
         _check(response.status_code, response.reason)
