@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import struct
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -104,42 +106,44 @@ def read_run(path: StrPath) -> Run:
 
 
 class _Curves:
-    """Gathers scalars in one table per set of keys, so that no Python code runs per point."""
+    """Gathers scalars in columns, a chunk at a time: a statement per record would cost more than decoding it."""
 
     def __init__(self) -> None:
-        self._tables: dict[tuple[str, ...], tuple[array[int], array[float], array[float]]] = defaultdict(
-            lambda: (array("q"), array("d"), array("d"))
-        )
-        self._rows = 0
+        self._numbers: dict[str, int] = defaultdict(count().__next__)
+        self._segments, self._steps, self._times, self._widths = array("q"), array("q"), array("d"), array("q")
+        self._keys, self._values = array("I"), array("d")
 
     def take_scalars(self, records: list[Record], segment: int) -> list[Record]:
         """Keep the scalars, and return the other records."""
-        others = []
-        for row, record in enumerate(records, self._rows):
-            if type(record) is Scalars:
-                labels, times, values = self._tables[tuple(record.values)]
-                labels.extend((row, segment, record.step))
-                times.append(record.time)
-                values.extend(record.values.values())
-            else:
-                others.append(record)
-        self._rows += len(records)
-        return others
+        scalars = [record for record in records if type(record) is Scalars]
+        rows = [record.values for record in scalars]
+        self._segments += array("q", [segment]) * len(scalars)
+        _extend(self._steps, [record.step for record in scalars])
+        _extend(self._times, [record.time for record in scalars])
+        _extend(self._widths, list(map(len, rows)))
+        _extend(self._keys, list(map(self._numbers.__getitem__, chain.from_iterable(rows))))
+        _extend(self._values, list(chain.from_iterable(map(dict.values, rows))))
+        return [record for record in records if type(record) is not Scalars] if len(scalars) < len(records) else []
 
     def build(self) -> dict[str, Series]:
-        parts: dict[str, list[tuple[NDArray[Any], ...]]] = defaultdict(list)
-        for keys, (labels, times, values) in self._tables.items():
-            for column, key in enumerate(keys):
-                columns = (*np.asarray(labels).reshape(-1, 3).T, np.asarray(values)[column :: len(keys)])
-                parts[key].append((*columns, np.asarray(times)))
-        return {key: self._join(pieces) for key, pieces in parts.items()}
+        segments, steps, times, values = map(np.asarray, (self._segments, self._steps, self._times, self._values))
+        keys = np.asarray(self._keys).astype(np.min_scalar_type(len(self._numbers)))  # Narrow keys sort in linear time.
+        by_key = np.split(keys.argsort(kind="stable"), np.bincount(keys).cumsum())
+        row_of_point = np.repeat(np.arange(len(steps)), self._widths)
+        curves = {}
+        for key, points in zip(self._numbers, by_key, strict=False):
+            rows = row_of_point[points]
+            series = Series(steps[rows], values[points], times[rows])
+            if (series.steps[1:] <= series.steps[:-1]).any():  # Where steps only rise, nothing is superseded.
+                kept = _surviving(segments[rows], series.steps)
+                series = Series(series.steps[kept], series.values[kept], series.times[kept])
+            curves[key] = series
+        return curves
 
-    @staticmethod
-    def _join(pieces: list[tuple[NDArray[Any], ...]]) -> Series:
-        rows, segments, steps, values, times = map(np.concatenate, zip(*pieces, strict=True))
-        order = np.argsort(rows, kind="stable")
-        kept = order[_surviving(segments[order], steps[order])]
-        return Series(steps[kept], values[kept], times[kept])
+
+def _extend(column: array[Any], numbers: list[Any]) -> None:
+    """As `column.extend`, which converts numbers several times more slowly."""
+    column.frombytes(struct.pack(f"{len(numbers)}{column.typecode}", *numbers))
 
 
 def _current(media: dict[tuple[type, str], list[tuple[int, Any]]], kind: type[Stepped]) -> dict[str, list[Stepped]]:
