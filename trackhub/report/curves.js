@@ -4,6 +4,7 @@ const DASHES = ["solid", "dash", "dot", "dashdot"];
 const MARKED_POINTS = 40;
 const LARGEST = 1e300; // Plotly's axes overflow beyond this.
 const TOOLTIP_ROWS = 24;
+const LOG_AXIS = { type: "log", minorloglabels: "complete", nticks: 5 };
 const curvesByKey = new Map();
 
 async function unpackCurves() {
@@ -54,7 +55,7 @@ function horizontalAxis(curves) {
   return { read: (curve) => curve.times.map((time) => time / unit), layout: { ticksuffix } };
 }
 
-function lineTraces({ x, values, smoothed, color, dash }, isLog) {
+function lineTraces({ x, values, smoothed, color, dash }, isLog, crowd) {
   const trace = (all, style) => {
     const shown = [...values.keys()].filter((index) => Number.isFinite(values[index]) && (!isLog || all[index] > 0));
     return {
@@ -66,7 +67,8 @@ function lineTraces({ x, values, smoothed, color, dash }, isLog) {
       ...style,
     };
   };
-  return smoothed ? [trace(values, { opacity: 0.2, line: { color, width: 1 } }), trace(smoothed)] : [trace(values)];
+  const faint = { opacity: 0.3 / Math.sqrt(crowd), line: { color, width: 1 } };
+  return smoothed ? [trace(values, faint), trace(smoothed)] : [trace(values)];
 }
 
 function nonFiniteTrace({ x, values, color }) {
@@ -110,7 +112,7 @@ function hoverRows(lines, at, namesKeys) {
       formatDuration(times[index]),
     ]);
   if (rows.length > TOOLTIP_ROWS) rows.splice(TOOLTIP_ROWS, Infinity, [`and ${rows.length - TOOLTIP_ROWS} more`]);
-  return [["", "value", ...(lines[0].smoothed ? ["smoothed"] : []), "step", "time"], ...rows];
+  return [["", "value", ...(lines[0]?.smoothed ? ["smoothed"] : []), "step", "time"], ...rows];
 }
 
 function curveCard([, title, keys]) {
@@ -118,31 +120,40 @@ function curveCard([, title, keys]) {
   // Colour tells runs apart, and dashes keys. With one run, colour is free to tell keys apart.
   const styleOf = (place, color) =>
     runs.length > 1 ? { color, dash: DASHES[place % DASHES.length] } : { color: colorOf(place), dash: "solid" };
+  const hiddenKeys = new Set();
+
+  function legendEntry(key, place) {
+    const [{ color, dash }, [curve]] = [styleOf(place, MUTED), curvesByKey.get(key)];
+    if (!curve) return element("span", {}, `${key}: not logged`);
+    const last = runs.length === 1 && element("b", { title: "Last value" }, formatNumber(curve.values.at(-1)));
+    if (keys.length === 1) return last && element("span", {}, swatch(color, dash), "last", last);
+    const onclick = () => {
+      if (!hiddenKeys.delete(key)) hiddenKeys.add(key);
+      draw();
+    };
+    const properties = { type: "button", title: "Show or hide", ariaPressed: `${!hiddenKeys.has(key)}`, onclick };
+    return element("button", properties, swatch(color, dash), key, last);
+  }
 
   function draw() {
     const curves = keys
       .flatMap((key, place) => curvesByKey.get(key).map((one) => ({ ...one, ...styleOf(place, colorOf(one.run)) })))
-      .filter((curve) => !hiddenRuns.has(curve.run));
+      .filter((curve) => !hiddenRuns.has(curve.run) && !hiddenKeys.has(curve.key));
     const [axis, amount] = [horizontalAxis(curves), controls.smoothing.valueAsNumber];
     const lines = curves.map((curve) => ({ ...curve, x: axis.read(curve), smoothed: amount && smooth(curve, amount) }));
     const holds = (test) => lines.some((line) => line.values.some(test));
     const isLog = controls.scale.value === "log" && holds((value) => value > 0 && value < Infinity);
-    const [traces, shapes] = [lines.map((line) => lineTraces(line, isLog)), resumeShapes(lines)];
+    const traces = lines.map((line) => lineTraces(line, isLog, runs.length - hiddenRuns.size));
+    const shapes = resumeShapes(lines);
     const marks = lines.map(nonFiniteTrace).filter((trace) => trace.x.length);
     drawPlot(plot, [...traces.flatMap((both) => both.slice(0, -1)), ...traces.map((both) => both.at(-1)), ...marks], {
       xaxis: { ...axis.layout, uirevision: controls.axis.value, visible: lines.length > 0 },
-      yaxis: { type: isLog ? "log" : "linear", minorloglabels: "complete", uirevision: `${isLog}`, visible: lines.length > 0 },
+      yaxis: { type: "linear", ...(isLog && LOG_AXIS), uirevision: `${isLog}`, visible: lines.length > 0 },
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
       uirevision: "kept",
       shapes,
     });
     onHover(plot, (at) => hoverRows(lines, at, keys.length > 1));
-    const entries = keys.map((key, place) => {
-      const [{ color, dash }, [curve]] = [styleOf(place, MUTED), curvesByKey.get(key)];
-      const last = curve && runs.length === 1 && element("b", { title: "Last value" }, formatNumber(curve.values.at(-1)));
-      const name = keys.length > 1 ? key : last && "last";
-      return curve ? name && [swatch(color, dash), name, last] : [`${key}: not logged`];
-    });
     const longest = Math.max(0, ...lines.filter((line) => line.logged > line.steps.length).map((line) => line.logged));
     const notes = [
       holds(Number.isNaN) && "× NaN",
@@ -154,7 +165,7 @@ function curveCard([, title, keys]) {
       longest && `thinned from ${plural(longest, "point")}`,
     ];
     legend.replaceChildren(
-      ...entries.filter(Boolean).map((entry) => element("span", {}, entry)),
+      ...keys.map(legendEntry).filter(Boolean),
       ...notes.filter(Boolean).map((note) => element("span", { className: "note" }, note)),
     );
   }

@@ -37,7 +37,7 @@ function formatDuration(seconds) {
   if (seconds < 60) return `${Math.max(0, seconds).toFixed(1)} s`;
   const [size, unit, parts, part] =
     seconds < 3600 ? [1, "min", 60, "s"] : seconds < 86400 ? [60, "h", 60, "min"] : [3600, "d", 24, "h"];
-  const count = Math.round(seconds / size);
+  const count = Math.floor(seconds / size);
   return `${Math.floor(count / parts)} ${unit} ${count % parts} ${part}`;
 }
 

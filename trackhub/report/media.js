@@ -19,7 +19,7 @@ function steppedCard(series, body, show) {
     show(shown.filter(({ item }) => item), step);
   }
   slider.oninput = draw;
-  const footer = element("div", { className: "legend" }, label, slider, note && element("span", { className: "note" }, note));
+  const footer = element("div", { className: "legend" }, label, slider, note && element("small", {}, note));
   return card(series[0].key, draw, body, footer);
 }
 
@@ -51,7 +51,8 @@ function textCard(series) {
 // Even bins come as their two outer edges.
 function edgesOf({ edges, counts }) {
   if (edges.length > counts.length) return edges;
-  return Array.from({ length: counts.length + 1 }, (_, index) => edges[0] + ((edges[1] - edges[0]) * index) / counts.length);
+  const width = (edges[1] - edges[0]) / counts.length;
+  return [...counts.map((_, index) => edges[0] + width * index), edges[1]];
 }
 
 // Densities, since bins differ in width between runs and steps.
@@ -70,7 +71,7 @@ function histogramCard(series) {
     if (before) traces.unshift(outline(before, { color: MUTED, width: 1 }));
     drawPlot(plot, traces, { yaxis: { rangemode: "tozero" }, uirevision: "kept" });
     const nonFinite = shown.reduce((sum, { item }) => sum + item.nonFinite, 0);
-    const notes = [["density"], before && [swatch(MUTED), `step ${before.step}`], nonFinite && [`${nonFinite} not finite`]];
+    const notes = ["density", before && [swatch(MUTED), `step ${before.step}`], nonFinite && `${nonFinite} not finite`];
     legend.replaceChildren(...notes.filter(Boolean).map((note) => element("span", { className: "note" }, note)));
     onHover(plot, (at) => [
       ["", "from", "to", "count"],

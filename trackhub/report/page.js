@@ -13,9 +13,12 @@ function saveSettings() {
 }
 
 function loadSettings() {
+  if (runs.length > 1) controls.smoothing.value = 0.3; // Unsmoothed, one noisy run covers the next.
   const settings = new URLSearchParams(location.hash.slice(1));
   for (const name of SETTINGS) controls[name].value = settings.get(name) ?? controls[name].value;
-  runs.forEach((run, number) => runs.length > 1 && settings.getAll("hide").includes(run.label) && hiddenRuns.add(number));
+  for (const [number, { label }] of runs.entries()) {
+    if (runs.length > 1 && settings.getAll("hide").includes(label)) hiddenRuns.add(number);
+  }
 }
 
 function matcher(text) {
@@ -44,7 +47,7 @@ function showSections() {
   const matches = matcher(controls.filter.value.trim());
   const panels = content.panels.filter(([, title, keys]) => matches(title) || keys.some(matches));
   const curves = [...Map.groupBy(panels, ([name]) => name)].map(([name, group]) => [name, group, grid(curveCard)]);
-  const byKey = (series) => [...Map.groupBy(series.filter(({ key }) => matches(key)), ({ key }) => key).values()];
+  const byKey = (series) => [...Map.groupBy(series, ({ key }) => key).values()].filter(([{ key }]) => matches(key));
   const params = content.params.filter(({ name }) => matches(name));
   const others = [
     ["Images", byKey(content.images), grid(imageCard)],

@@ -23,7 +23,7 @@ from trackhub.report.runs import differing_params, param_text, read_runs
 
 MAX_BYTES = 9_500_000
 MIN_CURVE_BYTES = 1_000_000
-LEADING_PANELS = 6
+LEADING_PANELS = 18
 PARAM_WIDTH = 1000
 SCRIPTS = ("elements.js", "plots.js", "curves.js", "media.js", "tables.js", "page.js")
 

@@ -4,7 +4,8 @@ const PARAM_COLUMNS = 6;
 
 const cell = (tag, className, ...children) => element(tag, { className }, ...children);
 const aside = (text, title = "") => element("small", { title }, text);
-const paramText = (text) => element("code", { title: text ?? "not set" }, text ?? "–");
+const paramText = (text, shown = text) => element("code", { title: text ?? "not set" }, shown ?? "–");
+const briefly = (text) => (/^-?\d+\.\d{7,}(e[-+]?\d+)?$/.test(text) ? formatNumber(Number(text)) : text);
 
 function runToggle(number, onChange) {
   const box = element("input", { type: "checkbox", checked: !hiddenRuns.has(number) });
@@ -39,7 +40,7 @@ function runsTable(onChange) {
     ["Run", "Status"].map((name) => cell("th", "", name)),
     runs[0].best.map(({ key, mode }) => cell("th", "", `${mode} ${key}`)),
     params.map(({ name }) => cell("th", "param", name)),
-    ["Steps", "Duration", "Started"].map((name) => cell("th", "", name)),
+    ["Last step", "Duration", "Started"].map((name) => cell("th", "", name)),
   ];
   const rows = runs.map((run, number) =>
     element(
@@ -48,7 +49,7 @@ function runsTable(onChange) {
       cell("td", "run", runs.length > 1 ? runToggle(number, onChange) : run.label),
       cell("td", "", statusOf(run)),
       run.best.map((best, place) => cell("td", "", bestOf(best, place))),
-      params.map(({ values }) => cell("td", "param", paramText(values[number]))),
+      params.map(({ values }) => cell("td", "param", paramText(values[number], briefly(values[number])))),
       cell("td", "", run.step?.toLocaleString("en") ?? "–"),
       cell("td", "", run.starts[0] ? formatDuration((run.end ?? content.written) - run.starts[0]) : "–"),
       cell("td", "", run.starts[0] ? formatDate(run.starts[0]) : "–"),
@@ -68,6 +69,7 @@ function differingParams(params) {
 
 function sharedParams(params) {
   const list = element("dl", { className: "sheet" });
-  const entry = ({ name, values }) => element("div", {}, element("dt", {}, name), element("dd", {}, paramText(values[0])));
+  const entry = ({ name, values }) =>
+    element("div", {}, element("dt", {}, name), element("dd", {}, paramText(values[0])));
   return [list, paged(list, params, entry, 90)];
 }

@@ -18,7 +18,7 @@ def thin(values: NDArray[np.float64], limit: int) -> NDArray[np.intp]:
 
     def lowest(scores: NDArray[np.float64]) -> NDArray[np.intp]:
         padded = np.concatenate([scores, np.full(-len(scores) % width, np.inf)])
-        return starts + padded.reshape(-1, width).argmin(axis=1)
+        return np.asarray(starts + padded.reshape(-1, width).argmin(axis=1))
 
     picks = [lowest(np.where(finite, signed, np.inf)) for signed in (values, -values)]
     if not all_finite:
