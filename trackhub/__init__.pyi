@@ -18,6 +18,7 @@ from .journal.records import Histogram as Histogram
 from .journal.records import Image as Image
 from .journal.records import Params as Params
 from .journal.records import Scalars as Scalars
+from .journal.records import Status as Status
 from .journal.records import Text as Text
 from .journal.run import Run as Run
 from .journal.run import Series as Series

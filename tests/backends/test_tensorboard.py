@@ -1,12 +1,16 @@
+import math
+import random
 from pathlib import Path
 
 import pytest
+from tensorboard.compat.proto.event_pb2 import Event
 
 from tests.backends.readers import files_below, read_tensorboard, served_by_tensorboard
 from tests.servers import tensorboard_server, wait_for
 from tests.support import curve, log_steps, points
-from trackhub import TensorboardLogger
+from trackhub import Scalars, TensorboardLogger
 from trackhub.backends.tensorboard import TensorboardBackend
+from trackhub.backends.tensorboard_events import scalar_encoder
 from trackhub.testing import BackendContract
 
 
@@ -66,3 +70,14 @@ def test_wrong_settings_raise_at_the_call():
     ]:
         with pytest.raises(error, match="log_dir"):
             TensorboardLogger(**options)
+
+
+def test_scalar_events_are_what_protobuf_would_make_of_them():
+    rng = random.Random(0)
+    for _ in range(200):
+        tags = tuple(f"{index}é" * rng.randint(1, 80) for index in range(rng.randint(0, 5)))
+        values = {tag: rng.choice([rng.gauss(0, 9), 1e39, -1e39, 1e-46, math.inf, 0.0, 3e38]) for tag in tags}
+        record = Scalars(rng.uniform(0, 2e9), rng.choice([0, 127, 128, -5, 2**62, rng.randrange(10**7)]), values)
+        summary = {"value": [{"tag": tag, "simple_value": value} for tag, value in values.items()]}
+        expected = Event(wall_time=record.time, step=record.step, summary=summary)
+        assert Event.FromString(scalar_encoder(tags)(record)) == expected

@@ -152,7 +152,7 @@ def test_an_interrupted_sync_and_two_at_once(mlflow_server, proxy, number):
     reached, interrupted = threading.Event(), threading.Event()
 
     def hold_the_second_batch(path, body):
-        if b'"step": "1500"' in body or b'"step": 1500' in body:
+        if b'"step":1500' in body:
             reached.set()
             interrupted.wait()
 

@@ -99,7 +99,7 @@ def test_a_slow_server_gets_everything_in_batches(mlflow_server, proxy):
 
 
 def test_a_request_that_is_too_large_is_split_and_a_bad_record_skipped(mlflow_server, proxy):
-    proxy.fault = lambda path, body: 413 if len(body) > 3000 else 400 if b'"value": 13.0' in body else None
+    proxy.fault = lambda path, body: 413 if len(body) > 3000 else 400 if b'"value":13.0' in body else None
     with pytest.warns(TrackhubWarning, match="rejected"), MLflowLogger(proxy.url, run_dir="run") as logger:
         log_steps(logger, range(100))
     assert holds(mlflow_server) == ("finished", identity(step for step in range(100) if step != 13))

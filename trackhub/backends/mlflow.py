@@ -10,7 +10,7 @@ from typing import Any
 
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.files import artifact_folder, histogram_json
-from trackhub.backends.mlflow_sdk import CurrentRun, RunCalls, sdk_call, settled_uri, users_run
+from trackhub.backends.mlflow_sdk import CurrentRun, RunCalls, log_metrics, sdk_call, settled_uri, users_run
 from trackhub.backends.names import file_name, safe_name
 from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
 from trackhub.notices import WarnOnce
@@ -34,6 +34,8 @@ class MLflowBackend(Backend):
         run_name: str | None = None,
         run_id: str | None = None,
         tags: Mapping[str, Any] | None = None,
+        *,
+        experiment_id: str | None = None,
     ) -> None:
         import mlflow
 
@@ -54,9 +56,12 @@ class MLflowBackend(Backend):
         uri = os.fspath(options.get("tracking_uri") or ambient or "sqlite:///mlflow.db")
         if uri == without_password(ambient):  # As a run folder keeps it.
             uri = ambient
+        experiment = {key: options.get(key) for key in ("experiment_name", "experiment_id")}
+        if not any(experiment.values()):  # `mlflow.set_experiment` sets these variables too.
+            experiment = {key: os.environ.get(f"MLFLOW_{key.upper()}") for key in experiment}
         return {
             "tracking_uri": settled_uri(uri),
-            "experiment_name": options.get("experiment_name") or os.environ.get("MLFLOW_EXPERIMENT_NAME"),
+            **experiment,
             "run_id": options.get("run_id") or os.environ.get("MLFLOW_RUN_ID"),
         }
 
@@ -85,8 +90,8 @@ class MLflowBackend(Backend):
         self._current.set(remote)
 
     def _find_or_create(self) -> Any:
-        experiment = os.environ.get("MLFLOW_EXPERIMENT_ID") or "0"
-        if name := self.location["experiment_name"]:
+        experiment = self.location["experiment_id"] or "0"
+        if not self.location["experiment_id"] and (name := self.location["experiment_name"]):
             found = self._client.get_experiment_by_name(name)
             experiment = found.experiment_id if found else self._client.create_experiment(name)
         # The reply to an earlier attempt may have been lost.
@@ -97,19 +102,21 @@ class MLflowBackend(Backend):
 
     @sdk_call
     def write_scalars(self, batch: Sequence[Scalars]) -> None:
-        metric = self._mlflow.entities.Metric
-        metrics = [
-            metric(
-                key, self._not_infinite(key) if math.isinf(value) else value, _milliseconds(record.time), record.step
-            )
+        metrics: list[dict[str, Any]] = [
+            {"key": key, "value": value, "timestamp": timestamp, "step": record.step}
             for record in batch
+            for timestamp in [_milliseconds(record.time)]
             for key, value in record.values.items()
         ]
-        self._client.log_batch(self._id, metrics=metrics, synchronous=True)
+        for metric in metrics:
+            if not math.isfinite(metric["value"]):
+                self._make_nan(metric)
+        log_metrics(self._client, self._uri, self._id, metrics)
 
-    def _not_infinite(self, key: str) -> float:
-        self._warn(f"MLflow would turn the infinity in {key!r} into an ordinary number, so it gets NaN", key)
-        return math.nan
+    def _make_nan(self, metric: dict[str, Any]) -> None:
+        if math.isinf(metric["value"]):
+            self._warn(f"MLflow would turn the infinity in {metric['key']!r} into an ordinary number, so it gets NaN")
+        metric["value"] = "NaN"
 
     @sdk_call
     def write_params(self, params: Params) -> None:

@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from inspect import signature
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
+import msgspec
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -59,6 +61,22 @@ def sdk_call(method: Callable[P, R]) -> Callable[P, R]:
             _in_our_call.reset(token)
 
     return call
+
+
+def log_metrics(client: Any, uri: str, run_id: str, metrics: list[dict[str, Any]]) -> None:
+    """Over HTTP the body is written here: the client's own encoding would take much Python time from training."""
+    from mlflow.entities import Metric
+    from mlflow.utils.credentials import get_default_host_creds
+    from mlflow.utils.rest_utils import http_request, verify_rest_response
+
+    if not uri.startswith(("http://", "https://")):
+        client.log_batch(
+            run_id, [Metric(**item | {"value": float(item["value"])}) for item in metrics], synchronous=True
+        )
+        return
+    endpoint, body = "/api/2.0/mlflow/runs/log-batch", msgspec.json.encode({"run_id": run_id, "metrics": metrics})
+    options = {"data": body, "extra_headers": {"Content-Type": "application/json"}, "raise_on_status": False}
+    verify_rest_response(http_request(get_default_host_creds(uri), endpoint, "POST", **options), endpoint)
 
 
 def users_run(tracking_uri: str, wanted: str | None) -> str | None:

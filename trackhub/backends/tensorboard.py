@@ -5,7 +5,6 @@ import itertools
 import json
 import math
 import os
-import struct
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ from typing import Any, BinaryIO
 
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.files import copy_artifact_to
+from trackhub.backends.tensorboard_events import framed, new_event_file, scalar_encoder
 from trackhub.journal.folder import StrPath
 from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
 
@@ -24,14 +24,12 @@ class TensorboardBackend(Backend):
     requires = {"tensorboard": "tensorboard", "google_crc32c": "google-crc32c"}
 
     def __init__(self, log_dir: StrPath | None = None, **writer_options: Any) -> None:
-        import google_crc32c
         from tensorboard.compat.proto import event_pb2
 
         if unknown := set(writer_options) - {"comment", "purge_step", "max_queue", "flush_secs", "filename_suffix"}:
             raise TypeError(f"the backend 'tensorboard' has no option {min(unknown)!r}; its own is log_dir")
-        self._event, self._crc = event_pb2.Event, google_crc32c.value
+        self._event = event_pb2.Event
         self._writer_options = writer_options
-        self._directory: Path | None = None
         self._file: BinaryIO | None = None
         self._writer: Any = None
 
@@ -43,10 +41,10 @@ class TensorboardBackend(Backend):
         return {"log_dir": os.path.abspath(os.path.expanduser(log_dir))} if log_dir else {}
 
     def native(self) -> Any:
-        if self._writer is None and self._directory:
+        if self._writer is None and hasattr(self, "_log_dir"):
             from torch.utils.tensorboard import SummaryWriter
 
-            self._writer = SummaryWriter(str(self._directory), **self._writer_options)
+            self._writer = SummaryWriter(str(self._log_dir), **self._writer_options)
         return self._writer
 
     @contextmanager
@@ -61,22 +59,20 @@ class TensorboardBackend(Backend):
             directory.mkdir(parents=True, exist_ok=True)
         except (FileExistsError, NotADirectoryError):
             raise ValueError(f"log_dir must be a folder, which {directory} cannot be") from None
-        self._directory, self._run = directory, run
-        self._last_steps: dict[str, int] = {}
+        self._log_dir, self._run = directory, run
+        self._last_steps: dict[str, float] = {}
         self._write([])
 
     def write_scalars(self, batch: Sequence[Scalars]) -> None:
-        events, layouts = [], {}
-        for record in batch:
-            keys = tuple(record.values)
-            if keys not in layouts:
-                event = self._event(summary={"value": [{"tag": key} for key in keys]})
-                layouts[keys] = event, list(event.summary.value)
-            event, slots = layouts[keys]  # Refilling a message is several times faster than building one.
-            event.wall_time, event.step = record.time, record.step
-            for slot, value in zip(slots, record.values.values(), strict=True):
-                slot.simple_value = value
-            events += [*self._rewind(keys, record.step), event.SerializeToString()]
+        events = []
+        for tags, group in itertools.groupby(batch, lambda record: tuple(record.values)):
+            encode, previous = scalar_encoder(tags), math.inf
+            for record in group:
+                if record.step <= previous:
+                    events += self._rewind(tags, record.step, previous)
+                events.append(encode(record))
+                previous = record.step
+            self._last_steps.update(dict.fromkeys(tags, previous))
         self._write(events)
 
     def write_params(self, params: Params) -> None:
@@ -135,24 +131,26 @@ class TensorboardBackend(Backend):
 
     def _write_summary(self, summary: Any, step: int, wall_time: float) -> None:
         event = self._event(wall_time=wall_time, step=step, summary=summary)
-        self._write([*self._rewind([event.summary.value[0].tag], step), event.SerializeToString()])
+        tag = event.summary.value[0].tag
+        self._write([*self._rewind([tag], step), event.SerializeToString()])
+        self._last_steps[tag] = step
 
-    def _rewind(self, tags: Sequence[str], step: int) -> list[bytes]:
+    def _rewind(self, tags: Sequence[str], step: int, previous: float = math.inf) -> list[bytes]:
         """What makes every reader drop these tags' points from `step` on, as the default server does unasked.
 
         In a file of version 1, the Python readers do so for an event whose step is below the one before it. The usual
         way, a START event, would also drop other tags' points, even those that count epochs.
         """
-        moves_on = max(map(self._last_steps.get, tags, itertools.repeat(math.inf)), default=-math.inf) < step
-        self._last_steps.update(dict.fromkeys(tags, step))
-        return [] if moves_on else [self._event(step=step + 1, summary={}).SerializeToString()]
+        if previous == math.inf:
+            previous = max(map(self._last_steps.get, tags, itertools.repeat(math.inf)), default=-math.inf)
+        return [] if previous < step else [self._event(step=step + 1, summary={}).SerializeToString()]
 
     def _write(self, events: Iterable[bytes]) -> None:
         try:
             if self._file is None:
-                self._file = self._new_file()
+                self._file = new_event_file(self._log_dir, self._run.id[:8])
                 events = [self._event(wall_time=time.time(), file_version="brain.Event:1").SerializeToString(), *events]
-            self._file.write(b"".join(map(self._framed, events)))
+            self._file.write(framed(events))
             self._file.flush()
         except OSError:  # Readers stop at a torn record, so go on in a new file.
             file, self._file = self._file, None
@@ -162,18 +160,3 @@ class TensorboardBackend(Backend):
                 if not os.path.getsize(file.name):
                     os.unlink(file.name)
             raise
-
-    def _new_file(self) -> BinaryIO:
-        assert self._directory
-        # Readers take files in the order of their names, which must hold when a resumed job's clock is behind.
-        stamps = [path.name.split(".")[3] for path in self._directory.glob("events.out.tfevents.*.trackhub*")]
-        stamp = max([int(time.time()), *(int(stamp) + 1 for stamp in stamps if stamp.isdecimal())])
-        return (self._directory / f"events.out.tfevents.{stamp}.trackhub-{self._run.id[:8]}").open("xb")
-
-    def _framed(self, event: bytes) -> bytes:
-        length = struct.pack("<Q", len(event))
-        return b"".join((length, self._checksum(length), event, self._checksum(event)))
-
-    def _checksum(self, data: bytes) -> bytes:
-        crc = self._crc(data)
-        return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)

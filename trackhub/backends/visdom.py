@@ -178,7 +178,7 @@ class Sdk:
     def vis(self) -> Any:
         """A `visdom.Visdom` on the run's environment."""
         try:
-            from visdom import Visdom  # type: ignore[import-untyped,import-not-found,unused-ignore]
+            from visdom import Visdom
         except ImportError as error:
             raise ModuleNotFoundError("`vis` is Visdom's own client: pip install visdom") from error
         link = self._connection

@@ -17,6 +17,8 @@ from trackhub.journal.reader import Position, read_chunks
 from trackhub.journal.records import Status
 from trackhub.notices import warn
 
+SAVE_INTERVAL = 1.0  # Each save syncs the disk.
+
 
 class Courier:
     """Knows no thread and no retry: whatever method fails may simply be called again."""
@@ -68,7 +70,10 @@ class Courier:
                 self.cursor.rejected += damaged
                 warn(f"{self.folder.path}: {damaged} damaged journal line(s) cannot be sent to {self.target.name}")
             yield from self._send_loaded()
+            if time.monotonic() > self._saved_at + SAVE_INTERVAL:
+                self._save_settled()
             yield
+        self._save_settled()
 
     def _send_loaded(self) -> Iterator[None]:
         while self._sender.calls:
@@ -78,6 +83,8 @@ class Courier:
         if self._loaded != self.cursor.position:
             self.cursor.position = self._loaded
             self._unsettled.append((time.monotonic() + self.backend.settle_time, self._loaded))
+
+    def _save_settled(self) -> None:
         settled = self._settled
         while self._unsettled and self._unsettled[0][0] <= time.monotonic():
             self._settled = self._unsettled.popleft()[1]
@@ -102,5 +109,6 @@ class Courier:
         self._save(self.cursor.position)
 
     def _save(self, position: Position) -> None:
+        self._saved_at = time.monotonic()
         with suppress(OSError):  # A full disk must not stop delivery, and an old cursor only repeats points.
             write_cursor(self.folder, self.target.id, replace(self.cursor, position=position))

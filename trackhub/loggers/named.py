@@ -112,6 +112,9 @@ class ClearMLLogger(NamedLogger):
     def clearml_logger(self) -> Any:
         return self._native.get_logger()
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.clearml_logger, name) if name.startswith("report_") else super().__getattr__(name)
+
 
 class NeptuneLogger(NamedLogger):
     """Logs to Neptune through its 1.x client: `NeptuneLogger(api_token, project)`, or `NeptuneLogger(run=run)`."""
@@ -122,6 +125,10 @@ class NeptuneLogger(NamedLogger):
     def experiment(self) -> Any:
         """The `neptune.Run`."""
         return self._native
+
+    def stop(self, *, seconds: float | None = None) -> None:
+        """`close` by Neptune's name."""
+        self.close(seconds)
 
     def __getitem__(self, key: str) -> Any:
         return self._native[key]
@@ -145,3 +152,7 @@ class PolyaxonLogger(NamedLogger):
     def experiment(self) -> Any:
         """The `traceml.tracking.Run`."""
         return self._native
+
+    def end(self) -> None:
+        """`close` by Polyaxon's name."""
+        self.close()

@@ -86,10 +86,6 @@ class BackendContract:
         (worker,) = delivery.workers
         _check(worker.complete and not worker.courier.cursor.rejected, f"the replay failed: {worker.error!r}")
 
-    def _needs(self, capability: str) -> None:
-        if capability in self.lacks:
-            pytest.skip(f"declared: it is not so that {CAPABILITIES[capability]}")
-
     def test_each_point_keeps_its_step(self) -> None:
         with self._logger() as logger:
             for epoch, step in enumerate([0, 10, 250, 2**31 + 1], 1):
@@ -188,7 +184,8 @@ class BackendContract:
         self._declared("rewind", curve == current)
 
     def test_two_runs_at_once_stay_apart(self) -> None:
-        self._needs("parallel")
+        if "parallel" in self.lacks:
+            pytest.skip("declared: one run at a time")
         with self._logger("second") as second:
             with self._logger("first") as first:
                 first.log_metrics({"loss": 1}, 1)
@@ -198,13 +195,15 @@ class BackendContract:
         _same(self._curve(self._stored("second"), "loss"), [(1, 10), (2, 20)])
 
     def test_the_status_arrives_and_the_latest_counts(self) -> None:
-        self._needs("status")
         status: Ending
+        shown = []
         for step, status in enumerate(("killed", "failed", "finished")):
             logger = self._logger()
             logger.log_metrics({"loss": 1}, step)
             logger.close(status=status)
-            _same(self._stored().status, "failed" if status == "killed" and "killed" in self.lacks else status)
+            shown.append(self._stored().status)
+        self._declared("status", shown[0] in ("killed", "failed") and shown[1:] == ["failed", "finished"])
+        self._declared("killed", shown[0] == "killed")
 
     def test_the_random_state_is_left_alone(self) -> None:
         import torch

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint wheel extras bench soak constraints
+
+demo: .venv/demo
+	$(BIN)/python examples/quickstart.py
+
+test: .venv/dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel: .venv/dev
+	$(BIN)/python -m tests.installs wheel
+
+extras: .venv/dev
+	$(BIN)/python -m tests.installs extras git
+
+bench: .venv/dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: .venv/dev
+	$(BIN)/python -m tests.soak $(ARGS)
+
+# Pins what is installed now: upgrade in .venv, run the tests, then run this.
+constraints:
+	$(BIN)/python -m pip list --format freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+
+.venv/created:
+	$(PYTHON) -m venv .venv
+	$(PIP) pip
+	touch $@
+
+.venv/demo: .venv/created pyproject.toml constraints.txt
+	$(PIP) --editable '.[demo]'
+	touch $@
+
+# Visdom's server builds only with an older setuptools. The two old engines ask for packages that the tests do not use.
+.venv/dev: .venv/created pyproject.toml constraints.txt
+	$(PIP) --editable '.[dev]'
+	echo 'setuptools<81' > .venv/build-constraints.txt
+	$(PIP) --build-constraint .venv/build-constraints.txt visdom
+	$(PIP) --no-deps torchnet bootstrap.pytorch
+	touch $@

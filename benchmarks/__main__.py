@@ -1,0 +1,177 @@
+"""`make bench`: each case beside its peer, in alternating fresh processes. Exits with 1 if a target is missed."""
+
+import argparse
+import json
+import math
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+from statistics import median
+
+from tests.quiet import stay_on_loopback
+
+stay_on_loopback()
+
+from tests.backends.visdom_server import visdom_server  # noqa: E402
+from tests.servers import mlflow_server  # noqa: E402
+
+cleanup = ExitStack()
+missed = []
+
+
+def scratch():
+    return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bench")))
+
+
+@cache
+def url_of(tracker):
+    servers = {"mlflow": mlflow_server, "visdom": visdom_server}
+    return cleanup.enter_context(servers[tracker](scratch())).url if tracker in servers else ""
+
+
+def measure(function, **arguments):
+    folder = scratch()
+    command = [sys.executable, "-m", "benchmarks.sides", function, json.dumps(arguments, default=str)]
+    process = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if process.returncode:
+        sys.exit(f"{function} {arguments} failed:\n{process.stderr[-3000:]}")
+    return json.loads((folder / "result.json").read_text())
+
+
+def show(label, samples, unit, *, least=-math.inf, most=math.inf, note=""):
+    middle = median(samples)
+    spread = f" ({min(samples):.3g} to {max(samples):.3g})" if len(samples) > 1 else ""
+    target = f"at least {least:g}" if least > -math.inf else f"at most {most:g}" if most < math.inf else ""
+    if not least <= middle <= most:
+        missed.append(label)
+        target += ": MISSED"
+    print(f"{label:<58}{f'{middle:.3g}{unit}{spread}':<28}{target:<22}{note}", flush=True)
+
+
+def versus(label, function, steps, targets, peer="ignite", **arguments):
+    """`steps` is ours and the peer's: the slower side takes fewer, and times are per step."""
+    sides = list(zip(("trackhub", peer), steps, strict=True))
+    rounds = [[measure(function, side=side, steps=count, **arguments) for side, count in sides] for _ in range(ROUNDS)]
+    for part, least in targets.items():
+        ours, theirs = (median(pair[index][part] for pair in rounds) for index in (0, 1))
+        note = f"{ours * 1e6:,.1f} against {theirs * 1e6:,.1f} µs a step"
+        note += f"; {10 / ours:,.0f} against {10 / theirs:,.0f} points/s" * (part == "total")
+        ratios = [theirs[part] / ours[part] for ours, theirs in rounds]
+        show(f"{label}, {'in the loop' if part == 'loop' else 'counting close'}", ratios, "x", least=least, note=note)
+
+
+def added(label, rounds, most=math.inf):
+    percents = [100 * (result["loop"] / result["bare"] - 1) for result in rounds]
+    note = f"on a step of {median(result['bare'] for result in rounds) * 1e6:,.0f} µs"
+    show(label, percents, "%", most=most, note=note)
+
+
+def engine():
+    versus("Engine alone, empty step", "engine", (2_000_000, 200_000), {"loop": 5})
+
+
+def trackers():
+    for label, name, step, steps, targets in [
+        ("TensorBoard, empty step", "tensorboard", "empty", (50_000, 2000), {"loop": 100, "total": 50}),
+        ("MLflow server, MLP step", "mlflow", "mlp", (3000, 300), {"loop": 10, "total": 4}),
+        ("W&B offline, empty step", "wandb", "empty", (10_000, 10_000), {"loop": 20, "total": 0.8}),
+        ("ClearML offline, empty step", "clearml", "empty", (1000, 1000), {"total": 1}),
+        ("Neptune offline, empty step", "neptune", "empty", (2000, 2000), {"total": 1}),
+        ("Visdom server, empty step", "visdom", "empty", (2000, 50), {"total": 20}),
+        ("Polyaxon offline, empty step", "polyaxon", "empty", (2000, 2000), {"total": 1}),
+    ]:
+        if name in TRACKERS or not TRACKERS:
+            versus(label, "tracker", steps, targets, name=name, url=url_of(name), step=step)
+
+
+def engines():
+    url = url_of("mlflow")
+    on_ignite = {"name": "mlflow", "url": url, "step": "mlp", "engine_of": "ignite"}
+    versus("ignite's engine to the MLflow server", "tracker", (3000, 300), {"loop": 5}, **on_ignite)
+    versus("Lightning to the MLflow server", "lightning", (2000, 300), {"loop": 5}, peer="lightning", url=url)
+
+
+def loop():
+    sides = {"trackhub": 10, "ignite": math.inf}
+    rounds = [[measure("full_loop", side=side, steps=2000, device=DEVICE) for side in sides] for _ in range(2 * ROUNDS)]
+    for (side, most), results in zip(sides.items(), zip(*rounds, strict=True), strict=True):
+        added(f"Full loop on {DEVICE} over a bare loop: {side}", results, most if DEVICE == "cpu" else math.inf)
+
+
+def overhead():
+    for label, most, backends, delivery in [
+        ("TensorBoard", 3, ["tensorboard"], "thread"),
+        ("TensorBoard, MLflow and W&B by process", 5, ["tensorboard", "mlflow", "wandb"], "process"),
+    ]:
+        arguments = {
+            "steps": 3000,
+            "backends": backends,
+            "delivery": delivery,
+            "url": url_of(backends[len(backends) // 2]),
+        }
+        added(f"Logging adds: {label}", [measure("overhead", **arguments) for _ in range(3 * ROUNDS)], most)
+
+
+def life_of_a_run(steps, keys):
+    run, page = scratch() / "run", scratch() / "report.html"
+    return {
+        "write": measure("scale.write", run_dir=run, steps=steps, keys=keys),
+        "sync": measure("scale.command", words=["sync", run, "--to", "tensorboard"]),
+        "read": measure("scale.read", run_dir=run, points=steps * keys),
+        "report": measure("scale.command", words=["report", run, "--output", page], output=page),
+    }
+
+
+def scale():
+    small, large, wide = life_of_a_run(100_000, 10), life_of_a_run(1_000_000, 10), life_of_a_run(100, 10_000)
+    for stage, figure, most in [
+        *[(stage, "seconds", 13) for stage in ("write", "sync", "read")],
+        *[(stage, "megabytes", 1.5) for stage in ("write", "sync")],
+    ]:
+        low, high = small[stage][figure], large[stage][figure]
+        show(
+            f"1 to 10 million points: {stage}, {figure}", [high / low], "x", most=most, note=f"{low:.3g} to {high:.3g}"
+        )
+    show("10 million points: read", [large["read"]["seconds"]], " s", most=10)
+    show("10 million points: report", [large["report"]["seconds"]], " s", most=20)
+    show("10 million points: the report's size", [large["report"]["file megabytes"]], " MB", most=10)
+    for stage, result in wide.items():
+        show(f"10,000 keys of 100 steps: {stage}", [result["seconds"]], " s")
+    low, high = (measure("scale.write", run_dir="run", steps=steps, keys=10, outage=True) for steps in (10**5, 10**6))
+    note = f"{low['megabytes']:.3g} to {high['megabytes']:.3g} MB"
+    show(
+        "Outage of 100,000 to a million steps: memory", [high["megabytes"] / low["megabytes"]], "x", most=1.5, note=note
+    )
+    measure("scale.write_many", folder=(runs := scratch()), runs=1000)
+    show("ls on 1,000 runs", [measure("scale.command", words=["ls", runs])["seconds"]], " s")
+
+
+def startup():
+    def milliseconds(*arguments):
+        started = time.perf_counter()
+        subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+        return (time.perf_counter() - started) * 1000
+
+    imports = [milliseconds("-c", "import trackhub") - milliseconds("-c", "pass") for _ in range(5 * ROUNDS)]
+    show("import trackhub", imports, " ms", most=50)
+    show("trackhub --help", [milliseconds("-m", "trackhub", "--help") for _ in range(5 * ROUNDS)], " ms", most=300)
+
+
+GROUPS = {group.__name__: group for group in (engine, trackers, engines, loop, overhead, scale, startup)}
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS, help="the groups of cases to run")
+parser.add_argument("--trackers", nargs="+", default=[], help="within the group of trackers, only these")
+parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--device", default="cpu", help="where the full loop trains, such as cuda")
+options = parser.parse_args()
+ROUNDS, DEVICE, TRACKERS = options.rounds, options.device, options.trackers
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the servers are stopped.
+with cleanup:
+    for name in options.only:
+        GROUPS[name]()
+sys.exit(f"Missed: {'; '.join(missed)}" if missed else 0)

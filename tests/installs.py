@@ -1,0 +1,89 @@
+"""Installs trackhub as a user would, each time in a new environment outside the checkout, and uses it there."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+from tests.quiet import ROOT
+
+USE_TRACKER = """
+import sys, warnings, numpy, trackhub
+warnings.simplefilter("error", trackhub.TrackhubWarning)
+name, options = sys.argv[1], dict(word.split("=") for word in sys.argv[2:])
+with trackhub.HubLogger({name: options}, run_dir="run", params={"lr": 0.1}, close_timeout=120) as logger:
+    logger.log_metrics({"loss": 0.5}, 1)
+    logger.log_text("note", "text", 1)
+    logger.log_histogram("weights", [1, 2], 1)
+    logger.log_image("sample", numpy.zeros((4, 4)), 1)
+    assert logger.flush()
+"""
+OPTIONS = {"clearml": ["offline=true"], "neptune": ["mode=offline"], "polyaxon": ["is_offline=true"]}
+
+
+def run(folder, *command):
+    quiet = f"import sys; sys.path.append({str(ROOT)!r}); from tests.quiet import GUARD, stay_on_loopback"
+    wrapper = f"{quiet}; stay_on_loopback(); import os; os.environ['PYTHONPATH'] = str(GUARD)"
+    wrapper += "; os.execv(sys.argv[1], sys.argv[1:])"
+    result = subprocess.run([sys.executable, "-c", wrapper, *command], cwd=folder, capture_output=True, text=True)
+    if result.returncode or "did not reach" in result.stderr:
+        sys.exit(f"{command} failed:\n{result.stdout}{result.stderr}")
+    return result.stdout
+
+
+def install(folder, requirement):
+    venv.create(folder / "env")
+    pip = [sys.executable, "-m", "pip", "--python", folder / "env/bin/python", "install", "--quiet", "--no-compile"]
+    subprocess.run([*pip, "--constraint", ROOT / "constraints.txt", requirement], check=True)
+    return folder / "env/bin"
+
+
+def build_wheel(folder):
+    """From a copy, so that no earlier build's files can slip in."""
+    shutil.copytree(ROOT / "trackhub", folder / "source/trackhub", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder / "source")
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "./source"], cwd=folder, check=True)
+    return next(folder.glob("*.whl"))
+
+
+def use_quickstart(folder, requirement):
+    programs = install(folder, requirement)
+    shutil.copy(ROOT / "examples/quickstart.py", folder)
+    assert "Validation accuracy" in run(folder, programs / "python", "quickstart.py")
+    assert "tensorboard: up to date" in run(folder, programs / "trackhub", "ls")
+    assert "needs: pip install mlflow" in run(folder, programs / "trackhub", "backends")
+    run(folder, programs / "trackhub", "report", "runs", "--output", "page.html")
+    (folder / "script.py").write_text("import trackhub\nreveal_type(trackhub.read_run('x').scalars['loss'])")
+    checked = run(folder, sys.executable, "-m", "mypy", "--python-executable", programs / "python", "script.py")
+    assert "Series" in checked, checked
+
+
+def wheel(folder):
+    use_quickstart(folder, f"{build_wheel(folder)}[demo]")
+
+
+def git(folder):
+    use_quickstart(folder, f"trackhub-ml[demo] @ git+{ROOT.resolve().as_uri()}")
+
+
+def extras(folder):
+    from tests.backends.visdom_server import visdom_server
+
+    built = build_wheel(folder)
+    with visdom_server(folder) as server:
+        options = OPTIONS | {"visdom": [f"server={server.url}"]}
+        for name in ("tensorboard", "mlflow", "wandb", "clearml", "neptune", "visdom", "polyaxon"):
+            programs = install(folder / name, f"{built}[{name}]")
+            run(folder / name, programs / "python", "-c", USE_TRACKER, name, *options.get(name, []))
+            shutil.rmtree(folder / name)
+            print(f"the {name} extra works by itself", flush=True)
+
+
+if __name__ == "__main__":
+    for check in sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as scratch:
+            {"wheel": wheel, "git": git, "extras": extras}[check](Path(scratch))
+        print(f"install from {check}: passed", flush=True)
