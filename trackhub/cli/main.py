@@ -5,10 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from trackhub.cli import backends, ls, sync
+from trackhub.cli import backends, compare, export, ls, report, run, sync
 from trackhub.notices import tell
 
-COMMANDS = (sync, ls, backends)
+COMMANDS = (run, ls, report, compare, export, sync, backends)
 MISTAKES = (ValueError, TypeError, OSError, ImportError)
 
 

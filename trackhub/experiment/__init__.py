@@ -1,0 +1,1 @@
+"""Experiments from a YAML file: options, factories, and running one."""
