@@ -21,10 +21,20 @@ def _in_group() -> bool:
 
 
 def get_rank() -> int:
-    """This process's rank: the process group's, or before there is one, the launcher's `RANK`."""
+    """This process's rank: the process group's, or before there is one, the launcher's."""
     if _in_group():
         return int(sys.modules["torch.distributed"].get_rank())
-    return int(os.environ.get("RANK") or 0)
+    if rank := os.environ.get("RANK"):
+        return int(rank)
+    # SLURM's tasks may be separate runs, but not under Lightning, which makes them the ranks of one.
+    under_lightning = "lightning" in sys.modules or "lightning_fabric" in sys.modules
+    task = _count("SLURM_PROCID") if under_lightning else 0
+    # Lightning's launcher sets no RANK and no node size, so past the first node this is right only in not being 0.
+    return task or _count("NODE_RANK") + _count("LOCAL_RANK")
+
+
+def _count(variable: str) -> int:
+    return max(int(os.environ.get(variable) or 0), 0)
 
 
 def get_world_size() -> int:
