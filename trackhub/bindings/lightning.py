@@ -60,12 +60,13 @@ class LightningBinding(Binding):
         self.fire(Events.STARTED)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        # A resumed run may skip this hook, so those after it set the epoch too.
         self.state.epoch = trainer.current_epoch + 1
         self.fire(Events.EPOCH_STARTED)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
-        # A run that resumes inside an epoch has no epoch start.
         self.state.iteration, self.state.epoch = self._batches_done() + 1, trainer.current_epoch + 1
+        self.state.output = None  # Or its predictions would stay on the device through the next step.
         self.fire(Events.ITERATION_STARTED)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
@@ -93,6 +94,7 @@ class LightningBinding(Binding):
 
     def _end_epoch(self, original: Callable[[], None]) -> None:
         if self._is_live():
+            self.state.epoch = self.engine.current_epoch + 1
             self.report("training", self._logged(on_step=False))
             self.fire(Events.EPOCH_COMPLETED)
         original()
@@ -100,6 +102,8 @@ class LightningBinding(Binding):
     def _end_evaluation(self, original: Callable[..., None], metrics: Mapping[str, Any]) -> None:
         trainer = self.engine
         if self._is_live() and not trainer.sanity_checking:
+            if trainer.state.fn == "fit":
+                self.state.epoch = trainer.current_epoch + 1
             self.report("test" if trainer.testing else "validation", _without(_EVALUATION_PREFIX, metrics))
         original(metrics)
 

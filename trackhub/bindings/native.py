@@ -4,6 +4,7 @@ from typing import Any
 
 from trackhub.bindings.base import Binding, Callback
 from trackhub.engine.engine import Engine
+from trackhub.engine.events import name_of
 from trackhub.engine.state import State
 
 
@@ -26,5 +27,7 @@ class NativeBinding(Binding):
         return self.engine.has_registered_events(event)
 
     def subscribe(self, event: Any, callback: Callback) -> Callback:
+        if name_of(event) == "EXCEPTION_RAISED":
+            return self.engine.add_event_observer(event, lambda engine, error: callback()).remove
         # The engine applies filters itself, and the commonest without a call.
         return self.engine.add_event_observer(event, callback).remove

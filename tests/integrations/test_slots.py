@@ -1,0 +1,100 @@
+import pickle
+import signal
+from pathlib import Path
+
+import lightning
+import pytest
+import pytorch_lightning
+import torch
+from accelerate import Accelerator
+
+import trackhub
+from tests.bindings.lit import Hooks, Module, make_trainer
+from tests.bindings.shared import curves, steps
+from tests.stand_in import OnDevice, reads_on_this_thread
+from trackhub.integrations import AccelerateTracker, LightningLogger
+from trackhub.testing import MemoryBackend, TrainingTask
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:.*lightning.*", "ignore::FutureWarning")
+
+
+@pytest.mark.parametrize("package", [lightning, pytorch_lightning])
+def test_fit_and_test_share_a_run_that_holds_the_checkpoints(package, tmp_path):
+    class Either(Hooks, package.LightningModule):
+        pass
+
+    task, backend = TrainingTask(tmp_path), MemoryBackend()
+    logger = LightningLogger(backend, run_dir="run")
+    trainer = make_trainer(package, logger=logger, log_every_n_steps=1, enable_checkpointing=True)
+    assert not Path("run").exists()
+    trainer.fit(module := Either(task), task.batches, task.batches)
+    assert curves()["train_loss"] == dict(enumerate(task.losses))
+    trainer.test(module, task.batches, verbose=False)
+    logger.close()
+    assert (steps()["val_loss"], steps()["test/loss"]) == ([3, 7], [8])
+    assert (backend.status, backend.params, len(backend.scalars["train_loss"])) == ("finished", {"width": 3}, 8)
+    assert len(trackhub.read_run("run").start_times) == len(list(Path("run/checkpoints").iterdir())) == 1
+
+
+@pytest.mark.parametrize(("cause", "status"), [(OSError, "failed"), (KeyboardInterrupt, "killed"), (None, "killed")])
+def test_the_true_status_where_lightning_says_failed(cause, status, tmp_path):
+    task, on_interrupt = TrainingTask(tmp_path), signal.getsignal(signal.SIGINT)
+    if cause:
+        task.error_in_step_3 = cause()
+    else:
+        task.register_forward_hook(lambda *_: signal.raise_signal(signal.SIGTERM) if len(task.losses) == 2 else None)
+    with pytest.raises((OSError, SystemExit)):
+        make_trainer(logger=LightningLogger(run_dir="run"), log_every_n_steps=1).fit(Module(task), task.batches)
+    signal.signal(signal.SIGINT, on_interrupt)
+    assert (trackhub.read_run("run").status, steps()["train_loss"]) == (status, [0, 1])
+
+
+def test_a_pickled_logger_continues_the_run_and_its_own_count():
+    logger = LightningLogger()
+    lightning.Fabric(loggers=logger).log_dict({"a": torch.tensor(1.0)})
+    twin = pickle.loads(pickle.dumps(logger))
+    logger.close()
+    for other, step in ((twin, None), (LightningLogger(run_dir=logger.run_dir), None), (logger, 10)):
+        lightning.Fabric(loggers=other).log("a", 2.0, step)
+        other.close()
+    assert curves(logger.run_dir) == {"a": {1: 1, 2: 2, 3: 2, 10: 2}}
+
+
+def test_accelerate_logs_tensors_without_a_read_and_text_and_config():
+    backend = MemoryBackend()
+    accelerator, before = Accelerator(log_with=AccelerateTracker(backend, run_dir="run")), reads_on_this_thread()
+    accelerator.init_trackers("project", config={"optimizer": {"lr": 0.1}})
+    accelerator.log({"loss": OnDevice(torch.tensor(1.5)), "sample": "hello"})
+    accelerator.log({"loss": 0.5}, step=7)
+    accelerator.log({"loss": 0.25})
+    accelerator.get_tracker("trackhub", unwrap=True).log_histogram("weights", [1.0, 2.0], step=8)
+    assert reads_on_this_thread() == before
+    accelerator.end_training()
+    assert curves() == {"loss": {1: 1.5, 7: 0.5, 8: 0.25}}
+    assert (backend.status, backend.params, backend.texts[0].text) == ("finished", {"optimizer.lr": 0.1}, "hello")
+    assert len(backend.histograms) == 1
+
+
+def test_ending_in_a_finally_block_keeps_the_failure():
+    accelerator = Accelerator(log_with=AccelerateTracker(run_dir="run"))
+    accelerator.init_trackers("project")
+    with pytest.raises(OSError):
+        try:
+            raise OSError
+        finally:
+            accelerator.end_training()
+    assert trackhub.read_run("run").status == "failed"
+
+
+@pytest.mark.parametrize("kind", [LightningLogger, AccelerateTracker])
+def test_an_unknown_option_raises_at_once(kind):
+    with pytest.raises(TypeError, match="save_dir: the options are run_dir"):
+        kind(save_dir="logs")
+
+
+def test_other_ranks_write_nothing(monkeypatch, tmp_path):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    logger = LightningLogger()
+    logger.log_metrics({"a": 1.0})
+    logger.finalize("failed")
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,227 @@
+"""What every binding must do, as a pytest suite."""
+
+import signal
+from collections.abc import Iterator, Set
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from trackhub.bindings.discovery import bind
+from trackhub.engine.events import Events
+from trackhub.journal.run import read_run
+from trackhub.loggers.handlers import global_step_from_engine
+from trackhub.loggers.hub import HubLogger
+from trackhub.loggers.setup import setup_logging
+
+CAPABILITIES = {
+    "optimizers": "learning rates are found without being passed",
+    "evaluation": "the engine evaluates by itself",
+    "resume": "a new engine can go on from where another ended",
+}
+
+
+class TrainingTask(torch.nn.Module):
+    """A small model that returns its loss: `task(batch)`. It notes the true loss and learning rate of every step.
+
+    Train it with `optimizer` for `epochs` passes over `batches`. `folder` is for checkpoints.
+    """
+
+    def __init__(self, folder: Path, epochs: int = 2) -> None:
+        super().__init__()
+        self.folder, self.epochs = folder, epochs
+        rows = [torch.tensor([1 + index / 8]) for index in range(8)]
+        self.batches = DataLoader[torch.Tensor](rows, batch_size=2)  # type: ignore[arg-type]
+        self.weight = torch.nn.Parameter(torch.tensor(3.0))
+        self.optimizer = torch.optim.SGD(self.parameters(), lr=0.05)
+        self.optimizer.register_step_post_hook(self._after_step)
+        self.losses: list[float] = []
+        self.rates: list[float] = []
+        self.error_in_step_3: BaseException | None = None
+
+    def forward(self, batch: torch.Tensor) -> torch.Tensor:
+        loss = (self.weight * batch).square().mean()
+        if torch.is_grad_enabled():
+            if self.error_in_step_3 and len(self.losses) == 2:
+                raise self.error_in_step_3
+            self.losses.append(loss.item())
+        return loss
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self.rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.param_groups[0]["lr"] *= 0.9
+
+
+@pytest.mark.filterwarnings("error::trackhub.TrackhubWarning")
+class BindingContract:
+    """Subclass it as `Test...`. Write `make_engine` and `train`, and unless it `lacks` them, the other two."""
+
+    lacks: ClassVar[Set[str]] = frozenset()
+
+    def make_engine(self, task: TrainingTask) -> Any:
+        """A new engine, as a user would pass it to `setup_logging`."""
+        raise NotImplementedError
+
+    def train(self, engine: Any, task: TrainingTask) -> None:
+        """Train with one optimizer step a batch. The step's output is its loss, or a mapping with "loss"."""
+        raise NotImplementedError
+
+    def evaluate(self, engine: Any, task: TrainingTask) -> None:
+        """Have the engine find the mean loss over the batches, without gradients."""
+        raise NotImplementedError
+
+    def resume(self, engine: Any, task: TrainingTask) -> None:
+        """Train this new engine's second epoch. Another has trained the first, with the same `task.folder`."""
+        raise NotImplementedError
+
+    @pytest.fixture(autouse=True)
+    def _fresh(self, tmp_path: Path) -> Iterator[None]:
+        unknown = set(self.lacks) - set(CAPABILITIES)
+        if unknown:
+            raise AssertionError(f"lacks has {unknown}; the capabilities are {list(CAPABILITIES)}")
+        self._run_dir, self._task = tmp_path / "run", TrainingTask(tmp_path)
+        on_interrupt = signal.getsignal(signal.SIGINT)  # A framework may switch Ctrl-C off once it has seen one.
+        yield
+        signal.signal(signal.SIGINT, on_interrupt)
+
+    def _needs(self, capability: str) -> None:
+        if capability in self.lacks:
+            pytest.skip(f"it is not so that {CAPABILITIES[capability]}")
+
+    def _setup(self, engine: Any, *args: Any, **options: Any) -> HubLogger:
+        return setup_logging(engine, *args, **{"log_every_iters": 1, **options}, backends=[], run_dir=self._run_dir)
+
+    def _check_curve(self, key: str, steps: Any, values: Any = None) -> None:
+        scalars = read_run(self._run_dir).scalars
+        _same(f"whether {key!r} is among {list(scalars)}", key in scalars, True)
+        _same(f"the steps of {key!r}", scalars[key].steps.tolist(), list(steps))
+        if values is not None:
+            _same(f"the values of {key!r}", scalars[key].values.tolist(), pytest.approx(values))
+
+    def _trace(self, event: Any) -> list[tuple[str, int, int]]:
+        engine, seen = self.make_engine(self._task), []
+        binding = bind(engine)
+
+        def note(given: Any, logger: HubLogger, event: Any) -> None:
+            _same("the engine that a handler gets", given, binding.engine)
+            seen.append((event.name, binding.state.epoch, binding.state.iteration))
+
+        with HubLogger([], run_dir=self._run_dir) as logger:
+            logger.attach(engine, note, event)
+            self.train(engine, self._task)
+        return seen
+
+    def test_each_step_has_its_own_loss_and_rate(self) -> None:
+        engine = self.make_engine(task := self._task)
+        with self._setup(engine, task.optimizer):
+            self.train(engine, task)
+        self._check_curve("training/loss", range(1, 9), task.losses)
+        self._check_curve("lr/group_0", range(1, 9), task.rates)
+        _same("the status", read_run(self._run_dir).status, "finished")
+
+    def test_learning_rates_are_found(self) -> None:
+        self._needs("optimizers")
+        engine = self.make_engine(task := self._task)
+        with self._setup(engine):
+            self.train(engine, task)
+        self._check_curve("lr/group_0", range(1, 9), task.rates)
+
+    def test_the_last_step_is_logged_when_training_ends(self) -> None:
+        engine = self.make_engine(self._task)
+        with self._setup(engine, log_every_iters=3) as logger:
+            self.train(engine, self._task)
+            logger.flush()
+            self._check_curve("training/loss", [3, 6, 8])
+
+    def test_events_come_in_order_with_their_counters(self) -> None:
+        expected = [("STARTED", 0, 0)]
+        for epoch in (1, 2):
+            expected.append(("EPOCH_STARTED", epoch, 4 * epoch - 4))
+            for iteration in range(4 * epoch - 3, 4 * epoch + 1):
+                expected += [("ITERATION_STARTED", epoch, iteration), ("ITERATION_COMPLETED", epoch, iteration)]
+            expected.append(("EPOCH_COMPLETED", epoch, 4 * epoch))
+        starts = Events.STARTED | Events.EPOCH_STARTED | Events.ITERATION_STARTED
+        ends = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.COMPLETED
+        _same("the events", self._trace(starts | ends), [*expected, ("COMPLETED", 2, 8)])
+
+    def test_filters(self) -> None:
+        events = (
+            Events.ITERATION_COMPLETED(every=3)
+            | Events.EPOCH_STARTED(once=2)
+            | Events.ITERATION_STARTED(lambda engine, count: count == 7 and bind(engine).engine is engine)
+        )
+        _same("the iterations", [iteration for _, _, iteration in self._trace(events)], [3, 4, 6, 7])
+
+    def test_steps_can_come_from_the_engine(self) -> None:
+        engine = self.make_engine(self._task)
+        with HubLogger([], run_dir=self._run_dir) as logger:
+            for tag, counted in (("epochs", None), ("iterations", Events.ITERATION_COMPLETED)):
+                step = global_step_from_engine(engine, counted)
+                logger.attach_output_handler(engine, Events.EPOCH_COMPLETED, tag, None, lambda _: 1, step)
+            self.train(engine, self._task)
+        self._check_curve("epochs/output", [1, 2])
+        self._check_curve("iterations/output", [4, 8])
+
+    def test_removing_one_handler_and_closing_one_logger_leave_the_others(self) -> None:
+        engine, calls = self.make_engine(self._task), []
+        with HubLogger([], run_dir=self._run_dir.with_name("other")) as other:
+            other.attach(engine, lambda *_: calls.append("closed"), Events.ITERATION_COMPLETED)
+        with self._setup(engine) as logger:
+            handle = logger.attach(engine, lambda *_: calls.append("removed"), Events.ITERATION_COMPLETED)
+            logger.attach(engine, lambda *_: handle.remove(), Events.ITERATION_COMPLETED(once=2))
+            self.train(engine, self._task)
+        _same("the calls", calls, ["removed"] * 2)
+        self._check_curve("training/loss", range(1, 9))
+
+    @pytest.mark.parametrize(("kind", "status"), [(ArithmeticError, "failed"), (KeyboardInterrupt, "killed")])
+    def test_an_error_reaches_the_user_and_sets_the_status(self, kind: type[BaseException], status: str) -> None:
+        engine, calls = self.make_engine(self._task), []
+        self._task.error_in_step_3 = kind()
+        with self._setup(engine, log_every_iters=100) as logger:
+            logger.attach(engine, lambda *_: calls.append("raised"), Events.EXCEPTION_RAISED)
+            with pytest.raises((kind, SystemExit) if kind is KeyboardInterrupt else kind):
+                self.train(engine, self._task)
+        _same("the status", read_run(self._run_dir).status, status)
+        _same("the calls on EXCEPTION_RAISED", calls, ["raised"])
+        self._check_curve("training/loss", [2], self._task.losses[1:])
+
+    def test_a_second_try_that_succeeds_is_finished(self) -> None:
+        engine = self.make_engine(self._task)
+        self._task.error_in_step_3 = ArithmeticError()
+        with self._setup(engine):
+            with suppress(ArithmeticError):
+                self.train(engine, self._task)
+            self._task.error_in_step_3 = None
+            self.train(engine, self._task)
+        _same("the status", read_run(self._run_dir).status, "finished")
+
+    @pytest.mark.parametrize(("axis", "step"), [("iteration", 8), ("epoch", 2)])
+    def test_evaluation_lands_on_the_trainers_axis(self, axis: str, step: int) -> None:
+        self._needs("evaluation")
+        engine = self.make_engine(task := self._task)
+        with self._setup(engine, evaluator_axis=axis):
+            self.train(engine, task)
+            self.evaluate(engine, task)
+        with torch.no_grad():
+            self._check_curve("validation/loss", [step], [task(torch.cat(list(task.batches))).item()])
+        self._check_curve("training/loss", range(1, 9), task.losses)
+
+    def test_steps_go_on_after_a_resume(self) -> None:
+        self._needs("resume")
+        first, second = TrainingTask(self._task.folder, epochs=1), self._task
+        for task, go in ((first, self.train), (second, self.resume)):
+            engine = self.make_engine(task)
+            with self._setup(engine) as logger:
+                logger.attach_output_handler(engine, Events.EPOCH_COMPLETED, "epochs", output_transform=lambda _: 1)
+                go(engine, task)
+        self._check_curve("training/loss", range(1, 9), first.losses + second.losses)
+        self._check_curve("epochs/output", [1, 2])
+
+
+def _same(subject: str, found: object, expected: object) -> None:
+    # pytest explains a failed `assert` only in test files.
+    if found != expected:
+        raise AssertionError(f"{subject}: found {found!r}, expected {expected!r}")
