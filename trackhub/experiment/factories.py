@@ -27,11 +27,10 @@ def import_folders(options: Options) -> dict[str, Path]:
     folders = _candidates(options)
     names = [str(value) for key, value in leaves(options.to_dict()) if key.endswith(".import") and value]
     found = {}
-    for top in (name.partition(":")[0].partition(".")[0] for name in names):
-        for folder in folders:
-            if top and ((folder / f"{top}.py").is_file() or any((folder / top).glob("**/*.py"))):
-                found[top] = folder
-                break
+    for path in (name.partition(":")[0].split(".") for name in names):
+        ends = (f"{path[0]}.py", f"{path[0]}/__init__.py", f"{'/'.join(path)}.py", f"{'/'.join(path)}/__init__.py")
+        if folder := next((folder for folder in folders if any((folder / end).is_file() for end in ends)), None):
+            found[path[0]] = folder
     return found
 
 

@@ -24,6 +24,9 @@ _PLAIN_TYPES = {
     "float": rf"[-+]?(?:(?:{_DIGITS}\.[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.(?i:inf|nan))",
     "merge": "<<",
 }
+# Text copied from a web page has no-break spaces, which YAML would take into the key or the value.
+_PASTED_BLANKS = re.compile(r"^[ \xa0-]*+(?:[\w.]++:[ \xa0]*+)?", re.MULTILINE)
+_LINE_HINTS = {"\t": "; YAML takes spaces, not tabs", "```": "; remove the Markdown fence"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -33,7 +36,7 @@ class _Loader(yaml.SafeLoader):
 
 
 # What `yaml.dump` makes of a tuple.
-_Loader.add_constructor(_TAG + "python/tuple", lambda loader, node: loader.construct_sequence(node))
+_Loader.add_constructor(_TAG + "python/tuple", _Loader.yaml_constructors[_TAG + "seq"])
 
 
 class _Dumper(yaml.SafeDumper):
@@ -113,7 +116,8 @@ def read(path: Path, sources: Sources, prefix: str = "", chain: tuple[Path, ...]
 
 
 def _parse(path: Path, prefix: str) -> tuple[dict[Any, Any], dict[str, str]]:
-    text, places = _decode(path), dict[str, str]()
+    text = _PASTED_BLANKS.sub(lambda start: start[0].replace("\xa0", " "), _decode(path))
+    places: dict[str, str] = {}
     try:
         loader = _Loader(text)
         documents = []
@@ -128,9 +132,10 @@ def _parse(path: Path, prefix: str) -> tuple[dict[Any, Any], dict[str, str]]:
         return loader.construct_document(documents[0]), places
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        tabs = "; YAML takes spaces, not tabs" if "\t" in "".join(text.split("\n")[line : line + 1]) else ""
+        culprit = "".join(text.split("\n")[line : line + 1])
+        advice = "".join(words for sign, words in _LINE_HINTS.items() if sign in culprit)
         context = f", {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-        raise OptionsError(f"{path}:{line + 1}: not valid YAML: {error.problem}{context}{tabs}") from None
+        raise OptionsError(f"{path}:{line + 1}: not valid YAML: {error.problem}{context}{advice}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise OptionsError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
 
@@ -149,8 +154,6 @@ def _inspect(root: yaml.Node, path: Path, prefix: str, places: dict[str, str]) -
             name, place = f"{prefix}{key.value}", f"{path}:{key.start_mark.line + 1}"
             if name in seen and key.value != "<<":
                 raise OptionsError(f"{place}: {name} is given twice")
-            if str(key.value) != str(key.value).strip():
-                raise OptionsError(f"{place}: {key.value!r} holds a blank that is not a plain space; retype it")
             if key.tag in (_TAG + "bool", _TAG + "null"):
                 key.tag = _TAG + "str"
             seen.add(name)

@@ -1,6 +1,8 @@
 """The keys that an experiment knows, with their types and defaults."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 
@@ -95,6 +97,9 @@ def names_in(section: str) -> list[str]:
 
 def as_kind(value: Any, kind: type) -> Any:
     """`value` as a `kind`, where that loses nothing. Raises ValueError with the name of the kind."""
+    if isinstance(value, str) and kind in (int, float, bool):  # Quoted, or from the environment.
+        with suppress(ValueError):
+            value = json.loads(value.lower()) if kind is bool else int(value) if value.isdecimal() else float(value)
     is_number = type(value) in (int, float)
     if value is None or kind not in KIND_NAMES or type(value) is kind:
         return value

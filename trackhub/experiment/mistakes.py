@@ -19,7 +19,9 @@ class MissingOption(OptionsError, KeyError, AttributeError):
 
 def nearest(name: object, choices: Iterable[object], cutoff: float = 0.6) -> str | None:
     spelled = {str(choice).lower(): str(choice) for choice in choices}
-    matches = difflib.get_close_matches(str(name).lower(), spelled, n=1, cutoff=cutoff)
+    word = str(name).lower()
+    matches = difflib.get_close_matches(word, spelled, n=5, cutoff=cutoff)
+    matches.sort(key=lambda match: sorted(match) != sorted(word))  # difflib overrates the cost of swapped letters.
     return spelled[matches[0]] if matches else None
 
 

@@ -51,13 +51,12 @@ def override(tree: dict[Any, Any], key: str, value: Any, sources: Sources, may_a
     old = section.get(name)
     kind = KEYS[key].kind if key in KEYS else _kind_of(old)
     try:
+        new = value
         if value == Words([]) and key in KEYS and key.endswith("_split"):  # As bootstrap's users turn a split off.
-            value = None
+            new = None
         elif isinstance(value, Words):
-            value = _read(value.words, str if old is None and is_secret_name(key) else kind, old)
-        section[name] = (
-            value if _is_reference(value) or (kind is int and _widens(key, old, value)) else as_kind(value, kind)
-        )
+            new = _read(value.words, str if old is None and is_secret_name(key) else kind, old)
+        section[name] = new if _is_reference(new) or _widens(key, old, new) else as_kind(new, kind)
     except (ValueError, yaml.YAMLError):
         given = Masker().value(" ".join(value.words) if isinstance(value, Words) else value, key)
         raise OptionsError(f"{place}: expected {KIND_NAMES.get(kind, 'a value')}, not {given!r}") from None
@@ -88,7 +87,7 @@ def _is_reference(value: Any) -> bool:
 
 def _widens(key: str, old: Any, new: Any) -> bool:
     """People write `weight_decay: 0` for a number that is not a count."""
-    return key not in KEYS and old == 0 and type(new) is float
+    return key not in KEYS and type(old) is int and old == 0 and type(new) is float
 
 
 def _read(words: list[str], kind: type, old: Any) -> Any:

@@ -1,0 +1,277 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import trackhub
+from tests import stand_in
+from tests.experiment.project import OPTIONS, assert_same_run, checkpoint
+from tests.quiet import ROOT
+from tests.support import curve, everything_in
+from trackhub import Events, Options, read_run, run_experiment
+from trackhub.cli.main import main
+
+
+def run(options, flags="", **keywords):
+    return run_experiment(options, flags.split(), **keywords)
+
+
+def values(folder, key):
+    return read_run(folder).scalars[key].values.tolist()
+
+
+def fail_at(iteration):
+    return lambda trainer: trainer.add_event_handler(Events.ITERATION_STARTED(once=iteration), lambda: 1 / 0)
+
+
+def test_what_a_run_records(options, capsys):
+    outcome = run(options, "--optimizer.lr 1e-2 --engine.print_freq 5 --tracking.backends tensorboard")
+    record = read_run("run")
+    assert (record.status, record.params["optimizer.lr"], record.params["misc.seed"]) == ("finished", 0.01, 0)
+    for name in ("loss", "accuracy_top2", "time/load", "time/process"):
+        for batches, means, sizes in (
+            ("training", "training/epoch", [8] * 6 + [2]),
+            ("validation/batch", "validation", [8, 8, 5]),
+        ):
+            assert record.scalars[f"{batches}/{name}"].steps.tolist() == list(range(1, 3 * len(sizes) + 1))
+            expected = np.average(record.scalars[f"{batches}/{name}"].values.reshape(3, -1), 1, sizes)
+            assert curve(record, f"{means}/{name}") == list(zip([7, 14, 21], map(pytest.approx, expected), strict=True))
+    assert values("run", "lr/group_0") == [0.01] * 7 + [0.005] * 7 + [0.0025] * 7
+    assert outcome.metrics["loss"] == values("run", "validation/loss")[-1]
+    for name, best in (("loss", np.argmin), ("accuracy_top1", np.argmax)):
+        epoch = best(values("run", f"validation/{name}")) + 1
+        assert checkpoint("run", f"best_{name}")["trainer"]["iteration"] == 7 * epoch
+    assert checkpoint("run")["trainer"]["iteration"] == 21
+    assert "python" in json.loads(record.texts["environment"][0].text)
+    assert list(Path("run").rglob("events.out.*"))
+    printed = capsys.readouterr().out
+    assert (printed.count("train batch 5/7  loss"), printed.count("/3  eval ")) == (3, 3)
+    assert str(options.parent) not in sys.path
+
+
+def test_saved_options_rerun_without_their_secrets(options, monkeypatch):
+    monkeypatch.setenv("PLAIN", "made-up-from-env")
+    options.write_text(OPTIONS + "db:\n  token: ${oc.env:PLAIN}\n  note: a ${db.token}\n  password: made-up-typed")
+    run(options)
+    assert b"made-up" not in everything_in("run")
+    options.unlink()
+    with pytest.raises(ValueError, match=r"run/options.yaml:\d+: db.password: its secret was not saved"):
+        run("run/options.yaml", "--exp.dir again")
+    run("run/options.yaml", "--exp.dir again --db.password made-up-typed")
+    assert_same_run("run", "again")
+
+
+@pytest.mark.parametrize("flags", ["", "--engine.accumulation_steps 2 --engine.precision bf16 --dataset.nb_threads 1"])
+def test_auto_starts_continues_and_then_does_nothing(options, flags):
+    flags += " --exp.resume auto --engine.save_every_iters 5 --optimizer.grad_clip 0.5"
+    run(options, flags + " --exp.dir unbroken")
+    with pytest.raises(ZeroDivisionError):
+        run(options, flags, setup=fail_at(13))
+    assert (read_run("run").status, checkpoint("run")["trainer"]["iteration"]) == ("failed", 10)
+    run(options, flags)
+    assert_same_run("run", "unbroken")
+    run(options, flags, setup=lambda trainer: trainer.add_event_handler(Events.ITERATION_STARTED, pytest.fail, "ran"))
+    assert_same_run("run", "unbroken")
+    assert read_run("run").status == "finished"
+
+
+def test_going_on_with_other_options(options):
+    run(options, "--engine.nb_epochs 2")
+    before = everything_in("run")
+    for flags, message in {
+        "": "holds a run already",
+        "--exp.resume auto --optimizer.lr 0.5": "has 0.05, not 0.5",
+        "--exp.resume best_los": "did you mean 'best_loss'",
+        "--exp.resume last --dataset.batch_size 4": "had 7 batches and now has 13",
+        "--exp.resume last --model.network.hidden 4": "does not fit",
+        "--exp.resume last --optimizer.name sgd": "cannot change",
+        "--exp.resume last --engine.nb_epochs 1": "reached epoch 2",
+        "--exp.resume auto --exp.dir project": "holds other files",
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            run(options, flags)
+    assert everything_in("run") == before
+    run(options, "--exp.resume last --optimizer.lr 0.5")
+    assert values("run", "lr/group_0")[::7] == [0.05, 0.025, 0.125]
+    assert [Options.load(f"run/options{part}.yaml").optimizer.lr for part in (".1", "")] == [0.05, 0.5]
+
+
+def test_numbers_in_quotes_or_from_the_environment(options, monkeypatch):
+    monkeypatch.setenv("RATE", "5e-2")
+    run(options)
+    options.write_text(OPTIONS.replace("0.05", "${oc.env:RATE}").replace(": 8", ': "8"').replace("false", '"False"'))
+    run(options, "--exp.dir quoted")
+    assert_same_run("run", "quoted")
+    assert not Path("quoted/view.html").exists()
+
+
+def test_resuming_from_the_best_is_exact(options):
+    worst = "--engine.saving_criteria loss:min accuracy_top1:min"
+    run(options, f"{worst} --exp.dir unbroken")
+    run(options, worst)
+    assert checkpoint("run", "best_accuracy_top1")["trainer"]["iteration"] < 21
+    run(options, f"{worst} --exp.resume best_accuracy_top1")
+    assert_same_run("run", "unbroken")
+
+
+def test_evaluation_only_leaves_the_training_alone(options):
+    run(options)
+    before = everything_in("run/journal"), everything_in("run/checkpoints"), Path("run/options.yaml").read_text()
+    outcome = run("run/options.yaml", "--dataset.train_split --exp.resume best_loss")
+    assert outcome.run_dir == Path("run/evaluations/val-best_loss-1").resolve()
+    assert values(outcome.run_dir, "evaluation/loss") == [min(values("run", "validation/loss"))]
+    assert before == (
+        everything_in("run/journal"),
+        everything_in("run/checkpoints"),
+        Path("run/options.yaml").read_text(),
+    )
+    assert "loss" in run(options, "--dataset.train_split null --exp.dir untrained").metrics
+
+
+def test_early_stopping_holds_after_a_resume(options):
+    flags = "--engine.early_stopping.criterion loss:min --engine.early_stopping.patience 2 --engine.nb_epochs 9"
+    for _ in range(2):
+        run(options, f"{flags} --engine.early_stopping.threshold 100 --exp.resume auto")
+        assert (len(values("run", "validation/loss")), read_run("run").status) == (3, "finished")
+
+
+def test_schedulers_by_step_and_by_score(options):
+    run(options, "--optimizer.lr_scheduler.interval step --engine.accumulation_steps 2 --engine.debug")
+    assert values("run", "lr/group_0") == [0.05 / 2 ** (step // 2) for step in range(12)]
+    plateau = {"name": "reduce_lr_on_plateau", "criterion": "loss:max", "patience": 0, "factor": 0.5}
+    run_experiment(options, {"exp.dir": "plateau", "optimizer.lr_scheduler": plateau})
+    assert values("plateau", "lr/group_0")[::7] == [0.05, 0.05, 0.025]
+
+
+def test_the_users_handlers_metrics_and_state(options):
+    def setup(trainer, evaluator, logger, to_save):
+        trackhub.Average(lambda output: output["loss"]).attach(evaluator, "val/mine")
+        logger.attach_output_handler(trainer, Events.EPOCH_COMPLETED, "own", state_attributes=["iteration"])
+        to_save["extra"] = torch.nn.Linear(1, 1)
+
+    run(options, "--engine.saving_criteria val/mine:min", setup=setup)
+    assert len(values("run", "validation/val/mine")) == 3
+    assert curve("run", "own/iteration") == [(1, 7), (2, 14), (3, 21)]
+    assert "weight" in checkpoint("run", "best_val_mine")["extra"]
+
+
+def test_a_loss_that_is_not_finite_fails_the_run(options):
+    with pytest.raises(FloatingPointError):
+        run(options, "--optimizer.lr 1e38 --optimizer.name sgd")
+    assert read_run("run").status == "failed"
+    assert not list(Path("run/checkpoints").iterdir())
+
+
+def test_a_step_never_waits_for_the_device(options):
+    reads = []
+
+    def setup(trainer, model, optimizer):
+        optimizer.param_groups[0]["params"] = list(stand_in.move_model(model).parameters())
+        trainer.add_event_handler(Events.GET_BATCH_STARTED, lambda: reads.append(stand_in.reads_on_this_thread()))
+        trainer.add_event_handler(Events.ITERATION_STARTED(once=7), lambda: 1 / 0)
+
+    options.write_text(OPTIONS.replace("toy:network", "linear").replace("    hidden: 8\n", ""))
+    (options.parent / "linear.py").write_text("import torch\ndef factory():\n    return torch.nn.Linear(4, 3)")
+    with stand_in.MetaIsTheDevice(), pytest.raises(ZeroDivisionError):
+        run(options, "--optimizer.name sgd --engine.print_freq 1", setup=setup)
+    assert (len(reads), len(set(reads))) == (7, 1)
+    assert len(values("run", "training/loss")) == 6
+
+
+def test_bootstraps_layout_and_factories(options):
+    (package := options.parent / "theirs").mkdir()
+    (package / "data.py").write_text(
+        "import toy\n"
+        "def factory(options, engine=None):\n"
+        "    def items(split):\n"
+        "        return [{'data': x, 'class_id': y[None]} for x, y in toy.Points(split)]\n"
+        "    assert options['dataset']['dir'] == 'data'\n"
+        "    return {'train': items(options['dataset.train_split']), 'eval': items('val')}\n"
+    )
+    options.write_text("""
+        exp: {dir: run, resume: }
+        dataset: {import: theirs.data, name: points, dir: data, train_split: train, eval_split: val, nb_threads: 0}
+        model:
+          name: simple
+          network: {import: "toy:network", name: net, hidden: 4}
+          criterion: {name: nll, weight: [1, 2, 1]}
+          metric: {name: accuracy, topk: [1, 5]}
+        optimizer: {name: sgd, lr: 0.01, momentum: 0.5, grad_clip: 0}
+        engine:
+          name: logger
+          debug: False
+          print_freq: 10
+          nb_epochs: 1
+          saving_criteria:
+          - loss: min
+        misc: {logs_name: , cuda: False, seed: 1337}
+        views:
+          name: plotly
+          items:
+          - logs:train_epoch.loss+logs:eval_epoch.loss
+          - logs:train_batch.timer.load
+          - logs:eval_epoch.los
+    """)
+    with pytest.warns(trackhub.TrackhubWarning, match="did you mean 'validation/loss'"):
+        run(options)
+    assert values("run", "validation/accuracy_top5") == [1.0]
+    assert checkpoint("run", "best_loss")
+    page = Path("run/view.html").read_text()
+    assert "training/epoch/loss + validation/loss" in page
+    assert not Path("run/.view").exists()
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right", "message"),
+    [
+        (
+            "nb_epoch:",
+            "nb_epochs:",
+            "options.yaml:22: engine.nb_epoch: there is no such option; did you mean 'nb_epochs'?",
+        ),
+        ("optimiser:", "optimizer:", "did you mean 'optimizer'?"),
+        ("bach_size", "batch_size", "did you mean 'batch_size'?"),
+        ("batch_size: 0", "batch_size: 8", "it must be 1 or more"),
+        ("hiden", "hidden", "network takes no such option; did you mean 'hidden'?"),
+        ("hidden: wide", "hidden: 8", "expected a whole number, not 'wide'"),
+        ("lr: 0,05", "lr: 0.05", "optimizer.lr: expected a number"),
+        ("adma", "adam", "did you mean 'Adam'?"),
+        ("gama", "gamma", "did you mean 'gamma'?"),
+        ("cros_entropy", "cross_entropy", "did you mean 'CrossEntropyLoss'?"),
+        ("acuracy_top1:max", "accuracy_top1:max", "did you mean 'accuracy_top1'?"),
+        ("loss:minimum", "loss:min", "must be 'loss:min' or 'loss:max'"),
+        ("toys:dataset", "toy:dataset", "did you mean 'toy'?"),
+        ("toy:netwrk", "toy:network", "did you mean 'network'?"),
+        ("--engine.precision bf17", None, "did you mean 'bf16'?"),
+        ("--optimizer.wieght_decay 0.1", None, "did you mean 'weight_decay'?"),
+        ("--optimizer.eps -1", None, "Adam refuses these options"),
+        ("--engine.epochs 2", None, "did you mean --engine.nb_epochs?"),
+        ("--tracking.backends tensorbord", None, "Did you mean 'tensorboard'?"),
+        ("--exp.resume last", None, "there is no checkpoint 'last'"),
+    ],
+)
+def test_a_mistake_is_one_line_and_leaves_no_folder(options, capsys, wrong, right, message):
+    if right:
+        options.write_text(OPTIONS.replace(right, wrong))
+    assert main(["run", str(options), *([] if right else wrong.split())]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert str(options) in line
+    assert message in line
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(("factory", "error"), [("toy:broken", "the user's own error"), ("needy", "'not_installed'")])
+def test_the_users_own_error_keeps_its_traceback(options, capsys, factory, error):
+    (options.parent / "needy.py").write_text("import not_installed")
+    assert main(["run", str(options), "--model.network.import", factory]) == 1
+    printed = capsys.readouterr().err
+    assert f'{factory.partition(":")[0]}.py", line' in printed
+    assert error in printed
+
+
+def test_the_digits_example():
+    outcome = run(ROOT / "examples/digits/options.yaml", "--views.enabled false")
+    assert outcome.metrics["accuracy_top1"] > 0.97
