@@ -1,4 +1,5 @@
 import inspect
+import sys
 from pathlib import Path
 
 import ignite.contrib.engines.common
@@ -10,9 +11,10 @@ from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset
 
 import trackhub
-from tests.stand_in import move_model, reads_on_this_thread
+from tests.stand_in import MetaIsTheDevice, move_model, reads_on_this_thread
 from tests.training.toys import batches, collect, echo, linear, on_device, sgd, trainer_for, weights
 from trackhub import Events, StepEvents, setup_common_training_handlers
+from trackhub.training.step import UPDATED, step_of
 
 
 def setup(trainer, **options):
@@ -174,6 +176,110 @@ def test_auto_resume_starts_continues_and_then_does_nothing(deterministic, limit
     assert saved("broken") == [f"training_checkpoint_{len(curve)}.pt"]
     longer = {name: value + 1 for name, value in limit.items()}
     assert command("broken", deterministic, longer)[0][0][0] == len(curve) + 1
+
+
+def stopping_command(folder, deterministic, stopper_first, crash_at=None, resume_from="auto"):
+    """The score is best after epoch 2, so a patience of 3 runs out after epoch 5. Returns the epochs validated."""
+    trainer, evaluator = trainer_for(model := linear(), deterministic=deterministic), echo()
+    trackhub.Average().attach(evaluator, "score")
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run([-abs(trainer.state.epoch - 2)]))
+    options = {"to_save": {"model": model}, "output_path": folder, "save_every_iters": 4, "resume_from": resume_from}
+    calls = [
+        lambda: setup(trainer, **options),
+        lambda: trackhub.add_early_stopping_by_val_score(3, evaluator, trainer, "score"),
+    ]
+    for call in reversed(calls) if stopper_first else calls:
+        call()
+    epochs = collect(evaluator, Events.COMPLETED, lambda _: trainer.state.epoch)
+    if crash_at:
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=crash_at), crash)
+    trainer.run(batches(4), max_epochs=9)
+    return epochs
+
+
+@pytest.mark.parametrize("stopper_first", [False, True])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_early_stopping_counts_on_after_restarts_and_finishes_the_run(deterministic, stopper_first):
+    for crash_at in (10, 14, 18):
+        with pytest.raises(Crash):
+            stopping_command("saved", deterministic, stopper_first, crash_at)
+    assert stopping_command("saved", deterministic, stopper_first) == ([4, 5] if deterministic else [5])
+    assert stopping_command("saved", deterministic, stopper_first) == []
+    assert saved() == ["training_checkpoint_20.pt"]
+    named = "saved/training_checkpoint_20.pt"
+    assert stopping_command("elsewhere", deterministic, stopper_first, resume_from=named) == [6]
+
+
+def test_any_other_stop_is_continued():
+    def run():
+        trainer = setup(echo(), to_save={"model": linear()}, output_path="saved", resume_from="auto")
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(every=3), trainer.terminate)
+        return trainer.run(range(10)).iteration
+
+    assert [run() for _ in range(5)] == [3, 6, 9, 10, 10]
+
+
+@pytest.mark.parametrize("other_event", [Events.EPOCH_COMPLETED, Events.INTERRUPT])
+def test_a_save_at_an_epochs_last_step_is_renewed_once_after_the_epoch(other_event):
+    trainer, model, biases = echo(), linear(), []
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: model.bias.data.fill_(7))
+    options = {"save_event": Events.ITERATION_COMPLETED(every=2) | other_event, "save_on_sigterm": True}
+    setup(trainer, to_save={"m": model}, save_handler=lambda s, _: biases.append(s["m"]["bias"].item()), **options)
+    before_the_end = collect(trainer, Events.EPOCH_COMPLETED, lambda _: list(biases))
+    trainer.run(range(2))
+    assert before_the_end == [[linear().bias.item(), 7]]
+
+
+def test_resuming_from_bare_weights_says_that_the_trainer_starts_over():
+    torch.save(linear(seed=3).state_dict(), "weights.pt")
+    with pytest.warns(trackhub.TrackhubWarning, match="no trainer"):
+        setup(echo(), to_save={"model": (model := linear())}, output_path="saved", resume_from="weights.pt")
+    assert weights(model) == weights(linear(seed=3))
+
+
+@pytest.fixture
+def fused_on_the_stand_in(monkeypatch):
+    for name in ("sgd", "adam"):
+        monkeypatch.setattr(sys.modules[f"torch.optim.{name}"], "_device_dtype_check_for_fused", lambda *_: None)
+    with MetaIsTheDevice():
+        yield
+
+
+@pytest.mark.usefixtures("fused_on_the_stand_in")
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+@pytest.mark.parametrize("listening", [False, True])
+@pytest.mark.parametrize(("scaling", "skipping"), [(True, False), (False, True), (True, True)])
+def test_a_fused_optimizer_skips_without_a_wait_unless_a_handler_must_know(scaling, skipping, listening):
+    def train(model, data, device):
+        options = {"skip_nonfinite": skipping, "scaler": scaling and torch.amp.GradScaler(device, init_scale=8.0)}
+        trainer = trainer_for(model, sgd(model, fused=True), amp_mode="amp" if scaling else None, **options)
+        step_of(trainer).forward.uses_amp = False  # The stand-in has no autocast.
+        setup(trainer, output_names=["loss"], stop_on_nan=skipping)
+        reads = collect(trainer, Events.ITERATION_STARTED, lambda _: reads_on_this_thread())
+        counts = collect(trainer, Events.ITERATION_COMPLETED, lambda state: state.optimizer_step)
+        heard = collect(trainer, UPDATED, lambda state: state.optimizer_step) if listening else [1, 2, 3, 4]
+        assert repr([trainer.run(data).optimizer_step, *heard]) == "[4, 1, 2, 3, 4]"
+        assert list(map(int, counts)) == [1, 2, 2, 3, 4]
+        return reads[-1] - reads[0], weights(model)
+
+    reads, on_the_device = train(move_model(linear()), on_device(batches(5, nan_at=3)), "meta")
+    assert bool(reads) == listening
+    assert on_the_device == pytest.approx(train(linear(), batches(5, nan_at=3), "cpu")[1])
+
+
+@pytest.mark.usefixtures("fused_on_the_stand_in")
+def test_skips_on_the_device_spare_momentum_and_batch_norm_warn_and_stop_a_stuck_run():
+    def train(data):
+        model = move_model(nn.Sequential(nn.BatchNorm1d(3), linear()))
+        trainer = setup(trainer_for(model, sgd(model, momentum=0.9, fused=True), skip_nonfinite=True))
+        trainer.run(on_device(data))
+        return trainer.failure, [value.tolist() for value in model.state_dict().values()]
+
+    good, bad = batches(3), batches(1, nan_at=1)
+    with pytest.warns(trackhub.TrackhubWarning, match="at iteration 1"):
+        assert train(bad + good[:2] + bad + good[2:]) == train(good)
+    with pytest.warns(trackhub.TrackhubWarning, match="by iteration"):
+        assert "iteration 103" in str(train(good + bad * 120)[0])
 
 
 def test_resuming_from_a_named_checkpoint():

@@ -1,7 +1,7 @@
 """What the stand-in device cannot show: real streams, pinned memory, graphs, NCCL and NVML."""
 
 import math
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
@@ -86,6 +86,24 @@ def test_an_fp16_overflow_skips_the_update_and_the_scheduler(fused):
     trainer = trainer_for(model, optimizer, device="cuda", amp_mode="amp", scaler=scaler)
     trackhub.setup_common_training_handlers(trainer, lr_scheduler=scheduler)
     assert (trainer.run(data).optimizer_step, scheduler.last_epoch, scaler.get_scale()) == (4, 4, 4)
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+@pytest.mark.parametrize("options", [{"skip_nonfinite": True}, {"amp_mode": "amp"}], ids=str)
+def test_a_fused_optimizer_skips_without_waiting(options):
+    model, scaler = linear().cuda(), "amp_mode" in options and torch.amp.GradScaler(init_scale=8.0)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    trainer = trainer_for(model, optimizer, device="cuda", scaler=scaler, **options)
+    with ExitStack() as steps:
+        trainer.add_event_handler(Events.ITERATION_STARTED, lambda: steps.enter_context(waiting_is_an_error()))
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, steps.close)
+        trainer.run(pinned(batches(5, nan_at=3)))
+    assert trainer.state.optimizer_step == optimizer.state[model.weight]["step"] == 4
+
+
+def test_manual_seed_reaches_the_gpu():
+    trackhub.manual_seed(11)
+    assert torch.cuda.initial_seed() == 11
 
 
 def test_a_late_nan_reaches_no_checkpoint(tmp_path):

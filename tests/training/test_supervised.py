@@ -210,6 +210,29 @@ def test_training_mode_returns_after_an_evaluation_of_an_inner_module():
     assert (modes, evaluated) == ([True] * 5, [False] * 2)
 
 
+def test_a_model_that_keeps_a_layer_frozen_is_not_switched_in_every_step():
+    class Frozen(nn.Sequential):
+        switches = 0
+
+        def train(self, mode=True):
+            self.switches += 1
+            super().train(mode)[0].eval()
+
+    trainer_for(model := Frozen(nn.BatchNorm1d(3), linear())).run(batches(5))
+    assert (model.switches, model[0].num_batches_tracked) == (1, 0)
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+def test_a_resume_inside_a_window_remembers_its_bad_loss():
+    options = {"skip_nonfinite": True, "gradient_accumulation_steps": 2}
+    first = trainer_for(linear(), loss_fn=lambda y_pred, y: y_pred.sum() + torch.inf, **options)
+    first.add_event_handler(Events.ITERATION_COMPLETED, first.terminate)
+    first.run(batches(4))
+    second = trainer_for(linear(), **options)
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert second.run(batches(4)).optimizer_step == 1
+
+
 def test_nested_batches_reach_the_device():
     Pair = namedtuple("Pair", "left right")
     Box = dataclasses.make_dataclass("Box", ["content"], frozen=True)

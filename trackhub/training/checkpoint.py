@@ -28,11 +28,18 @@ class CheckpointEvents(EventEnum):
     SAVED_CHECKPOINT = "saved_checkpoint"
 
 
+def read_checkpoint(path: str | Path) -> Any:
+    location: Any = _on_this_machine
+    return torch.load(Path(path).expanduser(), map_location=location, weights_only=True)
+
+
 def _on_this_machine(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
-    """Keep the ranks off the writer's GPU, and let a machine without one load all the same."""
+    """Keep the ranks off the writer's GPU, and let a machine that lacks that GPU load all the same."""
     if not location.startswith("cuda") or not torch.cuda.is_available():
         return storage
-    return storage.cuda() if distributed.get_world_size() > 1 else None  # type: ignore[return-value]
+    if distributed.get_world_size() == 1 and (torch.device(location).index or 0) < torch.cuda.device_count():
+        return None  # Where it was.
+    return storage.cuda()  # type: ignore[return-value]
 
 
 class Checkpoint:
@@ -149,10 +156,7 @@ class Checkpoint:
         if not isinstance(checkpoint, str | Path | Mapping):
             raise TypeError(f"checkpoint must be a path or a mapping, not {type(checkpoint).__name__}")
         stateful.require_method(to_load, "load_state_dict")
-        if not isinstance(checkpoint, Mapping):
-            location: Any = _on_this_machine
-            checkpoint = torch.load(Path(checkpoint).expanduser(), map_location=location, weights_only=True)
-        states: Any = checkpoint
+        states = checkpoint if isinstance(checkpoint, Mapping) else read_checkpoint(checkpoint)
         if len(to_load) == 1 and (key := next(iter(to_load))) not in states:
             states = {key: states}  # A lone object is stored without its key.
         stateful.restore(to_load, states, **kwargs)

@@ -113,8 +113,9 @@ def _set_epoch(trainer: Engine, given: Any) -> None:
             sampler.set_epoch(trainer.state.epoch - 1)
 
 
-def _nan_if_stuck(step: TrainingStep, output: Any) -> float:
-    return math.nan if step.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW else 0.0
+def _nan_if_stuck(step: TrainingStep, output: Any) -> float | Tensor:
+    stuck = step.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW
+    return torch.where(stuck, math.nan, 0.0) if isinstance(stuck, Tensor) else math.nan if stuck else 0.0
 
 
 def _schedule(trainer: Engine, scheduler: LRScheduler | Callable[..., Any]) -> None:
@@ -149,7 +150,7 @@ def _average_outputs(trainer: Engine, names: Iterable[str], skip_nonfinite: bool
 
 
 def _pick(index: int, name: str, output: Any) -> Any:
-    if isinstance(output, Tensor | float | int):
+    if isinstance(output, (Tensor, float)):  # Spares the usual output the slow checks below.
         return output
     if isinstance(output, Mapping):
         if name not in output:

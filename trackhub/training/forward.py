@@ -3,19 +3,19 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
-from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 Device = str | torch.device | None
-NO_CONTEXT = nullcontext()
+_mode_of = attrgetter("training")
 
 
 def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
     """A batch of the same shape with each tensor, or other thing that has `to`, replaced. The rest stays as it is."""
-    if hasattr(batch, "to") and (isinstance(batch, Tensor) or not isinstance(batch, Mapping)):
+    if isinstance(batch, Tensor) or (hasattr(batch, "to") and not isinstance(batch, Mapping)):
         return function(batch)
     if isinstance(batch, Mapping):
         items = {key: map_tensors(function, value) for key, value in batch.items()}
@@ -36,7 +36,7 @@ def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
 
 def move_pair(batch: Any, device: Device = None, non_blocking: bool = False) -> tuple[Any, Any]:
     """The default `prepare_batch`."""
-    if not isinstance(batch, list | tuple) and isinstance(batch, Mapping):
+    if not isinstance(batch, (list, tuple)) and isinstance(batch, Mapping):
         raise ValueError(f"expected a batch of (x, y), not a mapping of {list(batch)}; split it with prepare_batch")
     try:
         x, y = batch
@@ -44,6 +44,8 @@ def move_pair(batch: Any, device: Device = None, non_blocking: bool = False) -> 
         raise type(error)(f"expected a batch of (x, y) ({error}); split it with prepare_batch") from None
     if device is None:
         return x, y
+    if type(x) is type(y) is Tensor:  # The usual batch, without the walk.
+        return x.to(device, non_blocking=non_blocking), y.to(device, non_blocking=non_blocking)
 
     def move(part: Any) -> Any:
         return part.to(device, non_blocking=non_blocking) if isinstance(part, Tensor) else part.to(device)
@@ -83,6 +85,7 @@ class Forward:
             self.non_blocking = to_cuda
         self._side_stream = torch.cuda.Stream(self.device) if self.prefetch and to_cuda else None  # type: ignore[no-untyped-call]
         self._modules: list[nn.Module] = []
+        self._modes: list[bool] | None = None
 
     @property
     def device_type(self) -> str:
@@ -93,21 +96,27 @@ class Forward:
     def set_mode(self) -> None:
         self.model.train() if self.training else self.model.eval()
         self._modules = list(self.model.modules())
+        self._modes = list(map(_mode_of, self._modules))  # A model's own `train` may keep some layers frozen.
 
     def prepare(self, batch: Any) -> Any:
         """The batch as `(x, y)` on the device, with the model ready for it."""
         # Reading the flags is far cheaper than setting them.
-        if {module.training for module in self._modules} != {self.training}:
+        if list(map(_mode_of, self._modules)) != self._modes:
             self.set_mode()
         if self._side_stream is not None:
             batch = self._copy_aside(batch, self._side_stream)
         return self.prepare_batch(batch, device=self.device, non_blocking=self.non_blocking)
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device_type, self.amp_dtype) if self.uses_amp else NO_CONTEXT
+    def predict(self, x: Any, y: Any = None, loss_fn: Callable[[Any, Any], Tensor] | None = None) -> tuple[Any, Any]:
+        """The prediction, and its loss if there is a `loss_fn`."""
+        if not self.uses_amp:
+            return self._predict(x, y, loss_fn)
+        with torch.autocast(self.device_type, self.amp_dtype):
+            return self._predict(x, y, loss_fn)
 
-    def predict(self, x: Any) -> Any:
-        return self.model_transform(self.model_fn(self.model, x))
+    def _predict(self, x: Any, y: Any, loss_fn: Callable[[Any, Any], Tensor] | None) -> tuple[Any, Any]:
+        y_pred = self.model_transform(self.model_fn(self.model, x))
+        return y_pred, None if loss_fn is None else loss_fn(y_pred, y)
 
     def _copy_aside(self, batch: Any, side: torch.cuda.Stream) -> Any:
         """The host runs ahead of the device, so this copy overlaps the last step's kernels with no look-ahead."""

@@ -88,9 +88,9 @@ def stack(values: Sequence[float | Tensor]) -> Tensor:
 def nan_level(value: Any) -> float | Tensor:
     """NaN if any number in a nested value is NaN or infinite, and otherwise 0: a float unless a device holds some."""
     if isinstance(value, Tensor):
-        if not (value.is_floating_point() or value.is_complex()):
-            return 0.0
-        if value.ndim or value.is_complex():
+        if value.ndim or not value.is_floating_point():
+            if not (value.is_floating_point() or value.is_complex()):
+                return 0.0
             value = value.to_local() if hasattr(value, "to_local") else value
             value = value.detach().mul(0).sum().real
         level: float | Tensor = value.item() * 0.0 if value.is_cpu else value.detach() * 0

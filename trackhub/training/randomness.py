@@ -17,15 +17,19 @@ def manual_seed(seed: int) -> None:
     """Seed Python, numpy and torch, on every device."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    if _has_accelerator():
+    if (accelerator := _accelerator()) not in (None, "cuda"):
         torch.manual_seed(seed)
-    else:  # Far cheaper: torch.manual_seed notes a stack trace for each kind of device that it cannot seed yet.
-        torch.default_generator.manual_seed(seed)
+        return
+    # Far cheaper than torch.manual_seed, which notes a stack trace for each kind of device that it cannot seed yet.
+    torch.default_generator.manual_seed(seed)
+    if accelerator:
+        torch.cuda.manual_seed_all(seed)
 
 
 @functools.cache
-def _has_accelerator() -> bool:
-    return torch.accelerator.is_available()
+def _accelerator() -> str | None:
+    device = torch.accelerator.current_accelerator()
+    return device.type if device is not None and torch.accelerator.is_available() else None
 
 
 def derive_seed(*parts: int | str) -> int:

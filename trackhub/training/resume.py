@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from trackhub.distributed import all_reduce, get_rank
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events, members_of
-from trackhub.notices import tell
-from trackhub.training.checkpoint import Checkpoint
+from trackhub.notices import tell, warn
+from trackhub.training.carry import carry
+from trackhub.training.checkpoint import Checkpoint, read_checkpoint
+from trackhub.training.deterministic import DeterministicEngine
 from trackhub.training.savers import DiskSaver
 from trackhub.training.sigterm import SaveOnSigterm
 
@@ -43,12 +43,49 @@ def keep_checkpoints(
     trainer.add_event_observer(save_event, checkpoint)
     if resumable and not any(event == end_event and event.filter is None for event in members_of(save_event)):
         trainer.add_event_observer(end_event, checkpoint)
+    if resumable and not isinstance(trainer, DeterministicEngine):
+        _save_again_after_the_epoch(trainer, checkpoint, save_event, end_event)
     if save_on_sigterm:
         SaveOnSigterm(checkpoint).attach(trainer)
+    _carry_early_stop(trainer)
+    if resume_from is not None and (path := _find(resume_from, checkpoint)):
+        _load(path, to_save, implied)
     if resume_from is not None:
-        _load(_find(resume_from, checkpoint), to_save, implied)
         _check_ranks_agree(trainer)
-        _leave_finished(trainer)
+        # Naming the file is the way to train on after an early stop.
+        _leave_finished(trainer, stopped_early=resume_from == "auto" and trainer.state.stopped_early)
+
+
+def mark_stopped_early(trainer: Engine) -> None:
+    """Tell this stop from those that a restart goes on from, such as a time limit."""
+    if isinstance(trainer, Engine):
+        trainer.state.stopped_early = True
+
+
+def _carry_early_stop(trainer: Engine) -> None:
+    def load(saved: Mapping[str, Any]) -> None:
+        trainer.state.stopped_early = bool(saved)
+
+    load({})
+    carry(trainer, "ending", lambda: {"stopped_early": True} if trainer.state.stopped_early else {}, load)
+    trainer.add_event_handler(Events.STARTED, lambda: load({}))
+
+
+def _save_again_after_the_epoch(trainer: Engine, checkpoint: Checkpoint, save_event: Any, end_event: Any) -> None:
+    """A plain engine resumes from an epoch's last step in the next epoch, without what EPOCH_COMPLETED did."""
+    saved_inside: int | None = None
+
+    def note_save() -> None:
+        nonlocal saved_inside
+        saved_inside = None if trainer.last_event_name == Events.EPOCH_COMPLETED else trainer.state.iteration
+
+    def save_again() -> None:
+        if saved_inside == trainer.state.iteration:
+            checkpoint(trainer)
+
+    trainer.add_event_observer(save_event, note_save)
+    trainer.add_event_observer(end_event, note_save)
+    trainer.add_event_observer(Events.EPOCH_COMPLETED, save_again)
 
 
 def _find(resume_from: str | os.PathLike[str], checkpoint: Checkpoint) -> Path | None:
@@ -62,12 +99,13 @@ def _find(resume_from: str | os.PathLike[str], checkpoint: Checkpoint) -> Path |
     return path
 
 
-def _load(path: Path | None, to_save: Mapping[str, Any], implied: Mapping[str, Any]) -> None:
-    if path is not None:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        Checkpoint.load_objects({**to_save, **{key: item for key, item in implied.items() if key in saved}}, saved)
-        if get_rank() == 0:
-            tell(f"resuming from {path}")
+def _load(path: Path, to_save: Mapping[str, Any], implied: Mapping[str, Any]) -> None:
+    saved = read_checkpoint(path)
+    Checkpoint.load_objects({**to_save, **{key: item for key, item in implied.items() if key in saved}}, saved)
+    if get_rank() == 0:
+        tell(f"resuming from {path}")
+        if missing := [key for key in implied if key not in saved]:
+            warn(f"{path.name} holds no {' or '.join(missing)}, which will start from the beginning")
 
 
 def _check_ranks_agree(trainer: Engine) -> None:
@@ -76,7 +114,7 @@ def _check_ranks_agree(trainer: Engine) -> None:
         raise RuntimeError(f"the ranks would resume at iterations {first} to {last}; all must see the same folder")
 
 
-def _leave_finished(trainer: Engine) -> None:
+def _leave_finished(trainer: Engine, stopped_early: bool) -> None:
     """`run` starts a finished engine over, which a command that was merely submitted again must not do."""
     if trainer.state.iteration == 0:
         return
@@ -85,10 +123,11 @@ def _leave_finished(trainer: Engine) -> None:
     def at_first_start() -> None:
         first_start.remove()
         loaded = position.pop()
-        if trainer.state.iteration == 0:
+        if stopped_early or trainer.state.iteration == 0:
             trainer.load_state_dict(loaded)
             trainer.terminate(skip_completed=True)
             if get_rank() == 0:
-                tell(f"the run had finished at iteration {trainer.state.iteration}; there is nothing to train")
+                how = "stopped early" if stopped_early else "finished"
+                tell(f"the run had {how} at iteration {trainer.state.iteration}; there is nothing to train")
 
     first_start = trainer.add_event_handler(Events.STARTED, at_first_start)

@@ -12,7 +12,9 @@ from torch import nn
 from trackhub import distributed
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
+from trackhub.training.carry import carry
 from trackhub.training.checkpoint import Checkpoint
+from trackhub.training.resume import mark_stopped_early
 from trackhub.training.savers import DiskSaver
 from trackhub.training.scores import ScoreFunction, ScoreReader
 from trackhub.training.stateful import require_keys
@@ -69,6 +71,7 @@ class EarlyStopping:
         if distributed.all_reduce(int(self.counter >= self.patience), "MAX"):
             self.logger.info("No better score than %s in %d calls: stopping", self.best_score, self.counter)
             self.trainer.terminate()
+            mark_stopped_early(self.trainer)
 
     def _count(self, score: float) -> None:
         best = self.best_score
@@ -164,7 +167,17 @@ def save_best_model_by_val_score(
 def add_early_stopping_by_val_score(
     patience: int, evaluator: Engine, trainer: Engine, metric_name: str, score_sign: float = 1.0
 ) -> EarlyStopping:
-    """Stop `trainer` after `patience` evaluations without a better metric; `score_sign=-1` where lower is better."""
+    """Stop `trainer` after `patience` evaluations without a better metric; `score_sign=-1` where lower is better.
+
+    The count and the best score are saved with the trainer.
+    """
     handler = EarlyStopping(patience, Checkpoint.get_default_score_fn(metric_name, score_sign), trainer)
     evaluator.add_event_handler(Events.COMPLETED, handler)
+
+    def load(saved: Mapping[str, Any]) -> None:
+        if saved:
+            handler.load_state_dict(saved)
+
+    if isinstance(trainer, Engine):
+        carry(trainer, f"early_stopping/{metric_name}", handler.state_dict, load)
     return handler

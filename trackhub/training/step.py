@@ -1,8 +1,7 @@
 """One training iteration: forward, backward and, at the end of an accumulation window, the update."""
 
 import inspect
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ from trackhub.engine.engine import Engine
 from trackhub.engine.events import EventEnum, Events
 from trackhub.notices import WarnOnce
 from trackhub.training.carry import carry
-from trackhub.training.forward import NO_CONTEXT, Forward
+from trackhub.training.forward import Forward
 from trackhub.training.late import nan_level
 
 
@@ -54,13 +53,17 @@ class TrainingStep:
         if self.needs_closure and (self.window > 1 or self.scaler):
             name = type(self.optimizer).__name__
             raise ValueError(f"{name} evaluates the loss itself, so it works with neither accumulation nor a scaler")
-        self.skipped = self.skipped_in_a_row = 0
-        self._window_is_finite = True
+        # These are tensors while only the device knows which updates it has skipped.
+        self.skipped: Any = 0
+        self.skipped_in_a_row: Any = 0
+        self._window_level: float | Tensor = 0.0  # The `nan_level` of the window's losses and gradients.
         self._warn = WarnOnce()
 
     def attach(self, engine: Engine) -> None:
         engine.register_events(*StepEvents, event_to_attr=COUNTERS)
+        self._forward_slot, self._backward_slot, self._update_slot = map(engine._slot, StepEvents)
         engine.add_event_handler(Events.STARTED, self._count_updates)
+        engine.add_event_handler(Events.EPOCH_COMPLETED | Events.TERMINATE, self._read_counts)
         engine.add_event_handler(Events.EPOCH_STARTED, self.forward.set_mode)
         carry(engine, "step", partial(self._save, engine), partial(self._load, engine))
 
@@ -69,18 +72,21 @@ class TrainingStep:
         closes_window = state.iteration % self.window == 0
         if (state.iteration - 1) % self.window == 0:
             self.optimizer.zero_grad()
-            self._window_is_finite = True
+            self._window_level = 0.0
         x, y = self.forward.prepare(batch)
         y_pred, loss = self._evaluate(engine, x, y, closes_window)
         updated = closes_window and self._update(engine, x, y, loss)
         output = state.output = self.output_transform(x, y, y_pred, loss)
-        if updated:
-            self.skipped_in_a_row = 0
+        if closes_window:
+            if updated is True:
+                self.skipped_in_a_row = 0
+            else:
+                skip = updated is False or ~updated
+                self.skipped, self.skipped_in_a_row = self.skipped + skip, (self.skipped_in_a_row + 1) * skip
             state.optimizer_step = state.iteration // self.window - self.skipped
-            engine.fire_event(UPDATED)
-        elif closes_window:
-            self.skipped += 1
-            self.skipped_in_a_row += 1
+            if self._update_slot.in_use and updated:
+                self._read_counts(engine)
+                engine.fire_event(UPDATED)
         return output
 
     def lasting_tensors(self, engine: Engine) -> list[Tensor]:
@@ -90,47 +96,59 @@ class TrainingStep:
         return weights + self._gradients() if will_be_applied else weights
 
     def _evaluate(self, engine: Engine, x: Any, y: Any, closes_window: bool) -> tuple[Any, Tensor]:
-        statistics = self._copy_statistics() if self.skip_nonfinite else []
+        statistics = self._copy_statistics() if self.skip_nonfinite else ()
         # DDP decides in the forward pass whether the backward pass exchanges gradients.
-        no_sync = None if closes_window else getattr(self.forward.model, "no_sync", None)
-        with no_sync() if no_sync else NO_CONTEXT:
-            with self.forward.autocast():
-                y_pred = self.forward.predict(x)
-                loss = self.loss_fn(y_pred, y)
-            self._announce(engine, FORWARD, x, y, y_pred, loss)
-            share = loss if self.window == 1 else loss / self.window
-            (self.scaler.scale(share) if self.scaler else share).backward()  # type: ignore[no-untyped-call]
-        if self.skip_nonfinite and not math.isfinite(loss.item()):
-            self._window_is_finite = False
-            for statistic, before in statistics:
-                statistic.copy_(before)
+        if not closes_window and hasattr(self.forward.model, "no_sync"):
+            with self.forward.model.no_sync():  # type: ignore[operator]
+                y_pred, loss = self._both_passes(engine, x, y)
+        else:
+            y_pred, loss = self._both_passes(engine, x, y)
+        if self.skip_nonfinite:
+            self._note_loss(nan_level(loss), statistics)
         if closes_window and self.scaler:
             self.scaler.unscale_(self.optimizer)
-        self._announce(engine, BACKWARD, x, y, y_pred, loss)
+        if self._backward_slot.in_use:
+            self._announce(engine, BACKWARD, x, y, y_pred, loss)
         if closes_window and self.max_grad_norm is not None:
             engine.state.grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters(), self.max_grad_norm)
-        if closes_window and self.skip_nonfinite and nan_level(self._gradients()):
-            self._window_is_finite = False
+        if closes_window and self.skip_nonfinite:
+            self._window_level = self._window_level + nan_level([loss, *self._gradients()])
         if closes_window and self.max_grad_value is not None:
             torch.nn.utils.clip_grad_value_(self._parameters(), self.max_grad_value)
         return y_pred, loss
 
-    def _announce(self, engine: Engine, event: StepEvents, *results: Any) -> None:
-        # An output_transform may be costly or wait for the device, so it runs early only for a listener.
-        if engine._slot(event).in_use:
-            engine.state.output = self.output_transform(*results)
-            engine.fire_event(event)
-            engine.state.output = None  # An output tells a checkpoint that the step is whole.
+    def _both_passes(self, engine: Engine, x: Any, y: Any) -> tuple[Any, Tensor]:
+        y_pred, loss = self.forward.predict(x, y, self.loss_fn)
+        if self._forward_slot.in_use:
+            self._announce(engine, FORWARD, x, y, y_pred, loss)
+        share = loss if self.window == 1 else loss / self.window
+        (self.scaler.scale(share) if self.scaler else share).backward()
+        return y_pred, loss
 
-    def _update(self, engine: Engine, x: Any, y: Any, loss: Tensor) -> bool:
-        """Step the optimizer, and say whether it changed the weights."""
-        if self.skip_nonfinite and all_reduce(int(not self._window_is_finite)):
-            if self.scaler:
-                self.scaler.update()
-            else:
-                where = f"iteration {engine.state.iteration}"
-                self._warn(f"no update at {where}: a loss or gradient is not finite; later skips are silent", "skip")
-            return False
+    def _announce(self, engine: Engine, event: StepEvents, *results: Any) -> None:
+        engine.state.output = self.output_transform(*results)
+        engine.fire_event(event)
+        engine.state.output = None  # An output tells a checkpoint that the step is whole.
+
+    def _note_loss(self, level: float | Tensor, statistics: Iterable[tuple[Tensor, Tensor]]) -> None:
+        self._window_level = self._window_level + level
+        if isinstance(level, Tensor) or level:
+            finite = torch.as_tensor(level) == 0
+            for statistic, before in statistics:
+                statistic.copy_(statistic.where(finite.to(statistic.device), before))
+
+    def _update(self, engine: Engine, x: Any, y: Any, loss: Tensor) -> bool | Tensor:
+        """Step the optimizer, and say whether it changed the weights: as a tensor if only the device knows."""
+        if self.skip_nonfinite:
+            level = self._window_level
+            level = all_reduce(level.float() if isinstance(level, Tensor) else level)
+            if isinstance(level, Tensor) and self._can_skip_on_device():
+                return self._update_unless(level.isnan())
+            if level:
+                if self.scaler:
+                    self.scaler.update()
+                self._warn_of_skip(f"at iteration {engine.state.iteration}")
+                return False
         if self.scaler:
             return self._update_scaled(self.scaler, loss)
         if self.needs_closure:
@@ -139,13 +157,39 @@ class TrainingStep:
             self.optimizer.step()
         return True
 
-    def _update_scaled(self, scaler: GradScaler, loss: Tensor) -> bool:
+    def _can_skip_on_device(self) -> bool:
+        optimizer = self.optimizer
+        if self.needs_closure or not getattr(optimizer, "_step_supports_amp_scaling", False):
+            return False
+        # Fused SGD leaves its momentum uninitialised if it skips its first step.
+        return all(
+            group.get("fused") and (optimizer.state or not group.get("momentum")) for group in optimizer.param_groups
+        )
+
+    def _update_unless(self, skip: Tensor) -> Tensor:
+        vars(self.optimizer)["found_inf"] = skip.float()  # As a GradScaler tells a fused optimizer.
+        try:
+            self.optimizer.step()
+        finally:
+            del vars(self.optimizer)["found_inf"]
+        if self.scaler:
+            self.scaler.update()
+        return ~skip
+
+    def _update_scaled(self, scaler: GradScaler, loss: Tensor) -> bool | Tensor:
         # A fused optimizer skips on the device; only the lowered scale tells.
         one = loss.new_ones((), dtype=torch.float32)
         before = scaler.scale(one)
         scaler.step(self.optimizer)
         scaler.update()
-        return bool((scaler.scale(one) >= before) & (before > 0))
+        updated = (scaler.scale(one) >= before) & (before > 0)
+        return bool(updated) if updated.is_cpu else updated
+
+    def _warn_of_skip(self, when: str) -> None:
+        if not self.scaler:  # Overflows are how a scaler finds its scale.
+            self._warn(
+                f"an update was skipped {when}: a loss or gradient is not finite; later skips are silent", "skip"
+            )
 
     def _closure(self, engine: Engine, x: Any, y: Any, loss: Tensor) -> Callable[[], Any]:
         # LBFGS begins by asking for the loss and gradients that are there already.
@@ -172,24 +216,32 @@ class TrainingStep:
         return [(statistic, statistic.clone()) for layer in layers for statistic in layer.buffers(recurse=False)]
 
     def _count_updates(self, engine: Engine) -> None:
-        if engine.state.iteration == 0:
-            self.skipped = 0
+        self.skipped = int(self.skipped) if engine.state.iteration else 0
         self.skipped_in_a_row = 0
         engine.state.optimizer_step = engine.state.iteration // self.window - self.skipped
 
+    def _read_counts(self, engine: Engine) -> None:
+        if isinstance(self.skipped, Tensor):
+            self.skipped, engine.state.optimizer_step = int(self.skipped), int(engine.state.optimizer_step)
+            if self.skipped:
+                self._warn_of_skip(f"by iteration {engine.state.iteration}")
+
     def _save(self, engine: Engine) -> dict[str, Any]:
+        self._read_counts(engine)
         state: dict[str, Any] = {"skipped": self.skipped} if self.skipped else {}
         if self.scaler:
             state["scaler"] = self.scaler.state_dict()
         if engine.state.iteration % self.window:
             gradients = [parameter.grad for parameter in self._parameters()]
             state["gradients"] = [None if grad is None else grad.detach().to("cpu", copy=True) for grad in gradients]
+            if self._window_level:
+                state["spoiled"] = True
         return state
 
     def _load(self, engine: Engine, state: Mapping[str, Any]) -> None:
         self.skipped = state.get("skipped", 0)
         self._count_updates(engine)
-        self._window_is_finite = True
+        self._window_level = torch.nan if "spoiled" in state else 0.0
         if self.scaler and "scaler" in state:
             self.scaler.load_state_dict(state["scaler"])
         self.optimizer.zero_grad()

@@ -9,6 +9,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
+from trackhub.training.deterministic import DeterministicEngine
 from trackhub.training.forward import Device, Forward, call_model, move_pair
 from trackhub.training.metrics.base import as_metric, unchanged
 from trackhub.training.step import StepEvents, TrainingStep
@@ -49,7 +50,7 @@ def create_supervised_trainer(
     """An engine that trains `model` and fires `StepEvents`. Its output is the batch's loss, detached.
 
     Batches are moved to `device`; the model is not. A step waits for the device only with a `scaler` or
-    `skip_nonfinite`, where the host must learn whether the update happened.
+    `skip_nonfinite`, and then not if the optimizer is fused and OPTIMIZER_STEP_COMPLETED has no handler.
     """
     if not isinstance(gradient_accumulation_steps, int) or gradient_accumulation_steps < 1:
         raise ValueError(f"gradient_accumulation_steps must be an integer from 1 up, not {gradient_accumulation_steps}")
@@ -83,8 +84,6 @@ def create_supervised_trainer(
         skip_nonfinite=skip_nonfinite,
         needs_closure=needs_closure,
     )
-    if deterministic:
-        from trackhub.training.deterministic import DeterministicEngine
     trainer = DeterministicEngine(step) if deterministic else Engine(step)
     step.attach(trainer)
     if grad_scaler:
@@ -123,8 +122,7 @@ def create_supervised_evaluator(
     def evaluate(engine: Engine, batch: Any) -> Any:
         with torch.no_grad():
             x, y = forward.prepare(batch)
-            with forward.autocast():
-                y_pred = forward.predict(x)
+            y_pred, _ = forward.predict(x)
             return output_transform(x, y, y_pred)
 
     evaluator = Engine(evaluate)

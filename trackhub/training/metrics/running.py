@@ -60,7 +60,7 @@ class RunningAverage(Metric):
             if ranks > 1:
                 value = all_reduce(value) / ranks
         old = self._value
-        if isinstance(value, Tensor):
+        if not isinstance(value, float):
             self._value = self._blend_tensors(old, value)
         elif not self._skip_nonfinite or math.isfinite(value):
             self._value = value if old is None else self.alpha * old + (1 - self.alpha) * value
@@ -101,7 +101,7 @@ class RunningAverage(Metric):
         if old is None:
             return value.clone()
         old = old.to(value) if isinstance(old, Tensor) else torch.full_like(value, old)
-        blend = torch.add(old * self.alpha, value, alpha=1 - self.alpha)
+        blend = old.lerp(value, 1 - self.alpha)
         return blend.where(old.isfinite(), value).where(value.isfinite(), old) if self._skip_nonfinite else blend
 
 
