@@ -75,7 +75,10 @@ def test_runs_side_by_side_under_every_control(show):
     low, high = plotted(page, "loss", "layout.xaxis.range")
     assert 1 < low < high < 3
     page.mouse.dblclick(area["x"] + area["width"] / 2, middle)
-    expect(card(page, "loss").locator(".xtick").first).to_have_text("0")
+    expect(card(page, "loss").locator(".xtick").get_by_text("0", exact=True)).to_be_visible()
+    page.get_by_label("Linear").check()
+    assert plotted(page, "loss", "layout.xaxis.range")[1] >= 4
+    page.get_by_label("Log", exact=True).check()
 
     page.get_by_label("Time").check()
     assert np.diff(plotted(page, "loss")[0]["x"]) == pytest.approx([4, 2, 2], abs=0.01)
@@ -108,7 +111,8 @@ def test_a_long_curve_keeps_its_spikes_its_non_finite_points_and_its_mean(show):
     expect(card(page, "huge").locator(".point")).to_have_count(3)
 
     page.get_by_label("Smoothing").fill("1")
-    raw, smoothed, _ = plotted(page, "loss")
+    raw, smoothed, spikes, _ = plotted(page, "loss")
+    assert spikes["y"] == [500, -70]
     assert raw["y"] == line["y"]
     assert smoothed["y"] == pytest.approx([2] * len(points), abs=0.15)
     assert plotted(page, "lone")[1]["y"] == [2]

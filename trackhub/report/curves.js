@@ -71,6 +71,17 @@ function lineTraces({ x, values, smoothed, color, dash }, isLog, crowd) {
   return smoothed ? [trace(values, faint), trace(smoothed)] : [trace(values)];
 }
 
+// The raw curve is faint behind a smoothed one, so points far outside its local noise get a dot.
+function spikeTrace({ x, steps, values, smoothed, color }) {
+  if (!smoothed) return { x: [] };
+  const gaps = values.map((value, index) => Math.abs(value - smoothed[index]));
+  const usual = smooth({ steps, means: gaps, counts: gaps.map(() => 1) }, 0.7);
+  const isSpike = (index) => gaps[index] < LARGEST && gaps[index] > 6 * usual[index] + 1e-6 * Math.abs(values[index]);
+  const spikes = [...gaps.keys()].filter(isSpike);
+  const marker = { color, size: 4 };
+  return { x: spikes.map((index) => x[index]), y: spikes.map((index) => values[index]), mode: "markers", marker };
+}
+
 function nonFiniteTrace({ x, values, color }) {
   const marked = [...values.keys()].filter((index) => !Number.isFinite(values[index]));
   const symbolOf = (value) => (Number.isNaN(value) ? "x" : value > 0 ? "triangle-up" : "triangle-down");
@@ -145,7 +156,7 @@ function curveCard([, title, keys]) {
     const isLog = controls.scale.value === "log" && holds((value) => value > 0 && value < Infinity);
     const traces = lines.map((line) => lineTraces(line, isLog, runs.length - hiddenRuns.size));
     const shapes = resumeShapes(lines);
-    const marks = lines.map(nonFiniteTrace).filter((trace) => trace.x.length);
+    const marks = [...lines.map(spikeTrace), ...lines.map(nonFiniteTrace)].filter((trace) => trace.x.length);
     drawPlot(plot, [...traces.flatMap((both) => both.slice(0, -1)), ...traces.map((both) => both.at(-1)), ...marks], {
       xaxis: { ...axis.layout, uirevision: controls.axis.value, visible: lines.length > 0 },
       yaxis: { type: "linear", ...(isLog && LOG_AXIS), uirevision: `${isLog}`, visible: lines.length > 0 },

@@ -25,14 +25,19 @@ function drawPlot(plot, traces, { xaxis, yaxis, ...layout }) {
       yaxis: { ...axis, ...yaxis },
       ...layout,
     },
-    { displayModeBar: false, showTips: false, doubleClick: "autosize", showAxisRangeEntryBoxes: false },
+    { displayModeBar: false, showTips: false, doubleClick: false, showAxisRangeEntryBoxes: false },
   );
+  // Plotly's own double click must fit in 300 ms, however busy the page, and its drag cover swallows `dblclick`.
+  plot.onmousedown = ({ detail: clicks }) => {
+    tooltip.hidden = true;
+    if (clicks === 2) Plotly.relayout(plot, { "xaxis.autorange": true, "yaxis.autorange": true });
+  };
 }
 
 // `rowsAt(x)` gives the tooltip's table: the headings, then a row of cells for each line.
 function onHover(plot, rowsAt) {
   plot.removeAllListeners("plotly_hover");
-  plot.onmouseleave = plot.onmousedown = () => (tooltip.hidden = true);
+  plot.onmouseleave = () => (tooltip.hidden = true);
   plot.on("plotly_hover", ({ xvals, event }) => {
     const rows = rowsAt(xvals[0]).map((cells, index) =>
       element("tr", {}, cells.map((cell) => element(index ? "td" : "th", {}, cell))),
