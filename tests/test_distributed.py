@@ -97,6 +97,10 @@ def test_one_ranks_sigterm_makes_all_save_together(ranks):
     assert agreed(ranks, "sigterm") == {"stopped": 10, "heard": [["training_checkpoint_10.pt"]]}
 
 
+def test_for_an_exact_resume_a_sigterm_waits_for_the_end_of_the_window(ranks):
+    assert agreed(ranks, "exact_resume") == {"stopped": 12, "same": True, "warnings": 1}
+
+
 def test_ranks_that_find_different_checkpoints_refuse_to_go_on(ranks):
     assert "iterations 0 to 4" in agreed(ranks, "separate_folders")
 

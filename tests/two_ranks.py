@@ -99,6 +99,30 @@ def sigterm():
     return {"stopped": trainer.state.iteration, "heard": heard}
 
 
+def exact_resume():
+    def command(folder, signal_at=None, **options):
+        model = DistributedDataParallel(linear())
+        trainer = trainer_for(model, deterministic=True, gradient_accumulation_steps=4)
+        setup(trainer, to_save={"model": model}, output_path=folder, save_on_sigterm=True, **options)
+        if signal_at and RANK == 1:
+            trainer.on(StepEvents.FORWARD_COMPLETED(once=signal_at))(lambda: signal.raise_signal(signal.SIGTERM))
+        stopped = trainer.run(batches(18, seed=RANK)).iteration
+        distributed.barrier()
+        return stopped, weights(model)
+
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    stopped, _ = command("exact", signal_at=7)
+    same = command("exact", resume_from="auto") == command("unbroken", save_every_iters=5, n_saved=None)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        command("inexact", resume_from="unbroken/training_checkpoint_5.pt")
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    return {
+        "stopped": stopped,
+        "same": same,
+        "warnings": distributed.all_reduce(sum("not exact" in str(each.message) for each in caught)),
+    }
+
+
 def separate_folders():
     engine = echo()
     if RANK == 0:
@@ -126,7 +150,8 @@ def extra_metric():
 if __name__ == "__main__":
     size_before = distributed.get_world_size()
     torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=300))
-    cases = [reductions, metrics, accumulation, skipping, nan_stop, time_limit, sigterm, separate_folders, extra_metric]
+    cases = [reductions, metrics, accumulation, skipping, nan_stop, time_limit, sigterm, exact_resume]
+    cases += [separate_folders, extra_metric]
     seen = {case.__name__: case() for case in cases} | {"sizes": [size_before, distributed.get_world_size()]}
     Path(f"rank{RANK}.json").write_text(json.dumps(seen))
     distributed.barrier()

@@ -225,9 +225,21 @@ def test_a_save_at_an_epochs_last_step_is_renewed_once_after_the_epoch(other_eve
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: model.bias.data.fill_(7))
     options = {"save_event": Events.ITERATION_COMPLETED(every=2) | other_event, "save_on_sigterm": True}
     setup(trainer, to_save={"m": model}, save_handler=lambda s, _: biases.append(s["m"]["bias"].item()), **options)
-    before_the_end = collect(trainer, Events.EPOCH_COMPLETED, lambda _: list(biases))
+    before_the_end = collect(trainer, Events.COMPLETED, lambda _: list(biases))
     trainer.run(range(2))
     assert before_the_end == [[linear().bias.item(), 7]]
+
+
+def test_every_point_up_to_a_checkpoint_is_on_disk_before_it():
+    trainer, on_disk = trainer_for(linear()), []
+
+    def save(checkpoint, name):
+        on_disk.append(list(trackhub.read_run("run").scalars["training/loss"].steps))
+
+    setup(trainer, to_save={"trainer": trainer}, save_handler=save, save_every_iters=2)
+    with trackhub.setup_logging(trainer, log_every_iters=1, run_dir="run"):
+        trainer.run(batches(5))
+    assert on_disk == [[1, 2], [1, 2, 3, 4]]
 
 
 def test_resuming_from_bare_weights_says_that_the_trainer_starts_over():

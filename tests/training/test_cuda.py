@@ -101,6 +101,17 @@ def test_a_fused_optimizer_skips_without_waiting(options):
     assert trainer.state.optimizer_step == optimizer.state[model.weight]["step"] == 4
 
 
+def test_a_resume_gives_an_object_its_tensors_back_on_the_gpu():
+    def command():
+        engine = trackhub.Engine(lambda *_: None)
+        engine.state_dict_user_keys.append("weights")
+        engine.state.weights = torch.ones(2, device="cuda")
+        trackhub.setup_common_training_handlers(engine, to_save={"a": engine}, output_path=".", resume_from="auto")
+        return engine.run([0]).weights
+
+    assert [command().is_cuda, command().is_cuda] == [True, True]
+
+
 def test_manual_seed_reaches_the_gpu():
     trackhub.manual_seed(11)
     assert torch.cuda.initial_seed() == 11

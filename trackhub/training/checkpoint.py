@@ -12,6 +12,8 @@ import torch
 from trackhub import distributed
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import EventEnum, accepts
+from trackhub.loggers import endings
+from trackhub.loggers.session import JOURNAL_PATIENCE
 from trackhub.notices import WarnOnce, warn
 from trackhub.training import retention, stateful
 from trackhub.training.nan import state_is_sound
@@ -116,8 +118,8 @@ class Checkpoint:
             priority = step = engine.state.iteration if step is None else int(step)
 
         # These may need every rank, so they come before any choice that the ranks could make differently.
-        engines = [engine, *(item for item in stateful.objects_in(self.to_save) if isinstance(item, Engine))]
-        if not all([state_is_sound(each) for each in dict.fromkeys(engines)]):  # noqa: C419
+        saved_engines = [item for item in stateful.objects_in(self.to_save) if isinstance(item, Engine)]
+        if not all([state_is_sound(each) for each in dict.fromkeys([engine, *saved_engines])]):  # noqa: C419
             return
         states = stateful.collect(self.to_save, self.save_on_rank, self._is_writer())
 
@@ -131,6 +133,9 @@ class Checkpoint:
         if self.require_finite and (weight := stateful.find_broken_weight(self.to_save)):
             warn(f"{new.filename} is not saved, since {weight} is not finite; require_finite=False would allow it")
             return
+        if saved_engines:  # A resume does not repeat the steps so far, so their points must be on disk first.
+            for session in list(endings._open):
+                session.flush_journal(JOURNAL_PATIENCE)
         self._store(states, new, ranked, step)
 
         event = engine.last_event_name

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from trackhub.distributed import all_reduce, get_rank
+from trackhub.distributed import all_reduce, get_rank, group_size
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events, members_of
 from trackhub.notices import tell, warn
@@ -14,6 +15,7 @@ from trackhub.training.checkpoint import Checkpoint, read_checkpoint
 from trackhub.training.deterministic import DeterministicEngine
 from trackhub.training.savers import DiskSaver
 from trackhub.training.sigterm import SaveOnSigterm
+from trackhub.training.step import step_of
 
 
 def keep_checkpoints(
@@ -39,18 +41,16 @@ def keep_checkpoints(
         if resumable and hasattr(item, "state_dict") and key not in to_save and item not in to_save.values()
     }
     checkpoint = Checkpoint({**to_save, **implied}, place, **{"filename_prefix": "training", **options})
-    # As observers they come after every handler that changes what is saved.
-    trainer.add_event_observer(save_event, checkpoint)
-    if resumable and not any(event == end_event and event.filter is None for event in members_of(save_event)):
-        trainer.add_event_observer(end_event, checkpoint)
-    if resumable and not isinstance(trainer, DeterministicEngine):
-        _save_again_after_the_epoch(trainer, checkpoint, save_event, end_event)
+    events = members_of(save_event)
+    if resumable and not any(event == end_event and event.filter is None for event in events):
+        events += members_of(end_event)
+    _save_on(events, trainer, checkpoint, renew=resumable and not isinstance(trainer, DeterministicEngine))
     if save_on_sigterm:
-        SaveOnSigterm(checkpoint).attach(trainer)
+        SaveOnSigterm(checkpoint, ready=lambda: not _resumes_inexactly(trainer)).attach(trainer)
     _carry_early_stop(trainer)
-    if resume_from is not None and (path := _find(resume_from, checkpoint)):
-        _load(path, to_save, implied)
     if resume_from is not None:
+        if path := _find(resume_from, checkpoint):
+            _load(path, to_save, implied)
         _check_ranks_agree(trainer)
         # Naming the file is the way to train on after an early stop.
         _leave_finished(trainer, stopped_early=resume_from == "auto" and trainer.state.stopped_early)
@@ -71,21 +71,38 @@ def _carry_early_stop(trainer: Engine) -> None:
     trainer.add_event_handler(Events.STARTED, lambda: load({}))
 
 
-def _save_again_after_the_epoch(trainer: Engine, checkpoint: Checkpoint, save_event: Any, end_event: Any) -> None:
-    """A plain engine resumes from an epoch's last step in the next epoch, without what EPOCH_COMPLETED did."""
-    saved_inside: int | None = None
+def _save_on(events: list[Any], trainer: Engine, checkpoint: Checkpoint, renew: bool) -> None:
+    """With `renew`, a save at an epoch's last step is made again after the epoch.
 
-    def note_save() -> None:
+    A plain engine would resume from the first one in the next epoch, without what EPOCH_COMPLETED did.
+    """
+    saved_inside: int | None = None
+    handles = ExitStack()
+
+    def save() -> None:
         nonlocal saved_inside
         saved_inside = None if trainer.last_event_name == Events.EPOCH_COMPLETED else trainer.state.iteration
+        checkpoint(trainer)
 
     def save_again() -> None:
-        if saved_inside == trainer.state.iteration:
-            checkpoint(trainer)
+        if renew and saved_inside == trainer.state.iteration:
+            save()
 
-    trainer.add_event_observer(save_event, note_save)
-    trainer.add_event_observer(end_event, note_save)
-    trainer.add_event_observer(Events.EPOCH_COMPLETED, save_again)
+    def go_last() -> None:
+        """After the handlers, which change what is saved, and the loggers, which a resume does not call again."""
+        handles.close()
+        for event in events:
+            handles.enter_context(trainer.add_event_observer(event, save))
+        handles.enter_context(trainer.add_event_observer(Events.EPOCH_COMPLETED, save_again))
+
+    go_last()
+    trainer.add_event_handler(Events.STARTED, go_last)
+
+
+def _resumes_inexactly(trainer: Engine) -> bool:
+    """Whether a trainer that promises an exact resume holds gradients that the ranks have yet to exchange."""
+    step = step_of(trainer) if isinstance(trainer, DeterministicEngine) else None
+    return step is not None and trainer.state.iteration % step.window > 0 and group_size() > 1
 
 
 def _find(resume_from: str | os.PathLike[str], checkpoint: Checkpoint) -> Path | None:
@@ -129,5 +146,10 @@ def _leave_finished(trainer: Engine, stopped_early: bool) -> None:
             if get_rank() == 0:
                 how = "stopped early" if stopped_early else "finished"
                 tell(f"the run had {how} at iteration {trainer.state.iteration}; there is nothing to train")
+        elif _resumes_inexactly(trainer) and get_rank() == 0:
+            warn(
+                "the resume is not exact: inside an accumulation window, only one rank's gradients are saved; "
+                "save at multiples of gradient_accumulation_steps"
+            )
 
     first_start = trainer.add_event_handler(Events.STARTED, at_first_start)

@@ -19,13 +19,15 @@ class SaveOnSigterm:
     """While the engine runs, holds a SIGTERM back until a step has ended and `save` has run, then lets it through.
 
     A signal to any one rank makes all of them save at the same iteration, and all of them get the signal.
+    It is held for further steps until `ready()`, which must be the same on every rank.
     """
 
-    def __init__(self, save: Callable[[Engine], None]) -> None:
-        self._save = save
+    def __init__(self, save: Callable[[Engine], None], ready: Callable[[], bool]) -> None:
+        self._save, self._ready = save, ready
         self._alarm = Alarm(interval=2)
         self._warn = WarnOnce()
         self._signalled = False
+        self._heard = False  # By every rank, of a signal to any.
         self._undo: ExitStack | None = None
 
     def attach(self, engine: Engine) -> None:
@@ -72,13 +74,16 @@ class SaveOnSigterm:
         if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
             undo.callback(signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_DFL))
 
+    def _listen(self, engine: Engine) -> bool:
+        self._heard = self._heard or self._alarm.check(engine.state.iteration, float(self._signalled)) is not None
+        return self._heard
+
     def _after_step(self, engine: Engine) -> None:
-        if self._alarm.check(engine.state.iteration, float(self._signalled)) is not None:
+        if self._listen(engine) and self._ready():
             self._save_and_let_go(engine)
 
     def _at_end(self, engine: Engine) -> None:
-        heard = self._alarm.check(engine.state.iteration, float(self._signalled))
-        if heard is not None or self._alarm.settle() is not None:
+        if self._listen(engine) or self._alarm.settle() is not None:
             self._save_and_let_go(engine)
         else:
             self._let_go()
@@ -104,7 +109,7 @@ class SaveOnSigterm:
     def _let_go(self) -> None:
         if self._undo is not None:
             self._undo.close()
-        self._undo = None
+        self._undo, self._heard = None, False
         signalled, self._signalled = self._signalled, False
         if signalled:
             signal.raise_signal(signal.SIGTERM)
