@@ -62,6 +62,12 @@ def test_ordinary_names(name):
         ("train --token abc --lr 3 --api-key=def", "train --token *** --lr 3 --api-key=***"),
         ('{"api_key": "a b", "n": 1}', '{"api_key": "***", "n": 1}'),
         ("password: hunter2\nnum_tokens: 5", "password: ***\nnum_tokens: 5"),
+        (
+            "https://me@corp.example:pw@host/x s3://id:a/b@bucket",
+            "https://me@corp.example:***@host/x s3://id:***@bucket",
+        ),
+        ("Server=x;Pwd=abc", "Server=x;Pwd=***"),
+        ("use hf_" + "aB3" * 12, "use ***"),
         ("Authorization: Bearer abc", "Authorization: ***"),
         *[(text, text) for text in ("the next token: cat", "a secret plan", "http://host:80/a@b", "ssh://git@host")],
     ],
@@ -85,6 +91,13 @@ def test_containers():
         "credentials": {"user": "***", "retries": 3},
         "use_auth_token": True,
     }
+
+
+def test_what_a_name_leaves_open_the_value_decides():
+    params = {"vendor_key": "a1" * 16, "sort_key": "epoch", "model.token.kind": "bpe", "secrets.db": "x"}
+    params |= {"api_key_prod": "x", "api_key_file": "key.txt", "headers": [["Authorization", "x"]]}
+    masked = [key for key, value in params.items() if "***" in str(Masker().value(value, key))]
+    assert masked == ["vendor_key", "secrets.db", "api_key_prod", "headers"]
 
 
 def test_an_address_without_its_password_still_works():

@@ -22,7 +22,7 @@ class HostCopy:
                 if torch.cuda.is_current_stream_capturing():
                     raise RuntimeError("a tensor has no value while a CUDA graph is captured; log it after the replay")
                 tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
-                self._arrived = torch.cuda.Event(blocking=True)
+                self._arrived = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
                 self._arrived.record()
         self._tensor = tensor
 

@@ -117,3 +117,15 @@ def test_no_secret_reaches_a_file_or_a_request(proxy):
     bodies = b"".join(body for _, body in proxy.requests)
     assert result.returncode == 0 and b"--token" in bodies
     assert b"made-up" not in bodies + everything_in("run") + result.stderr.encode()
+
+
+def test_a_resume_under_another_run_of_the_users_gives_that_one_everything(mlflow_server):
+    mlflow.set_tracking_uri(mlflow_server.url)
+    try:
+        with pytest.warns(TrackhubWarning, match="sent again"):
+            for step in (1, 2):
+                with mlflow.start_run() as own, MLflowLogger(run_dir="run") as logger:
+                    log_steps(logger, [step])
+        assert [point.step for point in mlflow.MlflowClient().get_metric_history(own.info.run_id, "loss")] == [1, 2]
+    finally:
+        mlflow.set_tracking_uri(None)

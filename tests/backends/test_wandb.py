@@ -118,3 +118,15 @@ def test_online_a_service_that_is_down_at_the_start_gets_the_run_later(monkeypat
             log_steps(logger, range(10))
             server.status = 200
     assert [[row["loss"] for row in rows] for rows in server.rows.values()] == [list(range(10))]
+
+
+@pytest.mark.parametrize("adopted", [False, True])
+def test_finishing_the_sdks_run_first_loses_nothing(adopted, monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+    if adopted:
+        wandb.init()
+    with WandBLogger() as logger:
+        run_id = logger.run.id
+        wandb.finish()
+        log_steps(logger, range(5))
+    assert points(read_wandb(".", run_id), "loss") == identity(range(5))

@@ -35,8 +35,15 @@ class WandBServer(ThreadingHTTPServer):
         if "RunResumeStatus" in query and name in self.rows:
             rows = self.rows[name]
             bucket = {
-                "id": "b", "name": name, "config": "{}", "summaryMetrics": "{}", "wandbConfig": '{"t": 1}',
-                "historyLineCount": len(rows), "eventsLineCount": 0, "logLineCount": 0, "eventsTail": "[]",
+                "id": "b",
+                "name": name,
+                "config": "{}",
+                "summaryMetrics": "{}",
+                "wandbConfig": '{"t": 1}',
+                "historyLineCount": len(rows),
+                "eventsLineCount": 0,
+                "logLineCount": 0,
+                "eventsTail": "[]",
                 "historyTail": json.dumps([json.dumps(row) for row in rows[-1:]]),
             }
             return {"data": {"model": project | {"bucket": bucket}}}

@@ -177,7 +177,6 @@ def test_sigterm_is_a_kill_though_lightning_exits_with_0(task, caught):
     assert (trackhub.read_run("run").status, steps()["training/loss"]) == ("killed", [3])
 
 
-@pytest.mark.xfail(strict=True, reason="the exit in hand outranks the interrupt that caused it")
 def test_ctrl_c_is_a_kill_though_lightning_exits_with_1(task):
     trainer, task.error_in_step_3, handler = make_trainer(), KeyboardInterrupt(), signal.getsignal(signal.SIGINT)
     with pytest.raises(SystemExit), setup(trainer):

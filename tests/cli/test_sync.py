@@ -196,3 +196,29 @@ def test_backends_lists_what_is_missing(monkeypatch, capsys):
     assert (states["tensorboard"], states["wandb"]) == ("ready", "needs: pip install some-sdk")
     with pytest.raises(ModuleNotFoundError, match="pip install some-sdk"):
         HubLogger(["wandb"])
+
+
+def test_a_copy_that_was_cut_mid_line_and_copied_again_loses_nothing():
+    record(range(10), {"tensorboard": {"log_dir": "tb"}})
+    journal = Path("run/journal/0001.jsonl")
+    whole = journal.read_bytes()
+    for content in (whole[: whole.index(b'"step":9')], whole):
+        journal.write_bytes(content)
+        assert main(["sync", "run"]) == 0
+    stored = read_tensorboard("tb")
+    assert (stored.status, points(stored, "loss")) == ("finished", identity(range(10)))
+
+
+def test_a_destination_that_looks_like_a_password_in_the_environment_stays_whole(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "research")
+    record([1], {"tensorboard": {"log_dir": "research"}})
+    assert main(["sync", "run"]) == 0
+    assert points(read_tensorboard("research"), "loss") == [(1, 1)]
+
+
+def test_a_wrong_setting_leaves_an_earlier_run_as_it_was(capsys):
+    HubLogger({"tensorboard": {"log_dir": "tb"}}, run_dir="run").close()
+    with pytest.raises(ValueError, match="log_dir"):
+        HubLogger({"tensorboard": {"log_dir": "run/run.json"}}, run_dir="run")
+    (run,) = listing(capsys, "run")
+    assert (run["status"], [tracker["complete"] for tracker in run["trackers"]]) == ("finished", [True])

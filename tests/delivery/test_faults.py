@@ -60,7 +60,7 @@ def test_a_rejected_value_costs_only_itself(capsys):
             logger.log_metrics({"loss": step, "picky": step, "other": step}, step)
     assert points(backend, "loss") == points(backend, "other") == identity(range(200))
     assert points(backend, "picky") == identity(step for step in range(200) if step != 77)
-    assert "1 points were rejected" in capsys.readouterr().err
+    assert "skipped 1 rejected" in capsys.readouterr().err
 
 
 def test_a_kind_that_the_backend_lacks_warns_once():

@@ -8,7 +8,7 @@ from tests.support import curve
 from trackhub import Backend, read_run
 from trackhub.delivery.courier import Courier
 from trackhub.delivery.target import Target
-from trackhub.journal.reader import read_status
+from trackhub.journal.reader import end_position, read_status
 from trackhub.journal.records import End, Scalars, Text, encode
 from trackhub.journal.writer import JournalWriter
 
@@ -73,7 +73,7 @@ def sync(folder, tracker):
             try:
                 if not courier.is_open:
                     courier.open()
-                list(courier.deliver())
+                list(courier.deliver(end_position(folder)))
                 return courier.close(*read_status(folder))
             except OSError:
                 continue

@@ -2,6 +2,7 @@
 
 import random
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -21,7 +22,7 @@ def messages(caught):
     return [str(item.message) for item in caught if item.category is TrackhubWarning]
 
 
-@pytest.mark.parametrize("status", [500, 429, 503])
+@pytest.mark.parametrize("status", [500, 429, 400])
 @pytest.mark.parametrize("first_bad_step", [0, 10])
 def test_down_for_a_while(mlflow_server, proxy, status, first_bad_step):
     state = random.getstate()
@@ -99,7 +100,7 @@ def test_a_slow_server_gets_everything_in_batches(mlflow_server, proxy):
 
 
 def test_a_request_that_is_too_large_is_split_and_a_bad_record_skipped(mlflow_server, proxy):
-    proxy.fault = lambda path, body: 413 if len(body) > 3000 else 400 if b'"value":13.0' in body else None
+    proxy.fault = lambda path, body: 413 if len(body) > 3000 or b'"value":13.0' in body else None
     with pytest.warns(TrackhubWarning, match="rejected"), MLflowLogger(proxy.url, run_dir="run") as logger:
         log_steps(logger, range(100))
     assert holds(mlflow_server) == ("finished", identity(step for step in range(100) if step != 13))
@@ -116,3 +117,33 @@ def test_a_deleted_run_parks_until_it_is_restored(mlflow_server):
         wait_for(lambda: not logger.flush())
         logger.client.restore_run(logger.run_id)
     assert holds(mlflow_server) == ("finished", identity(range(10)))
+
+
+def test_a_failing_artifact_store_holds_back_neither_curves_nor_the_status(mlflow_server, proxy, capsys):
+    proxy.fault = lambda path, body: 500 if "mlflow-artifacts" in path else None
+    with pytest.warns(TrackhubWarning, match="takes curves, but no"):
+        logger = MLflowLogger(proxy.url, run_dir="run", params={"long": "x" * 7000})
+        logger.log_text("note", "text", 0)
+        logger.flush()
+        log_steps(logger, range(100))
+        wait_for(lambda: len(holds(mlflow_server)[1]) == 100)
+        logger.close(timeout=1)
+    wait_for(lambda: holds(mlflow_server) == ("finished", identity(range(100))))
+    assert "trackhub: 1 point " in capsys.readouterr().err
+    proxy.fault = lambda path, body: None
+    assert main(["sync", "run"]) == 0
+    assert read_mlflow(mlflow_server.url, read_run("run"), artifacts=True).texts == ["text"]
+
+
+def test_a_resume_goes_on_though_its_run_is_deleted_or_gone(mlflow_server):
+    with MLflowLogger(mlflow_server.url, run_dir="run") as logger:
+        log_steps(logger, [1])
+        client, run_id = logger.client, logger.run_id
+    client.delete_run(run_id)
+    with pytest.warns(TrackhubWarning, match="restore it"), MLflowLogger(mlflow_server.url, run_dir="run") as logger:
+        log_steps(logger, [2])
+    (cursor,) = Path("run/delivery").glob("*.json")
+    cursor.write_text(cursor.read_text().replace(run_id, "0" * 32))  # As after a new database.
+    with pytest.warns(TrackhubWarning, match="sent again"), MLflowLogger(mlflow_server.url, run_dir="run") as logger:
+        log_steps(logger, [3])
+    assert holds(mlflow_server) == ("finished", identity([1, 2, 3]))

@@ -51,6 +51,15 @@ ENDINGS = {
         "\nwhile 'logger' not in globals(): time.sleep(0.01)",
         *(0, "finished", 10),
     ),
+    "exception in a worker process": (
+        "import multiprocessing as mp\nmp.get_context('fork').Process(target=lambda: (train(), 1 / 0)).start()",
+        *(0, "failed", 10),
+    ),
+    "in a thread pool that is not waited for": (
+        "from concurrent.futures import ThreadPoolExecutor\nThreadPoolExecutor().submit(train, lambda: time.sleep(1))"
+        "\nwhile 'logger' not in globals(): time.sleep(0.01)",
+        *(0, "finished", 10),
+    ),
     "in a forked worker": (
         "import multiprocessing as mp\nworker = mp.get_context('fork').Process(target=train)\nworker.start()",
         *(0, "finished", 10),

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import math
 import os
+import pickle
 import shutil
 import threading
 import warnings
@@ -293,3 +294,16 @@ def test_an_artifact_may_go_as_soon_as_it_is_logged(logger):
     artifacts = read_run("run").artifacts
     assert [Path(artifact.path).read_text() for artifact in artifacts["model.pt"]] == ["weights 1", "weights 2"]
     assert Path(artifacts["everything"][0].path, "folder/model.pt").read_text() == "weights 2"
+
+
+def test_a_deep_copy_is_the_same_logger_and_a_pickled_one_says_that_it_is_not(logger):
+    log_steps(copy.deepcopy({"logger": logger})["logger"], [1])
+    with pytest.warns(TrackhubWarning, match="pickle"):
+        log_steps(pickle.loads(pickle.dumps(logger)), [2])
+    assert logged(logger) == {"loss": 1}
+
+
+def test_an_interpolation_that_cannot_be_resolved_stays_as_it_is_written(logger):
+    logger.log_params(OmegaConf.create({"a": {"lr": 1, "b": "${oc.env:NO_SUCH_VARIABLE}"}, "c": ["${a.lr}", "???"]}))
+    logger.close()
+    assert read_run("run").params == {"a.lr": 1, "a.b": "${oc.env:NO_SUCH_VARIABLE}", "c": [1, "???"]}

@@ -25,6 +25,8 @@ class RunInfo:
     """A place in the run folder for this backend's own files. It may not exist yet."""
     state: dict[str, str] = field(default_factory=dict)
     """The backend's notes, such as the tracker's id for the run. They are stored, and handed to the next `open`."""
+    from_start: bool = False
+    """Delivery begins at the run's first record. `open` sets it to ask for that, if the tracker's run is a new one."""
     end_time: float | None = None
     """Set before `close`, unless the run is still running."""
 
@@ -57,22 +59,11 @@ class Backend(ABC):
     """What `locate` made of them."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        cls.check_installed()
+        check_installed(cls)
         self = super().__new__(cls)
         self.options = dict(zip(option_names(cls), args, strict=False)) | kwargs
         self.location = cls.locate(self.options)
         return self
-
-    @classmethod
-    def missing_packages(cls) -> list[str]:
-        # A bare folder such as ./wandb looks like a package too, but has no origin.
-        found = {package: importlib.util.find_spec(module) for module, package in cls.requires.items()}
-        return [package for package, spec in found.items() if spec is None or spec.origin is None]
-
-    @classmethod
-    def check_installed(cls) -> None:
-        if missing := " ".join(cls.missing_packages()):
-            raise ModuleNotFoundError(f"{cls.__name__} needs a package that is not installed: pip install {missing}")
 
     @classmethod
     def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,3 +117,14 @@ def option_names(kind: type[Backend]) -> list[str]:
     """The options that a backend names, as opposed to those that it hands on to its SDK unseen."""
     parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
     return [item.name for item in parameters if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY)]
+
+
+def missing_packages(kind: type[Backend]) -> list[str]:
+    # A bare folder such as ./wandb looks like a package too, but has no origin.
+    found = {package: importlib.util.find_spec(module) for module, package in kind.requires.items()}
+    return [package for package, spec in found.items() if spec is None or spec.origin is None]
+
+
+def check_installed(kind: type[Backend]) -> None:
+    if missing := " ".join(missing_packages(kind)):
+        raise ModuleNotFoundError(f"{kind.__name__} needs a package that is not installed: pip install {missing}")

@@ -1,5 +1,6 @@
 """MLflow, through `MlflowClient`."""
 
+import getpass
 import json
 import math
 import os
@@ -19,6 +20,7 @@ from trackhub.secrets import Masker, without_password
 FORBIDDEN = r"[^\w./: -]|(?<![^/])(/|\.(?=\.|/|\Z))|/\Z"
 LONGEST_PARAM = 6000
 ID_TAG = "trackhub.id"
+FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # Or its pages open in the view for GenAI.
 
 
 class MLflowBackend(Backend):
@@ -77,10 +79,15 @@ class MLflowBackend(Backend):
     @sdk_call
     def open(self, run: RunInfo) -> None:
         self._client, self._run = self._mlflow.MlflowClient(self._uri), run
+        earlier, given = run.state.get("run_id"), self._adopted or self.location["run_id"]
+        remote = self._client.get_run(given) if given else self._remembered(earlier) or self._find_or_create()
+        if remote.info.lifecycle_stage == "deleted":
+            raise PermissionError(f"the MLflow run {remote.info.run_id} is deleted: restore it")
+        if earlier not in (None, remote.info.run_id):
+            run.from_start = True
+            run.state.clear()
         if self._adopted:
-            run.state.update(run_id=self._adopted, adopted="yes")
-        known = self.location["run_id"] or run.state.get("run_id")
-        remote = self._client.get_run(known) if known else self._find_or_create()
+            run.state["adopted"] = "yes"
         self._id = run.state["run_id"] = remote.info.run_id
         self._params = dict(remote.data.params)
         self._changed = set(remote.data.tags)
@@ -89,16 +96,24 @@ class MLflowBackend(Backend):
             self._client.update_run(self._id, status="RUNNING")
         self._current.set(remote)
 
+    def _remembered(self, run_id: str | None) -> Any:
+        try:
+            return run_id and self._client.get_run(run_id)
+        except self._mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+
     def _find_or_create(self) -> Any:
         experiment = self.location["experiment_id"] or "0"
         if not self.location["experiment_id"] and (name := self.location["experiment_name"]):
             found = self._client.get_experiment_by_name(name)
-            experiment = found.experiment_id if found else self._client.create_experiment(name)
+            experiment = found.experiment_id if found else self._client.create_experiment(name, tags=FOR_TRAINING)
         # The reply to an earlier attempt may have been lost.
         for remote in self._client.search_runs([experiment], f"tags.`{ID_TAG}` = '{self._run.id}'"):
             return remote
         start, name = _milliseconds(self._run.start_time), self._run_name or self._run.name
-        return self._client.create_run(experiment, start, {ID_TAG: self._run.id}, name)
+        return self._client.create_run(experiment, start, {ID_TAG: self._run.id, "mlflow.user": _user()}, name)
 
     @sdk_call
     def write_scalars(self, batch: Sequence[Scalars]) -> None:
@@ -124,9 +139,7 @@ class MLflowBackend(Backend):
         for key, value in params.values.items():
             text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
             if len(text) > LONGEST_PARAM:
-                path = f"params/{file_name(key)}.txt"
-                self._client.log_text(self._id, text, path)
-                note = f"... (shortened; the whole is in the artifact {path})"
+                note = f"... (shortened; the whole is in {self._keep_whole(key, text)})"
                 text = text[: LONGEST_PARAM - len(note)] + note
             tag = self.name_for(f"current.{key}")
             if key not in self._params:
@@ -139,6 +152,14 @@ class MLflowBackend(Backend):
         self._log(new, changed)
         self._params.update(new)
         self._changed.update(changed)
+
+    def _keep_whole(self, key: str, text: str) -> str:
+        path = f"params/{file_name(key)}.txt"
+        try:
+            self._client.log_text(self._id, text, path)
+        except Exception:  # The artifact store may be out of reach while the server is not.
+            return "trackhub's run folder"
+        return f"the artifact {path}"
 
     def _log(self, params: Mapping[str, str] = {}, tags: Mapping[str, str] = {}) -> None:
         entities = self._mlflow.entities
@@ -176,6 +197,13 @@ class MLflowBackend(Backend):
         if status != "running" and "adopted" not in self._run.state:
             end_time = self._run.end_time and _milliseconds(self._run.end_time)
             self._client.set_terminated(self._id, status.upper(), end_time)
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container may run under an id that has no name.
+        return "unknown"
 
 
 def _milliseconds(seconds: float) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -10,12 +11,14 @@ from typing import Any, ClassVar, ParamSpec, TypeVar
 
 import msgspec
 
+from trackhub.notices import warn
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
 REFUSED = {"UNAUTHENTICATED", "PERMISSION_DENIED", "CUSTOMER_UNAUTHORIZED"}
 MISSING = {"RESOURCE_DOES_NOT_EXIST"}
-REJECTED = {"INVALID_PARAMETER_VALUE", "BAD_REQUEST"}
+REJECTED = {"INVALID_PARAMETER_VALUE"}
 
 _in_our_call = ContextVar("in_our_call", default=False)
 
@@ -54,7 +57,9 @@ def sdk_call(method: Callable[P, R]) -> Callable[P, R]:
             gone = code in MISSING or (code in REJECTED and "'active' state" in str(error))
             if code in REFUSED or http_status in (401, 403) or (gone and method.__name__ != "open"):
                 raise PermissionError(str(error)) from error
-            if gone or code in REJECTED or http_status == 413 or "error code 413" in str(error):
+            # BAD_REQUEST stands for any error of the server's database, most of which pass.
+            never_fits = http_status == 413 or re.search(r"error code 413|\b(Data|Integrity)Error\b", str(error))
+            if gone or code in REJECTED or never_fits:
                 raise ValueError(f"MLflow: {error}") from error
             raise
         finally:
@@ -124,7 +129,10 @@ class CurrentRun:
         import mlflow
 
         self.run = mlflow.ActiveRun(run)
-        self._stack.append(self.run)
+        if self._stack:
+            warn("an mlflow call came before the logger's run could be opened, and has started a run of its own")
+        else:
+            self._stack.append(self.run)
 
     def __exit__(self, *exception: object) -> None:
         import mlflow

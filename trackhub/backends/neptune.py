@@ -100,6 +100,8 @@ class NeptuneBackend(Backend):
     @sdk_call
     def open(self, run: RunInfo) -> None:
         self._run = run
+        if run.from_start:  # When all is sent again, each point must go where it went before.
+            run.state.pop("fields", None)
         if self._adopted is not None:
             run.state["adopted"] = "yes"
             self._sdk_run = self._adopted
@@ -125,7 +127,7 @@ class NeptuneBackend(Backend):
 
     @sdk_call
     def write_params(self, params: Params) -> None:
-        fields = self._fields(params.time, "params")
+        fields = self._fields()
         for key, value in params.values.items():
             if value is None or isinstance(value, list) or (isinstance(value, int) and abs(value) >= 2**31):
                 value = json.dumps(value, ensure_ascii=False)
@@ -151,7 +153,7 @@ class NeptuneBackend(Backend):
         self._write_entry(histogram, json.dumps(content, separators=(",", ":")))
 
     def _write_entry(self, record: Text | Histogram, text: str) -> None:
-        fields = self._fields(record.time, record.key)
+        fields = self._fields()
         text = self._fitted(text, LONGEST_ENTRY, f"{record.key}/step_{record.step}", fields)
         self._extend("StringSeries", [(record.key, record.step, record.time, text)], fields)
 
@@ -172,7 +174,7 @@ class NeptuneBackend(Backend):
 
     @sdk_call
     def write_artifact(self, artifact: Artifact) -> None:
-        source, fields = Path(artifact.path), self._fields(artifact.time, artifact.key)
+        source, fields = Path(artifact.path), self._fields()
         folder = f"files/{artifact.key}" + ("" if artifact.step is None else f"/step_{artifact.step}")
         root, files = (source, sorted(source.rglob("*"))) if source.is_dir() else (source.parent, [source])
         for file in filter(Path.is_file, files):
@@ -180,17 +182,13 @@ class NeptuneBackend(Backend):
             self._sdk_run[path].upload(str(file))
         self._commit(fields)
 
-    def _fields(self, time: float, key: str) -> Fields:
-        # The first record comes again when all is sent again, and then each point must go where it went before.
-        state, mark = self._run.state, f"{time} {key}"
-        is_first = state.setdefault("first", mark) == mark
-        return Fields(self._sdk_run, "{}" if is_first else state.get("fields", "{}"), self._warn)
+    def _fields(self) -> Fields:
+        return Fields(self._sdk_run, self._run.state.get("fields", "{}"), self._warn)
 
     def _extend(self, kind: str, points: Sequence[Point], fields: Fields | None = None) -> None:
         if not points:
             return
-        key, step, time, _ = points[0]
-        fields = fields or self._fields(time, f"{key} {step}")
+        fields = fields or self._fields()
         series = defaultdict[str, list[Iterable[Any]]](list)
         for key, step, time, value in points:
             series[fields.place(key, kind, step)[0]].append((value, step, time))

@@ -80,7 +80,9 @@ class TensorboardBackend(Backend):
 
         current = json.loads(self._run.state.get("params", "{}")) | params.values
         flat = {key: item if isinstance(item, int | float | str) else json.dumps(item) for key, item in current.items()}
-        summary = hparams_pb(flat, trial_id=self._run.id, start_time_secs=self._run.start_time)
+        summary = hparams_pb(
+            flat, trial_id=f"{self._run.name} {self._run.id[:8]}", start_time_secs=self._run.start_time
+        )
         self._write_summary(summary, 0, params.time)
         # The text dashboard shows every version, the latest first.
         version = int(self._run.state.get("params_version", 0))

@@ -94,11 +94,15 @@ class WandBBackend(Backend):
         with _opening:
             sdk_run = self._adopted or self._start(run)
         sdk_run.define_metric(STEP, hidden=True)
+        run.from_start |= run.state.get("id", sdk_run.id) != sdk_run.id
         run.state["id"] = sdk_run.id
+        if self._adopted:  # Only this says where the rest belongs, once the user's process has gone.
+            run.state.update(project=sdk_run.project or "", entity=sdk_run.entity or "", mode=sdk_run.settings.mode)
         self._sdk_run = sdk_run
 
     def _start(self, run: RunInfo) -> Any:
         wandb, options = self._wandb, self._labels | self.location | self._init_options
+        options |= {key: run.state[key] for key in ("project", "entity", "mode") if run.state.get(key)}
         given = options.get("settings") or {}
         settings = SETTINGS | dict(given if isinstance(given, Mapping) else given.model_dump(exclude_unset=True))
         options.update(
@@ -140,22 +144,21 @@ class WandBBackend(Backend):
 
     def _log(self, values: Mapping[str, Any], step: int, time: float) -> None:
         # W&B drops a row whose own `step` goes back, so the step travels as a value and each key is plotted on it.
-        with self._sdk_call():
-            for key in values.keys() - self._defined:
-                self._sdk_run.define_metric(key, step_metric=STEP)
-                self._defined.add(key)
-            self._sdk_run.log({**values, STEP: step, "_timestamp": time})
+        sdk_run = self._unfinished()
+        for key in values.keys() - self._defined:
+            sdk_run.define_metric(key, step_metric=STEP)
+            self._defined.add(key)
+        sdk_run.log({**values, STEP: step, "_timestamp": time})
 
-    @contextmanager
-    def _sdk_call(self) -> Iterator[None]:
-        try:
-            yield
-        except self._wandb.errors.UsageError as error:  # The user has finished the run.
-            raise PermissionError(str(error)) from error
+    def _unfinished(self) -> Any:
+        """The user may finish the run while points are on their way. It is then resumed, for as long as we need it."""
+        if self._sdk_run._is_finished:
+            self._adopted, self._be_current = None, False
+            self.open(self._run)
+        return self._sdk_run
 
     def write_params(self, params: Params) -> None:
-        with self._sdk_call():
-            self._sdk_run.config.update(params.values, allow_val_change=True)
+        self._unfinished().config.update(params.values, allow_val_change=True)
 
     def write_text(self, text: Text) -> None:
         page = self._wandb.Html(
@@ -176,8 +179,7 @@ class WandBBackend(Backend):
         remote = self._wandb.Artifact(name, type="artifact", metadata={"key": artifact.key, "step": artifact.step})
         add = remote.add_dir if Path(artifact.path).is_dir() else remote.add_file
         add(artifact.path, policy="immutable", skip_cache=True)
-        with self._sdk_call():
-            self._sdk_run.log_artifact(remote)
+        self._unfinished().log_artifact(remote)
 
     def close(self, status: Status) -> None:
         if not self._adopted:

@@ -10,12 +10,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from trackhub.backends.base import missing_packages
     from trackhub.backends.discovery import load_backend, offered, provider
 
     rows = []
     for name, entries in offered().items():
         try:
-            missing = " ".join(load_backend(name).missing_packages())
+            missing = " ".join(missing_packages(load_backend(name)))
             state = f"needs: pip install {missing}" if missing else "ready"
         except (ImportError, TypeError, ValueError) as error:
             state = f"broken: {error}"

@@ -144,7 +144,8 @@ def _progress_bar(delivery: "ThreadDelivery", *, hidden: bool) -> Iterator[None]
     from trackhub.journal.reader import bytes_after
 
     def left() -> int:
-        return sum(bytes_after(delivery.folder, worker.courier.cursor.position) for worker in delivery.workers)
+        cursors = [worker.courier.cursor for worker in delivery.workers]
+        return sum(bytes_after(delivery.folder, at) for cursor in cursors for at in (cursor.values, cursor.media))
 
     def advance() -> None:
         finished = False
@@ -153,7 +154,8 @@ def _progress_bar(delivery: "ThreadDelivery", *, hidden: bool) -> Iterator[None]
             bar.update(max(0, total - left() - bar.n))
 
     total, ended = left(), threading.Event()
-    with tqdm(total=total, unit="B", unit_scale=True, disable=hidden or not total) as bar:
+    layout = "{percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]"
+    with tqdm(total=total, bar_format=layout, disable=hidden or not total) as bar:
         (thread := threading.Thread(target=advance, daemon=True)).start()
         try:
             yield

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from trackhub.delivery.cursor import Cursor, read_cursors
 from trackhub.delivery.target import Target
 from trackhub.journal.folder import Manifest, RunFolder
-from trackhub.journal.reader import points_after
 from trackhub.journal.records import Status
 
 
@@ -30,7 +29,7 @@ def read_backlogs(folder: RunFolder, manifest: Manifest, status: Status) -> list
             cursors.setdefault(target.id, Cursor(str(target)))
     backlogs = []
     for name, cursor in cursors.items():
-        points = points_after(folder, cursor.position)
+        points = cursor.points_left(folder)
         complete = not points and status in (cursor.status, "running")
         backlogs.append(Backlog(cursor.target or name, points, complete, cursor.rejected, cursor.unsupported))
     return backlogs

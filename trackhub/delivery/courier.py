@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 
 from filelock import FileLock, Timeout
@@ -14,9 +14,10 @@ from trackhub.delivery.sender import Sender
 from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import Position, read_chunks
-from trackhub.journal.records import Status
+from trackhub.journal.records import Media, Status, Values
 from trackhub.notices import warn
 
+LANES = {"values": Values, "media": Media}
 SAVE_INTERVAL = 1.0  # Each save syncs the disk.
 
 
@@ -47,54 +48,52 @@ class Courier:
         self._lock.release()
 
     def open(self) -> None:
-        manifest = self.folder.read_manifest()
-        directory = self.folder.inside(self.target.name)
-        self._run = RunInfo(manifest.id, manifest.name, manifest.created, directory, self.cursor.state)
-        self._sender = Sender(self.target.name, self.backend, self.folder, self.cursor)
-        self._opened_at = self._settled = self._loaded = self.cursor.position
-        self._unsettled: deque[tuple[float, Position]] = deque()
+        manifest, cursor = self.folder.read_manifest(), self.cursor
+        directory, from_start = self.folder.inside(self.target.name), max(cursor.values, cursor.media) == Position()
+        self._run = RunInfo(manifest.id, manifest.name, manifest.created, directory, cursor.state, from_start)
+        self.backend.open(self._run)
+        if self._run.from_start and not from_start:
+            warn(f"{self.target} no longer has this run where it was, so all of it is sent again")
+            cursor.values = cursor.media = Position()
+        cursor.status, self.is_open = "running", True
+        self._senders = {lane: Sender(self.target.name, self.backend, self.folder, cursor) for lane in LANES}
+        self._loaded = {lane: getattr(cursor, lane) for lane in LANES}
+        self._at_open = replace(cursor)
+        self._unsettled: deque[tuple[float, Cursor]] = deque()
+        self._save(cursor)
+
+    def deliver(self, until: Position) -> Generator[None, None, None]:
+        """Send the journal at least as far as `until`, yielding after each step forward."""
         try:
-            self.backend.open(self._run)
-            self.cursor.status = "running"
-            self.is_open = True
+            for lane in LANES:
+                yield from self._deliver(lane, until)
         finally:
-            self._save(self._settled)
+            self._save_settled()
 
-    def deliver(self) -> Iterator[None]:
-        """Send what the journal has past the cursor, yielding after each step forward."""
-        yield from self._send_loaded()
-        for records, damaged, end in read_chunks(self.folder, self._loaded):
-            self._sender.load(records)
-            self._loaded = end
-            if damaged:
-                self.cursor.rejected += damaged
-                warn(f"{self.folder.path}: {damaged} damaged journal line(s) cannot be sent to {self.target.name}")
-            yield from self._send_loaded()
-            if time.monotonic() > self._saved_at + SAVE_INTERVAL:
-                self._save_settled()
-            yield
-        self._save_settled()
-
-    def _send_loaded(self) -> Iterator[None]:
-        while self._sender.calls:
-            self._sender.send_next()
-            if self._sender.calls:
+    def _deliver(self, lane: str, until: Position) -> Iterator[None]:
+        sender, is_first = self._senders[lane], lane == "values"
+        chunks = read_chunks(self.folder, self._loaded[lane], scalars=is_first)
+        while True:
+            while sender.calls:
+                sender.send_next()
                 yield
-        if self._loaded != self.cursor.position:
-            self.cursor.position = self._loaded
-            self._unsettled.append((time.monotonic() + self.backend.settle_time, self._loaded))
-
-    def _save_settled(self) -> None:
-        settled = self._settled
-        while self._unsettled and self._unsettled[0][0] <= time.monotonic():
-            self._settled = self._unsettled.popleft()[1]
-        if self._settled != settled:
-            self._save(self._settled)
+            if getattr(self.cursor, lane) != self._loaded[lane]:
+                setattr(self.cursor, lane, self._loaded[lane])
+                self._unsettled.append((time.monotonic() + self.backend.settle_time, replace(self.cursor)))
+                if time.monotonic() > self._saved_at + SAVE_INTERVAL:
+                    self._save_settled()
+            if self._loaded[lane] >= until or not (chunk := next(chunks, None)):
+                return
+            sender.load([record for record in chunk.records if isinstance(record, LANES[lane])])
+            self._loaded[lane] = chunk.end
+            if chunk.damaged and is_first:
+                self.cursor.rejected += chunk.damaged
+                warn(f"{self.folder.path}: {chunk.damaged} damaged line(s) cannot be sent to {self.target.name}")
 
     @property
-    def confirmed(self) -> Position:
+    def confirmed(self) -> Cursor:
         """What the tracker is known to have, should delivery stop now."""
-        return self._opened_at if self.is_open and self.backend.settle_time else self.cursor.position
+        return self._at_open if self.is_open and self.backend.settle_time else self.cursor
 
     def close(self, status: Status, end_time: float | None) -> None:
         self._run.end_time = end_time
@@ -103,12 +102,19 @@ class Courier:
             self.backend.close(status)
         except Exception:
             if self.backend.settle_time:  # Nobody knows what arrived, so open it again and send it again.
-                self.cursor.position, self.is_open = self._opened_at, False
+                self.cursor, self.is_open = self._at_open, False
             raise
         self.cursor.status, self.is_open = status, False
-        self._save(self.cursor.position)
+        self._save(self.cursor)
 
-    def _save(self, position: Position) -> None:
+    def _save_settled(self) -> None:
+        settled = None
+        while self._unsettled and self._unsettled[0][0] <= time.monotonic():
+            settled = self._unsettled.popleft()[1]
+        if settled:
+            self._save(settled)
+
+    def _save(self, cursor: Cursor) -> None:
         self._saved_at = time.monotonic()
         with suppress(OSError):  # A full disk must not stop delivery, and an old cursor only repeats points.
-            write_cursor(self.folder, self.target.id, replace(self.cursor, position=position))
+            write_cursor(self.folder, self.target.id, cursor)

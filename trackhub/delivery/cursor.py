@@ -3,19 +3,32 @@
 import msgspec
 
 from trackhub.journal.folder import RunFolder, write_json
-from trackhub.journal.reader import Position
-from trackhub.journal.records import Status
+from trackhub.journal.reader import Position, points_after
+from trackhub.journal.records import Media, Status, Values
 
 
 class Cursor(msgspec.Struct):
+    """Values and media each have a position, so that a failing upload holds back no curve."""
+
     target: str = ""
-    position: Position = Position()
+    values: Position = Position()
+    media: Position = Position()
     status: Status = "running"
     """What the tracker was last told."""
     state: dict[str, str] = {}
     rejected: int = 0
     """Points that the tracker would not take, and damaged lines."""
     unsupported: int = 0
+
+    @property
+    def position(self) -> Position:
+        """All before this has been delivered."""
+        return min(self.values, self.media)
+
+    def points_left(self, folder: RunFolder) -> int:
+        if self.values == self.media:
+            return points_after(folder, self.values)
+        return points_after(folder, self.values, Values) + points_after(folder, self.media, Media)
 
 
 def read_cursor(folder: RunFolder, target_id: str) -> Cursor:

@@ -9,17 +9,19 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
+from trackhub.backends.base import check_installed
 from trackhub.delivery.courier import Courier
 from trackhub.delivery.cursor import Cursor, read_cursor
 from trackhub.delivery.sender import describe
 from trackhub.delivery.target import Target, as_json
 from trackhub.delivery.worker import Worker
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.reader import Position, end_position, points_after
+from trackhub.journal.reader import end_position
 from trackhub.notices import tell
 
 Mode = Literal["thread", "process", "manual"]
 POLL = 0.005
+STATUS_WAIT = 2.0  # A tracker that fails only on media can still be told the status.
 T = TypeVar("T")
 
 
@@ -27,12 +29,9 @@ class Delivery:
     """Manual delivery, which sends nothing; the other modes build on it."""
 
     def __init__(self, targets: Sequence[Target]) -> None:
+        """Raises for the mistakes that show before there is a run folder."""
         self.targets = targets
-        self.check()
-
-    def check(self) -> None:
-        """Raise for a mistake that shows before there is a run folder."""
-        for target in self.targets:
+        for target in targets:
             if not target.registered:
                 raise ValueError(f"{target.name} has no entry point, so only delivery='thread' can reach it")
 
@@ -51,17 +50,21 @@ class Delivery:
     def _command(self) -> str:
         return f"trackhub sync {shlex.quote(str(self.folder.path))}"
 
-    def _report_left(self, target: Target, position: Position, cause: str) -> None:
-        points = points_after(self.folder, position)
-        left = f"{points:,} points and the run's status" if points else "the run's status"
+    def _report_left(self, target: Target, cursor: Cursor, cause: str) -> None:
+        points = cursor.points_left(self.folder)
+        owed = [f"{points:,} point{'s' * (points > 1)}"] * bool(points) + ["the run's status"] * (
+            cursor.status == "running"
+        )
         command = self._command() if target.registered else f"{self._command()} --to BACKEND"
+        left = " and ".join(owed) or "the run's status"
         tell(f"{left} did not reach {target} ({cause}). All is kept in the run folder. To deliver it: {command}")
 
 
 class ThreadDelivery(Delivery):
-    def check(self) -> None:
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self.targets = targets
         self.workers: list[Worker] = []
-        for target in self.targets:
+        for target in targets:
             target.build()
 
     def start(self, folder: RunFolder, timeout: float, on_open: Callable[[], None]) -> None:
@@ -96,8 +99,10 @@ class ThreadDelivery(Delivery):
         finally:
             for worker in self.workers:
                 worker.abandon()
-                if report:
-                    self._report(worker, timeout)
+            able = [worker for worker in self.workers if worker.error and worker.owes_only_media]
+            wait_while_moving(able, lambda worker: worker.done, lambda worker: None, STATUS_WAIT)
+            for worker in self.workers if report else ():
+                self._report(worker, timeout)
 
     def _report(self, worker: Worker, timeout: float) -> None:
         courier = worker.courier
@@ -105,15 +110,18 @@ class ThreadDelivery(Delivery):
             cause = describe(worker.error) if worker.error else f"interrupted, or no progress for {timeout:g} s"
             self._report_left(courier.target, courier.confirmed, cause)
         if courier.cursor.rejected:
-            tell(f"{courier.cursor.rejected:,} points were rejected by {courier.target}, or damaged, and were skipped.")
+            tell(
+                f"{courier.target} has skipped {courier.cursor.rejected:,} rejected or damaged point(s). "
+                f"To send the whole run again: {self._command()} --restart"
+            )
 
 
 class ProcessDelivery(Delivery):
-    def check(self) -> None:
-        super().check()
+    def __init__(self, targets: Sequence[Target]) -> None:
+        super().__init__(targets)
         self._orders = []
         for target in self.targets:
-            target.kind.check_installed()
+            check_installed(target.kind)
             try:
                 self._orders.append((target.name, as_json(target.options | target.location)))
             except TypeError as error:
@@ -152,7 +160,7 @@ class ProcessDelivery(Delivery):
             cursor = self._cursor(target)
             if report and (cursor.position < goal or cursor.status == "running"):
                 cause = f"process {self._child.pid} " + ("is still trying" if code is None else f"ended with {code}")
-                self._report_left(target, cursor.position, cause)
+                self._report_left(target, cursor, cause)
 
 
 def choose_delivery(mode: Mode, targets: Sequence[Target]) -> Delivery:

@@ -1,6 +1,7 @@
 """Records into backend calls: renaming, batching, and finding the record that a tracker rejects."""
 
 import json
+import socket
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
@@ -25,6 +26,11 @@ def is_rejection(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> str:
     """One line about an error. SDKs quote URLs in theirs, so it is masked."""
+    cause, seen = error, set()
+    while (deeper := cause.__cause__ or cause.__context__) and id(deeper) not in seen:
+        seen.add(id(cause := deeper))
+    if isinstance(cause, ConnectionError | TimeoutError | socket.gaierror):  # This says more than its many wrappers.
+        error = cause
     text = " ".join(Masker().text(str(error)[:5000]).split())
     return f"{type(error).__name__}: {text if len(text) <= 400 else f'{text[:250]} ... {text[-150:]}'}"
 

@@ -54,8 +54,8 @@ class Target:
         """What `run.json` keeps. Unless `settled`, what the options leave open is left to the environment of `sync`."""
         location = {key: value for key, value in self.location.items() if settled or self.options.get(key) is not None}
         known = option_names(self.kind)
-        options = _storable({key: value for key, value in (self.options | location).items() if key in known})
-        return StoredTarget(self.name, options)
+        options = _storable(self.options, Masker()) | _storable(location, Masker(ambient=False))
+        return StoredTarget(self.name, {key: value for key, value in options.items() if key in known})
 
     def build(self) -> Backend:
         if self.built is None:
@@ -65,7 +65,7 @@ class Target:
     @cached_property
     def place(self) -> str:
         """The location in words, with no secret in it."""
-        shown = _storable(self.location)
+        shown = _storable(self.location, Masker(ambient=False))
         return ", ".join(f"{key}={without_login(str(shown[key]))}" for key in sorted(shown))
 
     @cached_property
@@ -81,9 +81,9 @@ def as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=lambda item: os.path.abspath(os.fspath(item))))
 
 
-def _storable(options: Mapping[str, Any]) -> dict[str, Any]:
+def _storable(options: Mapping[str, Any], masker: Masker) -> dict[str, Any]:
     """The options without secrets and without live objects."""
-    kept, masker = {}, Masker()
+    kept = {}
     for key, value in options.items():
         try:
             value = as_json(value)

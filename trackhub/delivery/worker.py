@@ -3,7 +3,8 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from typing import NamedTuple
 
 from trackhub.delivery.courier import Courier
 from trackhub.delivery.sender import describe, is_rejection
@@ -19,6 +20,12 @@ PARKED_RETRY = 300.0
 QUIET_AFTER_RECOVERY = 300.0
 
 
+class _Goal(NamedTuple):
+    position: Position
+    status: Status
+    end_time: float | None
+
+
 class Worker:
     def __init__(self, courier: Courier) -> None:
         self.courier = courier
@@ -26,7 +33,8 @@ class Worker:
         self.parked = False
         self.complete = False
         self._calls = 0
-        self._goal: tuple[Position, Status, float | None] | None = None
+        self._aim = Position()
+        self._goal: _Goal | None = None
         self._abandoned = False
         self._warned = False
         self._quiet_until = 0.0
@@ -53,7 +61,7 @@ class Worker:
     @property
     def progress(self) -> object:
         """Changes whenever delivery moves, here or in the process that holds this target."""
-        return self._calls, self.courier.cursor.position
+        return self._calls, self.courier.cursor.values, self.courier.cursor.media
 
     @property
     def done(self) -> bool:
@@ -67,7 +75,7 @@ class Worker:
         """Deliver what the journal holds now, pass on the run's status, and end. Starts the worker if need be."""
         folder = self.courier.folder
         status, end_time = read_status(folder)
-        self._goal = (end_position(folder), status, end_time)
+        self._goal = _Goal(end_position(folder), status, end_time)
         self._wake.set()
         if self._thread.ident is None:
             self.start()
@@ -76,6 +84,10 @@ class Worker:
         """End after the call in hand, if that ever returns."""
         self._abandoned = True
         self._wake.set()
+
+    @property
+    def owes_only_media(self) -> bool:
+        return self.courier.is_open and self.courier.cursor.values >= self._aim > self.courier.cursor.media
 
     def _run(self) -> None:
         pause = INTERVAL
@@ -88,44 +100,47 @@ class Worker:
                 pause = FIRST_RETRY if finishing else INTERVAL
             except BaseException as error:
                 # The pauses have no jitter, which would draw on the user's random state.
-                pause = pause * 2 if self.error and before == self.progress else FIRST_RETRY
-                pause = min(pause, HURRIED_RETRY if finishing else LONGEST_RETRY)
+                stuck = self.error and (before == self.progress or self.owes_only_media)
+                pause = min(pause * 2 if stuck else FIRST_RETRY, HURRIED_RETRY if finishing else LONGEST_RETRY)
                 self._note_failure(error)
             self._tried.set()
             if self.complete or self._abandoned or (self.parked and finishing):
                 break
-            self._wake.wait(PARKED_RETRY if self.parked else pause)
+            self._wake.wait(PARKED_RETRY if self.parked and not self.owes_only_media else pause)
         if self.courier.is_open:
             with suppress(Exception):
-                self.courier.close("running", None)
+                self._close()
         self.courier.release()
 
     def _attempt(self) -> None:
-        courier = self.courier
+        courier, goal = self.courier, self._goal
         claimed = courier.claim()
-        if not courier.is_open and self._goal:
-            position, status, _ = self._goal
+        if goal and not courier.is_open:
             # Past the goal lies a later segment, whose status is not ours to give.
-            told = status in (courier.cursor.status, "running") or courier.cursor.position > position
-            self.complete = courier.cursor.position >= position and told
+            told = goal.status in (courier.cursor.status, "running") or courier.cursor.position > goal.position
+            self.complete = courier.cursor.position >= goal.position and told
         if self.complete or not claimed:
             return
         if not courier.is_open:
             courier.open()
             self._on_open()
             self._tried.set()
-        goal = self._goal
-        for _ in courier.deliver():
-            self._calls += 1
-            if self._abandoned:
-                return
-            if self._goal and courier.cursor.position >= self._goal[0]:
-                goal = self._goal
-                break
+        self._aim = goal.position if goal else end_position(courier.folder)
+        with closing(courier.deliver(self._aim)) as steps:
+            for _ in steps:
+                self._calls += 1
+                if self._abandoned:
+                    return
         if goal:
-            position, status, end_time = goal
-            courier.close(*((status, end_time) if courier.cursor.position <= position else ("running", None)))
+            self._close()
             self.complete = True
+
+    def _close(self) -> None:
+        """The status goes with the curves, whatever has become of the media."""
+        if self._goal and self.courier.cursor.values == self._goal.position:
+            self.courier.close(self._goal.status, self._goal.end_time)
+        else:
+            self.courier.close("running", None)
 
     def _note_success(self) -> None:
         if self._warned and not self._abandoned:
@@ -143,4 +158,5 @@ class Worker:
         if (self.parked and newly_parked) or (not self._warned and time.monotonic() >= self._quiet_until):
             self._warned = True
             trouble = "refuses delivery" if self.parked else "cannot be reached, and will be retried"
+            trouble = "takes curves, but no text, histogram or file for now" if self.owes_only_media else trouble
             warn(f"{self.courier.target} {trouble} ({describe(error)}). All is kept in {self.courier.folder.path}.")

@@ -27,6 +27,11 @@ class _EpochTerminated(BaseException):
     pass
 
 
+def _asked(flag: object) -> bool:
+    """Added as a handler, a method like `terminate` gets an engine in the place of its flag."""
+    return bool(flag) and not isinstance(flag, Engine)
+
+
 class Engine(Dispatcher):
     """Calls `process_function(engine, batch)` for each batch and fires events around it.
 
@@ -75,7 +80,8 @@ class Engine(Dispatcher):
                 break
         except BaseException as error:
             self.failure = error
-            self.logger.error("Run failed at iteration %d: %r", self.state.iteration, error)
+            level = logging.ERROR if isinstance(error, Exception) else logging.INFO
+            self.logger.log(level, "Run ended at iteration %d by %r", self.state.iteration, error)
             raise
         finally:
             if self._paused is None:
@@ -85,12 +91,12 @@ class Engine(Dispatcher):
     def terminate(self, skip_completed: bool = False) -> None:
         """End the run after the current event: TERMINATE fires, then COMPLETED unless it is skipped."""
         self.logger.info("Asked to terminate at iteration %d", self.state.iteration)
-        self.should_terminate = "skip_completed" if skip_completed else True
+        self.should_terminate = "skip_completed" if _asked(skip_completed) else True
 
     def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
         """End the epoch after the current event. The next epoch begins a new pass over the data."""
         self.logger.info("Asked to end epoch %d at iteration %d", self.state.epoch, self.state.iteration)
-        self.should_terminate_single_epoch = "skip_epoch_completed" if skip_epoch_completed else True
+        self.should_terminate_single_epoch = "skip_epoch_completed" if _asked(skip_epoch_completed) else True
 
     def interrupt(self) -> None:
         """Make `run` return after the current event. The next `run` goes on from there, with the same data."""

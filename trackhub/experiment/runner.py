@@ -99,7 +99,7 @@ def _run(experiment: Experiment, folder: ExperimentFolder, logger: BaseLogger, e
     recording.Recording(experiment, logger)
     manual_seed(options.misc.seed + get_rank())
     if trainer:
-        saving.keep_checkpoints(experiment, folder, logger, extra)
+        saving.keep_checkpoints(experiment, folder, extra)
     if get_rank() == 0:
         recording.log_environment(options, logger, trainer.state.iteration if trainer else 0)
     if trainer is None:

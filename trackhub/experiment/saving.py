@@ -11,8 +11,6 @@ from trackhub.experiment.experiment import Experiment
 from trackhub.experiment.files import leaves
 from trackhub.experiment.folder import CHECKPOINTS, LAST, ExperimentFolder
 from trackhub.experiment.hiding import Hider
-from trackhub.loggers.base import BaseLogger
-from trackhub.loggers.session import JOURNAL_PATIENCE
 from trackhub.notices import tell
 from trackhub.training.carry import carry
 from trackhub.training.checkpoint import Checkpoint
@@ -21,17 +19,6 @@ from trackhub.training.savers import DiskSaver
 
 FIXED_NAME = "{filename_prefix}.{ext}"
 _KINDS = ("name", "import", "lr_scheduler.name", "lr_scheduler.import", "lr_scheduler.interval")
-
-
-class _AfterTheJournal(DiskSaver):
-    """A resume does not repeat the steps before its checkpoint, so their points must be on disk first."""
-
-    logger: BaseLogger
-
-    def __call__(self, checkpoint: Mapping[str, Any], filename: str, metadata: Mapping[str, Any] | None = None) -> None:
-        if self.logger._session:
-            self.logger._session.flush_journal(JOURNAL_PATIENCE)
-        super().__call__(checkpoint, filename, metadata)
 
 
 def load_weights(experiment: Experiment, folder: ExperimentFolder) -> None:
@@ -62,9 +49,7 @@ def load_weights(experiment: Experiment, folder: ExperimentFolder) -> None:
             )
 
 
-def keep_checkpoints(
-    experiment: Experiment, folder: ExperimentFolder, logger: BaseLogger, extra: Mapping[str, Any]
-) -> None:
+def keep_checkpoints(experiment: Experiment, folder: ExperimentFolder, extra: Mapping[str, Any]) -> None:
     """Save `last` and the best for each criterion, and load the one to resume from. `extra` is the user's state."""
     options, trainer = experiment.options, experiment.engines["train"]
     # These travel inside the trainer's state, where a checkpoint that lacks one still loads.
@@ -72,8 +57,7 @@ def keep_checkpoints(
     carried = {key: item for key, item in ours.items() if hasattr(item, "state_dict")}
     carry(trainer, "experiment", partial(_save, experiment, carried), partial(_load, experiment, carried))
     to_save = {**extra, "model": experiment.model, "optimizer": experiment.optimizer, "trainer": trainer}
-    saver = _AfterTheJournal(folder.path / CHECKPOINTS, require_empty=False)
-    saver.logger = logger
+    saver = DiskSaver(folder.path / CHECKPOINTS, require_empty=False)
     criteria = criteria_at(options, "engine.saving_criteria")
     if criteria and "eval" not in experiment.engines:
         criteria = []

@@ -1,12 +1,13 @@
 """Reading a journal, also while it is written."""
 
 from collections.abc import Iterator
+from types import UnionType
 from typing import Annotated, NamedTuple
 
 import msgspec
 
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.records import End, Record, Status, count_points, decode
+from trackhub.journal.records import Data, End, Record, Status, count_points, decode, holds_only_scalars
 
 CHUNK_BYTES = 1 << 18
 MAX_LINE_BYTES = 1 << 28
@@ -25,33 +26,35 @@ class Chunk(NamedTuple):
     end: Position
 
 
-def read_chunks(folder: RunFolder, start: Position) -> Iterator[Chunk]:
-    """Whole lines from `start` on. An unfinished last line is left for later, unless its writer is gone."""
+def read_chunks(folder: RunFolder, start: Position, *, scalars: bool = True) -> Iterator[Chunk]:
+    """Whole lines from `start` on. Without `scalars`, chunks that hold nothing else are not decoded.
+
+    The last segment's unfinished line is left for later: its writer may be alive, here or where this was copied.
+    """
     segments = folder.segments()
-    growing = segments[-1] if segments and folder.has_writer() else None
     for number in segments:
         if number < start.segment:
             continue
         with folder.segment(number).open("rb") as file:
             offset = file.seek(start.offset if number == start.segment else 0)
             while lines := file.read(CHUNK_BYTES) + file.readline(MAX_LINE_BYTES):
-                unfinished = number == growing and not lines.endswith(b"\n")
+                unfinished = number == segments[-1] and not lines.endswith(b"\n") and len(lines) < MAX_LINE_BYTES
                 if unfinished:
                     lines = lines[: lines.rfind(b"\n") + 1]
                 offset += len(lines)
                 if lines:
-                    yield Chunk(*decode(lines), Position(number, offset))
+                    wanted = scalars or not holds_only_scalars(lines)
+                    yield Chunk(*decode(lines if wanted else b""), Position(number, offset))
                 if unfinished:
                     return
 
 
 def end_position(folder: RunFolder) -> Position:
     """The position after all that `read_chunks` would give now."""
-    for number in reversed(folder.segments()):
-        growing = folder.has_writer()
+    segments = folder.segments()
+    for number in reversed(segments):
         size = folder.segment(number).stat().st_size
-        if growing:
-            tail = _tail(folder, number, size)
+        while number == segments[-1] and size and not (tail := _tail(folder, number, size)).endswith(b"\n"):
             size -= len(tail) - tail.rfind(b"\n") - 1
         if size:
             return Position(number, size)
@@ -63,11 +66,11 @@ def bytes_after(folder: RunFolder, start: Position) -> int:
     return sum(sizes.values()) - min(start.offset, sizes.get(start.segment, 0))
 
 
-def points_after(folder: RunFolder, start: Position) -> int:
+def points_after(folder: RunFolder, start: Position, kinds: UnionType = Data) -> int:
     """Exact for up to 16 MiB of journal, and estimated from those beyond, so that the answer is always quick."""
     points = 0
     for number, chunk in enumerate(read_chunks(folder, start), 1):
-        points += sum(map(count_points, chunk.records))
+        points += sum(count_points(record) for record in chunk.records if isinstance(record, kinds))
         if number * CHUNK_BYTES >= EXACT_COUNT_BYTES:
             total = bytes_after(folder, start)
             return points * total // max(1, total - bytes_after(folder, chunk.end))

@@ -87,7 +87,9 @@ class Artifact(Entry):
     path: str
 
 
-Data = Scalars | Params | Text | Histogram | Image | Artifact
+Values = Scalars | Params
+Media = Text | Histogram | Image | Artifact
+Data = Values | Media
 Record = Start | End | Lost | Data
 
 
@@ -96,6 +98,7 @@ class _AnyKind(msgspec.Struct):
 
 
 _KINDS = {kind.__name__.lower() for kind in get_args(Record)}
+_SCALARS = b'{"kind":"scalars"'
 _encoder = msgspec.json.Encoder()
 # Lax decoding is what turns the strings "nan", "inf" and "-inf" back into floats.
 _decoder: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record, strict=False)
@@ -104,7 +107,7 @@ _UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
 
 def count_points(record: Record) -> int:
     """One for each number or param, and one for a text, histogram, image or artifact."""
-    if isinstance(record, Scalars | Params):
+    if isinstance(record, Values):
         return len(record.values)
     return int(isinstance(record, Data))
 
@@ -136,6 +139,11 @@ def decode(lines: bytes) -> tuple[list[Record], int]:
         except _UNREADABLE:
             damaged += not _is_of_unknown_kind(line)
     return records, damaged
+
+
+def holds_only_scalars(lines: bytes) -> bool:
+    """Far quicker than decoding them."""
+    return lines.startswith(_SCALARS) and lines.count(b"\n" + _SCALARS) == lines.count(b"\n", 0, -1)
 
 
 def _is_of_unknown_kind(line: bytes) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trackhub.journal.folder import RunFolder, StrPath
-from trackhub.journal.reader import Position, read_chunks, read_status
+from trackhub.journal.reader import Position, bytes_after, end_position, read_chunks, read_status
 from trackhub.journal.records import Artifact, Histogram, Image, Lost, Params, Record, Scalars, Start, Status, Text
 from trackhub.notices import warn
 
@@ -98,6 +98,7 @@ def read_run(path: StrPath) -> Run:
                 run.artifacts.setdefault(record.key, []).append(record)
             elif isinstance(record, Text | Histogram | Image):
                 media[type(record), record.key].append((segment, record))
+    run.damaged_lines += run.status == "killed" and bytes_after(folder, end_position(folder)) > 0  # A torn end.
     run.scalars = curves.build()
     run.texts, run.histograms, run.images = _current(media, Text), _current(media, Histogram), _current(media, Image)
     if run.damaged_lines:

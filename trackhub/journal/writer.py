@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from msgspec.structs import replace
 
 from trackhub.journal.folder import FORMAT, Manifest, RunFolder, StoredTarget, StrPath, write_json
+from trackhub.journal.reader import read_status
 from trackhub.journal.records import Record, Start, encode
 
 LOCK_WAIT = 2.0  # Readers hold the lock for an instant, to see whether a writer does.
@@ -23,6 +25,7 @@ class JournalWriter:
         self.folder = RunFolder(path or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{new_id[:8]}")
         if self.folder.is_run():
             self.folder.read_manifest()  # Refuse a folder that we cannot read before touching it.
+        self.earlier_status = read_status(self.folder)[0] if self.folder.is_run() else None
         self.folder.inside("journal").mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(self.folder.inside("writer.lock"), thread_local=False)
         try:
@@ -41,13 +44,16 @@ class JournalWriter:
             raise
 
     def _write_manifest(self, new_id: str, name: str | None, targets: Sequence[StoredTarget]) -> None:
+        self._earlier = Manifest(FORMAT, new_id, name or self.folder.path.name, time.time(), [])
         if self.folder.is_run():
-            manifest = self.folder.read_manifest()
-        else:
-            manifest = Manifest(FORMAT, new_id, name or self.folder.path.name, time.time(), [])
+            self._earlier = self.folder.read_manifest()
         named = {target.backend for target in targets}
-        manifest.backends = [old for old in manifest.backends if old.backend not in named] + list(targets)
-        write_json(self.folder.inside("run.json"), manifest)
+        backends = [old for old in self._earlier.backends if old.backend not in named] + list(targets)
+        write_json(self.folder.inside("run.json"), replace(self._earlier, backends=backends))
+
+    def restore_manifest(self) -> None:
+        """Forget this writer's targets."""
+        write_json(self.folder.inside("run.json"), self._earlier)
 
     def append(self, records: Sequence[Record]) -> None:
         """Write records. After an OSError the rest stays in `unwritten`, and the next call goes on mid-line."""

@@ -50,7 +50,8 @@ def attach(
         handle.endings.callback(binding.subscribe(event, callback_for(event)))
     if session:
         session.on_close.callback(handle.remove)
-        session.engines.add(binding)
+        session.engines[handle] = binding
+        handle.endings.callback(session.engines.pop, handle, None)
     return handle
 
 

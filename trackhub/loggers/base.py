@@ -24,8 +24,10 @@ from trackhub.loggers.params import flatten_params
 from trackhub.loggers.recorder import Later
 from trackhub.loggers.scalars import ScalarCapture
 from trackhub.loggers.session import Session
-from trackhub.notices import WarnOnce
+from trackhub.notices import WarnOnce, warn
 from trackhub.secrets import Masker
+
+_used_from_environment: set[str] = set()
 
 
 class BaseLogger:
@@ -34,6 +36,8 @@ class BaseLogger:
     A run folder that exists is continued. On ranks other than 0 a logger does nothing. The `log_*` methods raise
     for misuse; a value that cannot be logged costs itself and one warning. Any thread may call them.
     """
+
+    _unpickled = False
 
     def __init__(
         self,
@@ -51,11 +55,11 @@ class BaseLogger:
         flat_params = {} if params is None else flatten_params(params)
         name = None if name is None else Masker().text(check_key(name))
         if get_rank() == 0:
-            run_dir = run_dir or os.environ.get("TRACKHUB_RUN_DIR")
+            run_dir = run_dir or _run_dir_from_environment()
             self._session = Session(self._targets, run_dir, name, delivery, _check_timeout(close_timeout))
             self._prepare(self._session)
-            self.log_params(flat_params)
             self._session.start()
+            self.log_params(flat_params)
 
     def _prepare(self, session: Session) -> None:
         """For subclasses: runs once the backends are built, before any is opened."""
@@ -188,10 +192,17 @@ class BaseLogger:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of a model that holds a logger goes on logging to the same run."""
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_session": None, "_warn": WarnOnce(), "_unpickled": True}
+
     def _live(self) -> Session | None:
         session = self._session
-        if session and not session.is_open:
-            self._warn("nothing more is logged: the logger is closed, or belongs to the process that forked this one")
+        if (not session.is_open) if session else (self._unpickled and get_rank() == 0):
+            self._warn("nothing is logged: this logger is closed, or is a copy made by pickle or fork")
             return None
         return session
 
@@ -201,6 +212,14 @@ class BaseLogger:
             yield
         except Exception as error:
             self._warn(f"the {kind} {shortened(key)} cannot be logged: {error}", (kind, shortened(key)))
+
+
+def _run_dir_from_environment() -> str | None:
+    run_dir = os.environ.get("TRACKHUB_RUN_DIR")
+    if run_dir in _used_from_environment:
+        warn(f"a second logger continues the run in TRACKHUB_RUN_DIR ({run_dir}); for a run of its own, give run_dir")
+    _used_from_environment.update([run_dir] if run_dir else [])
+    return run_dir
 
 
 def _as_targets(backends: tuple[Backend | Target, ...]) -> list[Target]:

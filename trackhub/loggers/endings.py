@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
@@ -16,15 +17,16 @@ SIGTERM_GRACE = 20.0  # Schedulers commonly send SIGKILL 30 s after SIGTERM.
 SIGTERM_FLUSH = 2.0
 
 
-class Session(Protocol):
+class Closable(Protocol):
     terminated: bool
 
     def flush_journal(self, timeout: float) -> bool: ...
+    def flush(self, timeout: float) -> bool: ...
     def close(self, status: Ending | None = None, timeout: float | None = None) -> None: ...
     def disown(self) -> None: ...
 
 
-_open: list[Session] = []
+_open: list[Closable] = []
 
 
 def status_after(error: BaseException | None) -> Ending:
@@ -38,10 +40,14 @@ def status_after(error: BaseException | None) -> Ending:
 
 def uncaught_error() -> BaseException | None:
     """The exception that is ending the program. At a prompt, the last one shown says nothing about the run."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        # multiprocessing catches a worker's exception, and keeps nothing of it but this.
+        if frame.f_globals.get("__name__") == "multiprocessing.process" and frame.f_locals.get("exitcode"):
+            return SystemExit(frame.f_locals["exitcode"])
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
-def watch(session: Session) -> None:
+def watch(session: Closable) -> None:
     _open.append(session)
     run_first_at_exit()
     with suppress(AttributeError, RuntimeError):
@@ -52,14 +58,20 @@ def watch(session: Session) -> None:
             signal.signal(signal.SIGTERM, _SigtermHandler(previous))
 
 
-def unwatch(session: Session) -> None:
+def unwatch(session: Closable) -> None:
     with suppress(ValueError):
         _open.remove(session)
     _restore_sigterm()
 
 
+def flush_journals(timeout: float) -> None:
+    for session in list(_open):
+        session.flush_journal(timeout)
+
+
 def run_first_at_exit() -> None:
     """Exit hooks run last in, first out, and an SDK adds its own when it opens a run: ours must be newer."""
+    atexit.unregister(_close_all)
     atexit.register(_close_all)
 
 
@@ -71,10 +83,11 @@ def _restore_sigterm() -> None:
 
 
 def _close_before_shutdown() -> None:
-    """Runs when the main thread ends: in a forked worker too, and while the SDKs can still use thread pools."""
-    pools = concurrent.futures.thread._threads_queues
-    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
-    if all(thread.daemon or thread in pools for thread in others):  # Any other thread may still be training.
+    """Runs when the main thread ends: in a worker process too, and while the SDKs can still use thread pools."""
+    frames = sys._current_frames()
+    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
+    running = [frames[thread.ident].f_code for thread in others if not thread.daemon and thread.ident in frames]
+    if all(code is concurrent.futures.thread._worker.__code__ for code in running):  # All but an idle pool may train.
         _close_all()
 
 
@@ -96,7 +109,7 @@ class _SigtermHandler:
         sessions = list(_open)
         for session in sessions:
             session.terminated = True
-        _for_each(sessions, lambda session: session.flush_journal(SIGTERM_FLUSH), SIGTERM_FLUSH)
+        _for_each(sessions, lambda session: session.flush(SIGTERM_FLUSH), SIGTERM_FLUSH)
         if callable(self.previous):
             self.previous(number, frame)
             return
@@ -107,7 +120,7 @@ class _SigtermHandler:
             signal.raise_signal(number)
 
 
-def _for_each(sessions: list[Session], action: Callable[[Session], object], seconds: float) -> None:
+def _for_each(sessions: list[Closable], action: Callable[[Closable], object], seconds: float) -> None:
     """On threads and with a deadline, since the signal may have caught the main thread holding any lock."""
     threads = [threading.Thread(target=action, args=(session,), daemon=True) for session in sessions]
     with suppress(RuntimeError):  # No thread starts once the interpreter is shutting down.

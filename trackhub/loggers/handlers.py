@@ -114,8 +114,6 @@ class OptimizerParamsHandler:
         self.param_name = param_name
         self.tag = tag
 
-    def read(self) -> dict[str, Any]:
-        return read_groups(self.optimizer, self.param_name, self.tag)
-
     def __call__(self, engine: Any, logger: BaseLogger, event_name: Any) -> None:
-        logger.log_metrics(self.read(), step_of(bind(engine).state, event_name))
+        values = read_groups(self.optimizer, self.param_name, self.tag)
+        logger.log_metrics(values, step_of(bind(engine).state, event_name))

@@ -15,7 +15,7 @@ Whitelist = Sequence[str] | Callable[[str, nn.Parameter], bool] | None
 
 
 class _HistHandler:
-    subject: ClassVar[str]
+    _subject: ClassVar[str]
 
     def __init__(self, model: nn.Module, tag: str | None = None, whitelist: Whitelist = None) -> None:
         if not isinstance(model, nn.Module):
@@ -32,8 +32,8 @@ class _HistHandler:
             raise ValueError(f"no parameter is chosen among {[name for name, _ in model.named_parameters()]}")
 
     def _tensors(self, suffix: str = "") -> dict[str, Tensor]:
-        prefix = f"{self.tag}/{self.subject}{suffix}" if self.tag else f"{self.subject}{suffix}"
-        found = {name: item.grad if self.subject == "grads" else item for name, item in self.weights.items()}
+        prefix = f"{self.tag}/{self._subject}{suffix}" if self.tag else f"{self._subject}{suffix}"
+        found = {name: item.grad if self._subject == "grads" else item for name, item in self.weights.items()}
         return {f"{prefix}/{name}": tensor.detach() for name, tensor in found.items() if tensor is not None}
 
     def __call__(self, engine: Any, logger: BaseLogger, event_name: Any) -> None:
@@ -62,25 +62,25 @@ class _ScalarHandler(_HistHandler):
 class WeightsScalarHandler(_ScalarHandler):
     """Logs `reduction` of each parameter as `<tag>/weights_<reduction>/<name>`."""
 
-    subject = "weights"
+    _subject = "weights"
 
 
 class GradsScalarHandler(_ScalarHandler):
     """Logs `reduction` of each gradient as `<tag>/grads_<reduction>/<name>`. A missing gradient is skipped."""
 
-    subject = "grads"
+    _subject = "grads"
 
 
 class WeightsHistHandler(_HistHandler):
     """Logs a histogram of each parameter as `<tag>/weights/<name>`."""
 
-    subject = "weights"
+    _subject = "weights"
 
 
 class GradsHistHandler(_HistHandler):
     """Logs a histogram of each gradient as `<tag>/grads/<name>`. A missing gradient is skipped."""
 
-    subject = "grads"
+    _subject = "grads"
 
 
 def _is_listed(whitelist: Whitelist, name: str, parameter: nn.Parameter) -> bool:

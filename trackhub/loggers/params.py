@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Set
+from contextlib import suppress
 from enum import Enum
 from types import SimpleNamespace
 from typing import Any
@@ -80,7 +81,11 @@ class _Copier:
 def _unwrap(value: Any) -> Any:
     omegaconf = sys.modules.get("omegaconf")
     if omegaconf and omegaconf.OmegaConf.is_config(value):
-        return omegaconf.OmegaConf.to_container(value, resolve=True)
+        written = omegaconf.OmegaConf.to_container(value, resolve=False)
+        for key in list(written) if isinstance(written, dict) else range(len(written)):
+            with suppress(omegaconf.errors.OmegaConfBaseException):  # What cannot be resolved stays as it is written.
+                written[key] = value[key]
+        return written
     if isinstance(value, type):
         return f"{value.__module__}.{value.__qualname__}"
     if dataclasses.is_dataclass(value):

@@ -1,7 +1,6 @@
 """One writer's time with a run folder: the recorder and the delivery, from opening to the final status."""
 
 import sys
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -32,9 +31,10 @@ class Session:
         self.is_open = True
         self.terminated = False
         self.on_close = ExitStack()
-        self.engines: set[CanFail] = set()
-        """Those whose failure is the run's."""
-        self._closing = threading.Lock()
+        self.engines: dict[object, CanFail] = {}
+        """Those whose failure is the run's, by the attachment that brought each."""
+        self._status: Ending | None = None
+        self._closed = False
         self._outer_error = sys.exception()
         self._delivery = choose_delivery(mode, targets)
         stored = [target.stored(settled=mode != "manual") for target in targets if target.registered]
@@ -45,8 +45,12 @@ class Session:
         endings.watch(self)
         try:
             self._delivery.start(self.writer.folder, self.timeout, on_open=endings.run_first_at_exit)
-        except BaseException:
-            self.close(timeout=min(self.timeout, JOURNAL_PATIENCE), report=False)
+        except BaseException:  # A wrong setting must leave an earlier run as it was.
+            earlier = self.writer.earlier_status
+            try:
+                self.writer.restore_manifest()
+            finally:
+                self.close(None if earlier == "running" else earlier, min(self.timeout, JOURNAL_PATIENCE), report=False)
             raise
 
     def flush_journal(self, timeout: float) -> bool:
@@ -56,27 +60,29 @@ class Session:
         return self.flush_journal(max(timeout, JOURNAL_PATIENCE)) & self._delivery.flush(timeout)
 
     def close(self, status: Ending | None = None, timeout: float | None = None, *, report: bool = True) -> None:
+        """Takes no lock: a signal may interrupt one call with another, and each step bears repeating."""
+        if self._closed:
+            return
         timeout = self.timeout if timeout is None else timeout
-        with self._closing:
-            if not self.is_open:
-                return
-            status = "killed" if self.terminated and status != "finished" else status or self._true_status()
+        if self._status is None:
+            self._status = "killed" if self.terminated and status != "finished" else status or self._true_status()
+        try:
+            self.on_close.close()
+        finally:
+            self.is_open = False
             try:
-                self.on_close.close()
+                self.recorder.close(End(time.time(), self._status), max(timeout, JOURNAL_PATIENCE))
+                self._delivery.close(timeout, report=report)
             finally:
-                self.is_open = False
-                try:
-                    self.recorder.close(End(time.time(), status), max(timeout, JOURNAL_PATIENCE))
-                    self._delivery.close(timeout, report=report)
-                finally:
-                    endings.unwatch(self)
+                self._closed = True
+                endings.unwatch(self)
 
     def _true_status(self) -> Ending:
         # In a `finally` or `except` block, the error in hand is the reason for closing.
         in_hand = None if sys.exception() is self._outer_error else sys.exception()
-        errors = [in_hand, *(engine.failure for engine in self.engines)]
+        errors = [*(engine.failure for engine in list(self.engines.values())), in_hand]
         return next((status for status in map(endings.status_after, errors) if status != "finished"), "finished")
 
     def disown(self) -> None:
         """In a forked child, which has the parent's objects but none of its threads."""
-        self.is_open, self._closing = False, threading.Lock()
+        self.is_open, self._closed = False, True

@@ -79,7 +79,7 @@ class StandardHandlers:
             if not (evaluator is trainer and trainer.offers(Binding.EVALUATED)):
                 on(evaluator, Events.COMPLETED, self._log_evaluation, evaluator, tag)
         if session := logger._session:
-            session.engines = {trainer}  # An evaluation that failed and was caught does not fail the run.
+            session.engines = {self: trainer}  # An evaluation that failed and was caught does not fail the run.
             session.on_close.callback(self._log_iteration, trainer, logger, None)  # A failed run never completes.
         return logger
 

@@ -195,9 +195,9 @@ class BackendContract:
         _same(self._curve(self._stored("second"), "loss"), [(1, 10), (2, 20)])
 
     def test_the_status_arrives_and_the_latest_counts(self) -> None:
-        status: Ending
+        endings: list[Ending] = ["killed", "failed", "finished"]
         shown = []
-        for step, status in enumerate(("killed", "failed", "finished")):
+        for step, status in enumerate(endings):
             logger = self._logger()
             logger.log_metrics({"loss": 1}, step)
             logger.close(status=status)

@@ -12,7 +12,7 @@ import torch
 from trackhub import distributed
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import EventEnum, accepts
-from trackhub.loggers import endings
+from trackhub.loggers.endings import flush_journals
 from trackhub.loggers.session import JOURNAL_PATIENCE
 from trackhub.notices import WarnOnce, warn
 from trackhub.training import retention, stateful
@@ -134,8 +134,7 @@ class Checkpoint:
             warn(f"{new.filename} is not saved, since {weight} is not finite; require_finite=False would allow it")
             return
         if saved_engines:  # A resume does not repeat the steps so far, so their points must be on disk first.
-            for session in list(endings._open):
-                session.flush_journal(JOURNAL_PATIENCE)
+            flush_journals(JOURNAL_PATIENCE)
         self._store(states, new, ranked, step)
 
         event = engine.last_event_name

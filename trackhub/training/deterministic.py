@@ -6,7 +6,7 @@ checkpoint was written. So each batch, step and epoch gets a seed of its own, ma
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import chain, islice, repeat
 from time import perf_counter
 from typing import Any
@@ -73,7 +73,7 @@ class DeterministicEngine(Engine):
         if position.loader_states is None and _has_own_state(data):
             position.loader_states = _from_every_rank(data.state_dict())
         saved.update(rng_states=get_random_state(), rng_rank=distributed.get_rank(), position=asdict(position))
-        if position.closing:  # For the handlers of the EPOCH_COMPLETED that the resumed run begins with.
+        if position.closing or self.state.epoch_length is None:  # The resumed run may complete an epoch before a step.
             saved.update(output=portable_part(self.state.output), metrics=portable_part(self.state.metrics))
         return saved
 
@@ -85,7 +85,7 @@ class DeterministicEngine(Engine):
             self.state.epoch = self._position.epochs_done
         else:
             self._position = self._guess_position(seeds=None)
-        if self._position.closing:
+        if "position" in state_dict and "output" in state_dict:
             self.state.output = state_dict["output"]
             self.state.metrics.update(state_dict["metrics"])
         if state_dict.get("rng_states") and state_dict.get("rng_rank", 0) == distributed.get_rank():
@@ -102,10 +102,12 @@ class DeterministicEngine(Engine):
         return self.state.iteration - (self._in_step and self.state.output is None)
 
     def _current_position(self) -> _Position:
-        position = _Position(**vars(self._position))
+        position = replace(self._position)
         done = self._whole_steps() - position.epoch_start
         if self.should_terminate_single_epoch:
             position.pass_start = None
+        if done and self.should_terminate_single_epoch == "skip_epoch_completed":
+            return replace(position, epochs_done=position.epochs_done + 1, epoch_start=position.epoch_start + done)
         position.closing |= done > 0 and (done == self.state.epoch_length or bool(self.should_terminate_single_epoch))
         return position
 
