@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import time
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 
 from tests.quiet import stay_on_loopback
 
@@ -45,12 +46,13 @@ def measure(function, **arguments):
 
 def show(label, samples, unit, *, least=-math.inf, most=math.inf, note=""):
     middle = median(samples)
-    spread = f" ({min(samples):.3g} to {max(samples):.3g})" if len(samples) > 1 else ""
+    ends = quantiles(samples) if len(samples) >= 10 else samples  # The quartiles, or with few samples the range.
+    spread = f" ({min(ends):.3g} to {max(ends):.3g})" if len(samples) > 1 else ""
     target = f"at least {least:g}" if least > -math.inf else f"at most {most:g}" if most < math.inf else ""
     if not least <= middle <= most:
         missed.append(label)
         target += ": MISSED"
-    print(f"{label:<58}{f'{middle:.3g}{unit}{spread}':<28}{target:<22}{note}", flush=True)
+    print(f"{label:<58}{f'{middle:.4g}{unit}{spread}':<28}{target:<22}{note}", flush=True)
 
 
 def versus(label, function, steps, targets, peer="ignite", **arguments):
@@ -66,8 +68,9 @@ def versus(label, function, steps, targets, peer="ignite", **arguments):
 
 
 def added(label, rounds, most=math.inf):
-    percents = [100 * (result["loop"] / result["bare"] - 1) for result in rounds]
-    note = f"on a step of {median(result['bare'] for result in rounds) * 1e6:,.0f} µs"
+    pairs = [pair for results in rounds for pair in results]
+    percents = [100 * (pair["loop"] / pair["bare"] - 1) for pair in pairs]
+    note = f"{len(pairs)} pairs, on a step of {median(pair['bare'] for pair in pairs) * 1e6:,.0f} µs"
     show(label, percents, "%", most=most, note=note)
 
 
@@ -93,28 +96,37 @@ def engines():
     url = url_of("mlflow")
     on_ignite = {"name": "mlflow", "url": url, "step": "mlp", "engine_of": "ignite"}
     versus("ignite's engine to the MLflow server", "tracker", (3000, 300), {"loop": 5}, **on_ignite)
-    versus("Lightning to the MLflow server", "lightning", (2000, 300), {"loop": 5}, peer="lightning", url=url)
+    steps, peer = (1500, 300), "lightning"
+    versus("Lightning to the MLflow server", peer, steps, {"loop": 5}, peer=peer, url=url, values=1)
+    # Ten `self.log` calls take Lightning longer than the step itself, which bounds what any logger can gain.
+    versus("The same with 10 values", peer, steps, {"loop": -math.inf}, peer=peer, url=url, values=10)
+    alone = [measure(peer, side="no logger", steps=1500, url=url, values=10)["loop"] * 1e6 for _ in range(ROUNDS)]
+    show("Lightning with 10 values and no logger", alone, " µs")
 
 
 def loop():
     sides = {"trackhub": 10, "ignite": math.inf}
-    rounds = [[measure("full_loop", side=side, steps=2000, device=DEVICE) for side in sides] for _ in range(2 * ROUNDS)]
+    arguments = {"steps": 1500, "pairs": 5, "device": DEVICE}
+    rounds = [[measure("full_loop", side=side, **arguments) for side in sides] for _ in range(ROUNDS)]
     for (side, most), results in zip(sides.items(), zip(*rounds, strict=True), strict=True):
         added(f"Full loop on {DEVICE} over a bare loop: {side}", results, most if DEVICE == "cpu" else math.inf)
 
 
 def overhead():
-    for label, most, backends, delivery in [
-        ("TensorBoard", 3, ["tensorboard"], "thread"),
-        ("TensorBoard, MLflow and W&B by process", 5, ["tensorboard", "mlflow", "wandb"], "process"),
-    ]:
-        arguments = {
-            "steps": 3000,
-            "backends": backends,
-            "delivery": delivery,
-            "url": url_of(backends[len(backends) // 2]),
-        }
-        added(f"Logging adds: {label}", [measure("overhead", **arguments) for _ in range(3 * ROUNDS)], most)
+    arguments = {"steps": 1500, "pairs": 8}
+    rounds = [
+        measure("overhead", **arguments, backends=["tensorboard"], delivery="thread", url="") for _ in range(ROUNDS)
+    ]
+    added("Logging adds: TensorBoard", rounds, 3)
+    cores, backends = sorted(os.sched_getaffinity(0)), ["tensorboard", "mlflow", "wandb"]
+    os.sched_setaffinity(0, cores[1:])
+    with mlflow_server(scratch()) as server:
+        os.sched_setaffinity(0, cores)
+        rounds = [
+            measure("overhead", **arguments, backends=backends, delivery="process", url=server.url)
+            for _ in range(ROUNDS)
+        ]
+    added("Logging adds: TensorBoard, MLflow and W&B by process", rounds, 5)
 
 
 def life_of_a_run(steps, keys):

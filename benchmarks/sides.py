@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def tracker(side, steps, name, url="", step="empty", engine_of=None):
     return result
 
 
-def lightning(side, steps, url):
+def lightning(side, steps, url, values):
     import lightning
 
     import trackhub
@@ -58,7 +59,7 @@ def lightning(side, steps, url):
 
         def training_step(self, batch, index):
             loss = self.loss_fn(self.model(batch[0]), batch[1])
-            self.log_dict({**SCALARS, "value_0": loss})
+            self.log_dict({**dict(list(SCALARS.items())[:values]), "value_0": loss})
             return loss
 
         def configure_optimizers(self):
@@ -77,76 +78,85 @@ def lightning(side, steps, url):
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, logger=own, log_every_n_steps=1, **quiet)
     if side == "trackhub":
         logger = trackhub.setup_mlflow_logging(trainer, log_every_iters=1, tracking_uri=url, experiment_name=label)
-    else:
+    elif own:
         own.experiment  # noqa: B018 - it opens the run, which is not part of the loop.
     trainer.fit(module, (module.batch for _ in range(steps)))
     if side == "trackhub":
         logger.close()
-    check_arrived("mlflow", url, steps * len(SCALARS))
+    if side != "no logger":
+        check_arrived("mlflow", url, steps * values)
     return result
 
 
-def between_bare_loops(bare, steps, run, finish, device="cpu"):
-    """Times `run` between two bare loops, so that a drift in the machine's speed cancels."""
+def alternating(bare, loop, settle, steps, pairs, device="cpu"):
+    """Times each stretch of `loop` beside the bare stretches around it, so that a drift in speed cancels."""
     import torch
 
-    def timed(name, function):
-        with stopwatch(result, name, steps):
+    def timed(function):
+        with stopwatch(result := {}, "seconds", steps):
             function()
             if device != "cpu":
                 torch.cuda.synchronize()
+        return result["seconds"]
 
-    result = {}
-    timed("before", bare)
-    timed("loop", run())
-    finish()
-    timed("after", bare)
-    return {"loop": result["loop"], "bare": (result["before"] + result["after"]) / 2}
+    results, before = [], timed(bare)
+    for _ in range(pairs):
+        seconds = timed(loop)
+        settle()  # Or its background work would slow the bare loop.
+        results.append({"loop": seconds, "bare": (before + (before := timed(bare))) / 2})
+    return results
 
 
-def overhead(steps, backends, delivery, url=""):
+def train_on(trainer, data):
+    """A function that trains for one more epoch each time."""
+    return lambda: trainer.run(data, max_epochs=trainer.state.epoch + 1)
+
+
+def overhead(steps, pairs, backends, delivery, url):
     """What logging adds to the engine's loop."""
     import trackhub
 
-    step, loggers = mlp_step(), []
     options = {"tensorboard": {"log_dir": "tb"}, "mlflow": {"tracking_uri": url, "experiment_name": Path.cwd().name}}
-
-    def logged():
-        trainer, chosen = trackhub.Engine(step), {name: options.get(name) for name in backends}
-        loggers.append(trackhub.setup_logging(trainer, log_every_iters=1, backends=chosen, delivery=delivery))
-        loggers[0].flush(timeout=120)  # The SDKs' start-up is no part of a step.
-        return lambda: trainer.run(range(steps))
-
-    result = between_bare_loops(
-        lambda: trackhub.Engine(step).run(range(steps)), steps, logged, lambda: loggers[0].close()
-    )
+    step, cores = mlp_step(), sorted(os.sched_getaffinity(0))
+    trainer, chosen = trackhub.Engine(step), {name: options.get(name) for name in backends}
+    if delivery == "process":  # The trainer keeps one core to itself; the child and the server share the others.
+        os.sched_setaffinity(0, cores[1:])
+    logger = trackhub.setup_logging(trainer, log_every_iters=1, backends=chosen, delivery=delivery, close_timeout=120)
+    for thread in os.listdir("/proc/self/task") if delivery == "process" else ():
+        os.sched_setaffinity(int(thread), cores[:1])
+    logger.flush()
+    bare = train_on(trackhub.Engine(step), range(steps))
+    results = alternating(bare, train_on(trainer, range(steps)), logger.flush, steps, pairs)
+    logger.close()
     for name in backends:
-        check_arrived(name, url, steps * len(SCALARS))
-    return result
+        check_arrived(name, url, pairs * steps * len(SCALARS))
+    return results
 
 
-def full_loop(side, steps, device):
+def full_loop(side, steps, pairs, device):
     """The supervised trainer, common handlers and TensorBoard at every step."""
     from tests.backends.readers import read_tensorboard
 
     engines, _ = libraries(side)
     helpers = importlib.import_module("trackhub" if side == "trackhub" else "ignite.contrib.engines.common")
-    step, (model, optimizer, loss_fn, batch), loggers = mlp_step(device), mlp(device), []
+    model, optimizer, loss_fn, (x, y) = mlp(device)
 
     def bare():
         for _ in range(steps):
-            step()
+            optimizer.zero_grad()
+            loss_fn(model(x), y).backward()
+            optimizer.step()
 
-    def full():
-        trainer = engines.create_supervised_trainer(model, optimizer, loss_fn, device)
-        helpers.setup_common_training_handlers(trainer, output_names=["loss"], log_every_iters=1)
-        loggers.append(helpers.setup_tb_logging("tb", trainer, optimizer, log_every_iters=1))
-        return lambda: trainer.run([batch] * steps)
-
-    result = between_bare_loops(bare, steps, full, lambda: loggers[0].close(), device)
-    if len(read_tensorboard("tb").scalars["training/loss"]) != steps:
+    bare()
+    trainer = engines.create_supervised_trainer(model, optimizer, loss_fn, device)
+    helpers.setup_common_training_handlers(trainer, output_names=["loss"], log_every_iters=1)
+    logger = helpers.setup_tb_logging("tb", trainer, optimizer, log_every_iters=1)
+    settle = logger.flush if side == "trackhub" else logger.writer.flush
+    results = alternating(bare, train_on(trainer, [(x, y)] * steps), settle, steps, pairs, device)
+    logger.close()
+    if len(read_tensorboard("tb").scalars["training/loss"]) != pairs * steps:
         sys.exit("TensorBoard does not hold every loss")
-    return result
+    return results
 
 
 if __name__ == "__main__":

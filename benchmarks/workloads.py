@@ -24,7 +24,7 @@ def mlp(device="cpu"):
 
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)).to(device)
-    batch = torch.randn(96, 784, device=device), torch.randint(10, (96,), device=device)
+    batch = torch.randn(52, 784, device=device), torch.randint(10, (52,), device=device)
     # A rate this small keeps the loss from reaching denormal numbers, which would slow later steps.
     return model, torch.optim.SGD(model.parameters(), lr=1e-5), nn.CrossEntropyLoss(), batch
 

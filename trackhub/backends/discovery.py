@@ -1,6 +1,8 @@
 """Finding backends through the `trackhub.backends` entry points."""
 
 import difflib
+import functools
+import sys
 from collections.abc import Iterable
 from importlib.metadata import EntryPoint, entry_points
 
@@ -22,6 +24,11 @@ def provider(entry: EntryPoint) -> str:
 
 
 def load_backend(name: str) -> type[Backend]:
+    return _load_backend(name, tuple(sys.path))
+
+
+@functools.cache  # Reading every package's metadata takes milliseconds, and `ls` asks once for each run.
+def _load_backend(name: str, search_path: tuple[str, ...]) -> type[Backend]:
     claims = offered()
     if name not in claims:
         raise ValueError(f"there is no backend named {name!r}. {suggest(name, claims)}")

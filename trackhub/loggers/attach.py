@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from trackhub.bindings.base import Binding, Callback
@@ -39,9 +40,11 @@ def attach(
         _check_offered(binding, event)
 
     def callback_for(event: Any) -> Callback:
+        call = partial(log_handler, engine, logger, event, *args, **kwargs)
+
         def callback() -> None:
             if session and session.is_open:
-                log_handler(engine, logger, event, *args, **kwargs)
+                call()
 
         return callback
 

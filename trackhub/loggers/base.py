@@ -91,8 +91,8 @@ class BaseLogger:
             step = _check_step(step)
         if type(metrics) is not dict and not isinstance(metrics, Mapping):
             raise TypeError(f"metrics must be a mapping of name to value, not {type(metrics).__name__}")
-        if (session := self._live()) and (item := self._capture(metrics, step, time.time())) is not None:
-            session.recorder.put(item, 300 + 60 * len(item.values) if isinstance(item, Scalars) else 2000)
+        if (session := self._live()) and (item := self._capture.take(metrics, step, time.time())) is not None:
+            session.recorder.put(item, 300 + 60 * (len(item.values) if isinstance(item, Scalars) else item.points + 30))
 
     def log_params(self, params: object) -> None:
         """Log a mapping, dataclass, argparse namespace, OmegaConf or pydantic object. Secrets are masked."""

@@ -1,5 +1,6 @@
 """Whatever a user logs as metrics, into flat numbers."""
 
+import math
 from collections.abc import Mapping
 from enum import Enum
 from functools import partial
@@ -20,18 +21,18 @@ OnDevice = list[tuple[list[str], Any]]
 
 def is_scalar(value: Any) -> bool:
     shape = getattr(value, "shape", None)
-    return isinstance(value, Number) or (isinstance(shape, tuple) and all(size == 1 for size in shape))
+    return shape.count(1) == len(shape) if isinstance(shape, tuple) else isinstance(value, Number)
 
 
 class ScalarCapture:
-    """Runs on the training thread for every logged step, so plain floats under known keys take the shortest way."""
+    """Runs on the training thread for every logged step, so floats and host tensors under known keys take the shortest way."""
 
     def __init__(self, warn: WarnOnce) -> None:
         self._warn = warn
         self._names: dict[str, dict[Any, str]] = {}
         self._known = 0
 
-    def __call__(self, values: Mapping[Any, Any], step: int, now: float) -> Scalars | Later | None:
+    def take(self, values: Mapping[Any, Any], step: int, now: float) -> Scalars | Later | None:
         numbers: dict[str, float] = {}
         on_device: OnDevice = []
         try:
@@ -63,6 +64,8 @@ class ScalarCapture:
                     numbers[name] = value
                 elif kind is dict:
                     self._add_all(value, f"{name}/", numbers, on_device, depth + 1)
+                elif getattr(value, "is_cpu", False) and not value.ndim:
+                    numbers[name] = float(value.item())
                 else:
                     self._add(value, name, numbers, on_device, depth)
             except Exception as error:
@@ -89,7 +92,7 @@ class ScalarCapture:
             numbers[name] = _number(value)
 
     def _add_array(self, array: Any, name: str, numbers: dict[str, float], on_device: OnDevice) -> None:
-        single = all(size == 1 for size in array.shape)
+        single = math.prod(array.shape) == 1
         if not single:
             _check_vector(tuple(array.shape))
         names = [name] if single else [f"{name}/{index}" for index in range(array.shape[0])]

@@ -117,8 +117,12 @@ class StandardHandlers:
                 wanted = [name for name in wanted if name in metrics or not (name in values or self._trainer_reports)]
             for name, value in pick(metrics, wanted, "training", self._warn).items():
                 # A running average may share the output's name, and must not pass for the step's own value.
-                values[f"metrics/{name}" if name in values and value is not values[name] else name] = value
+                values[f"metrics/{name}" if name in values and not self._is_output(name, value) else name] = value
         logger.log_metrics({"training": values, **rates}, step)
+
+    def _is_output(self, name: str, value: object) -> bool:
+        output = self._trainer.state.output
+        return value is (output.get(name) if isinstance(output, dict) else output)
 
     def _log_report(self, engine: Any, logger: BaseLogger, event: Any) -> None:
         state, wanted = self._trainer.state, self._selection.trainer_metric_names
@@ -157,10 +161,14 @@ def _tagged(given: Any, default_tag: str) -> Mapping[str, Any]:
 def _scalars_of(output: Any) -> dict[str, Any]:
     """An output often holds predictions too; those are not ours to log, nor to keep alive."""
     if type(output) is not dict and not isinstance(output, Mapping):
-        return {"loss": output} if is_scalar(output) else {}
+        output = {"loss": output}
     scalars = {}
     for name, value in output.items():
-        if type(value) is float or is_scalar(value):
+        if type(value) is float:
+            scalars[name] = value
+        elif getattr(value, "is_cpu", False) and value.numel() == 1:
+            scalars[name] = value.item()
+        elif is_scalar(value):
             scalars[name] = value
         elif isinstance(value, Mapping):
             scalars[name] = _scalars_of(value)

@@ -1,0 +1,77 @@
+"""What each released format looks like on disk. The samples are never edited or made again."""
+
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import trackhub
+from tests.backends.readers import read_tensorboard
+from tests.support import curve, log_steps, points
+from trackhub.cli.main import main
+
+SAMPLE = Path(__file__).parent / "samples" / "format-1"
+
+
+@pytest.fixture(autouse=True)
+def sample(in_empty_folder):
+    shutil.copytree(SAMPLE, ".", dirs_exist_ok=True)
+
+
+def test_the_run_folder_opens_whole():
+    run = trackhub.read_run("run")
+    assert (run.name, run.status, len(run.start_times), run.damaged_lines) == ("sample", "finished", 2, 0)
+    assert run.params == {"optimizer.lr": 0.1, "optimizer.betas": [0.9, 0.99], "epochs": 2}
+    assert curve(run, "loss") == [(1, 0.25), (2, 0.5), (3, 9)]
+    assert math.isnan(run.scalars["odd/nan"].values[0]) and curve(run, "odd/inf") == [(1, -math.inf)]
+    assert run.texts["note"][0].text == "résumé"
+    assert (run.histograms["weights"][0].counts, run.histograms["weights"][0].non_finite) == ([1, 2], 1)
+    assert Path(run.images["picture"][0].path).read_bytes().startswith(b"\x89PNG")
+    assert Path(run.artifacts["notes.txt"][0].path).read_text() == "an artifact\n"
+
+
+def test_the_run_goes_on_and_so_does_its_cursor():
+    with trackhub.HubLogger(run_dir="run") as logger:
+        log_steps(logger, [4])
+    assert main(["sync", "run"]) == 0
+    assert points(read_tensorboard("run/tensorboard"), "loss") == [(3, 9), (4, 4)]
+
+
+def training(folder):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.Dropout(0.2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    data = torch.utils.data.DataLoader([(torch.tensor([x / 4, 1.0]), torch.ones(1)) for x in range(4)], shuffle=True)
+    trainer = trackhub.create_supervised_trainer(model, optimizer, torch.nn.MSELoss(), deterministic=True)
+    trackhub.setup_common_training_handlers(
+        trainer,
+        to_save={"model": model, "optimizer": optimizer},
+        save_every_iters=6,
+        output_path=folder,
+        lr_scheduler=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9),
+        output_names=["loss"],
+        with_pbars=False,
+        resume_from="auto",
+    )
+    return trainer, model, data
+
+
+def test_the_checkpoint_resumes_to_the_end_of_an_unbroken_run():
+    ends = []
+    for folder, first in [("checkpoints", 6), ("unbroken", 0)]:
+        trainer, model, data = training(folder)
+        assert trainer.state.iteration == first
+        ends.append([trainer.run(data, max_epochs=2).metrics["loss"], *model[0].weight[0].tolist()])
+    assert ends[0] == pytest.approx(ends[1], rel=1e-5)
+
+
+def test_the_best_checkpoint_still_knows_its_exact_score():
+    trainer, model, _ = training("unused")
+    (before,) = Path("best").iterdir()
+    content, saver = before.read_bytes(), trackhub.DiskSaver("best", require_empty=False)
+    trackhub.Checkpoint({"model": model}, saver, "best", lambda engine: 0.12345678)(trainer)
+    assert [path.read_bytes() for path in Path("best").iterdir()] == [content]
+    trackhub.Checkpoint({"model": model}, saver, "best", lambda engine: 0.1234568)(trainer)
+    assert [path.read_bytes() == content for path in Path("best").iterdir()] == [False]
