@@ -41,7 +41,7 @@ def test_the_run_goes_on_and_so_does_its_cursor():
 
 def training(folder):
     torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.Dropout(0.2))
+    model = torch.nn.Sequential(torch.nn.Linear(2, 1))  # No dropout, whose draws differ between builds of torch.
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     data = torch.utils.data.DataLoader([(torch.tensor([x / 4, 1.0]), torch.ones(1)) for x in range(4)], shuffle=True)
     trainer = trackhub.create_supervised_trainer(model, optimizer, torch.nn.MSELoss(), deterministic=True)

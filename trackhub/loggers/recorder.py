@@ -75,6 +75,7 @@ class Recorder:
         finally:
             self._stopped = True
         unwritten, cut = decode(self._writer.unwritten)
+        cut += self._writer.unwritten.startswith(b"\n")  # A line counts only with its end.
         waiting = [*self._queue.copy(), *self._in_hand.copy(), *self._resolved, *unwritten]
         if lost := self._dropped + self._failed + cut + sum(map(_points, waiting)):
             cause = f" ({self._trouble})" if self._trouble else ""

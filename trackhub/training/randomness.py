@@ -28,8 +28,8 @@ def manual_seed(seed: int) -> None:
 
 @functools.cache
 def _accelerator() -> str | None:
-    device = torch.accelerator.current_accelerator()
-    return device.type if device is not None and torch.accelerator.is_available() else None
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return device.type if device else None
 
 
 def derive_seed(*parts: int | str) -> int:
