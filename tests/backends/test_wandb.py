@@ -6,9 +6,10 @@ import wandb
 
 from tests.backends.readers import read_wandb, wandb_records
 from tests.backends.wandb_server import WandBServer
-from tests.support import everything_in, identity, log_steps, points, run_script
+from tests.support import everything_in, identity, log_steps, points, run_script, start_script
 from trackhub import TrackhubWarning, WandBLogger, read_run
 from trackhub.backends.wandb import WandBBackend
+from trackhub.cli.main import main
 from trackhub.testing import BackendContract
 
 
@@ -130,3 +131,19 @@ def test_finishing_the_sdks_run_first_loses_nothing(adopted, monkeypatch, tmp_pa
         wandb.finish()
         log_steps(logger, range(5))
     assert points(read_wandb(".", run_id), "loss") == identity(range(5))
+
+
+def test_online_an_outage_at_the_end_cannot_hold_the_exit_and_sync_sends_the_rest(monkeypatch):
+    script = (
+        "import trackhub\nlogger = trackhub.WandBLogger(run_dir='run', close_timeout=2)\nprint(flush=True)\ninput()"
+    )
+    with WandBServer() as server:
+        for name, value in {"WANDB_MODE": "online", "WANDB_BASE_URL": server.url, "WANDB_API_KEY": "k" * 40}.items():
+            monkeypatch.setenv(name, value)
+        with start_script(script + "\nlogger.log_metrics({'loss': 1}, 1)") as process:
+            process.stdout.readline()
+            server.status = 503
+            assert "1 point and the run's status did not reach wandb" in process.communicate("\n", timeout=200)[1]
+        server.status = 200
+        assert main(["sync", "run", "--timeout=120"]) == 0
+    assert [[row["loss"] for row in rows] for rows in server.rows.values()] == [[1]]

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.backends.readers import read_tensorboard
+from tests.backends.readers import read_mlflow, read_tensorboard, read_wandb
 from tests.servers import wait_for
 from tests.support import curve, identity, points, run_script, start_script
 from trackhub import HubLogger, read_run
@@ -147,3 +147,32 @@ def test_the_delivering_process_gets_its_secrets_off_the_command_line(proxy):
         with open(f"/proc/{logger._session._delivery._child.pid}/cmdline", "rb") as command:
             assert b"made-up" not in command.read()
     assert any(b'"FINISHED"' in body for _, body in proxy.requests)
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "status"),
+    [
+        ("pass", 0, "finished"),
+        ("raise RuntimeError", 1, "failed"),
+        ("signal.raise_signal(signal.SIGINT)", -signal.SIGINT, "killed"),
+        ("signal.raise_signal(signal.SIGTERM)", -signal.SIGTERM, "killed"),
+        ("logger.flush(); signal.raise_signal(signal.SIGKILL)", -signal.SIGKILL, "killed"),
+    ],
+)
+def test_each_ending_reaches_mlflow_and_wandb(mlflow_server, ending, code, status):
+    result = run_script(f"""
+        import signal, trackhub
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        backends = [{{"mlflow": {{"tracking_uri": "{mlflow_server.url}"}}}}, "wandb"]
+        logger = trackhub.HubLogger(backends, run_dir="run")
+        for step in range(50):
+            logger.log_metrics({{"loss": step}}, step)
+        {ending}
+    """)
+    assert result.returncode == code, result.stderr
+    if code == -signal.SIGKILL:
+        assert main(["sync", "run"]) == 0
+    run = read_run("run")
+    mlflow, wandb = read_mlflow(mlflow_server.url, run), read_wandb("run", run.id)
+    assert (mlflow.status, wandb.status) == (status, status.replace("killed", "failed"))
+    assert points(mlflow, "loss") == sorted(set(points(wandb, "loss"))) == identity(range(50))

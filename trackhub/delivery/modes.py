@@ -52,11 +52,11 @@ class Delivery:
 
     def _report_left(self, target: Target, cursor: Cursor, cause: str) -> None:
         points = cursor.points_left(self.folder)
-        owed = [f"{points:,} point{'s' * (points > 1)}"] * bool(points) + ["the run's status"] * (
-            cursor.status == "running"
-        )
+        owed = [f"{points:,} point{'s' if points > 1 else ''}"] if points else []
+        if cursor.status == "running" or not points:
+            owed.append("the run's status")
         command = self._command() if target.registered else f"{self._command()} --to BACKEND"
-        left = " and ".join(owed) or "the run's status"
+        left = " and ".join(owed)
         tell(f"{left} did not reach {target} ({cause}). All is kept in the run folder. To deliver it: {command}")
 
 

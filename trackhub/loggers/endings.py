@@ -71,7 +71,6 @@ def flush_journals(timeout: float) -> None:
 
 def run_first_at_exit() -> None:
     """Exit hooks run last in, first out, and an SDK adds its own when it opens a run: ours must be newer."""
-    atexit.unregister(_close_all)
     atexit.register(_close_all)
 
 
