@@ -156,6 +156,24 @@ def test_a_resume_from_wherever_the_checkpoint_was_saved(task, when, done):
     assert steps()["validation/loss"] == [4, 8]
 
 
+@pytest.mark.parametrize(("axis", "expected"), [("iteration", [4, 8]), ("epoch", [1, 2])])
+def test_a_trainer_that_only_evaluates_logs_at_each_checkpoints_step(task, axis, expected):
+    saver = ModelCheckpoint("saved", "{step}", save_top_k=-1)
+    make_trainer(callbacks=[saver], enable_checkpointing=True).fit(Module(task), task.batches)
+    trainer = make_trainer()
+    with setup(trainer, evaluator_axis=axis):
+        for done in (4, 8):
+            trainer.test(Module(task), task.batches, ckpt_path=f"saved/step={done}.ckpt", verbose=False)
+    assert steps() == {"test/loss": expected}
+
+
+def test_a_set_up_after_training_evaluates_at_the_last_step(task):
+    (trainer := make_trainer()).fit(Module(task), task.batches)
+    with setup(trainer):
+        trainer.test(Module(task), task.batches, verbose=False)
+    assert steps() == {"test/loss": [8]}
+
+
 def test_the_tuners_trial_steps_are_not_logged(task):
     trainer, module = make_trainer(max_epochs=1), Module(task)
     with setup(trainer):

@@ -89,6 +89,13 @@ def test_a_resume_inside_an_epoch():
     assert curves()["at/epoch"] == {7: 2, 8: 2}
 
 
+def test_a_set_up_after_training_evaluates_at_the_last_step():
+    (trainer := bert(ROWS)).train()
+    with setup(trainer):
+        trainer.evaluate()
+    assert steps()["validation/loss"] == [8]
+
+
 def test_no_read_of_the_device_is_added(tmp_path):
     def on_device(task):
         class MoveTheSum(TrainerCallback):

@@ -27,9 +27,11 @@ class LightningBinding(Binding):
                 "use strategy='ddp', or Trainer(logger=trackhub.integrations.LightningLogger(...))"
             )
         super().__init__(engine)
+        self._catch_up()
         package = type(engine._logger_connector).__module__.partition(".trainer.")[0]
         self._callback = sys.modules[package].Callback()
         for hook in (
+            self.on_load_checkpoint,
             self.on_train_start,
             self.on_train_epoch_start,
             self.on_train_batch_start,
@@ -55,8 +57,14 @@ class LightningBinding(Binding):
         shared = [owner.hparams_initial for owner in owners if owner is not None and owner._log_hyperparams]
         return {name: value for hparams in shared for name, value in hparams.items() if not str(name).startswith("_")}
 
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: Mapping[str, Any]) -> None:
+        # A trainer that only evaluates restores no counter, and its results belong at the checkpoint's.
+        if not self._batches_done() and (loop := checkpoint.get("loops", {}).get("fit_loop")):
+            self.state.iteration = loop["epoch_loop.batch_progress"]["total"]["processed"]
+            self.state.epoch = loop["epoch_progress"]["current"]["started"]
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self.state.iteration, self.state.epoch = self._batches_done(), trainer.current_epoch
+        self._catch_up()
         self.fire(Events.STARTED)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
@@ -110,6 +118,9 @@ class LightningBinding(Binding):
     def _is_live(self) -> bool:
         """The tuner takes the callbacks away for its trial runs."""
         return self._callback in self.engine.callbacks
+
+    def _catch_up(self) -> None:
+        self.state.iteration, self.state.epoch = self._batches_done(), self.engine.current_epoch
 
     def _batches_done(self) -> int:
         return int(self.engine.fit_loop.epoch_loop.batch_progress.total.processed)

@@ -13,6 +13,7 @@ class TransformersBinding(Binding):
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
+        self._catch_up(engine.state)
         self._loss: Any = None
         callback = sys.modules["transformers"].TrainerCallback()
         for hook in (
@@ -45,7 +46,7 @@ class TransformersBinding(Binding):
         return {**self.engine.args.to_dict(), **model}
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
-        self.state.iteration, self.state.epoch = state.global_step, int(state.epoch or 0)
+        self._catch_up(state)
         self.fire(Events.STARTED)
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
@@ -71,6 +72,9 @@ class TransformersBinding(Binding):
 
     def on_predict(self, *_: Any, metrics: Mapping[str, Any], **__: Any) -> None:
         self._report_evaluation(metrics)
+
+    def _catch_up(self, state: Any) -> None:
+        self.state.iteration, self.state.epoch = state.global_step, int(state.epoch or 0)
 
     def _report_evaluation(self, logs: Mapping[str, Any]) -> dict[str, Any]:
         """Report the names that have an evaluation's prefix, and return the others."""
