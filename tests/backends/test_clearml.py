@@ -252,6 +252,15 @@ def test_an_offline_run_survives_a_move_and_a_torn_line_and_can_be_synced(server
         assert (task["name"], curve(stored), stored.files) == ("offline", line(3), {"model.pt/model.pt": b"weights"})
 
 
+def test_a_resume_brings_back_an_offline_session_that_was_deleted():
+    with ClearMLLogger(run_dir="run", offline=True) as logger:
+        log_line(logger, 2)
+    shutil.rmtree("run/clearml")
+    with pytest.warns(TrackhubWarning, match="sent again"), ClearMLLogger(run_dir="run", offline=True) as logger:
+        logger.log_metrics({"loss": 3}, 3)
+    assert curve(read_session("run/clearml")) == line(3)
+
+
 def test_an_offline_session_follows_no_link_out_of_the_run_folder(tmp_path):
     ClearMLLogger(run_dir="run", offline=True).close()
     Path("run/clearml/metrics.jsonl").rename("outside")

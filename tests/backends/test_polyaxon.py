@@ -160,6 +160,18 @@ def test_a_resume_without_the_local_files_keeps_the_servers_history(server):
     assert held_by(server) == ([1, 2, 3], "succeeded")
 
 
+@pytest.mark.parametrize("offline", [True, False])
+def test_a_resume_brings_back_a_run_that_was_deleted(server, offline):
+    log([1, 2], is_offline=offline, params={"lr": 0.5})
+    server.runs.clear()
+    shutil.rmtree("run/polyaxon" if offline else server.folder)
+    with pytest.warns(TrackhubWarning, match="sent again"):
+        log([3], is_offline=offline)
+    stored = read_polyaxon("run") if offline else read_polyaxon_files(server.folder)
+    params = stored.params if offline else next(iter(server.runs.values()))["inputs"]
+    assert (curve(stored), params) == ([(1, 1), (2, 2), (3, 3)], {"lr": 0.5})
+
+
 def test_a_long_series_is_not_uploaded_after_every_point(server):
     Path("model.bin").write_bytes(b"\0weights")
     with PolyaxonLogger(project="demo") as logger:

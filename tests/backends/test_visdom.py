@@ -1,11 +1,12 @@
 import json
 import math
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 
 from tests.backends.over_http import TRAINED, OverHttp, curve, line, log_line, train
-from tests.backends.visdom_server import panes_of, read_visdom, stored_in, visdom_server
+from tests.backends.visdom_server import ask, panes_of, read_visdom, stored_in, visdom_server
 from tests.servers import FaultyProxy, wait_for
 from tests.support import everything_in
 from trackhub import TrackhubWarning, VisdomLogger, read_run, setup_visdom_logging
@@ -80,6 +81,19 @@ def test_runs_that_share_an_env_keep_their_own_panes_and_the_client_is_at_hand(s
             log_line(logger, last)
     assert [curve(read_visdom(server.url, read_run(f"run{last}"))) for last in (1, 2)] == [line(1), line(2)]
     assert logger.vis.env == "shared" and logger.vis.win_exists(panes_of(server.url, read_run("run1"))[1][0]["id"])
+
+
+def test_a_resume_brings_back_an_environment_that_the_server_has_lost(server):
+    with VisdomLogger(server.url, env="lost", run_dir="run") as logger:
+        log_line(logger, 2)
+    urlopen(f"{server.url}/delete_env", b'{"eid": "lost"}', timeout=120).close()
+    assert "lost" not in ask(server.url, "env_state")
+    with (
+        pytest.warns(TrackhubWarning, match="sent again"),
+        VisdomLogger(server.url, env="lost", run_dir="run") as logger,
+    ):
+        logger.log_metrics({"loss": 3}, 3)
+    assert curve(read_visdom(server.url, read_run("run"))) == line(3)
 
 
 def test_what_visdom_cannot_show_is_warned_about_once(server):

@@ -216,6 +216,7 @@ class OfflineTask:
             return
         self.id, self._folder = f"offline-{run.id}", run.directory.resolve()
         if not self._inside("task.json").exists():
+            run.from_start = True
             self._inside("metrics.jsonl").write_text("[]\n")  # The import survives a torn line, unless it is the first.
             task = {"id": self.id, "project_name": project, "offline_folder": str(self._folder), **labels}
             self._store(task | {"execution": {"artifacts": []}, "output": {}})

@@ -105,7 +105,7 @@ class PolyaxonBackend(Backend):
         self._latest: dict[Path, float] = {}
         if not self._users_run:
             new = self._labels | {"name": self._labels["name"] or run.name, "created_at": _date(run.start_time)}
-            self._remote.load_or_create(new, must_exist="run_uuid" in self.location)
+            run.from_start |= self._remote.load_or_create(new, must_exist="run_uuid" in self.location)
         if "adopted" not in run.state:
             self._remote.set_status("running", datetime.now(UTC))
         self._remote.merge("meta_info", {"has_events": True, "has_metrics": True})

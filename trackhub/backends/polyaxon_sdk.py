@@ -103,11 +103,14 @@ class RunFiles(ABC):
 class OfflineRun(RunFiles):
     """The folder holds the run's row too, as the SDK's offline mode leaves it."""
 
-    def load_or_create(self, fields: Mapping[str, Any], *, must_exist: bool) -> None:
-        if not self._sdk_run.load_offline_run(str(self.folder), self._sdk_run):
-            for field, value in fields.items():
-                setattr(self._sdk_run.run_data, field, value)
-            self._sdk_run.run_data.started_at = fields["created_at"]
+    def load_or_create(self, fields: Mapping[str, Any], *, must_exist: bool) -> bool:
+        """Says whether the run had to be created."""
+        if self._sdk_run.load_offline_run(str(self.folder), self._sdk_run):
+            return False
+        for field, value in fields.items():
+            setattr(self._sdk_run.run_data, field, value)
+        self._sdk_run.run_data.started_at = fields["created_at"]
+        return True
 
     def set_status(self, status: str, when: datetime) -> None:
         data = self._sdk_run.run_data
@@ -136,7 +139,7 @@ class OnlineRun(RunFiles):
         self._names = (sdk_run.owner, sdk_run.project, sdk_run.run_uuid)
         self._sent = {file: file.stat().st_size for file in self._files() if file not in self._changed}
 
-    def load_or_create(self, fields: Mapping[str, Any], *, must_exist: bool) -> None:
+    def load_or_create(self, fields: Mapping[str, Any], *, must_exist: bool) -> bool:
         owner, project, run_uuid = self._names
         try:
             self._sdk_run._run_data = self._call(self._api.get_run, *self._names)
@@ -151,6 +154,8 @@ class OnlineRun(RunFiles):
             except LookupError:
                 raise ValueError(f"Polyaxon has no project {owner}/{project}: create it first") from None
             self._sdk_run._run_data = self._call(self._api.get_run, *self._names)
+            return True
+        return False
 
     def set_status(self, status: str, when: datetime) -> None:
         times = dict.fromkeys(("last_transition_time", "last_update_time"), when)

@@ -70,6 +70,7 @@ class VisdomBackend(Backend):
         self._last_steps: dict[str, float] = {}
         self._lengths: dict[str, int] = {}
         try:
+            run.from_start = run.from_start or not self._read(self._pane("run", "run"))
             self._show_status("running")
         except FileNotFoundError as error:
             raise ValueError(f"there is no Visdom server at this address and base_url ({error})") from None
