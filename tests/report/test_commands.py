@@ -141,3 +141,18 @@ assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
     assert "training/loss + validation/accuracy" in Path("page.html").read_text()
+
+
+@pytest.mark.parametrize("flags", [[], ["--metric", "accuracy:max"]])
+def test_a_checkpoints_evaluation_leaves_the_trainings_ranked(command, sweep, flags):
+    make_run("runs/b/evaluations/test-last-1", {"evaluation/accuracy": [1], "evaluation/loss": [0]})
+    entries = strict_json(command("compare", "runs", "--json", *flags))
+    assert {entry["run"] for entry in entries if entry["rank"]} == {"b", "c", "d"}
+    assert strict_json(command("compare", "runs/b/evaluations", "--json", *flags))[0]["rank"] == 1
+
+
+def test_an_export_is_not_csv_under_another_formats_name(command, sweep):
+    assert "give --format" in command("export", "runs", "--output", "points.json", code=2)
+    assert not Path("points.json").exists()
+    command("export", "runs/d", "--output", "points.json", "--format", "jsonl")
+    assert strict_json(Path("points.json").read_text().splitlines()[0])["run"] == "d"

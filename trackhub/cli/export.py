@@ -5,6 +5,8 @@ import sys
 
 from trackhub.cli.common import runs_at
 
+OTHER_FORMATS = (".json", ".tsv", ".xls", ".xlsx", ".parquet", ".gz", ".zip")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="run folders, or folders that hold some")
@@ -20,9 +22,11 @@ def run(arguments: argparse.Namespace) -> int:
     from trackhub.report.output import replace_file
     from trackhub.report.runs import read_runs
 
+    name = (arguments.output or "").lower()
+    if not arguments.format and name.endswith(OTHER_FORMATS):
+        raise ValueError(f"{arguments.output} would hold CSV; end its name in .csv or .jsonl, or give --format")
+    as_json = arguments.format == "jsonl" if arguments.format else name.endswith((".jsonl", ".ndjson"))
     curves = select(read_runs(folder.path for folder in runs_at(arguments.runs)), arguments.key)
-    named_as_json = (arguments.output or "").lower().endswith((".jsonl", ".ndjson"))
-    as_json = arguments.format == "jsonl" if arguments.format else named_as_json
     lines = json_lines(curves) if as_json else csv_lines(curves)
     if arguments.output:
         replace_file(arguments.output, lines)

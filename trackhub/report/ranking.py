@@ -71,7 +71,7 @@ def guess_goals(keys: Collection[str]) -> list[Goal]:
     for key in keys:
         words = set(re.findall(r"f1|[a-z]+", parse_key(key)[1].rpartition("/")[2].lower()))
         goals += [Goal(key, mode) for mode, telling in _TELLING_WORDS.items() if words & telling][:1]
-    judge = min((_authority(goal.key) for goal in goals), default=0)
+    judge = min((_authority(goal.key) for goal in goals), default=None)
     goals = [goal for goal in goals if _authority(goal.key) == judge]
     # An epoch's mean says more than its luckiest batch.
     goals = [goal for goal in goals if "batch" not in goal.key] or goals
@@ -86,8 +86,9 @@ def _resolve(name: str, keys: Collection[str]) -> str:
     raise no_such_key(name, keys)
 
 
-def _authority(key: str) -> int:
-    return _JUDGES.index(parse_key(key)[0])
+def _authority(key: str) -> tuple[int, bool]:
+    """Lower judges better. One checkpoint's evaluation must not unrank the training runs beside it."""
+    return _JUDGES.index(parse_key(key)[0]), key.startswith("evaluation/")
 
 
 def _costs(entry: dict[str, Any]) -> list[float]:
