@@ -275,3 +275,22 @@ def test_the_users_own_error_keeps_its_traceback(options, capsys, factory, error
 def test_the_digits_example():
     outcome = run(ROOT / "examples/digits/options.yaml", "--views.enabled false")
     assert outcome.metrics["accuracy_top1"] > 0.97
+
+
+@pytest.mark.parametrize("resume", ["last", "best_loss"])
+def test_the_saved_options_of_a_resumed_run_repeat_it_and_do_not_rewind_it(options, resume):
+    run(options, "--engine.nb_epochs 1")
+    run(options, f"--exp.resume {resume}")
+    with pytest.raises(ValueError, match="holds a run already"):
+        run("run/options.yaml")
+    run("run/options.yaml", "--exp.dir again")
+    assert_same_run("run", "again")
+
+
+def test_slips_in_the_command_show_the_way(options, capsys):
+    assert main(["run", str(options), "--help"]) == 0
+    assert "usage: trackhub run" in capsys.readouterr().out
+    with pytest.raises(ValueError, match=r"is a folder, not an options file; did you mean '.*options.yaml'"):
+        run(options.parent)
+    with pytest.raises(ValueError, match=r"a colon goes before the function: torch.nn:Identity"):
+        run(options, "--model.network.import torch.nn.Identity")

@@ -15,9 +15,14 @@ from trackhub.notices import tell
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("options", metavar="OPTIONS.yaml", help="the options file")
     parser.add_argument("overrides", nargs=argparse.REMAINDER, metavar="--KEY VALUE", help="a dotted key and its value")
+    parser.set_defaults(print_help=parser.print_help)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if {"-h", "--help"} & set(arguments.overrides):  # argparse leaves alone whatever follows the file.
+        arguments.print_help()
+        return 0
+
     from trackhub.experiment.mistakes import OptionsError
     from trackhub.experiment.runner import run_experiment
 

@@ -23,7 +23,11 @@ class Criterion(NamedTuple):
 
     @property
     def checkpoint(self) -> str:
-        return "best_" + re.sub(r"[^\w.@+-]", "_", self.name)
+        return file_stem(f"best_{self.name}")
+
+
+def file_stem(checkpoint: str) -> str:
+    return re.sub(r"[^\w.@+-]", "_", checkpoint)
 
 
 def checked(options: Options) -> Options:

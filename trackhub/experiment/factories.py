@@ -70,6 +70,8 @@ def imported(options: Options, section: str) -> Factory:
         if not f"{path}.".startswith(f"{error.name}."):
             raise  # The module is there, and lacks something itself.
         parent, _, missing = str(error.name).rpartition(".")
+        if callable(getattr(sys.modules.get(parent), missing, None)):
+            raise options._mistake(key, f"a colon goes before the function: {parent}:{missing}") from None
         folders = getattr(sys.modules.get(parent), "__path__", []) if parent else map(str, _candidates(options))
         beside = [item.name for item in pkgutil.iter_modules(folders)]
         raise options._mistake(key, f"there is no module {error.name!r}{hint(missing, beside)}") from None

@@ -92,8 +92,11 @@ def read(path: Path, sources: Sources, prefix: str = "", chain: tuple[Path, ...]
     """A file's options with its includes merged in. `prefix` is the section that includes it."""
     if path.resolve() in [earlier.resolve() for earlier in chain]:
         raise OptionsError(f"the includes form a cycle: {' -> '.join(map(str, (*chain, path)))}")
-    if not path.exists() or path.is_dir():
-        place = f"{chain[-1]}: " if chain else ""
+    place = f"{chain[-1]}: " if chain else ""
+    if path.is_dir():
+        inside = hint(path / "options.yaml", path.glob("*.y*ml"))
+        raise OptionsError(f"{place}{path} is a folder, not an options file{inside}")
+    if not path.exists():
         beside = (item.name for item in path.parent.glob("*.y*ml"))
         raise OptionsError(f"{place}there is no options file {path}{hint(path.name, beside)}")
     sources.files.append(path)

@@ -1,5 +1,6 @@
 """What an experiment keeps in its run folder, and whether it may use the folder at all."""
 
+import copy
 import itertools
 import re
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from trackhub.distributed import get_rank
+from trackhub.experiment.checks import file_stem
 from trackhub.experiment.files import leaves
 from trackhub.experiment.hiding import Hider
 from trackhub.experiment.mistakes import OptionsError, hint
@@ -50,7 +52,11 @@ class ExperimentFolder:
     def save_options(self, run_dir: Path) -> None:
         """The options of an earlier start stay, as `options.1.yaml` and so on, where they were different."""
         current, draft = run_dir / OPTIONS, run_dir / f".{OPTIONS}.new"
-        self._options.save(draft)
+        saved = copy.copy(self._options)
+        saved._values = saved.to_dict()
+        if self.trains and self._resume not in (None, "auto"):  # A rerun would fail on it, or rewind this run.
+            del saved._values["exp"]["resume"]
+        saved.save(draft)
         if current.exists() and current.read_bytes() != draft.read_bytes():
             earlier = (run_dir / f"options.{number}.yaml" for number in itertools.count(1))
             next(path for path in earlier if not path.exists()).write_bytes(current.read_bytes())
@@ -76,7 +82,7 @@ class ExperimentFolder:
         if not self._resume:
             return None
         saved = {path.stem: path for path in (self.path / CHECKPOINTS).glob("*.pt")}
-        name = LAST if self._resume == "auto" else re.sub(r"[^\w.@+-]", "_", self._resume)
+        name = LAST if self._resume == "auto" else file_stem(self._resume)
         if name in saved or (self._resume == "auto" and self.trains):
             return saved.get(name)
         advice = hint(name, [*saved, "auto"] if self.trains else saved)
