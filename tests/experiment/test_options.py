@@ -1,4 +1,5 @@
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -161,3 +162,11 @@ def test_saving_resolves_all_but_secrets(monkeypatch):
 def test_the_reference_has_every_key():
     reference = (ROOT / "docs/experiments.md").read_text()
     assert [key for key in KEYS if f"`{key}`" not in reference and key != "model.network.name"] == []
+
+
+def test_every_rank_may_save_to_the_same_file():
+    options = Options({"net": {"size": 1}})
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(options.save, ["saved/a.yaml"] * 200))
+    assert Options.load("saved/a.yaml") == options
+    assert [path.name for path in Path("saved").iterdir()] == ["a.yaml"]

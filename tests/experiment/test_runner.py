@@ -294,3 +294,14 @@ def test_slips_in_the_command_show_the_way(options, capsys):
         run(options.parent)
     with pytest.raises(ValueError, match=r"a colon goes before the function: torch.nn:Identity"):
         run(options, "--model.network.import torch.nn.Identity")
+
+
+def test_auto_leaves_a_scripts_run_alone_but_takes_up_an_empty_start(options):
+    with trackhub.HubLogger([], run_dir="run") as logger:
+        logger.log_metrics({"training/loss": 5.0}, step=1)
+    before = everything_in("run")
+    with pytest.raises(ValueError, match="no experiment's"):
+        run(options, "--exp.resume auto")
+    assert everything_in("run") == before
+    trackhub.HubLogger([], run_dir="empty").close()
+    assert "loss" in run(options, "--exp.resume auto --exp.dir empty").metrics

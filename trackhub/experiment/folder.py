@@ -15,6 +15,7 @@ from trackhub.experiment.hiding import Hider
 from trackhub.experiment.mistakes import OptionsError, hint
 from trackhub.experiment.options import Options
 from trackhub.journal.folder import RunFolder
+from trackhub.journal.run import read_run
 from trackhub.notices import tell
 
 OPTIONS, CHECKPOINTS, LAST = "options.yaml", "checkpoints", "last"
@@ -77,6 +78,10 @@ class ExperimentFolder:
             raise self._options._mistake("exp.dir", f"{self.path} holds a run already; {advice}")
         if is_run and self.trains and RunFolder(self.path).has_writer():
             raise self._options._mistake("exp.dir", f"another process is writing to {self.path}")
+        # A start that was killed before it saved its options has no curves either.
+        if is_run and self.trains and not (self.path / OPTIONS).exists() and read_run(self.path).scalars:
+            problem = f"{self.path} holds a run with no {OPTIONS}, so it is no experiment's; choose another folder"
+            raise self._options._mistake("exp.dir", problem)
 
     def _find_checkpoint(self) -> Path | None:
         if not self._resume:

@@ -16,6 +16,7 @@ from trackhub.experiment.hiding import Hider
 from trackhub.experiment.mistakes import MissingOption, OptionsError, hint
 from trackhub.experiment.overrides import Overrides, override, parse_flags
 from trackhub.journal.folder import StrPath
+from trackhub.report.output import replace_file
 
 
 class Options(Mapping[str, Any]):
@@ -44,11 +45,7 @@ class Options(Mapping[str, Any]):
 
     def save(self, path: StrPath) -> None:
         """Write one file that loads to the same options. A secret stays a `${...}` reference, or becomes `***`."""
-        target = Path(path).expanduser()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{target.name}.draft")
-        draft.write_text(files.dump(Hider(self._values).savable(self._values, self._written)), encoding="utf-8")
-        draft.replace(target)
+        replace_file(path, [files.dump(Hider(self._values).savable(self._values, self._written))])
 
     def __getitem__(self, key: Any) -> Any:
         if key in self._values:
