@@ -94,7 +94,7 @@ def test_containers():
 
 
 def test_what_a_name_leaves_open_the_value_decides():
-    params = {"vendor_key": "a1" * 16, "sort_key": "epoch", "model.token.kind": "bpe", "secrets.db": "x"}
+    params = {"vendor_key": "a1" * 16, "levels": ["token", "word"], "model.token.kind": "bpe", "secrets.db": "x"}
     params |= {"api_key_prod": "x", "api_key_file": "key.txt", "headers": [["Authorization", "x"]]}
     masked = [key for key, value in params.items() if "***" in str(Masker().value(value, key))]
     assert masked == ["vendor_key", "secrets.db", "api_key_prod", "headers"]

@@ -12,6 +12,7 @@ from .engine.state import State as State
 from .environment import env_info as env_info
 from .experiment.model import Model as Model
 from .experiment.options import Options as Options
+from .experiment.runner import Outcome as Outcome
 from .experiment.runner import run_experiment as run_experiment
 from .journal.records import Artifact as Artifact
 from .journal.records import Histogram as Histogram

@@ -58,7 +58,8 @@ def _mask_userinfo(match: re.Match[str]) -> str:
 
 def _after_secret_flags(words: Sequence[object]) -> Iterator[int]:
     for index, flag in enumerate(words[:-1], 1):
-        is_flag = isinstance(flag, str) and (flag.startswith("-") or len(words) == 2) and "=" not in flag
+        is_header = len(words) == 2 and str(flag)[:1].isupper()
+        is_flag = isinstance(flag, str) and (flag.startswith("-") or is_header) and "=" not in flag
         if is_flag and is_secret_name(str(flag)) and not str(words[index]).startswith("--"):
             yield index
 
@@ -71,8 +72,8 @@ class Masker:
         named: Iterable[Sequence[str]] = [*os.environ.items(), *(word.partition("=")[::2] for word in sys.argv)]
         known = {value for name, value in named if is_secret_name(name)}
         known.update(sys.argv[index] for index in _after_secret_flags(sys.argv))
+        known = known if ambient else set()
         self._known = sorted((value for value in known if len(value) >= SHORTEST_KNOWN_SECRET), key=len, reverse=True)
-        self._known *= ambient
 
     def text(self, text: str) -> str:
         for secret in self._known:

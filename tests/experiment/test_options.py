@@ -24,12 +24,12 @@ def load(text, *flags):
 
 
 def test_includes_are_relative_and_deep_and_the_later_wins():
-    write("shared/deep.yaml", "net: {depth: 1, width: 1, kind: deep}\nlist: [1, 2]")
-    write("shared/first.yaml", "__include__: deep.yaml\nnet: {width: 2}")
-    write("shared/second.yaml", "net: {width: 3, depth: 3}\nlist: [3]")
-    write("shared/part.yaml", "lr: 0.5")
-    top = "__include__: [../shared/first.yaml, ..\\shared\\second.yaml]\nnet: {depth: 4}\n"
-    options = Options.load(write("mine/top.yaml", top + "sgd: {__include__: ../shared/part.yaml}"))
+    write("common/deep.yaml", "net: {depth: 1, width: 1, kind: deep}\nlist: [1, 2]")
+    write("common/first.yaml", "__include__: deep.yaml\nnet: {width: 2}")
+    write("common/second.yaml", "net: {width: 3, depth: 3}\nlist: [3]")
+    write("common/part.yaml", "lr: 0.5")
+    top = "__include__: [../common/first.yaml, ..\\common\\second.yaml]\nnet: {depth: 4}\n"
+    options = Options.load(write("mine/top.yaml", top + "sgd: {__include__: ../common/part.yaml}"))
     assert options.to_dict() == {"net": {"depth": 4, "width": 3, "kind": "deep"}, "list": [3], "sgd": {"lr": 0.5}}
 
 

@@ -56,7 +56,8 @@ class Courier:
             warn(f"{self.target} no longer has this run where it was, so all of it is sent again")
             cursor.values = cursor.media = Position()
         cursor.status, self.is_open = "running", True
-        self._senders = {lane: Sender(self.target.name, self.backend, self.folder, cursor) for lane in LANES}
+        sender = Sender(self.target.name, self.backend, self.folder, cursor)
+        self._senders = {"values": sender, "media": sender.second_line()}
         self._loaded = {lane: getattr(cursor, lane) for lane in LANES}
         self._at_open = replace(cursor)
         self._unsettled: deque[tuple[float, Cursor]] = deque()

@@ -1,10 +1,11 @@
 """Records into backend calls: renaming, batching, and finding the record that a tracker rejects."""
 
+import copy
 import json
 import socket
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from msgspec.structs import replace
 
@@ -46,6 +47,12 @@ class Sender:
         self._unreported: list[str] = []
         self._rejected_keys: set[str] = set()
         self._warn = WarnOnce()
+
+    def second_line(self) -> Self:
+        """A sender with calls of its own, which shares this one's names and warnings."""
+        other = copy.copy(self)
+        other.calls = deque()
+        return other
 
     def load(self, records: Iterable[Record]) -> None:
         batch: list[Data] = []

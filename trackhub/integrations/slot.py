@@ -1,12 +1,11 @@
 """What the slot classes share: a `HubLogger` that opens late, in the process that trains."""
 
 import os
-import time
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trackhub.journal.folder import new_run_dir
 from trackhub.journal.run import read_run
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
 
@@ -20,10 +19,8 @@ class Slot:
     def __init__(self, backends: Choices, options: RunOptions) -> None:
         if unknown := options.keys() - RunOptions.__annotations__.keys():
             raise TypeError(f"{', '.join(sorted(unknown))}: the options are {', '.join(RunOptions.__annotations__)}")
-        fresh = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
-        self.run_dir = (
-            Path(options.get("run_dir") or os.environ.get("TRACKHUB_RUN_DIR") or fresh).expanduser().absolute()
-        )
+        run_dir = options.get("run_dir") or os.environ.get("TRACKHUB_RUN_DIR") or new_run_dir()
+        self.run_dir = Path(run_dir).expanduser().absolute()
         self.options: RunOptions = {**options, "run_dir": self.run_dir}
         self.opened: HubLogger | None = None
         self._backends = backends

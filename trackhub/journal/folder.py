@@ -2,6 +2,8 @@
 
 import os
 import re
+import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -86,6 +88,10 @@ class RunFolder:
         except (ImportError, OSError):  # Without flock, the lock is the file's existence.
             return path.exists()
         return False
+
+
+def new_run_dir(run_id: str = "") -> str:
+    return f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{(run_id or uuid.uuid4().hex)[:8]}"
 
 
 def find_runs(path: StrPath) -> Iterator[RunFolder]:

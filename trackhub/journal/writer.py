@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
-from trackhub.journal.folder import FORMAT, Manifest, RunFolder, StoredTarget, StrPath, write_json
+from trackhub.journal.folder import FORMAT, Manifest, RunFolder, StoredTarget, StrPath, new_run_dir, write_json
 from trackhub.journal.reader import read_status
 from trackhub.journal.records import Record, Start, encode
 
@@ -22,7 +22,7 @@ class JournalWriter:
 
     def __init__(self, path: StrPath | None, name: str | None, targets: Sequence[StoredTarget]) -> None:
         new_id = uuid.uuid4().hex
-        self.folder = RunFolder(path or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{new_id[:8]}")
+        self.folder = RunFolder(path or new_run_dir(new_id))
         if self.folder.is_run():
             self.folder.read_manifest()  # Refuse a folder that we cannot read before touching it.
         self.earlier_status = read_status(self.folder)[0] if self.folder.is_run() else None

@@ -25,7 +25,7 @@ def is_scalar(value: Any) -> bool:
 
 
 class ScalarCapture:
-    """Runs on the training thread for every logged step, so floats and host tensors under known keys take the shortest way."""
+    """Runs in every logged step, so floats and host tensors under known keys take the shortest way."""
 
     def __init__(self, warn: WarnOnce) -> None:
         self._warn = warn

@@ -162,7 +162,7 @@ def _scalars_of(output: Any) -> dict[str, Any]:
     """An output often holds predictions too; those are not ours to log, nor to keep alive."""
     if type(output) is not dict and not isinstance(output, Mapping):
         output = {"loss": output}
-    scalars = {}
+    scalars: dict[str, Any] = {}
     for name, value in output.items():
         if type(value) is float:
             scalars[name] = value
