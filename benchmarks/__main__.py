@@ -67,10 +67,11 @@ def versus(label, function, steps, targets, peer="ignite", **arguments):
         show(f"{label}, {'in the loop' if part == 'loop' else 'counting close'}", ratios, "x", least=least, note=note)
 
 
-def added(label, rounds, most=math.inf):
+def added(label, rounds, most=math.inf, part="seconds"):
     pairs = [pair for results in rounds for pair in results]
-    percents = [100 * (pair["loop"] / pair["bare"] - 1) for pair in pairs]
-    note = f"{len(pairs)} pairs, on a step of {median(pair['bare'] for pair in pairs) * 1e6:,.0f} µs"
+    percents = [100 * pair["added"][part] / pair["bare"] for pair in pairs]
+    extra, step = median(pair["added"][part] for pair in pairs), median(pair["bare"] for pair in pairs)
+    note = f"{len(pairs)} pairs; {extra * 1e6:,.0f} µs on a step of {step * 1e6:,.0f} µs"
     show(label, percents, "%", most=most, note=note)
 
 
@@ -100,8 +101,8 @@ def engines():
     versus("Lightning to the MLflow server", peer, steps, {"loop": 5}, peer=peer, url=url, values=1)
     # Ten `self.log` calls take Lightning longer than the step itself, which bounds what any logger can gain.
     versus("The same with 10 values", peer, steps, {"loop": -math.inf}, peer=peer, url=url, values=10)
-    alone = [measure(peer, side="no logger", steps=1500, url=url, values=10)["loop"] * 1e6 for _ in range(ROUNDS)]
-    show("Lightning with 10 values and no logger", alone, " µs")
+    alone = [measure(peer, side="no logger", steps=1500, url=url, values=10)["loop"] * 1e3 for _ in range(ROUNDS)]
+    show("Lightning with 10 values and no logger", alone, " ms")
 
 
 def loop():
@@ -118,6 +119,7 @@ def overhead():
         measure("overhead", **arguments, backends=["tensorboard"], delivery="thread", url="") for _ in range(ROUNDS)
     ]
     added("Logging adds: TensorBoard", rounds, 3)
+    added("  of that, outside the step's own CPU time", rounds, 3, "outside")
     cores, backends = sorted(os.sched_getaffinity(0)), ["tensorboard", "mlflow", "wandb"]
     os.sched_setaffinity(0, cores[1:])
     with mlflow_server(scratch()) as server:
@@ -127,6 +129,7 @@ def overhead():
             for _ in range(ROUNDS)
         ]
     added("Logging adds: TensorBoard, MLflow and W&B by process", rounds, 5)
+    added("  of that, outside the step's own CPU time", rounds, 5, "outside")
 
 
 def life_of_a_run(steps, keys):

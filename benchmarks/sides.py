@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 from benchmarks.trackers import count_points, make_logger
@@ -88,22 +89,29 @@ def lightning(side, steps, url, values):
     return result
 
 
-def alternating(bare, loop, settle, steps, pairs, device="cpu"):
-    """Times each stretch of `loop` beside the bare stretches around it, so that a drift in speed cancels."""
+def alternating(bare, loop, settle, steps, pairs, device="cpu", step_cpu_time=lambda: 0):
+    """Times each stretch of `loop` beside the bare stretches around it, so that a drift in speed cancels.
+
+    `outside` leaves out the CPU time of the step itself, and with it most of a shared machine's noise.
+    """
     import torch
 
     def timed(function):
+        already = step_cpu_time()
         with stopwatch(result := {}, "seconds", steps):
             function()
             if device != "cpu":
                 torch.cuda.synchronize()
-        return result["seconds"]
+        return result | {"outside": result["seconds"] - (step_cpu_time() - already) / steps}
 
     results, before = [], timed(bare)
     for _ in range(pairs):
-        seconds = timed(loop)
+        during = timed(loop)
         settle()  # Or its background work would slow the bare loop.
-        results.append({"loop": seconds, "bare": (before + (before := timed(bare))) / 2})
+        after = timed(bare)
+        around = {name: (before[name] + after[name]) / 2 for name in after}
+        results.append({"bare": around["seconds"], "added": {name: during[name] - around[name] for name in around}})
+        before = after
     return results
 
 
@@ -116,8 +124,14 @@ def overhead(steps, pairs, backends, delivery, url):
     """What logging adds to the engine's loop."""
     import trackhub
 
+    def step(engine, batch):
+        nonlocal cpu_time
+        started, output = time.thread_time(), train()
+        cpu_time += time.thread_time() - started
+        return output
+
     options = {"tensorboard": {"log_dir": "tb"}, "mlflow": {"tracking_uri": url, "experiment_name": Path.cwd().name}}
-    step, cores = mlp_step(), sorted(os.sched_getaffinity(0))
+    train, cpu_time, cores = mlp_step(), 0.0, sorted(os.sched_getaffinity(0))
     trainer, chosen = trackhub.Engine(step), {name: options.get(name) for name in backends}
     if delivery == "process":  # The trainer keeps one core to itself; the child and the server share the others.
         os.sched_setaffinity(0, cores[1:])
@@ -125,8 +139,8 @@ def overhead(steps, pairs, backends, delivery, url):
     for thread in os.listdir("/proc/self/task") if delivery == "process" else ():
         os.sched_setaffinity(int(thread), cores[:1])
     logger.flush()
-    bare = train_on(trackhub.Engine(step), range(steps))
-    results = alternating(bare, train_on(trainer, range(steps)), logger.flush, steps, pairs)
+    bare, loop = (train_on(engine, range(steps)) for engine in (trackhub.Engine(step), trainer))
+    results = alternating(bare, loop, logger.flush, steps, pairs, step_cpu_time=lambda: cpu_time)
     logger.close()
     for name in backends:
         check_arrived(name, url, pairs * steps * len(SCALARS))

@@ -18,7 +18,7 @@ def empty_step(engine, batch):
 
 
 def mlp(device="cpu"):
-    """A model, its optimizer, a loss and a batch, for a step of about 1 ms on one CPU core."""
+    """A model, its optimizer, a loss and a batch, for a step of about 1 ms on a fast CPU core."""
     import torch
     from torch import nn
 
