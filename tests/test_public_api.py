@@ -80,8 +80,8 @@ def test_a_users_script_type_checks_and_sees_every_public_name():
     names = [f"{module}.{name}" for module in MODULES for name in importlib.import_module(module).__all__]
     lines += [f"reveal_type({name})" for name in names]
     Path("script.py").write_text("\n".join([*lines, *samples_in(ROOT / "README.md")]))
+    # With the same settings as `make lint`, its cache spares analysing torch again.
     flags = ["--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache"]
-    flags += ["--ignore-missing-imports", "--disable-error-code", "import-untyped"]
     result = subprocess.run(
         [sys.executable, "-m", "mypy", *flags, Path("script.py").resolve()], cwd=ROOT, capture_output=True, text=True
     )
