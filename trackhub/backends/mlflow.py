@@ -20,7 +20,7 @@ from trackhub.secrets import Masker, without_password
 FORBIDDEN = r"[^\w./: -]|(?<![^/])(/|\.(?=\.|/|\Z))|/\Z"
 LONGEST_PARAM = 6000
 ID_TAG = "trackhub.id"
-FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # Or its pages open in the view for GenAI.
+FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # MLflow's name for a kind that trains models.
 
 
 class MLflowBackend(Backend):
