@@ -1,4 +1,5 @@
 import math
+from collections import UserDict
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,6 +35,15 @@ def test_the_helper_logs_loss_rates_and_validation(axis, steps):
     assert curve("run", "training/loss") == identity([100, 200, 300])
     assert curve("run", "lr/group_1") == [(100, 0.25), (200, 0.25), (300, 0.25)]
     assert curve("run", "validation/accuracy") == list(zip(steps, [0.25, 0.5, 0.75], strict=True))
+
+
+@pytest.mark.parametrize("mapping", [dict, UserDict])
+def test_a_metric_that_is_the_output_itself_is_logged_once(mapping):
+    trainer = Engine(lambda engine, batch: mapping(loss=torch.tensor(0.5)))
+    trainer.on(Events.ITERATION_COMPLETED)(lambda: trainer.state.metrics.update(trainer.state.output))
+    with setup_logging(trainer) as logger:
+        trainer.run(range(2))
+    assert list(read_run(logger.run_dir).scalars) == ["training/loss"]
 
 
 def test_tags_selection_and_mapping_outputs():

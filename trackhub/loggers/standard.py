@@ -122,7 +122,7 @@ class StandardHandlers:
 
     def _is_output(self, name: str, value: object) -> bool:
         output = self._trainer.state.output
-        return value is (output.get(name) if isinstance(output, dict) else output)
+        return value is (output.get(name) if isinstance(output, Mapping) else output)
 
     def _log_report(self, engine: Any, logger: BaseLogger, event: Any) -> None:
         state, wanted = self._trainer.state, self._selection.trainer_metric_names
