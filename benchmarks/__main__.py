@@ -67,11 +67,11 @@ def versus(label, function, steps, targets, peer="ignite", **arguments):
         show(f"{label}, {'in the loop' if part == 'loop' else 'counting close'}", ratios, "x", least=least, note=note)
 
 
-def added(label, rounds, most=math.inf, part="seconds"):
-    pairs = [pair for results in rounds for pair in results]
-    percents = [100 * pair["added"][part] / pair["bare"] for pair in pairs]
-    extra, step = median(pair["added"][part] for pair in pairs), median(pair["bare"] for pair in pairs)
-    note = f"{len(pairs)} pairs; {extra * 1e6:,.0f} µs on a step of {step * 1e6:,.0f} µs"
+def added(label, rounds, most=math.inf):
+    samples = [sample for results in rounds for sample in results]
+    step, working, waiting = (median(sample[part] for sample in samples) for part in ("bare", "working", "waiting"))
+    note = f"{working * 1e6:,.0f} µs working and {waiting * 1e6:,.0f} waiting, on a step of {step * 1e6:,.0f} µs"
+    percents = [100 * (sample["working"] + sample["waiting"]) / sample["bare"] for sample in samples]
     show(label, percents, "%", most=most, note=note)
 
 
@@ -106,30 +106,24 @@ def engines():
 
 
 def loop():
-    sides = {"trackhub": 10, "ignite": math.inf}
-    arguments = {"steps": 1500, "pairs": 5, "device": DEVICE}
-    rounds = [[measure("full_loop", side=side, **arguments) for side in sides] for _ in range(ROUNDS)]
+    sides, arguments = {"trackhub": 10, "ignite": math.inf}, {"samples": 4, "device": DEVICE}
+    rounds = [[measure("overhead.full_loop", side=side, **arguments) for side in sides] for _ in range(ROUNDS)]
     for (side, most), results in zip(sides.items(), zip(*rounds, strict=True), strict=True):
         added(f"Full loop on {DEVICE} over a bare loop: {side}", results, most if DEVICE == "cpu" else math.inf)
 
 
 def overhead():
-    arguments = {"steps": 1500, "pairs": 8}
-    rounds = [
-        measure("overhead", **arguments, backends=["tensorboard"], delivery="thread", url="") for _ in range(ROUNDS)
-    ]
-    added("Logging adds: TensorBoard", rounds, 3)
-    added("  of that, outside the step's own CPU time", rounds, 3, "outside")
-    cores, backends = sorted(os.sched_getaffinity(0)), ["tensorboard", "mlflow", "wandb"]
+    def rounds(**arguments):
+        return [measure("overhead.logging", samples=6, **arguments) for _ in range(ROUNDS)]
+
+    added("No logger, as a check of the method", rounds(backends=[]))
+    added("Logging adds: TensorBoard", rounds(backends=["tensorboard"]), 3)
+    cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores[1:])
     with mlflow_server(scratch()) as server:
         os.sched_setaffinity(0, cores)
-        rounds = [
-            measure("overhead", **arguments, backends=backends, delivery="process", url=server.url)
-            for _ in range(ROUNDS)
-        ]
-    added("Logging adds: TensorBoard, MLflow and W&B by process", rounds, 5)
-    added("  of that, outside the step's own CPU time", rounds, 5, "outside")
+        results = rounds(backends=["tensorboard", "mlflow", "wandb"], delivery="process", url=server.url)
+    added("Logging adds: TensorBoard, MLflow and W&B by process", results, 5)
 
 
 def life_of_a_run(steps, keys):

@@ -2,9 +2,7 @@
 
 import importlib
 import json
-import os
 import sys
-import time
 from pathlib import Path
 
 from benchmarks.trackers import count_points, make_logger
@@ -87,90 +85,6 @@ def lightning(side, steps, url, values):
     if side != "no logger":
         check_arrived("mlflow", url, steps * values)
     return result
-
-
-def alternating(bare, loop, settle, steps, pairs, device="cpu", step_cpu_time=lambda: 0):
-    """Times each stretch of `loop` beside the bare stretches around it, so that a drift in speed cancels.
-
-    `outside` leaves out the CPU time of the step itself, and with it most of a shared machine's noise.
-    """
-    import torch
-
-    def timed(function):
-        already = step_cpu_time()
-        with stopwatch(result := {}, "seconds", steps):
-            function()
-            if device != "cpu":
-                torch.cuda.synchronize()
-        return result | {"outside": result["seconds"] - (step_cpu_time() - already) / steps}
-
-    results, before = [], timed(bare)
-    for _ in range(pairs):
-        during = timed(loop)
-        settle()  # Or its background work would slow the bare loop.
-        after = timed(bare)
-        around = {name: (before[name] + after[name]) / 2 for name in after}
-        results.append({"bare": around["seconds"], "added": {name: during[name] - around[name] for name in around}})
-        before = after
-    return results
-
-
-def train_on(trainer, data):
-    """A function that trains for one more epoch each time."""
-    return lambda: trainer.run(data, max_epochs=trainer.state.epoch + 1)
-
-
-def overhead(steps, pairs, backends, delivery, url):
-    """What logging adds to the engine's loop."""
-    import trackhub
-
-    def step(engine, batch):
-        nonlocal cpu_time
-        started, output = time.thread_time(), train()
-        cpu_time += time.thread_time() - started
-        return output
-
-    options = {"tensorboard": {"log_dir": "tb"}, "mlflow": {"tracking_uri": url, "experiment_name": Path.cwd().name}}
-    train, cpu_time, cores = mlp_step(), 0.0, sorted(os.sched_getaffinity(0))
-    trainer, chosen = trackhub.Engine(step), {name: options.get(name) for name in backends}
-    if delivery == "process":  # The trainer keeps one core to itself; the child and the server share the others.
-        os.sched_setaffinity(0, cores[1:])
-    logger = trackhub.setup_logging(trainer, log_every_iters=1, backends=chosen, delivery=delivery, close_timeout=120)
-    for thread in os.listdir("/proc/self/task") if delivery == "process" else ():
-        os.sched_setaffinity(int(thread), cores[:1])
-    logger.flush()
-    bare, loop = (train_on(engine, range(steps)) for engine in (trackhub.Engine(step), trainer))
-    results = alternating(bare, loop, logger.flush, steps, pairs, step_cpu_time=lambda: cpu_time)
-    logger.close()
-    for name in backends:
-        check_arrived(name, url, pairs * steps * len(SCALARS))
-    return results
-
-
-def full_loop(side, steps, pairs, device):
-    """The supervised trainer, common handlers and TensorBoard at every step."""
-    from tests.backends.readers import read_tensorboard
-
-    engines, _ = libraries(side)
-    helpers = importlib.import_module("trackhub" if side == "trackhub" else "ignite.contrib.engines.common")
-    model, optimizer, loss_fn, (x, y) = mlp(device)
-
-    def bare():
-        for _ in range(steps):
-            optimizer.zero_grad()
-            loss_fn(model(x), y).backward()
-            optimizer.step()
-
-    bare()
-    trainer = engines.create_supervised_trainer(model, optimizer, loss_fn, device)
-    helpers.setup_common_training_handlers(trainer, output_names=["loss"], log_every_iters=1)
-    logger = helpers.setup_tb_logging("tb", trainer, optimizer, log_every_iters=1)
-    settle = logger.flush if side == "trackhub" else logger.writer.flush
-    results = alternating(bare, train_on(trainer, [(x, y)] * steps), settle, steps, pairs, device)
-    logger.close()
-    if len(read_tensorboard("tb").scalars["training/loss"]) != pairs * steps:
-        sys.exit("TensorBoard does not hold every loss")
-    return results
 
 
 if __name__ == "__main__":
