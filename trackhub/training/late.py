@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
 import numpy
@@ -39,9 +40,14 @@ class Alarm:
         self._waiting: list[tuple[int, float | Tensor]] = []
         self._travelling: tuple[Sequence[int], Reading] | None = None
 
+    @cached_property
+    def _alone(self) -> bool:
+        """Asked once, at the first step: asking takes longer than the check."""
+        return group_size() == 1
+
     def check(self, iteration: int, level: float | Tensor) -> int | None:
         """Add this step's level, a number or a 0-d tensor. Returns the iteration of the trouble once it is known."""
-        alone = group_size() == 1
+        alone = self._alone
         if alone and isinstance(level, float):
             return iteration if level else None
         self._waiting.append((iteration, level))

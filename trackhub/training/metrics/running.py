@@ -48,6 +48,7 @@ class RunningAverage(Metric):
 
     def reset(self) -> None:
         self._value: Any = None
+        self._ranks = 0  # Asked at the first update, since asking takes longer than averaging.
         if self.src is not None:
             self.src.reset()
 
@@ -56,9 +57,9 @@ class RunningAverage(Metric):
             value = _plain(self.src._compute_in_step())
             self.src.reset()
         else:
-            value, ranks = _plain(output), group_size()
-            if ranks > 1:
-                value = all_reduce(value) / ranks
+            value, self._ranks = _plain(output), self._ranks or group_size()
+            if self._ranks > 1:
+                value = all_reduce(value) / self._ranks
         old = self._value
         if not isinstance(value, float):
             self._value = self._blend_tensors(old, value)
