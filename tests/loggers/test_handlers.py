@@ -2,7 +2,9 @@ import math
 from collections import UserDict
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 
@@ -44,6 +46,33 @@ def test_a_metric_that_is_the_output_itself_is_logged_once(mapping):
     with setup_logging(trainer) as logger:
         trainer.run(range(2))
     assert list(read_run(logger.run_dir).scalars) == ["training/loss"]
+
+
+@pytest.mark.parametrize("place", ["output", "metrics", "rate"])
+def test_a_value_may_change_its_type_from_step_to_step(place):
+    def step(engine, value):
+        engine.state.metrics = {"x": value} if place == "metrics" else {}
+        return {"loss": 0.5} | ({"x": value} if place == "output" else {})
+
+    trainer, optimizer = Engine(step), SimpleNamespace(param_groups=[{"lr": 0.0}])
+    if place == "rate":
+        trainer.on(Events.ITERATION_STARTED)(lambda: optimizer.param_groups[0].update(lr=trainer.state.batch))
+    values = [1.0, 2.0, 3, 4.0, numpy.float64(5), torch.tensor(6), 7.0, OnDevice(torch.tensor(8.0)), torch.tensor(9.0)]
+    with setup_logging(trainer, optimizer, log_every_iters=1) as logger:
+        trainer.run(values)
+    assert curve(logger.run_dir, "lr/group_0" if place == "rate" else "training/x") == [(n, n) for n in range(1, 10)]
+
+
+def test_a_name_that_cannot_be_stored_as_it_is_gets_the_same_care_at_every_step():
+    trainer = Engine(lambda engine, batch: {"loss": 1.0, "x" * 2000: 2.0, "caf\udce9": 3.0})
+    with (
+        pytest.warns(TrackhubWarning, match="1,000 characters") as warnings,
+        setup_logging(trainer, log_every_iters=1) as logger,
+    ):
+        trainer.run(range(3))
+    assert len(warnings) == 1
+    assert list(read_run(logger.run_dir).scalars) == ["training/loss", "training/caf\\udce9"]
+    assert curve(logger.run_dir, "training/caf\\udce9") == [(1, 3), (2, 3), (3, 3)]
 
 
 def test_tags_selection_and_mapping_outputs():

@@ -24,6 +24,10 @@ def is_scalar(value: Any) -> bool:
     return shape.count(1) == len(shape) if isinstance(shape, tuple) else isinstance(value, Number)
 
 
+def text_of(key: object) -> object:
+    return key.value if isinstance(key, Enum) and isinstance(key, str) else key
+
+
 class ScalarCapture:
     """Runs in every logged step, so floats and host tensors under known keys take the shortest way."""
 
@@ -75,8 +79,7 @@ class ScalarCapture:
         self._known += 1
         if self._known > MAX_VALUES_PER_CALL:  # Keys that never repeat must not pile up.
             self._names, self._known = {}, 0
-        text = key.value if isinstance(key, Enum) and isinstance(key, str) else key
-        name = names[key] = check_key(f"{prefix}{text}")
+        name = names[key] = check_key(f"{prefix}{text_of(key)}")
         return name
 
     def _add(self, value: Any, name: str, numbers: dict[str, float], on_device: OnDevice, depth: int) -> None:

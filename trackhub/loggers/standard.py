@@ -7,15 +7,8 @@ from trackhub.bindings.base import Binding
 from trackhub.bindings.discovery import bind
 from trackhub.engine.events import Events
 from trackhub.loggers.base import BaseLogger
-from trackhub.loggers.handlers import (
-    HasParamGroups,
-    MetricNames,
-    OptimizerParamsHandler,
-    check_metric_names,
-    pick,
-    read_groups,
-)
-from trackhub.loggers.scalars import is_scalar
+from trackhub.loggers.handlers import HasParamGroups, MetricNames, OptimizerParamsHandler, check_metric_names, pick
+from trackhub.loggers.iteration import IterationLog, scalars_of
 from trackhub.notices import WarnOnce
 
 Optimizers = HasParamGroups | Mapping[str, HasParamGroups] | None
@@ -47,11 +40,8 @@ class StandardHandlers:
         self._optimizers = [OptimizerParamsHandler(item, tag=tag) for tag, item in _tagged(optimizers, "").items()]
         self._trainer = bind(trainer)
         self._evaluators = [(bind(item), tag) for tag, item in _tagged(evaluators, "validation").items()]
-        self._trainer_reports = self._trainer.offers(Binding.REPORTED)
         if self._trainer.offers(Binding.EVALUATED) and self._trainer not in dict(self._evaluators):
             self._evaluators.append((self._trainer, "validation"))
-        self._rates: dict[str, Any] = {}
-        self._unlogged: tuple[int, Any, dict[str, Any]] | None = None
         self._step_names: set[str] = set()
         self._reported_names: set[str] = set()
         self._warn = WarnOnce()
@@ -63,14 +53,10 @@ class StandardHandlers:
 
         trainer = self._trainer
         on(trainer, Events.STARTED, self._log_params)
-        if self._optimizers:
-            on(trainer, Events.ITERATION_STARTED, self._read_rates)
-        elif type(trainer).optimizers is not Binding.optimizers:
-            on(trainer, Events.ITERATION_STARTED, self._find_rates)
-        on(trainer, Events.ITERATION_COMPLETED, self._note_iteration)
-        on(trainer, Events.TERMINATE, self._log_iteration)
-        on(trainer, Events.COMPLETED, self._log_iteration)
-        if self._trainer_reports:
+        if session := logger._session:
+            names = self._selection.trainer_metric_names
+            IterationLog(logger, session, trainer, self._optimizers, self._every, names, self._warn).attach()
+        if trainer.offers(Binding.REPORTED):
             on(trainer, Events.ITERATION_COMPLETED, self._note_names)
             on(trainer, Binding.REPORTED, self._log_report)
             on(trainer, Events.COMPLETED, self._warn_of_unseen_names)
@@ -78,9 +64,8 @@ class StandardHandlers:
             on(evaluator, Binding.EVALUATED, self._log_own_evaluation, evaluator, tag)
             if not (evaluator is trainer and trainer.offers(Binding.EVALUATED)):
                 on(evaluator, Events.COMPLETED, self._log_evaluation, evaluator, tag)
-        if session := logger._session:
+        if session:
             session.engines = {self: trainer}  # An evaluation that failed and was caught does not fail the run.
-            session.on_close.callback(self._log_iteration, trainer, logger, None)  # A failed run never completes.
         return logger
 
     def _log_params(self, engine: Any, logger: BaseLogger, event: Any) -> None:
@@ -88,41 +73,6 @@ class StandardHandlers:
             logger.log_params(self._trainer.params() or {})
         except Exception as error:
             self._warn(f"the engine's settings cannot be logged: {error}")
-
-    def _read_rates(self, engine: Any, logger: BaseLogger, event: Any) -> None:
-        # Read at the start, since a scheduler has set the next step's rate by the end.
-        self._rates = {}
-        for handler in self._optimizers:
-            self._rates.update(read_groups(handler.optimizer, "lr", handler.tag))
-
-    def _find_rates(self, engine: Any, logger: BaseLogger, event: Any) -> None:
-        self._rates, found = {}, self._trainer.optimizers()
-        for index, optimizer in enumerate(found):
-            if hasattr(optimizer, "param_groups"):
-                self._rates.update(read_groups(optimizer, "lr", f"optimizer_{index}" if len(found) > 1 else None))
-
-    def _note_iteration(self, engine: Any, logger: BaseLogger, event: Any) -> None:
-        state = self._trainer.state
-        self._unlogged = (state.iteration, _scalars_of(state.output), self._rates)
-        if state.iteration % self._every == 0:
-            self._log_iteration(engine, logger, event)
-
-    def _log_iteration(self, engine: Any, logger: BaseLogger, event: Any) -> None:
-        if self._unlogged is None:
-            return
-        (step, values, rates), self._unlogged = self._unlogged, None
-        if metrics := self._trainer.state.metrics:
-            wanted = self._selection.trainer_metric_names
-            if wanted != "all":
-                wanted = [name for name in wanted if name in metrics or not (name in values or self._trainer_reports)]
-            for name, value in pick(metrics, wanted, "training", self._warn).items():
-                # A running average may share the output's name, and must not pass for the step's own value.
-                values[f"metrics/{name}" if name in values and not self._is_output(name, value) else name] = value
-        logger.log_metrics({"training": values, **rates}, step)
-
-    def _is_output(self, name: str, value: object) -> bool:
-        output = self._trainer.state.output
-        return value is (output.get(name) if isinstance(output, Mapping) else output)
 
     def _log_report(self, engine: Any, logger: BaseLogger, event: Any) -> None:
         state, wanted = self._trainer.state, self._selection.trainer_metric_names
@@ -136,7 +86,7 @@ class StandardHandlers:
 
     def _note_names(self, engine: Any, logger: BaseLogger, event: Any) -> None:
         state = self._trainer.state
-        self._step_names.update(state.metrics, _scalars_of(state.output))
+        self._step_names.update(state.metrics, scalars_of(state.output))
 
     def _warn_of_unseen_names(self, engine: Any, logger: BaseLogger, event: Any) -> None:
         seen = dict.fromkeys(sorted(self._step_names | self._reported_names))
@@ -156,20 +106,3 @@ class StandardHandlers:
 
 def _tagged(given: Any, default_tag: str) -> Mapping[str, Any]:
     return {} if given is None else given if isinstance(given, Mapping) else {default_tag: given}
-
-
-def _scalars_of(output: Any) -> dict[str, Any]:
-    """An output often holds predictions too; those are not ours to log, nor to keep alive."""
-    if type(output) is not dict and not isinstance(output, Mapping):
-        output = {"loss": output}
-    scalars: dict[str, Any] = {}
-    for name, value in output.items():
-        if type(value) is float:
-            scalars[name] = value
-        elif getattr(value, "is_cpu", False) and value.numel() == 1:
-            scalars[name] = value.item()
-        elif is_scalar(value):
-            scalars[name] = value
-        elif isinstance(value, Mapping):
-            scalars[name] = _scalars_of(value)
-    return scalars
