@@ -12,7 +12,7 @@ from trackhub.journal.reader import Position, end_position, read_status
 from trackhub.journal.records import Status
 from trackhub.notices import warn
 
-INTERVAL = 1.0
+INTERVAL = 2.0  # Each round syncs the disk, and takes the GIL from training for milliseconds however little is new.
 FIRST_RETRY = 0.25
 LONGEST_RETRY = 15.0
 HURRIED_RETRY = 1.0

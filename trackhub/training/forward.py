@@ -45,6 +45,8 @@ def move_pair(batch: Any, device: Device = None, non_blocking: bool = False) -> 
     if device is None:
         return x, y
     if type(x) is type(y) is Tensor:  # The usual batch, without the walk.
+        if device == "cpu" and x.is_cpu and y.is_cpu:  # `to` takes microseconds to do nothing.
+            return x, y
         return x.to(device, non_blocking=non_blocking), y.to(device, non_blocking=non_blocking)
 
     def move(part: Any) -> Any:
