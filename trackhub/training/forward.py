@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 Device = str | torch.device | None
+_HOST = ("cpu", torch.device("cpu"))
 _mode_of = attrgetter("training")
 
 
@@ -45,7 +46,7 @@ def move_pair(batch: Any, device: Device = None, non_blocking: bool = False) -> 
     if device is None:
         return x, y
     if type(x) is type(y) is Tensor:  # The usual batch, without the walk.
-        if device == "cpu" and x.is_cpu and y.is_cpu:  # `to` takes microseconds to do nothing.
+        if device in _HOST and x.is_cpu and y.is_cpu:  # `to` takes microseconds to do nothing.
             return x, y
         return x.to(device, non_blocking=non_blocking), y.to(device, non_blocking=non_blocking)
 
