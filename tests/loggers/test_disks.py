@@ -1,5 +1,6 @@
 import re
 import threading
+import time
 
 import pytest
 
@@ -73,3 +74,26 @@ def test_outrunning_a_working_disk_loses_nothing(monkeypatch):
     with HubLogger(run_dir="run") as logger:
         log_steps(logger, range(5000))
     assert curve("run", "loss") == identity(range(5000))
+
+
+def test_the_backlog_before_a_working_disk_is_bounded(monkeypatch):
+    sizes, append = [], JournalWriter.append
+    monkeypatch.setattr(JournalWriter, "append", lambda *given: sizes.append(len(given[1])) or append(*given))
+    monkeypatch.setattr(recorder, "BACKLOG", 100)
+    monkeypatch.setattr(recorder, "STALL_WAIT", 60)
+    with HubLogger(run_dir="run") as logger:
+        log_steps(logger, range(5000))
+    assert max(sizes) <= 102 and curve("run", "loss") == identity(range(5000))
+
+
+@pytest.mark.filterwarnings("error::trackhub.TrackhubWarning")
+def test_a_stall_may_fill_more_than_the_backlog_without_a_wait_or_a_warning(monkeypatch):
+    moving, append = threading.Event(), JournalWriter.append
+    with HubLogger(run_dir="run") as logger:
+        monkeypatch.setattr(JournalWriter, "append", lambda *given: moving.wait() and append(*given))
+        monkeypatch.setattr(recorder, "BACKLOG", 100)
+        monkeypatch.setattr(recorder, "STALL_WAIT", 0.01)
+        time.sleep(0.02)
+        log_steps(logger, range(1000))
+        moving.set()
+    assert curve("run", "loss") == identity(range(1000))

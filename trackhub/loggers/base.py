@@ -86,7 +86,7 @@ class BaseLogger:
         return self.attach(engine, OptimizerParamsHandler(*args, **kwargs), event_name)
 
     def log_metrics(self, metrics: Mapping[Any, Any], step: int) -> None:
-        """Log numbers, tensors, short vectors and nested mappings of them. Never waits for a device or a disk."""
+        """Log numbers, tensors, short vectors and nested mappings of them. Does no I/O, and waits for no device."""
         if type(step) is not int or not -MAX_STEP <= step <= MAX_STEP:
             step = _check_step(step)
         if type(metrics) is not dict and not isinstance(metrics, Mapping):

@@ -15,6 +15,8 @@ WRITE_INTERVAL = 0.1
 SYNC_INTERVAL = 5.0
 CAPACITY = 64_000_000
 """Bytes, roughly, that may wait in the queue; as many again may be in the recorder's hands."""
+BACKLOG = 20_000
+"""Records that may wait for a recorder that is moving. More would only fill memory and widen the loss window."""
 STALL_WAIT = 2.0
 RECORDS_PER_WRITE = 2_000
 
@@ -48,7 +50,7 @@ class Recorder:
 
     def put(self, item: Record | Later, size: int) -> None:
         """Queue an item of about `size` bytes. This waits only when logging outruns a working disk."""
-        if self._load > CAPACITY and not self._make_room():
+        if (self._load > CAPACITY or len(self._queue) > BACKLOG) and not self._make_room():
             self._dropped += _points(item)
             return
         # The recorder resets the load, so a lost update between threads cannot add up.
@@ -56,9 +58,11 @@ class Recorder:
         self._queue.append(item)
 
     def _make_room(self) -> bool:
-        if not self._trouble and not self._wait_until(
-            lambda: self._load <= CAPACITY or bool(self._trouble), STALL_WAIT
-        ):
+        def may_go_on() -> bool:
+            is_stalled = time.monotonic() > self._moved_at + STALL_WAIT
+            return bool(self._trouble) or (self._load <= CAPACITY and (len(self._queue) <= BACKLOG or is_stalled))
+
+        if not may_go_on() and not self._wait_until(may_go_on, STALL_WAIT):
             self._note_trouble(f"nothing could be written for {STALL_WAIT:g} s")
         return self._load <= CAPACITY
 
