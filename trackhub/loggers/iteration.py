@@ -43,7 +43,11 @@ class IterationLog:
 
     def attach(self) -> None:
         trainer, on_close = self._trainer, self._session.on_close
-        handlers = {Events.ITERATION_COMPLETED: self._note, Events.TERMINATE: self._log, Events.COMPLETED: self._log}
+        handlers = {
+            Events.ITERATION_COMPLETED: self._note,
+            Events.TERMINATE: self._log_last,
+            Events.COMPLETED: self._log_last,
+        }
         if self._optimizers:
             handlers[Events.ITERATION_STARTED] = self._read_rates
         elif type(trainer).optimizers is not Binding.optimizers:
@@ -51,7 +55,7 @@ class IterationLog:
         for event, handler in handlers.items():
             if trainer.offers(event):
                 on_close.callback(trainer.subscribe(event, handler))
-        on_close.callback(self._log)  # A failed run never completes.
+        on_close.callback(self._log_last)  # A failed run never completes.
 
     def _read_rates(self) -> None:
         # Read at the start, since a scheduler has set the next step's rate by the end.
@@ -67,24 +71,20 @@ class IterationLog:
 
     def _note(self) -> None:
         state, names, values = self._trainer.state, self._names, {}
-        output = state.output
+        step, output = state.iteration, state.output
         for key, value in (output if type(output) is dict else _by_name(output)).items():
             if type(value) is not float and type(value := _scalars_in(value)) is not float:
                 if value is None:
                     continue
                 self._needs_checks = True
             values[names.get(key) or self._learn(names, "training/", key)] = value
-        self._unlogged = (state.iteration, values, self._rates)
-        if state.iteration % self._every == 0:
-            self._log()
-
-    def _log(self) -> None:
-        if self._unlogged is None or not self._session.is_open:
+        if step % self._every or not self._session.is_open:
+            self._unlogged = (step, values, self._rates)
             return
-        (step, values, rates), self._unlogged = self._unlogged, None
-        if metrics := self._trainer.state.metrics:
-            self._add_metrics(values, metrics)
-        for key, rate in rates.items():
+        self._unlogged = None
+        if state.metrics:
+            self._add_metrics(values, state.metrics)
+        for key, rate in self._rates.items():
             values[self._rate_names.get(key) or self._learn(self._rate_names, "", key)] = rate
             self._needs_checks |= type(rate) is not float
         if self._needs_checks or type(step) is not int or not 0 <= step <= MAX_STEP:
@@ -92,6 +92,13 @@ class IterationLog:
             self._logger.log_metrics(values, step)
         elif values:
             self._session.recorder.put(Scalars(time.time(), step, values), 300 + 60 * len(values))
+
+    def _log_last(self) -> None:
+        if self._unlogged and self._session.is_open:
+            (step, values, rates), self._unlogged = self._unlogged, None
+            if metrics := self._trainer.state.metrics:
+                self._add_metrics(values, metrics)
+            self._logger.log_metrics(values | rates, step)
 
     def _add_metrics(self, values: dict[str, Any], metrics: Mapping[str, Any]) -> None:
         names, wanted = self._names, self._metric_names
