@@ -290,6 +290,10 @@ def test_the_saved_options_of_a_resumed_run_repeat_it_and_do_not_rewind_it(optio
 def test_slips_in_the_command_show_the_way(options, capsys):
     assert main(["run", str(options), "--help"]) == 0
     assert "usage: trackhub run" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", "--optimizer.lr", "1", "options.yaml"])
+    usage, error = capsys.readouterr().err.splitlines()
+    assert usage.endswith("run OPTIONS.yaml [--KEY VALUE ...]") and error.endswith("--optimizer.lr")
     with pytest.raises(ValueError, match=r"is a folder, not an options file; did you mean '.*options.yaml'"):
         run(options.parent)
     with pytest.raises(ValueError, match=r"a colon goes before the function: torch.nn:Identity"):

@@ -21,8 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.__name__.rpartition(".")[2], help=summary, description=command.__doc__
         )
         command.add_arguments(subparser)
-        subparser.set_defaults(command=command.run)
-    arguments = parser.parse_args(argv)
+        subparser.set_defaults(command=command.run, parser=subparser)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:  # argparse would show the usage of `trackhub` itself, which names no flag.
+        arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         return int(arguments.command(arguments))
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.

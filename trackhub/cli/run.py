@@ -15,12 +15,12 @@ from trackhub.notices import tell
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("options", metavar="OPTIONS.yaml", help="the options file")
     parser.add_argument("overrides", nargs=argparse.REMAINDER, metavar="--KEY VALUE", help="a dotted key and its value")
-    parser.set_defaults(print_help=parser.print_help)
+    parser.usage = "%(prog)s OPTIONS.yaml [--KEY VALUE ...]"
 
 
 def run(arguments: argparse.Namespace) -> int:
     if {"-h", "--help"} & set(arguments.overrides):  # argparse leaves alone whatever follows the file.
-        arguments.print_help()
+        arguments.parser.print_help()
         return 0
 
     from trackhub.experiment.mistakes import OptionsError
