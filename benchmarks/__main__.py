@@ -113,11 +113,12 @@ def loop():
 
 
 def overhead():
-    def rounds(**arguments):
-        return [measure("overhead.logging", samples=6, **arguments) for _ in range(ROUNDS)]
+    def rounds(count=ROUNDS, samples=6, **arguments):
+        return [measure("overhead.logging", samples=samples, **arguments) for _ in range(count)]
 
     added("No logger, as a check of the method", rounds(backends=[]))
-    added("Logging adds: TensorBoard", rounds(backends=["tensorboard"]), 3)
+    # This figure lies within the noise of its target, so it gets more samples, from more processes.
+    added("Logging adds: TensorBoard", rounds(4 * ROUNDS, samples=4, backends=["tensorboard"]), 3)
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores[1:])
     with mlflow_server(scratch()) as server:
