@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from trackhub.secrets import Masker, is_secret_name, without_password
+from trackhub.support.secrets import Masker, is_secret_name, without_password
 
 
 @pytest.mark.parametrize(

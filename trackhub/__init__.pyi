@@ -1,5 +1,7 @@
 from .backends.base import Backend as Backend
 from .backends.base import RunInfo as RunInfo
+from .backends.errors import RefusedError as RefusedError
+from .backends.errors import RejectedError as RejectedError
 from .backends.names import safe_name as safe_name
 from .bindings.base import Binding as Binding
 from .engine.engine import Engine as Engine
@@ -9,7 +11,6 @@ from .engine.events import Events as Events
 from .engine.events import EventsList as EventsList
 from .engine.events import RemovableEventHandle as RemovableEventHandle
 from .engine.state import State as State
-from .environment import env_info as env_info
 from .experiment.model import Model as Model
 from .experiment.options import Options as Options
 from .experiment.runner import Outcome as Outcome
@@ -49,8 +50,9 @@ from .loggers.setup import setup_tb_logging as setup_tb_logging
 from .loggers.setup import setup_trains_logging as setup_trains_logging
 from .loggers.setup import setup_visdom_logging as setup_visdom_logging
 from .loggers.setup import setup_wandb_logging as setup_wandb_logging
-from .notices import TrackhubWarning as TrackhubWarning
+from .provenance import env_info as env_info
 from .report.page import write_report as write_report
+from .support.notices import TrackhubWarning as TrackhubWarning
 from .training.checkpoint import Checkpoint as Checkpoint
 from .training.checkpoint import CheckpointEvents as CheckpointEvents
 from .training.checkpoint import ModelCheckpoint as ModelCheckpoint

@@ -7,13 +7,13 @@ import pytest
 from tests.backends.readers import read_tensorboard
 from tests.support import curve, identity, log_steps, points, run_script
 from trackhub import HubLogger, TrackhubWarning, read_run
+from trackhub.capture import recorder
 from trackhub.journal.writer import JournalWriter
-from trackhub.loggers import recorder
 
 # A limit on file size makes real writes fail part of the way, as a full disk does, and needs no privileges.
 FULL_DISK = """
 import resource, trackhub
-from trackhub.loggers import recorder
+from trackhub.capture import recorder
 
 def allow(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))

@@ -236,7 +236,7 @@ def test_histograms(logger, values, counts, non_finite):
 
 
 def test_a_histogram_counted_in_pieces_agrees_with_numpy(logger, monkeypatch):
-    monkeypatch.setattr("trackhub.loggers.histograms.PIECE", 300)
+    monkeypatch.setattr("trackhub.capture.histograms.PIECE", 300)
     values = np.random.default_rng(0).normal(size=1000)
     logger.log_histogram("h", values, 1)
     logger.close()

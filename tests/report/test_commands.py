@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from tests.report.made import make_run
+from trackhub.analysis.ranking import guess_goals
 from trackhub.cli.main import main
-from trackhub.report.ranking import guess_goals
 
 FORMULAS = [
     "=1+1",

@@ -52,6 +52,8 @@ class Backend(ABC):
     """How long a new logger waits for `open`, so that a wrong setting can raise at the call."""
     settle_time: ClassVar[float] = 0.0
     """For how long a record may still die with the process after `flush`. Above 0, only `close` confirms delivery."""
+    strict_errors: ClassVar[bool] = False
+    """Whether only `RejectedError` rejects a record. A plain `ValueError` or `TypeError` in a write is then a bug."""
 
     options: dict[str, Any]
     """The constructor's arguments by name."""

@@ -19,8 +19,8 @@ from trackhub.backends.clearml_tasks import OfflineTask, ServerTask
 from trackhub.backends.files import artifact_folder
 from trackhub.backends.names import file_name
 from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
-from trackhub.notices import WarnOnce
-from trackhub.secrets import Masker
+from trackhub.support.notices import WarnOnce
+from trackhub.support.secrets import Masker
 
 INIT_ONLY = {
     *("auto_connect_arg_parser", "auto_connect_frameworks", "auto_connect_streams", "auto_resource_monitoring"),

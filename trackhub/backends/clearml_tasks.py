@@ -16,7 +16,7 @@ import msgspec
 
 from trackhub.backends.base import RunInfo
 from trackhub.journal.records import Status
-from trackhub.secrets import without_login
+from trackhub.support.secrets import without_login
 
 Json = Mapping[str, Any]
 ENDINGS = {"finished": "completed", "failed": "failed", "killed": "stopped"}

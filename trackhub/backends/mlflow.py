@@ -14,8 +14,8 @@ from trackhub.backends.files import artifact_folder, histogram_json
 from trackhub.backends.mlflow_sdk import CurrentRun, RunCalls, log_metrics, sdk_call, settled_uri, users_run
 from trackhub.backends.names import file_name, safe_name
 from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
-from trackhub.notices import WarnOnce
-from trackhub.secrets import Masker, without_password
+from trackhub.support.notices import WarnOnce
+from trackhub.support.secrets import Masker, without_password
 
 FORBIDDEN = r"[^\w./: -]|(?<![^/])(/|\.(?=\.|/|\Z))|/\Z"
 LONGEST_PARAM = 6000

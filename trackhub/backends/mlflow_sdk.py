@@ -11,7 +11,7 @@ from typing import Any, ClassVar, ParamSpec, TypeVar
 
 import msgspec
 
-from trackhub.notices import warn
+from trackhub.support.notices import warn
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -16,8 +16,8 @@ from trackhub.backends.names import safe_name
 from trackhub.backends.neptune_fields import Fields
 from trackhub.backends.neptune_sdk import sdk_call, start_run
 from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
-from trackhub.notices import WarnOnce, warn
-from trackhub.secrets import Masker
+from trackhub.support.notices import WarnOnce, warn
+from trackhub.support.secrets import Masker
 
 HOSTED = "https://app.neptune.ai"
 CLOSED = (

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from trackhub.notices import WarnOnce
+from trackhub.support.notices import WarnOnce
 
 RESERVED = ("sys", "monitoring", "source_code", "trackhub", "extra")
 MOST_EXTRAS = 50

@@ -18,7 +18,7 @@ from trackhub.backends.files import artifact_folder
 from trackhub.backends.names import safe_name
 from trackhub.backends.polyaxon_sdk import OfflineRun, OnlineRun, make_sdk_run
 from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
-from trackhub.secrets import Masker, without_login
+from trackhub.support.secrets import Masker, without_login
 
 # A slash becomes `__` and a dot `--`, so a key may not spell those in another way.
 FORBIDDEN = r"[^A-Za-z0-9_./-]|(?<=[_/])[_/]|(?<=[.-])[.-]"

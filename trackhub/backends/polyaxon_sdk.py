@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from trackhub.notices import warn
+from trackhub.support.notices import warn
 
 SMALL_FILE = 2**18
 GROWTH = 1.02

@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.files import copy_artifact_to
 from trackhub.backends.tensorboard_events import framed, new_event_file, scalar_encoder
-from trackhub.journal.folder import StrPath
 from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
+from trackhub.support.paths import StrPath
 
 
 class TensorboardBackend(Backend):

@@ -16,7 +16,7 @@ from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.names import safe_name
 from trackhub.backends.visdom_http import Connection, settled_address
 from trackhub.journal.records import Histogram, Image, Params, Scalars, Status, Text
-from trackhub.notices import WarnOnce
+from trackhub.support.notices import WarnOnce
 
 LONGEST_ENV = 200
 REPLACE_RATIO = 100

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 import msgspec
 
-from trackhub.secrets import without_login, without_password
+from trackhub.support.secrets import without_login, without_password
 
 TIMEOUT = 120.0
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.names import safe_name
-from trackhub.journal.folder import StrPath
 from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
-from trackhub.secrets import Masker
+from trackhub.support.paths import StrPath
+from trackhub.support.secrets import Masker
 
 STEP = "global_step"
 EXIT_CODES = {"running": 0, "finished": 0, "failed": 1, "killed": 255}

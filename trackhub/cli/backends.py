@@ -11,12 +11,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from trackhub.backends.base import missing_packages
-    from trackhub.backends.discovery import load_backend, offered, provider
+    from trackhub.backends.discovery import BACKENDS
+    from trackhub.support.plugins import provider
 
     rows = []
-    for name, entries in offered().items():
+    for name, entries in BACKENDS.offered().items():
         try:
-            missing = " ".join(missing_packages(load_backend(name)))
+            missing = " ".join(missing_packages(BACKENDS.named(name)))
             state = f"needs: pip install {missing}" if missing else "ready"
         except (ImportError, TypeError, ValueError) as error:
             state = f"broken: {error}"

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from trackhub.notices import printable
+from trackhub.support.notices import printable
 
 if TYPE_CHECKING:
     from trackhub.journal.folder import RunFolder

@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trackhub.report.ranking import Goal, rank
-    from trackhub.report.runs import read_runs
+    from trackhub.analysis.ranking import Goal, rank
+    from trackhub.analysis.runs import read_runs
 
     goals = [Goal.parse(text) for text in arguments.metric or ()]
     entries = rank(read_runs(folder.path for folder in runs_at(arguments.runs)), goals)
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _row(entry: dict[str, Any], params: list[str]) -> dict[str, object]:
-    from trackhub.report.runs import param_text
+    from trackhub.analysis.runs import param_text
 
     row = {"rank": entry["rank"] or "-", "run": entry["run"], "status": entry["status"]}
     for best in entry["metrics"]:

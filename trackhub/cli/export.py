@@ -18,9 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trackhub.report.export import csv_lines, json_lines, select
-    from trackhub.report.output import replace_file
-    from trackhub.report.runs import read_runs
+    from trackhub.analysis.export import csv_lines, json_lines, select
+    from trackhub.analysis.output import replace_file
+    from trackhub.analysis.runs import read_runs
 
     name = (arguments.output or "").lower()
     if not arguments.format and name.endswith(OTHER_FORMATS):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from trackhub.cli import backends, compare, export, ls, report, run, sync
-from trackhub.notices import tell
+from trackhub.support.notices import tell
 
 COMMANDS = (run, ls, report, compare, export, sync, backends)
 MISTAKES = (ValueError, TypeError, OSError, ImportError)

@@ -9,7 +9,7 @@ import signal
 import sys
 import traceback
 
-from trackhub.notices import tell
+from trackhub.support.notices import tell
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

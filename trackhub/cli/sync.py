@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from trackhub.cli.common import runs_at
-from trackhub.notices import tell
+from trackhub.support.notices import tell
 
 if TYPE_CHECKING:
     from trackhub.delivery.modes import ThreadDelivery
@@ -41,13 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trackhub.backends.discovery import load_backend
+    from trackhub.backends.discovery import BACKENDS
     from trackhub.delivery.modes import ThreadDelivery
 
     if arguments.as_child:  # A scheduler signals every process of the job, and this one must see the trainer out.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     for name in arguments.to:
-        load_backend(name)
+        BACKENDS.named(name)
     codes: list[int] = []
     followed = []
     for folder in runs_at(arguments.runs):

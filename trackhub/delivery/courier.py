@@ -15,7 +15,7 @@ from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import Position, read_chunks
 from trackhub.journal.records import Media, Status, Values
-from trackhub.notices import warn
+from trackhub.support.notices import warn
 
 LANES = {"values": Values, "media": Media}
 SAVE_INTERVAL = 1.0  # Each save syncs the disk.

@@ -17,7 +17,7 @@ from trackhub.delivery.target import Target, as_json
 from trackhub.delivery.worker import Worker
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import end_position
-from trackhub.notices import tell
+from trackhub.support.notices import tell
 
 Mode = Literal["thread", "process", "manual"]
 POLL = 0.005

@@ -13,8 +13,8 @@ from trackhub.backends.base import Backend
 from trackhub.delivery.cursor import Cursor
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.records import Artifact, Data, Image, Params, Record, Scalars, count_points
-from trackhub.notices import WarnOnce
-from trackhub.secrets import Masker
+from trackhub.support.notices import WarnOnce
+from trackhub.support.secrets import Masker
 
 MOST_WARNINGS = 10
 

@@ -10,9 +10,10 @@ from functools import cached_property
 from typing import Any, Self
 
 from trackhub.backends.base import Backend, option_names
-from trackhub.backends.discovery import load_backend, registered_name, suggest
+from trackhub.backends.discovery import BACKENDS, registered_name
 from trackhub.journal.folder import StoredTarget
-from trackhub.secrets import Masker, is_secret_name, without_login, without_password
+from trackhub.support.secrets import Masker, is_secret_name, without_login, without_password
+from trackhub.support.suggestions import suggest
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Target:
     @classmethod
     def named(cls, name: str, options: Mapping[str, Any]) -> Self:
         """Checks the name and the options' names, and needs no SDK."""
-        kind = load_backend(name)
+        kind = BACKENDS.named(name)
         known = option_names(kind)
         takes_any = kind.__init__ is not object.__init__ and inspect.getfullargspec(kind.__init__).varkw
         for option in options:
@@ -46,7 +47,7 @@ class Target:
     @classmethod
     def from_stored(cls, stored: StoredTarget, overrides: Mapping[str, Any]) -> Self:
         # The folder may be anyone's, and an option that reaches an SDK unseen could name a file or a program.
-        known = option_names(load_backend(stored.backend))
+        known = option_names(BACKENDS.named(stored.backend))
         options = {key: value for key, value in stored.options.items() if key in known}
         return cls.named(stored.backend, {**options, **overrides})
 

@@ -10,7 +10,7 @@ from trackhub.delivery.courier import Courier
 from trackhub.delivery.sender import describe, is_rejection
 from trackhub.journal.reader import Position, end_position, read_status
 from trackhub.journal.records import Status
-from trackhub.notices import warn
+from trackhub.support.notices import warn
 
 INTERVAL = 2.0  # Each round syncs the disk, and takes the GIL from training for milliseconds however little is new.
 FIRST_RETRY = 0.25

@@ -8,7 +8,7 @@ from trackhub.experiment.files import INCLUDE, leaves
 from trackhub.experiment.layout import FACTORY_SECTIONS, KEYS, SECTIONS, Key, as_kind, names_in
 from trackhub.experiment.mistakes import SURELY_A_SLIP, hint, nearest
 from trackhub.experiment.options import Options
-from trackhub.secrets import MASK, Masker
+from trackhub.support.secrets import MASK, Masker
 
 FREE_SECTIONS = ("", "misc")
 """Users keep settings of their own here."""

@@ -14,7 +14,7 @@ from trackhub.experiment.files import leaves
 from trackhub.experiment.layout import as_kind, names_in
 from trackhub.experiment.mistakes import SURELY_A_SLIP, hint, nearest
 from trackhub.experiment.options import Options
-from trackhub.secrets import Masker
+from trackhub.support.secrets import Masker
 
 Factory = Callable[..., Any]
 _SIMPLE_KINDS: dict[object, type] = {

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from trackhub.experiment.mistakes import OptionsError, hint
-from trackhub.notices import warn
+from trackhub.support.notices import warn
 
 INCLUDE = "__include__"
 MOST_VALUES = 100_000

@@ -16,7 +16,7 @@ from trackhub.experiment.mistakes import OptionsError, hint
 from trackhub.experiment.options import Options
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.run import read_run
-from trackhub.notices import tell
+from trackhub.support.notices import tell
 
 OPTIONS, CHECKPOINTS, LAST = "options.yaml", "checkpoints", "last"
 _DEFINING = re.compile(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trackhub.experiment.files import leaves
-from trackhub.secrets import MASK, SHORTEST_KNOWN_SECRET, Masker
+from trackhub.support.secrets import MASK, SHORTEST_KNOWN_SECRET, Masker
 
 _REFERENCE = re.compile(r"\$\{(oc\.env:\w+|[\w.]+)(?:,[^${}]*)?\}")
 

@@ -14,7 +14,7 @@ from trackhub.device import widest_float
 from trackhub.distributed import get_rank, group_size
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
-from trackhub.notices import printable
+from trackhub.support.notices import printable
 from trackhub.training.late import Reader, Reading
 
 Totals = dict[str, tuple[Any, int]]

@@ -10,13 +10,13 @@ from typing import Any, Self
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from trackhub.analysis.output import replace_file
 from trackhub.experiment import files
 from trackhub.experiment.files import Sources
 from trackhub.experiment.hiding import Hider
 from trackhub.experiment.mistakes import MissingOption, OptionsError, hint
 from trackhub.experiment.overrides import Overrides, override, parse_flags
-from trackhub.journal.folder import StrPath
-from trackhub.report.output import replace_file
+from trackhub.support.paths import StrPath
 
 
 class Options(Mapping[str, Any]):

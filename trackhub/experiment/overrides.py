@@ -10,7 +10,7 @@ import yaml
 from trackhub.experiment.files import Sources, leaves, parse_value
 from trackhub.experiment.layout import KEYS, KIND_NAMES, SECTIONS, as_kind
 from trackhub.experiment.mistakes import OptionsError, nearest
-from trackhub.secrets import Masker, is_secret_name
+from trackhub.support.secrets import Masker, is_secret_name
 
 Overrides = Sequence[str] | Mapping[str, Any]
 

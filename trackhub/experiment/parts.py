@@ -17,7 +17,7 @@ from trackhub.experiment.factories import Factory, bound, built_in, imported
 from trackhub.experiment.mistakes import hint
 from trackhub.experiment.model import MODES, Loss, Model, TopK
 from trackhub.experiment.options import Options
-from trackhub.notices import warn
+from trackhub.support.notices import warn
 from trackhub.training.replay import samplers_of
 
 SCHEDULER = "optimizer.lr_scheduler"

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
-from trackhub.environment import env_info
 from trackhub.experiment.experiment import Experiment
 from trackhub.experiment.hiding import Hider
 from trackhub.experiment.meter import Console, scalars_of
@@ -16,7 +15,8 @@ from trackhub.experiment.options import Options
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.handlers import OptimizerParamsHandler
 from trackhub.loggers.hub import HubLogger
-from trackhub.notices import warn
+from trackhub.provenance import env_info
+from trackhub.support.notices import warn
 from trackhub.training.carry import carry
 
 TAGS = {

@@ -18,9 +18,9 @@ from trackhub.experiment.layout import FACTORY_SECTIONS
 from trackhub.experiment.options import Options
 from trackhub.experiment.overrides import Overrides
 from trackhub.experiment.view import View
-from trackhub.journal.folder import StrPath
 from trackhub.loggers.base import BaseLogger
-from trackhub.notices import tell
+from trackhub.support.notices import tell
+from trackhub.support.paths import StrPath
 from trackhub.training.randomness import manual_seed
 
 _FOR_HANDLERS = ("trainer", "evaluator", "model", "optimizer", "scheduler", "datasets", "logger", "to_save")

@@ -11,7 +11,7 @@ from trackhub.experiment.experiment import Experiment
 from trackhub.experiment.files import leaves
 from trackhub.experiment.folder import CHECKPOINTS, LAST, ExperimentFolder
 from trackhub.experiment.hiding import Hider
-from trackhub.notices import tell
+from trackhub.support.notices import tell
 from trackhub.training.carry import carry
 from trackhub.training.checkpoint import Checkpoint
 from trackhub.training.common import setup_common_training_handlers

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from trackhub.notices import WarnOnce
+from trackhub.support.notices import WarnOnce
 
 LONGEST_REFRESH = 600.0
 REST_PER_WORK = 9  # However long the run, the child is busy a tenth of the time at most.

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from trackhub.integrations.slot import Slot
-from trackhub.loggers.endings import status_after
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
+from trackhub.support.shutdown import status_after
 
 if "lightning" not in sys.modules and ("pytorch_lightning" in sys.modules or not find_spec("lightning")):
     from pytorch_lightning.loggers import Logger

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 import msgspec
 
 from trackhub.journal.records import Seconds
+from trackhub.support.paths import StrPath
 
 FORMAT = 1
-StrPath = str | os.PathLike[str]
 
 
 class StoredTarget(msgspec.Struct):

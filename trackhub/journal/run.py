@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from trackhub.journal.folder import RunFolder, StrPath
+from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import Position, bytes_after, end_position, read_chunks, read_status
 from trackhub.journal.records import Artifact, Histogram, Image, Lost, Params, Record, Scalars, Start, Status, Text
-from trackhub.notices import warn
+from trackhub.support.notices import warn
+from trackhub.support.paths import StrPath
 
 if TYPE_CHECKING:
     import pandas

@@ -10,9 +10,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
-from trackhub.journal.folder import FORMAT, Manifest, RunFolder, StoredTarget, StrPath, new_run_dir, write_json
+from trackhub.journal.folder import FORMAT, Manifest, RunFolder, StoredTarget, new_run_dir, write_json
 from trackhub.journal.reader import read_status
 from trackhub.journal.records import Record, Start, encode
+from trackhub.support.paths import StrPath
 
 LOCK_WAIT = 2.0  # Readers hold the lock for an instant, to see whether a writer does.
 

@@ -9,23 +9,23 @@ from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from trackhub.backends.base import Backend
+from trackhub.capture.artifacts import copy_artifact
+from trackhub.capture.limits import MAX_TEXT_LENGTH, check_key, shortened, storable_text
+from trackhub.capture.params import flatten_params
+from trackhub.capture.recorder import Later
+from trackhub.capture.scalars import ScalarCapture
 from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
 from trackhub.distributed import get_rank
 from trackhub.engine.events import RemovableEventHandle
-from trackhub.journal.folder import StrPath
 from trackhub.journal.records import MAX_STEP, Artifact, Image, Params, Record, Scalars, Text
-from trackhub.loggers.artifacts import copy_artifact
 from trackhub.loggers.attach import attach
-from trackhub.loggers.endings import Ending
 from trackhub.loggers.handlers import OptimizerParamsHandler, OutputHandler
-from trackhub.loggers.limits import MAX_TEXT_LENGTH, check_key, shortened, storable_text
-from trackhub.loggers.params import flatten_params
-from trackhub.loggers.recorder import Later
-from trackhub.loggers.scalars import ScalarCapture
 from trackhub.loggers.session import Session
-from trackhub.notices import WarnOnce, warn
-from trackhub.secrets import Masker
+from trackhub.support.notices import WarnOnce, warn
+from trackhub.support.paths import StrPath
+from trackhub.support.secrets import Masker
+from trackhub.support.shutdown import Ending
 
 _used_from_environment: set[str] = set()
 
@@ -118,7 +118,7 @@ class BaseLogger:
         self._log_histograms({key: values}, step, bins)
 
     def _log_histograms(self, tensors: Mapping[str, Any], step: int, bins: int = 64) -> None:
-        from trackhub.loggers.histograms import MAX_BINS, read_later, summarize
+        from trackhub.capture.histograms import MAX_BINS, read_later, summarize
 
         step, summaries = _check_step(step), {}
         if not isinstance(bins, int) or not 1 <= bins <= MAX_BINS:
@@ -132,7 +132,7 @@ class BaseLogger:
 
     def log_image(self, key: str, image: Any, step: int, *, channels: Literal["first", "last"] | None = None) -> None:
         """Log a tensor, array, PIL image or matplotlib figure. `channels` is needed only where the shape is unclear."""
-        from trackhub.loggers.images import snapshot_image
+        from trackhub.capture.images import snapshot_image
 
         step, now = _check_step(step), time.time()
         if channels not in ("first", "last", None):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from trackhub.bindings.base import step_of as step_of
 from trackhub.bindings.discovery import bind
-from trackhub.notices import WarnOnce
+from trackhub.support.notices import WarnOnce
 
 MetricNames = Sequence[str] | Literal["all"]
 StepTransform = Callable[[Any, Any], int]

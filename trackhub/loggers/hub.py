@@ -7,8 +7,8 @@ from typing import Any, TypedDict, Unpack
 from trackhub.backends.base import Backend
 from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
-from trackhub.journal.folder import StrPath
 from trackhub.loggers.base import BaseLogger
+from trackhub.support.paths import StrPath
 
 Choice = str | Backend | Mapping[str, Mapping[str, Any] | None]
 Choices = Choice | Iterable[Choice] | None

@@ -10,14 +10,14 @@ from contextlib import suppress
 from typing import Any
 
 from trackhub.bindings.base import Binding
+from trackhub.capture.limits import MAX_VALUES_PER_CALL, check_key
+from trackhub.capture.scalars import is_scalar, text_of
 from trackhub.engine.events import Events
 from trackhub.journal.records import MAX_STEP, Scalars
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.handlers import MetricNames, OptimizerParamsHandler, pick, read_groups
-from trackhub.loggers.limits import MAX_VALUES_PER_CALL, check_key
-from trackhub.loggers.scalars import is_scalar, text_of
 from trackhub.loggers.session import Session
-from trackhub.notices import WarnOnce
+from trackhub.support.notices import WarnOnce
 
 
 class IterationLog:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from trackhub.bindings.discovery import bind
+from trackhub.capture.scalars import is_scalar
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.handlers import step_of
-from trackhub.loggers.scalars import is_scalar
 
 Whitelist = Sequence[str] | Callable[[str, nn.Parameter], bool] | None
 

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from trackhub.backends.base import option_names
-from trackhub.backends.discovery import load_backend
+from trackhub.backends.discovery import BACKENDS
 from trackhub.delivery.target import Target
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.hub import RunOptions
@@ -31,7 +31,7 @@ class NamedLogger(BaseLogger):
     _backend_name: ClassVar[str]
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        names = option_names(load_backend(self._backend_name))
+        names = option_names(BACKENDS.named(self._backend_name))
         if len(args) > len(names) or set(names[: len(args)]) & set(options):
             raise TypeError(f"{type(self).__name__} takes each of {', '.join(names)} once")
         run_options = {key: options.pop(key) for key in RunOptions.__annotations__ if key in options}

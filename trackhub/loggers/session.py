@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Protocol
 
+from trackhub.capture.recorder import Recorder
 from trackhub.delivery.modes import Mode, choose_delivery
 from trackhub.delivery.target import Target
-from trackhub.journal.folder import StrPath
 from trackhub.journal.records import End
 from trackhub.journal.writer import JournalWriter
-from trackhub.loggers import endings
-from trackhub.loggers.endings import Ending
-from trackhub.loggers.recorder import Recorder
+from trackhub.support import shutdown
+from trackhub.support.paths import StrPath
+from trackhub.support.shutdown import Ending, Participant, Stage
 
 JOURNAL_PATIENCE = 5.0  # However short the wait for trackers, the journal gets this long.
 
@@ -42,9 +42,15 @@ class Session:
         self.recorder = Recorder(self.writer)
 
     def start(self) -> None:
-        endings.watch(self)
+        _open.append(self)
+        self._participants = [
+            Participant(Stage.FLUSH, self._on_sigterm),
+            Participant(Stage.CLOSE, lambda: self.close("killed")),
+            Participant(Stage.EXIT, self._on_exit),
+            Participant(Stage.FORK, self.disown),
+        ]
         try:
-            self._delivery.start(self.writer.folder, self.timeout, on_open=endings.run_first_at_exit)
+            self._delivery.start(self.writer.folder, self.timeout, on_open=shutdown.run_first_at_exit)
         except BaseException:  # A wrong setting must leave an earlier run as it was.
             earlier = self.writer.earlier_status
             try:
@@ -75,14 +81,35 @@ class Session:
                 self._delivery.close(timeout, report=report)
             finally:
                 self._closed = True
-                endings.unwatch(self)
+                if self in _open:
+                    _open.remove(self)
+                for participant in self._participants:
+                    participant.leave()
+
+    def _on_sigterm(self) -> None:
+        self.terminated = True
+        self.flush(shutdown.FLUSH_SECONDS)
+
+    def _on_exit(self) -> None:
+        error = shutdown.uncaught_error()
+        self.close(shutdown.status_after(error) if error else None)
 
     def _true_status(self) -> Ending:
         # In a `finally` or `except` block, the error in hand is the reason for closing.
         in_hand = None if sys.exception() is self._outer_error else sys.exception()
         errors = [*(engine.failure for engine in list(self.engines.values())), in_hand]
-        return next((status for status in map(endings.status_after, errors) if status != "finished"), "finished")
+        return next((status for status in map(shutdown.status_after, errors) if status != "finished"), "finished")
 
     def disown(self) -> None:
         """In a forked child, which has the parent's objects but none of its threads."""
         self.is_open, self._closed = False, True
+        _open.clear()
+
+
+_open: list[Session] = []
+
+
+def sync_journals() -> None:
+    """Put on disk all that the open loggers have been given. Called before a checkpoint, so a resume leaves no gap."""
+    for session in _open.copy():
+        session.flush_journal(JOURNAL_PATIENCE)

@@ -8,7 +8,6 @@ to object. Other keyword arguments go to the logger.
 import warnings
 from typing import Any, Unpack
 
-from trackhub.journal.folder import StrPath
 from trackhub.loggers.handlers import MetricNames
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
 from trackhub.loggers.named import (
@@ -21,6 +20,7 @@ from trackhub.loggers.named import (
     WandBLogger,
 )
 from trackhub.loggers.standard import Axis, Optimizers, Selection, StandardHandlers
+from trackhub.support.paths import StrPath
 
 
 def setup_logging(

@@ -9,7 +9,7 @@ from trackhub.engine.events import Events
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.handlers import HasParamGroups, MetricNames, OptimizerParamsHandler, check_metric_names, pick
 from trackhub.loggers.iteration import IterationLog, scalars_of
-from trackhub.notices import WarnOnce
+from trackhub.support.notices import WarnOnce
 
 Optimizers = HasParamGroups | Mapping[str, HasParamGroups] | None
 Axis = Literal["iteration", "epoch"]

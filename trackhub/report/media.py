@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 import PIL.Image
 
+from trackhub.analysis.runs import clipped
 from trackhub.journal.records import Histogram, Image, Text
 from trackhub.journal.run import Run, Stepped
-from trackhub.report.keys import natural_order
-from trackhub.report.runs import clipped
+from trackhub.support.keys import natural_order
 
 MAX_STEPS = 33
 MAX_CHARACTERS = 50_000

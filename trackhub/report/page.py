@@ -11,15 +11,15 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from trackhub.journal.folder import StrPath
+from trackhub.analysis.output import replace_file
+from trackhub.analysis.ranking import best, guess_goals
+from trackhub.analysis.runs import differing_params, param_text, read_runs
 from trackhub.journal.run import Run
 from trackhub.report.curves import Curve, compressed, pack_curves, start_times
-from trackhub.report.keys import natural_order
 from trackhub.report.media import describe_media, script_json
-from trackhub.report.output import replace_file
 from trackhub.report.panels import arrange
-from trackhub.report.ranking import best, guess_goals
-from trackhub.report.runs import differing_params, param_text, read_runs
+from trackhub.support.keys import natural_order
+from trackhub.support.paths import StrPath
 
 MAX_BYTES = 9_500_000
 MIN_CURVE_BYTES = 1_000_000

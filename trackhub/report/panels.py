@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from trackhub.journal.run import Run
-from trackhub.report.keys import Split, natural_order, parse_key
+from trackhub.support.keys import Split, natural_order, parse_key
 
 MIN_SECTION = 4
 

@@ -19,7 +19,7 @@ from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.run import Run, read_run
 from trackhub.loggers.base import BaseLogger
-from trackhub.loggers.endings import Ending
+from trackhub.support.shutdown import Ending
 from trackhub.testing.stored import Stored
 
 CAPABILITIES = {

@@ -12,9 +12,8 @@ import torch
 from trackhub import distributed
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import EventEnum, accepts
-from trackhub.loggers.endings import flush_journals
-from trackhub.loggers.session import JOURNAL_PATIENCE
-from trackhub.notices import WarnOnce, warn
+from trackhub.loggers.session import sync_journals
+from trackhub.support.notices import WarnOnce, warn
 from trackhub.training import retention, stateful
 from trackhub.training.nan import state_is_sound
 from trackhub.training.retention import Item
@@ -134,7 +133,7 @@ class Checkpoint:
             warn(f"{new.filename} is not saved, since {weight} is not finite; require_finite=False would allow it")
             return
         if saved_engines:  # A resume does not repeat the steps so far, so their points must be on disk first.
-            flush_journals(JOURNAL_PATIENCE)
+            sync_journals()
         self._store(states, new, ranked, step)
 
         event = engine.last_event_name

@@ -7,7 +7,7 @@ import torch
 
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
-from trackhub.notices import WarnOnce
+from trackhub.support.notices import WarnOnce
 
 
 class GpuInfo:

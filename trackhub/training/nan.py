@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
-from trackhub.notices import tell
+from trackhub.support.notices import tell
 from trackhub.training.late import Alarm, nan_level
 from trackhub.training.metrics.base import unchanged
 from trackhub.training.step import step_of

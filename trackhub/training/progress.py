@@ -12,7 +12,7 @@ from trackhub.distributed import get_rank
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events, name_of
 from trackhub.engine.state import State
-from trackhub.notices import WarnOnce
+from trackhub.support.notices import WarnOnce
 from trackhub.training.late import Reader, Reading
 
 BAR_FORMAT = "{desc}[{n_fmt}/{total_fmt}] {percentage:3.0f}%|{bar}{postfix} [{elapsed}<{remaining}, {rate_fmt}]"

@@ -9,7 +9,7 @@ from typing import Any
 from trackhub.distributed import all_reduce, get_rank, group_size
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events, members_of
-from trackhub.notices import tell, warn
+from trackhub.support.notices import tell, warn
 from trackhub.training.carry import carry
 from trackhub.training.checkpoint import Checkpoint, read_checkpoint
 from trackhub.training.deterministic import DeterministicEngine

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, Protocol
 import torch
 
 from trackhub import distributed
-from trackhub.notices import WarnOnce
+from trackhub.support.notices import WarnOnce
 
 _ZIP_START, _ZIP_END, _ZIP_END_SIZE = b"PK\x03\x04", b"PK\x05\x06", 22
 _PICKLE_START = b"\x80"

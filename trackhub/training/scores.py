@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from trackhub.engine.engine import Engine
-from trackhub.notices import warn
+from trackhub.support.notices import warn
 
 ScoreFunction = Callable[[Engine], Any]
 

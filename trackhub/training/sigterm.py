@@ -11,7 +11,7 @@ from typing import Any
 from trackhub.distributed import barrier, group_size
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
-from trackhub.notices import WarnOnce
+from trackhub.support.notices import WarnOnce
 from trackhub.training.late import Alarm
 
 

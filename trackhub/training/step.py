@@ -13,7 +13,7 @@ from torch.amp.grad_scaler import GradScaler
 from trackhub.distributed import all_reduce
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import EventEnum, Events
-from trackhub.notices import WarnOnce
+from trackhub.support.notices import WarnOnce
 from trackhub.training.carry import carry
 from trackhub.training.forward import Forward
 from trackhub.training.late import nan_level

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from trackhub.analysis.runs import differing_params
 from trackhub.journal.run import Run
-from trackhub.report.keys import Split, no_such_key, parse_key
-from trackhub.report.runs import differing_params
+from trackhub.support.keys import Split, no_such_key, parse_key
 
 MAX_GUESSES = 3
 _JUDGES = (Split.VALIDATION, Split.TEST, Split.NONE, Split.TRAINING)

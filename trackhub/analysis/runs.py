@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from trackhub.journal.folder import RunFolder, StrPath
+from trackhub.journal.folder import RunFolder
 from trackhub.journal.run import Run, read_run
+from trackhub.support.paths import StrPath
 
 
 def read_runs(paths: Iterable[StrPath]) -> dict[str, Run]:

@@ -12,7 +12,7 @@ from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
-from trackhub.loggers.limits import (
+from trackhub.capture.limits import (
     MAX_NESTING,
     MAX_TEXT_LENGTH,
     MAX_VALUES_PER_CALL,
@@ -20,7 +20,7 @@ from trackhub.loggers.limits import (
     shortened,
     storable_text,
 )
-from trackhub.secrets import Masker
+from trackhub.support.secrets import Masker
 
 
 def flatten_params(params: object) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from trackhub.journal.records import End, Lost, Record, Scalars, count_points, decode
 from trackhub.journal.writer import JournalWriter
-from trackhub.notices import WarnOnce, tell, warn
+from trackhub.support.notices import WarnOnce, tell, warn
 
 WRITE_INTERVAL = 0.1
 SYNC_INTERVAL = 5.0

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from trackhub.journal.run import Run, Series
-from trackhub.report.keys import no_such_key
+from trackhub.support.keys import no_such_key
 
 Curve = tuple[str, str, Series]
 BATCH = 1 << 16

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trackhub.capture.recorder import Later
 from trackhub.device import Snapshot, widest_float
 from trackhub.journal.records import Histogram, Record
-from trackhub.loggers.recorder import Later
 
 MAX_BINS = 512
 PIECE = 1 << 22  # Bounds the working memory, whatever the tensor's size.

@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
+from trackhub.capture.limits import MAX_ARTIFACT_BYTES, storable_text
 from trackhub.journal.writer import JournalWriter
-from trackhub.loggers.limits import MAX_ARTIFACT_BYTES, storable_text
 
 
 def copy_artifact(source: Path, writer: JournalWriter) -> str:

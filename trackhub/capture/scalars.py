@@ -7,10 +7,10 @@ from functools import partial
 from numbers import Number
 from typing import TYPE_CHECKING, Any
 
+from trackhub.capture.limits import MAX_NESTING, MAX_VALUES_PER_CALL, MAX_VECTOR_LENGTH, check_key, shortened
+from trackhub.capture.recorder import Later
 from trackhub.journal.records import Record, Scalars
-from trackhub.loggers.limits import MAX_NESTING, MAX_VALUES_PER_CALL, MAX_VECTOR_LENGTH, check_key, shortened
-from trackhub.loggers.recorder import Later
-from trackhub.notices import WarnOnce
+from trackhub.support.notices import WarnOnce
 
 if TYPE_CHECKING:
     from trackhub.device import Snapshot

@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from trackhub.distributed import get_world_size
-from trackhub.secrets import MASK, Masker, is_secret_name
+from trackhub.support.secrets import MASK, Masker, is_secret_name
 
 LONGEST_DIFF = 200_000
 MOST_UNTRACKED = 200

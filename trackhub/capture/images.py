@@ -9,7 +9,7 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from trackhub.loggers.limits import MAX_IMAGE_PIXELS
+from trackhub.capture.limits import MAX_IMAGE_PIXELS
 
 Channels = Literal["first", "last"] | None
 DEPTHS = (1, 3, 4)

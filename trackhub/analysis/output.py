@@ -5,7 +5,8 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
-from trackhub.journal.folder import RunFolder, StrPath
+from trackhub.journal.folder import RunFolder
+from trackhub.support.paths import StrPath
 
 
 def replace_file(output: StrPath, pieces: Iterable[str]) -> Path:

@@ -1,9 +1,11 @@
-"""What keys say: the split that a curve was measured on, and the name that is left without it."""
+"""What the name of a key says: the split that it was measured on, and which way is better."""
 
-import difflib
 import re
 from collections.abc import Iterable
 from enum import IntEnum
+from typing import Literal
+
+from trackhub.support.suggestions import nearest_names
 
 
 class Split(IntEnum):
@@ -20,6 +22,22 @@ _WORDS = {
 }
 _SPLIT = re.compile(r"\A({0})[/_.-](?=.)|(?<=.)[/_.-]({0})\Z".format("|".join(_WORDS)), re.IGNORECASE | re.ASCII)
 
+_LOSS_WORDS = {"error", "err", "nll", "perplexity", "ppl", "mse", "rmse", "mae", "mape", "wer", "cer", "fid"}
+_SCORE_WORDS = {"accuracy", "acc", "f1", "auc", "auroc", "iou", "miou", "map", "dice", "bleu", "psnr", "reward"}
+_NEGATIONS = {"neg", "negative", "minus"}
+
+
+def better_direction(name: str) -> Literal["min", "max"] | None:
+    """Return "min" for a name like a loss's, "max" for one like a score's, and None if it is neither or is negated."""
+    words = set(re.findall(r"f1|[a-z]+", name.lower()))
+    if words & _NEGATIONS or name.startswith("-"):
+        return None
+    if words & _LOSS_WORDS or any(word.endswith("loss") for word in words):
+        return "min"
+    if words & _SCORE_WORDS:
+        return "max"
+    return None
+
 
 def parse_key(key: str) -> tuple[Split, str]:
     """`validation/loss`, `val_loss` and `loss/val` are all the validation split's `loss`."""
@@ -34,6 +52,6 @@ def natural_order(key: str) -> list[str]:
 
 
 def no_such_key(wanted: str, keys: Iterable[str]) -> ValueError:
-    nearest = difflib.get_close_matches(wanted, sorted(keys), cutoff=0)
+    nearest = nearest_names(wanted, sorted(keys), cutoff=0)[:3]
     hint = f"the nearest keys are {', '.join(map(repr, nearest))}" if nearest else "they hold no curves"
     return ValueError(f"none of the runs has logged {wanted!r}: {hint}")

@@ -1,0 +1,1 @@
+"""Questions about finished or live runs: comparing, ranking and exporting."""

@@ -1,0 +1,1 @@
+"""Ideas that every other package shares, each with one owner. Imports nothing else of trackhub."""

@@ -1,0 +1,208 @@
+"""How the process ends: the one SIGTERM handler, the one exit hook, and the status that an ending stands for.
+
+Whoever has something to do at the end joins a `Stage`. On SIGTERM the stages run in order, with the handler that was
+there before ours between `UNWIND` and `CLOSE`. The handler is installed only while someone takes part.
+"""
+
+import atexit
+import concurrent.futures.thread
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum, auto
+from types import FrameType
+from typing import Any, Literal, Self
+
+from trackhub.support.notices import BackgroundThread
+
+Ending = Literal["finished", "failed", "killed"]
+
+FLUSH_SECONDS = 2.0
+CLOSE_SECONDS = 20.0  # Schedulers commonly send SIGKILL 30 s after SIGTERM.
+KILLED_EXIT_CODES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+
+
+class Stage(Enum):
+    """When a participant's action is called. All but the last two are steps of handling SIGTERM, in this order."""
+
+    HOLD = auto()
+    """On the main thread. Takes the signal over: nothing else runs until the holder leaves and raises it again."""
+    FLUSH = auto()
+    """Each on a thread of its own, for `FLUSH_SECONDS` in all. The process may yet live on."""
+    UNWIND = auto()
+    """On the main thread. May raise, to end the program through its `finally` blocks."""
+    CLOSE = auto()
+    """On threads, for `CLOSE_SECONDS` in all, unless another handler takes over. Then the process dies."""
+    EXIT = auto()
+    """When the interpreter exits, the newest participant first."""
+    FORK = auto()
+    """In a forked child, which has the parent's objects and none of its threads. The child takes no further part."""
+
+
+class Participant:
+    """Takes part in a stage from its creation until `leave`, or until the end of its `with` block.
+
+    Only the main thread can install a signal handler, so one made elsewhere hears SIGTERM only if ours is in place.
+    """
+
+    def __init__(self, stage: Stage, action: Callable[[], object]) -> None:
+        self.stage = stage
+        self.action = action
+        _participants.append(self)
+        if stage is Stage.EXIT:
+            run_first_at_exit()
+            _register_thread_exit_hook()
+        elif stage is not Stage.FORK:
+            _install_handler(stage)
+
+    def leave(self) -> None:
+        """Stop taking part. May be called more than once, from any thread."""
+        with suppress(ValueError):
+            _participants.remove(self)
+        _remove_idle_handler()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.leave()
+
+
+# No lock guards this list: a signal may interrupt the thread that holds one. Readers take a copy.
+_participants: list[Participant] = []
+_has_thread_exit_hook = False
+
+
+def status_after(error: BaseException | None) -> Ending:
+    """Return the status of a run that this exception has ended."""
+    if error is None or isinstance(error, GeneratorExit):
+        return "finished"
+    if isinstance(error, KeyboardInterrupt):
+        return "killed"
+    if isinstance(error, SystemExit) and not error.code:
+        return "finished"
+    if isinstance(error, SystemExit) and error.code in KILLED_EXIT_CODES:
+        return "killed"
+    return "failed"
+
+
+def uncaught_error() -> BaseException | None:
+    """Return the exception that is ending the program. At a prompt there is none: the last one shown ended nothing."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        # multiprocessing catches a worker's exception, and keeps nothing of it but this.
+        if frame.f_globals.get("__name__") == "multiprocessing.process" and frame.f_locals.get("exitcode"):
+            return SystemExit(frame.f_locals["exitcode"])
+    if hasattr(sys, "ps1"):
+        return None
+    return getattr(sys, "last_value", None)
+
+
+def run_first_at_exit() -> None:
+    """Make our exit hook the newest, and so the first to run. An SDK adds a hook of its own when it opens a run."""
+    atexit.unregister(_on_exit)
+    atexit.register(_on_exit)
+
+
+def _actions(stage: Stage) -> list[Callable[[], object]]:
+    return [participant.action for participant in _participants.copy() if participant.stage is stage]
+
+
+class _SigtermHandler:
+    """Runs the stages. `previous` is the handler that this one replaced."""
+
+    def __init__(self, previous: Any) -> None:
+        self.previous = previous
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        holders = _actions(Stage.HOLD)
+        for hold in holders:
+            hold()
+        if holders or self.previous is signal.SIG_IGN:
+            return
+        _run_on_threads(Stage.FLUSH, FLUSH_SECONDS)
+        for unwind in _actions(Stage.UNWIND):
+            unwind()
+        if callable(self.previous):
+            self.previous(number, frame)
+            return
+        # A later handler that calls this one has taken the ending over; one that wants to die puts this one back.
+        if signal.getsignal(number) is self:
+            _run_on_threads(Stage.CLOSE, CLOSE_SECONDS)
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+
+def _install_handler(stage: Stage) -> None:
+    current = signal.getsignal(signal.SIGTERM)
+    if isinstance(current, _SigtermHandler):
+        return
+    is_ignored_or_foreign = current in (signal.SIG_IGN, None)  # None is a handler that was not set from Python.
+    if is_ignored_or_foreign and stage is not Stage.HOLD:
+        return
+    with suppress(ValueError):  # Not the main thread.
+        signal.signal(signal.SIGTERM, _SigtermHandler(current or signal.SIG_DFL))
+
+
+def _remove_idle_handler() -> None:
+    current = signal.getsignal(signal.SIGTERM)
+    if isinstance(current, _SigtermHandler) and not _participants:
+        with suppress(ValueError):  # Not the main thread. An idle handler only passes the signal on.
+            signal.signal(signal.SIGTERM, current.previous)
+
+
+def _run_on_threads(stage: Stage, seconds: float) -> None:
+    """Run a stage with a deadline, since the signal may have caught the main thread holding any lock."""
+    threads = [BackgroundThread("shutdown", action) for action in _actions(stage)]
+    deadline = time.monotonic() + seconds
+    with suppress(RuntimeError):  # No thread starts once the interpreter is shutting down.
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def _register_thread_exit_hook() -> None:
+    global _has_thread_exit_hook
+    if not _has_thread_exit_hook:
+        _has_thread_exit_hook = True
+        with suppress(AttributeError, RuntimeError):
+            threading._register_atexit(_on_main_thread_end)  # type: ignore[attr-defined]
+
+
+def _on_main_thread_end() -> None:
+    """Run the exit stage early: worker processes skip `atexit`, and by then the SDKs can use no thread pool."""
+    frames = sys._current_frames()
+    idle_pool_worker = concurrent.futures.thread._worker.__code__
+    for thread in threading.enumerate():
+        if thread is threading.current_thread() or thread.daemon or thread.ident not in frames:
+            continue
+        if frames[thread.ident].f_code is not idle_pool_worker:
+            return  # That thread may still be training; `atexit` comes after it has ended.
+    _on_exit()
+
+
+def _on_exit() -> None:
+    error = uncaught_error()
+    actions = _actions(Stage.EXIT)
+    for action in reversed(actions):
+        action()
+    if actions and isinstance(error, KeyboardInterrupt):
+        # CPython exits by SIGINT if the last text that it evaluated was interrupted, and imports evaluate some.
+        with suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
+
+
+def _on_fork() -> None:
+    for action in _actions(Stage.FORK):
+        action()
+    _participants.clear()
+    _remove_idle_handler()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_on_fork)
