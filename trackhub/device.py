@@ -1,15 +1,23 @@
 """Reading tensors without waiting for their device.
 
 A snapshot is taken on the training thread, which only queues work on the device. Its `wait` blocks, so it belongs on
-another thread.
+another thread. `ReadQueue` has such a thread, and `DeferredCheck` uses one to notice trouble a few steps late.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
+
+from trackhub.distributed import all_reduce, group_device, group_size
+
+Label = TypeVar("Label")
+Numbers = list[list[float]]
+"""The elements of each of several tensors, flattened."""
 
 
 class HostCopy:
@@ -31,6 +39,7 @@ class HostCopy:
         return self._tensor.is_cpu and (self._arrived is None or self._arrived.query())
 
     def wait(self) -> Tensor:
+        """Return the tensor on the host. Blocks until the copy has arrived."""
         if self._arrived is not None:
             self._arrived.synchronize()
         return self._tensor.cpu()
@@ -55,6 +64,7 @@ class Snapshot:
             self._copies.append((order, HostCopy(parts[0] if len(parts) == 1 else torch.cat(parts))))
 
     def is_ready(self) -> bool:
+        """Whether `wait` would return at once."""
         return all(copy.is_ready() for _, copy in self._copies)
 
     def wait(self) -> list[list[float]]:
@@ -69,4 +79,102 @@ class Snapshot:
 
 
 def widest_float(device: torch.device) -> torch.dtype:
+    """Return the most precise float type that the device has."""
     return torch.float32 if device.type == "mps" else torch.float64
+
+
+class ReadQueue(Generic[Label]):
+    """Reads tensors in the background, and hands their numbers back in order, each with the label that it was given.
+
+    One thread, usually the training thread, calls all the methods. The queue's own thread only waits for snapshots.
+    It starts at the first read and ends when the queue is collected.
+    """
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="trackhub-reader")
+        self._reads: deque[tuple[Label, Future[Numbers] | None]] = deque()
+
+    def __len__(self) -> int:
+        return len(self._reads)
+
+    def put(self, label: Label, tensors: Sequence[Tensor]) -> None:
+        """Start to read the values that the tensors hold now. With no tensors, the label only keeps its turn."""
+        read = self._thread.submit(Snapshot(tensors).wait) if tensors else None
+        self._reads.append((label, read))
+
+    def is_waiting(self) -> bool:
+        """Return whether the oldest read is still under way."""
+        if not self._reads:
+            return False
+        _, read = self._reads[0]
+        return read is not None and not read.done()
+
+    def take(self, *, wait: bool = False) -> Iterator[tuple[Label, Numbers]]:
+        """Remove and yield the reads that have arrived, oldest first. With `wait`, block until all have."""
+        while self._reads and (wait or not self.is_waiting()):
+            label, read = self._reads.popleft()
+            yield label, [] if read is None else read.result()
+
+
+class DeferredCheck:
+    """Finds the first step that raised a flag on any rank, without making a step wait for a device or a rank.
+
+    A flag is a number or a 0-d tensor, and anything but zero is raised. A host number in a single process is judged
+    at once. Other flags are sent `interval` steps at a time. With several ranks a batch is judged when the next one
+    is sent, so that every rank gets the answer in the same call.
+    """
+
+    def __init__(self, interval: int) -> None:
+        self._interval = interval
+        self._unsent: list[tuple[int, float | Tensor]] = []
+        self._sent: ReadQueue[Sequence[int]] = ReadQueue()  # At most one batch, labelled with its iterations.
+
+    @cached_property
+    def _is_single_process(self) -> bool:
+        # Asked once, at the first step: asking takes longer than the check.
+        return group_size() == 1
+
+    def check(self, iteration: int, flag: float | Tensor) -> int | None:
+        """Add this step's flag. Returns the iteration of the first raised flag, once that is known."""
+        if self._is_single_process and isinstance(flag, float):
+            return iteration if flag else None
+        self._unsent.append((iteration, flag))
+        if len(self._unsent) < self._interval:
+            return None
+        if self._is_single_process and self._sent.is_waiting():
+            return None
+        raised_at = self._receive()
+        if raised_at is None:
+            self._send()
+        return raised_at
+
+    def settle(self) -> int | None:
+        """Like `check`, but wait for the answer on every flag so far. Every rank must call this."""
+        raised_at = self._receive()
+        if raised_at is None and self._unsent:
+            self._send()
+            raised_at = self._receive()
+        return raised_at
+
+    def _send(self) -> None:
+        iterations, flags = zip(*self._unsent, strict=True)
+        self._unsent = []
+        self._sent.put(iterations, [all_reduce(_stack(flags))])
+
+    def _receive(self) -> int | None:
+        for iterations, (flags,) in self._sent.take(wait=True):
+            for iteration, flag in zip(iterations, flags, strict=True):
+                if flag:
+                    self._unsent = []
+                    return iteration
+        return None
+
+
+def _stack(values: Sequence[float | Tensor]) -> Tensor:
+    """Return numbers and 0-d tensors as one float32 vector, placed where reducing it over the ranks needs no wait."""
+    device: torch.device | str | None = next((value.device for value in values if isinstance(value, Tensor)), None)
+    if device is None:
+        device = group_device() if group_size() > 1 else "cpu"
+    # A fill is queued like any kernel, where a copy from the host may wait.
+    parts = [value if isinstance(value, Tensor) else torch.full((), value, device=device) for value in values]
+    return torch.stack([part.float() for part in parts])

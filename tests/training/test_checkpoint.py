@@ -106,7 +106,7 @@ def test_a_save_that_fails_halfway_leaves_the_last_checkpoint(monkeypatch, atomi
 
 KILLED_WRITER = """
 import os, sys, time, torch, trackhub
-import trackhub.training.checkpoint
+import trackhub.checkpoints.checkpoint
 
 def wait_for_the_kill():
     print(os.getpid(), flush=True)

@@ -14,7 +14,7 @@ import trackhub
 from tests.stand_in import MetaIsTheDevice, move_model, reads_on_this_thread
 from tests.training.toys import batches, collect, echo, linear, on_device, sgd, trainer_for, weights
 from trackhub import Events, StepEvents, setup_common_training_handlers
-from trackhub.training.step import UPDATED, step_of
+from trackhub.training.supervised.step import UPDATED, training_step_of
 
 
 def setup(trainer, **options):
@@ -265,7 +265,7 @@ def test_a_fused_optimizer_skips_without_a_wait_unless_a_handler_must_know(scali
     def train(model, data, device):
         options = {"skip_nonfinite": skipping, "scaler": scaling and torch.amp.GradScaler(device, init_scale=8.0)}
         trainer = trainer_for(model, sgd(model, fused=True), amp_mode="amp" if scaling else None, **options)
-        step_of(trainer).forward.uses_amp = False  # The stand-in has no autocast.
+        training_step_of(trainer).forward.uses_amp = False  # The stand-in has no autocast.
         setup(trainer, output_names=["loss"], stop_on_nan=skipping)
         reads = collect(trainer, Events.ITERATION_STARTED, lambda _: reads_on_this_thread())
         counts = collect(trainer, Events.ITERATION_COMPLETED, lambda state: state.optimizer_step)

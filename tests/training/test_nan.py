@@ -10,7 +10,6 @@ import trackhub
 from tests.stand_in import OnDevice, move_model, reads_on_this_thread
 from tests.training.toys import batches, echo, linear, on_device, trainer_for
 from trackhub import Checkpoint, Events, TerminateOnNan
-from trackhub.training.nan import state_is_sound
 
 Box = dataclasses.make_dataclass("Box", ["loss"])
 
@@ -112,4 +111,4 @@ def test_an_evaluators_checkpoint_waits_for_its_trainers_late_verdict():
 def test_without_a_nan_stop_any_state_is_sound():
     engine = trackhub.Engine(lambda engine, batch: math.nan)
     engine.run([0])
-    assert state_is_sound(engine)
+    assert engine.passes_save_checks()

@@ -23,7 +23,7 @@ def tenth_of_a_second_steps(monkeypatch):
     """An engine whose steps move a made-up clock."""
     clock = [0.0]
     monkeypatch.setattr(tqdm.std, "time", lambda: clock[0])
-    monkeypatch.setattr("trackhub.training.progress.monotonic", lambda: clock[0])
+    monkeypatch.setattr("trackhub.training.handlers.progress.monotonic", lambda: clock[0])
     return Engine(lambda engine, batch: clock.append(clock.pop() + 0.1))
 
 

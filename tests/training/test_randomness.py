@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from trackhub import keep_random_state, manual_seed
-from trackhub.training.randomness import derive_seed
+from trackhub.training.deterministic.randomness import derive_seed
 
 
 def draws(device="cpu"):

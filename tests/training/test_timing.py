@@ -18,8 +18,8 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr("trackhub.training.timing.perf_counter", clock)
-    monkeypatch.setattr("trackhub.training.timing.monotonic", clock)
+    monkeypatch.setattr("trackhub.training.handlers.timing.perf_counter", clock)
+    monkeypatch.setattr("trackhub.training.handlers.timing.monotonic", clock)
     return clock
 
 

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from itertools import islice, repeat
 from time import perf_counter
 from typing import Any
@@ -11,12 +12,18 @@ from typing import Any
 from trackhub.engine import plan
 from trackhub.engine.dispatch import Dispatcher
 from trackhub.engine.events import Events, accepts
+from trackhub.engine.extensions import SaveCheck, StatePart, StateParts
 from trackhub.engine.state import State
 
 # A stretch of the loop. It yields where the run is interrupted, so that the next `run` goes on from that very spot.
 Stretch = Generator[None, None, None]
 
 _NO_BATCH = object()
+_running: ContextVar[tuple["Engine", ...]] = ContextVar("running", default=())
+
+
+def running_engines() -> tuple["Engine", ...]:
+    return _running.get()
 
 
 class _Terminated(BaseException):
@@ -49,6 +56,8 @@ class Engine(Dispatcher):
         self.should_interrupt = False
         self.state_dict_user_keys: list[str] = []
         self._process_function = process_function
+        self._parts = StateParts()
+        self.resumes_exactly = False
         self._paused: Stretch | None = None
         self._batches: Iterator[Any] | None = None  # None: the next batch begins a pass over the data.
         self._data_was_set = False
@@ -74,6 +83,7 @@ class Engine(Dispatcher):
         self._prepare(data, max_epochs, max_iters, epoch_length)
         self.failure = None
         stretch, self._paused = self._paused or self._run(), None
+        token = _running.set((*_running.get(), self))
         try:
             for _ in stretch:
                 self._paused = stretch
@@ -84,6 +94,7 @@ class Engine(Dispatcher):
             self.logger.log(level, "Run ended at iteration %d by %r", self.state.iteration, error)
             raise
         finally:
+            _running.reset(token)
             if self._paused is None:
                 self._drop_run()
         return self.state
@@ -112,7 +123,7 @@ class Engine(Dispatcher):
         """The run's position and limit, and the state attributes named in `state_dict_user_keys`."""
         limit = "max_epochs" if self.state.max_iters is None else "max_iters"
         keys = ("epoch_length", "iteration", limit, *self.state_dict_user_keys)
-        return OrderedDict((key, getattr(self.state, key)) for key in keys)
+        return OrderedDict((key, getattr(self.state, key)) for key in keys) | self._parts.save()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Set where the next `run` goes on; a STARTED handler may call it too. `epoch` may stand for `iteration`."""
@@ -120,6 +131,24 @@ class Engine(Dispatcher):
         if self._paused is not None:
             self._drop_run()
         self._restored, self._cut_short = True, False
+        self._parts.load(state_dict)
+
+    def add_state_part(
+        self,
+        key: str,
+        save: Callable[[], Any],
+        load: Callable[[Any], None],
+        *,
+        is_complete: Callable[[], bool] | None = None,
+    ) -> None:
+        self._parts.add(key, StatePart(save, load, is_complete))
+
+    def state_is_complete(self) -> bool:
+        return self._parts.are_complete()
+
+    def passes_save_checks(self) -> bool:
+        handlers = [entry.handler for slot in self._allowed_events.values() for entry in slot.handlers + slot.observers]
+        return all(handler.allows_save(self) for handler in handlers if isinstance(handler, SaveCheck))
 
     def _is_done(self) -> bool:
         return plan.is_done(self.state)
@@ -169,6 +198,7 @@ class Engine(Dispatcher):
         try:
             try:
                 self.fire_event(Events.STARTED)
+                self._parts.discard_unclaimed()
                 yield from self._obey()
                 yield from self._run_epochs()
             except _Terminated:

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils._pytree import tree_map_only
 
+from trackhub.checkpoints.scores import ScoreFunction
 from trackhub.distributed import group_size
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
@@ -18,10 +19,9 @@ from trackhub.experiment.checks import Criterion, all_criteria, criteria_at
 from trackhub.experiment.meter import Meter
 from trackhub.experiment.mistakes import hint
 from trackhub.experiment.options import Options
-from trackhub.training.nan import TerminateOnNan
-from trackhub.training.scores import ScoreFunction
+from trackhub.training.handlers.nan import TerminateOnNan
 from trackhub.training.selection import EarlyStopping
-from trackhub.training.supervised import StepEvents, create_supervised_evaluator, create_supervised_trainer
+from trackhub.training.supervised.engines import StepEvents, create_supervised_evaluator, create_supervised_trainer
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 DEBUG_BATCHES = 4

@@ -1,6 +1,5 @@
 """Follows one engine: each batch's scalars and times, their epoch means, and the lines on the console."""
 
-from collections import deque
 from collections.abc import Mapping
 from numbers import Real
 from time import perf_counter
@@ -10,12 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from trackhub.device import widest_float
+from trackhub.device import ReadQueue, widest_float
 from trackhub.distributed import get_rank, group_size
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 from trackhub.support.notices import printable
-from trackhub.training.late import Reader, Reading
 
 Totals = dict[str, tuple[Any, int]]
 """For each name, the sum over examples and their number."""
@@ -103,24 +101,17 @@ class Console:
     """Prints lines of numbers on rank 0, in order. A line whose numbers are on a device comes when they arrive."""
 
     def __init__(self) -> None:
-        self._reader = Reader()
-        self._lines: deque[tuple[str, dict[str, Any], list[str], Reading | None]] = deque()
+        self._lines: ReadQueue[tuple[str, dict[str, Any], list[str]]] = ReadQueue()
 
     def show(self, label: str, values: Mapping[str, Any], *, wait: bool = False) -> None:
         if get_rank() == 0:
             away = [name for name, value in values.items() if not getattr(value, "is_cpu", True)]
-            reading = self._reader.read([values[name] for name in away]) if away else None
-            self._lines.append((label, dict(values), away, reading))
+            self._lines.put((label, dict(values), away), [values[name] for name in away])
             self.print_arrived(wait=wait)
 
     def print_arrived(self, *, wait: bool = False) -> None:
-        while self._lines:
-            label, values, away, reading = self._lines[0]
-            if reading is not None:
-                if not (wait or reading.done()):
-                    return
-                values.update(zip(away, (numbers[0] for numbers in reading.result()), strict=True))
-            self._lines.popleft()
+        for (label, values, away), arrived in self._lines.take(wait=wait):
+            values.update(zip(away, (numbers[0] for numbers in arrived), strict=True))
             line = "  ".join([label, *(f"{name} {float(value):.4g}" for name, value in values.items())])
             try:
                 print(printable(line), flush=True)

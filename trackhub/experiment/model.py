@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 
 from trackhub.experiment.mistakes import hint
-from trackhub.training.forward import map_tensors
+from trackhub.training.supervised.forward import map_tensors
 
 MODES = ("train", "eval")
 TARGET_KEYS = ("class_id", "target", "label", "labels", "y")

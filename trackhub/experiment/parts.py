@@ -18,7 +18,7 @@ from trackhub.experiment.mistakes import hint
 from trackhub.experiment.model import MODES, Loss, Model, TopK
 from trackhub.experiment.options import Options
 from trackhub.support.notices import warn
-from trackhub.training.replay import samplers_of
+from trackhub.training.deterministic.replay import samplers_of
 
 SCHEDULER = "optimizer.lr_scheduler"
 Made = TypeVar("Made")

@@ -17,7 +17,6 @@ from trackhub.loggers.handlers import OptimizerParamsHandler
 from trackhub.loggers.hub import HubLogger
 from trackhub.provenance import env_info
 from trackhub.support.notices import warn
-from trackhub.training.carry import carry
 
 TAGS = {
     "train_batch": "training",
@@ -88,7 +87,7 @@ class Recording:
             logger.attach(trainer, rates, Events.ITERATION_STARTED(every=self._log_every))
             trainer.add_event_observer(Events.ITERATION_COMPLETED, self._batch, "train", "training")
             trainer.add_event_observer(Events.EPOCH_COMPLETED, self._log_means, "training/epoch")
-            carry(trainer, "evaluated", self._evaluated.copy, self._evaluated.update)
+            trainer.add_state_part("evaluated", self._evaluated.copy, self._evaluated.update)
         if evaluator := experiment.engines.get("eval"):
             tag = "validation" if trainer else "evaluation"
             evaluator.add_event_observer(Events.ITERATION_COMPLETED, self._batch, "eval", f"{tag}/batch")

@@ -21,7 +21,7 @@ from trackhub.experiment.view import View
 from trackhub.loggers.base import BaseLogger
 from trackhub.support.notices import tell
 from trackhub.support.paths import StrPath
-from trackhub.training.randomness import manual_seed
+from trackhub.training.deterministic.randomness import manual_seed
 
 _FOR_HANDLERS = ("trainer", "evaluator", "model", "optimizer", "scheduler", "datasets", "logger", "to_save")
 

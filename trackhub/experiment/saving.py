@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from trackhub.checkpoints.checkpoint import Checkpoint
+from trackhub.checkpoints.savers import DiskSaver
 from trackhub.distributed import get_rank
 from trackhub.engine.events import Events
 from trackhub.experiment.checks import criteria_at
@@ -12,10 +14,7 @@ from trackhub.experiment.files import leaves
 from trackhub.experiment.folder import CHECKPOINTS, LAST, ExperimentFolder
 from trackhub.experiment.hiding import Hider
 from trackhub.support.notices import tell
-from trackhub.training.carry import carry
-from trackhub.training.checkpoint import Checkpoint
 from trackhub.training.common import setup_common_training_handlers
-from trackhub.training.savers import DiskSaver
 
 FIXED_NAME = "{filename_prefix}.{ext}"
 _KINDS = ("name", "import", "lr_scheduler.name", "lr_scheduler.import", "lr_scheduler.interval")
@@ -55,7 +54,7 @@ def keep_checkpoints(experiment: Experiment, folder: ExperimentFolder, extra: Ma
     # These travel inside the trainer's state, where a checkpoint that lacks one still loads.
     ours = {"meter": experiment.meters["train"], "scheduler": experiment.scheduler, "stopper": experiment.stopper}
     carried = {key: item for key, item in ours.items() if hasattr(item, "state_dict")}
-    carry(trainer, "experiment", partial(_save, experiment, carried), partial(_load, experiment, carried))
+    trainer.add_state_part("experiment", partial(_save, experiment, carried), partial(_load, experiment, carried))
     to_save = {**extra, "model": experiment.model, "optimizer": experiment.optimizer, "trainer": trainer}
     saver = DiskSaver(folder.path / CHECKPOINTS, require_empty=False)
     criteria = criteria_at(options, "engine.saving_criteria")

@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from trackhub.checkpoints.resume import keep_checkpoints
 from trackhub.distributed import one_rank_only
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
-from trackhub.training.carry import carry
-from trackhub.training.gpu import GpuInfo, empty_cuda_cache
+from trackhub.training.deterministic.replay import samplers_of
+from trackhub.training.handlers.gpu import GpuInfo, empty_cuda_cache
+from trackhub.training.handlers.nan import TerminateOnNan
+from trackhub.training.handlers.progress import ProgressBar
+from trackhub.training.handlers.timing import BasicTimeProfiler, format_results
 from trackhub.training.metrics import RunningAverage
-from trackhub.training.nan import TerminateOnNan
-from trackhub.training.progress import ProgressBar
-from trackhub.training.replay import samplers_of
-from trackhub.training.resume import keep_checkpoints
-from trackhub.training.step import StepEvents, TrainingStep, step_of
-from trackhub.training.timing import BasicTimeProfiler, format_results
+from trackhub.training.supervised.step import StepEvents, TrainingStep, training_step_of
 
 MOST_SKIPS_IN_A_ROW = 100
 
@@ -69,7 +68,7 @@ def setup_common_training_handlers(
     if isinstance(output_names, str):
         raise TypeError(f"output_names is a list of names: write [{output_names!r}]")
 
-    step, at_intervals = step_of(trainer), Events.ITERATION_COMPLETED(every=log_every_iters)
+    step, at_intervals = training_step_of(trainer), Events.ITERATION_COMPLETED(every=log_every_iters)
     skipping = step if step is not None and step.skip_nonfinite else None
     trainer.add_event_handler(Events.EPOCH_STARTED, _set_epoch, train_sampler)
     if stop_on_nan:
@@ -146,7 +145,7 @@ def _average_outputs(trainer: Engine, names: Iterable[str], skip_nonfinite: bool
         for name, average in averages.items():
             average.load_state_dict(saved[name]) if name in saved else average.reset()
 
-    carry(trainer, "running_averages", save, load)
+    trainer.add_state_part("running_averages", save, load)
 
 
 def _pick(index: int, name: str, output: Any) -> Any:

@@ -10,14 +10,13 @@ from typing import Any, Literal
 from torch import nn
 
 from trackhub import distributed
+from trackhub.checkpoints.checkpoint import Checkpoint
+from trackhub.checkpoints.resume import mark_stopped_early
+from trackhub.checkpoints.savers import DiskSaver
+from trackhub.checkpoints.scores import ScoreFunction, ScoreReader
+from trackhub.checkpoints.stateful import require_keys
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
-from trackhub.training.carry import carry
-from trackhub.training.checkpoint import Checkpoint
-from trackhub.training.resume import mark_stopped_early
-from trackhub.training.savers import DiskSaver
-from trackhub.training.scores import ScoreFunction, ScoreReader
-from trackhub.training.stateful import require_keys
 
 
 class EarlyStopping:
@@ -179,5 +178,5 @@ def add_early_stopping_by_val_score(
             handler.load_state_dict(saved)
 
     if isinstance(trainer, Engine):
-        carry(trainer, f"early_stopping/{metric_name}", handler.state_dict, load)
+        trainer.add_state_part(f"early_stopping/{metric_name}", handler.state_dict, load)
     return handler

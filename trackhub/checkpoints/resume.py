@@ -6,16 +6,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from trackhub.distributed import all_reduce, get_rank, group_size
+from trackhub.checkpoints.checkpoint import Checkpoint, read_checkpoint
+from trackhub.checkpoints.savers import DiskSaver
+from trackhub.checkpoints.sigterm import SaveOnSigterm
+from trackhub.distributed import all_reduce, get_rank
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events, members_of
 from trackhub.support.notices import tell, warn
-from trackhub.training.carry import carry
-from trackhub.training.checkpoint import Checkpoint, read_checkpoint
-from trackhub.training.deterministic import DeterministicEngine
-from trackhub.training.savers import DiskSaver
-from trackhub.training.sigterm import SaveOnSigterm
-from trackhub.training.step import step_of
 
 
 def keep_checkpoints(
@@ -44,7 +41,7 @@ def keep_checkpoints(
     events = members_of(save_event)
     if resumable and not any(event == end_event and event.filter is None for event in events):
         events += members_of(end_event)
-    _save_on(events, trainer, checkpoint, renew=resumable and not isinstance(trainer, DeterministicEngine))
+    _save_on(events, trainer, checkpoint, renew=resumable and not trainer.resumes_exactly)
     if save_on_sigterm:
         SaveOnSigterm(checkpoint, ready=lambda: not _resumes_inexactly(trainer)).attach(trainer)
     _carry_early_stop(trainer)
@@ -67,7 +64,7 @@ def _carry_early_stop(trainer: Engine) -> None:
         trainer.state.stopped_early = bool(saved)
 
     load({})
-    carry(trainer, "ending", lambda: {"stopped_early": True} if trainer.state.stopped_early else {}, load)
+    trainer.add_state_part("ending", lambda: {"stopped_early": True} if trainer.state.stopped_early else {}, load)
     trainer.add_event_handler(Events.STARTED, lambda: load({}))
 
 
@@ -101,8 +98,7 @@ def _save_on(events: list[Any], trainer: Engine, checkpoint: Checkpoint, renew: 
 
 def _resumes_inexactly(trainer: Engine) -> bool:
     """Whether a trainer that promises an exact resume holds gradients that the ranks have yet to exchange."""
-    step = step_of(trainer) if isinstance(trainer, DeterministicEngine) else None
-    return step is not None and trainer.state.iteration % step.window > 0 and group_size() > 1
+    return trainer.resumes_exactly and not trainer.state_is_complete()
 
 
 def _find(resume_from: str | os.PathLike[str], checkpoint: Checkpoint) -> Path | None:

@@ -9,10 +9,10 @@ from torch.amp.grad_scaler import GradScaler
 
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
-from trackhub.training.deterministic import DeterministicEngine
-from trackhub.training.forward import Device, Forward, call_model, move_pair
+from trackhub.training.deterministic.engine import DeterministicEngine
 from trackhub.training.metrics.base import as_metric, unchanged
-from trackhub.training.step import StepEvents, TrainingStep
+from trackhub.training.supervised.forward import Device, Forward, call_model, move_pair
+from trackhub.training.supervised.step import StepEvents, TrainingStep
 
 __all__ = ["StepEvents", "create_supervised_evaluator", "create_supervised_trainer"]
 

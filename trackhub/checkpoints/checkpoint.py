@@ -10,15 +10,14 @@ from typing import Any
 import torch
 
 from trackhub import distributed
-from trackhub.engine.engine import Engine
+from trackhub.checkpoints import retention, stateful
+from trackhub.checkpoints.retention import Item
+from trackhub.checkpoints.savers import DiskSaver, LoggerSaver, SaveInfo, discard_partial_files
+from trackhub.checkpoints.scores import MetricScore, ScoreFunction, ScoreReader
+from trackhub.engine.engine import Engine, running_engines
 from trackhub.engine.events import EventEnum, accepts
 from trackhub.loggers.session import sync_journals
 from trackhub.support.notices import WarnOnce, warn
-from trackhub.training import retention, stateful
-from trackhub.training.nan import state_is_sound
-from trackhub.training.retention import Item
-from trackhub.training.savers import DiskSaver, LoggerSaver, SaveInfo, discard_partial_files
-from trackhub.training.scores import MetricScore, ScoreFunction, ScoreReader
 
 StepTransform = Callable[[Engine, Any], int]
 
@@ -118,7 +117,9 @@ class Checkpoint:
 
         # These may need every rank, so they come before any choice that the ranks could make differently.
         saved_engines = [item for item in stateful.objects_in(self.to_save) if isinstance(item, Engine)]
-        if not all([state_is_sound(each) for each in dict.fromkeys([engine, *saved_engines])]):  # noqa: C419
+        engines = dict.fromkeys([engine, *running_engines(), *saved_engines])
+        verdicts = [each.passes_save_checks() for each in engines if isinstance(each, Engine)]
+        if not all(verdicts):
             return
         states = stateful.collect(self.to_save, self.save_on_rank, self._is_writer())
 

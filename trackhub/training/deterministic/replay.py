@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from trackhub.training.randomness import derive_seed, manual_seed
+from trackhub.training.deterministic.randomness import derive_seed, manual_seed
 
 T = TypeVar("T")
 

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
-from trackhub.distributed import all_reduce
+from trackhub.distributed import all_reduce, group_size
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import EventEnum, Events
 from trackhub.support.notices import WarnOnce
-from trackhub.training.carry import carry
-from trackhub.training.forward import Forward
-from trackhub.training.late import nan_level
+from trackhub.training.finite import nan_level
+from trackhub.training.supervised.forward import Forward
 
 
 class StepEvents(EventEnum):
@@ -65,7 +64,12 @@ class TrainingStep:
         engine.add_event_handler(Events.STARTED, self._count_updates)
         engine.add_event_handler(Events.EPOCH_COMPLETED | Events.TERMINATE, self._read_counts)
         engine.add_event_handler(Events.EPOCH_STARTED, self.forward.set_mode)
-        carry(engine, "step", partial(self._save, engine), partial(self._load, engine))
+        engine.add_state_part(
+            "step",
+            partial(self._save, engine),
+            partial(self._load, engine),
+            is_complete=lambda: engine.state.iteration % self.window == 0 or group_size() == 1,
+        )
 
     def __call__(self, engine: Engine, batch: Any) -> Any:
         state = engine.state
@@ -250,7 +254,7 @@ class TrainingStep:
                 parameter.grad = None if gradient is None else gradient.to(parameter, copy=True)
 
 
-def step_of(engine: Engine) -> TrainingStep | None:
+def training_step_of(engine: Engine) -> TrainingStep | None:
     """The step of an engine that `create_supervised_trainer` made."""
     step = getattr(engine, "_process_function", None)
     return step if isinstance(step, TrainingStep) else None

@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from trackhub.device import ReadQueue
 from trackhub.distributed import get_rank
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events, name_of
 from trackhub.engine.state import State
 from trackhub.support.notices import WarnOnce
-from trackhub.training.late import Reader, Reading
 
 BAR_FORMAT = "{desc}[{n_fmt}/{total_fmt}] {percentage:3.0f}%|{bar}{postfix} [{elapsed}<{remaining}, {rate_fmt}]"
 ORDER = ["STARTED", "EPOCH_STARTED", "ITERATION_STARTED", "ITERATION_COMPLETED", "EPOCH_COMPLETED", "COMPLETED"]
@@ -130,16 +130,16 @@ class _Values:
 
     def __init__(self, metric_names: Any, output_transform: Callable[[Any], Any] | None, attributes: Any) -> None:
         self._metric_names, self._output_transform, self._attributes = metric_names, output_transform, attributes
-        self._reader, self._warn = Reader(), WarnOnce()
-        self._travelling: tuple[list[str], Reading] | None = None
+        self._warn = WarnOnce()
+        self._reads: ReadQueue[list[str]] = ReadQueue()
         self._arrived: dict[str, list[float]] = {}
 
     def read(self, state: State, final: bool) -> dict[str, Any]:
         values = dict(_flatten(self._select(state)))
         on_device = {name: value for name, value in values.items() if isinstance(value, Tensor) and not value.is_cpu}
         self._receive(final)
-        if on_device and self._travelling is None:
-            self._travelling = list(on_device), self._reader.read(list(on_device.values()))
+        if on_device and not self._reads:
+            self._reads.put(list(on_device), list(on_device.values()))
             self._receive(final)
         shown: dict[str, Any] = {}
         for name, value in values.items():
@@ -151,9 +151,8 @@ class _Values:
         return shown
 
     def _receive(self, wait: bool) -> None:
-        if self._travelling is not None and (wait or self._travelling[1].done()):
-            (names, reading), self._travelling = self._travelling, None
-            self._arrived = dict(zip(names, reading.result(), strict=True))
+        for names, numbers in self._reads.take(wait=wait):
+            self._arrived = dict(zip(names, numbers, strict=True))
 
     def _select(self, state: State) -> dict[str, Any]:
         values = {}

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
+from trackhub.device import DeferredCheck
 from trackhub.distributed import barrier, group_size
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 from trackhub.support.notices import WarnOnce
-from trackhub.training.late import Alarm
 
 
 class SaveOnSigterm:
@@ -24,7 +24,7 @@ class SaveOnSigterm:
 
     def __init__(self, save: Callable[[Engine], None], ready: Callable[[], bool]) -> None:
         self._save, self._ready = save, ready
-        self._alarm = Alarm(interval=2)
+        self._alarm = DeferredCheck(interval=2)
         self._warn = WarnOnce()
         self._signalled = False
         self._heard = False  # By every rank, of a signal to any.

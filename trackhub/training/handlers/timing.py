@@ -11,9 +11,9 @@ from typing import Any, Self
 
 import numpy
 
+from trackhub.device import DeferredCheck
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events, name_of
-from trackhub.training.late import Alarm
 
 EVERY_ITERATION = Events.GET_BATCH_STARTED | Events.GET_BATCH_COMPLETED
 EVERY_ITERATION |= Events.ITERATION_STARTED | Events.ITERATION_COMPLETED
@@ -73,7 +73,7 @@ class TimeLimit:
             raise ValueError(f"limit_sec must be above 0, not {limit_sec}")
         self.limit_sec = limit_sec
         self._start = monotonic()
-        self._alarm = Alarm(interval=2)
+        self._alarm = DeferredCheck(interval=2)
         self._last_iteration = 0
 
     def __call__(self, engine: Engine) -> None:

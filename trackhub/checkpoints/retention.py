@@ -7,7 +7,7 @@ from pathlib import Path
 from string import Formatter
 from typing import Any, NamedTuple
 
-from trackhub.training.savers import find_files, read_note
+from trackhub.checkpoints.savers import find_files, read_note
 
 _OPEN_FIELDS = {"global_step": r" *-?\d+", "score": r" *-?(?:\d+(?:\.\d+)?|inf)", "name": ".+"}
 

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 
 from trackhub import distributed
+from trackhub.checkpoints.stateful import portable_part
 from trackhub.engine import plan
 from trackhub.engine.engine import Engine, Stretch
 from trackhub.engine.events import Events
-from trackhub.training.randomness import derive_seed, get_random_state, manual_seed, set_random_state
-from trackhub.training.replay import Pass, Replay, samplers_of
-from trackhub.training.stateful import portable_part
+from trackhub.training.deterministic.randomness import derive_seed, get_random_state, manual_seed, set_random_state
+from trackhub.training.deterministic.replay import Pass, Replay, samplers_of
 
 
 @dataclass
@@ -58,6 +58,7 @@ class DeterministicEngine(Engine):
         super().__init__(process_function)
         self._position = _Position()
         self._seed = 0
+        self.resumes_exactly = True
         self._in_step = False
         self._stopped_at: tuple[int, int] | None = None
         self._replay: Replay | None = None

@@ -1,0 +1,1 @@
+"""Saving checkpoints, choosing which to keep, and resuming from them."""

@@ -1,0 +1,1 @@
+"""The engine that resumes exactly, and the seeding that it rests on."""

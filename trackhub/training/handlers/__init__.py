@@ -1,0 +1,1 @@
+"""Handlers that watch a run: the NaN stop, progress bars, timers and GPU statistics."""

@@ -1,0 +1,1 @@
+"""The supervised trainer and evaluator, and their steps."""
