@@ -93,6 +93,7 @@ class FaultyProxy(ThreadingHTTPServer):
         self.upstream_port = upstream_port
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.fault = lambda path, body: None
+        self.fault_headers = {}
         self.requests = []
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -118,6 +119,8 @@ class _Forwarder(BaseHTTPRequestHandler):
             upstream.close()
         if fault != "drop":
             self.send_response(status)
+            for name, value in self.server.fault_headers.items():
+                self.send_header(name, value)
             self.send_header("Content-Length", str(len(reply)))
             self.end_headers()
             self.wfile.write(reply)

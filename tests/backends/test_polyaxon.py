@@ -12,7 +12,7 @@ from tests.backends.offline_readers import read_polyaxon, read_polyaxon_files
 from tests.backends.polyaxon_server import PolyaxonImitation
 from tests.servers import FaultyProxy
 from trackhub import PolyaxonLogger, TrackhubWarning
-from trackhub.backends.polyaxon import CAPTURES, PolyaxonBackend
+from trackhub.backends.polyaxon.backend import CAPTURES, PolyaxonBackend
 from trackhub.cli.main import main
 from trackhub.testing import BackendContract
 

@@ -10,7 +10,7 @@ from tests.servers import tensorboard_server, wait_for
 from tests.support import curve, log_steps, points
 from trackhub import Scalars, TensorboardLogger
 from trackhub.backends.tensorboard import TensorboardBackend
-from trackhub.backends.tensorboard_events import scalar_encoder
+from trackhub.backends.tensorboard.events import scalar_encoder
 from trackhub.testing import BackendContract
 
 

@@ -1,24 +1,55 @@
-"""Records as files, for trackers that have no better form for them."""
+"""Records in the simpler forms that trackers fall back on: files, text and bar charts."""
 
 import json
 import shutil
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from trackhub.backends.names import file_name
 from trackhub.journal.records import Artifact, Histogram
 
 
+def param_as_text(value: object) -> str:
+    """Return a param for a tracker that stores only text: a list or mapping as JSON, the rest as Python prints it."""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    return str(value)
+
+
 def histogram_json(histogram: Histogram) -> str:
+    """Return a histogram as the content of a JSON file."""
     return json.dumps({"edges": histogram.edges, "counts": histogram.counts, "non_finite": histogram.non_finite})
 
 
+def histogram_bars(histogram: Histogram) -> dict[str, Any]:
+    """Return a histogram as a Plotly bar trace."""
+    centres = [left / 2 + right / 2 for left, right in pairwise(histogram.edges)]  # The sum could overflow.
+    return {"type": "bar", "x": centres, "y": histogram.counts}
+
+
+def step_suffix(artifact: Artifact) -> str:
+    """Return the end of a path that keeps an artifact's steps apart. It is empty for one without a step."""
+    return "" if artifact.step is None else f"/step_{artifact.step}"
+
+
 def artifact_folder(artifact: Artifact) -> str:
-    """A relative folder for an artifact's file, or for the content of its folder. Each step has its own."""
-    return file_name(artifact.key) + ("" if artifact.step is None else f"/step_{artifact.step}")
+    """Return a relative folder for an artifact's file, or for the content of its folder. Each step has its own."""
+    return file_name(artifact.key) + step_suffix(artifact)
+
+
+def artifact_files(artifact: Artifact) -> dict[str, Path]:
+    """Return an artifact's files, each under its path within the artifact."""
+    source = Path(artifact.path)
+    if not source.is_dir():
+        return {source.name: source}
+    return {file.relative_to(source).as_posix(): file for file in sorted(source.rglob("*")) if file.is_file()}
 
 
 def copy_artifact_to(artifact: Artifact, root: Path) -> Path:
-    source, folder = Path(artifact.path), root / artifact_folder(artifact)
+    """Copy an artifact to its folder below `root`, and return the copy's path."""
+    source = Path(artifact.path)
+    folder = root / artifact_folder(artifact)
     if source.is_dir():
         return shutil.copytree(source, folder, dirs_exist_ok=True)
     folder.mkdir(parents=True, exist_ok=True)

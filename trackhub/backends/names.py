@@ -3,19 +3,25 @@
 import hashlib
 import re
 
+DIGEST_LENGTH = 8
+MAX_FILE_NAME_LENGTH = 200
+# An unusual character, or a dot or slash at either end of a part of the path.
+_UNSAFE_IN_PATH = r"[^A-Za-z0-9_./-]|(?<![^/])[./]|[./](?![^/])"
+
 
 def safe_name(key: str, forbidden: str, max_length: int = 250) -> str:
-    """The key itself if the tracker allows it; otherwise a readable name that ends in a digest of the key.
+    """Return the key itself if the tracker allows it; otherwise a readable name that ends in a digest of the key.
 
     `forbidden` is a regular expression, whose matches become `_`. Since the result depends on the key alone, it is the
     same after a resume, and the digest keeps `AP@50` apart from `AP#50` and `AP_50`.
     """
-    cleaned, matches = re.subn(forbidden, "_", key)
-    if not matches and len(key) <= max_length:
+    cleaned, replacements = re.subn(forbidden, "_", key)
+    if not replacements and len(key) <= max_length:
         return key
-    return f"{cleaned[: max_length - 9]}_{hashlib.sha256(key.encode()).hexdigest()[:8]}"
+    suffix = "_" + hashlib.sha256(key.encode()).hexdigest()[:DIGEST_LENGTH]
+    return cleaned[: max_length - len(suffix)] + suffix
 
 
 def file_name(key: str) -> str:
-    """A relative path for a key that is safe on any file system and in a URL, and stays below its folder."""
-    return safe_name(key, r"[^A-Za-z0-9_./-]|(?<![^/])[./]|[./](?![^/])", 200)
+    """Return a relative path for a key that is safe on any file system and in a URL, and stays below its folder."""
+    return safe_name(key, _UNSAFE_IN_PATH, MAX_FILE_NAME_LENGTH)

@@ -8,28 +8,35 @@ import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from trackhub.backends.base import Backend, RunInfo
+from trackhub.backends.errors import RejectedError
+from trackhub.backends.files import histogram_bars
 from trackhub.backends.names import safe_name
-from trackhub.backends.visdom_http import Connection, settled_address
+from trackhub.backends.visdom.connection import Connection, settled_address
 from trackhub.journal.records import Histogram, Image, Params, Scalars, Status, Text
 from trackhub.support.notices import WarnOnce
 
 LONGEST_ENV = 200
+LONGEST_NAME = 100
+# Visdom 0.2 is far slower to append to a curve than to replace it, so only a curve this many times longer than its new
+# points is appended to.
 REPLACE_RATIO = 100
+MAX_MARKED_POINTS = 100  # A short curve gets markers, since a lone point draws no line.
+UNKNOWN_STEP = math.inf  # No step follows it, so the pane is read before it is written.
 
 
 class VisdomBackend(Backend):
-    """Each run has its own panes, and by default its own environment.
+    """Delivers to a Visdom server. Each run has its own panes, and by default its own environment.
 
     `num_workers`, `raise_exceptions` and the options after `password` are taken so that calls written for Visdom's
     client work. They have no effect on delivery.
     """
 
     batch_points = 100_000
+    strict_errors = True
 
     def __init__(
         self,
@@ -48,33 +55,34 @@ class VisdomBackend(Backend):
     ) -> None:
         self._connection = Connection(self.location, username, password)
         self._client_options = {"use_incoming_socket": use_incoming_socket, "use_polling": use_polling}
-        self._sdk: Sdk | None = None
+        self._client: UsersClient | None = None
+        self._unsaved = False
         self._warn = WarnOnce()
 
     @classmethod
     def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
         env = options.get("env")
-        # The server makes a file name of it.
-        if env is not None and not (isinstance(env, str) and env.isprintable() and len(env.encode()) <= LONGEST_ENV):
+        if env is not None and not _is_valid_env(env):
             raise ValueError(f"env must be printable text of at most {LONGEST_ENV} bytes")
         return settled_address(options) | {"env": env or None}
 
     def native(self) -> Any:
-        return self._sdk
+        return self._client
 
     def open(self, run: RunInfo) -> None:
-        name = safe_name(run.name, r"[^A-Za-z0-9_.-]", 100)
-        own_env = name if name.endswith(run.id[:8]) else f"{name}-{run.id[:8]}"
-        self._run, self._env = run, self.location["env"] or run.state.setdefault("env", own_env)
+        self._run = run
+        self._env = self.location["env"] or run.state.setdefault("env", _env_for(run))
         # What each pane is known to hold. A write takes its entry out first, so after a failure the pane is read.
         self._last_steps: dict[str, float] = {}
         self._lengths: dict[str, int] = {}
         try:
-            run.from_start = run.from_start or not self._read(self._pane("run", "run"))
+            if not run.from_start and not self._read(self._pane("run", "run")):  # The server has lost the run.
+                run.from_start = True
             self._show_status("running")
         except FileNotFoundError as error:
-            raise ValueError(f"there is no Visdom server at this address and base_url ({error})") from None
-        self._sdk = self._sdk or Sdk(self._connection, self._env, self._client_options)
+            raise RejectedError(f"there is no Visdom server at this address and base_url ({error})") from None
+        if self._client is None:
+            self._client = UsersClient(self._connection, self._env, self._client_options)
 
     def write_scalars(self, batch: Sequence[Scalars]) -> None:
         curves: defaultdict[str, dict[int, float]] = defaultdict(dict)
@@ -87,22 +95,29 @@ class VisdomBackend(Backend):
             self._extend_curve(key, points)
 
     def _extend_curve(self, key: str, points: dict[int, float]) -> None:
-        pane, steps, values = self._pane("scalars", key), list(points), list(points.values())
-        follows = _rises([self._last_steps.pop(pane, math.inf), *steps])
-        # Visdom 0.2 is far slower to append to a curve than to replace it, so a large share of new points replaces.
-        append = follows and len(steps) * REPLACE_RATIO < self._lengths[pane]
-        if not append and (content := self._read(pane)):
-            held = content["data"][0]
-            steps, values = held["x"] + steps, held["y"] + values
-        if not _rises(steps):
-            merged = dict(zip(steps, values, strict=True))
-            steps = sorted(merged)
-            values = [merged[step] for step in steps]
+        """Append the points to a long curve that they follow; otherwise merge them in, and replace the curve."""
+        pane = self._pane("scalars", key)
+        last_step = self._last_steps.pop(pane, UNKNOWN_STEP)
+        follows = _rises([last_step, *points])
+        append = follows and len(points) * REPLACE_RATIO < self._lengths[pane]
+        if not append:
+            points = dict(sorted((self._stored_points(pane) | points).items()))
+        steps = list(points)
         name = html.escape(key)
-        mode = "lines" if append or len(steps) > REPLACE_RATIO else "lines+markers"  # A lone point draws no line.
-        trace = {"type": "scatter", "mode": mode, "name": name, "x": steps, "y": values}
+        mode = "lines" if append or len(steps) > MAX_MARKED_POINTS else "lines+markers"
+        trace = {"type": "scatter", "mode": mode, "name": name, "x": steps, "y": list(points.values())}
         self._write(pane, key, trace, append=append, name=name, layout=_layout("step"))
-        self._last_steps[pane], self._lengths[pane] = steps[-1], len(steps) + (self._lengths[pane] if append else 0)
+        self._last_steps[pane] = steps[-1]
+        earlier_length = self._lengths[pane] if append else 0
+        self._lengths[pane] = earlier_length + len(steps)
+
+    def _stored_points(self, pane: str) -> dict[int, float]:
+        """Return the values by step that the server has of a curve."""
+        content = self._read(pane)
+        if not content:
+            return {}
+        trace = content["data"][0]
+        return dict(zip(trace["x"], trace["y"], strict=True))
 
     def write_params(self, params: Params) -> None:
         shown = {row["name"]: row["value"] for row in self._read(self._pane("run", "params")) or []}
@@ -119,8 +134,9 @@ class VisdomBackend(Backend):
         self._add_entry("image_history", image, {"src": source, "caption": f"step {image.step}"})
 
     def _add_entry(self, kind: str, record: Text | Image, entry: object) -> None:
+        """Add a text or an image to its pane, unless an earlier attempt has done so."""
         pane = self._pane(kind, record.key)
-        follows = self._last_steps.pop(pane, math.inf) < record.step
+        follows = self._last_steps.pop(pane, UNKNOWN_STEP) < record.step
         held = None if follows else self._read(pane)
         if held and entry in held:
             self._unsaved = True
@@ -129,12 +145,10 @@ class VisdomBackend(Backend):
         self._last_steps[pane] = record.step
 
     def write_histogram(self, histogram: Histogram) -> None:
-        centres = [left / 2 + right / 2 for left, right in pairwise(histogram.edges)]
         title = f"{histogram.key} (step {histogram.step})"
-        bars = {"type": "bar", "x": centres, "y": histogram.counts}
         # A save rewrites the whole environment, too much for each layer's histogram, which the next one replaces.
         unsaved = self._unsaved
-        self._write(self._pane("histogram", histogram.key), title, bars, layout=_layout("value"))
+        self._write(self._pane("histogram", histogram.key), title, histogram_bars(histogram), layout=_layout("value"))
         self._unsaved = unsaved
 
     def flush(self) -> None:
@@ -155,11 +169,14 @@ class VisdomBackend(Backend):
         self._write(self._pane("run", title), title, {"type": "properties", "content": rows})
 
     def _pane(self, kind: str, key: str) -> str:
-        return f"{self._run.id}-{kind}-{safe_name(key, r'[^A-Za-z0-9_-]', 100)}"
+        """Return the id of this run's pane for a key."""
+        return f"{self._run.id}-{kind}-{safe_name(key, r'[^A-Za-z0-9_-]', LONGEST_NAME)}"
 
     def _read(self, pane: str) -> Any:
-        exists = self._connection.ask("win_exists", eid=self._env, win=pane)
-        return self._connection.ask("win_data", eid=self._env, win=pane)["content"] if exists else None
+        """Return a pane's content, or None if the server has no such pane."""
+        if not self._connection.ask("win_exists", eid=self._env, win=pane):
+            return None
+        return self._connection.ask("win_data", eid=self._env, win=pane)["content"]
 
     def _write(self, pane: str, title: str, data: Mapping[str, Any], *, append: bool = False, **fields: Any) -> None:
         self._unsaved = True
@@ -169,11 +186,13 @@ class VisdomBackend(Backend):
             raise OSError(f"Visdom did not take {title!r}: {reply[:100]!r}")
 
 
-class Sdk:
+class UsersClient:
     """What `VisdomLogger` offers of Visdom's own client, which delivery does not need."""
 
     def __init__(self, connection: Connection, env: str, options: Mapping[str, Any]) -> None:
-        self.env, self._connection, self._options = env, connection, options
+        self.env = env
+        self._connection = connection
+        self._options = options
 
     @cached_property
     def vis(self) -> Any:
@@ -182,10 +201,24 @@ class Sdk:
             from visdom import Visdom
         except ImportError as error:
             raise ModuleNotFoundError("`vis` is Visdom's own client: pip install visdom") from error
-        link = self._connection
-        login: dict[str, Any] = {"username": link.username, "password": link.password} if link.password else {}
-        address = {"port": link.port, "base_url": link.base_url or "/", "env": self.env}
-        return Visdom(link.server, **address, **login, **self._options, raise_exceptions=False)
+        connection = self._connection
+        login: dict[str, Any] = (
+            {"username": connection.username, "password": connection.password} if connection.password else {}
+        )
+        address = {"port": connection.port, "base_url": connection.base_url or "/", "env": self.env}
+        return Visdom(connection.server, **address, **login, **self._options, raise_exceptions=False)
+
+
+def _is_valid_env(env: object) -> bool:
+    """Return whether the server can make a file name of this."""
+    return isinstance(env, str) and env.isprintable() and len(env.encode()) <= LONGEST_ENV
+
+
+def _env_for(run: RunInfo) -> str:
+    """Return the name of a run's own environment, which ends in the start of its id."""
+    name = safe_name(run.name, r"[^A-Za-z0-9_.-]", LONGEST_NAME)
+    short_id = run.id[:8]
+    return name if name.endswith(short_id) else f"{name}-{short_id}"
 
 
 def _rises(steps: Sequence[float]) -> bool:

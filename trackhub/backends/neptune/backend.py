@@ -6,15 +6,18 @@ import math
 import os
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from trackhub.backends.base import Backend, RunInfo
+from trackhub.backends.errors import RejectedError
+from trackhub.backends.failures import rejecting
+from trackhub.backends.files import artifact_files, step_suffix
 from trackhub.backends.names import safe_name
-from trackhub.backends.neptune_fields import Fields
-from trackhub.backends.neptune_sdk import sdk_call, start_run
+from trackhub.backends.neptune.fields import ATOM, Fields
+from trackhub.backends.neptune.sdk import sdk_call, start_run
+from trackhub.backends.options import tag_list
 from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
 from trackhub.support.notices import WarnOnce, warn
 from trackhub.support.secrets import Masker
@@ -27,14 +30,31 @@ CLOSED = (
 LONGEST_ENTRY = 1000
 LONGEST_PARAM = 16_384
 LARGEST_IMAGE = 32 * 2**20
+LONGEST_CUSTOM_ID = 36
+LONGEST_FILE_FIELD = 150  # The client names a file after the field.
+INT32_LIMIT = 2**31
+MODES = ("async", "sync", "offline", "debug")
+LOCAL_MODES = ("offline", "debug")
+FORBIDDEN = r"[\x00-\x1f]|(?<![^/])/|/\Z"  # A control character, or a path with an empty part.
 
-Point = tuple[str, int, float, Any]
+
+class Entry(NamedTuple):
+    """One entry of a series."""
+
+    key: str
+    step: int
+    time: float
+    value: Any
 
 
 class NeptuneBackend(Backend):
-    """Takes the arguments of `neptune.init_run`, or a `run` that is already open. `server` is read from the token."""
+    """Delivers to a Neptune run.
+
+    Takes the arguments of `neptune.init_run`, or a `run` that is already open. `server` is read from the token.
+    """
 
     requires = {"neptune": "neptune"}
+    strict_errors = True
 
     def __init__(
         self,
@@ -53,24 +73,26 @@ class NeptuneBackend(Backend):
     ) -> None:
         import neptune
 
-        self._file = neptune.types.File
+        self._file_class = neptune.types.File
         self._adopted = run
         self._sdk_run: Any = None
-        self._labels = Masker().value({"name": name, "description": description, "tags": tags})
+        self._labels = Masker().value({"name": name, "description": description, "tags": tag_list(tags) or None})
         self._init_options = init_options | {"api_token": api_token, "mode": mode}
-        self._warn = WarnOnce()
+        self._warn_of_gap = WarnOnce()
+        self._warn_of_extra = WarnOnce()
         if run is None:
-            self._check(api_token, mode or os.environ.get("NEPTUNE_MODE") or "async")
+            self._check_settings(api_token, mode or os.environ.get("NEPTUNE_MODE") or "async")
 
-    def _check(self, api_token: str | None, mode: str) -> None:
+    def _check_settings(self, api_token: str | None, mode: str) -> None:
         where = self.location
-        if mode not in ("async", "sync", "offline", "debug"):
+        if mode not in MODES:
             raise ValueError(f"Neptune's mode must be 'async', 'sync', 'offline' or 'debug', not {mode!r}")
-        if len(where.get("custom_run_id", "")) > 36:
+        if len(where.get("custom_run_id", "")) > LONGEST_CUSTOM_ID:
             raise ValueError("Neptune would ignore a custom_run_id of more than 36 characters, and start a new run")
-        if "mode" in where:
+        if "mode" in where:  # Only a mode that needs no server is part of the location.
             return
-        if not (server := _server_of(api_token)):
+        server = _server_of(api_token)
+        if not server:
             raise ValueError(f"Neptune needs a valid api_token (or NEPTUNE_API_TOKEN), or mode='offline'. {CLOSED}.")
         if "project" not in where:
             raise ValueError("Neptune needs project='workspace/name', or NEPTUNE_PROJECT")
@@ -79,25 +101,27 @@ class NeptuneBackend(Backend):
 
     @classmethod
     def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
-        if (run := options.get("run")) is not None:
-            return _place_of(run)
+        if options.get("run") is not None:
+            return _location_of(options["run"])
         where = {
             key: options.get(key) or os.environ.get(f"NEPTUNE_{key.upper()}")
             for key in ("mode", "project", "custom_run_id")
         }
-        if where["mode"] in ("offline", "debug"):
+        if where["mode"] in LOCAL_MODES:
             where["project"] = None
         else:
-            where |= {"mode": None, "server": _server_of(options.get("api_token")) or options.get("server")}
-        return {key: value for key, value in (where | {"with_id": options.get("with_id")}).items() if value}
+            where["mode"] = None
+            where["server"] = _server_of(options.get("api_token")) or options.get("server")
+        where["with_id"] = options.get("with_id")
+        return {key: value for key, value in where.items() if value}
 
     def name_for(self, key: str) -> str:
-        return safe_name(key, r"[\x00-\x1f]|(?<![^/])/|/\Z")
+        return safe_name(key, FORBIDDEN)
 
     def native(self) -> Any:
         return self._sdk_run
 
-    @sdk_call
+    @sdk_call()
     def open(self, run: RunInfo) -> None:
         self._run = run
         if run.from_start:  # When all is sent again, each point must go where it went before.
@@ -112,40 +136,46 @@ class NeptuneBackend(Backend):
             self._labels["name"] = self._labels["name"] or run.name
         offline_id = uuid.uuid5(uuid.NAMESPACE_OID, f"{run.id}{ids['custom_run_id']}")
         self._sdk_run = start_run(run.directory, str(offline_id), ids | self._labels | self._init_options)
-        self._tell("running")
+        self._set_status("running")
 
-    @sdk_call
+    @sdk_call()
     def write_scalars(self, batch: Sequence[Scalars]) -> None:
-        points = []
+        entries = []
         for record in batch:
             for key, value in record.values.items():
                 if math.isfinite(value):
-                    points.append((key, record.step, record.time, value))
+                    entries.append(Entry(key, record.step, record.time, value))
                 else:
-                    self._warn(f"Neptune cannot store NaN or infinity, so {key!r} has a gap there", key)
-        self._extend("FloatSeries", points)
+                    self._warn_of_gap(f"Neptune cannot store NaN or infinity, so {key!r} has a gap there", key)
+        self._extend("FloatSeries", entries, self._fields())
 
-    @sdk_call
+    @sdk_call()
     def write_params(self, params: Params) -> None:
         fields = self._fields()
         for key, value in params.values.items():
-            if value is None or isinstance(value, list) or (isinstance(value, int) and abs(value) >= 2**31):
+            if not _has_field_type(value):
                 value = json.dumps(value, ensure_ascii=False)
             if isinstance(value, str):
                 value = self._fitted(value, LONGEST_PARAM, f"params/{key}", fields)
-            path, is_old = fields.place(f"params/{key}", "atom")
-            if is_old and not self._sdk_run.exists(path):  # Offline, the client knows nothing of earlier processes.
-                self._sdk_run[path] = value
-            if self._sdk_run.exists(path):  # A field cannot change its type.
-                del self._sdk_run[path]
-            self._sdk_run[path] = value
+            path, was_written = fields.place(f"params/{key}", ATOM)
+            with rejecting("Neptune"):
+                self._replace_field(path, value, was_written)
         self._commit(fields)
 
-    @sdk_call
+    def _replace_field(self, path: str, value: object, was_written: bool) -> None:
+        """Set a field after deleting it, since a field cannot change its type."""
+        sdk_run = self._sdk_run
+        if was_written and not sdk_run.exists(path):
+            sdk_run[path] = value  # Offline, the client can delete only what this process has set.
+        if sdk_run.exists(path):
+            del sdk_run[path]
+        sdk_run[path] = value
+
+    @sdk_call()
     def write_text(self, text: Text) -> None:
         self._write_entry(text, text.text)
 
-    @sdk_call
+    @sdk_call()
     def write_histogram(self, histogram: Histogram) -> None:
         # The bins are equally wide, and all their edges would not fit in an entry.
         bounds = [histogram.edges[0], histogram.edges[-1]]
@@ -155,49 +185,56 @@ class NeptuneBackend(Backend):
     def _write_entry(self, record: Text | Histogram, text: str) -> None:
         fields = self._fields()
         text = self._fitted(text, LONGEST_ENTRY, f"{record.key}/step_{record.step}", fields)
-        self._extend("StringSeries", [(record.key, record.step, record.time, text)], fields)
+        self._extend("StringSeries", [Entry(record.key, record.step, record.time, text)], fields)
 
     def _fitted(self, text: str, limit: int, key: str, fields: Fields) -> str:
+        """Return the text, or if it is too long its start, with a note of the file that holds the whole."""
         if len(text) <= limit:
             return text
-        # The client names a file after the field, so that name must be short.
-        path, _ = fields.place(safe_name(f"whole/{key}", r"[^ -~]", 150), "atom")
-        self._sdk_run[path].upload(self._file.from_content(text, extension="txt"))
+        path, _ = fields.place(safe_name(f"whole/{key}", r"[^ -~]", LONGEST_FILE_FIELD), ATOM)
+        self._sdk_run[path].upload(self._file_class.from_content(text, extension="txt"))
         note = f"... (shortened; the whole is in {path})"
         return text[: limit - len(note)] + note
 
-    @sdk_call
+    @sdk_call()
     def write_image(self, image: Image) -> None:
         if os.path.getsize(image.path) > LARGEST_IMAGE:
-            raise ValueError("Neptune would store an image of more than 32 MiB as an empty one")
-        self._extend("FileSeries", [(image.key, image.step, image.time, self._file(image.path))])
+            raise RejectedError("Neptune would store an image of more than 32 MiB as an empty one")
+        entry = Entry(image.key, image.step, image.time, self._file_class(image.path))
+        self._extend("FileSeries", [entry], self._fields())
 
-    @sdk_call
+    @sdk_call()
     def write_artifact(self, artifact: Artifact) -> None:
-        source, fields = Path(artifact.path), self._fields()
-        folder = f"files/{artifact.key}" + ("" if artifact.step is None else f"/step_{artifact.step}")
-        root, files = (source, sorted(source.rglob("*"))) if source.is_dir() else (source.parent, [source])
-        for file in filter(Path.is_file, files):
-            path, _ = fields.place(f"{folder}/{file.relative_to(root).as_posix()}", "atom")
-            self._sdk_run[path].upload(str(file))
+        fields = self._fields()
+        folder = f"files/{artifact.key}{step_suffix(artifact)}"
+        for name, file in artifact_files(artifact).items():
+            path, _ = fields.place(f"{folder}/{name}", ATOM)
+            with rejecting("Neptune"):
+                self._sdk_run[path].upload(str(file))
         self._commit(fields)
 
     def _fields(self) -> Fields:
-        return Fields(self._sdk_run, self._run.state.get("fields", "{}"), self._warn)
+        """Return the fields as of the last write that succeeded."""
+        return Fields(self._sdk_run, self._run.state.get("fields", "{}"), self._warn_of_extra)
 
-    def _extend(self, kind: str, points: Sequence[Point], fields: Fields | None = None) -> None:
-        if not points:
+    def _extend(self, kind: str, entries: Sequence[Entry], fields: Fields) -> None:
+        """Append each entry to its series, which is of the class named `kind`."""
+        if not entries:
             return
-        fields = fields or self._fields()
-        series = defaultdict[str, list[Iterable[Any]]](list)
-        for key, step, time, value in points:
-            series[fields.place(key, kind, step)[0]].append((value, step, time))
-        for path, entries in series.items():
-            values, steps, times = map(list, zip(*entries, strict=True))
-            self._sdk_run[path].extend(values, steps=steps, timestamps=times)
+        by_path: defaultdict[str, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            path, _ = fields.place(entry.key, kind, entry.step)
+            by_path[path].append(entry)
+        for path, series in by_path.items():
+            values = [entry.value for entry in series]
+            steps = [entry.step for entry in series]
+            times = [entry.time for entry in series]
+            with rejecting("Neptune"):
+                self._sdk_run[path].extend(values, steps=steps, timestamps=times)
         self._commit(fields)
 
     def _commit(self, fields: Fields) -> None:
+        """Wait until the client has handled all writes, and then remember which fields they used."""
         self._wait()
         self._run.state["fields"] = fields.to_json()
 
@@ -205,32 +242,42 @@ class NeptuneBackend(Backend):
         # The run's own `wait` holds a lock through an outage, and the user's calls on the run would stall on it.
         self._sdk_run._op_processor.wait()
 
-    def _tell(self, status: Status) -> None:
+    def _set_status(self, status: Status) -> None:
         if "adopted" not in self._run.state:
             self._sdk_run["sys/failed"] = status in ("failed", "killed")
             self._sdk_run["trackhub/status"] = status
 
-    @sdk_call
+    @sdk_call()
     def close(self, status: Status) -> None:
         if self._adopted is None and self._sdk_run.get_state() == "started":
-            self._tell(status)
+            self._set_status(status)
             self._wait()
             self._sdk_run.stop()
 
 
+def _has_field_type(value: object) -> bool:
+    """Return whether Neptune can store a param as it is. The client would skip the others with only a warning."""
+    if isinstance(value, int):
+        return abs(value) < INT32_LIMIT
+    return value is not None and not isinstance(value, list)
+
+
 def _server_of(api_token: str | None) -> str | None:
+    """Return the server's address, which a token holds, or None if the token is not valid."""
     token = api_token or os.environ.get("NEPTUNE_API_TOKEN", "")
+    if token == "ANONYMOUS":
+        return HOSTED
     try:
-        return HOSTED if token == "ANONYMOUS" else str(json.loads(base64.b64decode(token))["api_address"])
+        return str(json.loads(base64.b64decode(token))["api_address"])
     except (ValueError, TypeError, KeyError):
         return None
 
 
-def _place_of(run: Any) -> dict[str, Any]:
-    """The public way to a run's id asks the server."""
+def _location_of(run: Any) -> dict[str, Any]:
+    """Return where a user's run is. This reads private fields, since the public way asks the server."""
     if not hasattr(run, "get_attribute") or not hasattr(run, "_op_processor"):
         raise TypeError(f"run must be a neptune.Run, not a {type(run).__name__}")
-    if run._mode.value in ("offline", "debug"):
+    if run._mode.value in LOCAL_MODES:
         return {"mode": run._mode.value, "custom_run_id": run._id}
     where = {"project": f"{run._workspace}/{run._project_name}", "with_id": run._sys_id}
     return where | {"server": run._backend.credentials.token_origin_address}

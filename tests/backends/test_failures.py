@@ -1,0 +1,179 @@
+"""What each adapter says that a failure means, and how it reads paths and lists."""
+
+import os
+import socket
+from email.utils import formatdate
+from pathlib import Path
+
+import pytest
+
+from tests.backends.clearml_server import ClearMLServer, settings
+from tests.backends.polyaxon_server import PolyaxonImitation
+from tests.backends.visdom_server import visdom_server
+from tests.servers import FaultyProxy, free_port
+from trackhub import Histogram, Image, Params, RunInfo, Scalars
+from trackhub.backends.discovery import BACKENDS, registered_name
+from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
+from trackhub.backends.failures import rejecting, retry_after, transport_errors
+from trackhub.backends.mlflow.uris import absolute_uri
+from trackhub.backends.options import tag_list
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+BUILT_IN = ["tensorboard", "mlflow", "wandb", "clearml", "neptune", "visdom", "polyaxon"]
+POINT = [Scalars(1.0, 1, {"loss": 1.0})]
+
+
+def opened(name, **options):
+    backend = BACKENDS.named(name)(**options)
+    backend.open(RunInfo(os.urandom(16).hex(), "run", 1.0, Path("run", name).absolute()))
+    return backend
+
+
+def over_http(name, url, monkeypatch):
+    if name == "clearml":
+        for variable, value in settings(url).items():
+            monkeypatch.setenv(variable, value)
+    options = {"mlflow": {"tracking_uri": url}, "visdom": {"server": url}, "polyaxon": {"host": url, "project": "demo"}}
+    return opened(name, **options.get(name, {}))
+
+
+@pytest.fixture
+def port(name, request, tmp_path):
+    if name == "mlflow":
+        yield request.getfixturevalue("mlflow_server").port
+        return
+    servers = {"clearml": lambda folder: ClearMLServer(), "visdom": visdom_server, "polyaxon": PolyaxonImitation}
+    with servers[name](tmp_path / "server") as server:
+        yield server.server_port if name == "polyaxon" else server.port
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_each_built_in_adapter_is_strict_and_known_by_its_name(name):
+    kind = BACKENDS.named(name)
+    assert (kind.strict_errors, registered_name(kind)) == (True, name)
+
+
+@pytest.mark.parametrize("name", ["mlflow", "clearml", "visdom", "polyaxon"])
+def test_what_a_servers_answers_mean(name, port, monkeypatch):
+    with pytest.raises(UnavailableError):
+        over_http(name, f"http://127.0.0.1:{free_port()}", monkeypatch)
+    meanings = {401: RefusedError, 403: RefusedError, 413: RejectedError, 500: OSError, "drop": OSError}
+    meanings |= dict.fromkeys([429, 502, 503, 504], UnavailableError)
+    with FaultyProxy(port) as proxy:
+        proxy.fault = lambda path, body: 503
+        with pytest.raises(UnavailableError):
+            over_http(name, proxy.url, monkeypatch)
+        proxy.fault = lambda path, body: None
+        backend = over_http(name, proxy.url, monkeypatch)
+        proxy.fault_headers = {"Retry-After": "7"}
+        for fault, meaning in meanings.items():
+            proxy.fault = lambda path, body, fault=fault: fault
+            for write, record in [(backend.write_params, Params(1.0, {"lr": 1})), (backend.write_scalars, POINT)]:
+                with pytest.raises(meaning) as caught:
+                    write(record)
+                assert isinstance(caught.value, UnavailableError) == (meaning is UnavailableError), fault
+            if meaning is UnavailableError:
+                assert caught.value.retry_after == 7
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"retry-after": " 120 "}, 120),
+        ({"Retry-After": "1.5"}, 1.5),
+        ({"Retry-After": formatdate(1030, usegmt=True), "Date": formatdate(1000, usegmt=True)}, 30),
+        ({"Retry-After": formatdate(1000, usegmt=True)}, 0),
+        *[({"Retry-After": text}, None) for text in ("soon", "-5", "nan", "", "Sun, 06 Nov 99999 08:49:37 GMT")],
+    ],
+)
+def test_retry_after(headers, seconds):
+    assert retry_after(headers) == seconds
+
+
+def test_a_bug_stays_a_bug_and_a_garbled_reply_is_no_rejection():
+    for raised, seen in [
+        (KeyError(), KeyError),
+        (ValueError(), ValueError),
+        (RuntimeError(), OSError),
+        (socket.gaierror(), UnavailableError),
+    ]:
+        with pytest.raises(seen) as caught, transport_errors("tracker"):
+            raise raised
+        assert type(caught.value) is seen
+    with pytest.raises(OSError), transport_errors("tracker"), rejecting("tracker"):
+        b"\xff".decode()
+
+
+def test_what_an_sdk_rejects_by_its_own_exception_is_a_rejection(mlflow_server):
+    Path("image.png").write_text("damaged")
+    damaged = Image(1.0, "sample", 1, "image.png", 1, 1)
+    with pytest.raises(RejectedError):
+        opened("tensorboard").write_params(Params(1.0, {"huge": 10**400}))
+    mlflow = opened("mlflow", tracking_uri=mlflow_server.url)
+    with pytest.raises(RejectedError):
+        mlflow.write_image(damaged)
+    with pytest.raises(RejectedError):
+        mlflow.write_scalars([Scalars(1.0, 1, {"not@allowed": 1.0})])
+    wandb = opened("wandb", tags="first, second")
+    assert wandb.native().tags == ("first", "second")
+    with pytest.raises(RejectedError, match="512"):
+        wandb.write_histogram(Histogram(1.0, "weights", 1, list(range(601)), [1] * 600, 0, 0))
+    with pytest.raises(RejectedError):
+        wandb.write_image(damaged)
+    wandb.close("finished")
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "others"),
+    [("tensorboard", "log_dir", {}), ("wandb", "dir", {}), ("polyaxon", "artifacts_path", {"is_offline": True})],
+)
+def test_a_folder_is_settled_when_it_is_given(name, option, others, tmp_path, monkeypatch):
+    kind = BACKENDS.named(name)
+    with pytest.raises(ValueError, match=f"{option} must be a local path"):
+        kind(**{option: "s3://bucket/runs"}, **others)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    backends = [kind(**{option: folder}, **others) for folder in ("relative", "~/mine")]
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    for backend in backends:
+        backend.open(RunInfo(os.urandom(16).hex(), "run", 1.0, tmp_path / "run" / name))
+        backend.close("finished")
+    assert os.listdir(tmp_path / "relative") and os.listdir(tmp_path / "home" / "mine") and not os.listdir()
+
+
+def test_locations_keep_the_spelling_that_stored_cursors_are_named_by(tmp_path):
+    def location(name, option, value):
+        return BACKENDS.named(name).locate({option: value, "mode": "offline"})[option]
+
+    assert location("tensorboard", "log_dir", "a/../tb/") == location("wandb", "dir", "./tb") == f"{tmp_path}/tb"
+    assert location("mlflow", "tracking_uri", "sqlite:///a/../m.db") == f"sqlite:///{tmp_path}/m.db"
+    assert location("mlflow", "tracking_uri", "./mlruns/") == "./mlruns"
+
+
+def test_a_local_tracking_uri_means_the_same_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert absolute_uri("sqlite:///~/m.db") == f"sqlite:///{tmp_path}/m.db"
+    assert absolute_uri("~/mlruns") == absolute_uri("./mlruns") == f"{tmp_path}/mlruns"
+    assert absolute_uri("file:mlruns") == (tmp_path / "mlruns").as_uri()
+    assert absolute_uri("databricks") == "databricks"
+    with pytest.raises(ValueError, match="tracking_uri must be a local path"):
+        absolute_uri("sqlite:///s3://bucket/m.db")
+
+
+def test_a_disk_error_names_the_path_the_cause_and_the_option():
+    Path("file").touch()
+    with pytest.raises(OSError, match=r"file/\w+ cannot be written \(Not a directory\).*artifacts_path"):
+        opened("polyaxon", is_offline=True, artifacts_path="file")
+    with pytest.raises(OSError, match=r"file/a/m\.db cannot be written \(Not a directory\).*tracking_uri"):
+        opened("mlflow", tracking_uri="sqlite:///file/a/m.db")
+    with pytest.raises(OSError, match=r"cannot be written \(File name too long\).*log_dir"):
+        opened("tensorboard", log_dir="x" * 300)
+
+
+def test_text_for_a_list_a_number_or_a_switch_is_understood_or_refused_by_name():
+    assert (tag_list("a,b"), tag_list("a, b,", ","), tag_list((1, "b"))) == (["a,b"], ["a", "b"], ["1", "b"])
+    assert "is_offline" not in BACKENDS.named("polyaxon").locate({"is_offline": "False"})
+    assert BACKENDS.named("visdom").locate({"port": " 8098"})["port"] == 8098
+    for name, options in [("mlflow", {"tags": "a"}), ("wandb", {"tags": 5}), ("visdom", {"port": [80]})]:
+        with pytest.raises((TypeError, ValueError), match=f"{next(iter(options))} must be"):
+            BACKENDS.named(name)(**options)

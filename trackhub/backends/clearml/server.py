@@ -1,0 +1,176 @@
+"""A ClearML task on a server."""
+
+import atexit
+import re
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from trackhub.backends.base import RunInfo
+from trackhub.backends.clearml.api import Api, error_for_reply
+from trackhub.backends.errors import RefusedError, RejectedError
+from trackhub.backends.failures import transport_errors
+from trackhub.backends.options import settled_path
+from trackhub.journal.records import Status
+from trackhub.support.secrets import without_login
+
+Json = Mapping[str, Any]
+ENDINGS = {"finished": "completed", "failed": "failed", "killed": "stopped"}
+
+
+class ServerTask:
+    """A task that is reached through ClearML's API. `current` is the SDK's `Task` for it, if the user has one."""
+
+    id: str
+
+    def __init__(self, current: Any, api_host: str | None, output_uri: object) -> None:
+        from clearml import Task
+        from clearml.backend_api import Session
+
+        if Task.is_offline():
+            raise ValueError("the ClearML SDK is in offline mode, so it cannot reach a server")
+        # A run folder is untrusted, and must not be able to point the user's credentials at a server of its own.
+        host = Session.get_api_server_host()
+        if api_host and without_login(api_host) != without_login(host):
+            raise ValueError(
+                f"api_host is {without_login(api_host)}, but ClearML's credentials are for {without_login(host)}: "
+                "change api_host, or CLEARML_API_HOST"
+            )
+        self._files_host = without_login(Session.get_files_server_host()).rstrip("/")
+        self._output_uri = _settled_output_uri(output_uri, self._files_host)
+        self._sdk_task = current
+        self._is_users = current is not None
+        self._api = Api()
+        self._exit_hook: Any = None
+
+    def open(self, run: RunInfo, task_id: str | None, project: str, labels: Json) -> None:
+        """Find the task or create it, and mark it as running unless it is the user's."""
+        known_id = task_id or run.state.get("task_id")
+        task = self._find(id=[known_id]) if known_id else self._find_or_create(run, project, labels)
+        if not task:
+            raise RejectedError(f"ClearML has no task {known_id}")
+        if task["status"] == "published":
+            raise RefusedError(f"the ClearML task {task['id']} is published, and takes nothing more")
+        self.id = run.state["task_id"] = task["id"]
+        self._destination = (task.get("output") or {}).get("destination") or self._files_host
+        if "adopted" not in run.state and task["status"] != "in_progress":
+            self._api.call("tasks.started", task=self.id, force=True)
+
+    def _find(self, **query: Any) -> Any:
+        """Return the oldest task that matches, or None."""
+        fields = ["id", "status", "output.destination"]
+        tasks = self._api.call("tasks.get_all", **query, only_fields=fields, order_by=["created"], search_hidden=True)
+        return next(iter(tasks["tasks"]), None)
+
+    def _find_or_create(self, run: RunInfo, project: str, labels: Json) -> Any:
+        project_id = self._project_id(project)
+        mark = f"trackhub-{run.id}"
+        # The reply to an earlier attempt may have been lost.
+        task = self._find(project=[project_id], system_tags=[mark])
+        if task:
+            return task
+        output = {"output_dest": self._output_uri} if self._output_uri else {}
+        task = self._api.call("tasks.create", project=project_id, system_tags=["development", mark], **labels, **output)
+        return {"id": task["id"], "status": "created", "output": {"destination": self._output_uri}}
+
+    def _project_id(self, name: str) -> str:
+        """Return the id of the project with this name, which is created if need be."""
+        project = self._find_project(name)
+        if project is None:
+            try:
+                project = self._api.call("projects.create", name=name, description="")
+            except RejectedError:  # Another run may have just made it.
+                project = self._find_project(name)
+                if project is None:
+                    raise
+        return str(project["id"])
+
+    def _find_project(self, name: str) -> Any:
+        reply = self._api.call("projects.get_all", name=f"^{re.escape(name)}$", only_fields=["id"], search_hidden=True)
+        return next(iter(reply["projects"]), None)
+
+    def add_events(self, events: Sequence[Json]) -> None:
+        """Add scalars, log lines, plots or images, each as one of ClearML's events."""
+        lines = msgspec.json.Encoder().encode_lines(events).rstrip()
+        reply = self._api.post("events.add_batch", lines, "application/json-lines")
+        if reply.get("errors"):  # These come with status 200.
+            raise error_for_reply(
+                HTTPStatus.BAD_REQUEST, f"ClearML did not take {reply['errors']} events: {reply.get('errors_info')}"
+            )
+
+    def set_params(self, params: Sequence[Json]) -> None:
+        """Add or replace hyperparameters."""
+        self._api.call(
+            "tasks.edit_hyper_params", task=self.id, hyperparams=params, replace_hyperparams="none", force=True
+        )
+
+    def add_artifact(self, artifact: Json) -> None:
+        """List an uploaded file among the task's artifacts."""
+        self._api.call("tasks.add_or_update_artifacts", task=self.id, artifacts=[artifact], force=True)
+
+    def upload(self, file: Path, path: str, *, is_artifact: bool) -> str:
+        """Upload a file, and return its URL. Images always go to the file server."""
+        root = self._destination.rstrip("/") if is_artifact else self._files_host
+        is_file_server = root == self._files_host and root.startswith(("http://", "https://"))
+        if not is_file_server:
+            return _upload_to_storage(file, root, path)
+        self._api.upload(root, file, path)
+        return f"{root}/{path}"
+
+    def close(self, status: Status) -> None:
+        """Send what the user has logged through the SDK, and end the task unless the status is "running"."""
+        if self._sdk_task and not self._is_users:
+            self._sdk_task.flush(wait_for_uploads=True)
+        if status != "running":
+            self._api.call(f"tasks.{ENDINGS[status]}", task=self.id, force=True, status_reason=status)
+        if self._exit_hook:
+            atexit.register(self._exit_hook)
+
+    def native(self) -> Any:
+        """Return the SDK's `Task`, or None while the server is down."""
+        from clearml import Task
+
+        if self._sdk_task is None:
+            try:
+                self._find(id=[self.id])
+            except OSError:  # `get_task` would wait until the server is back.
+                return None
+            self._sdk_task = Task.get_task(task_id=self.id)
+            # In an outage the SDK's exit hook never returns, so it is off until `close` has reached the server.
+            self._exit_hook = self._sdk_task._reporter._handle_program_exit
+            atexit.unregister(self._exit_hook)
+        return self._sdk_task
+
+
+def _settled_output_uri(output_uri: object, files_host: str) -> str:
+    """Return where artifacts go: a URL, an absolute path, or empty text for the server's default."""
+    from clearml.config import config_obj
+
+    if output_uri is None:
+        output_uri = config_obj.get("sdk.development.default_output_uri", None)
+    if output_uri is True:
+        return files_host
+    uri = str(output_uri or "")
+    if uri != without_login(uri):
+        raise ValueError("output_uri is stored with the task, so its login belongs in clearml.conf")
+    if uri and "://" not in uri and not uri.startswith("file:"):
+        return settled_path(uri, "output_uri")
+    return uri
+
+
+@transport_errors("ClearML's storage")
+def _upload_to_storage(file: Path, root: str, path: str) -> str:
+    """Upload to a bucket or a folder through the SDK, and return the file's URL."""
+    from clearml import StorageManager
+
+    problem = f"ClearML could not upload to {root}, which output_uri chooses"
+    try:
+        url = StorageManager.upload_file(str(file), f"{root}/{path}", retries=1)
+    except ValueError as error:  # The SDK's word for any failure, which is no fault of the record.
+        raise OSError(f"{problem}: {error}") from error
+    if not url:
+        raise OSError(problem)
+    return str(url)

@@ -1,0 +1,5 @@
+"""The adapter for MLflow."""
+
+from trackhub.backends.mlflow.backend import MLflowBackend
+
+__all__ = ["MLflowBackend"]

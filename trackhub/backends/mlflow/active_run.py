@@ -1,0 +1,93 @@
+"""MLflow's active run, which its global functions such as `mlflow.log_param` write to."""
+
+import functools
+import sys
+from inspect import signature
+from typing import Any, ClassVar
+
+from trackhub.backends.mlflow.uris import absolute_uri
+from trackhub.support.notices import warn
+
+
+def users_run_id(tracking_uri: str, wanted_id: str | None) -> str | None:
+    """Return the id of the run that the user has started on this thread, if it is at this address."""
+    mlflow = sys.modules["mlflow"]
+    active = mlflow.active_run()
+    if active is None:
+        return None
+    if CurrentRun.holder and active is CurrentRun.holder.run:
+        return None  # It is another logger's.
+    if wanted_id not in (None, active.info.run_id):
+        return None
+    if absolute_uri(mlflow.get_tracking_uri()) != tracking_uri:
+        return None
+    return str(active.info.run_id)
+
+
+class CurrentRun:
+    """Makes a run the active one of the thread that enters this, whenever the worker gets to open it.
+
+    `start_run` and `end_run` would each wait for the server on the user's thread, and MLflow's exit hook would mark
+    the run finished whatever had happened. So the run goes on and off MLflow's stack directly.
+
+    The user's thread enters and exits this; the delivery thread calls `set`.
+    """
+
+    holder: ClassVar["CurrentRun | None"] = None
+    """The one whose run is on MLflow's stack."""
+
+    def __init__(self, tracking_uri: str) -> None:
+        self.run: Any = None
+        self._uri = tracking_uri
+        self._stack: list[Any] = []
+
+    def __enter__(self) -> None:
+        import mlflow
+
+        self._stack = mlflow.tracking.fluent._active_run_stack.get()
+        self._earlier_uri = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+        # The first to come keeps the place: MLflow has one address for all its global calls.
+        if self._stack or CurrentRun.holder:
+            self._stack = []
+        else:
+            CurrentRun.holder = self
+            mlflow.set_tracking_uri(self._uri)
+
+    def set(self, run: Any) -> None:
+        """Make the run, now that it is open, the active one."""
+        import mlflow
+
+        self.run = mlflow.ActiveRun(run)
+        if self._stack:
+            warn("an mlflow call came before the logger's run could be opened, and has started a run of its own")
+        else:
+            self._stack.append(self.run)
+
+    def __exit__(self, *exception: object) -> None:
+        import mlflow
+
+        stack = self._stack
+        self._stack = []
+        stack[:] = [run for run in stack if run is not self.run]
+        if CurrentRun.holder is self:
+            CurrentRun.holder = None
+            mlflow.set_tracking_uri(self._earlier_uri)
+
+
+class RunCalls:
+    """MLflow's global functions, aimed at one run where the client has the same call for a run's id."""
+
+    def __init__(self, client: Any, run_id: str) -> None:
+        self.client = client
+        self.run_id = run_id
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self.client, name, None)
+        is_logging_call = name.startswith(("log_", "set_tag"))
+        if method and is_logging_call and _first_parameter(method) == "run_id":
+            return functools.partial(method, self.run_id)
+        return getattr(sys.modules["mlflow"], name)
+
+
+def _first_parameter(function: Any) -> str | None:
+    return next(iter(signature(function).parameters), None)

@@ -1,0 +1,246 @@
+"""MLflow, through `MlflowClient`."""
+
+import getpass
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from trackhub.backends.base import Backend, RunInfo
+from trackhub.backends.errors import RefusedError
+from trackhub.backends.failures import rejecting
+from trackhub.backends.files import artifact_folder, histogram_json, param_as_text
+from trackhub.backends.mlflow.active_run import CurrentRun, RunCalls, users_run_id
+from trackhub.backends.mlflow.sdk import MISSING_CODE, log_metrics, sdk_call
+from trackhub.backends.mlflow.uris import absolute_uri, local_store, location_uri
+from trackhub.backends.names import file_name, safe_name
+from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
+from trackhub.support.files import explain_disk_errors
+from trackhub.support.notices import WarnOnce
+from trackhub.support.secrets import Masker
+
+# An unusual character, or a path with an empty part, `.` or `..` in it.
+FORBIDDEN = r"[^\w./: -]|(?<![^/])(/|\.(?=\.|/|\Z))|/\Z"
+LONGEST_PARAM = 6000
+DEFAULT_EXPERIMENT_ID = "0"
+SQLITE_OPEN_WAIT = 120.0  # Making the tables takes seconds, and no network can be at fault.
+ID_TAG = "trackhub.id"
+FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # MLflow's name for a kind that trains models.
+
+
+class MLflowBackend(Backend):
+    """Delivers to an MLflow run.
+
+    With no `tracking_uri` here, in `mlflow` or in the environment, it uses `mlflow.db` in the working directory. The
+    arguments that say where the run is are read from `self.location`, where `locate` has settled them.
+    """
+
+    requires = {"mlflow": "mlflow"}
+    batch_points = 1000
+    strict_errors = True
+
+    def __init__(
+        self,
+        tracking_uri: str | os.PathLike[str] | None = None,
+        experiment_name: str | None = None,
+        run_name: str | None = None,
+        run_id: str | None = None,
+        tags: Mapping[str, Any] | None = None,
+        *,
+        experiment_id: str | None = None,
+    ) -> None:
+        import mlflow
+
+        if tags and not isinstance(tags, Mapping):
+            raise TypeError(f"MLflow's tags must be a mapping, such as {{'team': 'vision'}}, not {type(tags).__name__}")
+        self._mlflow = mlflow
+        self._uri = absolute_uri(self.location["tracking_uri"])
+        self._run_name = run_name
+        self._tags = {str(key): str(value) for key, value in Masker().value(tags or {}).items()}
+        self._adopted_id = users_run_id(self._uri, run_id)
+        self._current = CurrentRun(self._uri)
+        self._warn_of_infinity = WarnOnce()
+        self._warn_of_change = WarnOnce()
+        if self._uri.startswith("sqlite:"):
+            self.open_wait = SQLITE_OPEN_WAIT
+
+    @classmethod
+    def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
+        experiment = {key: options.get(key) for key in ("experiment_name", "experiment_id")}
+        if not any(experiment.values()):  # `mlflow.set_experiment` sets these variables too.
+            experiment = {key: os.environ.get(f"MLFLOW_{key.upper()}") for key in experiment}
+        return {
+            "tracking_uri": location_uri(options.get("tracking_uri")),
+            **experiment,
+            "run_id": options.get("run_id") or os.environ.get("MLFLOW_RUN_ID"),
+        }
+
+    def name_for(self, key: str) -> str:
+        return safe_name(key, FORBIDDEN)
+
+    def native(self) -> Any:
+        return RunCalls(self._client, self._id) if self._current.run else None
+
+    def as_current_run(self) -> CurrentRun:
+        return self._current
+
+    @sdk_call(opening=True)
+    def open(self, run: RunInfo) -> None:
+        self._run = run
+        self._client = self._new_client()
+        earlier_id = run.state.get("run_id")
+        remote = self._choose_run(earlier_id)
+        self._id = remote.info.run_id
+        if remote.info.lifecycle_stage == "deleted":
+            raise RefusedError(f"the MLflow run {self._id} is deleted: restore it")
+        if earlier_id not in (None, self._id):
+            run.from_start = True
+            run.state.clear()
+        if self._adopted_id:
+            run.state["adopted"] = "yes"
+        run.state["run_id"] = self._id
+        self._stored_params = dict(remote.data.params)
+        self._stored_tag_names = set(remote.data.tags)
+        self._log_batch(params={}, tags=self._tags)
+        if "adopted" not in run.state and remote.info.status != "RUNNING":
+            self._client.update_run(self._id, status="RUNNING")
+        self._current.set(remote)
+
+    def _new_client(self) -> Any:
+        store = local_store(self._uri)
+        explained = explain_disk_errors(store, "tracking_uri") if store else nullcontext()
+        with explained, rejecting("MLflow"):
+            return self._mlflow.MlflowClient(self._uri)
+
+    def _choose_run(self, earlier_id: str | None) -> Any:
+        """Return the run that the user named or started, or else the one from before, or else a new one."""
+        given_id = self._adopted_id or self.location["run_id"]
+        if given_id:
+            with rejecting("MLflow"):
+                return self._client.get_run(given_id)
+        if earlier_id:
+            try:
+                return self._client.get_run(earlier_id)
+            except self._mlflow.MlflowException as error:
+                if error.error_code != MISSING_CODE:
+                    raise
+        with rejecting("MLflow"):
+            return self._find_or_create_run(self._experiment_id())
+
+    def _experiment_id(self) -> str:
+        name = self.location["experiment_name"]
+        if self.location["experiment_id"] or not name:
+            return str(self.location["experiment_id"] or DEFAULT_EXPERIMENT_ID)
+        experiment = self._client.get_experiment_by_name(name)
+        if experiment:
+            return str(experiment.experiment_id)
+        return str(self._client.create_experiment(name, tags=FOR_TRAINING))
+
+    def _find_or_create_run(self, experiment_id: str) -> Any:
+        run = self._run
+        # The reply to an earlier attempt may have been lost.
+        found = self._client.search_runs([experiment_id], f"tags.`{ID_TAG}` = '{run.id}'")
+        if found:
+            return found[0]
+        tags = {ID_TAG: run.id, "mlflow.user": _user_name()}
+        return self._client.create_run(experiment_id, _milliseconds(run.start_time), tags, self._run_name or run.name)
+
+    @sdk_call()
+    def write_scalars(self, batch: Sequence[Scalars]) -> None:
+        metrics = []
+        for record in batch:
+            timestamp = _milliseconds(record.time)
+            for key, value in record.values.items():
+                sent = value if math.isfinite(value) else self._as_nan(key, value)
+                metrics.append({"key": key, "value": sent, "timestamp": timestamp, "step": record.step})
+        log_metrics(self._client, self._uri, self._id, metrics)
+
+    def _as_nan(self, key: str, value: float) -> str:
+        """Return what to send for a value that is not finite."""
+        if math.isinf(value):
+            self._warn_of_infinity(f"MLflow would turn the infinity in {key!r} into an ordinary number, so it gets NaN")
+        return "NaN"
+
+    @sdk_call()
+    def write_params(self, params: Params) -> None:
+        new_params = {}
+        changes = {}
+        for key, value in params.values.items():
+            text = self._fitted(key, param_as_text(value))
+            tag = self.name_for(f"current.{key}")
+            if key not in self._stored_params:
+                new_params[key] = text
+            elif text != self._stored_params[key] or tag in self._stored_tag_names:
+                changes[tag] = text
+                self._warn_of_change(
+                    "MLflow cannot change a param: the first value stays, and the tag current.<name> has the latest"
+                )
+        self._log_batch(params=new_params, tags=changes)
+        self._stored_params.update(new_params)
+        self._stored_tag_names.update(changes)
+
+    def _fitted(self, key: str, text: str) -> str:
+        """Return a param's text, shortened if need be, with a note of where the whole is."""
+        if len(text) <= LONGEST_PARAM:
+            return text
+        note = f"... (shortened; the whole is in {self._keep_whole(key, text)})"
+        return text[: LONGEST_PARAM - len(note)] + note
+
+    def _keep_whole(self, key: str, text: str) -> str:
+        """Store a long param as an artifact, and return where it can be found."""
+        path = f"params/{file_name(key)}.txt"
+        try:
+            self._client.log_text(self._id, text, path)
+        except Exception:  # The artifact store may be out of reach while the server is not.
+            return "trackhub's run folder"
+        return f"the artifact {path}"
+
+    def _log_batch(self, *, params: Mapping[str, str], tags: Mapping[str, str]) -> None:
+        entities = self._mlflow.entities
+        param_list = [entities.Param(key, value) for key, value in params.items()]
+        tag_list = [entities.RunTag(key, value) for key, value in tags.items()]
+        with rejecting("MLflow"):
+            self._client.log_batch(self._id, params=param_list, tags=tag_list, synchronous=True)
+
+    @sdk_call()
+    def write_text(self, text: Text) -> None:
+        self._client.log_text(self._id, text.text, f"text/{file_name(text.key)}/step_{text.step}.txt")
+
+    @sdk_call()
+    def write_histogram(self, histogram: Histogram) -> None:
+        path = f"histograms/{file_name(histogram.key)}/step_{histogram.step}.json"
+        self._client.log_text(self._id, histogram_json(histogram), path)
+
+    @sdk_call()
+    def write_image(self, image: Image) -> None:
+        import PIL.Image
+
+        with rejecting("MLflow", PIL.UnidentifiedImageError, PIL.Image.DecompressionBombError):
+            picture = PIL.Image.open(image.path, formats=["PNG"])
+        # Logged by key and step, an image gets a random name, and a retry would store it twice.
+        with picture:
+            self._client.log_image(self._id, picture, f"images/{file_name(image.key)}/step_{image.step}.png")
+
+    @sdk_call()
+    def write_artifact(self, artifact: Artifact) -> None:
+        upload = self._client.log_artifacts if Path(artifact.path).is_dir() else self._client.log_artifact
+        upload(self._id, artifact.path, f"files/{artifact_folder(artifact)}")
+
+    @sdk_call()
+    def close(self, status: Status) -> None:
+        if status != "running" and "adopted" not in self._run.state:
+            end_time = _milliseconds(self._run.end_time) if self._run.end_time else None
+            self._client.set_terminated(self._id, status.upper(), end_time)
+
+
+def _user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container may run under an id that has no name.
+        return "unknown"
+
+
+def _milliseconds(seconds: float) -> int:
+    return round(seconds * 1000)

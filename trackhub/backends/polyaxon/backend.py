@@ -1,0 +1,230 @@
+"""Polyaxon, where a run is a row in its API and a folder of files."""
+
+import json
+import math
+import os
+import re
+import uuid
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from trackhub.backends.base import Backend, RunInfo
+from trackhub.backends.errors import RejectedError
+from trackhub.backends.files import artifact_files, artifact_folder
+from trackhub.backends.names import safe_name
+from trackhub.backends.options import is_true, settled_path, tag_list
+from trackhub.backends.polyaxon.online import OnlineRun
+from trackhub.backends.polyaxon.runs import OfflineRun, StoredRun
+from trackhub.backends.polyaxon.sdk import (
+    NAME_FIELDS,
+    STATUSES,
+    make_sdk_run,
+    managed_job,
+    names_of,
+    options_allow,
+    users_run,
+)
+from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
+from trackhub.support.files import explain_disk_errors
+from trackhub.support.secrets import Masker, without_login
+
+# A slash becomes `__` and a dot `--`, so a key may not spell those in another way.
+FORBIDDEN = r"[^A-Za-z0-9_./-]|(?<=[_/])[_/]|(?<=[.-])[.-]"
+CAPTURES = ("track_code", "track_env", "track_logs", "collect_resources")
+SDK_OPTIONS = (*CAPTURES, "artifacts_path", "collect_artifacts", "refresh_data")
+LONGEST_KEY = 120
+INT64_LIMIT = 2**63
+_UUID = re.compile(r"(-?[0-9a-fA-F]){32}")
+
+
+class PolyaxonBackend(Backend):
+    """Delivers to a Polyaxon run. Takes the arguments of `polyaxon.tracking.Run`, or a `run` that is already open."""
+
+    requires = {"polyaxon": "polyaxon", "traceml": "traceml", "requests": "requests"}
+    strict_errors = True
+
+    def __init__(
+        self,
+        owner: str | None = None,
+        project: str | None = None,
+        run_uuid: str | None = None,
+        client: Any = None,
+        *,
+        run: Any = None,
+        host: str | None = None,
+        token: str | None = None,
+        is_offline: bool | None = None,
+        is_new: bool | None = None,
+        name: str | None = None,
+        description: str | None = None,
+        tags: str | Sequence[str] | None = None,
+        **sdk_options: Any,  # Not named, since a run folder must not choose the `artifacts_path` that is uploaded.
+    ) -> None:
+        _check_sdk_options(sdk_options)
+        given_uuid = self.location.get("run_uuid")
+        if given_uuid and not _UUID.fullmatch(str(given_uuid)):
+            raise ValueError(f"run_uuid must be a UUID, not {given_uuid!r}")
+        artifacts_path = sdk_options.get("artifacts_path")
+        self._artifacts_path = settled_path(artifacts_path, "artifacts_path") if artifacts_path else None
+        self._labels = Masker().value(
+            {"name": name, "description": description, "tags": tag_list(tags, separator=",") or None}
+        )
+        self._users_run = users_run(self.options)
+        self._is_managed = given_uuid is not None and given_uuid == managed_job().get("run_uuid")
+        self._sdk_run = self._users_run or make_sdk_run(self.location, client, token)
+        self._is_open = False
+
+    @classmethod
+    def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
+        where = {key: options.get(key) for key in (*NAME_FIELDS, "is_offline")}
+        client = options.get("client")
+        run = users_run(options)
+        job = managed_job()
+        if run:
+            where = names_of(run) | {"is_offline": bool(run._is_offline)}
+            client = run.client
+        elif options_allow(options, job):
+            where |= job
+        if where["is_offline"] is None:
+            where["is_offline"] = is_true(os.environ.get("POLYAXON_IS_OFFLINE"))
+        if not is_true(where["is_offline"]):
+            del where["is_offline"]
+            where["host"] = _host(client, options)
+        return {key: value for key, value in where.items() if value}
+
+    def name_for(self, key: str) -> str:
+        return safe_name(key, FORBIDDEN, LONGEST_KEY).replace("/", "__").replace(".", "--")
+
+    def native(self) -> Any:
+        if not self._is_open:
+            return None
+        if not self._sdk_run._event_logger:
+            self._sdk_run.set_run_event_logger()
+        return self._sdk_run
+
+    def open(self, run: RunInfo) -> None:
+        self._run = run
+        if self._users_run or self._is_managed:
+            run.state["adopted"] = "yes"
+        folder_option = "artifacts_path" if self._artifacts_path or "adopted" in run.state else "run_dir"
+        if not self._users_run:
+            self._place_sdk_run(run, folder_option)
+        self._stored: StoredRun
+        if self._sdk_run._is_offline:
+            self._stored = OfflineRun(self._sdk_run, folder_option)
+        else:
+            self._stored = OnlineRun(self._sdk_run, folder_option, uploads=not self._is_managed)
+        if not self._users_run:
+            fields = self._labels | {"name": self._labels["name"] or run.name, "created_at": _date(run.start_time)}
+            is_new = self._stored.load_or_create(fields, must_exist="run_uuid" in self.location)
+            if is_new:
+                run.from_start = True
+        if "adopted" not in run.state:
+            self._stored.set_status("running", datetime.now(UTC))
+        self._stored.merge("meta_info", {"has_events": True, "has_metrics": True})
+        self._is_open = True
+
+    def _place_sdk_run(self, run: RunInfo, folder_option: str) -> None:
+        """Give our own SDK run its UUID and its folder."""
+        # A UUID that follows from the run needs no note, and a lost reply cannot make a second run.
+        identity = without_login(f"{run.id} {sorted(self.location.items())}")
+        run_uuid = self.location.get("run_uuid") or uuid.uuid5(uuid.NAMESPACE_OID, identity).hex
+        self._sdk_run.set_run_uuid(run_uuid)
+        folder = Path(self._artifacts_path or run.directory, run_uuid).absolute()
+        if folder.is_symlink() or any(path.is_symlink() for path in folder.rglob("*")):
+            raise RejectedError(f"{folder} holds a link, which could lead out of the run folder")
+        if self._is_managed:
+            self._sdk_run.set_artifacts_path(None)  # The cluster's mount.
+            return
+        with explain_disk_errors(folder, folder_option):
+            folder.mkdir(parents=True, exist_ok=True)
+            self._sdk_run.set_artifacts_path(str(folder))
+
+    def write_scalars(self, batch: Sequence[Scalars]) -> None:
+        lines_by_key: defaultdict[str, list[str]] = defaultdict(list)
+        last_values: dict[str, float] = {}
+        for record in batch:
+            start = f"{record.step}|{_stamp(record.time)}|"
+            for key, value in record.values.items():
+                lines_by_key[key].append(f"{start}{value}")
+            last_values.update(record.values)
+        for key, lines in lines_by_key.items():
+            self._stored.append_events("metric", key, lines, batch[0].time, batch[-1].time)
+        outputs = {key: value if math.isfinite(value) else str(value) for key, value in last_values.items()}
+        self._stored.merge("outputs", outputs)
+
+    def write_params(self, params: Params) -> None:
+        # The SDK's JSON has no integer past 64 bits, at any depth.
+        values = json.loads(json.dumps(params.values), parse_int=_int64_or_text)
+        self._stored.merge("inputs", values)
+
+    def write_text(self, text: Text) -> None:
+        line = json.dumps({"timestamp": _stamp(text.time), "step": text.step, "text": text.text})
+        self._stored.append_events("text", text.key, [line], text.time, text.time)
+
+    def write_histogram(self, histogram: Histogram) -> None:
+        # Polyaxon's two names are the reverse of their meaning.
+        self._append_event("histogram", histogram, {"values": histogram.counts, "counts": histogram.edges})
+
+    def write_image(self, image: Image) -> None:
+        # Each blob has a folder of its own, whose name keeps apart two images at one step.
+        source = Path(image.path)
+        path = f"assets/image/{image.key}/{image.step}_{source.parent.name}/{source.name}"
+        self._stored.put(source, path)
+        self._append_event("image", image, {"height": image.height, "width": image.width, "path": path})
+
+    def write_artifact(self, artifact: Artifact) -> None:
+        source = Path(artifact.path)
+        folder = f"outputs/{artifact_folder(artifact)}"
+        for name, file in artifact_files(artifact).items():
+            self._stored.put(file, f"{folder}/{name}")
+        kind = "dir" if source.is_dir() else "file"
+        path = folder if source.is_dir() else f"{folder}/{source.name}"
+        # The server fails on an entry that has no summary.
+        self._stored.list_artifacts([{"name": artifact.key, "kind": kind, "path": path, "summary": {"path": path}}])
+
+    def _append_event(self, kind: str, record: Histogram | Image, content: Mapping[str, Any]) -> None:
+        line = f"{record.step}|{_stamp(record.time)}|{json.dumps(content)}"
+        self._stored.append_events(kind, record.key, [line], record.time, record.time)
+
+    def flush(self) -> None:
+        self._stored.flush()
+
+    def close(self, status: Status) -> None:
+        if self._sdk_run._event_logger and not self._users_run:
+            self._sdk_run._event_logger.close()
+        self._stored.flush(everything=True)
+        if status != "running" and "adopted" not in self._run.state:
+            self._stored.set_status(STATUSES[status], _date(self._run.end_time or self._run.start_time))
+        self._is_open = False
+
+
+def _check_sdk_options(options: Mapping[str, Any]) -> None:
+    for option, value in options.items():
+        if option not in SDK_OPTIONS:
+            raise TypeError(f"the backend 'polyaxon' has no option {option!r}")
+        if option in CAPTURES and value:
+            raise ValueError(f"{option} is the SDK's own work: start a polyaxon.tracking.Run, and pass it as run=")
+
+
+def _host(client: Any, options: Mapping[str, Any]) -> str:
+    """Return the server's address, or empty text if it is left to the SDK's configuration."""
+    named = options.get("host") or os.environ.get("POLYAXON_HOST")
+    host = client.config.host if client else named
+    return str(host or "").rstrip("/")
+
+
+def _int64_or_text(digits: str) -> int | str:
+    number = int(digits)
+    return number if abs(number) < INT64_LIMIT else digits
+
+
+def _date(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def _stamp(seconds: float) -> str:
+    return _date(seconds).isoformat(" ", "microseconds")

@@ -1,0 +1,158 @@
+"""A Polyaxon run on a server. The SDK's own calls hide failures, and its uploader dies of the first."""
+
+import posixpath
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from trackhub.backends.errors import RejectedError
+from trackhub.backends.failures import NOT_FOUND, error_for_status, rejecting, transport_errors
+from trackhub.backends.polyaxon.runs import StoredRun
+from trackhub.support.notices import WarnOnce
+
+LONGEST_NAME = 128
+# Sending a long series after every point would cost the square of its length, so a file above this size waits until it
+# has grown by this factor.
+SMALL_FILE_BYTES = 2**18
+GROWTH_FACTOR = 1.02
+
+
+class OnlineRun(StoredRun):
+    """A run whose row is on a server. That takes whole files only, so the folder keeps each series.
+
+    Without `uploads`, as in a managed job, the cluster uploads the folder.
+    """
+
+    def __init__(self, sdk_run: Any, folder_option: str, *, uploads: bool) -> None:
+        super().__init__(sdk_run, folder_option)
+        self._uploads = uploads
+        self._api = sdk_run.client.runs_v1
+        self._names = (sdk_run.owner, sdk_run.project, sdk_run.run_uuid)
+        self._sent_sizes = {file: file.stat().st_size for file in self._files() if file not in self._changed}
+        self._warn = WarnOnce()
+
+    def load_or_create(self, fields: Mapping[str, Any], *, must_exist: bool) -> bool:
+        owner, project, run_uuid = self._names
+        try:
+            self._load()
+        except FileNotFoundError:
+            if must_exist:
+                raise RejectedError(f"Polyaxon has no run {run_uuid} in {owner}/{project}") from None
+        else:
+            return False
+        self._create(fields)
+        self._load()
+        return True
+
+    def _load(self) -> None:
+        self._sdk_run._run_data = _call(self._api.get_run, *self._names)
+
+    def _create(self, fields: Mapping[str, Any]) -> None:
+        owner, project, run_uuid = self._names
+        body = {key: value for key, value in fields.items() if value}
+        body.update(
+            name=fields["name"][:LONGEST_NAME],
+            started_at=fields["created_at"],
+            uuid=run_uuid,
+            kind="job",
+            runtime="job",
+            is_managed=False,
+            managed_by="user",
+            status="created",
+        )
+        try:
+            _call(self._api.sync_run, owner, project, body)
+        except FileNotFoundError:
+            raise RejectedError(f"Polyaxon has no project {owner}/{project}: create it first") from None
+
+    def set_status(self, status: str, when: datetime) -> None:
+        times = dict.fromkeys(("last_transition_time", "last_update_time"), when)
+        condition = {"type": status, "status": True, "reason": "Trackhub", **times}
+        # Without force, a run that has ended ignores every status.
+        _call(self._api.create_run_status, *self._names, {"condition": condition, "force": True})
+
+    def merge(self, field: str, values: Mapping[str, Any]) -> None:
+        _call(self._api.patch_run, *self._names, {field: dict(values), "merge": True})
+        super().merge(field, values)
+
+    def _list(self, artifacts: list[Any]) -> None:
+        body = {"artifacts": [artifact.to_dict() for artifact in artifacts]}
+        _call(self._api.create_run_artifacts_lineage, *self._names, body)
+
+    @transport_errors("Polyaxon")
+    def _history(self, file: Path) -> bytes:
+        """Download the server's file. An upload replaces it, so a series that is new here must start from it."""
+        import requests
+
+        config = self._sdk_run.client.config
+        query = {"path": self._path(file), "force": "true", "connection": self._sdk_run.artifacts_store}
+        response = requests.get(self._url(), query, headers=config.get_full_headers(), timeout=config.timeout)
+        if response.status_code == NOT_FOUND:
+            return b""
+        _check(response.status_code, response.reason, response.headers)
+        return bytes(response.content)
+
+    def put(self, source: Path, path: str) -> None:
+        if self._uploads:
+            self._upload(source, path)
+        else:
+            super().put(source, path)
+
+    @transport_errors("Polyaxon")
+    def _upload(self, source: Path, path: str) -> None:
+        from polyaxon.exceptions import PolyaxonShouldExitError
+
+        options = {"path": posixpath.dirname(path), "connection": self._sdk_run.artifacts_store}
+        try:
+            response = self._sdk_run.store.upload_file(self._url(), str(source), show_progress=False, **options)
+        except PolyaxonShouldExitError as error:
+            raise RejectedError(f"{path} is larger than POLYAXON_UPLOAD_SIZE allows") from error
+        _check(response.status_code, response.text, response.headers)
+
+    def _url(self) -> str:
+        """Return the address of this run's files: on its agent if that can be reached, or else on the server."""
+        config = self._sdk_run.client.config
+        settings = self._sdk_run.settings
+        host = config.host
+        if settings and settings.agent and settings.agent.url and not config.in_cluster:
+            host = settings.agent.url
+        owner, project, run_uuid = self._names
+        return f"{host}/streams/v1/{self._sdk_run.namespace}/{owner}/{project}/runs/{run_uuid}/artifact"
+
+    def _files(self) -> list[Path]:
+        return [file for file in self.folder.rglob("*") if file.is_file()] if self._uploads else []
+
+    def _store(self, everything: bool) -> None:
+        if not self._uploads:
+            return
+        files = self._files() if everything else self._changed
+        for file in sorted(files):
+            size = file.stat().st_size
+            sent_size = self._sent_sizes.get(file, 0)
+            is_due = everything or size < SMALL_FILE_BYTES or size > sent_size * GROWTH_FACTOR
+            if size == sent_size or not is_due:
+                continue
+            try:
+                self._upload(file, self._path(file))
+            except RejectedError as error:  # No record is to blame, and the other files must go on.
+                self._warn(f"{file} was not uploaded ({error})", file)
+            self._sent_sizes[file] = size
+
+
+@transport_errors("Polyaxon")
+def _call(endpoint: Callable[..., Any], *args: Any) -> Any:
+    """Call the API and wait for its reply."""
+    from polyaxon.exceptions import ApiException
+
+    try:
+        with rejecting("Polyaxon"):  # The client checks its arguments first.
+            return endpoint(*args, async_req=False)
+    except ApiException as error:
+        _check(error.status or 0, str(error.body or error.reason), error.headers)
+        raise
+
+
+def _check(status: int, reason: str, headers: Any) -> None:
+    if not 200 <= status < 300:
+        raise error_for_status(status, f"Polyaxon answered {status}: {reason[:200]}", headers)

@@ -1,0 +1,5 @@
+"""The adapter for TensorBoard."""
+
+from trackhub.backends.tensorboard.backend import TensorboardBackend
+
+__all__ = ["TensorboardBackend"]

@@ -1,0 +1,286 @@
+"""Weights & Biases, through a `wandb.Run`."""
+
+import html
+import os
+import re
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trackhub.backends.base import Backend, RunInfo
+from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
+from trackhub.backends.failures import (
+    REFUSED_STATUSES,
+    UNAVAILABLE_STATUSES,
+    error_for_status,
+    rejecting,
+    transport_errors,
+)
+from trackhub.backends.names import safe_name
+from trackhub.backends.options import settled_path, tag_list
+from trackhub.backends.wandb import offline_log
+from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
+from trackhub.support.paths import StrPath
+from trackhub.support.secrets import Masker
+
+STEP = "global_step"
+# W&B's own names start with `_`, and it reads a final `*` as a pattern.
+FORBIDDEN = rf"^_|^(?={STEP}\Z)|\*\Z"
+LONGEST_KEY = 2000
+LONGEST_ARTIFACT_NAME = 128
+SAME_ROW_SECONDS = 0.01
+LOCATION_VARIABLES = {
+    "project": "WANDB_PROJECT",
+    "entity": "WANDB_ENTITY",
+    "id": "WANDB_RUN_ID",
+    "mode": "WANDB_MODE",
+    "dir": "WANDB_DIR",
+}
+EXIT_CODES = {"running": 0, "finished": 0, "failed": 1, "killed": 255}
+SETTINGS = {
+    # What the SDK would capture by itself can hold secrets: the command line, the console and the code.
+    "console": "off",
+    "disable_git": True,
+    "save_code": False,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+    "quiet": True,
+    "init_timeout": 30.0,
+    "finish_timeout": 600.0,
+    "finish_timeout_raises": True,
+}
+
+_our_runs: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The runs that adapters have started, which no other adapter may adopt."""
+_opening = threading.Lock()
+"""Held while a run starts, since only one can become `wandb.run`."""
+
+
+class WandBBackend(Backend):
+    """Delivers to a W&B run, and takes the arguments of `wandb.init`. A run that the user has started is adopted."""
+
+    requires = {"wandb": "wandb"}
+    batch_points = 2000
+    open_wait = 35.0
+    settle_time = 60.0
+    strict_errors = True
+
+    def __init__(
+        self,
+        project: str | None = None,
+        entity: str | None = None,
+        id: str | None = None,
+        name: str | None = None,
+        mode: str | None = None,
+        dir: StrPath | None = None,
+        group: str | None = None,
+        job_type: str | None = None,
+        tags: Sequence[str] | str | None = None,
+        notes: str | None = None,
+        **init_options: Any,
+    ) -> None:
+        import wandb
+
+        self._wandb = wandb
+        tags = tag_list(tags, separator=",") or None  # As in WANDB_TAGS.
+        labels = {"name": name, "group": group, "job_type": job_type, "tags": tags, "notes": notes}
+        self._labels = Masker().value(labels | {"config": init_options.pop("config", None)})
+        self._init_options = init_options
+        folder = dir or os.environ.get("WANDB_DIR")
+        self._folder = settled_path(folder, "dir") if folder else None
+        self._adopted = None if wandb.run is None or wandb.run in _our_runs else wandb.run
+        self._sdk_run: Any = None
+        self._become_current = False
+
+    @classmethod
+    def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
+        where = {key: options.get(key) or os.environ.get(variable) for key, variable in LOCATION_VARIABLES.items()}
+        if where["dir"]:
+            where["dir"] = settled_path(where["dir"], "dir")
+        if where["mode"] != "offline":  # Then the folder is only a buffer.
+            del where["dir"]
+        if where["mode"] == "online":  # The default.
+            del where["mode"]
+        return {key: value for key, value in where.items() if value}
+
+    def name_for(self, key: str) -> str:
+        return safe_name(key, FORBIDDEN, LONGEST_KEY)
+
+    def native(self) -> Any:
+        return self._sdk_run
+
+    @contextmanager
+    def as_current_run(self) -> Iterator[None]:
+        self._become_current = True
+        yield
+
+    @transport_errors("W&B")
+    def open(self, run: RunInfo) -> None:
+        self._run = run
+        self._defined_keys: set[str] = set()
+        with _opening:
+            sdk_run = self._adopted or self._start(self._init_arguments(run))
+        sdk_run.define_metric(STEP, hidden=True)
+        if run.state.get("id", sdk_run.id) != sdk_run.id:
+            run.from_start = True
+        run.state["id"] = sdk_run.id
+        if self._adopted:  # Only this says where the rest belongs, once the user's process has gone.
+            run.state.update(project=sdk_run.project or "", entity=sdk_run.entity or "", mode=sdk_run.settings.mode)
+        self._sdk_run = sdk_run
+
+    def _init_arguments(self, run: RunInfo) -> dict[str, Any]:
+        """Return the arguments of `wandb.init` that start this run, or continue it."""
+        wandb = self._wandb
+        remembered = {key: run.state[key] for key in ("project", "entity", "mode") if run.state.get(key)}
+        arguments: dict[str, Any] = self._labels | self.location | self._init_options | remembered
+        settings = SETTINGS | _as_dict(arguments.get("settings") or {})
+        mode = self.options.get("mode") or arguments.get("mode") or settings.get("mode") or wandb.setup().settings.mode
+        becomes_current = self._become_current and wandb.run is None
+        arguments.update(
+            id=arguments.get("id") or run.state.get("id") or run.id,
+            name=arguments["name"] or os.environ.get("WANDB_NAME") or run.name,
+            mode=mode,
+            dir=self._folder or run.directory.parent,
+            # Any other choice hands back the run that is open, or ends it.
+            reinit="default" if becomes_current else "create_new",
+            settings=settings,
+        )
+        if mode in ("online", "shared"):
+            arguments.setdefault("resume", "allow")
+        return arguments
+
+    def _start(self, arguments: Mapping[str, Any]) -> Any:
+        wandb = self._wandb
+        if arguments["mode"] in ("online", "shared"):
+            self._check_key(arguments["settings"])
+        try:
+            with rejecting("W&B", wandb.errors.UsageError):
+                sdk_run = wandb.init(**arguments)
+        except wandb.errors.CommError as error:
+            # The SDK keeps the id of a run that failed to start, and would refuse it on every retry.
+            wandb.setup().ensure_service().inform_finish(arguments["id"])
+            raise self._meaning_of(error) from error
+        _our_runs.add(sdk_run)
+        return sdk_run
+
+    def _check_key(self, settings: Mapping[str, Any]) -> None:
+        """Raise if there is no API key. `init` would ask for one on the terminal, in the middle of training."""
+        if settings.get("api_key"):
+            return
+        with rejecting("W&B"):
+            has_key = self._wandb.login(host=settings.get("base_url"), verify=False, prompt=False)
+        if not has_key:
+            raise RefusedError("there is no API key: run `wandb login`, or set WANDB_API_KEY")
+
+    def _meaning_of(self, error: Exception) -> Exception:
+        """Return the error to raise for a `CommError` of `init`, whose text alone tells the cause."""
+        message = f"W&B: {error}"
+        if isinstance(error, self._wandb.errors.AuthenticationError):
+            return RefusedError(message)
+        quoted = re.search(r"error ([0-9]{3})\b", message)
+        if quoted and int(quoted[1]) in (*REFUSED_STATUSES, *UNAVAILABLE_STATUSES):
+            return error_for_status(int(quoted[1]), message)
+        if re.search(r"(?i)timed out|timeout|deadline", message):  # The SDK retries an outage until its timeout.
+            return UnavailableError(message)
+        return OSError(message)
+
+    @transport_errors("W&B")
+    def write_scalars(self, batch: Sequence[Scalars]) -> None:
+        # A row costs the same whatever it holds, so what was logged together for one step shares one.
+        first = batch[0]
+        row: dict[str, float] = {}
+        for record in batch:
+            is_same_moment = record.step == first.step and record.time - first.time <= SAME_ROW_SECONDS
+            if not (is_same_moment and row.keys().isdisjoint(record.values)):
+                self._log(row, first.step, first.time)
+                first = record
+                row = {}
+            row.update(record.values)
+        self._log(row, first.step, first.time)
+
+    def _log(self, values: Mapping[str, Any], step: int, time: float) -> None:
+        # W&B drops a row whose own `step` goes back, so the step travels as a value and each key is plotted on it.
+        sdk_run = self._live_run()
+        new_keys = values.keys() - self._defined_keys
+        row = {**values, STEP: step, "_timestamp": time}
+        with rejecting("W&B"):
+            for key in new_keys:
+                sdk_run.define_metric(key, step_metric=STEP)
+                self._defined_keys.add(key)
+            sdk_run.log(row)
+
+    def _live_run(self) -> Any:
+        """Return the SDK's run. If the user has finished it while points were on their way, it is resumed first."""
+        if self._sdk_run._is_finished:
+            self._adopted = None
+            self._become_current = False
+            try:
+                self.open(self._run)
+            except RejectedError as error:  # The record in hand is not to blame.
+                raise RefusedError(str(error)) from error
+        return self._sdk_run
+
+    @transport_errors("W&B")
+    def write_params(self, params: Params) -> None:
+        config = self._live_run().config
+        with rejecting("W&B"):
+            config.update(params.values, allow_val_change=True)
+
+    @transport_errors("W&B")
+    def write_text(self, text: Text) -> None:
+        markup = f"<pre>{html.escape(text.text, quote=False)}</pre>"
+        page = self._wandb.Html(markup, inject=False, data_is_not_path=True)
+        self._log({text.key: page}, text.step, text.time)
+
+    @transport_errors("W&B")
+    def write_histogram(self, histogram: Histogram) -> None:
+        with rejecting("W&B"):
+            value = self._wandb.Histogram(np_histogram=(histogram.counts, histogram.edges))
+        self._log({histogram.key: value}, histogram.step, histogram.time)
+
+    @transport_errors("W&B")
+    def write_image(self, image: Image) -> None:
+        import PIL.Image
+
+        with rejecting("W&B", PIL.UnidentifiedImageError, PIL.Image.DecompressionBombError):
+            picture = self._wandb.Image(image.path)
+        self._log({image.key: picture}, image.step, image.time)
+
+    @transport_errors("W&B")
+    def write_artifact(self, artifact: Artifact) -> None:
+        sdk_run = self._live_run()
+        # Artifacts belong to the project, so the name says whose this is.
+        name = safe_name(f"{sdk_run.id}-{artifact.key}", r"[^A-Za-z0-9_.-]", LONGEST_ARTIFACT_NAME)
+        metadata = {"key": artifact.key, "step": artifact.step}
+        with rejecting("W&B"):
+            remote = self._wandb.Artifact(name, type="artifact", metadata=metadata)
+            add = remote.add_dir if Path(artifact.path).is_dir() else remote.add_file
+            add(artifact.path, policy="immutable", skip_cache=True)
+            sdk_run.log_artifact(remote)
+
+    @transport_errors("W&B")
+    def close(self, status: Status) -> None:
+        if self._adopted:
+            return
+        sdk_run = self._sdk_run
+        self._sdk_run = None
+        settings = sdk_run.settings
+        sdk_run.finish(EXIT_CODES[status])
+        if settings.mode == "offline" and not offline_log.is_complete(Path(settings.sync_file)):
+            raise OSError(
+                f"W&B did not write all of {settings.sync_file}: if its disk is full, choose another with dir"
+            )
+
+
+def _as_dict(settings: Any) -> dict[str, Any]:
+    """Return what the user has set, in a mapping or a `wandb.Settings`."""
+    if isinstance(settings, Mapping):
+        return dict(settings)
+    if not hasattr(settings, "model_dump"):
+        raise RejectedError(f"settings must be a mapping or a wandb.Settings, not {type(settings).__name__}")
+    return dict(settings.model_dump(exclude_unset=True))
