@@ -18,22 +18,29 @@ TABLES = (
 
 
 class SQLiteBackend(Backend):
+    """Keeps scalars, params and text. Each write replaces its rows, so sending a record twice does no harm."""
+
     def __init__(self, path: str | os.PathLike[str] = "runs.db") -> None:
-        if not os.path.isdir(folder := os.path.dirname(self.location["path"])):
+        folder = os.path.dirname(self.location["path"])  # `locate` has settled `path`.
+        if not os.path.isdir(folder):
             raise ValueError(f"there is no folder {folder} for the database")
 
     @classmethod
     def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
-        return {"path": os.path.abspath(options.get("path", "runs.db"))}
+        path = os.path.expanduser(options.get("path", "runs.db"))
+        return {"path": os.path.abspath(path)}
 
     def open(self, run: RunInfo) -> None:
         self.run = run
         for table in TABLES:
             self.execute(f"CREATE TABLE IF NOT EXISTS {table}", [()])
-        self.close("running")
+        self.write_status("running")
 
     def write_scalars(self, batch: Sequence[Scalars]) -> None:
-        rows = [(self.run.id, key, at.step, value, at.time) for at in batch for key, value in at.values.items()]
+        rows = []
+        for record in batch:
+            for key, value in record.values.items():
+                rows.append((self.run.id, key, record.step, value, record.time))
         self.execute("REPLACE INTO scalars VALUES (?, ?, ?, ?, ?)", rows)
 
     def write_params(self, params: Params) -> None:
@@ -45,11 +52,14 @@ class SQLiteBackend(Backend):
         self.execute("REPLACE INTO texts VALUES (?, ?, ?, ?, ?)", [row])
 
     def close(self, status: str) -> None:
+        self.write_status(status)
+
+    def write_status(self, status: str) -> None:
         row = (self.run.id, self.run.name, status, self.run.start_time, self.run.end_time)
         self.execute("REPLACE INTO runs VALUES (?, ?, ?, ?, ?)", [row])
 
     def execute(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
-        """One transaction. A locked database or a full disk raises, and trackhub tries again."""
+        """Run one transaction. A locked database or a full disk raises, and trackhub tries again."""
         with closing(sqlite3.connect(self.location["path"])) as database, database:
             for row in rows:
                 database.execute(statement, row)

@@ -70,7 +70,7 @@ def test_a_binding_made_by_hand_needs_no_entry_point(install):
     [
         (["loops:LoopBinding", "loops:Rival"], TypeError, "loops.LoopBinding and loops.Rival each claim"),
         (["loops:Loop"], TypeError, "not a subclass of trackhub.Binding"),
-        (["absent:Binding"], ImportError, "absent:Binding failed to import"),
+        (["absent:Binding"], ImportError, "'loops' of plugin0 failed to import.*absent"),
     ],
 )
 def test_a_bad_plugin_is_named(install, targets, error, message):

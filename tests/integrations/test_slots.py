@@ -88,7 +88,7 @@ def test_ending_in_a_finally_block_keeps_the_failure():
 
 @pytest.mark.parametrize("kind", [LightningLogger, AccelerateTracker])
 def test_an_unknown_option_raises_at_once(kind):
-    with pytest.raises(TypeError, match="save_dir: the options are run_dir"):
+    with pytest.raises(TypeError, match=r"no option 'save_dir'.*run_dir"):
         kind(save_dir="logs")
 
 
@@ -98,3 +98,15 @@ def test_other_ranks_write_nothing(monkeypatch, tmp_path):
     logger.log_metrics({"a": 1.0})
     logger.finalize("failed")
     assert not list(tmp_path.iterdir())
+
+
+def test_paths_are_settled_before_the_logger_opens(tmp_path, monkeypatch):
+    slot = LightningLogger([{"tensorboard": {"log_dir": "board"}}], run_dir="run")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    slot.log_metrics({"loss": 1}, 1)
+    slot.close()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["board", "elsewhere", "run"]
+    assert not list((tmp_path / "elsewhere").iterdir())
+    with pytest.raises(ValueError, match="run_dir must be a local path"):
+        LightningLogger(run_dir="s3://bucket/run")

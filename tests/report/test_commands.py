@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.report.made import make_run
+from trackhub import TrackhubWarning, write_report
 from trackhub.analysis.ranking import guess_goals
 from trackhub.cli.main import main
 
@@ -156,3 +157,35 @@ def test_an_export_is_not_csv_under_another_formats_name(command, sweep):
     assert not Path("points.json").exists()
     command("export", "runs/d", "--output", "points.json", "--format", "jsonl")
     assert strict_json(Path("points.json").read_text().splitlines()[0])["run"] == "d"
+
+
+def test_a_loss_is_known_by_the_same_words_as_elsewhere():
+    assert guess_goals(["val/mape", "val/neg_loss", "train/acc"]) == [("val/mape", "min")]
+
+
+@pytest.mark.parametrize("damage", ["", "{", '{"format": 99}'])
+def test_a_damaged_run_costs_only_itself(capsys, sweep, damage):
+    Path("runs/a/run.json").write_text(damage)
+    for line in "compare runs --json", "export runs --output points.csv", "report runs":
+        assert main(line.split()) == 1
+        printed = capsys.readouterr()
+        assert re.fullmatch(r"trackhub: the run \S+/runs/a is left out: .+\n", printed.err)
+        if "compare" in line:
+            assert [entry["run"] for entry in strict_json(printed.out)] == ["c", "b", "d"]
+    assert {row["run"] for row in csv.DictReader(Path("points.csv").read_text().splitlines())} == {"b", "c", "d"}
+    assert "<title>3 runs" in Path("report.html").read_text()
+    with pytest.warns(TrackhubWarning, match="runs/a is left out"):
+        assert "<title>b" in write_report(["runs/a", "runs/b"], "page.html").read_text()
+    assert main(["compare", "runs/a"]) == 2
+
+
+@pytest.mark.parametrize("name", ["export", "report"])
+def test_paths_are_settled_or_refused_by_their_flag(command, sweep, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    command(name, "~/runs", "--output", "~/out/file")
+    assert Path("out/file").stat().st_size
+    assert "--output must be a local path" in command(name, "runs", "--output", "s3://bucket/file", code=2)
+    assert "RUN must be a local path" in command(name, "s3://bucket/runs", code=2)
+    refusal = command(name, "runs", "--output", "out/file/below", code=2)
+    assert "out/file/below cannot be written (Not a directory)" in refusal and "--output" in refusal
+    assert sorted(path.name for path in Path().iterdir()) == ["out", "runs"]

@@ -20,7 +20,7 @@ from trackhub.journal.writer import JournalWriter
 from trackhub.report.curves import Curve, pack_curves
 from trackhub.report.media import IMAGE_ROOM
 from trackhub.report.page import write_report
-from trackhub.report.thinning import MIN_POINTS, summarize, thin
+from trackhub.report.thinning import MIN_POINTS, means_between, thin
 
 
 def content_of(*runs, **options):
@@ -60,7 +60,7 @@ def test_thinning_keeps_the_outline(numbers, limit):
     assert finite[kept].all() == finite.all()
     if finite.any():
         assert {values[finite].min(), values[finite].max()} <= set(values[kept])
-    means, counts = summarize(values, kept)
+    means, counts = means_between(values, kept)
     assert counts.sum() == finite.sum()
     assert means @ counts == pytest.approx(math.fsum(values[finite]), abs=1e-9 * abs(values[finite]).sum())
 
@@ -129,6 +129,8 @@ def test_the_output_is_whole_or_as_it_was():
         ("run", "run/run.json", None, "part of a run"),
         ("run", "run/journal/0001.jsonl", None, "part of a run"),
         ("run", "page.html", ["loss"], "list of keys"),
+        ("run", "page.html", "loss", "views: .*not .loss."),
+        ("run", "s3://bucket/page.html", None, "output must be a local path"),
         ("run", "page.html", [["loss", ""]], "list of keys"),
     ],
 )

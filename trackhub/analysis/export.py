@@ -5,39 +5,61 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from trackhub.journal.run import Run, Series
 from trackhub.support.keys import no_such_key
 
-Curve = tuple[str, str, Series]
-BATCH = 1 << 16
+POINTS_PER_BATCH = 2**16
+# A spreadsheet would read "-inf" as a formula; this number overflows to the same value.
+_CSV_MINUS_INFINITY = "-1e999"
 # Spreadsheets also start a cell after a semicolon, a tab or a line break, depending on their locale.
 _CELL_START = re.compile(r"(?:\A|(?<=[;\t\r\n]))[\s\x00-\x1f\"]*+")
 _FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
-def select(runs: Mapping[str, Run], patterns: Sequence[str] | None) -> list[Curve]:
-    """The curves whose key is one of the patterns or matches one; with None, all."""
+class LabelledCurve(NamedTuple):
+    """One key's points in one run."""
+
+    run: str
+    key: str
+    series: Series
+
+
+def select(runs: Mapping[str, Run], patterns: Sequence[str] | None) -> list[LabelledCurve]:
+    """Return the curves whose key is one of the patterns or matches one; with no patterns, all."""
     keys = {key for run in runs.values() for key in run.scalars}
-    wanted = set() if patterns else keys
-    for pattern in patterns or ():
-        matches = {pattern} if pattern in keys else {key for key in keys if fnmatchcase(key, pattern)}
-        if not matches:
-            raise no_such_key(pattern, keys)
-        wanted |= matches
-    return [(label, key, series) for label, run in runs.items() for key, series in run.scalars.items() if key in wanted]
+    if patterns:
+        keys = {key for pattern in patterns for key in _matching(pattern, keys)}
+    return [
+        LabelledCurve(label, key, series)
+        for label, run in runs.items()
+        for key, series in run.scalars.items()
+        if key in keys
+    ]
 
 
-def csv_lines(curves: Sequence[Curve]) -> Iterator[str]:
+def _matching(pattern: str, keys: set[str]) -> set[str]:
+    if pattern in keys:
+        return {pattern}
+    matches = {key for key in keys if fnmatchcase(key, pattern)}
+    if not matches:
+        raise no_such_key(pattern, keys)
+    return matches
+
+
+def csv_lines(curves: Sequence[LabelledCurve]) -> Iterator[str]:
+    """Yield the curves as lines of CSV, after a header. No cell of them is a formula to a spreadsheet."""
     yield "run,key,step,value,time\n"
     for label, key, series in curves:
         names = f"{_csv_text(label)},{_csv_text(key)}"
         for step, value, time in _points(series):
-            # A spreadsheet would read "-inf" as a formula; this number overflows to the same value.
-            yield f"{names},{step},{'-1e999' if value == -math.inf else value},{time}\n"
+            number = _CSV_MINUS_INFINITY if value == -math.inf else value
+            yield f"{names},{step},{number},{time}\n"
 
 
-def json_lines(curves: Sequence[Curve]) -> Iterator[str]:
+def json_lines(curves: Sequence[LabelledCurve]) -> Iterator[str]:
+    """Yield the curves as JSON Lines. A value that is not finite is a string."""
     for label, key, series in curves:
         names = f'"run":{_json_text(label)},"key":{_json_text(key)}'
         for step, value, time in _points(series):
@@ -46,12 +68,15 @@ def json_lines(curves: Sequence[Curve]) -> Iterator[str]:
 
 
 def _points(series: Series) -> Iterator[tuple[int, float, float]]:
-    for start in range(0, len(series), BATCH):
+    """Yield each point's step, value and time, without making Python numbers of a whole series at once."""
+    for start in range(0, len(series), POINTS_PER_BATCH):
         columns = (series.steps, series.values, series.times)
-        yield from zip(*(column[start : start + BATCH].tolist() for column in columns), strict=True)
+        yield from zip(*(column[start : start + POINTS_PER_BATCH].tolist() for column in columns), strict=True)
 
 
 def _csv_text(text: str) -> str:
+    """Return text as a quoted cell, with an apostrophe wherever a formula could start."""
+
     def defuse(start: re.Match[str]) -> str:
         return "'" + start[0] if text.startswith(_FORMULA_SIGNS, start.end()) else start[0]
 
@@ -59,5 +84,5 @@ def _csv_text(text: str) -> str:
 
 
 def _json_text(text: str) -> str:
-    """With its separators escaped, no cell starts inside the text when the file is opened as if it were CSV."""
+    """Return text as a JSON string with its separators escaped, so that it starts no cell if opened as CSV."""
     return json.dumps(text).replace(",", r"\u002c").replace(";", r"\u003b")

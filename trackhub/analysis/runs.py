@@ -3,19 +3,38 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.run import Run, read_run
-from trackhub.support.paths import StrPath
+from trackhub.support.paths import StrPath, user_path
 
 
-def read_runs(paths: Iterable[StrPath]) -> dict[str, Run]:
-    """The runs by label: a run's name, and where names repeat, the part of its path that tells it apart."""
-    runs = [read_run(path) for path in dict.fromkeys(RunFolder(path).path for path in paths)]
-    if not runs:
+def read_labelled_runs(paths: Iterable[StrPath], complain: Callable[[str], object]) -> dict[str, Run]:
+    """Return the runs by label. One that cannot be read is left out, and `complain` is told why.
+
+    Raises if a path is no run folder, or if no run can be read.
+    """
+    folders = dict.fromkeys(RunFolder(user_path(path, "a run folder")).path for path in paths)
+    if not folders:
         raise ValueError("give at least one run folder")
+    runs = []
+    for folder in folders:
+        try:
+            runs.append(read_run(folder))
+        except (ValueError, OSError) as error:
+            is_wrong_path = isinstance(error, FileNotFoundError) and not RunFolder(folder).is_run()
+            if is_wrong_path or len(folders) == 1:
+                raise
+            complain(f"the run {folder} is left out: {error}")
+    if not runs:
+        raise ValueError(f"none of the {len(folders)} runs can be read")
+    return _by_label(runs)
+
+
+def _by_label(runs: list[Run]) -> dict[str, Run]:
+    """Label each run by its name, and where names repeat, by the part of its path that tells it apart."""
     root = Path(os.path.commonpath([run.path.parent for run in runs]))
     names = Counter(run.name for run in runs)
     labelled: dict[str, Run] = {}
@@ -31,23 +50,32 @@ def read_runs(paths: Iterable[StrPath]) -> dict[str, Run]:
 
 
 def differing_params(runs: Collection[Run]) -> list[str]:
-    """The params that some run lacks, or has with another value."""
+    """Return the params that some run lacks, or has with another value."""
     first, *others = (run.params for run in runs)
-    names = {name for run in runs for name in run.params}
     absent = object()
-    return sorted(
-        name for name in names if any(_differ(first.get(name, absent), other.get(name, absent)) for other in others)
-    )
+    differing = []
+    for name in sorted({name for run in runs for name in run.params}):
+        value = first.get(name, absent)
+        if any(_differ(value, other.get(name, absent)) for other in others):
+            differing.append(name)
+    return differing
 
 
 def _differ(one: object, other: object) -> bool:
+    """Return whether two values differ. Unlike in Python, `True` is not 1."""
     return one != other or isinstance(one, bool) != isinstance(other, bool)
 
 
 def param_text(value: object, width: int) -> str:
-    return clipped(value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False), width)
+    """Return a param's value for a table: text as it is, the rest as JSON."""
+    if isinstance(value, str) and value:
+        return clipped(value, width)
+    return clipped(json.dumps(value, ensure_ascii=False), width)
 
 
 def clipped(text: str, width: int) -> str:
-    """The text's start and end, since either may be what sets it apart."""
-    return text if len(text) <= width else f"{text[: width // 2]}…{text[-(width // 2) :]}"
+    """Return the text, or if it is too long its start and end, since either may be what sets it apart."""
+    if len(text) <= width:
+        return text
+    half = width // 2
+    return f"{text[:half]}…{text[-half:]}"

@@ -1,1 +1,1 @@
-"""What an engine must offer to be logged."""
+"""Bindings, which present each kind of engine to the loggers in the same way."""

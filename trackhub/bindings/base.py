@@ -11,8 +11,9 @@ Callback = Callable[[], object]
 
 
 def step_of(state: State, event_name: Any, fallback_attr: str = "iteration") -> int:
-    """The counter of an event, or `fallback_attr` for an event that has none."""
-    step: int = getattr(state, state.event_to_attr.get(name_of(event_name), fallback_attr))
+    """Return the value of the counter that an event advances, or of `fallback_attr` for an event that has none."""
+    counter = state.event_to_attr.get(name_of(event_name), fallback_attr)
+    step: int = getattr(state, counter)
     return step
 
 
@@ -20,7 +21,8 @@ class Binding:
     """Stands between one engine and its loggers. A subclass hooks into the engine, updates `state` and calls `fire`.
 
     `state.iteration` and `state.epoch` count from 1. `failure` is the exception that ended the last training, if any.
-    Making a binding marks the engine, so that every logger finds this same binding.
+    Making a binding marks the engine, so that every logger finds this same binding. It is used only on the
+    thread that runs the engine.
     """
 
     EVALUATED: ClassVar = CallableEventWithFilter("evaluated", name="EVALUATED")
@@ -49,31 +51,35 @@ class Binding:
 
     @classmethod
     def fits(cls, engine: object) -> bool:
-        """Whether this object, which comes from the binding's package, is an engine."""
+        """Return whether this object, which comes from the binding's package, is an engine."""
         return True
 
     @property
     def state(self) -> State:
+        """The engine's counters, output and metrics, as handlers read them."""
         return self._state
 
     @property
     def failure(self) -> BaseException | None:
+        """The exception that ended the last training, if any."""
         return self._failure
 
     def optimizers(self) -> Sequence[Any]:
-        """The optimizers in use now, for a set-up that was given none. Asked at each ITERATION_STARTED."""
+        """Return the optimizers in use now, for a set-up that was given none. Asked at each ITERATION_STARTED."""
         return ()
 
     def params(self) -> object:
-        """The run's settings, in any form that `log_params` takes, or None. Asked at STARTED."""
+        """Return the run's settings, in any form that `log_params` takes, or None. Asked at STARTED."""
         return None
 
     def offers(self, event: Any) -> bool:
+        """Return whether this engine ever fires the event."""
         return event in self.events
 
     def subscribe(self, event: Any, callback: Callback) -> Callback:
         """Call `callback()` on an event, if its filter agrees. Returns the function that ends the subscription."""
-        name, event_filter = name_of(event), getattr(event, "filter", None)
+        name = name_of(event)
+        event_filter = getattr(event, "filter", None)
 
         def call() -> None:
             if event_filter is None or event_filter(self.engine, step_of(self.state, name)):
@@ -99,11 +105,13 @@ class Binding:
         if not values:
             return
         state = self.state
-        kept, state.metrics, state.tag = state.metrics, dict(values), tag
+        earlier_metrics = state.metrics
+        state.metrics = dict(values)
+        state.tag = tag
         try:
             self.fire(self.REPORTED if tag == "training" else self.EVALUATED)
         finally:
-            state.metrics = kept
+            state.metrics = earlier_metrics
 
     def fail(self, error: BaseException) -> None:
         """Note what ended the training, for the run's final status, and fire EXCEPTION_RAISED."""
@@ -112,7 +120,7 @@ class Binding:
 
     def watch(self, method: str) -> None:
         """Pass whatever this method of the engine raises to `fail`, on its way to the user."""
-        self.wrap(self.engine, method, self._watched)
+        self.wrap(self.engine, method, self._call_and_note_failure)
 
     @staticmethod
     def wrap(owner: object, method: str, wrapper: Callable[..., Any]) -> None:
@@ -120,7 +128,7 @@ class Binding:
         original = getattr(owner, method)
         setattr(owner, method, update_wrapper(partial(wrapper, original), original))
 
-    def _watched(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call_and_note_failure(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
             return method(*args, **kwargs)
         except BaseException as error:

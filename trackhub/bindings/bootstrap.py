@@ -7,18 +7,19 @@ from typing import Any
 from trackhub.bindings.base import Binding
 from trackhub.engine.events import Events
 
+# Series that bootstrap logs about its own loop.
 _BOOKKEEPING = ("epoch", "batch", "timer.process", "timer.load")
 
 
 class BootstrapBinding(Binding):
-    """Hooks get no arguments, so the values come from the lists in which bootstrap's own `Logger` keeps them.
+    """Follows `engine.hook`, which puts it after the user's hooks and shows it evaluations of any `mode`.
 
-    It follows `engine.hook`, which puts it after the user's hooks and shows it evaluations of any `mode`.
+    Hooks get no arguments, so the values come from the lists in which bootstrap's own `Logger` keeps them.
     """
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
-        self._lengths: dict[str, int] = {}
+        self._seen_lengths: dict[str, int] = {}
         self.wrap(engine, "hook", self._follow)
         self.wrap(engine, "train", self._train)
         self.watch("train")
@@ -43,17 +44,20 @@ class BootstrapBinding(Binding):
         if moment == "start_epoch":
             self._take_new(f"{mode}_")  # Those from before a resume.
         hook(name)
-        engine, state = self.engine, self.state
-        if mode != "train":
-            if moment == "flush":
-                self.report("validation" if mode == "eval" else mode, self._take_new(f"{mode}_epoch."))
-        elif moment == "start":
-            # Its checkpoints hold the epoch alone.
-            state.epoch = engine.epoch
-            state.iteration = engine.epoch and engine.epoch * len(engine.dataset["train"].make_batch_loader())
+        if mode == "train":
+            self._follow_training(moment)
+        elif moment == "flush":
+            tag = "validation" if mode == "eval" else mode
+            self.report(tag, self._take_new(f"{mode}_epoch."))
+
+    def _follow_training(self, moment: str) -> None:
+        state = self.state
+        if moment == "start":
+            state.epoch = self.engine.epoch
+            state.iteration = self._iterations_done()
             self.fire(Events.STARTED)
         elif moment == "start_epoch":
-            state.epoch = engine.epoch + 1
+            state.epoch = self.engine.epoch + 1
             self.fire(Events.EPOCH_STARTED)
         elif moment == "start_batch":
             state.iteration += 1
@@ -65,12 +69,21 @@ class BootstrapBinding(Binding):
             self.report("training", self._take_new("train_epoch."))
             self.fire(Events.EPOCH_COMPLETED)
 
+    def _iterations_done(self) -> int:
+        """Return the iterations before a resume. Bootstrap's checkpoints hold the epoch alone."""
+        epochs: int = self.engine.epoch
+        if not epochs:
+            return 0
+        return epochs * len(self.engine.dataset["train"].make_batch_loader())
+
     def _take_new(self, prefix: str) -> dict[str, Any]:
-        """The last value of each series with this prefix that has grown since it was last looked at."""
+        """Return the last value of each series with this prefix that has grown since it was last looked at."""
         new = {}
         for key, series in sys.modules["bootstrap.lib.logger"].Logger().values.items():
-            if key.startswith(prefix) and len(series) != self._lengths.get(key, 0):
-                self._lengths[key] = len(series)
-                if (name := key.removeprefix(prefix)) not in _BOOKKEEPING:
-                    new[name] = series[-1]
+            if not key.startswith(prefix) or len(series) == self._seen_lengths.get(key, 0):
+                continue
+            self._seen_lengths[key] = len(series)
+            name = key.removeprefix(prefix)
+            if name not in _BOOKKEEPING:
+                new[name] = series[-1]
         return new

@@ -16,8 +16,8 @@ class IgniteBinding(Binding):
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
-        self.wrap(engine, "_fire_event", self._relay)
-        self.wrap(engine, "_handle_exception", self._handle)
+        self.wrap(engine, "_fire_event", self._relay_event)
+        self.wrap(engine, "_handle_exception", self._relay_exception)
 
     @classmethod
     def fits(cls, engine: object) -> bool:
@@ -31,14 +31,15 @@ class IgniteBinding(Binding):
     def offers(self, event: Any) -> bool:
         return name_of(event) in self.engine._allowed_events
 
-    def _relay(self, fire: Callable[..., None], event_name: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _relay_event(self, fire: Callable[..., None], event_name: Any, /, *args: Any, **kwargs: Any) -> None:
         fire(event_name, *args, **kwargs)
         if name_of(event_name) != "EXCEPTION_RAISED":
             self.fire(event_name)
 
-    def _handle(self, handle: Callable[[BaseException], None], error: BaseException) -> None:
+    def _relay_exception(self, handle: Callable[[BaseException], None], error: BaseException) -> None:
         # An exception passes here twice: on its way out of the epoch, and then out of the run.
-        is_new, self._failure = error is not self._failure, None
+        is_new = error is not self._failure
+        self._failure = None  # Unless it escapes the user's handlers.
         try:
             handle(error)
         except BaseException as escaping:

@@ -1,20 +1,20 @@
 """Lightning's `Trainer`, from either `lightning.pytorch` or `pytorch_lightning`."""
 
-import re
-import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from trackhub.bindings.base import Binding
 from trackhub.engine.events import Events
+from trackhub.support.keys import Split, without_split_prefix
+from trackhub.support.shutdown import sigterm_exit
 
-_TRAINING_PREFIX = re.compile(r"^(train|training)[_/](?=.)")
-_EVALUATION_PREFIX = re.compile(r"^(val|valid|validation|eval|test)[_/](?=.)")
+_TRAINING_SPLITS = (Split.TRAINING,)
+_EVALUATION_SPLITS = (Split.VALIDATION, Split.TEST)
 
 
 class LightningBinding(Binding):
-    """An iteration is a training batch, as on the bundled engine, whatever the accumulation and optimizers.
+    """Follows a `Trainer`. An iteration is a training batch, whatever the accumulation and the optimizers.
 
     Steps, epochs and evaluations end where the trainer feeds its own loggers. A callback would run before the module's
     hooks and miss what they log, and the trainer's public metrics mix training with validation and may read the device.
@@ -28,6 +28,7 @@ class LightningBinding(Binding):
             )
         super().__init__(engine)
         self._catch_up()
+        # The callback must come from the same of Lightning's two packages as the trainer.
         package = type(engine._logger_connector).__module__.partition(".trainer.")[0]
         self._callback = sys.modules[package].Callback()
         for hook in (
@@ -53,13 +54,16 @@ class LightningBinding(Binding):
         return list(self.engine.optimizers)
 
     def params(self) -> object:
-        owners = [self.engine.datamodule, self.engine.lightning_module]
-        shared = [owner.hparams_initial for owner in owners if owner is not None and owner._log_hyperparams]
-        return {name: value for hparams in shared for name, value in hparams.items() if not str(name).startswith("_")}
+        params = {}
+        for owner in (self.engine.datamodule, self.engine.lightning_module):
+            if owner is not None and owner._log_hyperparams:
+                params.update(owner.hparams_initial)
+        return {name: value for name, value in params.items() if not str(name).startswith("_")}
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: Mapping[str, Any]) -> None:
         # A trainer that only evaluates restores no counter, and its results belong at the checkpoint's.
-        if not self._batches_done() and (loop := checkpoint.get("loops", {}).get("fit_loop")):
+        loop = checkpoint.get("loops", {}).get("fit_loop")
+        if loop and not self._batches_done():
             self.state.iteration = loop["epoch_loop.batch_progress"]["total"]["processed"]
             self.state.epoch = loop["epoch_progress"]["current"]["started"]
 
@@ -73,7 +77,8 @@ class LightningBinding(Binding):
         self.fire(Events.EPOCH_STARTED)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
-        self.state.iteration, self.state.epoch = self._batches_done() + 1, trainer.current_epoch + 1
+        self.state.iteration = self._batches_done() + 1
+        self.state.epoch = trainer.current_epoch + 1
         self.state.output = None  # Or its predictions would stay on the device through the next step.
         self.fire(Events.ITERATION_STARTED)
 
@@ -88,7 +93,7 @@ class LightningBinding(Binding):
 
     def on_exception(self, trainer: Any, module: Any, error: BaseException) -> None:
         if trainer.received_sigterm:  # Lightning ends such a run with exit code 0.
-            self.fail(SystemExit(128 + signal.SIGTERM))
+            self.fail(sigterm_exit())
         elif trainer.state.fn == "fit" or not isinstance(error, Exception):
             self.fail(error)
 
@@ -112,33 +117,41 @@ class LightningBinding(Binding):
         if self._is_live() and not trainer.sanity_checking:
             if trainer.state.fn == "fit":
                 self.state.epoch = trainer.current_epoch + 1
-            self.report("test" if trainer.testing else "validation", _without(_EVALUATION_PREFIX, metrics))
+            tag = "test" if trainer.testing else "validation"
+            self.report(tag, _without_prefixes(metrics, _EVALUATION_SPLITS))
         original(metrics)
 
     def _is_live(self) -> bool:
-        """The tuner takes the callbacks away for its trial runs."""
+        """Return whether this is a real run. The tuner takes the callbacks away for its trial runs."""
         return self._callback in self.engine.callbacks
 
     def _catch_up(self) -> None:
-        self.state.iteration, self.state.epoch = self._batches_done(), self.engine.current_epoch
+        """Take the counters from the trainer, which may have been resumed."""
+        self.state.iteration = self._batches_done()
+        self.state.epoch = self.engine.current_epoch
 
     def _batches_done(self) -> int:
         return int(self.engine.fit_loop.epoch_loop.batch_progress.total.processed)
 
     def _logged(self, on_step: bool) -> dict[str, Any]:
+        """Return what `self.log` has given for this step, or else for this epoch, without reading the device."""
         results = self.engine._results
-        logged = {
-            results._forked_name(item, on_step)[1]: value
-            for _, item in results.valid_items()
-            if item.meta.logger and (value := results._get_cache(item, on_step)) is not None
-        }
-        return _without(_TRAINING_PREFIX, logged)
+        logged = {}
+        for _, item in results.valid_items():
+            if not item.meta.logger:
+                continue
+            value = results._get_cache(item, on_step)
+            if value is not None:
+                _, name = results._forked_name(item, on_step)
+                logged[name] = value
+        return _without_prefixes(logged, _TRAINING_SPLITS)
 
 
-def _without(prefix: re.Pattern[str], values: Mapping[str, Any]) -> dict[str, Any]:
-    """`val_acc` becomes `acc`, since the tag says the rest, unless two names would become one."""
+def _without_prefixes(values: Mapping[str, Any], splits: Collection[Split]) -> dict[str, Any]:
+    """Turn `val_acc` into `acc`, since the tag says the rest, unless two names would become one."""
     renamed: dict[str, Any] = {}
     for name, value in values.items():
-        short = prefix.sub("", name)
-        renamed[name if short in values or short in renamed else short] = value
+        short = without_split_prefix(name, splits)
+        is_taken = short in values or short in renamed
+        renamed[name if is_taken else short] = value
     return renamed

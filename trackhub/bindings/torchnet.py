@@ -17,7 +17,7 @@ class TorchnetBinding(Binding):
         super().__init__(engine)
         self._optimizer: Any = None
         self._earlier_iterations = 0
-        self._test_loss: Any = None
+        self._test_loss_sum: Any = None
         self.wrap(engine, "hook", self._follow)
         self.watch("train")
 
@@ -30,25 +30,29 @@ class TorchnetBinding(Binding):
 
     def _follow(self, hook: Callable[..., None], name: str, state: dict[str, Any]) -> None:
         hook(name, state)
-        (self._follow_training if state["train"] else self._follow_test)(name, state)
+        if state["train"]:
+            self._follow_training(name, state)
+        else:
+            self._follow_test(name, state)
 
-    def _follow_training(self, name: str, theirs: dict[str, Any]) -> None:
+    def _follow_training(self, name: str, torchnet_state: dict[str, Any]) -> None:
         state = self.state
-        state.metrics, self._optimizer = theirs.get("metrics", {}), theirs["optimizer"]
+        state.metrics = torchnet_state.get("metrics", {})
+        self._optimizer = torchnet_state["optimizer"]
         if name == "on_start":
-            # To resume, a hook sets `epoch`, and seldom `t` too.
-            unset = not theirs["t"] and theirs["epoch"] and isinstance(theirs["iterator"], Sized)
-            self._earlier_iterations = theirs["epoch"] * len(theirs["iterator"]) if unset else 0
-            state.iteration, state.epoch = self._earlier_iterations + theirs["t"], theirs["epoch"]
+            self._earlier_iterations = _uncounted_iterations(torchnet_state)
+            state.iteration = self._earlier_iterations + torchnet_state["t"]
+            state.epoch = torchnet_state["epoch"]
             self.fire(Events.STARTED)
         elif name == "on_start_epoch":
-            state.epoch = theirs["epoch"] + 1
+            state.epoch = torchnet_state["epoch"] + 1
             self.fire(Events.EPOCH_STARTED)
         elif name == "on_sample":
-            state.iteration, state.output = self._earlier_iterations + theirs["t"] + 1, None
+            state.iteration = self._earlier_iterations + torchnet_state["t"] + 1
+            state.output = None
             self.fire(Events.ITERATION_STARTED)
         elif name == "on_forward" and state.output is None:  # L-BFGS goes forward many times in a step.
-            state.output = {"loss": theirs["loss"].detach()}
+            state.output = {"loss": torchnet_state["loss"].detach()}
         elif name == "on_update":
             self.fire(Events.ITERATION_COMPLETED)
         elif name == "on_end_epoch":
@@ -56,12 +60,23 @@ class TorchnetBinding(Binding):
         elif name == "on_end":
             self.fire(Events.COMPLETED)
 
-    def _follow_test(self, name: str, theirs: dict[str, Any]) -> None:
+    def _follow_test(self, name: str, torchnet_state: dict[str, Any]) -> None:
         if name == "on_start":
-            self._test_loss = None
-        elif name == "on_forward" and (loss := theirs["loss"]) is not None:
-            loss = loss.detach().float().mean() if hasattr(loss, "detach") else loss
-            self._test_loss = loss if self._test_loss is None else self._test_loss + loss
+            self._test_loss_sum = None
+        elif name == "on_forward" and torchnet_state["loss"] is not None:
+            self._add_test_loss(torchnet_state["loss"])
         elif name == "on_end":
-            mean = {} if self._test_loss is None else {"loss": self._test_loss / theirs["t"]}
-            self.report("validation", {**mean, **theirs.get("metrics", {})})
+            mean = {} if self._test_loss_sum is None else {"loss": self._test_loss_sum / torchnet_state["t"]}
+            self.report("validation", {**mean, **torchnet_state.get("metrics", {})})
+
+    def _add_test_loss(self, loss: Any) -> None:
+        if hasattr(loss, "detach"):
+            loss = loss.detach().float().mean()
+        self._test_loss_sum = loss if self._test_loss_sum is None else self._test_loss_sum + loss
+
+
+def _uncounted_iterations(torchnet_state: dict[str, Any]) -> int:
+    """Return the iterations before a resume that torchnet's counter `t` lacks: a hook often sets only `epoch`."""
+    if torchnet_state["t"] or not torchnet_state["epoch"] or not isinstance(torchnet_state["iterator"], Sized):
+        return 0
+    return int(torchnet_state["epoch"] * len(torchnet_state["iterator"]))

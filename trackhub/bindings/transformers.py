@@ -7,9 +7,11 @@ from typing import Any
 from trackhub.bindings.base import Binding
 from trackhub.engine.events import Events
 
+_LABEL_TABLES = ("id2label", "label2id")  # They may have thousands of entries.
+
 
 class TransformersBinding(Binding):
-    """An iteration is an optimizer step, the trainer's `global_step`."""
+    """Follows a `Trainer` through a callback. An iteration is an optimizer step, the trainer's `global_step`."""
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
@@ -40,10 +42,13 @@ class TransformersBinding(Binding):
         return [self.engine.optimizer]
 
     def params(self) -> object:
-        config = getattr(self.engine.model, "config", None)
-        model = config.to_dict() if config is not None and hasattr(config, "to_dict") else {}
-        model = {f"model.{name}": value for name, value in model.items() if name not in ("id2label", "label2id")}
-        return {**self.engine.args.to_dict(), **model}
+        params = dict(self.engine.args.to_dict())
+        config: Any = getattr(self.engine.model, "config", None)
+        if hasattr(config, "to_dict"):
+            for name, value in config.to_dict().items():
+                if name not in _LABEL_TABLES:
+                    params[f"model.{name}"] = value
+        return params
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         self._catch_up(state)
@@ -54,11 +59,14 @@ class TransformersBinding(Binding):
         self.fire(Events.EPOCH_STARTED)
 
     def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
-        self.state.iteration, self._loss = state.global_step + 1, None
+        self.state.iteration = state.global_step + 1
+        self._loss = None
         self.fire(Events.ITERATION_STARTED)
 
     def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
-        self.state.iteration, self.state.output, self._loss = state.global_step, {"loss": self._loss}, None
+        self.state.iteration = state.global_step
+        self.state.output = {"loss": self._loss}
+        self._loss = None
         self.fire(Events.ITERATION_COMPLETED)
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
@@ -68,24 +76,43 @@ class TransformersBinding(Binding):
         self.fire(Events.COMPLETED)
 
     def on_log(self, *_: Any, logs: Mapping[str, Any], **__: Any) -> None:
-        self.report("training", self._report_evaluation(logs))
+        others = self._report_evaluation(logs)
+        self.report("training", others)
 
     def on_predict(self, *_: Any, metrics: Mapping[str, Any], **__: Any) -> None:
         self._report_evaluation(metrics)
 
     def _catch_up(self, state: Any) -> None:
-        self.state.iteration, self.state.epoch = state.global_step, int(state.epoch or 0)
+        """Take the counters from the trainer's state, which may have been resumed."""
+        self.state.iteration = state.global_step
+        self.state.epoch = int(state.epoch or 0)
 
     def _report_evaluation(self, logs: Mapping[str, Any]) -> dict[str, Any]:
         """Report the names that have an evaluation's prefix, and return the others."""
-        timed = (name.removesuffix("_runtime") for name in logs if name.endswith("_runtime"))
-        prefix = next((name for name in timed if name != "train"), "eval") + "_"
-        head, _, dataset = prefix[:-1].partition("_")
-        tag = f"validation/{dataset}".rstrip("/") if head == "eval" else prefix[:-1]
-        self.report(tag, {name.removeprefix(prefix): value for name, value in logs.items() if name.startswith(prefix)})
+        evaluation = _evaluation_name(logs)
+        prefix = f"{evaluation}_"
+        results = {name.removeprefix(prefix): value for name, value in logs.items() if name.startswith(prefix)}
+        self.report(_tag_for(evaluation), results)
         return {name: value for name, value in logs.items() if not name.startswith(prefix)}
 
     def _add_loss(self, training_step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        share = training_step(*args, **kwargs)  # Of the step's loss: it is divided for accumulation already.
+        """Add one batch's share to the step's loss. The trainer has already divided it for accumulation."""
+        share = training_step(*args, **kwargs)
         self._loss = share.detach() if self._loss is None else self._loss + share.detach()
         return share
+
+
+def _evaluation_name(logs: Mapping[str, Any]) -> str:
+    """Return the prefix of an evaluation's results, such as `eval_squad`. Each evaluation logs its `_runtime`."""
+    for name in logs:
+        if name.endswith("_runtime") and name != "train_runtime":
+            return name.removesuffix("_runtime")
+    return "eval"
+
+
+def _tag_for(evaluation: str) -> str:
+    """Return `validation` for `eval`, `validation/squad` for `eval_squad`, and any other name as it is."""
+    first_word, _, dataset = evaluation.partition("_")
+    if first_word != "eval":
+        return evaluation
+    return f"validation/{dataset}" if dataset else "validation"

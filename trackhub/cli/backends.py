@@ -6,21 +6,32 @@ from trackhub.cli.common import print_json, print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trackhub.backends.base import missing_packages
+    """Print the list. Returns the exit code."""
     from trackhub.backends.discovery import BACKENDS
     from trackhub.support.plugins import provider
 
     rows = []
     for name, entries in BACKENDS.offered().items():
-        try:
-            missing = " ".join(missing_packages(BACKENDS.named(name)))
-            state = f"needs: pip install {missing}" if missing else "ready"
-        except (ImportError, TypeError, ValueError) as error:
-            state = f"broken: {error}"
-        rows.append({"backend": name, "package": ", ".join(map(provider, entries)), "state": state})
-    (print_json if arguments.json else print_table)(rows)
+        rows.append({"backend": name, "package": ", ".join(map(provider, entries)), "state": _state_of(name)})
+    if arguments.json:
+        print_json(rows)
+    else:
+        print_table(rows)
     return 0
+
+
+def _state_of(name: str) -> str:
+    """Return "ready", or what keeps the backend from working."""
+    from trackhub.backends.base import missing_packages
+    from trackhub.backends.discovery import BACKENDS
+
+    try:
+        missing = missing_packages(BACKENDS.named(name))
+    except (ImportError, TypeError, ValueError) as error:
+        return f"broken: {error}"
+    return f"needs: pip install {' '.join(missing)}" if missing else "ready"

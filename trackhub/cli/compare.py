@@ -1,15 +1,20 @@
 """Rank runs by their best values, beside the params that differ."""
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING
 
-from trackhub.cli.common import print_json, print_table, runs_at
+from trackhub.cli.common import print_json, print_table
+from trackhub.cli.reading import add_runs_argument, read_runs_at
+
+if TYPE_CHECKING:
+    from trackhub.analysis.ranking import Best, RankedRun
 
 PARAM_WIDTH = 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="run folders, or folders that hold some")
+    """Declare the command's arguments."""
+    add_runs_argument(parser)
     parser.add_argument(
         "--metric",
         action="append",
@@ -20,27 +25,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the ranking. Returns the exit code."""
     from trackhub.analysis.ranking import Goal, rank
-    from trackhub.analysis.runs import read_runs
 
     goals = [Goal.parse(text) for text in arguments.metric or ()]
-    entries = rank(read_runs(folder.path for folder in runs_at(arguments.runs)), goals)
+    runs, exit_code = read_runs_at(arguments.runs)
+    ranking = rank(runs, goals)
     if arguments.json:
-        print_json(entries)
+        print_json(ranking)
     else:
-        params = sorted({name for entry in entries for name in entry["params"]})
-        print_table([_row(entry, params) for entry in entries])
-    return 0
+        param_names = sorted({name for ranked in ranking for name in ranked["params"]})
+        print_table([_table_row(ranked, param_names) for ranked in ranking])
+    return exit_code
 
 
-def _row(entry: dict[str, Any], params: list[str]) -> dict[str, object]:
+def _table_row(ranked: "RankedRun", param_names: list[str]) -> dict[str, object]:
     from trackhub.analysis.runs import param_text
 
-    row = {"rank": entry["rank"] or "-", "run": entry["run"], "status": entry["status"]}
-    for best in entry["metrics"]:
-        found = best["value"] is not None
-        row[f"{best['key']}:{best['mode']}"] = f"{best['value']:.6g} at step {best['step']}" if found else "-"
-    for name in params:
+    row: dict[str, object] = {"rank": ranked["rank"] or "-", "run": ranked["run"], "status": ranked["status"]}
+    for best in ranked["metrics"]:
+        row[f"{best['key']}:{best['mode']}"] = _best_text(best)
+    params = ranked["params"]
+    for name in param_names:
         heading = f"{name} (param)" if name in row else name
-        row[heading] = param_text(entry["params"][name], PARAM_WIDTH) if name in entry["params"] else "-"
+        row[heading] = param_text(params[name], PARAM_WIDTH) if name in params else "-"
     return row
+
+
+def _best_text(best: "Best") -> str:
+    if best["value"] is None:
+        return "-"
+    return f"{best['value']:.6g} at step {best['step']}"

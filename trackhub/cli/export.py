@@ -3,13 +3,16 @@
 import argparse
 import sys
 
-from trackhub.cli.common import runs_at
+from trackhub.cli.reading import add_runs_argument, read_runs_at
+from trackhub.support.paths import user_path
 
-OTHER_FORMATS = (".json", ".tsv", ".xls", ".xlsx", ".parquet", ".gz", ".zip")
+JSONL_SUFFIXES = (".jsonl", ".ndjson")
+OTHER_SUFFIXES = (".json", ".tsv", ".xls", ".xlsx", ".parquet", ".gz", ".zip")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="run folders, or folders that hold some")
+    """Declare the command's arguments."""
+    add_runs_argument(parser)
     parser.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
     parser.add_argument(
         "--format", choices=["csv", "jsonl"], help="default: jsonl if FILE ends in .jsonl or .ndjson, otherwise csv"
@@ -18,18 +21,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Write the points. Returns the exit code."""
     from trackhub.analysis.export import csv_lines, json_lines, select
     from trackhub.analysis.output import replace_file
-    from trackhub.analysis.runs import read_runs
 
-    name = (arguments.output or "").lower()
-    if not arguments.format and name.endswith(OTHER_FORMATS):
-        raise ValueError(f"{arguments.output} would hold CSV; end its name in .csv or .jsonl, or give --format")
-    as_json = arguments.format == "jsonl" if arguments.format else name.endswith((".jsonl", ".ndjson"))
-    curves = select(read_runs(folder.path for folder in runs_at(arguments.runs)), arguments.key)
-    lines = json_lines(curves) if as_json else csv_lines(curves)
-    if arguments.output:
-        replace_file(arguments.output, lines)
+    output = user_path(arguments.output, "--output") if arguments.output else None
+    file_format = arguments.format or _format_for(arguments.output or "")
+    runs, exit_code = read_runs_at(arguments.runs)
+    curves = select(runs, arguments.key)
+    lines = json_lines(curves) if file_format == "jsonl" else csv_lines(curves)
+    if output:
+        replace_file(output, lines, "--output")
     else:
         sys.stdout.writelines(lines)
-    return 0
+    return exit_code
+
+
+def _format_for(output: str) -> str:
+    """Return the format that a file's name asks for. Raises for the name of a format that is not written."""
+    if output.lower().endswith(OTHER_SUFFIXES):
+        raise ValueError(f"{output} would hold CSV; end its name in .csv or .jsonl, or give --format")
+    return "jsonl" if output.lower().endswith(JSONL_SUFFIXES) else "csv"

@@ -2,11 +2,13 @@
 
 import argparse
 
-from trackhub.cli.common import runs_at
+from trackhub.cli.reading import add_runs_argument, read_runs_at
+from trackhub.support.paths import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="run folders, or folders that hold some")
+    """Declare the command's arguments."""
+    add_runs_argument(parser)
     parser.add_argument("-o", "--output", default="report.html", metavar="FILE", help="default: %(default)s")
     parser.add_argument(
         "--view", action="append", metavar="KEY+KEY", help="a panel to show first, with these keys overlaid; repeatable"
@@ -14,8 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trackhub.report.page import write_report
+    """Write the page and print its path. Returns the exit code."""
+    from trackhub.analysis.output import replace_file
+    from trackhub.report.page import checked_views, render_page
 
-    views = [view.split("+") for view in arguments.view or ()]
-    print(write_report([folder.path for folder in runs_at(arguments.runs)], arguments.output, views=views))
-    return 0
+    output = user_path(arguments.output, "--output")
+    views = checked_views([view.split("+") for view in arguments.view or ()], "--view")
+    runs, exit_code = read_runs_at(arguments.runs)
+    print(replace_file(output, [render_page(runs, views)], "--output"))
+    return exit_code

@@ -1,1 +1,1 @@
-"""Seeing runs with no server: the HTML page, rankings and exports."""
+"""The HTML page that shows runs with no server."""

@@ -13,17 +13,18 @@ from typing import Any
 
 from trackhub.analysis.output import replace_file
 from trackhub.analysis.ranking import best, guess_goals
-from trackhub.analysis.runs import differing_params, param_text, read_runs
+from trackhub.analysis.runs import differing_params, param_text, read_labelled_runs
 from trackhub.journal.run import Run
 from trackhub.report.curves import Curve, compressed, pack_curves, start_times
 from trackhub.report.media import describe_media, script_json
-from trackhub.report.panels import arrange
+from trackhub.report.panels import Panel, arrange
 from trackhub.support.keys import natural_order
-from trackhub.support.paths import StrPath
+from trackhub.support.notices import WarnOnce
+from trackhub.support.paths import StrPath, user_path
 
 MAX_BYTES = 9_500_000
 MIN_CURVE_BYTES = 1_000_000
-LEADING_PANELS = 18
+LEADING_PANELS = 18  # The curves of this many panels after the views get more points.
 PARAM_WIDTH = 1000
 SCRIPTS = ("elements.js", "plots.js", "curves.js", "media.js", "tables.js", "page.js")
 
@@ -33,49 +34,72 @@ def write_report(
 ) -> Path:
     """Write a page that shows one run folder or several, live or ended, and works offline. Returns its path.
 
-    The output is replaced atomically. `views` are panels to show first, each a list of keys to overlay.
+    The output is replaced atomically. `views` are panels to show first, each a list of keys to overlay. Of several
+    runs, one that cannot be read is left out with a warning.
     """
-    views = _check_views(views)
-    labelled = read_runs([runs] if isinstance(runs, str | os.PathLike) else runs)
-    panels = arrange(labelled.values(), views)
-    keys = list(dict.fromkeys(key for panel in panels for key in panel.keys))
-    starts = {run: start_times(run) for run in labelled.values()}
-    owners = [[number for number, run in enumerate(starts) if key in run.scalars] for key in keys]
-    curves = [Curve(key, run.scalars[key], starts[run]) for key in keys for run in starts if key in run.scalars]
-    title = _storable(next(iter(labelled)) if len(labelled) == 1 else f"{len(labelled)} runs")
+    path = user_path(output, "output")
+    view_lists = checked_views(views, "views")
+    folders = [runs] if isinstance(runs, str | os.PathLike) else runs
+    labelled = read_labelled_runs(folders, complain=WarnOnce())
+    return replace_file(path, [render_page(labelled, view_lists)])
+
+
+def checked_views(views: Any, option: str) -> list[list[str]]:
+    """Return the views as lists of keys, or raise an error that names `option`."""
+    if not views:
+        return []
+    checked = []
+    for view in views if _is_list_like(views) else [views]:
+        keys = list(view) if _is_list_like(view) else []
+        if not keys or not all(isinstance(key, str) and key for key in keys):
+            example = "['training/loss', 'validation/loss']"
+            raise ValueError(f"{option}: each view is a list of keys, such as {example}, not {view!r}")
+        checked.append(keys)
+    return checked
+
+
+def _is_list_like(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str)
+
+
+def render_page(labelled: Mapping[str, Run], views: Sequence[Sequence[str]]) -> str:
+    """Return the page's HTML. The curves get whatever room the rest leaves."""
+    runs = list(labelled.values())
+    panels = arrange(runs, views)
+    keys = _keys_of(panels)
+    starts = {run: start_times(run) for run in runs}
+    title = _valid_unicode(next(iter(labelled))) if len(runs) == 1 else f"{len(runs)} runs"
     content = {
         "title": title,
         "written": time.time(),
         "runs": _describe_runs(labelled, keys, starts),
-        "params": _describe_params(list(starts)),
+        "params": _describe_params(runs),
         "panels": panels,
-        "owners": owners,
-        **describe_media(list(starts)),
+        # For each key, the runs that have it. The curves are packed in this order.
+        "owners": [[number for number, run in enumerate(runs) if key in run.scalars] for key in keys],
+        **describe_media(runs),
     }
     parts = {**_fixed_parts(), "title": html.escape(title), "content": script_json(content).decode()}
-    room = max(MAX_BYTES - sum(len(part.encode()) for part in parts.values()), MIN_CURVE_BYTES)
-    leading = {key for panel in panels[: len(views) + LEADING_PANELS] for key in panel.keys}
-    page = Template(_asset("page.html")).substitute(parts, curves=pack_curves(curves, leading, room))
-    return replace_file(output, [page])
+    used = sum(len(part.encode()) for part in parts.values())
+    room = max(MAX_BYTES - used, MIN_CURVE_BYTES)
+    curves = [Curve(key, run.scalars[key], starts[run]) for key in keys for run in runs if key in run.scalars]
+    leading = set(_keys_of(panels[: len(views) + LEADING_PANELS]))
+    return Template(_asset("page.html")).substitute(parts, curves=pack_curves(curves, leading, room))
 
 
-def _check_views(views: Iterable[Iterable[str]] | None) -> list[list[str]]:
-    checked = []
-    for view in views or ():
-        keys = list(view) if isinstance(view, Iterable) and not isinstance(view, str) else []
-        if not keys or not all(isinstance(key, str) and key for key in keys):
-            raise ValueError(f"each view is a list of keys, such as ['training/loss', 'validation/loss'], not {view!r}")
-        checked.append(keys)
-    return checked
+def _keys_of(panels: Sequence[Panel]) -> list[str]:
+    """Return the panels' keys in order, each once."""
+    return list(dict.fromkeys(key for panel in panels for key in panel.keys))
 
 
 def _describe_runs(
     runs: Mapping[str, Run], keys: Sequence[str], starts: Mapping[Run, list[float]]
 ) -> list[dict[str, Any]]:
+    """Return the rows of the table of runs."""
     goals = guess_goals([key for key in keys if any(key in run.scalars for run in runs.values())])
     return [
         {
-            "label": _storable(label),
+            "label": _valid_unicode(label),
             "status": run.status,
             "starts": starts[run],
             "end": run.end_time,
@@ -89,33 +113,35 @@ def _describe_runs(
 
 
 def _describe_params(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """Return the rows of the table of params. One that all runs agree on has a single value."""
     differing = set(differing_params(runs))
     names = sorted({name for run in runs for name in run.params}, key=lambda name: (natural_order(name), name))
-    return [
-        {
-            "name": name,
-            "differs": name in differing,
-            "values": [
-                param_text(run.params[name], PARAM_WIDTH) if name in run.params else None
-                for run in (runs if name in differing else runs[:1])
-            ],
-        }
-        for name in names
-    ]
+    rows = []
+    for name in names:
+        shown_runs = runs if name in differing else runs[:1]
+        values = [param_text(run.params[name], PARAM_WIDTH) if name in run.params else None for run in shown_runs]
+        rows.append({"name": name, "differs": name in differing, "values": values})
+    return rows
 
 
 def _fixed_parts() -> dict[str, str]:
+    """Return the parts of the template that every page shares. `allowed` names the only scripts that may run."""
     script = "\n".join(map(_asset, SCRIPTS))
     plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8").encode()
-    digests = (base64.b64encode(hashlib.sha256(code).digest()).decode() for code in (script.encode(), plotly))
-    allowed = " ".join(f"'sha256-{digest}'" for digest in digests)
+    allowed = f"{_policy_hash(script.encode())} {_policy_hash(plotly)}"
     return {"style": _asset("page.css"), "script": script, "plotly": compressed(plotly), "allowed": allowed}
+
+
+def _policy_hash(script: bytes) -> str:
+    """Return how a content security policy names a script."""
+    digest = base64.b64encode(hashlib.sha256(script).digest()).decode()
+    return f"'sha256-{digest}'"
 
 
 def _asset(name: str) -> str:
     return (files("trackhub.report") / name).read_text("utf-8")
 
 
-def _storable(label: str) -> str:
-    """A label may hold a folder's name, which need not be valid Unicode."""
+def _valid_unicode(label: str) -> str:
+    """Return a label that can be encoded. It may hold a folder's name, which need not be valid Unicode."""
     return label.encode(errors="replace").decode()

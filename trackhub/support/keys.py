@@ -1,7 +1,7 @@
 """What the name of a key says: the split that it was measured on, and which way is better."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import IntEnum
 from typing import Literal
 
@@ -9,18 +9,26 @@ from trackhub.support.suggestions import nearest_names
 
 
 class Split(IntEnum):
+    """The part of the data that a value was measured on, in the order in which a panel shows them."""
+
     TRAINING = 0
     NONE = 1
     VALIDATION = 2
     TEST = 3
 
 
-_WORDS = {
+_SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], Split.TRAINING),
     **dict.fromkeys(["val", "valid", "validation", "eval", "evaluation", "dev"], Split.VALIDATION),
     **dict.fromkeys(["test", "testing"], Split.TEST),
 }
-_SPLIT = re.compile(r"\A({0})[/_.-](?=.)|(?<=.)[/_.-]({0})\Z".format("|".join(_WORDS)), re.IGNORECASE | re.ASCII)
+# These are never removed from a key: stored runs have them in their keys, and a resume must continue the same curves.
+_KEPT_WORDS = {"evaluation", "dev", "testing"}
+_ANY_SPLIT = "|".join(_SPLIT_WORDS)
+_SPLIT_AT_AN_END = re.compile(rf"\A({_ANY_SPLIT})[/_.-](?=.)|(?<=.)[/_.-]({_ANY_SPLIT})\Z", re.IGNORECASE | re.ASCII)
+_FIRST_WORD = re.compile(r"([a-z]+)[_/](?=.)")
+_PADDED_DIGITS = 20
+_MAX_SUGGESTIONS = 3
 
 _LOSS_WORDS = {"error", "err", "nll", "perplexity", "ppl", "mse", "rmse", "mae", "mape", "wer", "cer", "fid"}
 _SCORE_WORDS = {"accuracy", "acc", "f1", "auc", "auroc", "iou", "miou", "map", "dice", "bleu", "psnr", "reward"}
@@ -40,18 +48,31 @@ def better_direction(name: str) -> Literal["min", "max"] | None:
 
 
 def parse_key(key: str) -> tuple[Split, str]:
-    """`validation/loss`, `val_loss` and `loss/val` are all the validation split's `loss`."""
-    if found := _SPLIT.search(key):
-        return _WORDS[(found[1] or found[2]).lower()], key[: found.start()] + key[found.end() :]
-    return Split.NONE, key
+    """Return a key's split and the rest of it. `validation/loss`, `val_loss` and `loss/val` all give the same."""
+    found = _SPLIT_AT_AN_END.search(key)
+    if found is None:
+        return Split.NONE, key
+    word = found[1] or found[2]
+    return _SPLIT_WORDS[word.lower()], key[: found.start()] + key[found.end() :]
+
+
+def without_split_prefix(key: str, splits: Collection[Split]) -> str:
+    """Return the key without a leading `val_`, `train/` or the like, if that names one of these splits."""
+    found = _FIRST_WORD.match(key)
+    if found and found[1] not in _KEPT_WORDS and _SPLIT_WORDS.get(found[1]) in splits:
+        return key[found.end() :]
+    return key
 
 
 def natural_order(key: str) -> list[str]:
-    """A sort key that puts `layer2` before `layer10`."""
-    return [part.zfill(20) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", key.lower()))]
+    """Return a sort key that puts `layer2` before `layer10`."""
+    parts = re.split(r"([0-9]+)", key.lower())
+    parts[1::2] = [number.zfill(_PADDED_DIGITS) for number in parts[1::2]]
+    return parts
 
 
 def no_such_key(wanted: str, keys: Iterable[str]) -> ValueError:
-    nearest = nearest_names(wanted, sorted(keys), cutoff=0)[:3]
+    """Return the error for a key that no run has, which names the nearest ones."""
+    nearest = nearest_names(wanted, sorted(keys), cutoff=0)[:_MAX_SUGGESTIONS]
     hint = f"the nearest keys are {', '.join(map(repr, nearest))}" if nearest else "they hold no curves"
     return ValueError(f"none of the runs has logged {wanted!r}: {hint}")

@@ -91,6 +91,19 @@ def status_after(error: BaseException | None) -> Ending:
     return "failed"
 
 
+def sigterm_exit() -> SystemExit:
+    """Return the exception that stands for an ending by SIGTERM."""
+    return SystemExit(128 + signal.SIGTERM)
+
+
+def status_after_abort(error: BaseException | None) -> Ending:
+    """Return the status of a run that a framework says did not finish. Some answer SIGTERM with exit code 0."""
+    if error is None:
+        return "failed"
+    status = status_after(error)
+    return "killed" if status == "finished" else status
+
+
 def uncaught_error() -> BaseException | None:
     """Return the exception that is ending the program. At a prompt there is none: the last one shown ended nothing."""
     for frame, _ in traceback.walk_stack(sys._getframe()):

@@ -22,6 +22,7 @@ from trackhub.loggers.base import BaseLogger
 from trackhub.support.shutdown import Ending
 from trackhub.testing.stored import Stored
 
+# Demanded of a backend unless it `lacks` them. Never add one here: that would fail every existing plugin's tests.
 CAPABILITIES = {
     "params": "params are stored",
     "text": "text is stored",
@@ -37,6 +38,9 @@ CAPABILITIES = {
     "rewind": "a resume from an earlier step removes the later points",
     "parallel": "two runs can be open in one process",
 }
+# Demanded only of a backend that `supports` them. Every new capability belongs here.
+OPTIONAL_CAPABILITIES: dict[str, str] = {}
+
 ODD_NAMES = [
     *("mem (MB)", "AP@50", "AP50", "AP_50", "a.b", "a b", "a-b", "précision", "损失", "<b>&'\"", "50%", "tab\there"),
     *("train/loss", "val/top/1", "val", "/lead", "trail/", "a//b", "../up", "step", "global_step", "_step", "x" * 300),
@@ -44,26 +48,33 @@ ODD_NAMES = [
 TEXT = "<b>not bold</b> & *not italic*\nsecond line, é"
 PIXELS = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3) * 3
 TIMEOUT = 300.0
+REPLAY_DELAY = 1.1  # Long enough to tell the time of logging from the time of delivery.
+TIME_TOLERANCE = 0.002
 
 
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
 class BackendContract:
-    """Subclass it as `Test...`, and write `make_backend` and `read_back`. `lacks` names what the tracker cannot do."""
+    """The tests that a backend must pass. Subclass it as `Test...`, and write `make_backend` and `read_back`."""
 
     lacks: ClassVar[Set[str]] = frozenset()
+    """The basic capabilities that the tracker does not have."""
+    supports: ClassVar[Set[str]] = frozenset()
+    """The optional capabilities that it has. The others are not tested."""
 
     def make_backend(self, folder: Path) -> Backend:
-        """A new backend object. Within a test, all get the same `folder` and must deliver to the same place."""
+        """Return a new backend object. Within a test, all get the same `folder` and must deliver to the same place."""
         raise NotImplementedError
 
     def read_back(self, folder: Path, run: Run) -> Stored:
-        """What the tracker holds of this run. It should fail if the tracker has made more than one run of it."""
+        """Return what the tracker holds of this run. It should fail if the tracker has made more than one run of it."""
         raise NotImplementedError
 
     @pytest.fixture(autouse=True)
     def _folder(self, tmp_path: Path) -> None:
-        unknown = set(self.lacks) - set(CAPABILITIES)
+        unknown = set(self.lacks) - set(CAPABILITIES) - set(OPTIONAL_CAPABILITIES)
         _check(not unknown, f"lacks has {unknown}; the capabilities are {list(CAPABILITIES)}")
+        unknown = set(self.supports) - set(OPTIONAL_CAPABILITIES)
+        _check(not unknown, f"supports has {unknown}; the optional capabilities are {list(OPTIONAL_CAPABILITIES)}")
         self._root = tmp_path
 
     def _logger(self, run: str = "run") -> BaseLogger:
@@ -73,9 +84,11 @@ class BackendContract:
         return self.read_back(self._root, read_run(self._root / run))
 
     def _name(self, key: str) -> str:
+        """Return the tracker's name for a key."""
         return self.make_backend(self._root).name_for(key)
 
     def _curve(self, stored: Stored, key: str) -> list[tuple[int, float]]:
+        """Return a key's stored steps and values, sorted."""
         _check(self._name(key) in stored.scalars, f"{key!r} is not among {list(stored.scalars)}")
         return sorted((point.step, point.value) for point in stored.scalars[self._name(key)])
 
@@ -93,15 +106,16 @@ class BackendContract:
                 logger.log_metrics({"second call": -epoch}, step)
                 logger.log_metrics({"per epoch": epoch * 2}, epoch)
         stored = self._stored()
-        _same(self._curve(stored, "loss"), [(0, 0.25), (10, 0.5), (250, 0.75), (2**31 + 1, 1)])
-        _same(self._curve(stored, "second call"), [(0, -1), (10, -2), (250, -3), (2**31 + 1, -4)])
-        _same(self._curve(stored, "per epoch"), [(1, 2), (2, 4), (3, 6), (4, 8)])
+        _check_equal(self._curve(stored, "loss"), [(0, 0.25), (10, 0.5), (250, 0.75), (2**31 + 1, 1)])
+        _check_equal(self._curve(stored, "second call"), [(0, -1), (10, -2), (250, -3), (2**31 + 1, -4)])
+        _check_equal(self._curve(stored, "per epoch"), [(1, 2), (2, 4), (3, 6), (4, 8)])
 
     def test_odd_names_stay_apart(self) -> None:
         with self._logger() as logger:
             logger.log_metrics({name: index for index, name in enumerate(ODD_NAMES)}, 1)
         stored = self._stored()
-        _same([self._curve(stored, name) for name in ODD_NAMES], [[(1, index)] for index in range(len(ODD_NAMES))])
+        for index, name in enumerate(ODD_NAMES):
+            _check_equal(self._curve(stored, name), [(1, index)])
 
     def test_values_that_are_not_finite_never_become_ordinary(self) -> None:
         with self._logger() as logger:
@@ -109,25 +123,34 @@ class BackendContract:
                 logger.log_metrics({"odd": value, "healthy": step}, step)
         stored = self._stored()
         odd = dict(self._curve(stored, "odd"))
-        _same(self._curve(stored, "healthy"), [(step, step) for step in range(1, 6)])
-        _same({step: value for step, value in odd.items() if math.isfinite(value)}, {1: 1.0, 5: 0.5})
-        self._declared("nan", math.isnan(odd.get(2, 0)))
-        self._declared("infinity", (odd.get(3), odd.get(4)) == (math.inf, -math.inf))
+        _check_equal(self._curve(stored, "healthy"), [(step, step) for step in range(1, 6)])
+        _check_equal({step: value for step, value in odd.items() if math.isfinite(value)}, {1: 1.0, 5: 0.5})
+        self._check_claim("nan", math.isnan(odd.get(2, 0)))
+        self._check_claim("infinity", (odd.get(3), odd.get(4)) == (math.inf, -math.inf))
 
     def test_a_repeated_step_keeps_the_later_value(self) -> None:
         with self._logger() as logger:
             for step, value in [(298, 1), (299, 2), (299, 3), (300, 4)]:
                 logger.log_metrics({"loss": value}, step)
-        _same(
-            [point for point in self._curve(self._stored(), "loss") if point != (299, 2)],
-            [(298, 1), (299, 3), (300, 4)],
-        )
+        curve = self._curve(self._stored(), "loss")
+        replaced = (299, 2)  # A tracker may keep this one too.
+        _check_equal([point for point in curve if point != replaced], [(298, 1), (299, 3), (300, 4)])
 
     def test_a_run_recorded_with_no_tracker_is_replayed_whole(self) -> None:
+        params = {"optimizer.lr": 0.001, "name": "résumé", "top@1": 5, **{f"p{index}": index for index in range(300)}}
+        self._record_every_kind(params)
+        time.sleep(REPLAY_DELAY)
+        self._replay()
+        self._replay()
+        stored = self._stored()
+        self._check_scalars(stored, read_run(self._root / "run"))
+        self._check_params(stored, params)
+        self._check_media(stored)
+
+    def _record_every_kind(self, params: dict[str, object]) -> None:
         (self._root / "folder" / "inner").mkdir(parents=True)
         (self._root / "folder" / "inner" / "deep.txt").write_bytes(b"deep")
         (self._root / "model.bin").write_bytes(b"\0weights")
-        params = {"optimizer.lr": 0.001, "name": "résumé", "top@1": 5, **{f"p{index}": index for index in range(300)}}
         with BaseLogger(run_dir=self._root / "run", params=params | {"long": "x" * 10_000}) as logger:
             for step in range(1, 121):
                 logger.log_metrics({f"series/{index}": step / 8 + index for index in range(10)}, step)
@@ -136,23 +159,27 @@ class BackendContract:
             logger.log_image("sample", PIXELS, 5)
             logger.log_artifact(self._root / "model.bin", step=6)
             logger.log_artifact(self._root / "folder")
-        time.sleep(1.1)  # Long enough to tell the time of logging from the time of delivery.
-        self._replay()
-        self._replay()
-        run, stored = read_run(self._root / "run"), self._stored()
+
+    def _check_scalars(self, stored: Stored, run: Run) -> None:
         for key, series in run.scalars.items():
-            _same(self._curve(stored, key), list(zip(series.steps.tolist(), series.values.tolist(), strict=True)))
+            _check_equal(
+                self._curve(stored, key), list(zip(series.steps.tolist(), series.values.tolist(), strict=True))
+            )
         times = [point.time or 0 for point in sorted(stored.scalars[self._name("series/0")])]
-        self._declared("times", np.allclose(times, run.scalars["series/0"].times, rtol=0, atol=0.002))
+        self._check_claim("times", np.allclose(times, run.scalars["series/0"].times, rtol=0, atol=TIME_TOLERANCE))
+
+    def _check_params(self, stored: Stored, params: dict[str, object]) -> None:
         found = {key: str(stored.params.get(self._name(key))) for key in [*params, "long"]}
         arrived = all(_is_spelling_of(found[key], value) for key, value in params.items())
-        self._declared("params", arrived and found["long"].startswith("x" * 200))
-        self._declared("text", any(TEXT in text for text in stored.texts))
-        self._declared("histograms", [1, 2, 0, 3] in [list(counts) for counts in stored.histograms])
+        self._check_claim("params", arrived and found["long"].startswith("x" * 200))
+
+    def _check_media(self, stored: Stored) -> None:
+        self._check_claim("text", any(TEXT in text for text in stored.texts))
+        self._check_claim("histograms", [1, 2, 0, 3] in [list(counts) for counts in stored.histograms])
         pictures = [np.asarray(PIL.Image.open(io.BytesIO(image)).convert("RGB")) for image in stored.images]
-        self._declared("images", any(np.array_equal(picture, PIXELS) for picture in pictures))
+        self._check_claim("images", any(np.array_equal(picture, PIXELS) for picture in pictures))
         files = {(Path(path).name, content) for path, content in stored.files.items()}
-        self._declared("artifacts", {("model.bin", b"\0weights"), ("deep.txt", b"deep")} <= files)
+        self._check_claim("artifacts", {("model.bin", b"\0weights"), ("deep.txt", b"deep")} <= files)
 
     def test_sending_everything_again_loses_nothing(self) -> None:
         with self._logger() as logger:
@@ -160,8 +187,8 @@ class BackendContract:
                 logger.log_metrics({"loss": step}, step)
         self._replay(restart=True)
         curve = self._curve(self._stored(), "loss")
-        _same(sorted(set(curve)), [(1, 1), (2, 2), (3, 3)])
-        self._declared("once", len(curve) == 3)
+        _check_equal(sorted(set(curve)), [(1, 1), (2, 2), (3, 3)])
+        self._check_claim("once", len(curve) == 3)
 
     def test_the_same_folder_continues_the_same_run(self) -> None:
         for epochs, steps in [(10, [1, 2]), (20, [3, 4]), (30, [105])]:
@@ -170,29 +197,29 @@ class BackendContract:
                 for step in steps:
                     logger.log_metrics({"AP@50": step * 2}, step)
         stored = self._stored()
-        _same(self._curve(stored, "AP@50"), [(1, 2), (2, 4), (3, 6), (4, 8), (105, 210)])
-        if "params" not in self.lacks:
-            _same([float(stored.params[self._name(key)]) for key in ("epochs", "new10", "new30")], [30, 1, 1])
+        _check_equal(self._curve(stored, "AP@50"), [(1, 2), (2, 4), (3, 6), (4, 8), (105, 210)])
+        if self._claims("params"):
+            _check_equal([float(stored.params[self._name(key)]) for key in ("epochs", "new10", "new30")], [30, 1, 1])
 
     def test_resuming_from_an_earlier_step_delivers_the_new_values(self) -> None:
         for value, steps in [(1, range(1, 7)), (2, range(4, 6))]:
             with self._logger() as logger:
                 for step in steps:
                     logger.log_metrics({"loss": value}, step)
-        curve, current = self._curve(self._stored(), "loss"), [(1, 1), (2, 1), (3, 1), (4, 2), (5, 2)]
-        _same([point for point in curve if point in current], current)
-        self._declared("rewind", curve == current)
+        curve = self._curve(self._stored(), "loss")
+        current = [(1, 1), (2, 1), (3, 1), (4, 2), (5, 2)]
+        _check_equal([point for point in curve if point in current], current)
+        self._check_claim("rewind", curve == current)
 
     def test_two_runs_at_once_stay_apart(self) -> None:
-        if "parallel" in self.lacks:
-            pytest.skip("declared: one run at a time")
+        self._needs("parallel")
         with self._logger("second") as second:
             with self._logger("first") as first:
                 first.log_metrics({"loss": 1}, 1)
                 second.log_metrics({"loss": 10}, 1)
             second.log_metrics({"loss": 20}, 2)
-        _same(self._curve(self._stored("first"), "loss"), [(1, 1)])
-        _same(self._curve(self._stored("second"), "loss"), [(1, 10), (2, 20)])
+        _check_equal(self._curve(self._stored("first"), "loss"), [(1, 1)])
+        _check_equal(self._curve(self._stored("second"), "loss"), [(1, 10), (2, 20)])
 
     def test_the_status_arrives_and_the_latest_counts(self) -> None:
         endings: list[Ending] = ["killed", "failed", "finished"]
@@ -202,8 +229,8 @@ class BackendContract:
             logger.log_metrics({"loss": 1}, step)
             logger.close(status=status)
             shown.append(self._stored().status)
-        self._declared("status", shown[0] in ("killed", "failed") and shown[1:] == ["failed", "finished"])
-        self._declared("killed", shown[0] == "killed")
+        self._check_claim("status", shown[0] in ("killed", "failed") and shown[1:] == ["failed", "finished"])
+        self._check_claim("killed", shown[0] == "killed")
 
     def test_the_random_state_is_left_alone(self) -> None:
         import torch
@@ -218,15 +245,30 @@ class BackendContract:
             logger.log_image("sample", PIXELS, 1)
         _check(states() == before, "logging drew on, or reseeded, a global random generator")
 
-    def _declared(self, capability: str, holds: bool) -> None:
-        """A declaration must be right both ways, since the docs are made from it."""
+    def _claims(self, capability: str) -> bool:
+        if capability in OPTIONAL_CAPABILITIES:
+            return capability in self.supports
+        return capability not in self.lacks
+
+    def _needs(self, capability: str) -> None:
+        """Skip the test unless the backend claims this capability."""
+        if not self._claims(capability):
+            pytest.skip(f"the backend does not claim {capability!r}")
+
+    def _check_claim(self, capability: str, holds: bool) -> None:
+        """Fail if what was observed contradicts the declaration. `lacks` must be right both ways."""
+        if capability in OPTIONAL_CAPABILITIES:
+            if self._claims(capability):
+                _check(holds, f"it is not so that {OPTIONAL_CAPABILITIES[capability]}; see {capability!r} in supports")
+            return
         truth = "it is so" if holds else "it is not so"
         _check(
-            holds != (capability in self.lacks), f"{truth} that {CAPABILITIES[capability]}; see {capability!r} in lacks"
+            holds == self._claims(capability), f"{truth} that {CAPABILITIES[capability]}; see {capability!r} in lacks"
         )
 
 
 def _is_spelling_of(found: str, value: object) -> bool:
+    """Return whether stored text stands for a param's value. A tracker may have made a float of an integer."""
     return found in (str(value), json.dumps(value), f"{value}.0")
 
 
@@ -235,6 +277,6 @@ def _check(holds: bool, complaint: str) -> None:
         raise AssertionError(complaint)
 
 
-def _same(found: object, expected: object) -> None:
+def _check_equal(found: object, expected: object) -> None:
     # pytest explains a failed `assert` only in test files.
     _check(found == expected, f"the tracker has {found!r}, and should have {expected!r}")

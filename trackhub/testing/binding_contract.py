@@ -32,7 +32,8 @@ class TrainingTask(torch.nn.Module):
 
     def __init__(self, folder: Path, epochs: int = 2) -> None:
         super().__init__()
-        self.folder, self.epochs = folder, epochs
+        self.folder = folder
+        self.epochs = epochs
         rows = [torch.tensor([1 + index / 8]) for index in range(8)]
         self.batches = DataLoader[torch.Tensor](rows, batch_size=2)  # type: ignore[arg-type]
         self.weight = torch.nn.Parameter(torch.tensor(3.0))
@@ -43,6 +44,7 @@ class TrainingTask(torch.nn.Module):
         self.error_in_step_3: BaseException | None = None
 
     def forward(self, batch: torch.Tensor) -> torch.Tensor:
+        """Return the batch's loss. In training it is noted, or the third step raises `error_in_step_3`."""
         loss = (self.weight * batch).square().mean()
         if torch.is_grad_enabled():
             if self.error_in_step_3 and len(self.losses) == 2:
@@ -51,18 +53,22 @@ class TrainingTask(torch.nn.Module):
         return loss
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """Note the step's learning rate, and lower it so that each step has its own."""
         self.rates.append(optimizer.param_groups[0]["lr"])
         optimizer.param_groups[0]["lr"] *= 0.9
 
 
 @pytest.mark.filterwarnings("error::trackhub.TrackhubWarning")
 class BindingContract:
-    """Subclass it as `Test...`. Write `make_engine` and `train`, and unless it `lacks` them, the other two."""
+    """The tests that a binding must pass.
+
+    Subclass it as `Test...`. Write `make_engine` and `train`, and `evaluate` and `resume` unless it `lacks` those.
+    """
 
     lacks: ClassVar[Set[str]] = frozenset()
 
     def make_engine(self, task: TrainingTask) -> Any:
-        """A new engine, as a user would pass it to `setup_logging`."""
+        """Return a new engine, as a user would pass it to `setup_logging`."""
         raise NotImplementedError
 
     def train(self, engine: Any, task: TrainingTask) -> None:
@@ -82,7 +88,8 @@ class BindingContract:
         unknown = set(self.lacks) - set(CAPABILITIES)
         if unknown:
             raise AssertionError(f"lacks has {unknown}; the capabilities are {list(CAPABILITIES)}")
-        self._run_dir, self._task = tmp_path / "run", TrainingTask(tmp_path)
+        self._run_dir = tmp_path / "run"
+        self._task = TrainingTask(tmp_path)
         on_interrupt = signal.getsignal(signal.SIGINT)  # A framework may switch Ctrl-C off once it has seen one.
         yield
         signal.signal(signal.SIGINT, on_interrupt)
@@ -96,17 +103,19 @@ class BindingContract:
 
     def _check_curve(self, key: str, steps: Any, values: Any = None) -> None:
         scalars = read_run(self._run_dir).scalars
-        _same(f"whether {key!r} is among {list(scalars)}", key in scalars, True)
-        _same(f"the steps of {key!r}", scalars[key].steps.tolist(), list(steps))
+        _check_equal(f"whether {key!r} is among {list(scalars)}", key in scalars, True)
+        _check_equal(f"the steps of {key!r}", scalars[key].steps.tolist(), list(steps))
         if values is not None:
-            _same(f"the values of {key!r}", scalars[key].values.tolist(), pytest.approx(values))
+            _check_equal(f"the values of {key!r}", scalars[key].values.tolist(), pytest.approx(values))
 
     def _trace(self, event: Any) -> list[tuple[str, int, int]]:
-        engine, seen = self.make_engine(self._task), []
+        """Train, and return the name, epoch and iteration of each time that the event fired."""
+        engine = self.make_engine(self._task)
+        seen = []
         binding = bind(engine)
 
         def note(given: Any, logger: HubLogger, event: Any) -> None:
-            _same("the engine that a handler gets", given, binding.engine)
+            _check_equal("the engine that a handler gets", given, binding.engine)
             seen.append((event.name, binding.state.epoch, binding.state.iteration))
 
         with HubLogger([], run_dir=self._run_dir) as logger:
@@ -115,16 +124,18 @@ class BindingContract:
         return seen
 
     def test_each_step_has_its_own_loss_and_rate(self) -> None:
-        engine = self.make_engine(task := self._task)
+        task = self._task
+        engine = self.make_engine(task)
         with self._setup(engine, task.optimizer):
             self.train(engine, task)
         self._check_curve("training/loss", range(1, 9), task.losses)
         self._check_curve("lr/group_0", range(1, 9), task.rates)
-        _same("the status", read_run(self._run_dir).status, "finished")
+        _check_equal("the status", read_run(self._run_dir).status, "finished")
 
     def test_learning_rates_are_found(self) -> None:
         self._needs("optimizers")
-        engine = self.make_engine(task := self._task)
+        task = self._task
+        engine = self.make_engine(task)
         with self._setup(engine):
             self.train(engine, task)
         self._check_curve("lr/group_0", range(1, 9), task.rates)
@@ -145,7 +156,7 @@ class BindingContract:
             expected.append(("EPOCH_COMPLETED", epoch, 4 * epoch))
         starts = Events.STARTED | Events.EPOCH_STARTED | Events.ITERATION_STARTED
         ends = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.COMPLETED
-        _same("the events", self._trace(starts | ends), [*expected, ("COMPLETED", 2, 8)])
+        _check_equal("the events", self._trace(starts | ends), [*expected, ("COMPLETED", 2, 8)])
 
     def test_filters(self) -> None:
         events = (
@@ -153,7 +164,7 @@ class BindingContract:
             | Events.EPOCH_STARTED(once=2)
             | Events.ITERATION_STARTED(lambda engine, count: count == 7 and bind(engine).engine is engine)
         )
-        _same("the iterations", [iteration for _, _, iteration in self._trace(events)], [3, 4, 6, 7])
+        _check_equal("the iterations", [iteration for _, _, iteration in self._trace(events)], [3, 4, 6, 7])
 
     def test_steps_can_come_from_the_engine(self) -> None:
         engine = self.make_engine(self._task)
@@ -166,26 +177,30 @@ class BindingContract:
         self._check_curve("iterations/output", [4, 8])
 
     def test_removing_one_handler_and_closing_one_logger_leave_the_others(self) -> None:
-        engine, calls = self.make_engine(self._task), []
+        engine = self.make_engine(self._task)
+        calls = []
         with HubLogger([], run_dir=self._run_dir.with_name("other")) as other:
             other.attach(engine, lambda *_: calls.append("closed"), Events.ITERATION_COMPLETED)
         with self._setup(engine) as logger:
             handle = logger.attach(engine, lambda *_: calls.append("removed"), Events.ITERATION_COMPLETED)
             logger.attach(engine, lambda *_: handle.remove(), Events.ITERATION_COMPLETED(once=2))
             self.train(engine, self._task)
-        _same("the calls", calls, ["removed"] * 2)
+        _check_equal("the calls", calls, ["removed"] * 2)
         self._check_curve("training/loss", range(1, 9))
 
     @pytest.mark.parametrize(("kind", "status"), [(ArithmeticError, "failed"), (KeyboardInterrupt, "killed")])
     def test_an_error_reaches_the_user_and_sets_the_status(self, kind: type[BaseException], status: str) -> None:
-        engine, calls = self.make_engine(self._task), []
+        engine = self.make_engine(self._task)
+        calls = []
         self._task.error_in_step_3 = kind()
         with self._setup(engine, log_every_iters=100) as logger:
             logger.attach(engine, lambda *_: calls.append("raised"), Events.EXCEPTION_RAISED)
-            with pytest.raises((kind, SystemExit) if kind is KeyboardInterrupt else kind):
+            # A framework may answer Ctrl-C by exiting.
+            expected = (kind, SystemExit) if kind is KeyboardInterrupt else kind
+            with pytest.raises(expected):
                 self.train(engine, self._task)
-        _same("the status", read_run(self._run_dir).status, status)
-        _same("the calls on EXCEPTION_RAISED", calls, ["raised"])
+        _check_equal("the status", read_run(self._run_dir).status, status)
+        _check_equal("the calls on EXCEPTION_RAISED", calls, ["raised"])
         self._check_curve("training/loss", [2], self._task.losses[1:])
 
     def test_a_second_try_that_succeeds_is_finished(self) -> None:
@@ -196,32 +211,35 @@ class BindingContract:
                 self.train(engine, self._task)
             self._task.error_in_step_3 = None
             self.train(engine, self._task)
-        _same("the status", read_run(self._run_dir).status, "finished")
+        _check_equal("the status", read_run(self._run_dir).status, "finished")
 
     @pytest.mark.parametrize(("axis", "step"), [("iteration", 8), ("epoch", 2)])
     def test_evaluation_lands_on_the_trainers_axis(self, axis: str, step: int) -> None:
         self._needs("evaluation")
-        engine = self.make_engine(task := self._task)
+        task = self._task
+        engine = self.make_engine(task)
         with self._setup(engine, evaluator_axis=axis):
             self.train(engine, task)
             self.evaluate(engine, task)
         with torch.no_grad():
-            self._check_curve("validation/loss", [step], [task(torch.cat(list(task.batches))).item()])
+            mean_loss = task(torch.cat(list(task.batches))).item()
+        self._check_curve("validation/loss", [step], [mean_loss])
         self._check_curve("training/loss", range(1, 9), task.losses)
 
     def test_steps_go_on_after_a_resume(self) -> None:
         self._needs("resume")
-        first, second = TrainingTask(self._task.folder, epochs=1), self._task
-        for task, go in ((first, self.train), (second, self.resume)):
+        first = TrainingTask(self._task.folder, epochs=1)
+        second = self._task
+        for task, train in ((first, self.train), (second, self.resume)):
             engine = self.make_engine(task)
             with self._setup(engine) as logger:
                 logger.attach_output_handler(engine, Events.EPOCH_COMPLETED, "epochs", output_transform=lambda _: 1)
-                go(engine, task)
+                train(engine, task)
         self._check_curve("training/loss", range(1, 9), first.losses + second.losses)
         self._check_curve("epochs/output", [1, 2])
 
 
-def _same(subject: str, found: object, expected: object) -> None:
+def _check_equal(subject: str, found: object, expected: object) -> None:
     # pytest explains a failed `assert` only in test files.
     if found != expected:
         raise AssertionError(f"{subject}: found {found!r}, expected {expected!r}")

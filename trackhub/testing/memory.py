@@ -8,7 +8,7 @@ from trackhub.testing.stored import Point
 
 
 class MemoryBackend(Backend):
-    """Keeps all that it is sent, in order. Look at it after the logger's `flush` or `close`."""
+    """A backend that keeps all that it is sent, in order. Look at it after the logger's `flush` or `close`."""
 
     def __init__(self) -> None:
         self.scalars: dict[str, list[Point]] = {}

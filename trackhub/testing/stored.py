@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 
 class Point(NamedTuple):
+    """One point of a curve. `time` is None on a tracker that keeps none."""
+
     step: int
     value: float
     time: float | None = None
@@ -12,7 +14,7 @@ class Point(NamedTuple):
 
 @dataclass
 class Stored:
-    """As the tracker's own reader gives it, under the tracker's names. Leave out what the tracker lacks."""
+    """One run as the tracker's own reader gives it, under the tracker's names. Leave out what the tracker lacks."""
 
     scalars: dict[str, list[Point]] = field(default_factory=dict)
     params: dict[str, Any] = field(default_factory=dict)
