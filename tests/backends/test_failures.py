@@ -1,5 +1,6 @@
 """What each adapter says that a failure means, and how it reads paths and lists."""
 
+import base64
 import os
 import socket
 from email.utils import formatdate
@@ -74,6 +75,38 @@ def test_what_a_servers_answers_mean(name, port, monkeypatch):
                 assert isinstance(caught.value, UnavailableError) == (meaning is UnavailableError), fault
             if meaning is UnavailableError:
                 assert caught.value.retry_after == 7
+
+
+def test_what_the_errors_of_neptunes_client_mean(monkeypatch):
+    from neptune.common import exceptions
+    from neptune.internal.backends.neptune_backend_mock import NeptuneBackendMock
+
+    class Server(NeptuneBackendMock):
+        error = None
+
+        def execute_operations(self, *args, **kwargs):
+            if self.error:
+                raise self.error
+            return super().execute_operations(*args, **kwargs)
+
+    server = Server()
+    monkeypatch.setattr("neptune.metadata_containers.metadata_container.get_backend", lambda **options: server)
+    token = base64.b64encode(b'{"api_address": "http://127.0.0.1:9"}').decode()
+    backend = opened("neptune", api_token=token, project="team/demo", mode="sync")
+    outage = exceptions.NeptuneConnectionLostException(ConnectionRefusedError())
+    outage.__cause__ = outage.cause
+    for error, meaning in [
+        (exceptions.ClientHttpError(400, "made-up"), RejectedError),
+        (exceptions.Unauthorized(), RefusedError),
+        (exceptions.InternalServerError("made-up"), OSError),
+        (outage, UnavailableError),
+    ]:
+        server.error = error
+        with pytest.raises(meaning) as caught:
+            backend.write_scalars(POINT)
+        assert type(caught.value) is meaning
+    server.error = None
+    backend.close("finished")
 
 
 @pytest.mark.parametrize(

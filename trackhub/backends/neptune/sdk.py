@@ -70,6 +70,8 @@ def _meaning_of(error: Exception) -> Exception | None:
         return RejectedError(message)
     if "CannotResolveHostname" in names:
         return UnavailableError(message)
+    if "ClientHttpError" in names:
+        return error_for_status(int(getattr(error, "status", 0)), message)
     for cause in causes(error):
         response: Any = getattr(cause, "response", None)
         if getattr(response, "status_code", None) in UNAVAILABLE_STATUSES:
