@@ -111,7 +111,7 @@ def _new_session() -> Any:
     # Its list of statuses to retry turns those replies into errors without headers, and `__init__` reads that list.
     # A subclass would not do: the SDK counts its sessions on their own class.
     session = Session.__new__(Session)
-    session._get_retry_codes = lambda: []
+    session._get_retry_codes = list  # Returns an empty one.
     session.__init__(http_retries_config={"total": 0}, logger=_RaisingLogger("trackhub.clearml"), verbose=False)
     session.config = _ConfigWithoutWaiting(session.config)
     return session
