@@ -18,7 +18,6 @@ from .engine.events import EventsList as EventsList
 from .engine.events import RemovableEventHandle as RemovableEventHandle
 from .engine.state import State as State
 from .experiment.model import Model as Model
-from .experiment.options import Options as Options
 from .experiment.runner import Outcome as Outcome
 from .experiment.runner import run_experiment as run_experiment
 from .journal.records import Artifact as Artifact
@@ -56,6 +55,7 @@ from .loggers.setup import setup_tb_logging as setup_tb_logging
 from .loggers.setup import setup_trains_logging as setup_trains_logging
 from .loggers.setup import setup_visdom_logging as setup_visdom_logging
 from .loggers.setup import setup_wandb_logging as setup_wandb_logging
+from .options.options import Options as Options
 from .provenance import env_info as env_info
 from .report.page import write_report as write_report
 from .support.notices import TrackhubWarning as TrackhubWarning

@@ -136,6 +136,11 @@ def test_early_stopping_holds_after_a_resume(options):
     for _ in range(2):
         run(options, f"{flags} --engine.early_stopping.threshold 100 --exp.resume auto")
         assert (len(values("run", "validation/loss")), read_run("run").status) == (3, "finished")
+    flags += " --engine.early_stopping.threshold 100"
+    run(options, f"{flags} --exp.resume last")
+    assert len(values("run", "validation/loss")) == 3
+    run(options, f"{flags} --exp.resume auto --engine.early_stopping.patience 4")
+    assert len(values("run", "validation/loss")) == 5
 
 
 def test_schedulers_by_step_and_by_score(options):
@@ -250,6 +255,11 @@ def test_bootstraps_layout_and_factories(options):
         ("--optimizer.eps -1", None, "Adam refuses these options"),
         ("--engine.epochs 2", None, "did you mean --engine.nb_epochs?"),
         ("--tracking.backends tensorbord", None, "Did you mean 'tensorboard'?"),
+        ("--exp.dir s3://bucket/run", None, "exp.dir: it must be a local path, not a URL"),
+        ("--exp.import_path gs://bucket/code", None, "exp.import_path: it must be a local path"),
+        ("--optimizer.betas 0,9", None, "optimizer.betas: expected a list of numbers"),
+        ("--model.criterion.weight heavy", None, "model.criterion.weight: expected a number or a list"),
+        ("MultiStepLR, milestones: (1, 2)", "StepLR, step_size: 1", "milestones: expected a list of numbers"),
         ("--exp.resume last", None, "there is no checkpoint 'last'"),
     ],
 )
@@ -309,3 +319,50 @@ def test_auto_leaves_a_scripts_run_alone_but_takes_up_an_empty_start(options):
     assert everything_in("run") == before
     trackhub.HubLogger([], run_dir="empty").close()
     assert "loss" in run(options, "--exp.resume auto --exp.dir empty").metrics
+
+
+def test_lists_typed_as_text(options):
+    changes = {
+        "optimizer.lr_scheduler": {"name": "MultiStepLR", "milestones": "(1, 2)"},
+        "optimizer.betas": "0.5, 0.6",
+        "model.criterion.weight": "1 2 1",
+        "model.metric.topk": ["1 2"],
+        "engine.saving_criteria": "loss:min, accuracy_top2:max",
+    }
+    run_experiment(options, changes)
+    assert values("run", "lr/group_0")[::7] == pytest.approx([0.05, 0.005, 0.0005])
+    assert checkpoint("run", "best_accuracy_top2")["model"]["train_criterion.loss.weight"].tolist() == [1, 2, 1]
+    assert list(checkpoint("run")["optimizer"]["param_groups"][0]["betas"]) == [0.5, 0.6]
+    run_experiment(options, changes | {"optimizer.betas": "(0.7, 0.8)", "exp.resume": "last", "engine.nb_epochs": 4})
+    assert list(checkpoint("run")["optimizer"]["param_groups"][0]["betas"]) == [0.7, 0.8]
+
+
+def test_paths_are_settled_when_they_are_given(options, monkeypatch, tmp_path):
+    loaded = Options.load("project/options.yaml")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert run(loaded, "--exp.dir ~/run --engine.debug").run_dir == (tmp_path / "home/run").resolve()
+    outcome = run(loaded, "--engine.debug", setup=lambda: monkeypatch.chdir(tmp_path))
+    assert outcome.run_dir == (tmp_path / "elsewhere/run").resolve()
+    assert checkpoint(outcome.run_dir)["trainer"]["iteration"] == 12
+
+
+def test_a_folder_that_cannot_be_made_names_the_path_the_cause_and_the_option(options):
+    Path("file").touch()
+    with pytest.raises(OSError, match=r"file/run cannot be written \(Not a directory\).* exp\.dir"):
+        run(options, "--exp.dir file/run")
+
+
+def test_auto_goes_on_where_the_saved_options_mask_what_is_not_masked_now(options):
+    run(options, "--engine.nb_epochs 1 --model.network.name net")
+    saved = Path("run/options.yaml")
+    saved.write_text(saved.read_text().replace("name: net", "name: '***'"))
+    run(options, "--exp.resume auto --model.network.name net")
+    assert checkpoint("run")["trainer"]["iteration"] == 21
+
+
+def test_panels_typed_without_brackets(options):
+    flags = {"views.enabled": True, "views.items": "training/loss+validation/loss, lr/group_0", "engine.debug": True}
+    run_experiment(options, flags)
+    assert '"training/loss + validation/loss"' in Path("run/view.html").read_text()

@@ -17,7 +17,7 @@ with open("events", "a", buffering=1) as events:
     deadline = time.monotonic() + 60
     while not Path("ending").exists() and os.nice(0) != 19 and time.monotonic() < deadline:
         time.sleep(0.01)
-    Path(sys.argv[sys.argv.index("--output") + 1]).write_text(f"{os.nice(0)} {sys.argv[-1]}")
+    Path(sys.argv[-2]).write_text(f"{os.nice(0)} {sys.argv[-1]}")
     print("end", file=events)
 """
 
@@ -41,12 +41,12 @@ def test_one_child_at_a_time_gives_way_and_the_last_does_not(monkeypatch, tmp_pa
     page = tmp_path / "view.html"
     with View(tmp_path, [["a", "b"]], interval=0):
         wait_for(page.exists)
-        assert page.read_text() == "19 --view=a+b"
+        assert page.read_text() == '19 [["a", "b"]]'
         wait_for(lambda: Path("events").read_text().count("end") >= 2)
         assert Path("events").read_text().split()[:4] == ["start", "end"] * 2
         Path("ending").touch()
         page.unlink()
-    assert page.read_text() == f"{os.nice(0)} --view=a+b"
+    assert page.read_text() == f'{os.nice(0)} [["a", "b"]]'
 
 
 def test_a_failing_refresh_warns_once_and_keeps_the_page(monkeypatch, tmp_path):

@@ -28,9 +28,10 @@ class CheckpointEvents(EventEnum):
     SAVED_CHECKPOINT = "saved_checkpoint"
 
 
-def read_checkpoint(path: str | Path) -> Any:
-    location: Any = _on_this_machine
-    return torch.load(Path(path).expanduser(), map_location=location, weights_only=True)
+def read_checkpoint(path: str | Path, *, lazy: bool = False) -> Any:
+    """Return a checkpoint's content. With `lazy` its tensors are mapped on the host, and read only if they are used."""
+    location: Any = "cpu" if lazy else _on_this_machine
+    return torch.load(Path(path).expanduser(), map_location=location, weights_only=True, mmap=lazy)
 
 
 def _on_this_machine(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:

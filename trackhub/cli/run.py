@@ -10,32 +10,37 @@ import sys
 import traceback
 
 from trackhub.support.notices import tell
+from trackhub.support.shutdown import Participant, Stage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.add_argument("options", metavar="OPTIONS.yaml", help="the options file")
     parser.add_argument("overrides", nargs=argparse.REMAINDER, metavar="--KEY VALUE", help="a dotted key and its value")
     parser.usage = "%(prog)s OPTIONS.yaml [--KEY VALUE ...]"
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run the command, and return its exit code."""
     if {"-h", "--help"} & set(arguments.overrides):  # argparse leaves alone whatever follows the file.
         arguments.parser.print_help()
         return 0
 
-    from trackhub.experiment.mistakes import OptionsError
     from trackhub.experiment.runner import run_experiment
+    from trackhub.options.errors import OptionsError
 
-    # Dying of the signal would leave view.html saying that the run goes on.
-    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        run_experiment(arguments.options, arguments.overrides)
+        with Participant(Stage.UNWIND, _exit_as_terminated):
+            run_experiment(arguments.options, arguments.overrides)
     except OptionsError as error:
         tell(str(error))
         return 2
     except Exception:  # `main` would take a ValueError of the user's own code for a mistake in the command.
         traceback.print_exc()
         return 1
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
     return 0
+
+
+def _exit_as_terminated() -> None:
+    """Leave by an exception. Dying of the signal would leave view.html saying that the run goes on."""
+    sys.exit(128 + signal.SIGTERM)

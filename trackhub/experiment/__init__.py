@@ -1,1 +1,1 @@
-"""Experiments from a YAML file: options, factories, and running one."""
+"""Running an experiment from its options. This package only wires the others together; `runner` has the order."""

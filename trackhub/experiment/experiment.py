@@ -14,142 +14,171 @@ from trackhub.distributed import group_size
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 from trackhub.engine.plan import length_of
-from trackhub.experiment import parts
-from trackhub.experiment.checks import Criterion, all_criteria, criteria_at
+from trackhub.experiment import data, parts
 from trackhub.experiment.meter import Meter
-from trackhub.experiment.mistakes import hint
-from trackhub.experiment.options import Options
+from trackhub.options.checks import CheckedOptions
+from trackhub.options.criteria import SCHEDULING, STOPPING, Criterion, all_criteria, criteria_at
+from trackhub.support.suggestions import hint
 from trackhub.training.handlers.nan import TerminateOnNan
 from trackhub.training.selection import EarlyStopping
 from trackhub.training.supervised.engines import StepEvents, create_supervised_evaluator, create_supervised_trainer
 
-PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+AMP_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 DEBUG_BATCHES = 4
 
 
 class Experiment:
-    """Making one writes nothing, so a mistake in the options leaves no folder behind."""
+    """The data, model, optimizer and engines that options describe.
 
-    def __init__(self, options: Options, device: torch.device) -> None:
+    The dicts have the keys "train" and "eval", for the modes that have a split. Making an experiment writes nothing,
+    so a mistake in the options leaves no folder behind.
+    """
+
+    def __init__(self, options: CheckedOptions, device: torch.device) -> None:
         self.options = options
-        self.datasets = parts.make_datasets(options)
-        self.loaders = {mode: parts.make_loader(options, mode, data, device) for mode, data in self.datasets.items()}
+        self.datasets = data.make_datasets(options)
+        self.loaders = {mode: data.make_loader(options, mode, item, device) for mode, item in self.datasets.items()}
         self.model = parts.make_model(options, self.datasets).to(device)
         self.optimizer: Any = None
         self.scheduler: Any = None
         self.stopper: EarlyStopping | None = None
         self.engines: dict[str, Engine] = {}
         self.meters: dict[str, Meter] = {}
-        self._step: dict[str, Any] = {
+        self._step_arguments: dict[str, Any] = {
             "prepare_batch": _whole_batch,
             "output_transform": _detached_output,
-            "amp_dtype": PRECISIONS[options.engine.precision],
+            "amp_dtype": AMP_DTYPES[options.known.engine.precision],
         }
         if "eval" in self.loaders:
-            self._add_engine("eval", create_supervised_evaluator(self.model, **self._step))
+            self._add_engine("eval", create_supervised_evaluator(self.model, **self._step_arguments))
         if "train" in self.loaders:
-            self._make_trainer()
+            self.optimizer = parts.make_optimizer(options, self.model)
+            self.scheduler = parts.make_scheduler(options, self.optimizer)
+            self._add_engine("train", self._make_trainer())
+            self._attach_training_handlers(self.engines["train"])
 
     @property
-    def has_stopped_early(self) -> bool:
-        return self.stopper is not None and self.stopper.counter >= self.stopper.patience
+    def validates(self) -> bool:
+        """Whether the experiment both trains and evaluates."""
+        return "train" in self.engines and "eval" in self.engines
 
     def epoch_length(self, mode: str) -> int | None:
+        """Return the number of batches in an epoch, or None if the loader does not tell."""
         length = length_of(self.loaders[mode])
-        return min(length or DEBUG_BATCHES, DEBUG_BATCHES) if self.options.get("engine.debug") else length
+        if self.options.known.engine.debug:
+            return min(length or DEBUG_BATCHES, DEBUG_BATCHES)
+        return length
 
-    def score(self, criterion: Criterion) -> ScoreFunction:
-        """Of the latest evaluation; higher is better."""
+    def score_function(self, criterion: Criterion) -> ScoreFunction:
+        """Return a function that scores the latest evaluation by a criterion, so that higher is better."""
         sign = 1 if criterion.mode == "max" else -1
         return lambda _: sign * self.engines["eval"].state.metrics[criterion.name]
 
+    def train(self) -> None:
+        """Run the trainer from where it stands, and raise the error that stopped it, if one did."""
+        trainer = self.engines["train"]
+        epochs = self.options.known.engine.nb_epochs
+        trainer.run(self.loaders["train"], max_epochs=epochs, epoch_length=self.epoch_length("train"))
+        if trainer.failure:
+            raise trainer.failure
+
     def evaluate(self) -> None:
+        """Run the evaluator over its data."""
         if group_size() > 1:  # Each rank's last batch has moved its batch norm statistics; rank 0's are saved.
             for buffer in self.model.buffers():
                 torch.distributed.broadcast(buffer, 0)
         self.engines["eval"].run(self.loaders["eval"], epoch_length=self.epoch_length("eval"))
 
-    def try_outputs(self) -> list[str]:
-        """The names of the model's scalars, from one batch: a slip should show now, and not after the first epoch."""
-        if len(self.engines) < 2:
+    def find_output_names(self) -> list[str]:
+        """Return the names of the model's scalars, from one batch, so that a slip shows before the first epoch."""
+        if not self.validates:
             return []
-        Meter(bare := create_supervised_evaluator(self.model, **self._step))
-        return self._try(bare)
+        without_handlers = create_supervised_evaluator(self.model, **self._step_arguments)
+        Meter(without_handlers)
+        return self._metric_names_from_one_batch(without_handlers)
 
-    def check_criteria(self, outputs: list[str]) -> None:
-        criteria = all_criteria(self.options) if len(self.engines) == 2 else []
-        if any(criterion.name not in outputs for criterion in criteria):
-            outputs = self._try(self.engines["eval"])  # It may be a metric that the user has attached.
+    def check_criteria(self, output_names: list[str]) -> None:
+        """Raise unless the evaluation gives every value that a criterion names."""
+        if not self.validates:
+            return
+        criteria = all_criteria(self.options)
+        names = output_names
+        if any(criterion.name not in names for criterion in criteria):
+            names = self._metric_names_from_one_batch(self.engines["eval"])  # The user may have attached a metric.
         for name, _, key in criteria:
-            if name not in outputs:
-                raise self.options._mistake(key, f"the evaluation gives no {name!r}{hint(name, outputs)}")
+            if name not in names:
+                raise self.options.mistake(key, f"the evaluation gives no {name!r}{hint(name, names)}")
 
-    def _try(self, evaluator: Engine) -> list[str]:
+    def _metric_names_from_one_batch(self, evaluator: Engine) -> list[str]:
         state = evaluator.run(self.loaders["eval"], epoch_length=1)
-        names, state.epoch_length = list(state.metrics), None
+        names = list(state.metrics)
+        state.epoch_length = None  # Or the next run would have one batch too.
         state.metrics.clear()
         return names
 
-    def _add_engine(self, mode: str, engine: Engine) -> Engine:
-        self.engines[mode], self.meters[mode] = engine, Meter(engine)
-        return engine
+    def _add_engine(self, mode: str, engine: Engine) -> None:
+        self.engines[mode] = engine
+        self.meters[mode] = Meter(engine)
 
-    def _make_trainer(self) -> None:
-        options = self.options
-        self.optimizer = parts.make_optimizer(options, self.model)
-        self.scheduler = parts.make_scheduler(options, self.optimizer)
+    def _make_trainer(self) -> Engine:
+        known = self.options.known
         model: nn.Module = self.model
         if group_size() > 1:
-            unused = bool(options.get("engine.find_unused_parameters"))
-            model = DistributedDataParallel(model, find_unused_parameters=unused)
-        norm, value = (max(options.get(f"optimizer.{key}") or 0, 0) or None for key in ("grad_clip", "grad_clip_value"))
+            model = DistributedDataParallel(model, find_unused_parameters=bool(known.engine.find_unused_parameters))
         try:
-            trainer = create_supervised_trainer(
+            return create_supervised_trainer(
                 model,
                 self.optimizer,
                 self._loss_of,
                 deterministic=True,
-                scaler=options.engine.precision == "fp16",
-                gradient_accumulation_steps=options.engine.accumulation_steps,
-                max_grad_norm=norm,
-                max_grad_value=value,
-                **self._step,
+                scaler=known.engine.precision == "fp16",
+                gradient_accumulation_steps=known.engine.accumulation_steps,
+                max_grad_norm=_limit(known.optimizer.grad_clip),
+                max_grad_value=_limit(known.optimizer.grad_clip_value),
+                **self._step_arguments,
             )
         except ValueError as error:
-            raise options._mistake("optimizer", str(error)) from None
-        self._add_engine("train", trainer)
-        # The loss alone, since masked scores hold infinities in a healthy run.
-        trainer.add_event_handler(Events.ITERATION_COMPLETED, TerminateOnNan(lambda output: output["loss"]))
-        if "eval" in self.engines:
-            trainer.add_event_handler(Events.EPOCH_COMPLETED, self.evaluate)
-        if self.scheduler is not None:
-            self._schedule(trainer)
-        for criterion in criteria_at(options, "engine.early_stopping.criterion"):
-            rule = options.engine.early_stopping
-            self.stopper = EarlyStopping(rule.patience, self.score(criterion), trainer, rule.get("threshold") or 0.0)
-            trainer.add_event_handler(Events.EPOCH_COMPLETED, self.stopper)
+            raise self.options.mistake("optimizer", str(error)) from None
 
-    def _loss_of(self, output: Mapping[str, Tensor], _: None) -> Tensor:
+    def _loss_of(self, output: Mapping[str, Tensor], target: None) -> Tensor:
         if "loss" not in output:
-            raise self.options._mistake("model", f"training needs a 'loss', and the model gives {list(output)}")
+            raise self.options.mistake("model", f"training needs a 'loss', and the model gives {list(output)}")
         return output["loss"]
 
-    def _schedule(self, trainer: Engine) -> None:
+    def _attach_training_handlers(self, trainer: Engine) -> None:
+        # The loss alone, since masked scores hold infinities in a healthy run.
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, TerminateOnNan(lambda output: output["loss"]))
+        if self.validates:
+            trainer.add_event_handler(Events.EPOCH_COMPLETED, self.evaluate)
+        if self.scheduler is not None:
+            self._attach_scheduler(trainer)
+        rule = self.options.known.engine.early_stopping
+        if rule.patience is not None:
+            score = self.score_function(criteria_at(self.options, STOPPING)[0])
+            self.stopper = EarlyStopping(rule.patience, score, trainer, rule.threshold or 0.0)
+            trainer.add_event_handler(Events.EPOCH_COMPLETED, self.stopper)
+
+    def _attach_scheduler(self, trainer: Engine) -> None:
         scheduler = self.scheduler
         if isinstance(scheduler, ReduceLROnPlateau):
-            name = criteria_at(self.options, f"{parts.SCHEDULER}.criterion")[0].name
+            name = criteria_at(self.options, SCHEDULING)[0].name
             evaluator = self.engines["eval"]
             trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: scheduler.step(evaluator.state.metrics[name]))
+        elif self.options.known.optimizer.lr_scheduler.interval == "step":
+            trainer.add_event_handler(StepEvents.OPTIMIZER_STEP_COMPLETED, lambda: scheduler.step())
         else:
-            each_step = self.options.get(f"{parts.SCHEDULER}.interval") == "step"
-            event = StepEvents.OPTIMIZER_STEP_COMPLETED if each_step else Events.EPOCH_COMPLETED
-            trainer.add_event_handler(event, lambda: scheduler.step())
+            trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: scheduler.step())
+
+
+def _limit(given: float | None) -> float | None:
+    """Return a limit for clipping. In options, zero or less means that there is none."""
+    return given if given is not None and given > 0 else None
 
 
 def _whole_batch(batch: Any, **_: object) -> tuple[Any, None]:
-    """The model moves the batch and takes it apart."""
+    """Return the batch as the input, with no target: the model moves it and takes it apart."""
     return batch, None
 
 
-def _detached_output(batch: Any, _: None, output: Any, *loss: Tensor) -> Any:
+def _detached_output(batch: Any, target: None, output: Any, *loss: Tensor) -> Any:
     return tree_map_only(Tensor, Tensor.detach, dict(output))

@@ -1,149 +1,109 @@
-"""Finding the functions that options name, and calling them with the arguments that they ask for."""
+"""Picking a built-in by name, and calling a factory with the arguments that it asks for."""
 
-import importlib
+import copy
 import inspect
-import pkgutil
-import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from trackhub.experiment.files import leaves
-from trackhub.experiment.layout import as_kind, names_in
-from trackhub.experiment.mistakes import SURELY_A_SLIP, hint, nearest
-from trackhub.experiment.options import Options
-from trackhub.support.secrets import Masker
+from trackhub.experiment.imports import Factory
+from trackhub.options.arguments import as_declared
+from trackhub.options.checks import CheckedOptions
+from trackhub.options.conversion import NotUnderstood
+from trackhub.options.options import options_of
+from trackhub.options.schema import names_in
+from trackhub.support.suggestions import SURELY_A_SLIP, hint, nearest
 
-Factory = Callable[..., Any]
-_SIMPLE_KINDS: dict[object, type] = {
-    spelling: kind for kind in (bool, int, float, str) for spelling in (kind, kind.__name__)
-}
-
-
-def import_folders(options: Options) -> dict[str, Path]:
-    """For each top-level module that the options import and that is the user's own, the folder that holds it."""
-    folders = _candidates(options)
-    names = [str(value) for key, value in leaves(options.to_dict()) if key.endswith(".import") and value]
-    found = {}
-    for path in (name.partition(":")[0].split(".") for name in names):
-        ends = (f"{path[0]}.py", f"{path[0]}/__init__.py", f"{'/'.join(path)}.py", f"{'/'.join(path)}/__init__.py")
-        if folder := next((folder for folder in folders if any((folder / end).is_file() for end in ends)), None):
-            found[path[0]] = folder
-    return found
+_SLIP_EVEN_IF_ANY_KEY_GOES = SURELY_A_SLIP + 0.05
 
 
-def _candidates(options: Options) -> list[Path]:
-    given = [Path(str(folder)).expanduser() for folder in options.get("exp.import_path") or ()]
-    return [folder.resolve() for folder in (*(file.parent for file in options._sources.files), *given, Path())]
+def built_in(options: CheckedOptions, section: str, choices: Mapping[str, Factory], suffix: str = "") -> Factory:
+    """Return the choice that a section's `name` picks. Case, underscores and the `suffix` make no difference."""
 
-
-@contextmanager
-def importable(modules: Mapping[str, Path]) -> Iterator[None]:
-    """Have the folders on `sys.path`, where loaders' workers need them too."""
-    for top, folder in modules.items():
-        origin = getattr(sys.modules.get(top), "__file__", None)
-        if origin and Path(origin).resolve() not in (folder / f"{top}.py", folder / top / "__init__.py"):
-            for name in [name for name in sys.modules if name.partition(".")[0] == top]:
-                del sys.modules[name]  # It is another experiment's module of the same name.
-    added = list(dict.fromkeys(map(str, modules.values())))
-    sys.path[:0] = added
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        for entry in added:
-            if entry in sys.path:
-                sys.path.remove(entry)
-
-
-def imported(options: Options, section: str) -> Factory:
-    """What a section's `import` names: `module:function`, or `module` for its `factory`."""
-    key = f"{section}.import"
-    path, _, name = options[key].partition(":")
-    if not all(part.isidentifier() for part in path.split(".")) or path.endswith(".py"):
-        raise options._mistake(key, f"write a module or module:function, as in models.resnet:build, not {path!r}")
-    try:
-        module = importlib.import_module(path)
-    except ModuleNotFoundError as error:
-        if not f"{path}.".startswith(f"{error.name}."):
-            raise  # The module is there, and lacks something itself.
-        parent, _, missing = str(error.name).rpartition(".")
-        if callable(getattr(sys.modules.get(parent), missing, None)):
-            raise options._mistake(key, f"a colon goes before the function: {parent}:{missing}") from None
-        folders = getattr(sys.modules.get(parent), "__path__", []) if parent else map(str, _candidates(options))
-        beside = [item.name for item in pkgutil.iter_modules(folders)]
-        raise options._mistake(key, f"there is no module {error.name!r}{hint(missing, beside)}") from None
-    factory: Factory = getattr(module, name or "factory", None)  # type: ignore[assignment]
-    if not callable(factory):
-        public = [other for other, item in vars(module).items() if callable(item) and not other.startswith("_")]
-        raise options._mistake(key, f"{path} has no function {name or 'factory'!r}{hint(name, public)}")
-    return factory
-
-
-def built_in(options: Options, section: str, choices: Mapping[str, Factory], suffix: str = "") -> Factory:
-    """What a section's `name` picks. Case, underscores and the `suffix` make no difference."""
-
-    def simple(name: str) -> str:
+    def simplified(name: str) -> str:
         return name.lower().replace("_", "").removesuffix(suffix)
 
-    if not (name := options.get(f"{section}.name")):
-        raise options._mistake(section, "give the `name` of a built-in, or the `import` of your own factory")
-    for known, factory in choices.items():
-        if simple(known) == simple(name):
-            return factory
-    close = nearest(simple(name), map(simple, choices))
-    advice = hint(next((known for known in choices if simple(known) == close), name), choices)
-    raise options._mistake(f"{section}.name", f"there is no built-in {name!r}{advice}")
+    name = options.get(f"{section}.name")
+    if not name:
+        raise options.mistake(section, "give the `name` of a built-in, or the `import` of your own factory")
+    full_names = {simplified(choice): choice for choice in choices}
+    if simplified(name) in full_names:
+        return choices[full_names[simplified(name)]]
+    match = nearest(simplified(name), full_names)
+    advice = hint(full_names[match] if match else name, choices)
+    raise options.mistake(f"{section}.name", f"there is no built-in {name!r}{advice}")
 
 
-def bound(
-    factory: Factory, options: Options, section: str, offered: Collection[str] = (), taken: Collection[str] = ()
-) -> Factory:
-    """`factory` with its section's keys checked and bound. Call the result with every one of `offered`, by keyword.
+class BoundFactory:
+    """A factory with the keys of its section checked against its signature, and bound as its arguments.
 
-    The factory gets those of them that it names, and `options` likewise. `taken` are keys that its caller reads.
+    `offered` are the objects that the caller will pass, by keyword. The factory gets those of them that it names, and
+    `options` likewise. `taken` are keys of the section that the caller reads itself. The section "" has no keys.
     """
-    given = options[section].to_dict() if section and options.get(section) else {}
-    everything = inspect.signature(factory).parameters.values()
-    parameters = {item.name: item for item in everything if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)}
-    takes_any = any(item.kind is item.VAR_KEYWORD for item in everything)
-    ours, label = [*names_in(section), *taken], getattr(factory, "__name__", "the factory")
-    arguments: dict[str, Any] = {"options": options} if "options" in parameters else {}
-    for name, value in given.items():
-        key = f"{section}.{name}"
-        if name in parameters and name not in (*offered, "options"):
-            if value is not None or given.get("import"):
-                arguments[name] = _as_declared(options, key, value, parameters[name])
-        elif name not in ours and value is not None:
-            unused = [other for other in (*parameters, *ours) if other not in (*given, *offered, "options")]
-            may_read_it = "options" in parameters and not any(
-                f"{new}.".startswith(f"{key}.") for new in options._sources.added
-            )
-            if not (takes_any or may_read_it) or nearest(name, unused, SURELY_A_SLIP + 0.05):
-                choices = {*parameters, *ours, *given} - {name, *offered, "options"}
-                raise options._mistake(key, f"{label} takes no such option{hint(name, choices)}")
-            if takes_any:
-                arguments[name] = value
-    for name, parameter in parameters.items():
-        if parameter.default is parameter.empty and name not in (*arguments, *offered):
-            others = ", ".join(["options", *offered])
-            raise options._mistake(section, f"{label} needs {name!r}: add that key (it may also ask for {others})")
-    return partial(_call, factory, arguments, [name for name in offered if name in parameters])
 
+    def __init__(
+        self,
+        factory: Factory,
+        options: CheckedOptions,
+        section: str,
+        offered: Collection[str] = (),
+        taken: Collection[str] = (),
+    ) -> None:
+        self._factory = factory
+        self._name = getattr(factory, "__name__", "the factory")
+        self._options = options
+        self._section = section
+        self._given: dict[str, Any] = copy.deepcopy(options.get(section) or {}) if section else {}
+        self._supplied = ["options", *offered]
+        self._our_keys = {*names_in(section), *taken}
+        signature = inspect.signature(factory).parameters.values()
+        self._takes_any = any(item.kind is item.VAR_KEYWORD for item in signature)
+        self._parameters = {
+            item.name: item for item in signature if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)
+        }
+        self._arguments = self._bind()
 
-def _call(factory: Factory, arguments: dict[str, Any], wanted: list[str], /, **offers: Any) -> Any:
-    return factory(**arguments, **{name: offers[name] for name in wanted})
+    def __call__(self, **offers: Any) -> Any:
+        if self.asks_for("options"):
+            offers["options"] = options_of(self._options)
+        return self._factory(**self._arguments, **{name: offers[name] for name in offers if self.asks_for(name)})
 
+    def asks_for(self, name: str) -> bool:
+        """Return whether the factory has a parameter of this name."""
+        return name in self._parameters
 
-def _as_declared(options: Options, key: str, value: Any, parameter: inspect.Parameter) -> Any:
-    annotation, default = parameter.annotation, parameter.default
-    kind = _SIMPLE_KINDS.get(annotation) if isinstance(annotation, type | str) else None
-    if kind is None and isinstance(value, str) and isinstance(default, int | float):
-        is_text_too = "str" in str(annotation) or "Literal" in str(annotation)
-        kind = None if is_text_too else bool if isinstance(default, bool) else float
-    try:
-        return value if kind is None else as_kind(value, kind)
-    except ValueError as expected:
-        raise options._mistake(key, f"expected {expected}, not {Masker().value(value, key)!r}") from None
+    def _bind(self) -> dict[str, Any]:
+        arguments = {}
+        for name, value in self._given.items():
+            if self.asks_for(name) and name not in self._supplied:
+                # For a built-in, null leaves the default in place. The user's own factory gets the None.
+                if value is not None or self._given.get("import"):
+                    arguments[name] = self._convert(name, value)
+            elif name not in self._our_keys and value is not None:
+                self._check_extra_key(name)
+                if self._takes_any:
+                    arguments[name] = value
+        for name, parameter in self._parameters.items():
+            if parameter.default is parameter.empty and name not in (*arguments, *self._supplied):
+                problem = f"{self._name} needs {name!r}: add that key (it may also ask for {', '.join(self._supplied)})"
+                raise self._options.mistake(self._section, problem)
+        return arguments
+
+    def _convert(self, name: str, value: Any) -> Any:
+        key = f"{self._section}.{name}"
+        try:
+            return as_declared(value, self._parameters[name], self._factory)
+        except NotUnderstood as expected:
+            shown = self._options.masker().value(value, key)
+            raise self._options.mistake(key, f"expected {expected}, not {shown!r}") from None
+
+    def _check_extra_key(self, name: str) -> None:
+        """Raise for a key that is no parameter, unless the factory can still get at it and it is no slip."""
+        key = f"{self._section}.{name}"
+        # A key that no file has is a slip in a flag, rather than something that the factory reads from `options`.
+        is_only_a_flag = any(f"{added}.".startswith(f"{key}.") for added in self._options.sources.added)
+        is_reachable = self._takes_any or (self.asks_for("options") and not is_only_a_flag)
+        left_out = {*self._parameters, *self._our_keys} - {*self._given, *self._supplied}
+        if is_reachable and not nearest(name, left_out, _SLIP_EVEN_IF_ANY_KEY_GOES):
+            return
+        choices = {*left_out, *self._given} - {name, *self._supplied}
+        raise self._options.mistake(key, f"{self._name} takes no such option{hint(name, choices)}")

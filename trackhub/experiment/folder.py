@@ -3,114 +3,157 @@
 import copy
 import itertools
 import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from trackhub.distributed import get_rank
-from trackhub.experiment.checks import file_stem
-from trackhub.experiment.files import leaves
-from trackhub.experiment.hiding import Hider
-from trackhub.experiment.mistakes import OptionsError, hint
-from trackhub.experiment.options import Options
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.run import read_run
+from trackhub.options import files
+from trackhub.options.checks import CheckedOptions
+from trackhub.options.criteria import file_stem
+from trackhub.options.errors import OptionsError
+from trackhub.options.trees import leaves
+from trackhub.support.files import atomic_write, explain_disk_errors
 from trackhub.support.notices import tell
+from trackhub.support.secrets import MASK
+from trackhub.support.suggestions import hint
 
-OPTIONS, CHECKPOINTS, LAST = "options.yaml", "checkpoints", "last"
-_DEFINING = re.compile(
-    r"(model|optimizer)\..*|dataset\.(import|name|batch_size|train_split|eval_split)|misc\.seed|engine\.accumulation_steps"
+OPTIONS = "options.yaml"
+CHECKPOINTS = "checkpoints"
+EVALUATIONS = "evaluations"
+LAST = "last"
+AUTO = "auto"
+
+_DEFINING_KEYS = (
+    "model.",
+    "optimizer.",
+    "dataset.import.",
+    "dataset.name.",
+    "dataset.batch_size.",
+    "dataset.train_split.",
+    "dataset.eval_split.",
+    "misc.seed.",
+    "engine.accumulation_steps.",
 )
+"""Keys and sections, each with a dot after it, in which a difference makes it another experiment."""
 
 
 class ExperimentFolder:
-    """Making one only looks, and raises if the options do not fit what is there."""
+    """The folder `exp.dir`. Making this object only looks, and raises if the options do not fit what is there."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: CheckedOptions) -> None:
         self._options = options
-        self.path = Path(options.exp.dir).expanduser().resolve()
-        self.trains = bool(options.get("dataset.train_split"))
-        self._resume = options.get("exp.resume")
+        self._trains = bool(options.known.dataset.train_split)
+        self._resume = options.known.exp.resume
+        self.path = options.run_dir.resolve()
         self._check_use()
         self.checkpoint = self._find_checkpoint()
-        self.changed = self._find_changes() if self.trains else []
+        """The file that `exp.resume` names, or None for a fresh start."""
+        self.changed_keys = self._compare_with_last_start() if self._trains else []
+        """The keys of the options that differ from those of the last start."""
+        self.run_dir = self._choose_run_dir()
+        """The folder that this start records in."""
 
-    def read_checkpoint(self) -> dict[str, Any] | None:
-        """Mapped, so only the tensors that are used are read."""
-        if self.checkpoint is None:
-            return None
-        return dict(torch.load(self.checkpoint, map_location="cpu", weights_only=True, mmap=True))
+    def check_writable(self) -> None:
+        """Raise an `OSError` that names `exp.dir` if the run cannot be recorded. It leaves nothing behind."""
+        with explain_disk_errors(self.run_dir, "exp.dir"):
+            existing = next(path for path in (self.run_dir, *self.run_dir.parents) if path.exists())
+            tempfile.TemporaryFile(dir=existing).close()
 
-    def choose_run_dir(self) -> Path:
-        """Evaluating a checkpoint is a run of its own, and leaves the record of the training as it is."""
-        if self.trains or self.checkpoint is None:
-            return self.path
-        name = re.sub(r"[^\w.-]", "_", f"{self._options.dataset.eval_split}-{self.checkpoint.stem}")
-        paths = (self.path / "evaluations" / f"{name}-{number}" for number in itertools.count(1))
-        return next(path for path in paths if not path.exists())
-
-    def save_options(self, run_dir: Path) -> None:
-        """The options of an earlier start stay, as `options.1.yaml` and so on, where they were different."""
-        current, draft = run_dir / OPTIONS, run_dir / f".{OPTIONS}.new"
-        saved = copy.copy(self._options)
-        saved._values = saved.to_dict()
-        if self.trains and self._resume not in (None, "auto"):  # A rerun would fail on it, or rewind this run.
-            del saved._values["exp"]["resume"]
-        saved.save(draft)
-        if current.exists() and current.read_bytes() != draft.read_bytes():
-            earlier = (run_dir / f"options.{number}.yaml" for number in itertools.count(1))
-            next(path for path in earlier if not path.exists()).write_bytes(current.read_bytes())
-        draft.replace(current)
-        if self.changed:
-            tell(f"these options have changed since the last start: {', '.join(self.changed)}")
+    def save_options(self) -> None:
+        """Write `options.yaml`. Those of an earlier start stay, as `options.1.yaml` and so on, if they differ."""
+        values = copy.deepcopy(self._options.values)
+        if self._trains and self._resume not in (None, AUTO):
+            del values["exp"]["resume"]  # A rerun would fail on it, or rewind this run.
+        content = replace(self._options, values=values).to_yaml()
+        path = self.run_dir / OPTIONS
+        with explain_disk_errors(path, "exp.dir"):
+            if path.exists() and path.read_bytes() != content:
+                with atomic_write(_first_free(lambda number: path.with_name(f"options.{number}.yaml"))) as file:
+                    file.write(path.read_bytes())
+            with atomic_write(path, only_writer=True) as file:
+                file.write(content)
+        if self.changed_keys:
+            tell(f"these options have changed since the last start: {', '.join(self.changed_keys)}")
 
     def _check_use(self) -> None:
-        if not self.path.exists():
-            return
-        if not self.path.is_dir():
-            raise self._options._mistake("exp.dir", f"{self.path} is a file")
-        is_run = (self.path / "run.json").exists() or (self.path / "journal").is_dir()
-        if not is_run and any(self.path.iterdir()):
-            raise self._options._mistake("exp.dir", f"{self.path} holds other files; choose a new or empty folder")
-        if is_run and not self._resume:
-            advice = "go on with --exp.resume auto, or choose another --exp.dir"
-            raise self._options._mistake("exp.dir", f"{self.path} holds a run already; {advice}")
-        if is_run and self.trains and RunFolder(self.path).has_writer():
-            raise self._options._mistake("exp.dir", f"another process is writing to {self.path}")
+        with explain_disk_errors(self.path, "exp.dir"):
+            problem = self._why_unusable()
+        if problem:
+            raise self._options.mistake("exp.dir", problem)
+
+    def _why_unusable(self) -> str | None:
+        path = self.path
+        if not path.exists():
+            return None
+        if not path.is_dir():
+            return f"{path} is a file"
+        is_run = (path / "run.json").exists() or (path / "journal").is_dir()
+        if not is_run:
+            return f"{path} holds other files; choose a new or empty folder" if any(path.iterdir()) else None
+        if not self._resume:
+            return f"{path} holds a run already; go on with --exp.resume auto, or choose another --exp.dir"
+        if self._trains and RunFolder(path).has_writer():
+            return f"another process is writing to {path}"
         # A start that was killed before it saved its options has no curves either.
-        if is_run and self.trains and not (self.path / OPTIONS).exists() and read_run(self.path).scalars:
-            problem = f"{self.path} holds a run with no {OPTIONS}, so it is no experiment's; choose another folder"
-            raise self._options._mistake("exp.dir", problem)
+        if self._trains and not (path / OPTIONS).exists() and read_run(path).scalars:
+            return f"{path} holds a run with no {OPTIONS}, so it is no experiment's; choose another folder"
+        return None
 
     def _find_checkpoint(self) -> Path | None:
         if not self._resume:
             return None
         saved = {path.stem: path for path in (self.path / CHECKPOINTS).glob("*.pt")}
-        name = LAST if self._resume == "auto" else file_stem(self._resume)
-        if name in saved or (self._resume == "auto" and self.trains):
+        name = LAST if self._resume == AUTO else file_stem(self._resume)
+        may_start_afresh = self._resume == AUTO and self._trains
+        if name in saved or may_start_afresh:
             return saved.get(name)
-        advice = hint(name, [*saved, "auto"] if self.trains else saved)
-        raise self._options._mistake("exp.resume", f"there is no checkpoint {name!r} in {self.path}{advice}")
+        choices = [*saved, AUTO] if self._trains else list(saved)
+        problem = f"there is no checkpoint {name!r} in {self.path}{hint(name, choices)}"
+        raise self._options.mistake("exp.resume", problem)
 
-    def _find_changes(self) -> list[str]:
+    def _compare_with_last_start(self) -> list[str]:
+        """Return the keys that have changed. With `auto`, raise if they make it another experiment."""
         if not (self.path / OPTIONS).exists():
             return []
         try:
-            before = dict(leaves(Options._unresolved(self.path / OPTIONS)._written))
+            written, _ = files.read(self.path / OPTIONS)
         except OptionsError as error:
             if get_rank() == 0:
                 tell(f"the earlier options cannot be compared: {error}")
             return []
-        values = self._options.to_dict()
-        now = dict(leaves(Hider(values).savable(values, self._options._written)))
-        keys = (key for key in {**before, **now} if not key.startswith("exp."))
-        changed = [key for key in keys if repr(before.get(key)) != repr(now.get(key))]
-        if self._resume == "auto" and self.checkpoint and (defining := list(filter(_DEFINING.fullmatch, changed))):
+        before = dict(leaves(written))
+        now = dict(leaves(self._options.without_secrets()))
+        keys = [key for key in before | now if not key.startswith("exp.")]
+        changed = [key for key in keys if _differ(before.get(key), now.get(key))]
+        defining = [key for key in changed if f"{key}.".startswith(_DEFINING_KEYS)]
+        if defining and self._resume == AUTO and self.checkpoint:
             key = defining[0]
-            raise self._options._mistake(
+            raise self._options.mistake(
                 key,
                 f"the run in {self.path} has {before.get(key)!r}, not {now.get(key)!r}; "
                 "choose another --exp.dir, or go on with the change by --exp.resume last",
             )
         return changed
+
+    def _choose_run_dir(self) -> Path:
+        # Evaluating a checkpoint is a run of its own, which leaves the record of the training as it is.
+        if self._trains or self.checkpoint is None:
+            return self.path
+        name = re.sub(r"[^\w.-]", "_", f"{self._options.known.dataset.eval_split}-{self.checkpoint.stem}")
+        return _first_free(lambda number: self.path / EVALUATIONS / f"{name}-{number}")
+
+
+def _differ(before: Any, now: Any) -> bool:
+    """Return whether two saved values are known to differ. What is masked may change, with the values the same."""
+    if before is not None and now is not None and (MASK in repr(before)) != (MASK in repr(now)):
+        return False
+    return repr(before) != repr(now)  # So that NaN equals itself.
+
+
+def _first_free(numbered: Callable[[int], Path]) -> Path:
+    return next(path for path in map(numbered, itertools.count(1)) if not path.exists())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 
-from trackhub.experiment.mistakes import hint
+from trackhub.support.suggestions import hint
 from trackhub.training.supervised.forward import map_tensors
 
 MODES = ("train", "eval")
@@ -31,7 +31,8 @@ class Model(nn.Module):
         self, network: nn.Module, criterions: PerMode = None, metrics: PerMode = None, *, input_key: str | None = None
     ) -> None:
         super().__init__()
-        self.network, self.input_key = network, input_key
+        self.network = network
+        self.input_key = input_key
         self.criterions = {
             mode: Loss(part) if _is_torch_loss(part) else part for mode, part in _per_mode(criterions).items()
         }
@@ -41,54 +42,70 @@ class Model(nn.Module):
             for mode, part in parts.items():
                 if isinstance(part, nn.Module):
                     self.add_module(f"{mode}_{kind}", part)
+        # Tells the device of a model that has no parameters.
         self.register_buffer("_here", torch.empty(0), persistent=False)
 
     @property
     def mode(self) -> str:
+        """Either "train" or "eval"."""
         return "train" if self.training else "eval"
 
     def prepare_batch(self, batch: Any) -> Any:
+        """Return the batch with its tensors on the model's device."""
         device = next(chain(self.parameters(), self.buffers())).device
 
         def move(part: Any) -> Any:
-            return part.to(device, non_blocking=device.type == "cuda") if isinstance(part, Tensor) else part.to(device)
+            if isinstance(part, Tensor):
+                return part.to(device, non_blocking=device.type == "cuda")
+            return part.to(device)
 
         return map_tensors(move, batch)
 
     def forward(self, batch: Any) -> dict[str, Any]:
-        """A result that is not a mapping is named `output`, `loss` or `metric`."""
+        """Return all three results in one dict. One that is not a mapping is named `output`, `loss` or `metric`."""
         batch = self.prepare_batch(batch)
-        if isinstance(batch, Mapping):
-            net_out = self.network(batch if self.input_key is None else batch[self.input_key])
-        else:
-            net_out = self.network(batch[0] if isinstance(batch, list | tuple) else batch)
+        net_out = self.network(self._inputs_of(batch))
         criterion, metric = self.criterions.get(self.mode), self.metrics.get(self.mode)
         cri_out = {} if criterion is None else _named(criterion(net_out, batch), "loss")
         with torch.no_grad():
             met_out = {} if metric is None else _named(metric(cri_out, net_out, batch), "metric")
-        return {**(net_out if isinstance(net_out, Mapping) else {"output": net_out}), **cri_out, **met_out}
+        outputs = net_out if isinstance(net_out, Mapping) else {"output": net_out}
+        return {**outputs, **cri_out, **met_out}
+
+    def _inputs_of(self, batch: Any) -> Any:
+        if isinstance(batch, Mapping) and self.input_key is not None:
+            return batch[self.input_key]
+        if isinstance(batch, list | tuple):
+            return batch[0]
+        return batch
 
 
 class Loss(nn.Module):
-    """A torch loss as a criterion."""
+    """A torch loss as a criterion. `prediction` and `target` are keys in the network's output and in the batch."""
 
     def __init__(self, loss: Part, prediction: str | None = None, target: str | None = None) -> None:
         super().__init__()
-        self.loss, self.prediction, self.target = loss, prediction, target
+        self.loss = loss
+        self.prediction = prediction
+        self.target = target
 
     def forward(self, net_out: Any, batch: Any) -> dict[str, Tensor]:
         y_pred, y = _pair(net_out, batch, self.prediction, self.target)
+        return {"loss": self.loss(y_pred, self._fitted(y, y_pred))}
+
+    def _fitted(self, y: Tensor, y_pred: Tensor) -> Tensor:
+        """Return the target in the shape and type that the loss expects."""
         if isinstance(self.loss, nn.CrossEntropyLoss | nn.NLLLoss) and not y.is_floating_point():
-            y = y.squeeze(1) if y.ndim == y_pred.ndim else y
-        elif y.numel() == y_pred.numel() and y.squeeze().shape == y_pred.squeeze().shape:
-            # A column against a row would be broadcast to a square, and give a wrong loss.
-            is_for_classes = isinstance(self.loss, nn.MultiLabelMarginLoss)
-            y = (y if y.is_floating_point() or is_for_classes else y.float()).reshape(y_pred.shape)
-        return {"loss": self.loss(y_pred, y)}
+            return y.squeeze(1) if y.ndim == y_pred.ndim else y
+        if y.squeeze().shape != y_pred.squeeze().shape:
+            return y
+        if not y.is_floating_point() and not isinstance(self.loss, nn.MultiLabelMarginLoss):
+            y = y.float()
+        return y.reshape(y_pred.shape)  # A column against a row would be broadcast to a square, and give a wrong loss.
 
 
 class TopK:
-    """`accuracy_top<k>` for each k: the share of the batch's targets that are among the k highest scores."""
+    """The built-in metric. `accuracy_top<k>` is the share of a batch's targets among the k highest scores."""
 
     def __init__(
         self,
@@ -100,22 +117,32 @@ class TopK:
         self.topk = list(topk) if isinstance(topk, Sequence) else [topk]
         if not self.topk or not all(type(k) is int and k > 0 for k in self.topk):
             raise ValueError(f"topk must hold whole numbers from 1 up, not {topk!r}")
-        self.ignore_index, self.prediction, self.target = ignore_index, prediction, target
+        self.ignore_index = ignore_index
+        self.prediction = prediction
+        self.target = target
 
     def __call__(self, cri_out: Any, net_out: Any, batch: Any) -> dict[str, Tensor]:
         y_pred, y = _pair(net_out, batch, self.prediction, self.target)
-        y_pred = y_pred[:, None] if y_pred.ndim == 1 else y_pred
+        if y_pred.ndim == 1:
+            y_pred = y_pred[:, None]
         if y_pred.shape[1] == 1:  # One logit stands for two classes.
             y_pred = torch.cat([torch.zeros_like(y_pred), y_pred], 1)
-        y = y if y.ndim == y_pred.ndim else y.unsqueeze(1)
-        y = y if y.shape[1] == 1 else y.argmax(1, keepdim=True)
-        hits = y_pred.topk(min(max(self.topk), y_pred.shape[1]), dim=1).indices == y
-        count = y.numel() if self.ignore_index is None else (y != self.ignore_index).sum().clamp(min=1)
-        hits = hits if self.ignore_index is None else hits & (y != self.ignore_index)
+        if y.ndim != y_pred.ndim:
+            y = y.unsqueeze(1)
+        if y.shape[1] != 1:  # One-hot or soft targets.
+            y = y.argmax(1, keepdim=True)
+        largest_k = min(max(self.topk), y_pred.shape[1])
+        hits = y_pred.topk(largest_k, dim=1).indices == y
+        count: int | Tensor = y.numel()
+        if self.ignore_index is not None:
+            counted = y != self.ignore_index
+            hits &= counted
+            count = counted.sum().clamp(min=1)
         return {f"accuracy_top{k}": hits[:, :k].sum() / count for k in self.topk}
 
 
 def _is_torch_loss(part: Part) -> bool:
+    """Return whether a criterion takes a prediction and a target. A subclass with its own `forward` may not."""
     return isinstance(part, _Loss) and type(part).forward.__module__ == _Loss.__module__
 
 
@@ -130,11 +157,15 @@ def _per_mode(given: PerMode) -> dict[str, Part]:
 
 
 def _named(result: Any, name: str) -> dict[str, Any]:
-    values = {} if result is None else result if isinstance(result, Mapping) else {name: result}
+    """Return the result of a criterion or metric as a dict, in which a vector of one element is a scalar."""
+    if result is None:
+        return {}
+    values = result if isinstance(result, Mapping) else {name: result}
     return {key: item[0] if isinstance(item, Tensor) and item.shape == (1,) else item for key, item in values.items()}
 
 
 def _pair(net_out: Any, batch: Any, prediction: str | None, target: str | None) -> tuple[Tensor, Tensor]:
+    """Return the prediction and the target, which are under the given keys or else under the usual ones."""
     y_pred = _pick(net_out, prediction, PREDICTION_KEYS, "prediction") if isinstance(net_out, Mapping) else net_out
     if isinstance(batch, Mapping):
         return y_pred, _pick(batch, target, TARGET_KEYS, "target")
@@ -144,7 +175,8 @@ def _pair(net_out: Any, batch: Any, prediction: str | None, target: str | None) 
 
 
 def _pick(values: Mapping[str, Any], key: str | None, usual: Sequence[str], role: str) -> Any:
-    for name in [key] if key else usual:
+    names = [key] if key else usual
+    for name in names:
         if name in values:
             return values[name]
-    raise KeyError(f"the {role} is not under {key or ' or '.join(usual)}; set `{role}` to one of {list(values)}")
+    raise KeyError(f"the {role} is not under {' or '.join(names)}; set `{role}` to one of {list(values)}")

@@ -1,119 +1,114 @@
 """What an experiment logs and prints."""
 
 import json
-import re
-from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
+from trackhub.experiment.console import Console
 from trackhub.experiment.experiment import Experiment
-from trackhub.experiment.hiding import Hider
-from trackhub.experiment.meter import Console, scalars_of
-from trackhub.experiment.mistakes import SURELY_A_SLIP, nearest
-from trackhub.experiment.options import Options
+from trackhub.experiment.meter import named_scalars
 from trackhub.loggers.base import BaseLogger
-from trackhub.loggers.handlers import OptimizerParamsHandler
+from trackhub.loggers.handlers import OptimizerParamsHandler, OutputHandler
 from trackhub.loggers.hub import HubLogger
+from trackhub.options.checks import CheckedOptions
 from trackhub.provenance import env_info
-from trackhub.support.notices import warn
-
-TAGS = {
-    "train_batch": "training",
-    "train_epoch": "training/epoch",
-    "eval_batch": "validation/batch",
-    "eval_epoch": "validation",
-}
-"""By the names that bootstrap gives them."""
 
 
-def view_panels(options: Options, outputs: Iterable[str]) -> list[list[str]]:
-    """The keys of `views.items`. An unknown one may be a handler's own, so a likely slip only warns."""
-    if not options.get("dataset.train_split"):
-        return []
-    panels = [[_our_key(key.strip()) for key in str(item).split("+")] for item in options.get("views.items") or ()]
-    known = [f"{tag}/{name}" for name in outputs for tag in TAGS.values()]
-    for key in (key for panel in panels for key in panel if key not in known):
-        if match := nearest(key, known, SURELY_A_SLIP + 0.1):
-            warn(str(options._mistake("views.items", f"the model gives no {key!r}; did you mean {match!r}?")))
-    return [keys for panel in panels if (keys := list(filter(None, panel)))]
-
-
-def _our_key(key: str) -> str:
-    """Bootstrap's `logs:eval_epoch.loss` is our `validation/loss`. Any other key is left as it is."""
-    match = re.fullmatch(rf"(?:\w+:)?({'|'.join(TAGS)})\.(.+)", key)
-    if match is None:
-        return key
-    return "lr/group_0" if match[2] == "lr" else f"{TAGS[match[1]]}/{match[2].replace('timer.', 'time/')}"
-
-
-def open_logger(options: Options, run_dir: Path) -> HubLogger:
-    values = options.to_dict()
-    tracking = values["tracking"]
+def open_logger(options: CheckedOptions, run_dir: Path) -> HubLogger:
+    """Return the logger that the section `tracking` describes, with the options as its params."""
+    tracking, masker = options.known.tracking, options.masker()
     try:
         return HubLogger(
-            tracking.get("backends"),
+            tracking.backends,
             run_dir=run_dir,
-            name=tracking.get("name"),
-            params=Hider(values).masked(values),
-            delivery=tracking["delivery"],
-            close_timeout=tracking["close_timeout"],
+            name=tracking.name,
+            params=masker.value(options.values),
+            delivery=tracking.delivery,
+            close_timeout=tracking.close_timeout,
         )
     except (ValueError, TypeError, ImportError) as error:
-        raise options._mistake("tracking.backends", Hider(values).masked(str(error))) from None
+        raise options.mistake("tracking.backends", masker.text(str(error))) from None
 
 
-def log_environment(options: Options, logger: BaseLogger, step: int) -> None:
-    """As text: among the params, the host and the command would tell every run from every other."""
-    code = (options.get("exp.import_path") or ["."])[0]
-    facts = Hider(options.to_dict()).masked(env_info(code, diff=options.tracking.git_diff))
+def log_environment(options: CheckedOptions, logger: BaseLogger, code_folder: Path, step: int) -> None:
+    """Log `env_info` as text. Among the params, the host and the command would tell every run from every other."""
+    facts = options.masker().value(env_info(code_folder, diff=options.known.tracking.git_diff))
     diff = (facts["git"] or {}).pop("diff", None)
     logger.log_text("environment", json.dumps(facts, indent=2, ensure_ascii=False), step)
     if diff:
         logger.log_text("environment/git_diff", diff, step)
 
 
-class Recording:
-    """Every curve is on the trainer's iteration, but for the evaluator's batches, which count on across epochs."""
+def attach_logging(experiment: Experiment, logger: BaseLogger) -> None:
+    """Log each batch, each epoch's means and the learning rate.
 
-    def __init__(self, experiment: Experiment, logger: BaseLogger) -> None:
-        self._experiment, self._logger, self._console = experiment, logger, Console()
-        options, self._trainer = experiment.options, experiment.engines.get("train")
-        self._log_every, self._print_every = options.tracking.log_every_iters, options.engine.print_freq
-        self._evaluated = {"batches": 0}
-        if trainer := self._trainer:
-            # Read before the step, since a scheduler has set the next rate by its end.
-            rates = OptimizerParamsHandler(experiment.optimizer)
-            logger.attach(trainer, rates, Events.ITERATION_STARTED(every=self._log_every))
-            trainer.add_event_observer(Events.ITERATION_COMPLETED, self._batch, "train", "training")
-            trainer.add_event_observer(Events.EPOCH_COMPLETED, self._log_means, "training/epoch")
-            trainer.add_state_part("evaluated", self._evaluated.copy, self._evaluated.update)
-        if evaluator := experiment.engines.get("eval"):
-            tag = "validation" if trainer else "evaluation"
-            evaluator.add_event_observer(Events.ITERATION_COMPLETED, self._batch, "eval", f"{tag}/batch")
-            evaluator.add_event_observer(Events.COMPLETED, self._log_means, tag)
-        (trainer or experiment.engines["eval"]).add_event_observer(Events.EPOCH_COMPLETED, self._print_means)
+    Every curve is on the trainer's iteration, but for the evaluator's batches, which count on across epochs.
+    """
+    trainer, evaluator = experiment.engines.get("train"), experiment.engines.get("eval")
+    every = experiment.options.known.tracking.log_every_iters
+    evaluated = {"batches": 0}
 
-    def _batch(self, engine: Engine, mode: str, tag: str) -> None:
-        state, values = engine.state, self._experiment.meters[mode].latest
-        step, length = state.iteration, state.epoch_length
-        if mode == "eval":
-            step = self._evaluated["batches"] = self._evaluated["batches"] + 1
-        if step % self._log_every == 0:
-            self._logger.log_metrics({tag: values}, step)
-        done = (state.iteration - 1) % length + 1 if length else state.iteration
-        if self._print_every and done % self._print_every == 0:
-            self._console.show(f"{self._position()}{mode} batch {done}/{length or '?'}", values)
+    def iteration(*_: Any) -> int:
+        return trainer.state.iteration if trainer else 0
+
+    def batches(tag: str, mode: str, step: Any) -> OutputHandler:
+        return OutputHandler(tag, output_transform=lambda _: experiment.meters[mode].latest, global_step_transform=step)
+
+    def means(tag: str) -> OutputHandler:
+        return OutputHandler(tag, metric_names="all", global_step_transform=iteration)
+
+    def count_batch() -> None:
+        evaluated["batches"] += 1
+
+    if trainer:
+        # The rate is read before the step, since a scheduler has set the next one by its end.
+        logger.attach(trainer, OptimizerParamsHandler(experiment.optimizer), Events.ITERATION_STARTED(every=every))
+        logger.attach(trainer, batches("training", "train", iteration), Events.ITERATION_COMPLETED(every=every))
+        logger.attach(trainer, means("training/epoch"), Events.EPOCH_COMPLETED)
+        trainer.add_state_part("evaluated", evaluated.copy, evaluated.update)
+    if evaluator:
+        tag = "validation" if trainer else "evaluation"
+        when_due = Events.ITERATION_COMPLETED(event_filter=lambda *_: evaluated["batches"] % every == 0)
+        evaluator.add_event_handler(Events.ITERATION_COMPLETED, count_batch)
+        logger.attach(evaluator, batches(f"{tag}/batch", "eval", lambda *_: evaluated["batches"]), when_due)
+        logger.attach(evaluator, means(tag), Events.COMPLETED)
+
+
+class Printer:
+    """Prints a line every `engine.print_freq` batches, and the means after each epoch."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
+        self._trainer = experiment.engines.get("train")
+        self._console = Console()
+
+    def attach(self) -> None:
+        """Start to follow the experiment's engines."""
+        engines = self._experiment.engines
+        for mode, engine in engines.items():
+            engine.add_event_observer(Events.ITERATION_COMPLETED, self._print_batch, mode)
+        outermost = self._trainer or engines["eval"]
+        outermost.add_event_observer(Events.EPOCH_COMPLETED, self._print_means)
+
+    def _print_batch(self, engine: Engine, mode: str) -> None:
+        every = self._experiment.options.known.engine.print_freq
+        length, done = engine.state.epoch_length, engine.state.iteration
+        if length:
+            done = (done - 1) % length + 1
+        if every and done % every == 0:
+            label = f"{self._epoch_label()}{mode} batch {done}/{length or '?'}"
+            self._console.show(label, self._experiment.meters[mode].latest)
         self._console.print_arrived()
-
-    def _log_means(self, engine: Engine, tag: str) -> None:
-        self._logger.log_metrics({tag: engine.state.metrics}, self._trainer.state.iteration if self._trainer else 0)
 
     def _print_means(self) -> None:
         for mode, engine in reversed(self._experiment.engines.items()):
-            means = scalars_of(engine.state.metrics).items()
-            shown = {name: value for name, value in means if not name.startswith("time/")}
-            self._console.show(f"{self._position()}{mode:5}", shown, wait=True)
+            means = named_scalars(engine.state.metrics)
+            shown = {name: value for name, value in means.items() if not name.startswith("time/")}
+            self._console.show(f"{self._epoch_label()}{mode:5}", shown, wait=True)
 
-    def _position(self) -> str:
-        return f"epoch {self._trainer.state.epoch}/{self._trainer.state.max_epochs}  " if self._trainer else ""
+    def _epoch_label(self) -> str:
+        if self._trainer is None:
+            return ""
+        return f"epoch {self._trainer.state.epoch}/{self._trainer.state.max_epochs}  "

@@ -1,9 +1,10 @@
 """Running an experiment, from its options to its final page."""
 
+import copy
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +12,30 @@ import torch
 from torch import nn
 
 from trackhub.distributed import barrier, get_rank, get_world_size
-from trackhub.experiment import checks, factories, recording, saving
+from trackhub.experiment import imports, recording, saving
 from trackhub.experiment.experiment import Experiment
+from trackhub.experiment.factories import BoundFactory
 from trackhub.experiment.folder import ExperimentFolder
-from trackhub.experiment.layout import FACTORY_SECTIONS
-from trackhub.experiment.options import Options
-from trackhub.experiment.overrides import Overrides
+from trackhub.experiment.panels import view_panels
 from trackhub.experiment.view import View
 from trackhub.loggers.base import BaseLogger
+from trackhub.options import files
+from trackhub.options.checks import CheckedOptions, check
+from trackhub.options.document import Document
+from trackhub.options.options import Options, document_of
+from trackhub.options.overrides import Overrides, apply_overrides
+from trackhub.options.schema import FACTORY_SECTIONS
 from trackhub.support.notices import tell
 from trackhub.support.paths import StrPath
 from trackhub.training.deterministic.randomness import manual_seed
 
-_FOR_HANDLERS = ("trainer", "evaluator", "model", "optimizer", "scheduler", "datasets", "logger", "to_save")
+_OPEN_TO_NEW_FLAGS = (*FACTORY_SECTIONS, "tracking.backends")
+_OFFERED_TO_HOOKS = ("trainer", "evaluator", "model", "optimizer", "scheduler", "datasets", "logger", "to_save")
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`metrics` are those of the last evaluation that this call made."""
+    """What `run_experiment` returns. `metrics` are those of the last evaluation that the call made."""
 
     run_dir: Path
     model: nn.Module
@@ -43,43 +50,88 @@ def run_experiment(
     `setup` attaches handlers, and gets by name what the function of `engine.import` gets. A mistake in the options
     raises a ValueError before anything is trained; a loss that is not finite, a FloatingPointError.
     """
-    if not isinstance(options, Options | str | os.PathLike):
-        raise TypeError(f"run_experiment takes Options or a file's path, not {type(options).__name__}")
-    given = options if isinstance(options, Options) else Options._unresolved(options)
-    options = checks.checked(given._changed(overrides, may_add=(*FACTORY_SECTIONS, "tracking.backends")))
-    modules = factories.import_folders(options)
-    checks.put(options, "exp.import_path", list(dict.fromkeys(map(str, modules.values()))))
-    device = _choose_device(options)
-    with factories.importable(modules), _process_group(device):
-        folder = ExperimentFolder(options)
-        hooks = [factories.bound(setup, options, "", _FOR_HANDLERS)] if setup else []
-        if options.get("engine.import"):
-            hooks.insert(0, factories.bound(factories.imported(options, "engine"), options, "engine", _FOR_HANDLERS))
-        manual_seed(options.misc.seed)
-        experiment = Experiment(options, device)
-        outputs = experiment.try_outputs()
-        if not hooks:
-            experiment.check_criteria(outputs)
-        saving.load_weights(experiment, folder)
-        run_dir = folder.choose_run_dir()
-        barrier()  # Every rank has looked at the folder before rank 0 fills it.
-        with ExitStack() as after_the_logger, recording.open_logger(options, run_dir) as logger:
-            if get_rank() == 0:
-                folder.save_options(run_dir)
-                if options.views.enabled:
-                    panels = recording.view_panels(options, outputs)
-                    after_the_logger.enter_context(View(run_dir, panels, options.views.interval))
-            extra = _call_hooks(hooks, experiment, logger)
-            experiment.check_criteria(outputs)
-            _run(experiment, folder, logger, extra)
+    checked = _read_and_check(options, overrides)
+    modules = imports.find_user_modules(checked)
+    checked = _with_import_path(checked, modules)
+    code_folder = next(iter(modules.values()), Path.cwd())
+    device = _choose_device(checked)
+    with imports.importable(modules), _process_group(device):
+        folder = ExperimentFolder(checked)
+        hooks = _bind_hooks(checked, setup)
+        manual_seed(checked.known.misc.seed)
+        experiment = Experiment(checked, device)
+        _run(experiment, folder, hooks, code_folder)
         barrier()
     evaluator = experiment.engines.get("eval")
-    return Outcome(run_dir, experiment.model, dict(evaluator.state.metrics) if evaluator else {})
+    return Outcome(folder.run_dir, experiment.model, dict(evaluator.state.metrics) if evaluator else {})
 
 
-def _call_hooks(hooks: list[factories.Factory], experiment: Experiment, logger: BaseLogger) -> dict[str, Any]:
-    """Returns what the user's code wants in the checkpoints."""
-    extra: dict[str, Any] = {}
+def _run(experiment: Experiment, folder: ExperimentFolder, hooks: list[BoundFactory], code_folder: Path) -> None:
+    """Make the last checks that need no folder, and then record the training or the evaluation."""
+    options, trainer = experiment.options, experiment.engines.get("train")
+    is_main_rank = get_rank() == 0
+    output_names = experiment.find_output_names()
+    if not hooks:  # A hook may yet attach the metric that a criterion names.
+        experiment.check_criteria(output_names)
+    if folder.checkpoint:
+        saving.load_weights(experiment, folder.checkpoint)
+    barrier()  # Every rank has looked at the folder before rank 0 fills it.
+    if is_main_rank:
+        folder.check_writable()
+    # The final page is drawn after the logger has closed, so that it shows how the run ended.
+    with ExitStack() as after_the_logger, recording.open_logger(options, folder.run_dir) as logger:
+        if is_main_rank:
+            folder.save_options()
+        if is_main_rank and options.known.views.enabled:
+            view = View(folder.run_dir, view_panels(options, output_names), options.known.views.interval)
+            after_the_logger.enter_context(view)
+        users_state = _call_hooks(hooks, experiment, logger)
+        experiment.check_criteria(output_names)
+        recording.attach_logging(experiment, logger)
+        recording.Printer(experiment).attach()
+        manual_seed(options.known.misc.seed + get_rank())
+        if trainer:
+            saving.attach_checkpoints(experiment, folder, users_state)
+        if is_main_rank:
+            recording.log_environment(options, logger, code_folder, step=trainer.state.iteration if trainer else 0)
+        if trainer is None:
+            experiment.evaluate()
+            return
+        experiment.train()
+        if is_main_rank and trainer.state.stopped_early:
+            tell(f"stopped early, after epoch {trainer.state.epoch}")
+
+
+def _read_and_check(options: Options | StrPath, overrides: Overrides) -> CheckedOptions:
+    if isinstance(options, Options):
+        written, sources = document_of(options).written, document_of(options).sources
+    elif isinstance(options, str | os.PathLike):
+        written, sources = files.read(options)
+    else:
+        raise TypeError(f"run_experiment takes Options or a file's path, not {type(options).__name__}")
+    written, sources = apply_overrides(written, sources, overrides, _OPEN_TO_NEW_FLAGS)
+    return check(Document.resolve(written, sources))
+
+
+def _with_import_path(options: CheckedOptions, modules: Mapping[str, Path]) -> CheckedOptions:
+    """Return the options with the folders that their factories are in, so that the saved copy finds them too."""
+    values = copy.deepcopy(options.values)
+    values["exp"]["import_path"] = list(dict.fromkeys(map(str, modules.values())))
+    return replace(options, values=values)
+
+
+def _bind_hooks(options: CheckedOptions, setup: Callable[..., object] | None) -> list[BoundFactory]:
+    hooks = []
+    if options.known.engine.factory:
+        hooks.append(BoundFactory(imports.import_factory(options, "engine"), options, "engine", _OFFERED_TO_HOOKS))
+    if setup:
+        hooks.append(BoundFactory(setup, options, "", _OFFERED_TO_HOOKS))
+    return hooks
+
+
+def _call_hooks(hooks: list[BoundFactory], experiment: Experiment, logger: BaseLogger) -> dict[str, Any]:
+    """Let the user's code attach its handlers, and return the objects that it wants in the checkpoints."""
+    to_save: dict[str, Any] = {}
     for hook in hooks:
         hook(
             trainer=experiment.engines.get("train"),
@@ -89,35 +141,16 @@ def _call_hooks(hooks: list[factories.Factory], experiment: Experiment, logger: 
             scheduler=experiment.scheduler,
             datasets=experiment.datasets,
             logger=logger,
-            to_save=extra,
+            to_save=to_save,
         )
-    return extra
+    return to_save
 
 
-def _run(experiment: Experiment, folder: ExperimentFolder, logger: BaseLogger, extra: dict[str, Any]) -> None:
-    options, trainer = experiment.options, experiment.engines.get("train")
-    recording.Recording(experiment, logger)
-    manual_seed(options.misc.seed + get_rank())
-    if trainer:
-        saving.keep_checkpoints(experiment, folder, extra)
-    if get_rank() == 0:
-        recording.log_environment(options, logger, trainer.state.iteration if trainer else 0)
-    if trainer is None:
-        experiment.evaluate()
-        return
-    if not experiment.has_stopped_early:
-        trainer.run(experiment.loaders["train"], options.engine.nb_epochs, None, experiment.epoch_length("train"))
-    if trainer.failure:
-        raise trainer.failure
-    if experiment.has_stopped_early and get_rank() == 0:
-        tell(f"stopped early, after epoch {trainer.state.epoch}")
-
-
-def _choose_device(options: Options) -> torch.device:
-    wanted = options.get("misc.cuda")
-    if wanted and not torch.cuda.is_available():
-        raise options._mistake("misc.cuda", "torch finds no GPU here; to use the CPU, give --misc.cuda false")
-    if wanted is False or not torch.cuda.is_available():
+def _choose_device(options: CheckedOptions) -> torch.device:
+    wants_cuda = options.known.misc.cuda
+    if wants_cuda and not torch.cuda.is_available():
+        raise options.mistake("misc.cuda", "torch finds no GPU here; to use the CPU, give --misc.cuda false")
+    if wants_cuda is False or not torch.cuda.is_available():
         return torch.device("cpu")
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device()))
     return torch.device("cuda", torch.cuda.current_device())

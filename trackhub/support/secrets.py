@@ -67,13 +67,22 @@ def _after_secret_flags(words: Sequence[object]) -> Iterator[int]:
 class Masker:
     """Masks secrets. It also knows the values that the environment and the command line hold under secret names."""
 
-    def __init__(self, *, ambient: bool = True) -> None:
+    def __init__(self, *, ambient: bool = True, settings: Mapping[Any, Any] | None = None) -> None:
         """Without `ambient` it goes by names and forms alone, and so gives the same result in every process."""
         named: Iterable[Sequence[str]] = [*os.environ.items(), *(word.partition("=")[::2] for word in sys.argv)]
         known = {value for name, value in named if is_secret_name(name)}
         known.update(sys.argv[index] for index in _after_secret_flags(sys.argv))
         known = known if ambient else set()
+        self._known: list[str] = []
+        known.update(self._secrets_in(settings or {}, ""))
         self._known = sorted((value for value in known if len(value) >= SHORTEST_KNOWN_SECRET), key=len, reverse=True)
+
+    def _secrets_in(self, settings: Mapping[Any, Any], prefix: str) -> Iterator[str]:
+        for name, value in settings.items():
+            if isinstance(value, Mapping):
+                yield from self._secrets_in(value, f"{prefix}{name}.")
+            elif isinstance(value, str) and self.value(value, f"{prefix}{name}") == MASK:
+                yield value
 
     def text(self, text: str) -> str:
         for secret in self._known:

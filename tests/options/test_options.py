@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -7,7 +9,7 @@ import yaml
 
 from tests.quiet import ROOT
 from trackhub import Options
-from trackhub.experiment.layout import KEYS
+from trackhub.options.schema import KEYS
 
 SECRET = "made-up-marker-1234"
 
@@ -90,6 +92,8 @@ def test_files_as_windows_saves_them(encoding):
         ("[1, 5]", ["3"], [3]),
         ("[a]", ["1", "b:min"], ["1", "b:min"]),
         ("[1]", ["[2, 3]"], [2, 3]),
+        ("[1]", ["(2, 3)"], [2, 3]),
+        ("[0.5]", ["2,", "3"], [2.0, 3.0]),
         ("???", ["0.5"], 0.5),
     ],
 )
@@ -114,6 +118,13 @@ def test_a_flag_keeps_the_type(old, words, new):
         ("a: &x [*x]", [], "contains itself"),
         ("a: !!python/name:os.getcwd", [], "not valid YAML"),
         ("size: 1\nb: ${sise}", [], r"a.yaml:2: b: .*did you mean 'size'\?"),
+        ("a: !!int many", [], "a.yaml: not valid YAML"),
+        ("a: \0", [], "a.yaml: not valid YAML"),
+        ("[a]: 1", [], "a.yaml:1: a key must be a name"),
+        ("a: [1]", ["--a", "[1"], "flag --a.*not valid YAML"),
+        ("a: ${b}\nb: ${a}", [], "a.yaml:2: b: Recursive"),
+        ("a: ['${b}']\nb: ['${a}']", [], "contains itself"),
+        ("a: ${b", [], "a.yaml:1: a: "),
         ("a: ???", [], "give one with --a"),
         ("a: ${oc.env:NOT_SET_ANYWHERE}", [], "a.yaml:1: a: .*NOT_SET_ANYWHERE"),
         ("__include__: aa.yaml", [], r"a.yaml: there is no options file aa.yaml; did you mean 'a.yaml'\?"),
@@ -170,3 +181,35 @@ def test_every_rank_may_save_to_the_same_file():
         list(pool.map(options.save, ["saved/a.yaml"] * 200))
     assert Options.load("saved/a.yaml") == options
     assert [path.name for path in Path("saved").iterdir()] == ["a.yaml"]
+
+
+def test_references_of_every_form_in_any_order():
+    options = load(
+        """
+        first: ${nested.${which}}-${oc.select:late,none}-${oc.select:absent,none}
+        nested: {name: "${..sizes[1]}", own: "${copy.plain}", plain: 1}
+        copy: ${nested}
+        which: name
+        sizes: [1, "${late}"]
+        late: ${later}
+        later: 7
+        template: \\${x}
+        again: a ${template}
+        """
+    )
+    assert (options.first, options.again) == ("7-7-none", "a ${x}")
+    assert options.to_dict()["copy"] == {"name": 7, "own": 1, "plain": 1}
+
+
+def test_paths_are_local(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    Options({"a": 1}).save("~/a.yaml")
+    assert load("__include__: ~/a.yaml") == Options.load("~/a.yaml") == {"a": 1}
+    for use in (Options.load, lambda url: load(f"__include__: {url}")):
+        with pytest.raises(ValueError, match="must be a local path, not a URL"):
+            use("s3://bucket/a.yaml")
+
+
+def test_options_need_no_torch():
+    program = "import sys, trackhub; trackhub.Options({'a': 1}).save('a.yaml'); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

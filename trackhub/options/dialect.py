@@ -1,0 +1,148 @@
+"""YAML without the traps of version 1.1, which reads 1e-3 as text, 010 as 8, 1:30 as 90 and 2024_01_31 as a number."""
+
+import re
+from typing import Any
+
+import yaml
+
+from trackhub.options.errors import OptionsError
+from trackhub.options.limits import MAX_VALUES, TOO_DEEP, TOO_MANY_VALUES, Budget
+from trackhub.options.trees import dotted
+
+_TAG = "tag:yaml.org,2002:"
+_DIGITS = r"[0-9]+(?:_[0-9]{3})*"
+_EXPONENT = r"[eE][-+]?[0-9]+"
+_UNQUOTED_FORMS = {
+    "null": r"~|null|Null|NULL|None|",
+    "bool": r"(?i:true|false|yes|no|on|off)",
+    "int": rf"[-+]?(?!0[0-9_]){_DIGITS}|0x[0-9a-fA-F]+",
+    "float": rf"[-+]?(?:(?:{_DIGITS}\.[0-9]*|\.[0-9]+)(?:{_EXPONENT})?|[0-9]+{_EXPONENT}|\.(?i:inf|nan))",
+    "merge": "<<",
+}
+_RESOLVERS = [(_TAG + name, re.compile(rf"(?:{form})\Z")) for name, form in _UNQUOTED_FORMS.items()]
+
+_NO_BREAK_SPACE = "\xa0"
+_INDENT_AND_KEY = re.compile(r"^[\ufeff \xa0-]*+(?:[\w.]++:[ \xa0]*+)?", re.MULTILINE)
+_ADVICE_FOR_LINES_WITH = {"\t": "; YAML takes spaces, not tabs", "```": "; remove the Markdown fence"}
+_MAX_NODES = 2 * MAX_VALUES  # Keys are nodes too.
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads our forms of numbers and constants, and gives up early on a document that is too long."""
+
+    yaml_implicit_resolvers = {None: _RESOLVERS}
+
+    def __init__(self, content: str | bytes) -> None:
+        super().__init__(content)
+        # Text copied from a web page has no-break spaces, which YAML would take into the key or the value.
+        self.buffer: str = _INDENT_AND_KEY.sub(lambda start: start[0].replace(_NO_BREAK_SPACE, " "), self.buffer)
+        self._nodes = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._nodes += 1
+        if self._nodes > _MAX_NODES:
+            raise OverflowError
+        return super().compose_node(parent, index)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that either we or an ordinary YAML reader would take for something else."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Loader.add_constructor(_TAG + "python/tuple", _Loader.yaml_constructors[_TAG + "seq"])  # As `yaml.dump` writes it.
+for _tag, _form in _RESOLVERS:
+    _Dumper.add_implicit_resolver(_tag, _form, None)
+
+
+def dump(tree: Any) -> bytes:
+    """Return the content of a YAML file that reads back as the same values."""
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120, encoding="utf-8")
+
+
+def parse_word(word: str) -> Any:
+    """Return the number or constant that one word spells, or else the word."""
+    is_typed = any(form.match(word) for tag, form in _RESOLVERS if tag != _TAG + "merge")
+    return yaml.load(word, _Loader) if is_typed else word
+
+
+class Parser:
+    """Parses the YAML of one file or flag within a budget. `name` stands for it in messages."""
+
+    def __init__(self, name: str, budget: Budget) -> None:
+        self._name = name
+        self._budget = budget
+        self.places: dict[str, str] = {}
+        """The name and line of each dotted key that was parsed."""
+
+    def parse(self, content: str | bytes, section: str, depth: int) -> list[Any]:
+        """Return the documents that are not empty, which belong at `section`, `depth` levels down.
+
+        Raises `UnicodeError` for bytes that YAML cannot decode, and `OptionsError` for any other fault.
+        """
+        loader = self._open(content)
+        documents = []
+        try:
+            while loader.check_node():
+                node = loader.get_node()
+                if node is not None and node.tag != _TAG + "null":
+                    self._inspect(node, section, depth)
+                    documents.append(self._construct(loader, node))
+        except yaml.MarkedYAMLError as error:
+            raise self._syntax_error(error, loader.buffer) from None
+        except OverflowError:
+            raise OptionsError(f"{self._name}: {TOO_MANY_VALUES}") from None
+        except RecursionError:
+            raise OptionsError(f"{self._name}: {TOO_DEEP}") from None
+        return documents
+
+    def _open(self, content: str | bytes) -> _Loader:
+        try:
+            return _Loader(content)
+        except yaml.reader.ReaderError as error:
+            if error.encoding != "unicode":  # PyYAML's word for text that it has decoded.
+                raise UnicodeError(error.reason) from None
+            raise OptionsError(f"{self._name}: not valid YAML: {error.reason}; save it as UTF-8 text") from None
+
+    def _inspect(self, node: yaml.Node, key: str, depth: int) -> None:
+        """Count a node with its aliases expanded, note each key's line, and refuse repeated keys."""
+        if isinstance(node, yaml.ScalarNode):
+            self._budget.count(key, depth, len(node.value))
+            return
+        self._budget.count(key, depth)
+        if isinstance(node, yaml.SequenceNode):
+            for item in node.value:
+                self._inspect(item, key, depth + 1)
+            return
+        names = set()
+        for name, value in node.value:
+            place = f"{self._name}:{name.start_mark.line + 1}"
+            if not isinstance(name, yaml.ScalarNode):
+                raise OptionsError(f"{place}: a key must be a name, not a list or a section")
+            inner_key = dotted(key, name.value)
+            if name.value in names and name.value != "<<":
+                raise OptionsError(f"{place}: {inner_key} is given twice")
+            if name.tag in (_TAG + "bool", _TAG + "null"):
+                name.tag = _TAG + "str"  # `on` and `no` are good names.
+            names.add(name.value)
+            self.places[inner_key] = place
+            self._inspect(value, inner_key, depth + 1)
+
+    def _construct(self, loader: _Loader, node: yaml.Node) -> Any:
+        try:
+            return loader.construct_document(node)
+        except (ValueError, LookupError, AttributeError):  # What PyYAML lets through, as for `!!int many`.
+            raise OptionsError(f"{self._name}: not valid YAML: a value does not fit its type") from None
+
+    def _syntax_error(self, error: yaml.MarkedYAMLError, text: str) -> OptionsError:
+        index = error.problem_mark.line if error.problem_mark else 0
+        line = "".join(text.split("\n")[index : index + 1])
+        message = f"{self._name}:{index + 1}: not valid YAML: {error.problem}"
+        if error.context_mark:
+            message += f", {error.context} from line {error.context_mark.line + 1}"
+        for sign, advice in _ADVICE_FOR_LINES_WITH.items():
+            if sign in line:
+                message += advice
+        return OptionsError(message)

@@ -1,0 +1,55 @@
+"""How large options may be. Aliases, includes and references all let a few lines stand for billions of values."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trackhub.options.errors import Sources
+from trackhub.options.trees import dotted
+
+MAX_VALUES = 100_000
+MAX_CHARACTERS = 10_000_000
+MAX_DEPTH = 50
+MAX_KEY_LENGTH = 1000
+MAX_FILES = 1000
+MAX_REFERENCES_IN_A_VALUE = 100
+
+TOO_MANY_VALUES = f"the options pass the limit of {MAX_VALUES:,} values"
+TOO_MUCH_TEXT = f"the options pass the limit of {MAX_CHARACTERS:,} characters"
+TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels, or contains itself"
+
+
+class Budget:
+    """Counts values while they are expanded, and raises an `OptionsError` at the first one past a limit."""
+
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+        self._values = 0
+        self._characters = 0
+
+    def count(self, key: str, depth: int, characters: int = 0) -> None:
+        """Count one value, list or section."""
+        self._values += 1
+        self._characters += characters
+        if self._values > MAX_VALUES:
+            raise self._sources.mistake(key, TOO_MANY_VALUES)
+        if self._characters > MAX_CHARACTERS:
+            raise self._sources.mistake(key, TOO_MUCH_TEXT)
+        if depth > MAX_DEPTH:
+            raise self._sources.mistake(key, TOO_DEEP)
+        if len(key) > MAX_KEY_LENGTH:
+            raise self._sources.mistake(key, f"the key is longer than the limit of {MAX_KEY_LENGTH:,} characters")
+
+    def copy(self, value: Any, key: str = "", depth: int = 0) -> Any:
+        """Count all that is in a value, and return it as new dicts and lists, with paths as text."""
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if isinstance(value, str | bytes):
+            self.count(key, depth, len(value))
+            return value
+        self.count(key, depth)
+        if isinstance(value, Mapping):
+            return {name: self.copy(item, dotted(key, name), depth + 1) for name, item in value.items()}
+        if isinstance(value, Sequence):
+            return [self.copy(item, key, depth + 1) for item in value]
+        return value
