@@ -11,6 +11,7 @@ import pytest
 from tests.backends.clearml_server import ClearMLServer, settings
 from tests.backends.polyaxon_server import PolyaxonImitation
 from tests.backends.visdom_server import visdom_server
+from tests.backends.wandb_server import WandBServer
 from tests.servers import FaultyProxy, free_port
 from trackhub import Histogram, Image, Params, RunInfo, Scalars
 from trackhub.backends.discovery import BACKENDS, registered_name
@@ -75,6 +76,16 @@ def test_what_a_servers_answers_mean(name, port, monkeypatch):
                 assert isinstance(caught.value, UnavailableError) == (meaning is UnavailableError), fault
             if meaning is UnavailableError:
                 assert caught.value.retry_after == 7
+
+
+def test_what_wandbs_answers_at_the_start_mean(monkeypatch):
+    with WandBServer() as server:
+        for name, value in {"WANDB_MODE": "online", "WANDB_BASE_URL": server.url, "WANDB_API_KEY": "k" * 40}.items():
+            monkeypatch.setenv(name, value)
+        for status, meaning in [(401, RefusedError), (503, UnavailableError)]:
+            server.status = status
+            with pytest.raises(meaning):
+                opened("wandb", settings={"init_timeout": 3})
 
 
 def test_what_the_errors_of_neptunes_client_mean(monkeypatch):
@@ -191,6 +202,18 @@ def test_a_local_tracking_uri_means_the_same_from_any_folder(tmp_path, monkeypat
     assert absolute_uri("databricks") == "databricks"
     with pytest.raises(ValueError, match="tracking_uri must be a local path"):
         absolute_uri("sqlite:///s3://bucket/m.db")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("uri", ["store", "file:store"])
+def test_a_relative_file_store_stays_where_it_was_given(uri, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    backend = BACKENDS.named("mlflow")(uri)
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    backend.open(RunInfo("a" * 32, "run", 1.0, tmp_path / "run"))
+    backend.write_scalars(POINT)
+    assert list(tmp_path.glob("store/0/*/metrics/loss")) and not os.listdir()
 
 
 def test_a_disk_error_names_the_path_the_cause_and_the_option():
