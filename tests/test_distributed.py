@@ -122,3 +122,14 @@ def test_the_example_on_four_ranks_makes_one_of_everything(tmp_path):
     assert list(run.scalars["training/loss"].steps) == list(range(1, 97))
     assert list(run.scalars["validation/accuracy"].steps) == [32, 64, 96]
     assert run.scalars["validation/accuracy"].values[-1] > 0.9
+
+
+def test_sharded_state_is_refused_on_save_and_on_load(ranks):
+    seen = agreed(ranks, "sharded")
+    assert (len(seen["refusals"]), seen["written"]) == (8, [])
+    for case, message in seen["refusals"].items():
+        assert "sharded over the ranks" in (message or ""), case
+
+
+def test_state_that_needs_every_rank_is_gathered_even_if_one_rejects_its_score(ranks):
+    assert [rank["uneven_scores"] for rank in ranks] == [["mean_1.pt", "mean_2.pt"], []]

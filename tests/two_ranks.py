@@ -1,9 +1,11 @@
 """The script that test_distributed.py starts under torchrun. Each rank writes what it saw in each case."""
 
 import datetime
+import functools
 import json
 import math
 import signal
+import types
 import warnings
 from pathlib import Path
 
@@ -147,11 +149,61 @@ def extra_metric():
         return trainer.run([float(RANK)] * 6).iteration
 
 
+def refusal(action):
+    try:
+        action()
+    except ValueError as error:
+        return str(error).partition(";")[0]
+
+
+def sharded():
+    from torch.distributed._shard import sharded_tensor, sharding_spec
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+    def save(item):
+        trackhub.Checkpoint({"item": item}, lambda checkpoint, filename: written.append(filename))(echo())
+
+    def load(item, checkpoint):
+        trackhub.Checkpoint.load_objects({"item": item}, checkpoint)
+
+    def holding(state):
+        return types.SimpleNamespace(state_dict=lambda: {"parts": [state]})
+
+    written = []
+    model = fully_shard(torch.nn.Linear(2, 4), mesh=init_device_mesh("cpu", (2,)))
+    torch.save(model.state_dict(), f"shard{RANK}.pt")
+    chunks = sharded_tensor.zeros(sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]), 4, 2)
+    actions = {
+        "model": lambda: save(model),
+        "optimizer": lambda: save(torch.optim.Adam(model.parameters())),
+        "nested": lambda: save(holding(model.state_dict())),
+        "chunks": lambda: save(holding(chunks)),
+        "into sharded": lambda: load(model, torch.nn.Linear(2, 4).state_dict()),
+        "from a shard": lambda: load(torch.nn.Linear(2, 4), f"shard{RANK}.pt"),
+    }
+    for original in (False, True):
+        older = FullyShardedDataParallel(torch.nn.Linear(2, 4), device_id=torch.device("cpu"), use_orig_params=original)
+        actions[f"older {original}"] = functools.partial(save, torch.optim.Adam(older.parameters()))
+    return {"refusals": {name: refusal(action) for name, action in actions.items()}, "written": written}
+
+
+def uneven_scores():
+    """Only rank 0 admits the second score, yet the metric's state needs both ranks."""
+    saved = []
+    engine = echo()
+    save = lambda checkpoint, filename: saved.append(filename)  # noqa: E731
+    best = trackhub.Checkpoint({"mean": trackhub.Average()}, save, score_function=lambda engine: engine.state.output)
+    engine.add_event_handler(Events.ITERATION_COMPLETED, best)
+    engine.run([[1, 2], [1, 0]][RANK])
+    return saved
+
+
 if __name__ == "__main__":
     size_before = distributed.get_world_size()
     torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=300))
     cases = [reductions, metrics, accumulation, skipping, nan_stop, time_limit, sigterm, exact_resume]
-    cases += [separate_folders, extra_metric]
+    cases += [separate_folders, extra_metric, sharded, uneven_scores]
     seen = {case.__name__: case() for case in cases} | {"sizes": [size_before, distributed.get_world_size()]}
     Path(f"rank{RANK}.json").write_text(json.dumps(seen))
     distributed.barrier()

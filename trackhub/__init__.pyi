@@ -67,8 +67,8 @@ from .training.deterministic.randomness import manual_seed as manual_seed
 from .training.handlers.gpu import GpuInfo as GpuInfo
 from .training.handlers.gpu import empty_cuda_cache as empty_cuda_cache
 from .training.handlers.nan import TerminateOnNan as TerminateOnNan
+from .training.handlers.profiler import BasicTimeProfiler as BasicTimeProfiler
 from .training.handlers.progress import ProgressBar as ProgressBar
-from .training.handlers.timing import BasicTimeProfiler as BasicTimeProfiler
 from .training.handlers.timing import TimeLimit as TimeLimit
 from .training.handlers.timing import Timer as Timer
 from .training.metrics import Accuracy as Accuracy

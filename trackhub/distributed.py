@@ -9,7 +9,9 @@ from typing import Any, ParamSpec, TypeVar
 
 __all__ = ["all_reduce", "barrier", "get_rank", "get_world_size", "one_rank_only"]
 
-_OPERATIONS = ("SUM", "PRODUCT", "MIN", "MAX", "AND", "OR")
+_OPERATIONS = {"SUM": "SUM", "PRODUCT": "PRODUCT", "MIN": "MIN", "MAX": "MAX", "AND": "BAND", "OR": "BOR"}
+"""Our names for the reductions, and torch's."""
+
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -21,16 +23,17 @@ def _in_group() -> bool:
 
 
 def get_rank() -> int:
-    """This process's rank: the process group's, or before there is one, the launcher's."""
+    """Return this process's rank: the process group's, or before there is one, the launcher's."""
     if _in_group():
         return int(sys.modules["torch.distributed"].get_rank())
-    if rank := os.environ.get("RANK"):
-        return int(rank)
+    if os.environ.get("RANK"):
+        return int(os.environ["RANK"])
     # SLURM's tasks may be separate runs, but not under Lightning, which makes them the ranks of one.
     under_lightning = "lightning" in sys.modules or "lightning_fabric" in sys.modules
-    task = _count("SLURM_PROCID") if under_lightning else 0
+    if under_lightning and _count("SLURM_PROCID"):
+        return _count("SLURM_PROCID")
     # Lightning's launcher sets no RANK and no node size, so past the first node this is right only in not being 0.
-    return task or _count("NODE_RANK") + _count("LOCAL_RANK")
+    return _count("NODE_RANK") + _count("LOCAL_RANK")
 
 
 def _count(variable: str) -> int:
@@ -38,17 +41,17 @@ def _count(variable: str) -> int:
 
 
 def get_world_size() -> int:
-    """The number of ranks: the process group's, or before there is one, the launcher's `WORLD_SIZE`."""
+    """Return the number of ranks: the process group's, or before there is one, the launcher's `WORLD_SIZE`."""
     return group_size() if _in_group() else int(os.environ.get("WORLD_SIZE") or 1)
 
 
 def group_size() -> int:
-    """The number of ranks that a reduction reaches now: 1 without a process group."""
+    """Return the number of ranks that a reduction reaches now: 1 without a process group."""
     return int(sys.modules["torch.distributed"].get_world_size()) if _in_group() else 1
 
 
 def group_device(group: Any = None) -> str:
-    """The type of device on which the process group exchanges numbers that start on the host."""
+    """Return the type of device on which the process group exchanges numbers that start on the host."""
     pairs = sys.modules["torch.distributed"].get_backend_config(group).split(",")
     types = [str(pair.partition(":")[0]) for pair in pairs]
     return "cpu" if "cpu" in types else types[0]
@@ -60,12 +63,20 @@ def barrier() -> None:
         sys.modules["torch.distributed"].barrier()
 
 
+def gather_objects(value: _T) -> list[_T]:
+    """Return every rank's `value`, in the order of the ranks. Every one of them must call this."""
+    values = [value] * group_size()
+    if len(values) > 1:
+        sys.modules["torch.distributed"].all_gather_object(values, value)
+    return values
+
+
 def all_reduce(tensor: _T, op: str = "SUM", group: Any = None) -> _T:
     """Combine a number or a tensor over the ranks of `group`, all by default. Every one of them must call this.
 
     `op` is SUM, PRODUCT, MIN, MAX, AND or OR. The argument is left as it was, and the result is on its device.
     """
-    if op not in _OPERATIONS:
+    if not isinstance(op, str) or op not in _OPERATIONS:
         raise ValueError(f"op must be one of {', '.join(_OPERATIONS)}, not {op!r}")
     if not (isinstance(tensor, int | float) or hasattr(tensor, "detach")):
         raise TypeError(f"all_reduce takes a Python number or a tensor, not {type(tensor).__name__}")
@@ -75,10 +86,11 @@ def all_reduce(tensor: _T, op: str = "SUM", group: Any = None) -> _T:
     given: Any = tensor
     is_number = isinstance(tensor, int | float)
     if is_number:
-        given = torch.tensor(tensor, dtype=torch.float64 if isinstance(tensor, float) else torch.int64)
+        dtype = torch.float64 if isinstance(tensor, float) else torch.int64
+        given = torch.tensor(tensor, dtype=dtype)
     device = group_device(group) if given.is_cpu else given.device
     shared = given.detach().to(device, copy=True, memory_format=torch.contiguous_format)
-    operation = getattr(torch.distributed.ReduceOp, f"B{op}" if op in ("AND", "OR") else op)
+    operation = getattr(torch.distributed.ReduceOp, _OPERATIONS[op])
     torch.distributed.all_reduce(shared, operation, group)
     result: _T = shared.item() if is_number else shared.to(given.device)
     return result

@@ -199,7 +199,7 @@ def test_a_failure_set_by_a_handler_outlasts_the_run():
 
 def test_times_include_handlers_and_the_log_tells_of_epochs(monkeypatch, caplog):
     clock = [0.0]
-    monkeypatch.setattr("trackhub.engine.engine.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("trackhub.engine.loop.perf_counter", lambda: clock[0])
 
     def spend(seconds):
         clock[0] += seconds

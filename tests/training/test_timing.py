@@ -19,6 +19,7 @@ class Clock:
 def clock(monkeypatch):
     clock = Clock()
     monkeypatch.setattr("trackhub.training.handlers.timing.perf_counter", clock)
+    monkeypatch.setattr("trackhub.training.handlers.profiler.perf_counter", clock)
     monkeypatch.setattr("trackhub.training.handlers.timing.monotonic", clock)
     return clock
 

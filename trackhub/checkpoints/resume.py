@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from trackhub.checkpoints.checkpoint import Checkpoint, read_checkpoint
-from trackhub.checkpoints.savers import DiskSaver
+from trackhub.checkpoints.checkpoint import Checkpoint
+from trackhub.checkpoints.files import read_checkpoint
+from trackhub.checkpoints.savers import OptionDiskSaver, folder_of
 from trackhub.checkpoints.sigterm import SaveOnSigterm
 from trackhub.distributed import all_reduce, get_rank
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events, members_of
 from trackhub.support.notices import tell, warn
+from trackhub.support.paths import StrPath, user_path
 
 
 def keep_checkpoints(
@@ -27,26 +28,30 @@ def keep_checkpoints(
     save_on_sigterm: bool,
     options: Mapping[str, Any],
 ) -> None:
-    """The checkpoint half of `setup_common_training_handlers`; `place` is a folder or a save handler."""
+    """Save `to_save` on `save_event`, and load it now from `resume_from`: a file, or "auto" for the latest, if any.
+
+    `place` is a folder or a save handler, and `options` go to `Checkpoint`. With `resume_from` or `save_on_sigterm`,
+    the trainer and the scheduler are saved too, and once more on `end_event`. Call this on every rank.
+    """
     if isinstance(place, str | os.PathLike):
-        place = DiskSaver(Path(place), require_empty=False, save_on_rank=options.get("save_on_rank", 0))
-    resumable = resume_from is not None or save_on_sigterm
+        place = OptionDiskSaver(place, "output_path", require_empty=False, save_on_rank=options.get("save_on_rank", 0))
+    is_resumable = resume_from is not None or save_on_sigterm
     # Without these, a resumed run would take trained weights back to iteration 0.
-    implied = {
-        key: item
-        for key, item in (("trainer", trainer), ("lr_scheduler", lr_scheduler))
-        if resumable and hasattr(item, "state_dict") and key not in to_save and item not in to_save.values()
-    }
+    implied = _not_yet_saved({"trainer": trainer, "lr_scheduler": lr_scheduler}, to_save) if is_resumable else {}
     checkpoint = Checkpoint({**to_save, **implied}, place, **{"filename_prefix": "training", **options})
+
     events = members_of(save_event)
-    if resumable and not any(event == end_event and event.filter is None for event in events):
+    saves_at_end = any(event == end_event and getattr(event, "filter", None) is None for event in events)
+    if is_resumable and not saves_at_end:
         events += members_of(end_event)
-    _save_on(events, trainer, checkpoint, renew=resumable and not trainer.resumes_exactly)
+    _save_on(events, trainer, checkpoint, repeat_after_epoch=is_resumable and not trainer.resumes_exactly)
     if save_on_sigterm:
         SaveOnSigterm(checkpoint, ready=lambda: not _resumes_inexactly(trainer)).attach(trainer)
-    _carry_early_stop(trainer)
+    _remember_early_stop(trainer)
+
     if resume_from is not None:
-        if path := _find(resume_from, checkpoint):
+        path = _find(resume_from, checkpoint)
+        if path is not None:
             _load(path, to_save, implied)
         _check_ranks_agree(trainer)
         # Naming the file is the way to train on after an early stop.
@@ -54,59 +59,72 @@ def keep_checkpoints(
 
 
 def mark_stopped_early(trainer: Engine) -> None:
-    """Tell this stop from those that a restart goes on from, such as a time limit."""
+    """Record that the run is over for good, unlike one that a restart goes on from, such as after a time limit."""
     if isinstance(trainer, Engine):
         trainer.state.stopped_early = True
 
 
-def _carry_early_stop(trainer: Engine) -> None:
+def _not_yet_saved(candidates: Mapping[str, Any], to_save: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: item
+        for key, item in candidates.items()
+        if hasattr(item, "state_dict") and key not in to_save and item not in to_save.values()
+    }
+
+
+def _remember_early_stop(trainer: Engine) -> None:
+    """Keep `state.stopped_early` in the trainer's state dict, until a run starts."""
+
+    def save() -> dict[str, bool]:
+        return {"stopped_early": True} if trainer.state.stopped_early else {}
+
     def load(saved: Mapping[str, Any]) -> None:
         trainer.state.stopped_early = bool(saved)
 
-    load({})
-    trainer.add_state_part("ending", lambda: {"stopped_early": True} if trainer.state.stopped_early else {}, load)
-    trainer.add_event_handler(Events.STARTED, lambda: load({}))
+    def clear() -> None:
+        trainer.state.stopped_early = False
+
+    clear()
+    trainer.add_state_part("ending", save, load)
+    trainer.add_event_handler(Events.STARTED, clear)
 
 
-def _save_on(events: list[Any], trainer: Engine, checkpoint: Checkpoint, renew: bool) -> None:
-    """With `renew`, a save at an epoch's last step is made again after the epoch.
+def _save_on(events: list[Any], trainer: Engine, checkpoint: Checkpoint, repeat_after_epoch: bool) -> None:
+    """Save on these events. With `repeat_after_epoch`, a save at an epoch's last step is made again after the epoch.
 
-    A plain engine would resume from the first one in the next epoch, without what EPOCH_COMPLETED did.
+    A plain engine would resume from the first of the two in the next epoch, without what EPOCH_COMPLETED did.
     """
-    saved_inside: int | None = None
-    handles = ExitStack()
+    saved_inside_epoch_at: int | None = None
 
     def save() -> None:
-        nonlocal saved_inside
-        saved_inside = None if trainer.last_event_name == Events.EPOCH_COMPLETED else trainer.state.iteration
+        nonlocal saved_inside_epoch_at
+        is_after_epoch = trainer.last_event_name == Events.EPOCH_COMPLETED
+        saved_inside_epoch_at = None if is_after_epoch else trainer.state.iteration
         checkpoint(trainer)
 
     def save_again() -> None:
-        if renew and saved_inside == trainer.state.iteration:
+        if saved_inside_epoch_at == trainer.state.iteration:
             save()
 
-    def go_last() -> None:
-        """After the handlers, which change what is saved, and the loggers, which a resume does not call again."""
-        handles.close()
-        for event in events:
-            handles.enter_context(trainer.add_event_observer(event, save))
-        handles.enter_context(trainer.add_event_observer(Events.EPOCH_COMPLETED, save_again))
-
-    go_last()
-    trainer.add_event_handler(Events.STARTED, go_last)
+    # After the handlers, which change what is saved, and the loggers, which a resume does not call again.
+    for event in events:
+        trainer.add_final_observer(event, save)
+    if repeat_after_epoch:
+        trainer.add_final_observer(Events.EPOCH_COMPLETED, save_again)
 
 
 def _resumes_inexactly(trainer: Engine) -> bool:
-    """Whether a trainer that promises an exact resume holds gradients that the ranks have yet to exchange."""
+    """Return whether a trainer that promises an exact resume cannot keep that promise from this iteration."""
     return trainer.resumes_exactly and not trainer.state_is_complete()
 
 
-def _find(resume_from: str | os.PathLike[str], checkpoint: Checkpoint) -> Path | None:
+def _find(resume_from: StrPath, checkpoint: Checkpoint) -> Path | None:
     if resume_from == "auto":
-        if checkpoint._folder() is None:
+        if folder_of(checkpoint.save_handler) is None:
             raise ValueError("resume_from='auto' looks in a folder: give output_path, or a save_handler that has one")
-        return None if checkpoint.last_checkpoint is None else Path(checkpoint.last_checkpoint)
-    path = Path(resume_from).expanduser()
+        latest = checkpoint.last_checkpoint
+        return None if latest is None else Path(latest)
+    path = user_path(resume_from, "resume_from")
     if not path.is_file():
         raise FileNotFoundError(f"resume_from must be a checkpoint file or 'auto', and there is no file {path}")
     return path
@@ -114,34 +132,37 @@ def _find(resume_from: str | os.PathLike[str], checkpoint: Checkpoint) -> Path |
 
 def _load(path: Path, to_save: Mapping[str, Any], implied: Mapping[str, Any]) -> None:
     saved = read_checkpoint(path)
-    Checkpoint.load_objects({**to_save, **{key: item for key, item in implied.items() if key in saved}}, saved)
+    present = {key: item for key, item in implied.items() if key in saved}
+    missing = [key for key in implied if key not in saved]
+    Checkpoint.load_objects({**to_save, **present}, saved)
     if get_rank() == 0:
         tell(f"resuming from {path}")
-        if missing := [key for key in implied if key not in saved]:
+        if missing:
             warn(f"{path.name} holds no {' or '.join(missing)}, which will start from the beginning")
 
 
 def _check_ranks_agree(trainer: Engine) -> None:
-    first, last = (all_reduce(trainer.state.iteration, op) for op in ("MIN", "MAX"))
+    first = all_reduce(trainer.state.iteration, "MIN")
+    last = all_reduce(trainer.state.iteration, "MAX")
     if first != last:
         raise RuntimeError(f"the ranks would resume at iterations {first} to {last}; all must see the same folder")
 
 
 def _leave_finished(trainer: Engine, stopped_early: bool) -> None:
-    """`run` starts a finished engine over, which a command that was merely submitted again must not do."""
+    """Make the next `run` train nothing if the loaded run is over: its command was merely submitted again."""
     if trainer.state.iteration == 0:
         return
-    position = [trainer.state_dict()]
+    usual_setting = trainer.start_over_when_finished
+    trainer.start_over_when_finished = False
 
     def at_first_start() -> None:
         first_start.remove()
-        loaded = position.pop()
-        if stopped_early or trainer.state.iteration == 0:
-            trainer.load_state_dict(loaded)
-            trainer.terminate(skip_completed=True)
-            if get_rank() == 0:
-                how = "stopped early" if stopped_early else "finished"
-                tell(f"the run had {how} at iteration {trainer.state.iteration}; there is nothing to train")
+        trainer.start_over_when_finished = usual_setting
+        if stopped_early:
+            mark_stopped_early(trainer)
+            _end_at_once(trainer, "stopped early")
+        elif trainer.is_finished():
+            _end_at_once(trainer, "finished")
         elif _resumes_inexactly(trainer) and get_rank() == 0:
             warn(
                 "the resume is not exact: inside an accumulation window, only one rank's gradients are saved; "
@@ -149,3 +170,9 @@ def _leave_finished(trainer: Engine, stopped_early: bool) -> None:
             )
 
     first_start = trainer.add_event_handler(Events.STARTED, at_first_start)
+
+
+def _end_at_once(trainer: Engine, how: str) -> None:
+    trainer.terminate(skip_completed=True)
+    if get_rank() == 0:
+        tell(f"the run had {how} at iteration {trainer.state.iteration}; there is nothing to train")

@@ -1,6 +1,5 @@
 """Scores that rank models: reading them, and noticing one that is ranked upside down."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -9,11 +8,10 @@ from typing import Any
 import torch
 
 from trackhub.engine.engine import Engine
+from trackhub.support.keys import better_direction
 from trackhub.support.notices import warn
 
 ScoreFunction = Callable[[Engine], Any]
-
-_LOSS_WORDS = {"nll", "error", "err", "mse", "rmse", "mae", "mape", "perplexity", "ppl", "wer", "cer"}
 
 
 @dataclass(frozen=True)
@@ -31,9 +29,7 @@ class MetricScore:
 
 
 def _named_like_a_loss(name: object) -> bool:
-    words = set(re.findall("[a-z]+", str(name).lower()))
-    negated = words & {"neg", "negative", "minus"} or str(name).startswith("-")
-    return not negated and any(word in _LOSS_WORDS or word.endswith("loss") for word in words)
+    return better_direction(str(name)) == "min"
 
 
 def _as_number(value: Any) -> float | None:
@@ -49,20 +45,26 @@ class ScoreReader:
 
     def __init__(self, function: ScoreFunction | None, maximising: bool = True) -> None:
         self._direction = 1 if maximising else -1
-        self._checked = isinstance(function, MetricScore)
+        self._has_checked_direction = isinstance(function, MetricScore)
         if isinstance(function, MetricScore) and function.sign == self._direction:
             self._warn_if_loss(function.metric_name)
 
     def __call__(self, function: ScoreFunction, engine: Engine) -> float:
         result = function(engine)
-        if (score := _as_number(result)) is None:
+        score = _as_number(result)
+        if score is None:
             raise ValueError(f"score_function must return one number, not {result!r}")
-        if not self._checked and score:  # The user's own function shows what it reads only by its value.
-            self._checked = True
-            for name, value in getattr(getattr(engine, "state", None), "metrics", {}).items():
-                if _named_like_a_loss(name) and _as_number(value) == self._direction * score:
-                    self._warn_if_loss(name)
+        if not self._has_checked_direction and score:  # Zero has no sign to go by.
+            self._has_checked_direction = True
+            self._check_direction(engine, score)
         return score
+
+    def _check_direction(self, engine: Engine, score: float) -> None:
+        """Look for the metric that the user's own function has read, which shows only by its value."""
+        state = getattr(engine, "state", None)
+        for name, value in getattr(state, "metrics", {}).items():
+            if _named_like_a_loss(name) and _as_number(value) == self._direction * score:
+                self._warn_if_loss(name)
 
     @staticmethod
     def _warn_if_loss(name: str) -> None:

@@ -9,12 +9,15 @@ import numpy as np
 import torch
 from torch import nn
 
+from trackhub.checkpoints.sharding import refuse_sharded_object, refuse_sharded_state
+
+MAX_KEYS_SHOWN = 10
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _COMPILED = "_orig_mod"  # The attribute under which torch.compile keeps a module.
 
 
 def _branches(node: Any) -> list[tuple[Any, Any]] | None:
-    """The keyed children of a mapping or list of objects; None for an object itself."""
+    """Return the keyed children of a mapping or list of objects; None for an object itself."""
     if hasattr(node, "state_dict") or hasattr(node, "load_state_dict"):
         return None
     if isinstance(node, Mapping):
@@ -23,44 +26,61 @@ def _branches(node: Any) -> list[tuple[Any, Any]] | None:
 
 
 def objects_in(tree: Any) -> Iterator[Any]:
+    """Yield the objects in nested mappings and lists of them."""
     branches = _branches(tree)
     if branches is None:
         yield tree
-    for _, child in branches or ():
+        return
+    for _, child in branches:
         yield from objects_in(child)
 
 
 def require_method(tree: Any, method: str) -> None:
+    """Raise `TypeError` unless every object in the tree has this method."""
     for item in objects_in(tree):
         if not hasattr(item, method):
             raise TypeError(f"every object of a checkpoint needs a {method} method, and {type(item).__name__} has none")
 
 
 def require_keys(state_dict: Any, *keys: str) -> None:
+    """Raise unless `state_dict` is a mapping with these keys."""
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"a state dict is a mapping, not {type(state_dict).__name__}")
-    if missing := [key for key in keys if key not in state_dict]:
+    missing = [key for key in keys if key not in state_dict]
+    if missing:
         raise ValueError(f"the state dict lacks {missing}; it has {list(state_dict)}")
 
 
 def collect(tree: Any, writer_rank: int, is_writer: bool) -> Any:
-    """The objects' state dicts, in the shape of `tree`. Some objects need every rank to take part."""
-    if (branches := _branches(tree)) is not None:
+    """Return the objects' state dicts, in the shape of `tree`. Some objects need every rank to take part."""
+    branches = _branches(tree)
+    if branches is not None:
         states = {key: collect(child, writer_rank, is_writer) for key, child in branches}
         return states if isinstance(tree, Mapping) else list(states.values())
-    if isinstance(tree, nn.Module):
-        return _renamed(_unwrapped(tree).state_dict(), _plain_name)
-    sharded = sys.modules.get("torch.distributed.optim")
-    if sharded is not None and isinstance(tree, sharded.ZeroRedundancyOptimizer):
-        tree.consolidate_state_dict(to=writer_rank)
+    refuse_sharded_object(tree, "save")
+    state = _state_of(tree, writer_rank, is_writer)
+    refuse_sharded_state(state, "save", f"this {type(tree).__name__}")
+    return state
+
+
+def _state_of(item: Any, writer_rank: int, is_writer: bool) -> Any:
+    if isinstance(item, nn.Module):
+        return _renamed(_unwrapped(item).state_dict(), _plain_name)
+    distributed_optimizers = sys.modules.get("torch.distributed.optim")
+    if distributed_optimizers is not None and isinstance(item, distributed_optimizers.ZeroRedundancyOptimizer):
+        item.consolidate_state_dict(to=writer_rank)
         if not is_writer:
             return {}
-    return _without_numpy_scalars(tree.state_dict())
+    return _without_numpy_scalars(item.state_dict())
 
 
 def restore(tree: Any, states: Any, **module_options: Any) -> None:
-    """Load each object from its part of `states`. If a part is missing, nothing is loaded."""
-    for item, state in list(_paired(tree, states, "")):
+    """Load each object from its part of `states`. If a part is missing or sharded, nothing is loaded."""
+    pairs = list(_paired(tree, states, ""))
+    for item, state in pairs:
+        refuse_sharded_object(item, "load")
+        refuse_sharded_state(state, "load", "this checkpoint")
+    for item, state in pairs:
         if isinstance(item, nn.Module):
             _load_module(_unwrapped(item), state, module_options)
         else:
@@ -68,13 +88,16 @@ def restore(tree: Any, states: Any, **module_options: Any) -> None:
 
 
 def _paired(tree: Any, states: Any, path: str) -> Iterator[tuple[Any, Any]]:
+    """Yield each object with its state. `path` is the tree's place in the checkpoint, for errors."""
     branches = _branches(tree)
     if branches is None:
         yield tree, states
-    for key, child in branches or ():
-        stored = dict(_branches(states) or ())
+        return
+    stored = dict(_branches(states) or ())
+    for key, child in branches:
         if key not in stored:
-            raise ValueError(f"the checkpoint holds nothing for '{path}{key}'; beside it are {list(stored)[:10]}")
+            others = list(stored)[:MAX_KEYS_SHOWN]
+            raise ValueError(f"the checkpoint holds nothing for '{path}{key}'; beside it are {others}")
         yield from _paired(child, stored[key], f"{path}{key}.")
 
 
@@ -106,7 +129,7 @@ def _load_module(module: nn.Module, state: Mapping[str, Any], options: dict[str,
 
 
 def _without_numpy_scalars(value: Any) -> Any:
-    """A learning rate from `np.cos` would be enough to make `weights_only=True` refuse the file."""
+    """Return the value with Python's numbers for numpy's, one of which makes `weights_only=True` refuse a file."""
     if isinstance(value, np.number | np.bool_):
         return value.item()
     if type(value) in (dict, OrderedDict) and not hasattr(value, "_metadata"):
@@ -117,27 +140,36 @@ def _without_numpy_scalars(value: Any) -> Any:
 
 
 def portable_part(value: Any) -> Any:
-    """A copy of `value` with None in the place of whatever `weights_only=True` would refuse."""
+    """Return a copy of `value` with None in the place of whatever `weights_only=True` would refuse."""
     if isinstance(value, torch.Tensor):
         return value.detach()
     if isinstance(value, Mapping):
         return {key: portable_part(item) for key, item in value.items() if type(key) in (str, int)}
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(portable_part, value))
+        parts = [portable_part(item) for item in value]
+        return parts if isinstance(value, list) else tuple(parts)
     value = _without_numpy_scalars(value)
     return value if type(value) in (bool, int, float, str) else None
 
 
 def find_broken_weight(tree: Any) -> str | None:
-    """The name of a parameter that is not finite, or of a buffer with NaN (masks and observers do hold infinity)."""
-    for module in objects_in(tree):
-        if not isinstance(module, nn.Module):
-            continue
+    """Return the name of a parameter that is not finite, or of a buffer with NaN. None if there is none."""
+    modules = [item for item in objects_in(tree) if isinstance(item, nn.Module)]
+    for module in modules:
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-            if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
-                continue
-            if tensor.is_floating_point() or tensor.is_complex():
-                values = tensor.detach().float() if tensor.element_size() == 1 else tensor.detach()
-                if not (values.isfinite() if isinstance(tensor, nn.Parameter) else ~values.isnan()).all():
-                    return name
+            if _is_broken(tensor):
+                return name
     return None
+
+
+def _is_broken(tensor: torch.Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
+        return False
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return False
+    values = tensor.detach()
+    if values.element_size() == 1:  # The 8-bit floats lack these tests.
+        values = values.float()
+    if isinstance(tensor, nn.Parameter):
+        return not values.isfinite().all()
+    return bool(values.isnan().any())  # Masks and quantization observers hold infinity in a healthy model.

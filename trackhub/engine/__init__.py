@@ -1,1 +1,1 @@
-"""The event engine: events, state and the loop. Standard library only."""
+"""The event engine: events, state and the loop. It needs no torch."""

@@ -1,71 +1,71 @@
-"""The loop: epochs, iterations, and the ways to stop and go on."""
+"""The engine as users see it: starting, stopping, saving and loading a run, and its extension points."""
 
 import logging
-import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
-from itertools import islice, repeat
-from time import perf_counter
-from typing import Any
+from typing import Any, Literal
 
 from trackhub.engine import plan
-from trackhub.engine.dispatch import Dispatcher
-from trackhub.engine.events import Events, accepts
+from trackhub.engine.events import accepts
 from trackhub.engine.extensions import SaveCheck, StatePart, StateParts
+from trackhub.engine.loop import SKIP_COMPLETED, SKIP_EPOCH_COMPLETED, Loop, Pausable
 from trackhub.engine.state import State
+from trackhub.support.arguments import refuse_text
 
-# A stretch of the loop. It yields where the run is interrupted, so that the next `run` goes on from that very spot.
-Stretch = Generator[None, None, None]
+StartKind = Literal["fresh", "loaded", "continued"]
 
-_NO_BATCH = object()
-_running: ContextVar[tuple["Engine", ...]] = ContextVar("running", default=())
+_running: ContextVar[tuple["Engine", ...]] = ContextVar("trackhub_running_engines", default=())
 
 
 def running_engines() -> tuple["Engine", ...]:
+    """Return the engines whose `run` the caller is inside, the outermost first. Each thread has its own."""
     return _running.get()
 
 
-class _Terminated(BaseException):
-    pass
-
-
-class _EpochTerminated(BaseException):
-    pass
-
-
-def _asked(flag: object) -> bool:
-    """Added as a handler, a method like `terminate` gets an engine in the place of its flag."""
-    return bool(flag) and not isinstance(flag, Engine)
-
-
-class Engine(Dispatcher):
+class Engine(Loop):
     """Calls `process_function(engine, batch)` for each batch and fires events around it.
 
-    `failure` is the exception that the last `run` raised, or one that a handler set to mark its stop as a failure.
+    One thread runs an engine and changes its handlers. Any thread may call `terminate` or `interrupt`.
     """
+
+    process_function: Callable[["Engine", Any], Any]
+    """The function that the engine was made with, for reading."""
+
+    failure: BaseException | None
+    """The exception that the last `run` raised, or one that a handler set to mark its stop as a failure."""
+
+    parent: "Engine | None"
+    """While this engine runs, the one whose handler or step called `run`, such as an evaluator's trainer."""
+
+    start_kind: StartKind | None
+    """How the latest run began, at `state.iteration`; None before any run or load.
+
+    "fresh": from zero. "loaded": from a state dict, even one at iteration 0, or from counters set by hand.
+    "continued": from where this same engine stopped. A handler of STARTED may still load a state, so read it in an
+    observer.
+    """
+
+    resumes_exactly = False
+    """Whether a run that is resumed from `state_dict` repeats an unbroken one, as `DeterministicEngine`'s does."""
+
+    start_over_when_finished = True
+    """With False, `run` leaves a finished run where it is: it fires STARTED and COMPLETED, and no epoch."""
 
     def __init__(self, process_function: Callable[["Engine", Any], Any]) -> None:
         if process_function is None or not accepts(process_function, self, None):
             raise ValueError(f"an engine needs a function of (engine, batch), not {process_function!r}")
-        super().__init__()
-        self.logger = logging.getLogger(f"{__name__}.{type(self).__name__}")
-        self.failure: BaseException | None = None
-        self.should_terminate: bool | str = False
-        self.should_terminate_single_epoch: bool | str = False
-        self.should_interrupt = False
+        super().__init__(process_function)
+        self.process_function = process_function
+        self.failure = None
+        self.parent = None
+        self.start_kind = None
         self.state_dict_user_keys: list[str] = []
-        self._process_function = process_function
-        self._parts = StateParts()
-        self.resumes_exactly = False
-        self._paused: Stretch | None = None
-        self._batches: Iterator[Any] | None = None  # None: the next batch begins a pass over the data.
-        self._data_was_set = False
-        self._restored = False
-        self._ran_dry = False
-        self._escaping = False  # The exception on its way out has been offered to the handlers.
-        self._cut_short = False  # max_iters ended the last run inside an epoch.
-        self._resume_at: int | None = None  # Until a resumed run's first batch: the iterations done in its epoch.
+        self._state_parts = StateParts()
+        self._save_checks: list[Callable[[Engine], bool]] = []
+        self._interrupted_run: Pausable | None = None
+        self._was_loaded = False  # Since the last STARTED.
+        self._last_stop: int | None = None  # The iteration at which `run` last returned.
 
     def run(
         self,
@@ -80,13 +80,17 @@ class Engine(Dispatcher):
         """
         if data is not None and not isinstance(data, Iterable):
             raise TypeError(f"data must be iterable, not {type(data).__name__}")
-        self._prepare(data, max_epochs, max_iters, epoch_length)
+        refuse_text(max_epochs=max_epochs, max_iters=max_iters, epoch_length=epoch_length)
+        self._plan_run(data, max_epochs, max_iters, epoch_length)
         self.failure = None
-        stretch, self._paused = self._paused or self._run(), None
-        token = _running.set((*_running.get(), self))
+        loop = self._interrupted_run or self._run()
+        self._interrupted_run = None
+        enclosing = _running.get()
+        self.parent = enclosing[-1] if enclosing else None
+        token = _running.set((*enclosing, self))
         try:
-            for _ in stretch:
-                self._paused = stretch
+            for _ in loop:  # It yields only when it is interrupted.
+                self._interrupted_run = loop
                 break
         except BaseException as error:
             self.failure = error
@@ -95,43 +99,53 @@ class Engine(Dispatcher):
             raise
         finally:
             _running.reset(token)
-            if self._paused is None:
-                self._drop_run()
+            self.parent = None
+            self._last_stop = self.state.iteration
+            if self._interrupted_run is None:
+                self.data_position.end_run(self)
         return self.state
 
     def terminate(self, skip_completed: bool = False) -> None:
         """End the run after the current event: TERMINATE fires, then COMPLETED unless it is skipped."""
         self.logger.info("Asked to terminate at iteration %d", self.state.iteration)
-        self.should_terminate = "skip_completed" if _asked(skip_completed) else True
+        self.should_terminate = SKIP_COMPLETED if _is_set(skip_completed) else True
 
     def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
         """End the epoch after the current event. The next epoch begins a new pass over the data."""
         self.logger.info("Asked to end epoch %d at iteration %d", self.state.epoch, self.state.iteration)
-        self.should_terminate_single_epoch = "skip_epoch_completed" if _asked(skip_epoch_completed) else True
+        self.should_terminate_single_epoch = SKIP_EPOCH_COMPLETED if _is_set(skip_epoch_completed) else True
 
     def interrupt(self) -> None:
         """Make `run` return after the current event. The next `run` goes on from there, with the same data."""
         self.logger.info("Asked to interrupt at iteration %d", self.state.iteration)
         self.should_interrupt = True
 
+    def is_finished(self) -> bool:
+        """Return whether the run has reached its `max_epochs` or `max_iters`."""
+        return self.data_position.is_finished(self)
+
     def set_data(self, data: Iterable[Any]) -> None:
         """Take the next batch from the start of `data`. The epoch length stays as it is."""
         self.state.dataloader = data
-        self._batches, self._data_was_set = None, True
+        self.data_position.change_data()
 
     def state_dict(self) -> OrderedDict[str, Any]:
-        """The run's position and limit, and the state attributes named in `state_dict_user_keys`."""
+        """Return the run's position and limit, the attributes named in `state_dict_user_keys`, and the state parts."""
         limit = "max_epochs" if self.state.max_iters is None else "max_iters"
         keys = ("epoch_length", "iteration", limit, *self.state_dict_user_keys)
-        return OrderedDict((key, getattr(self.state, key)) for key in keys) | self._parts.save()
+        saved = OrderedDict((key, getattr(self.state, key)) for key in keys)
+        saved.update(self.data_position.save(self))
+        saved.update(self._state_parts.save())
+        return saved
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Set where the next `run` goes on; a STARTED handler may call it too. `epoch` may stand for `iteration`."""
         plan.restore(self.state, state_dict, self.state_dict_user_keys)
-        if self._paused is not None:
-            self._drop_run()
-        self._restored, self._cut_short = True, False
-        self._parts.load(state_dict)
+        self._drop_interrupted_run()
+        self._was_loaded = True
+        self.start_kind = "loaded"
+        self.data_position.load(self, state_dict)
+        self._state_parts.load(state_dict)
 
     def add_state_part(
         self,
@@ -141,209 +155,86 @@ class Engine(Dispatcher):
         *,
         is_complete: Callable[[], bool] | None = None,
     ) -> None:
-        self._parts.add(key, StatePart(save, load, is_complete))
+        """Put `save()` in the state dict under `key`, unless it is empty, and hand it to `load` on a load.
+
+        A state dict without the key still loads: `load` then gets an empty dict. If one with the key was loaded
+        since the last STARTED, `load` is called at once. `is_complete` says whether `save` would capture everything
+        now, and must be the same on every rank.
+        """
+        self._state_parts.add(key, StatePart(save, load, is_complete))
 
     def state_is_complete(self) -> bool:
-        return self._parts.are_complete()
+        """Return whether `state_dict` would now capture all that every state part needs for an exact resume."""
+        return self._state_parts.are_complete()
+
+    def add_save_check(self, check: Callable[["Engine"], bool]) -> None:
+        """Let a checkpoint be saved only if `check(engine)` is true. Every rank calls it, and all must agree.
+
+        It guards the checkpoints that hold this engine, and those that it or an engine inside its run triggers.
+        """
+        self._save_checks.append(check)
 
     def passes_save_checks(self) -> bool:
-        handlers = [entry.handler for slot in self._allowed_events.values() for entry in slot.handlers + slot.observers]
-        return all(handler.allows_save(self) for handler in handlers if isinstance(handler, SaveCheck))
+        """Run the checks before a save, and return whether all allow it. Every rank must call this."""
+        attached: list[object] = [function for handlers in self._events.values() for function in handlers.functions()]
+        from_handlers = [handler.allows_save for handler in attached if isinstance(handler, SaveCheck)]
+        return all(check(self) for check in [*dict.fromkeys(from_handlers), *self._save_checks])
 
-    def _is_done(self) -> bool:
-        return plan.is_done(self.state)
-
-    def _drop_run(self) -> None:
-        # Letting go of the iterator also ends a loader's workers.
-        self._paused, self._batches, self._data_was_set = None, None, False
-
-    def _prepare(
+    def _plan_run(
         self, data: Iterable[Any] | None, max_epochs: int | None, max_iters: int | None, epoch_length: int | None
     ) -> None:
+        """Decide whether the run starts over or goes on, and set its data, limits and epoch length."""
         state = self.state
+        position = self.data_position
+        self._give_counters_to_state()
+        is_where_it_stopped = state.iteration == self._last_stop
+        position.prepare_run(self, data, is_interrupted=self._interrupted_run is not None)
         plan.move_limit(state, max_epochs, max_iters)
-        fresh = (state.max_epochs is None and state.max_iters is None) or (self._paused is None and self._is_done())
-        if self._paused is not None and fresh:
-            self._drop_run()
-        if self._paused is not None or self._data_was_set:
-            data = state.dataloader
+        is_finished = self._interrupted_run is None and self.is_finished()
+        has_limit = state.max_epochs is not None or state.max_iters is not None
+        starts_over = not has_limit or (is_finished and self.start_over_when_finished)
+        if starts_over:
+            self._drop_interrupted_run()
 
-        if fresh or (state.epoch_length is None and self._paused is None):
+        is_interrupted = self._interrupted_run is not None
+        if is_interrupted or position.data_was_set:
+            data = state.dataloader
+        if starts_over or (state.epoch_length is None and not is_interrupted):
             state.epoch_length = plan.choose_epoch_length(data, epoch_length, state.epoch_length)
         elif state.epoch_length is None:
             state.epoch_length = epoch_length
-        elif epoch_length not in (None, state.epoch_length):
+        elif epoch_length not in (None, state.epoch_length) and not is_finished:
             raise ValueError(f"epoch_length is {epoch_length}, but the run being resumed has {state.epoch_length}")
         state.dataloader = data
-        if fresh:
-            state.max_epochs, state.max_iters = None if max_iters else max_epochs or 1, max_iters
-            self._start_over()
-        elif self._cut_short:
-            state.epoch -= 1
-        self._cut_short = False
 
-    def _start_over(self) -> None:
-        self.state.iteration = self.state.epoch = 0
-        self._restored = False
+        self.start_kind = self._find_start_kind(starts_over, is_where_it_stopped)
+        if starts_over:
+            plan.set_limit(state, max_epochs, max_iters)
+            position.start_over(self)
+        else:
+            position.continue_run(self)
 
-    def _forget_requests(self) -> None:
-        self.should_terminate = self.should_terminate_single_epoch = self.should_interrupt = False
+    def _find_start_kind(self, starts_over: bool, is_where_it_stopped: bool) -> StartKind:
+        iteration = self.state.iteration
+        if starts_over:
+            # The state of an engine that has never run has no limit, and starting over loses nothing of it.
+            return "loaded" if self._was_loaded and iteration == 0 else "fresh"
+        if self._was_loaded:
+            return "loaded"
+        if is_where_it_stopped:
+            return "continued"
+        return "loaded" if iteration else "fresh"  # The counters were set by hand.
 
-    def _run(self) -> Stretch:
-        self._forget_requests()
-        self.state.times.update({Events.EPOCH_COMPLETED.name: 0.0, Events.COMPLETED.name: 0.0})
-        self.logger.info("Run starts at iteration %d", self.state.iteration)
-        started = perf_counter()
-        self._escaping = False
-        try:
-            try:
-                self.fire_event(Events.STARTED)
-                self._parts.discard_unclaimed()
-                yield from self._obey()
-                yield from self._run_epochs()
-            except _Terminated:
-                self.fire_event(Events.TERMINATE)
-            except _EpochTerminated:
-                raise RuntimeError("terminate_epoch() needs a running epoch: call it after EPOCH_STARTED") from None
-            self._fire_timed(Events.COMPLETED, started, skip=self.should_terminate == "skip_completed")
-            self.logger.info("Run ended after %.3f s", perf_counter() - started)
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            if self._escaping or not self._offer(error):
-                raise
+    def _after_started(self) -> None:
+        self._was_loaded = False
+        self._state_parts.discard_unclaimed()
 
-    def _run_epochs(self) -> Stretch:
-        done = self._find_position()
-        while not self._is_done() and not self.should_terminate:
-            started, first_iteration = perf_counter(), self.state.iteration
-            self.state.epoch += 1
-            self.fire_event(Events.EPOCH_STARTED)
-            yield from self._obey()
-            try:
-                yield from self._run_iterations(done)
-            except Exception as error:
-                if not self._offer(error):
-                    raise
-            yield from self._complete_epoch(started)
-            if self.state.max_iters is not None and self.state.iteration == first_iteration and self._ran_dry:
-                return  # No number of empty epochs would reach max_iters.
-            done = 0
+    def _drop_interrupted_run(self) -> None:
+        if self._interrupted_run is not None:
+            self._interrupted_run = None
+            self.data_position.end_run(self)
 
-    def _complete_epoch(self, started: float) -> Stretch:
-        skip = self.should_terminate_single_epoch == "skip_epoch_completed"
-        self._fire_timed(Events.EPOCH_COMPLETED, started, skip)
-        self.should_terminate_single_epoch = False
-        self.logger.info("Epoch %d took %.3f s", self.state.epoch, perf_counter() - started)
-        yield from self._obey()
 
-    def _run_iterations(self, done: int) -> Stretch:
-        # The hot path: the checks are written out, since a call would cost more than all of them together.
-        state, fire, slot = self.state, self._fire, self._slot
-        fetching, fetched = slot(Events.GET_BATCH_STARTED), slot(Events.GET_BATCH_COMPLETED)
-        starting, completed = slot(Events.ITERATION_STARTED), slot(Events.ITERATION_COMPLETED)
-        self._ran_dry = False
-        try:
-            while True:
-                state.batch = None
-                if state.dataloader is not None:
-                    if fetching.in_use:
-                        fire(fetching)
-                    if self.should_terminate or self.should_terminate_single_epoch or self.should_interrupt:
-                        yield from self._obey()
-
-                batch = self._first_batch() if self._batches is None else next(self._batches, _NO_BATCH)
-                if batch is _NO_BATCH:
-                    if state.epoch_length is None:
-                        state.epoch_length = done
-                        return
-                    self.fire_event(Events.DATALOADER_STOP_ITERATION)
-                    yield from self._obey()
-                    if (batch := self._first_batch()) is _NO_BATCH:
-                        self._run_dry()
-                        return
-                state.batch, state.output = batch, None
-                del batch  # Or it would stay on the device while the next one loads.
-
-                if state.dataloader is not None:
-                    if fetched.in_use:
-                        fire(fetched)
-                    if self.should_terminate or self.should_terminate_single_epoch or self.should_interrupt:
-                        yield from self._obey()
-
-                done += 1
-                state.iteration += 1
-                self.last_event_name = starting.event
-                if starting.in_use:
-                    fire(starting)
-                if self.should_terminate or self.should_terminate_single_epoch or self.should_interrupt:
-                    yield from self._obey()
-
-                state.output = self._process_function(self, state.batch)
-                if completed.in_use:
-                    fire(completed)
-                if self.should_terminate or self.should_terminate_single_epoch or self.should_interrupt:
-                    yield from self._obey()
-
-                if done == state.epoch_length:
-                    return
-                if state.iteration == state.max_iters:
-                    self.should_terminate = self._cut_short = True
-                    raise _Terminated
-        except _EpochTerminated:
-            fire(slot(Events.TERMINATE_SINGLE_EPOCH), details={"iter_counter": done})
-            self._batches = None
-
-    def _find_position(self) -> int:
-        """Get ready to feed the run's first batch, and say how many iterations of its epoch are done already."""
-        done = plan.done_in_next_epoch(self.state)
-        self._resume_at = done if done or self._restored else None
-        self._restored = False
-        return done
-
-    def _first_batch(self) -> Any:
-        self._batches = self._begin_pass(self.state.dataloader)
-        return next(self._batches, _NO_BATCH)
-
-    def _begin_pass(self, data: Iterable[Any] | None) -> Iterator[Any]:
-        done, self._resume_at = self._resume_at, None
-        if data is None:
-            return repeat(None)
-        # An iterator, and a loader with a state of its own, know their position better than the engine does.
-        if done is None or isinstance(data, Iterator) or hasattr(data, "load_state_dict"):
-            return iter(data)
-        length = plan.length_of(data)
-        seen = self.state.iteration % length if length and not self._data_was_set else done
-        self.logger.info("Reading past %d batches to resume at iteration %d", seen, self.state.iteration)
-        return islice(data, seen, None)
-
-    def _run_dry(self) -> None:
-        self._ran_dry = True
-        if not self._is_done():
-            warnings.warn(f"the data ran out at iteration {self.state.iteration}, before the run's end", stacklevel=1)
-
-    def _obey(self) -> Stretch:
-        if self.should_terminate:
-            raise _Terminated
-        if self.should_terminate_single_epoch:
-            raise _EpochTerminated
-        if self.should_interrupt:
-            self.fire_event(Events.INTERRUPT)
-            self.should_interrupt = False
-            yield
-
-    def _fire_timed(self, event: Events, started: float, skip: bool) -> None:
-        """The event's handlers can read the time taken so far; afterwards it includes their own."""
-        self.state.times[event.name] = perf_counter() - started
-        if not skip:
-            self.fire_event(event)
-            self.state.times[event.name] = perf_counter() - started
-
-    def _offer(self, error: BaseException) -> bool:
-        """Fire EXCEPTION_RAISED, and say whether a handler has taken the exception over."""
-        slot = self._slot(Events.EXCEPTION_RAISED)
-        handled, self._escaping = bool(slot.handlers), True
-        if slot.in_use:
-            self._fire(slot, (error,))
-        self._escaping = not handled
-        return handled
+def _is_set(flag: object) -> bool:
+    """Return whether a flag is true. Added as a handler, a method like `terminate` gets an engine in its place."""
+    return bool(flag) and not isinstance(flag, Engine)

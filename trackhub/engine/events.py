@@ -14,7 +14,7 @@ EventFilter = Callable[[Any, int], bool]
 
 
 def accepts(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
-    """Whether the function's signature allows this call."""
+    """Return whether the function's signature allows this call."""
     try:
         signature = inspect.signature(function)
     except ValueError:  # Some built-ins publish no signature.
@@ -27,12 +27,12 @@ def accepts(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
 
 
 def name_of(event: Any) -> Any:
-    """Events are known by name, so a filtered event, a string and another library's event all find the same one."""
+    """Return an event's name, by which a filtered event, a string and another library's event all find the same one."""
     return getattr(event, "_name_", event)
 
 
 def members_of(event: Any) -> list[Any]:
-    """The events of a union, or the single event."""
+    """Return the events of a union, or the single event."""
     return list(event) if isinstance(event, Iterable) and not isinstance(event, str) else [event]
 
 
@@ -48,6 +48,8 @@ class Every:
 
 @dataclass(frozen=True)
 class Once:
+    """The filter of `once=`."""
+
     counts: frozenset[int]
 
     def __call__(self, engine: Any, count: int) -> bool:
@@ -56,7 +58,7 @@ class Once:
 
 @dataclass(frozen=True)
 class Between:
-    """Both ends are left out, and the period is counted from the first count inside."""
+    """The filter of `after=` and `before=`. Both ends are left out, and the period starts at the first count inside."""
 
     after: int
     before: float
@@ -69,6 +71,37 @@ class Between:
 def _check_count(name: str, value: object, least: int) -> None:
     if not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
+
+
+def _make_filter(
+    event_filter: EventFilter | None, every: int | None, once: Any, before: int | None, after: int | None
+) -> EventFilter | None:
+    """Check the arguments of a call to an event, and return their filter: None if it would let everything through."""
+    is_bounded = before is not None or after is not None
+    kinds_given = [event_filter is not None, once is not None, every is not None or is_bounded]
+    if kinds_given.count(True) != 1:
+        raise ValueError("give exactly one kind of filter: event_filter, once, or any of every, before and after")
+    for name, value, least in (("every", every, 1), ("before", before, 0), ("after", after, 0)):
+        if value is not None:
+            _check_count(name, value, least)
+
+    if event_filter is not None:
+        if not callable(event_filter):
+            raise TypeError(f"event_filter must be callable, not {event_filter!r}; did you mean every= or once=?")
+        if not accepts(event_filter, None, 0):
+            raise ValueError(f"event_filter must take (engine, count), which {event_filter!r} does not")
+        return event_filter
+    if once is not None:
+        is_list = isinstance(once, Sequence) and not isinstance(once, str) and len(once) > 0
+        counts = once if is_list else [once]
+        for count in counts:
+            _check_count("once", count, 1)
+        return Once(frozenset(counts))
+    if is_bounded:
+        return Between(after or 0, math.inf if before is None else before, every or 1)
+    if every is not None and every > 1:
+        return Every(int(every))
+    return None
 
 
 class CallableEventWithFilter:
@@ -100,27 +133,7 @@ class CallableEventWithFilter:
         after: int | None = None,
     ) -> "CallableEventWithFilter":
         """Filter on the event's counter: by `event_filter(engine, count)`, by `once`, or by any of the other three."""
-        bounded = before is not None or after is not None
-        if [event_filter is not None, once is not None, every is not None or bounded].count(True) != 1:
-            raise ValueError("give exactly one kind of filter: event_filter, once, or any of every, before and after")
-        for name, value, least in (("every", every, 1), ("before", before, 0), ("after", after, 0)):
-            if value is not None:
-                _check_count(name, value, least)
-
-        if event_filter is not None:
-            if not callable(event_filter):
-                raise TypeError(f"event_filter must be callable, not {event_filter!r}; did you mean every= or once=?")
-            if not accepts(event_filter, None, 0):
-                raise ValueError(f"event_filter must take (engine, count), which {event_filter!r} does not")
-        elif once is not None:
-            counts = once if isinstance(once, Sequence) and once else [once]
-            for count in counts:
-                _check_count("once", count, 1)
-            event_filter = Once(frozenset(counts))  # type: ignore[arg-type]
-        elif bounded:
-            event_filter = Between(after or 0, math.inf if before is None else before, every or 1)
-        elif every is not None and every > 1:
-            event_filter = Every(int(every))
+        event_filter = _make_filter(event_filter, every, once, before, after)
         return CallableEventWithFilter(self._value_, event_filter, self._name_)
 
     def __or__(self, other: "CallableEventWithFilter | EventsList") -> "EventsList":
@@ -134,7 +147,9 @@ class CallableEventWithFilter:
         return hash(self._name_)
 
     def __repr__(self) -> str:
-        return f"Events.{self._name_}" + ("" if self.filter is None else f"(filter={self.filter!r})")
+        if self.filter is None:
+            return f"Events.{self._name_}"
+        return f"Events.{self._name_}(filter={self.filter!r})"
 
 
 class EventEnum(CallableEventWithFilter, Enum):
@@ -191,6 +206,8 @@ class EventsList:
 
 
 class _HasHandlers(Protocol):
+    """What a handle needs of its engine."""
+
     def has_event_handler(self, handler: Callable[..., Any], event_name: Any = None) -> bool: ...
 
     def remove_event_handler(self, handler: Callable[..., Any], event_name: Any) -> None: ...
@@ -205,7 +222,7 @@ class RemovableEventHandle:
         self._handler = handler
 
     def remove(self) -> None:
-        """Removing twice is harmless."""
+        """Take the handler off. Removing twice is harmless."""
         engine = self.engine()
         for event in members_of(self.event_name):
             if engine is not None and engine.has_event_handler(self._handler, event):

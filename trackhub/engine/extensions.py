@@ -1,8 +1,8 @@
-"""What other code can add to an engine besides handlers: parts of its state dict, and checks before a save."""
+"""What other code can add to an engine besides handlers: state parts, checks before a save and dispatch hooks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 
 class StatePart(NamedTuple):
@@ -44,6 +44,16 @@ class StateParts:
     def are_complete(self) -> bool:
         """Return whether a save now would hold all that each part needs for an exact resume."""
         return all(part.is_complete is None or part.is_complete() for part in self._parts.values())
+
+
+class DispatchHook(Protocol):
+    """Brackets all the handlers and observers of an event, whenever they were added."""
+
+    def before(self, engine: Any, event: Any) -> None:
+        """Called before the first handler."""
+
+    def after(self, engine: Any, event: Any) -> None:
+        """Called after the last observer, unless a handler raised."""
 
 
 class SaveCheck(ABC):

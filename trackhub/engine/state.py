@@ -1,7 +1,8 @@
 """What an engine knows about its run."""
 
+from collections.abc import Mapping
 from numbers import Number
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from trackhub.engine.events import Events, name_of
 
@@ -9,7 +10,7 @@ from trackhub.engine.events import Events, name_of
 class State:
     """Counters, the current batch and output, and metrics. Handlers may add attributes of their own."""
 
-    event_to_attr: ClassVar[dict[Any, str]] = {
+    event_to_attr: dict[Any, str] = {
         "GET_BATCH_STARTED": "iteration",
         "GET_BATCH_COMPLETED": "iteration",
         "ITERATION_STARTED": "iteration",
@@ -19,7 +20,10 @@ class State:
         "STARTED": "epoch",
         "COMPLETED": "epoch",
     }
-    """The attribute that counts each event. An event and its name are the same key."""
+    """The attribute that counts each event. An event and its name are the same key.
+
+    The class has the built-in events. The state of an engine with counted events of its own has a copy with those too.
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         self.iteration = 0
@@ -35,15 +39,18 @@ class State:
         self.times: dict[str, float | None] = {Events.EPOCH_COMPLETED.name: None, Events.COMPLETED.name: None}
         for name, value in kwargs.items():
             setattr(self, name, value)
-        self._add_missing_counters()
+        self._add_counters({})
 
-    def _add_missing_counters(self) -> None:
+    def _add_counters(self, event_to_attr: Mapping[Any, str]) -> None:
+        """Count these events too, in this state alone, and start at 0 each counter that it lacks."""
+        if event_to_attr:
+            self.event_to_attr = {**State.event_to_attr, **event_to_attr}
         for counter in self.event_to_attr.values():
             if not hasattr(self, counter):
                 setattr(self, counter, 0)
 
     def get_event_attrib_value(self, event_name: Any) -> int:
-        """The value of the event's counter."""
+        """Return the value of the event's counter."""
         counter = self.event_to_attr.get(name_of(event_name))
         if counter is None:
             raise RuntimeError(f"{event_name} has no counter; give it one with register_events(..., event_to_attr=)")
@@ -51,8 +58,12 @@ class State:
         return count
 
     def __repr__(self) -> str:
-        shown = {name: value if isinstance(value, Number | str) else type(value) for name, value in vars(self).items()}
-        return "State:\n" + "".join(f"\t{name}: {value}\n" for name, value in shown.items())
+        lines = ["State:\n"]
+        for name, value in vars(self).items():
+            if name != "event_to_attr":
+                shown = value if isinstance(value, Number | str) else type(value)
+                lines.append(f"\t{name}: {shown}\n")
+        return "".join(lines)
 
     if TYPE_CHECKING:
 

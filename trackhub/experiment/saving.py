@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trackhub.checkpoints.checkpoint import Checkpoint, read_checkpoint
+from trackhub.checkpoints.checkpoint import Checkpoint
+from trackhub.checkpoints.files import read_checkpoint
 from trackhub.checkpoints.savers import DiskSaver
 from trackhub.distributed import get_rank
 from trackhub.engine.events import Events

@@ -14,11 +14,13 @@ from trackhub.checkpoints.resume import keep_checkpoints
 from trackhub.distributed import one_rank_only
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
+from trackhub.support.arguments import refuse_text
+from trackhub.support.paths import user_path
 from trackhub.training.deterministic.replay import samplers_of
 from trackhub.training.handlers.gpu import GpuInfo, empty_cuda_cache
 from trackhub.training.handlers.nan import TerminateOnNan
+from trackhub.training.handlers.profiler import BasicTimeProfiler, format_results
 from trackhub.training.handlers.progress import ProgressBar
-from trackhub.training.handlers.timing import BasicTimeProfiler, format_results
 from trackhub.training.metrics import RunningAverage
 from trackhub.training.supervised.step import StepEvents, TrainingStep, training_step_of
 
@@ -68,11 +70,19 @@ def setup_common_training_handlers(
     if isinstance(output_names, str):
         raise TypeError(f"output_names is a list of names: write [{output_names!r}]")
 
-    step, at_intervals = training_step_of(trainer), Events.ITERATION_COMPLETED(every=log_every_iters)
-    skipping = step if step is not None and step.skip_nonfinite else None
+    refuse_text(log_every_iters=log_every_iters)
+    if to_save is not None and save_event is None:
+        refuse_text(save_every_iters=save_every_iters)
+        save_event = Events.ITERATION_COMPLETED(every=save_every_iters)
+    if to_save is not None and output_path is not None:
+        user_path(output_path, "output_path")  # Refuses a bad one before anything is attached.
+
+    at_intervals = Events.ITERATION_COMPLETED(every=log_every_iters)
+    step = training_step_of(trainer)
+    skipping_step = step if step is not None and step.skip_nonfinite else None
     trainer.add_event_handler(Events.EPOCH_STARTED, _set_epoch, train_sampler)
     if stop_on_nan:
-        stop = TerminateOnNan() if skipping is None else TerminateOnNan(partial(_nan_if_stuck, skipping))
+        stop = TerminateOnNan() if skipping_step is None else TerminateOnNan(partial(_nan_if_stuck, skipping_step))
         trainer.add_event_handler(Events.ITERATION_COMPLETED, stop)
     if lr_scheduler is not None:
         _schedule(trainer, lr_scheduler)
@@ -81,7 +91,7 @@ def setup_common_training_handlers(
     if with_gpu_stats:
         GpuInfo().attach(trainer, event_name=at_intervals)
     if output_names is not None:
-        _average_outputs(trainer, output_names, skip_nonfinite=skipping is not None)
+        _average_outputs(trainer, output_names, skip_nonfinite=skipping_step is not None)
     if with_pbars:
         epochs = ProgressBar(persist=True)
         epochs.attach(trainer, event_name=Events.EPOCH_COMPLETED, closing_event_name=end_event)
@@ -93,7 +103,7 @@ def setup_common_training_handlers(
             to_save,
             output_path if save_handler is None else save_handler,
             lr_scheduler=lr_scheduler,
-            save_event=Events.ITERATION_COMPLETED(every=save_every_iters) if save_event is None else save_event,
+            save_event=save_event,
             end_event=end_event,
             resume_from=resume_from,
             save_on_sigterm=save_on_sigterm,
@@ -107,14 +117,18 @@ setup_common_distrib_training_handlers = setup_common_training_handlers
 
 
 def _set_epoch(trainer: Engine, given: Any) -> None:
-    for sampler in samplers_of(trainer.state.dataloader) if given is None else [given]:
+    samplers = samplers_of(trainer.state.dataloader) if given is None else [given]
+    for sampler in samplers:
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(trainer.state.epoch - 1)
 
 
 def _nan_if_stuck(step: TrainingStep, output: Any) -> float | Tensor:
-    stuck = step.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW
-    return torch.where(stuck, math.nan, 0.0) if isinstance(stuck, Tensor) else math.nan if stuck else 0.0
+    """Stand in for the output of a step that skips bad batches: NaN only once it skips them all."""
+    is_stuck = step.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW
+    if isinstance(is_stuck, Tensor):
+        return torch.where(is_stuck, math.nan, 0.0)
+    return math.nan if is_stuck else 0.0
 
 
 def _schedule(trainer: Engine, scheduler: LRScheduler | Callable[..., Any]) -> None:
@@ -143,12 +157,16 @@ def _average_outputs(trainer: Engine, names: Iterable[str], skip_nonfinite: bool
 
     def load(saved: Mapping[str, Any]) -> None:
         for name, average in averages.items():
-            average.load_state_dict(saved[name]) if name in saved else average.reset()
+            if name in saved:
+                average.load_state_dict(saved[name])
+            else:
+                average.reset()
 
     trainer.add_state_part("running_averages", save, load)
 
 
 def _pick(index: int, name: str, output: Any) -> Any:
+    """Return the part of the step's output that has this place or name in `output_names`."""
     if isinstance(output, (Tensor, float)):  # Spares the usual output the slow checks below.
         return output
     if isinstance(output, Mapping):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy
@@ -11,23 +11,37 @@ from torch import Tensor
 
 
 def nan_level(value: Any) -> float | Tensor:
-    """NaN if any number in a nested value is NaN or infinite, and otherwise 0: a float unless a device holds some."""
+    """Return NaN if any number in a nested value is NaN or infinite, and otherwise 0.
+
+    The result is a float, unless some of the numbers are on a device. Levels can be added up, since NaN spreads.
+    """
+    # Zero times a finite number is zero, and zero times any other is NaN.
     if isinstance(value, Tensor):
         if value.ndim or not value.is_floating_point():
             if not (value.is_floating_point() or value.is_complex()):
                 return 0.0
-            value = value.to_local() if hasattr(value, "to_local") else value
+            if hasattr(value, "to_local"):  # A DTensor: each rank looks at its own part.
+                value = value.to_local()
             value = value.detach().mul(0).sum().real
         level: float | Tensor = value.item() * 0.0 if value.is_cpu else value.detach() * 0
         return level
     if isinstance(value, float):
         return float(value) * 0.0
     if isinstance(value, numpy.ndarray | numpy.inexact):
-        return 0.0 if value.dtype.kind not in "fc" or numpy.isfinite(value).all() else math.nan
+        is_finite = value.dtype.kind not in "fc" or numpy.isfinite(value).all()
+        return 0.0 if is_finite else math.nan
+    return _sum_levels([nan_level(part) for part in _parts_of(value)])
+
+
+def _parts_of(value: Any) -> Iterable[Any]:
     if dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    levels = [nan_level(part) for part in parts]
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if isinstance(value, Mapping):
+        return value.values()
+    return value if isinstance(value, list | tuple) else ()
+
+
+def _sum_levels(levels: list[float | Tensor]) -> float | Tensor:
     on_host = sum((level for level in levels if not isinstance(level, Tensor)), 0.0)
     on_device = [level for level in levels if isinstance(level, Tensor)]
     if on_host or not on_device:

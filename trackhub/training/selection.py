@@ -4,7 +4,6 @@ import logging
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 from torch import nn
@@ -12,11 +11,13 @@ from torch import nn
 from trackhub import distributed
 from trackhub.checkpoints.checkpoint import Checkpoint
 from trackhub.checkpoints.resume import mark_stopped_early
-from trackhub.checkpoints.savers import DiskSaver
+from trackhub.checkpoints.savers import OptionDiskSaver
 from trackhub.checkpoints.scores import ScoreFunction, ScoreReader
 from trackhub.checkpoints.stateful import require_keys
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
+from trackhub.support.arguments import refuse_text
+from trackhub.support.paths import StrPath
 
 
 class EarlyStopping:
@@ -40,6 +41,7 @@ class EarlyStopping:
         min_delta_mode: Literal["abs", "rel"] | None = None,
         cumulative_delta: bool | None = None,
     ) -> None:
+        refuse_text(patience=patience, threshold=threshold, min_delta=min_delta)
         self.threshold = threshold if min_delta is None else min_delta
         self.threshold_mode = min_delta_mode or threshold_mode
         self.cumulative = cumulative if cumulative_delta is None else cumulative_delta
@@ -78,17 +80,25 @@ class EarlyStopping:
             self.counter += 1
             return
         if best is None or math.isnan(best):
-            self.best_score, self.counter = score, 0
+            self.best_score = score
+            self.counter = 0
             return
+        margin = self.threshold
+        if self.threshold_mode == "rel" and math.isfinite(best):
+            margin = self.threshold * abs(best)
         sign = 1 if self.mode == "max" else -1
-        relative = self.threshold_mode == "rel" and math.isfinite(best)
-        improved = sign * score > sign * best + self.threshold * (abs(best) if relative else 1)
-        self.counter = 0 if improved else self.counter + 1
-        if improved or (sign * score > sign * best and not self.cumulative):
+        if sign * score > sign * best + margin:
+            self.best_score = score
+            self.counter = 0
+            return
+        self.counter += 1
+        if sign * score > sign * best and not self.cumulative:
             self.best_score = score
 
     def reset(self) -> None:
-        self.counter, self.best_score = 0, None
+        """Forget the scores so far."""
+        self.counter = 0
+        self.best_score = None
 
     def attach(
         self,
@@ -110,11 +120,14 @@ class EarlyStopping:
         (reset_engine or self.trainer).add_event_handler(reset_event, reset_unless_resumed)
 
     def state_dict(self) -> OrderedDict[str, Any]:
+        """Return the count and the best score."""
         return OrderedDict(counter=self.counter, best_score=self.best_score, threshold_mode=self.threshold_mode)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a count and a best score."""
         require_keys(state_dict, "counter", "best_score")
-        self.counter, self.best_score = state_dict["counter"], state_dict["best_score"]
+        self.counter = state_dict["counter"]
+        self.best_score = state_dict["best_score"]
         self.threshold_mode = state_dict.get("threshold_mode", self.threshold_mode)
 
 
@@ -146,7 +159,7 @@ def gen_save_best_models_by_val_score(
 
 
 def save_best_model_by_val_score(
-    output_path: str | Path,
+    output_path: StrPath,
     evaluator: Engine,
     model: nn.Module,
     metric_name: str,
@@ -157,7 +170,7 @@ def save_best_model_by_val_score(
     **kwargs: Any,
 ) -> Checkpoint:
     """`gen_save_best_models_by_val_score` into a folder. The best models already in it stay in the contest."""
-    saver = DiskSaver(output_path, require_empty=False, save_on_rank=kwargs.get("save_on_rank", 0))
+    saver = OptionDiskSaver(output_path, "output_path", require_empty=False, save_on_rank=kwargs.get("save_on_rank", 0))
     return gen_save_best_models_by_val_score(
         saver, evaluator, model, metric_name, n_saved, trainer, tag, score_sign, **kwargs
     )

@@ -17,7 +17,8 @@ def manual_seed(seed: int) -> None:
     """Seed Python, numpy and torch, on every device."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    if (accelerator := _accelerator()) not in (None, "cuda"):
+    accelerator = _accelerator()
+    if accelerator not in (None, "cuda"):
         torch.manual_seed(seed)
         return
     # Far cheaper than torch.manual_seed, which notes a stack trace for each kind of device that it cannot seed yet.
@@ -33,24 +34,28 @@ def _accelerator() -> str | None:
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A seed that depends on its parts alone. Stored runs resume through it, so it must never change."""
+    """Return a seed that depends on its parts alone. Stored runs resume through it, so it must never change."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=7).digest()
     return int.from_bytes(digest, "big")
 
 
 def get_random_state() -> list[Any]:
-    """The states of Python, torch, numpy and the current CUDA device, in types that load with `weights_only=True`."""
+    """Return the states of Python, torch, numpy and the current CUDA device, in types that `weights_only` loads."""
     name, keys, *rest = np.random.get_state()
     states = [random.getstate(), torch.get_rng_state(), (name, np.asarray(keys).tolist(), *rest)]
-    return [*states, torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else states  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        states.append(torch.cuda.get_rng_state())
+    return states
 
 
 def set_random_state(states: Sequence[Any]) -> None:
-    random.setstate(states[0])
-    torch.set_rng_state(states[1].cpu())
-    np.random.set_state(states[2])
-    if len(states) > 3 and torch.cuda.is_available():
-        torch.cuda.set_rng_state(states[3].cpu())
+    """Restore what `get_random_state` returned."""
+    python_state, torch_state, numpy_state, *cuda_states = states
+    random.setstate(python_state)
+    torch.set_rng_state(torch_state.cpu())
+    np.random.set_state(numpy_state)
+    if cuda_states and torch.cuda.is_available():
+        torch.cuda.set_rng_state(cuda_states[0].cpu())
 
 
 def keep_random_state(func: Callable[P, R]) -> Callable[P, R]:

@@ -43,7 +43,7 @@ def _seed_worker(seed: int, indices: T) -> T:
 
 @dataclass
 class _ForWorker:
-    """A worker unpickles its indices just before it loads them, which is the moment to seed it.
+    """A batch's indices, which seed the worker that unpickles them: it does so just before it loads the batch.
 
     Unlike a wrapper around the dataset, this leaves `get_worker_info().dataset` as the user knows it.
     """
@@ -56,6 +56,8 @@ class _ForWorker:
 
 
 class _PassSampler:
+    """Stands in for a loader's sampler, and yields the indices that are left of the `current` pass."""
+
     current: Pass
 
     def __init__(self, sampler: Any, for_workers: bool) -> None:
@@ -68,11 +70,14 @@ class _PassSampler:
     def __iter__(self) -> Iterator[Any]:
         current = self.current
         for number, indices in enumerate(current.draw(self._sampler), current.start + current.skip):
-            yield _ForWorker(derive_seed(current.seed, "load", number), indices) if self._for_workers else indices
+            if self._for_workers:
+                yield _ForWorker(derive_seed(current.seed, "load", number), indices)
+            else:
+                yield indices
 
 
 def samplers_of(data: Any) -> list[Any]:
-    """Everything in a loader that may decide its order."""
+    """Return everything in a loader that may decide its order."""
     batch_sampler = getattr(data, "batch_sampler", None)
     found = (getattr(data, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None))
     return [sampler for sampler in found if sampler is not None]
@@ -93,6 +98,7 @@ class Replay:
             self._indexed = loader, sampler
 
     def batches(self, current: Pass) -> Iterator[Any]:
+        """Return the batches that are left of a pass."""
         if self._indexed is None:
             self._seed_generators(current, [self.data, *samplers_of(self.data)])
             return current.draw(self.data)
@@ -106,5 +112,6 @@ class Replay:
     @staticmethod
     def _seed_generators(current: Pass, owners: list[Any]) -> None:
         for owner in owners:
-            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+            generator = getattr(owner, "generator", None)
+            if isinstance(generator, torch.Generator):
                 generator.manual_seed(derive_seed(current.seed, "generator", current.start))

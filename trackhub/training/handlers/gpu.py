@@ -29,9 +29,11 @@ class GpuInfo:
         self._warn = WarnOnce()
 
     def attach(self, engine: Engine, name: str = "gpu", event_name: Any = Events.ITERATION_COMPLETED) -> None:
+        """Update the figures on this event, with `name` in the place of "gpu"."""
         engine.add_event_handler(event_name, self.completed, name)
 
     def completed(self, engine: Engine, name: str) -> None:
+        """Put the present figures in `engine.state.metrics`."""
         for index, gpu in enumerate(self._gpus):
             for label, query in (("mem(%)", self._memory), ("util(%)", self._load)):
                 key = f"{name}:{index} {label}"

@@ -25,11 +25,11 @@ class TerminateOnNan(SaveCheck):
 
     def __init__(self, output_transform: Callable[[Any], Any] = unchanged) -> None:
         self._output_transform = output_transform
-        self._alarms: WeakKeyDictionary[Engine, DeferredCheck] = WeakKeyDictionary()
+        self._checks: WeakKeyDictionary[Engine, DeferredCheck] = WeakKeyDictionary()
 
     def __call__(self, engine: Engine) -> None:
         level = nan_level(self._output_transform(engine.state.output))
-        iteration = self._alarm(engine).check(engine.state.iteration, level)
+        iteration = self._check_for(engine).check(engine.state.iteration, level)
         if iteration is not None:
             _stop(engine, "the output", iteration)
 
@@ -40,28 +40,34 @@ class TerminateOnNan(SaveCheck):
         return not _has_stopped(engine)
 
     def _settle(self, engine: Engine) -> None:
-        state, alarm, step = engine.state, self._alarm(engine), training_step_of(engine)
+        """Check all that could hold a NaN by now, and wait for the answer."""
+        state = engine.state
+        check = self._check_for(engine)
+        step = training_step_of(engine)
         # A checkpoint may come before this handler's turn in the iteration.
         output = None if state.output is None else self._output_transform(state.output)
         # A gradient can be NaN where the loss is not, and spoil the weights one step before the output shows it.
-        for subject, value in (("the output", output), ("a weight or gradient", step and step.lasting_tensors(engine))):
-            iteration = alarm.check(state.iteration, nan_level(value))
-            iteration = alarm.settle() if iteration is None else iteration
+        lasting = None if step is None else step.lasting_tensors(engine)
+        for subject, value in (("the output", output), ("a weight or gradient", lasting)):
+            iteration = check.check(state.iteration, nan_level(value))
+            if iteration is None:
+                iteration = check.settle()
             if iteration is not None:
                 _stop(engine, subject, iteration)
                 return
 
-    def _alarm(self, engine: Engine) -> DeferredCheck:
-        alarm = self._alarms.get(engine)
-        if alarm is None:
-            alarm = self._alarms[engine] = DeferredCheck(STEPS_PER_READ)
+    def _check_for(self, engine: Engine) -> DeferredCheck:
+        """Return this engine's check. The first call also adds the handlers for the start and end of its runs."""
+        check = self._checks.get(engine)
+        if check is None:
+            check = self._checks[engine] = DeferredCheck(STEPS_PER_READ)
             engine.add_event_handler(Events.STARTED, self._forget)
             engine.add_event_handler(Events.TERMINATE | Events.INTERRUPT | Events.COMPLETED, self._settle)
-        return alarm
+        return check
 
     def _forget(self, engine: Engine) -> None:
-        """The user may have loaded good weights since the last run."""
-        self._alarms[engine] = DeferredCheck(STEPS_PER_READ)
+        """Drop what the last run left, since the user may have loaded good weights."""
+        self._checks[engine] = DeferredCheck(STEPS_PER_READ)
         engine.state.output = None
 
 

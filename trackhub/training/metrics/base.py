@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trackhub.distributed import get_rank, group_size
+from trackhub.distributed import gather_objects, get_rank, group_size
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 
@@ -20,6 +20,8 @@ class NotComputableError(RuntimeError):
 
 
 class Usage(NamedTuple):
+    """The events on which a metric is reset, takes in a batch, and publishes its value."""
+
     reset: Events
     update: Events
     publish: Events
@@ -37,6 +39,7 @@ USAGES = {
 
 
 def unchanged(output: Any) -> Any:
+    """The default `output_transform`."""
     return output
 
 
@@ -49,8 +52,8 @@ class Metric(ABC):
     required_output_keys: tuple[str, ...] | None = ("y_pred", "y")
     _state_dict_all_req_keys: tuple[str, ...] = ()
     _default_usage = "epoch_wise"
-    _restored = False
-    _following = False
+    _was_loaded = False  # Since the event that resets it last fired.
+    _has_started = False  # That event has fired in this process.
 
     def __init__(
         self,
@@ -79,11 +82,11 @@ class Metric(ABC):
 
     @abstractmethod
     def compute(self) -> Any:
-        """The value over the batches since `reset`."""
+        """Return the value over the batches since `reset`."""
 
     @staticmethod
     def from_torchmetrics(metric: Any, output_transform: Callable[[Any], Any] = unchanged) -> "Metric":
-        """A torchmetrics metric or collection, fed the transformed output: a tuple as arguments, a dict by keyword."""
+        """Wrap a torchmetrics metric or collection. It gets a tuple output as arguments, and a dict as keywords."""
         return TorchMetric(metric, output_transform)
 
     def attach(self, engine: Engine, name: str, usage: str | None = None) -> None:
@@ -95,30 +98,38 @@ class Metric(ABC):
         engine.add_event_handler(events.publish, self.completed, name)
 
     def detach(self, engine: Engine, usage: str | None = None) -> None:
+        """Undo `attach`."""
         handlers: list[Callable[..., None]] = [self.started, self.iteration_completed, self.completed]
         for event, handler in zip(self._events(usage), handlers, strict=True):
             if engine.has_event_handler(handler, event):
                 engine.remove_event_handler(handler, event)
 
     def is_attached(self, engine: Engine, usage: str | None = None) -> bool:
+        """Return whether the metric is attached with this usage."""
         return engine.has_event_handler(self.completed, self._events(usage).publish)
 
     def started(self, engine: Engine) -> None:
-        restored, self._restored, self._following = self._restored, False, True
-        state, event = engine.state, engine.last_event_name
-        mid_run = event == Events.STARTED and state.iteration
-        mid_epoch = event == Events.EPOCH_STARTED and state.epoch_length and state.iteration % state.epoch_length
-        if not (mid_run or (restored and mid_epoch)):
+        """The handler that resets the metric, unless the run goes on from where its sums are."""
+        was_loaded = self._was_loaded
+        self._was_loaded = False
+        self._has_started = True
+        state = engine.state
+        event = engine.last_event_name
+        is_mid_run = event == Events.STARTED and state.iteration
+        is_mid_epoch = event == Events.EPOCH_STARTED and state.epoch_length and state.iteration % state.epoch_length
+        if not (is_mid_run or (was_loaded and is_mid_epoch)):
             self.reset()
 
     def iteration_completed(self, engine: Engine) -> None:
+        """The handler that takes in the step's output."""
         output = self._output_transform(engine.state.output)
         with torch.no_grad():
             for batch in self._batches(output):
                 self.update(batch)
 
     def completed(self, engine: Engine, name: str) -> None:
-        if engine.last_event_name == Events.EPOCH_COMPLETED and not (self._following or self._restored):
+        """The handler that puts the value in `engine.state.metrics`."""
+        if engine.last_event_name == Events.EPOCH_COMPLETED and not (self._has_started or self._was_loaded):
             return  # A resume is completing an epoch whose batches another process saw.
         if engine.last_event_name == Events.ITERATION_COMPLETED:
             result = self._compute_in_step()
@@ -134,19 +145,18 @@ class Metric(ABC):
         engine.state.metrics[name] = result
 
     def state_dict(self) -> dict[str, Any]:
-        """The state of every rank, each of which must call this."""
-        states = [tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), self._own_state())] * group_size()
-        if len(states) > 1:
-            torch.distributed.all_gather_object(states, states[0])
-        return {PER_RANK: states}
+        """Return the state of every rank, each of which must call this."""
+        on_cpu = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), self._own_state())
+        return {PER_RANK: gather_objects(on_cpu)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take this rank's part of what `state_dict` returned."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a mapping, not {type(state_dict).__name__}")
         if PER_RANK not in state_dict:
             raise ValueError(f"this is not the state_dict of a metric: its keys are {list(state_dict)}")
         self._load_own_state(tree_map_only(Tensor, Tensor.clone, self._pick_state(state_dict[PER_RANK])))
-        self._restored = True
+        self._was_loaded = True
 
     def _pick_state(self, states: Sequence[Any]) -> Any:
         if len(states) != group_size():
@@ -165,17 +175,19 @@ class Metric(ABC):
         return self.compute()
 
     def _events(self, usage: str | None) -> Usage:
-        usage = getattr(usage, "usage_name", self._default_usage if usage is None else usage)
+        if usage is None:
+            usage = self._default_usage
+        usage = getattr(usage, "usage_name", usage)  # One of ignite's usage objects.
         if usage not in USAGES:
             error = ValueError if isinstance(usage, str) else TypeError
             raise error(f"usage must be one of {', '.join(USAGES)}, not {usage!r}")
         return USAGES[usage]
 
     def _batches(self, output: Any) -> Iterator[Any]:
-        """The arguments for `update`: the output itself, or one pair for each example of a pair of lists."""
+        """Yield the arguments for `update`: the output itself, or one pair for each example of a pair of lists."""
         if isinstance(output, Mapping):
             output = self._by_keys(output)
-        if self._skip_unrolling or not (isinstance(output, Sequence) and output and all(map(_is_flat_list, output))):
+        if self._skip_unrolling or not _holds_only_flat_lists(output):
             yield output
         elif len(output) != 2 or len(output[0]) != len(output[1]):
             raise ValueError(f"expected two lists of one length, not lengths {[len(part) for part in output]}")
@@ -185,7 +197,8 @@ class Metric(ABC):
                 yield y_pred[None], torch.as_tensor(target, device=y_pred.device)[None]
 
     def _by_keys(self, output: Mapping[str, Any]) -> tuple[Any, ...]:
-        keys, name = self.required_output_keys, type(self).__name__
+        keys = self.required_output_keys
+        name = type(self).__name__
         if keys is None:
             raise TypeError(f"{name} cannot take a mapping; pick one of {list(output)} with output_transform")
         if not all(key in output for key in keys):
@@ -200,22 +213,24 @@ class TorchMetric(Metric):
         if not all(callable(getattr(metric, method, None)) for method in ("reset", "update", "compute")):
             raise TypeError(f"expected a trackhub or torchmetrics metric, not {type(metric).__name__}")
         self._metric = metric
-        self._placed = False
+        self._is_on_device = False
         super().__init__(output_transform)
 
     def reset(self) -> None:
         self._metric.reset()
 
     def update(self, output: Any) -> None:
-        if not self._placed and isinstance(self._metric, torch.nn.Module):
-            self._placed = True
+        if not self._is_on_device and isinstance(self._metric, torch.nn.Module):
+            self._is_on_device = True
             devices = [leaf.device for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and not leaf.is_cpu]
             if devices:
                 self._metric.to(devices[0])
         if isinstance(output, Mapping):
             self._metric.update(**output)
+        elif isinstance(output, tuple | list):
+            self._metric.update(*output)
         else:
-            self._metric.update(*(output if isinstance(output, tuple | list) else [output]))
+            self._metric.update(output)
 
     def compute(self) -> Any:
         return self._metric.compute()
@@ -229,12 +244,17 @@ class TorchMetric(Metric):
 
 
 def as_metric(metric: Any) -> Any:
-    """Something with `attach(engine, name)`."""
+    """Return the metric with an `attach(engine, name)`, wrapping one from torchmetrics."""
     return metric if hasattr(metric, "attach") else TorchMetric(metric)
 
 
 def on_host(tensor: Tensor) -> float | Tensor:
+    """Return a 0-d tensor as a number, and any other on the CPU. Waits for the device."""
     return tensor.cpu() if tensor.ndim else tensor.item()
+
+
+def _holds_only_flat_lists(output: Any) -> bool:
+    return isinstance(output, Sequence) and len(output) > 0 and all(map(_is_flat_list, output))
 
 
 def _is_flat_list(part: Any) -> bool:

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from trackhub.device import widest_float
-from trackhub.distributed import all_reduce, group_size
+from trackhub.distributed import all_reduce, gather_objects, group_size
+from trackhub.support.arguments import refuse_text
 from trackhub.training.metrics.base import Metric, NotComputableError, on_host, unchanged
 
 
@@ -23,9 +24,11 @@ class Mean(Metric):
         self._num_examples: Any = 0
 
     def compute(self) -> Any:
-        total, count = (torch.as_tensor(part, dtype=_dtype(part)).cpu() for part in (self._sum, self._num_examples))
+        total = _as_cpu_tensor(self._sum)
+        count = _as_cpu_tensor(self._num_examples)
         if group_size() > 1:
-            total, count = self._sum_ranks(total.double()), all_reduce(count.double())
+            total = self._sum_ranks(total.double())
+            count = all_reduce(count.double())
         if count == 0:
             raise NotComputableError(f"{type(self).__name__} has seen no example since it was reset")
         mean = total / count
@@ -51,6 +54,7 @@ class Mean(Metric):
         self._num_examples = self._num_examples + count
 
     def _add_hits(self, hits: Tensor, counted: Tensor | None) -> None:
+        """Add the right predictions among those that are counted, which by default is all."""
         if counted is None:
             self._add(hits.sum(), hits.numel())
         else:
@@ -65,15 +69,16 @@ class Average(Mean):
     def update(self, output: float | Tensor) -> None:
         if isinstance(output, Tensor) and output.ndim > 1:
             self._add(output.sum(0, dtype=widest_float(output.device)), len(output))
-        elif isinstance(output, Tensor | Real):
-            self._add(output if isinstance(output, Tensor) else float(output), 1)
+        elif isinstance(output, Tensor):
+            self._add(output, 1)
+        elif isinstance(output, Real):
+            self._add(float(output), 1)
         else:
             raise TypeError(f"Average takes a number or a tensor, not {type(output).__name__}; use output_transform")
 
     def _sum_ranks(self, total: Tensor) -> Tensor:
         # A rank that saw no batch holds a plain zero, where the others may hold vectors.
-        shapes = [total.shape] * group_size()
-        torch.distributed.all_gather_object(shapes, total.shape)
+        shapes = gather_objects(total.shape)
         return all_reduce(total.expand(max(shapes, key=len)))
 
 
@@ -122,6 +127,7 @@ class Accuracy(Mean):
         ignore_index: int | None = None,
     ) -> None:
         super().__init__(output_transform, device, skip_unrolling)
+        refuse_text(ignore_index=ignore_index)
         self._is_multilabel = is_multilabel
         self._ignore_index = ignore_index
 
@@ -135,16 +141,19 @@ class Accuracy(Mean):
         if self._is_multilabel and not (y_pred.shape == y.shape and y.ndim > 1 and y.shape[1] > 1):
             raise ValueError(f"multilabel y_pred and y must both be (batch, 2 or more labels, ...), {_shapes(output)}")
         classes = 1 if y_pred.shape == y.shape else _count_classes(y_pred, y)
-        self._expect(y.shape[1] if self._is_multilabel else classes)
+        self._check_columns(y.shape[1] if self._is_multilabel else classes)
         counted = None if self._ignore_index is None else y != self._ignore_index
         if classes > 1:
             hits = y_pred.argmax(1) == y
         else:
             y_pred = y_pred.reshape(y.shape)
-            self._expect_binary(y_pred, y, counted)
+            self._check_binary(y_pred, y, counted)
             hits = y_pred == y
-        if self._is_multilabel:
-            hits, counted = (hits.all(1), None) if counted is None else ((hits | ~counted).all(1), counted.any(1))
+        if self._is_multilabel and counted is None:
+            hits = hits.all(1)
+        elif self._is_multilabel and counted is not None:
+            hits = (hits | ~counted).all(1)
+            counted = counted.any(1)
         self._add_hits(hits, counted)
 
     def compute(self) -> Any:
@@ -155,18 +164,23 @@ class Accuracy(Mean):
         accuracy = super()._compute_in_step()
         return accuracy.masked_fill(self._not_binary, torch.nan) if isinstance(self._not_binary, Tensor) else accuracy
 
-    def _expect(self, classes: int) -> None:
+    def _check_columns(self, classes: int) -> None:
         if self._classes not in (None, classes):
             error = RuntimeError if 1 in (self._classes, classes) else ValueError
             raise error(f"y_pred had {self._classes} columns in earlier batches, and now has {classes}")
         self._classes = classes
 
-    def _expect_binary(self, y_pred: Tensor, y: Tensor, counted: Tensor | None) -> None:
-        other = ((y_pred != 0) & (y_pred != 1)) | ((y != 0) & (y != 1))
-        found = (other if counted is None else other & counted).any()
-        self._not_binary = bool(found) if found.is_cpu else found | self._not_binary
+    def _check_binary(self, y_pred: Tensor, y: Tensor, counted: Tensor | None) -> None:
+        """Raise on other values than 0 and 1: at once on the host, and from a device when the result is computed."""
+        is_other = ((y_pred != 0) & (y_pred != 1)) | ((y != 0) & (y != 1))
+        if counted is not None:
+            is_other = is_other & counted
+        found = is_other.any()
         if found.is_cpu:
+            self._not_binary = bool(found)
             self._refuse_other_values()
+        else:
+            self._not_binary = found | self._not_binary
 
     def _refuse_other_values(self) -> None:
         if self._not_binary:
@@ -186,6 +200,7 @@ class TopKCategoricalAccuracy(Mean):
         *,
         ignore_index: int | None = None,
     ) -> None:
+        refuse_text(k=k, ignore_index=ignore_index)
         if k < 1:
             raise ValueError(f"k must be 1 or more, not {k}")
         super().__init__(output_transform, device, skip_unrolling)
@@ -211,5 +226,5 @@ def _shapes(pair: Sequence[Tensor]) -> str:
     return f"not {tuple(pair[0].shape)} and {tuple(pair[1].shape)}"
 
 
-def _dtype(value: Any) -> torch.dtype | None:
-    return None if isinstance(value, Tensor) else torch.float64
+def _as_cpu_tensor(value: float | Tensor) -> Tensor:
+    return value.cpu() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)

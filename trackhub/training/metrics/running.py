@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from trackhub.distributed import all_reduce, group_size
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
+from trackhub.support.arguments import refuse_text
 from trackhub.training.metrics.base import PER_RANK, Metric, TorchMetric, unchanged
 
 
@@ -35,6 +36,7 @@ class RunningAverage(Metric):
         skip_nonfinite: bool = False,
     ) -> None:
         self.src = src if src is None or isinstance(src, Metric) else TorchMetric(src)
+        refuse_text(alpha=alpha)
         if not 0 < alpha <= 1:
             raise ValueError(f"alpha must be above 0 and at most 1, not {alpha}")
         if src is None and output_transform is None:
@@ -54,10 +56,11 @@ class RunningAverage(Metric):
 
     def update(self, output: Any) -> None:
         if self.src is not None:
-            value = _plain(self.src._compute_in_step())
+            value = _widened(self.src._compute_in_step())
             self.src.reset()
         else:
-            value, self._ranks = _plain(output), self._ranks or group_size()
+            value = _widened(output)
+            self._ranks = self._ranks or group_size()
             if self._ranks > 1:
                 value = all_reduce(value) / self._ranks
         old = self._value
@@ -87,15 +90,17 @@ class RunningAverage(Metric):
             engine.state.metrics[name] = self._value
 
     def state_dict(self) -> dict[str, Any]:
-        """The average, which is the same on every rank; any one of them may call this alone."""
+        """Return the average, which is the same on every rank; any one of them may call this alone."""
         value = self._value
-        return {PER_RANK: [{"_value": _plain(value.cpu()) if isinstance(value, Tensor) else value, "src": None}]}
+        if isinstance(value, Tensor):
+            value = _widened(value.cpu())
+        return {PER_RANK: [{"_value": value, "src": None}]}
 
     def _pick_state(self, states: Sequence[Any]) -> Any:
         return states[0]
 
     def _load_own_state(self, state: Mapping[str, Any]) -> None:
-        self._value = tree_map_only(Tensor, _plain, state["_value"])
+        self._value = tree_map_only(Tensor, _widened, state["_value"])
 
     def _blend_tensors(self, old: float | Tensor | None, value: Tensor) -> Tensor:
         # Never in place: a logger may still hold the last result.
@@ -103,11 +108,14 @@ class RunningAverage(Metric):
             return value.clone()
         old = old.to(value) if isinstance(old, Tensor) else torch.full_like(value, old)
         blend = old.lerp(value, 1 - self.alpha)
-        return blend.where(old.isfinite(), value).where(value.isfinite(), old) if self._skip_nonfinite else blend
+        if not self._skip_nonfinite:
+            return blend
+        blend = blend.where(old.isfinite(), value)  # The first value of all may have been a bad one.
+        return blend.where(value.isfinite(), old)
 
 
-def _plain(value: Any) -> Any:
-    """A float, or a detached tensor of at least 32 bits: in bf16 the average would soon stop moving."""
+def _widened(value: Any) -> Any:
+    """Return a float, or a detached tensor of at least 32 bits: in bf16 the average would soon stop moving."""
     if not isinstance(value, Tensor):
         try:
             return float(value)

@@ -9,6 +9,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
+from trackhub.support.arguments import refuse_text
 from trackhub.training.deterministic.engine import DeterministicEngine
 from trackhub.training.metrics.base import as_metric, unchanged
 from trackhub.training.supervised.forward import Device, Forward, call_model, move_pair
@@ -18,10 +19,12 @@ __all__ = ["StepEvents", "create_supervised_evaluator", "create_supervised_train
 
 
 def detached_loss(x: Any, y: Any, y_pred: Any, loss: Tensor) -> Tensor:
+    """The trainer's default `output_transform`."""
     return loss.detach()
 
 
 def prediction_and_target(x: Any, y: Any, y_pred: Any) -> tuple[Any, Any]:
+    """The evaluator's default `output_transform`."""
     return y_pred, y
 
 
@@ -47,13 +50,15 @@ def create_supervised_trainer(
     prefetch: bool = False,
     needs_closure: bool | None = None,
 ) -> Engine:
-    """An engine that trains `model` and fires `StepEvents`. Its output is the batch's loss, detached.
+    """Return an engine that trains `model` and fires `StepEvents`. Its output is the batch's loss, detached.
 
     Batches are moved to `device`; the model is not. A step waits for the device only with a `scaler` or
     `skip_nonfinite`, and then not if the optimizer is fused and OPTIMIZER_STEP_COMPLETED has no handler.
     """
-    if not isinstance(gradient_accumulation_steps, int) or gradient_accumulation_steps < 1:
-        raise ValueError(f"gradient_accumulation_steps must be an integer from 1 up, not {gradient_accumulation_steps}")
+    refuse_text(max_grad_norm=max_grad_norm, max_grad_value=max_grad_value)
+    steps = gradient_accumulation_steps
+    if not isinstance(steps, int) or steps < 1:
+        raise ValueError(f"gradient_accumulation_steps must be an integer from 1 up, not {steps!r}")
     for name, limit in (("max_grad_norm", max_grad_norm), ("max_grad_value", max_grad_value)):
         if limit is not None and not limit > 0:
             raise ValueError(f"{name} must be above 0, or None for no clipping, not {limit}")
@@ -105,7 +110,7 @@ def create_supervised_evaluator(
     amp_dtype: torch.dtype | None = None,
     prefetch: bool = False,
 ) -> Engine:
-    """An engine that runs `model` without gradients. `metrics` maps names to trackhub or torchmetrics metrics."""
+    """Return an engine that runs `model` without gradients. `metrics` names trackhub or torchmetrics metrics."""
     forward = Forward(
         model=model,
         training=False,

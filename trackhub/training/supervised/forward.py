@@ -15,7 +15,7 @@ _mode_of = attrgetter("training")
 
 
 def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
-    """A batch of the same shape with each tensor, or other thing that has `to`, replaced. The rest stays as it is."""
+    """Return a batch of the same shape, with `function` applied to each tensor or other thing that has `to`."""
     if isinstance(batch, Tensor) or (hasattr(batch, "to") and not isinstance(batch, Mapping)):
         return function(batch)
     if isinstance(batch, Mapping):
@@ -36,8 +36,8 @@ def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
 
 
 def move_pair(batch: Any, device: Device = None, non_blocking: bool = False) -> tuple[Any, Any]:
-    """The default `prepare_batch`."""
-    if not isinstance(batch, (list, tuple)) and isinstance(batch, Mapping):
+    """The default `prepare_batch`: split a batch into `(x, y)`, and move both to the device."""
+    if not isinstance(batch, (list, tuple)) and isinstance(batch, Mapping):  # The first test is the quicker.
         raise ValueError(f"expected a batch of (x, y), not a mapping of {list(batch)}; split it with prepare_batch")
     try:
         x, y = batch
@@ -57,6 +57,7 @@ def move_pair(batch: Any, device: Device = None, non_blocking: bool = False) -> 
 
 
 def call_model(model: nn.Module, x: Any) -> Any:
+    """The default `model_fn`."""
     return model(x)
 
 
@@ -86,32 +87,39 @@ class Forward:
         to_cuda = self.device is not None and self.device_type == "cuda"
         if self.non_blocking is None:
             self.non_blocking = to_cuda
-        self._side_stream = torch.cuda.Stream(self.device) if self.prefetch and to_cuda else None  # type: ignore[no-untyped-call]
+        self._side_stream: torch.cuda.Stream | None = None
+        if self.prefetch and to_cuda:
+            self._side_stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
         self._modules: list[nn.Module] = []
         self._modes: list[bool] | None = None
 
     @property
     def device_type(self) -> str:
+        """The type of `device`, or without one, of the device that the model is on."""
         if self.device is not None:
             return torch.device(self.device).type
         return next((parameter.device.type for parameter in self.model.parameters()), "cpu")
 
     def set_mode(self) -> None:
-        self.model.train() if self.training else self.model.eval()
+        """Put the model in training or evaluation mode, and note each module's, to notice a later change."""
+        if self.training:
+            self.model.train()
+        else:
+            self.model.eval()
         self._modules = list(self.model.modules())
         self._modes = list(map(_mode_of, self._modules))  # A model's own `train` may keep some layers frozen.
 
     def prepare(self, batch: Any) -> Any:
-        """The batch as `(x, y)` on the device, with the model ready for it."""
+        """Return the batch as `(x, y)` on the device, with the model ready for it."""
         # Reading the flags is far cheaper than setting them.
         if list(map(_mode_of, self._modules)) != self._modes:
             self.set_mode()
         if self._side_stream is not None:
-            batch = self._copy_aside(batch, self._side_stream)
+            batch = self._copy_on_side_stream(batch, self._side_stream)
         return self.prepare_batch(batch, device=self.device, non_blocking=self.non_blocking)
 
     def predict(self, x: Any, y: Any = None, loss_fn: Callable[[Any, Any], Tensor] | None = None) -> tuple[Any, Any]:
-        """The prediction, and its loss if there is a `loss_fn`."""
+        """Return the prediction, and its loss if there is a `loss_fn`."""
         if not self.uses_amp:
             return self._predict(x, y, loss_fn)
         with torch.autocast(self.device_type, self.amp_dtype):
@@ -121,8 +129,8 @@ class Forward:
         y_pred = self.model_transform(self.model_fn(self.model, x))
         return y_pred, None if loss_fn is None else loss_fn(y_pred, y)
 
-    def _copy_aside(self, batch: Any, side: torch.cuda.Stream) -> Any:
-        """The host runs ahead of the device, so this copy overlaps the last step's kernels with no look-ahead."""
+    def _copy_on_side_stream(self, batch: Any, side: torch.cuda.Stream) -> Any:
+        """Copy a batch to the device. The host runs ahead, so the copy overlaps the last step's kernels."""
         main = torch.cuda.current_stream(self.device)
 
         def move(part: Any) -> Any:

@@ -32,7 +32,10 @@ COUNTERS = {FORWARD: "iteration", BACKWARD: "iteration", UPDATED: "optimizer_ste
 
 @dataclass(kw_only=True, eq=False)
 class TrainingStep:
-    """The process function of a supervised trainer."""
+    """The process function of a supervised trainer.
+
+    A *window* is the `window` iterations whose gradients add up to one update. Windows are counted across epochs.
+    """
 
     forward: Forward
     optimizer: torch.optim.Optimizer
@@ -59,8 +62,11 @@ class TrainingStep:
         self._warn = WarnOnce()
 
     def attach(self, engine: Engine) -> None:
+        """Give the engine that calls this step its events, counters and saved state."""
         engine.register_events(*StepEvents, event_to_attr=COUNTERS)
-        self._forward_slot, self._backward_slot, self._update_slot = map(engine._slot, StepEvents)
+        self._forward_handlers = engine.handlers_of(FORWARD)
+        self._backward_handlers = engine.handlers_of(BACKWARD)
+        self._update_handlers = engine.handlers_of(UPDATED)
         engine.add_event_handler(Events.STARTED, self._count_updates)
         engine.add_event_handler(Events.EPOCH_COMPLETED | Events.TERMINATE, self._read_counts)
         engine.add_event_handler(Events.EPOCH_STARTED, self.forward.set_mode)
@@ -68,73 +74,88 @@ class TrainingStep:
             "step",
             partial(self._save, engine),
             partial(self._load, engine),
-            is_complete=lambda: engine.state.iteration % self.window == 0 or group_size() == 1,
+            is_complete=partial(self._has_no_rank_local_gradients, engine),
         )
 
     def __call__(self, engine: Engine, batch: Any) -> Any:
         state = engine.state
-        closes_window = state.iteration % self.window == 0
-        if (state.iteration - 1) % self.window == 0:
+        starts_window = (state.iteration - 1) % self.window == 0
+        ends_window = state.iteration % self.window == 0
+        if starts_window:
             self.optimizer.zero_grad()
             self._window_level = 0.0
         x, y = self.forward.prepare(batch)
-        y_pred, loss = self._evaluate(engine, x, y, closes_window)
-        updated = closes_window and self._update(engine, x, y, loss)
+        y_pred, loss = self._compute_gradients(engine, x, y, ends_window)
+        updated = ends_window and self._update(engine, x, y, loss)
         output = state.output = self.output_transform(x, y, y_pred, loss)
-        if closes_window:
+        if ends_window:
             if updated is True:
                 self.skipped_in_a_row = 0
             else:
-                skip = updated is False or ~updated
-                self.skipped, self.skipped_in_a_row = self.skipped + skip, (self.skipped_in_a_row + 1) * skip
+                self._count_skip(True if updated is False else ~updated)
             state.optimizer_step = state.iteration // self.window - self.skipped
-            if self._update_slot.in_use and updated:
+            if self._update_handlers.in_use and updated:
                 self._read_counts(engine)
                 engine.fire_event(UPDATED)
         return output
 
     def lasting_tensors(self, engine: Engine) -> list[Tensor]:
-        """What later steps build on: a NaN in any of these never goes away."""
+        """Return what later steps build on: a NaN in any of these never goes away."""
         weights = [weight for weight in self._parameters() if weight.requires_grad]
-        will_be_applied = engine.state.iteration % self.window and not (self.scaler or self.skip_nonfinite)
-        return weights + self._gradients() if will_be_applied else weights
+        is_inside_window = engine.state.iteration % self.window != 0
+        can_be_skipped = self.scaler or self.skip_nonfinite
+        if is_inside_window and not can_be_skipped:
+            return weights + self._gradients()
+        return weights
 
-    def _evaluate(self, engine: Engine, x: Any, y: Any, closes_window: bool) -> tuple[Any, Tensor]:
+    def _count_skip(self, was_skipped: bool | Tensor) -> None:
+        # Arithmetic, since a branch on a tensor would wait for its device.
+        self.skipped = self.skipped + was_skipped
+        self.skipped_in_a_row = (self.skipped_in_a_row + 1) * was_skipped
+
+    def _has_no_rank_local_gradients(self, engine: Engine) -> bool:
+        """Inside a window each rank has gradients of its own, and a checkpoint holds only the writer's."""
+        return engine.state.iteration % self.window == 0 or group_size() == 1
+
+    def _compute_gradients(self, engine: Engine, x: Any, y: Any, ends_window: bool) -> tuple[Any, Tensor]:
         statistics = self._copy_statistics() if self.skip_nonfinite else ()
         # DDP decides in the forward pass whether the backward pass exchanges gradients.
-        if not closes_window and hasattr(self.forward.model, "no_sync"):
+        if not ends_window and hasattr(self.forward.model, "no_sync"):
             with self.forward.model.no_sync():  # type: ignore[operator]
-                y_pred, loss = self._both_passes(engine, x, y)
+                y_pred, loss = self._forward_and_backward(engine, x, y)
         else:
-            y_pred, loss = self._both_passes(engine, x, y)
+            y_pred, loss = self._forward_and_backward(engine, x, y)
         if self.skip_nonfinite:
             self._note_loss(nan_level(loss), statistics)
-        if closes_window and self.scaler:
+        if ends_window and self.scaler:
             self.scaler.unscale_(self.optimizer)
-        if self._backward_slot.in_use:
-            self._announce(engine, BACKWARD, x, y, y_pred, loss)
-        if closes_window and self.max_grad_norm is not None:
+        if self._backward_handlers.in_use:
+            self._fire_with_output(engine, BACKWARD, x, y, y_pred, loss)
+        if ends_window and self.max_grad_norm is not None:
             engine.state.grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters(), self.max_grad_norm)
-        if closes_window and self.skip_nonfinite:
+        if ends_window and self.skip_nonfinite:
             self._window_level = self._window_level + nan_level([loss, *self._gradients()])
-        if closes_window and self.max_grad_value is not None:
+        if ends_window and self.max_grad_value is not None:
             torch.nn.utils.clip_grad_value_(self._parameters(), self.max_grad_value)
         return y_pred, loss
 
-    def _both_passes(self, engine: Engine, x: Any, y: Any) -> tuple[Any, Tensor]:
+    def _forward_and_backward(self, engine: Engine, x: Any, y: Any) -> tuple[Any, Tensor]:
         y_pred, loss = self.forward.predict(x, y, self.loss_fn)
-        if self._forward_slot.in_use:
-            self._announce(engine, FORWARD, x, y, y_pred, loss)
+        if self._forward_handlers.in_use:
+            self._fire_with_output(engine, FORWARD, x, y, y_pred, loss)
         share = loss if self.window == 1 else loss / self.window
-        (self.scaler.scale(share) if self.scaler else share).backward()
+        if self.scaler:
+            share = self.scaler.scale(share)
+        share.backward()
         return y_pred, loss
 
-    def _announce(self, engine: Engine, event: StepEvents, *results: Any) -> None:
+    def _fire_with_output(self, engine: Engine, event: StepEvents, *results: Any) -> None:
         engine.state.output = self.output_transform(*results)
         engine.fire_event(event)
         engine.state.output = None  # An output tells a checkpoint that the step is whole.
 
     def _note_loss(self, level: float | Tensor, statistics: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Add a loss's `nan_level` to the window's, and put the batch norm statistics back if it is NaN."""
         self._window_level = self._window_level + level
         if isinstance(level, Tensor) or level:
             finite = torch.as_tensor(level) == 0
@@ -171,6 +192,7 @@ class TrainingStep:
         )
 
     def _update_unless(self, skip: Tensor) -> Tensor:
+        """Step a fused optimizer that decides on the device whether to skip."""
         vars(self.optimizer)["found_inf"] = skip.float()  # As a GradScaler tells a fused optimizer.
         try:
             self.optimizer.step()
@@ -204,7 +226,7 @@ class TrainingStep:
                 return known.pop()
             self.optimizer.zero_grad()
             with torch.enable_grad():
-                return self._evaluate(engine, x, y, closes_window=True)[1].detach()
+                return self._compute_gradients(engine, x, y, ends_window=True)[1].detach()
 
         return closure
 
@@ -215,7 +237,7 @@ class TrainingStep:
         return [parameter.grad for parameter in self._parameters() if parameter.grad is not None]
 
     def _copy_statistics(self) -> list[tuple[Tensor, Tensor]]:
-        """Batch norm learns in the forward pass, so skipping the update alone would not keep a NaN out of it."""
+        """Return each batch norm statistic with a copy. They change in the forward pass, even if no update follows."""
         layers = [layer for layer in self.forward.model.modules() if getattr(layer, "track_running_stats", False)]
         return [(statistic, statistic.clone()) for layer in layers for statistic in layer.buffers(recurse=False)]
 
@@ -225,8 +247,10 @@ class TrainingStep:
         engine.state.optimizer_step = engine.state.iteration // self.window - self.skipped
 
     def _read_counts(self, engine: Engine) -> None:
+        """Bring counts that only the device knows to the host, which waits for it."""
         if isinstance(self.skipped, Tensor):
-            self.skipped, engine.state.optimizer_step = int(self.skipped), int(engine.state.optimizer_step)
+            self.skipped = int(self.skipped)
+            engine.state.optimizer_step = int(engine.state.optimizer_step)
             if self.skipped:
                 self._warn_of_skip(f"by iteration {engine.state.iteration}")
 
@@ -255,6 +279,6 @@ class TrainingStep:
 
 
 def training_step_of(engine: Engine) -> TrainingStep | None:
-    """The step of an engine that `create_supervised_trainer` made."""
-    step = getattr(engine, "_process_function", None)
+    """Return the step of an engine that `create_supervised_trainer` made, or None for any other."""
+    step = engine.process_function if isinstance(engine, Engine) else None
     return step if isinstance(step, TrainingStep) else None

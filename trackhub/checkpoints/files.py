@@ -1,0 +1,146 @@
+"""A checkpoint as a file: writing it with its note, reading it, and finding it in a folder."""
+
+import json
+import os
+import re
+import struct
+import sys
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from trackhub import distributed
+from trackhub.support.files import PARTIAL_SUFFIX, atomic_write, sync_folder
+from trackhub.support.paths import StrPath, user_path
+
+_PICKLE_START = b"\x80"  # torch's older format.
+_ZIP_START = b"PK\x03\x04"
+_ZIP_END = b"PK\x05\x06"
+_ZIP_END_SIZE = 22  # Without a comment. Its last field is the comment's length.
+_ZIP_COMMENT_LENGTH = struct.Struct("<H")
+
+
+def write_checkpoint(
+    path: Path, checkpoint: Any, note: Mapping[str, Any] | None, *, atomic: bool, save_options: Mapping[str, Any]
+) -> None:
+    """Write and sync a checkpoint, with a note for `read_note`. A disk's failure is raised as an `OSError`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    opened = atomic_write(path, only_writer=True) if atomic else _write_in_place(path)
+    with opened as file:
+        _torch_save(checkpoint, file, save_options)
+        if note is not None:
+            _append_note(file, note)
+
+
+@contextmanager
+def _write_in_place(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("w+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+    except BaseException:
+        with suppress(OSError):
+            path.unlink()
+        raise
+    sync_folder(path.parent)
+
+
+def _torch_save(checkpoint: Any, file: BinaryIO, options: Mapping[str, Any]) -> None:
+    handled_by_caller = sys.exception()
+    try:
+        torch.save(checkpoint, file, **options)
+    except RuntimeError as error:
+        # After a failed write, torch fails again in closing the archive, with "unexpected pos" in place of the cause.
+        cause = error.__context__
+        if isinstance(cause, OSError) and cause is not handled_by_caller:
+            raise cause from None
+        raise
+
+
+def _append_note(file: BinaryIO, note: Mapping[str, Any]) -> None:
+    """Keep the note as the archive's comment: it cannot get out of step with the file, and `torch.load` ignores it."""
+    file.seek(-_ZIP_END_SIZE, os.SEEK_END)
+    if file.read().startswith(_ZIP_END):
+        comment = json.dumps({"trackhub": note}).encode()
+        file.seek(-_ZIP_COMMENT_LENGTH.size, os.SEEK_END)
+        file.write(_ZIP_COMMENT_LENGTH.pack(len(comment)) + comment)
+
+
+def read_note(path: Path) -> dict[str, Any] | None:
+    """Return the note in a checkpoint: empty for another writer's file, and None for a missing or partial one."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_ZIP_START))
+            if start.startswith(_PICKLE_START):
+                return {}
+            if start != _ZIP_START:
+                return None
+            comment = zipfile.ZipFile(file).comment
+    except (FileNotFoundError, IsADirectoryError, zipfile.BadZipFile):
+        return None
+    with suppress(ValueError, KeyError, TypeError):
+        return dict(json.loads(comment)["trackhub"])
+    return {}
+
+
+def read_checkpoint(path: StrPath, *, lazy: bool = False) -> Any:
+    """Load a checkpoint with `weights_only=True`, onto devices that this process has.
+
+    With `lazy` its tensors are mapped on the host, and read only if they are used.
+    """
+    path = user_path(path, "checkpoint")
+    try:
+        if lazy:
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return _torch_load(path)
+    except Exception as error:
+        error.add_note(f"The checkpoint is {path}")  # torch's errors about a damaged file do not name it.
+        raise
+
+
+def _torch_load(path: Path) -> Any:
+    location: Any = _on_this_machine
+    try:
+        return torch.load(path, map_location=location, weights_only=True)
+    except RuntimeError as error:
+        if "Callable map_location" not in str(error):  # torch refuses one for tensor subclasses, such as DTensor.
+            raise
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _on_this_machine(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+    """Keep the ranks off the writer's GPU, and let a machine that lacks that GPU load all the same."""
+    if not location.startswith("cuda") or not torch.cuda.is_available():
+        return storage
+    has_that_gpu = (torch.device(location).index or 0) < torch.cuda.device_count()
+    if distributed.get_world_size() == 1 and has_that_gpu:
+        return None  # Where it was.
+    return storage.cuda()  # type: ignore[return-value]
+
+
+def find_files(folder: Path, names: re.Pattern[str]) -> Iterator[re.Match[str]]:
+    """Yield a match for each of the folder's files whose name, relative to the folder, fits `names`."""
+    for path in _candidates(folder, names):
+        match = names.fullmatch(path.as_posix())
+        if match:
+            yield match
+
+
+def discard_partial_files(folder: Path, names: re.Pattern[str]) -> None:
+    """Delete the drafts that killed writers of these names left. Other names may belong to a live process."""
+    for path in _candidates(folder, names):
+        if path.name.startswith(".") and path.suffix == PARTIAL_SUFFIX:
+            final = path.parent / path.stem.removeprefix(".")
+            if names.fullmatch(final.as_posix()):
+                (folder / path).unlink(missing_ok=True)
+
+
+def _candidates(folder: Path, names: re.Pattern[str]) -> list[Path]:
+    """Return the folder's entries at the depth of the names, which may hold subfolders."""
+    depth = names.pattern.count("/")
+    return [path.relative_to(folder) for path in sorted(folder.glob("*/" * depth + "*"))]
