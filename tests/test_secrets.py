@@ -1,6 +1,8 @@
+import json
 import sys
 
 import pytest
+import yaml
 
 from trackhub.support.secrets import Masker, is_secret_name, without_password
 
@@ -102,3 +104,126 @@ def test_what_a_name_leaves_open_the_value_decides():
 
 def test_an_address_without_its_password_still_works():
     assert without_password("http://ann:pw@host:5000/x") == "http://ann@host:5000/x"
+
+
+RANDOM = "Zq8vN3xT1mK7pL2wR9sD4fG6"
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "hub:\n  token: @\n",
+        "secret: @\n",
+        "api_keys:\n- @\n- '@'\nnext: 1",
+        "+api_keys:\n+  - @",
+        "api_key                 : @",
+        "os.environ['HF_TOKEN'] = '@'",
+        'api_key: str = "@"',
+        'login(password="@", user="ann")',
+        "- name: HF_TOKEN\n  value: @",
+        '{"name": "HF_TOKEN", "value": "@"}',
+        json.dumps(json.dumps({"api_key": "@", "n": 1})),
+        "export VENDOR_TOKEN=@",
+    ],
+)
+@pytest.mark.parametrize("secret", [RANDOM, "made-up-9", pytest.param(RANDOM * 40, id="long")])
+def test_any_value_that_is_assigned_to_a_secret_name(form, secret):
+    assert Masker().text(form.replace("@", secret)) == form.replace("@", "***")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "api_key ........ @",
+        "| api_key | @ |",
+        "my token is @",
+        "api_key: |\n  @",
+        "os.environ.setdefault('HF_TOKEN', '@')",
+        "<password>@</password>",
+        "Authorization: Token @",
+        "api_keys = ['@', '@']",
+        "vendor_key=@",
+        "-----BEGIN RSA PRIVATE KEY-----\n@\n-----END RSA PRIVATE KEY-----",
+        "sent eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxMjM0In0.@",
+    ],
+)
+def test_a_random_value_near_a_secret_name(form):
+    assert RANDOM not in Masker().text(form.replace("@", RANDOM))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [{"name": "HF_TOKEN", "value": "made-up-9"}],
+        ["lr", "1", "wandb.api_key", "made-up-9"],
+        ["api_key", RANDOM],
+        {"token": {"value": "made-up-9"}},
+        {"auth": {"user": "ann", "pass": "made-up-9"}},
+        {"auth": ["ann", "made-up-9"]},
+        {"vendor_token": "made-up-9"},
+        {"vendor_key": "123e4567-e89b-12d3-a456-426614174000"},
+    ],
+)
+def test_secrets_in_the_shapes_of_configs(value):
+    masked = str(Masker().value(value))
+    assert "***" in masked and not any(secret in masked for secret in ("made-up", RANDOM, "123e"))
+
+
+ORDINARY = {
+    "model": "/models/hf_Meta-Llama-3-8B-Instruct-lora-r16",
+    "merged": "out/hf_MistralInstructFinetunedOnAlpacaCleaned",
+    "baseline": "sk-Learn-random-forest-depth-12-seed-0",
+    "monitor_key": "validation_top1_accuracy",
+    "cache_key": "ab12" * 10,
+    "oov_token": "<OOV>",
+    "unknown_token": "[UNK]",
+    "pool_token": "cls",
+    "role_token": "assistant",
+    "token": "<|endoftext|>",
+    "use_auth_token": "True",
+    "data": "abfss://imagenettrainingdata2024@account.example/x",
+    "repo": "https://northern-vision-laboratory@git.example/x",
+    "image": "docker://pytorch:2.1@sha256:abcd",
+}
+
+
+def test_ordinary_values_stay_wherever_they_are(monkeypatch):
+    flags = [word for name, value in ORDINARY.items() for word in (f"--{name}", value)]
+    monkeypatch.setattr(sys, "argv", flags)
+    nested = {"token": {"kind": "bpe"}, "auth": {"type": "basic"}, "columns": ["password", "created_at"]}
+    for value in (ORDINARY, nested, flags, " ".join(flags), json.dumps(ORDINARY), yaml.safe_dump(ORDINARY)):
+        assert Masker().value(value) == value
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "token = tokens[index]",
+        "login(token=os.environ['HF_TOKEN'], password=args.password)",
+        "def load(token: str, api_key=None):",
+        "if token == eos:",
+        "token: the",
+        "credentials.json: No such file",
+        '{"auth": {"type": "basic"}}',
+        "train --api-key $API_KEY",
+    ],
+)
+def test_code_without_a_secret_stays(line):
+    assert Masker().text(line) == line
+
+
+def test_it_can_be_told_what_is_secret_and_what_is_not(monkeypatch):
+    monkeypatch.setenv("TRACKHUB_SECRETS", "patient-*, vault,LAB_PIN")
+    monkeypatch.setenv("TRACKHUB_NOT_SECRETS", "stego.secret,vault.host")
+    monkeypatch.setenv("LAB_PIN", "made-up-pin")
+    given = {"a": {"patient_id": 7}, "vault": {"x": "y", "host": "h"}, "stego": {"secret": "cat.png"}, "secret": "z"}
+    masked = given | {"a": {"patient_id": "***"}, "vault": {"x": "***", "host": "h"}, "secret": "***"}
+    assert Masker().value(given) == masked
+    text = "--patient-name Ann --stego.secret cat.png made-up-pin"
+    assert Masker().text(text) == "--patient-name *** --stego.secret cat.png ***"
+    assert Masker(ambient=False).value({"patient_id": "7"}) == {"patient_id": "7"}
+
+
+def test_the_secrets_of_settings_are_found_under_other_names():
+    masker = Masker(settings={"db": {"password": "made-up-9"}, "credentials": {"user": "imagenet"}})
+    assert masker.text("made-up-9 in /data/imagenet") == "*** in /data/imagenet"

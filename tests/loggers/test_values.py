@@ -126,9 +126,9 @@ def test_limits_are_named(logger):
         with pytest.warns(TrackhubWarning, match=limit):
             call()
     Path("sparse").unlink()
-    with pytest.raises(ValueError, match="limit of 32"):
+    with pytest.warns(TrackhubWarning, match="contains itself"):
         logger.log_params(cycle)
-    with pytest.raises(ValueError, match="limit of 100,000"):
+    with pytest.warns(TrackhubWarning, match="limit of 100,000"):
         logger.log_params({"many": list(range(100_001))})
 
 

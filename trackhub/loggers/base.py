@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, get_args
 from trackhub.backends.base import Backend
 from trackhub.capture.artifacts import copy_artifact
 from trackhub.capture.limits import MAX_TEXT_LENGTH, check_key, shortened, storable_text
-from trackhub.capture.params import flatten_params
+from trackhub.capture.params import ParamCapture
 from trackhub.capture.recorder import Later
 from trackhub.capture.scalars import ScalarCapture
 from trackhub.delivery.modes import Mode
@@ -52,7 +52,8 @@ class BaseLogger:
         self._warn = WarnOnce()
         self._capture = ScalarCapture(self._warn)
         self._targets = _as_targets(backends)
-        flat_params = {} if params is None else flatten_params(params)
+        self._params = ParamCapture()
+        flat_params = {} if params is None else self._params.flatten(params)
         name = None if name is None else Masker().text(check_key(name))
         if get_rank() == 0:
             run_dir = run_dir or _run_dir_from_environment()
@@ -95,8 +96,8 @@ class BaseLogger:
             session.recorder.put(item, 300 + 60 * (len(item.values) if isinstance(item, Scalars) else item.points + 30))
 
     def log_params(self, params: object) -> None:
-        """Log a mapping, dataclass, argparse namespace, OmegaConf or pydantic object. Secrets are masked."""
-        values = flatten_params(params)
+        """Log a mapping, or any object with settings in it, under dotted keys. Secrets are masked."""
+        values = self._params.flatten(params)
         if values and (session := self._live()):
             session.recorder.put(Params(time.time(), values), 200 * len(values))
 
@@ -197,7 +198,7 @@ class BaseLogger:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_session": None, "_warn": WarnOnce(), "_unpickled": True}
+        return {"_session": None, "_warn": WarnOnce(), "_params": ParamCapture(), "_unpickled": True}
 
     def _live(self) -> Session | None:
         session = self._session

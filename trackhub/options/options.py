@@ -45,7 +45,7 @@ class Options(Mapping[str, Any]):
 
     def save(self, path: StrPath) -> None:
         """Write one file that loads to the same options. A secret stays a `${...}` reference, or becomes `***`."""
-        replace_file(path, [self._document.to_yaml().decode()])
+        replace_file(path, [self._document.to_yaml().decode()], option="path")
 
     def __getitem__(self, key: Any) -> Any:
         document = self._document
