@@ -89,10 +89,10 @@ def test_restart_sends_everything_again():
 def test_a_folder_of_runs_with_a_bad_one_among_them(capsys):
     for name in ("a", "b", "deep/c"):
         record(range(3), ["tensorboard"], f"runs/{name}")
-    Path("runs/b/run.json").write_text('{"format": 2}')
+    Path("runs/b/run.json").write_text('{"format": 99}')
     assert [[item["points"] for item in run.get("trackers", [])] for run in listing(capsys)] == [[3], [], [3]]
     assert main(["sync", "runs"]) == 2
-    assert "format version 2" in capsys.readouterr().err
+    assert "format version 99" in capsys.readouterr().err
     assert points(read_tensorboard("runs/deep/c/tensorboard"), "loss") == identity(range(3))
     assert main(["ls"]) == 0
     assert capsys.readouterr().out.count("tensorboard: up to date") == 2

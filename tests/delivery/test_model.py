@@ -5,11 +5,12 @@ import random
 import pytest
 
 from tests.support import curve
-from trackhub import Backend, read_run
-from trackhub.delivery.courier import Courier
+from trackhub import Backend, RejectedError, read_run
 from trackhub.delivery.target import Target
+from trackhub.delivery.transfer import Transfer
+from trackhub.journal.encoding import encode
 from trackhub.journal.reader import end_position, read_status
-from trackhub.journal.records import End, Scalars, Text, encode
+from trackhub.journal.records import End, Scalars, Text
 from trackhub.journal.writer import JournalWriter
 
 
@@ -47,7 +48,7 @@ class Flaky(Backend):
     def add(self, points):
         self.tracker.maybe(PermissionError(), 0.1)
         if any(value < 0 for *_, value in points):
-            raise ValueError("negative")
+            raise RejectedError("negative")
         self.buffer += points
 
     def flush(self):
@@ -66,21 +67,21 @@ class Flaky(Backend):
 def sync(folder, tracker):
     backend = Flaky()
     backend.tracker = tracker
-    courier = Courier(folder, Target.of(backend))
-    assert courier.claim()
+    transfer = Transfer(folder, folder.read_manifest().id, Target.of(backend))
+    assert transfer.claim()
     try:
         while True:
             try:
-                if not courier.is_open:
-                    courier.open()
-                list(courier.deliver(end_position(folder)))
-                return courier.close(*read_status(folder))
+                if not transfer.is_open:
+                    transfer.open()
+                list(transfer.deliver(end_position(folder)))
+                return transfer.close(*read_status(folder))
             except OSError:
                 continue
     except Crash:
         return None
     finally:
-        courier.release()
+        transfer.let_go()
 
 
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
@@ -124,4 +125,8 @@ def test_the_end_state_is_the_models(seed, monkeypatch):
     assert {key: curve(run, key) for key in run.scalars} == {key: sorted(curves[key].items()) for key in curves}
     assert run.status == tracker.status == status
     arrived = set(tracker.received) if tracker.uncertain else tracker.received
-    assert sorted(arrived) == sorted(point for point in logged if point[2] >= 0)
+    accepted = [point for point in logged if point[2] >= 0]
+    # A point that was passed over is not sent once a later value for its step has arrived, which it would replace.
+    latest = {point[:2]: point for point in accepted}
+    overtaken = {point for point in accepted if latest[point[:2]] != point} - set(arrived)
+    assert sorted(arrived) == sorted(set(accepted) - overtaken)

@@ -111,7 +111,7 @@ def test_a_folder_that_is_no_run_says_so():
 def test_a_damaged_line_and_a_torn_end_cost_themselves_and_an_unknown_kind_nothing():
     record([1, 2, 3, 4])
     start, one, two, three, four, _ = JOURNAL.read_bytes().splitlines(keepends=True)
-    JOURNAL.write_bytes(start + one + two[:20] + b"\xff\n" + b'{"kind":"audio"}\n' + three + four[:30])
+    JOURNAL.write_bytes(start + one + two[:20] + b"\xff\n" + b'{"kind":"hologram"}\n' + three + four[:30])
     assert read_run_with_damage().status == "killed"
     record([5])
     run = read_run_with_damage()

@@ -276,8 +276,8 @@ def test_image_shapes_and_figures(logger):
     logger.log_image("figure", Figure(figsize=(2, 1), dpi=50), 1)
     logger.log_image("grey", torch.zeros(1, 5, 7), 1)
     logger.log_image("unclear", torch.zeros(3, 5, 4), 1, channels="last")
-    with pytest.warns(TrackhubWarning, match=r"'batch'.*\(2, 3, 4, 4\)"):
-        logger.log_image("batch", torch.zeros(2, 3, 4, 4), 1)
+    with pytest.warns(TrackhubWarning, match=r"'batch'.*\(2, 5, 6, 6\)"):
+        logger.log_image("batch", torch.zeros(2, 5, 6, 6), 1)
     logger.close()
     sizes = {key: (image.height, image.width) for key, (image,) in read_run("run").images.items()}
     assert sizes == {"figure": (50, 100), "grey": (5, 7), "unclear": (3, 5)}

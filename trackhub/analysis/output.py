@@ -4,11 +4,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from trackhub.journal.folder import RunFolder
+from trackhub.journal.folder import RECORD_PARTS, RunFolder
 from trackhub.support.files import atomic_write, explain_disk_errors
 from trackhub.support.paths import StrPath, user_path
-
-_RUN_RECORD_NAMES = ("run.json", "writer.lock", "journal", "blobs", "delivery")
 
 
 def replace_file(output: StrPath, pieces: Iterable[str], option: str = "output") -> Path:
@@ -27,4 +25,4 @@ def replace_file(output: StrPath, pieces: Iterable[str], option: str = "output")
 
 
 def _belongs_to_a_run(path: Path) -> bool:
-    return any(part.name in _RUN_RECORD_NAMES and RunFolder(part.parent).is_run() for part in (path, *path.parents))
+    return any(part.name in RECORD_PARTS and RunFolder(part.parent).is_run() for part in (path, *path.parents))

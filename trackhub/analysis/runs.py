@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.run import Run, read_run
+from trackhub.journal.loading import read_run
+from trackhub.journal.run import Run
 from trackhub.support.paths import StrPath, user_path
 
 

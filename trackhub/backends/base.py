@@ -10,7 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
+from trackhub.journal.records import Artifact, Histogram, Image, Labels, Params, Scalars, Status, Text
+
+BASIC_KINDS = ("scalars", "params", "text", "histogram", "image", "artifact")
+"""The kinds that every backend is offered. All others reach it as their fallback, unless it lists them."""
 
 
 @dataclass
@@ -29,6 +32,12 @@ class RunInfo:
     """Delivery begins at the run's first record. `open` sets it to ask for that, if the tracker's run is a new one."""
     end_time: float | None = None
     """Set before `close`, unless the run is still running."""
+    labels: Labels | None = None
+    """The run's labels at `open`."""
+    path: Path | None = None
+    """The run folder, to be shown or to name the run by. Write only in `directory`."""
+    url: str | None = None
+    """`open` sets it to the run's page on the tracker, if there is one. The user is shown it."""
 
 
 class Backend(ABC):
@@ -37,11 +46,12 @@ class Backend(ABC):
     The constructor runs on the user's thread and uses no network. `open`, the writes, `flush` and `close` run on one
     worker thread, may block, and report failure by raising:
 
-    - `ValueError`, `TypeError` or `OverflowError`: the tracker will never take this. In `open` that is a wrong
-      setting; in a write, the batch is split until the culprit is found and skipped.
-    - `PermissionError`: access is refused. Delivery parks, and keeps everything.
+    - `RejectedError`: the tracker will never take this. In `open` that is a wrong setting; in a write, the batch is
+      split until the culprit is found and skipped. See `strict_errors` for a plain `ValueError` or `TypeError`.
+    - `RefusedError`, or any `PermissionError`: access is refused. Delivery parks, and keeps everything.
     - `NotImplementedError`: the tracker has no such kind of record. These are counted and warned about once.
-    - Anything else passes: the same call is made again later, so writing something twice should do no harm.
+    - Anything else: the call is made again later, so writing something twice should do no harm. If the exception has
+      a `retry_after`, that is no sooner than so many seconds. A record that keeps failing is held; later ones go on.
     """
 
     requires: ClassVar[Mapping[str, str]] = {}
@@ -54,6 +64,10 @@ class Backend(ABC):
     """For how long a record may still die with the process after `flush`. Above 0, only `close` confirms delivery."""
     strict_errors: ClassVar[bool] = False
     """Whether only `RejectedError` rejects a record. A plain `ValueError` or `TypeError` in a write is then a bug."""
+    extra_kinds: ClassVar[Sequence[str]] = ()
+    """Further kinds that have a `write_<kind>` method here, such as "table"; and "caption" if images show theirs."""
+    process_variables: ClassVar[Sequence[str]] = ()
+    """Environment variables that tie the SDK to this process, and that a delivering child must not inherit."""
 
     options: dict[str, Any]
     """The constructor's arguments by name."""

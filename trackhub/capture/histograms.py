@@ -7,24 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trackhub.capture.recorder import Later
+from trackhub.capture.recorder import RECORD_BYTES, Deferred
 from trackhub.device import Snapshot, widest_float
-from trackhub.journal.records import Histogram, Record
+from trackhub.journal.records import Histogram
 
 MAX_BINS = 512
 PIECE = 1 << 22  # Bounds the working memory, whatever the tensor's size.
 
 
-def summarize(values: Any, bins: int) -> Tensor:
-    """The lowest and highest finite value, their sum and sum of squares, the counts, and the count of the rest.
+def count_values(values: Any, bins: int) -> Tensor:
+    """Return the lowest and highest finite value, their sum and sum of squares, the counts, and the count of others.
 
     `torch.histc`, `bincount` and boolean indexing would each wait for the device.
     """
-    tensor = values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values, dtype=np.float64))
+    tensor = _as_tensor(values)
     if tensor.is_complex() or not tensor.numel():
         raise ValueError("a histogram needs at least one value, and real ones")
     wide = widest_float(tensor.device)
-    pieces = (tensor.to_dense() if tensor.is_sparse else tensor).reshape(-1).split(PIECE)  # type: ignore[no-untyped-call]
+    pieces = tensor.reshape(-1).split(PIECE)  # type: ignore[no-untyped-call]
     low = torch.stack([piece.to(wide).nan_to_num(np.inf, np.inf, np.inf).min() for piece in pieces]).min()
     high = torch.stack([piece.to(wide).nan_to_num(-np.inf, -np.inf, -np.inf).max() for piece in pieces]).max()
     counts, sums = low.new_zeros(bins + 1, dtype=torch.int64), low.new_zeros(2)
@@ -39,17 +39,28 @@ def summarize(values: Any, bins: int) -> Tensor:
     return torch.cat([torch.stack([low, high]), sums, counts.to(wide)])
 
 
-def read_later(summaries: Mapping[str, Tensor], step: int, now: float) -> Later:
-    """One device read, however many histograms."""
+def read_later(summaries: Mapping[str, Tensor], step: int, now: float, at: int | None) -> Deferred:
+    """Start one device read for all the results of `count_values`, and return what makes their records."""
     keys, snapshot = list(summaries), Snapshot(list(summaries.values()))
 
-    def resolve() -> list[Record]:
-        return [_record(key, step, now, numbers) for key, numbers in zip(keys, snapshot.wait(), strict=True)]
+    def resolve() -> list[Histogram]:
+        return [_record(key, step, now, at, numbers) for key, numbers in zip(keys, snapshot.wait(), strict=True)]
 
-    return Later(resolve, len(keys), snapshot.is_ready)
+    size = sum(RECORD_BYTES + summary.numel() * summary.element_size() for summary in summaries.values())
+    return Deferred(resolve, len(keys), size, snapshot.is_ready)
 
 
-def _record(key: str, step: int, now: float, summary: list[float]) -> Histogram:
+def _as_tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().to_dense() if values.is_sparse else values.detach()
+    if np.ma.is_masked(values):
+        values = values.compressed()
+    if np.iscomplexobj(values):
+        raise ValueError("a histogram needs real values")
+    return torch.from_numpy(np.array(values, dtype=np.float64))
+
+
+def _record(key: str, step: int, now: float, at: int | None, summary: list[float]) -> Histogram:
     low, high, total, squares, *counts, non_finite = summary
     if low > high:  # No value was finite.
         low = high = 0.0
@@ -58,4 +69,5 @@ def _record(key: str, step: int, now: float, summary: list[float]) -> Histogram:
         low, high = low - margin, high + margin
     fractions = [index / len(counts) for index in range(len(counts) + 1)]
     edges = [low * (1 - fraction) + high * fraction for fraction in fractions]
-    return Histogram(now, key, step, edges, [int(count) for count in counts], total, squares, int(non_finite))
+    whole_counts = [int(count) for count in counts]
+    return Histogram(now, key, step, edges, whole_counts, total, squares, int(non_finite), at=at)

@@ -7,10 +7,11 @@ MAX_VECTOR_LENGTH = 1_000
 MAX_TEXT_LENGTH = 10_000_000
 MAX_IMAGE_PIXELS = 64_000_000
 MAX_ARTIFACT_BYTES = 100 * 10**9
+SHOWN_KEY_LENGTH = 100
 
 
 def check_key(key: str) -> str:
-    """The key as it can be stored, or a ValueError that says what is wrong with it."""
+    """Return the key as it can be stored, or raise an error that says what is wrong with it."""
     if not isinstance(key, str):
         raise TypeError(f"a key must be a string, not {type(key).__name__}")
     if not 0 < len(key) <= MAX_KEY_LENGTH:
@@ -19,9 +20,10 @@ def check_key(key: str) -> str:
 
 
 def storable_text(text: str) -> str:
-    """Undecodable file names leave lone surrogates in strings, and UTF-8 cannot hold those."""
+    """Return the text with lone surrogates escaped: undecodable file names leave them, and UTF-8 cannot hold them."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def shortened(key: object) -> str:
-    return repr(key) if len(str(key)) <= 100 else f"{str(key)[:100]!r}..."
+    """Return a key in quotes for a message, cut short if it is long."""
+    return repr(key) if len(str(key)) <= SHOWN_KEY_LENGTH else f"{str(key)[:SHOWN_KEY_LENGTH]!r}..."

@@ -3,135 +3,206 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from trackhub.journal.records import End, Lost, Record, Scalars, count_points, decode
-from trackhub.journal.writer import JournalWriter
-from trackhub.support.notices import WarnOnce, tell, warn
+from trackhub.capture.overwrites import OverwriteCheck
+from trackhub.journal.encoding import decode
+from trackhub.journal.records import End, Entry, Lost, Scalars
+from trackhub.journal.writer import FolderInUseError, JournalWriter
+from trackhub.support.notices import BackgroundThread, WarnOnce, tell
+from trackhub.support.waiting import wait_until
 
 WRITE_INTERVAL = 0.1
 SYNC_INTERVAL = 5.0
+FOLDER_CHECK_INTERVAL = 1.0
+RECORDS_PER_WRITE = 2_000
 CAPACITY = 64_000_000
 """Bytes, roughly, that may wait in the queue; as many again may be in the recorder's hands."""
 BACKLOG = 20_000
-"""Records that may wait for a recorder that is moving. More would only fill memory and widen the loss window."""
+"""Records that may wait while the disk is writing. More would only fill memory and widen the loss window."""
 STALL_WAIT = 2.0
-RECORDS_PER_WRITE = 2_000
+"""A recorder that has not moved for this long is stalled, and nobody waits for it any more."""
+RECORD_BYTES = 300
+POINT_BYTES = 60
 
 
-class Later(NamedTuple):
-    """Records that take waiting or work, which are left to the recorder's thread."""
+class Deferred(NamedTuple):
+    """Records that wait for a device or take a little work, which are left to the recorder's thread."""
 
-    resolve: Callable[[], list[Record]]
-    points: int = 1
+    resolve: Callable[[], Sequence[Entry]]
+    points: int
+    size: int
+    """About how many bytes it keeps alive."""
     is_ready: Callable[[], bool] = lambda: True
 
 
 class Recorder:
-    def __init__(self, writer: JournalWriter) -> None:
+    """Writes queued records to the journal, in order, every `WRITE_INTERVAL` seconds.
+
+    Any thread may call the public methods, and none of them touches the disk. Only the recorder's thread uses the
+    writer. There is no lock, since a signal may interrupt `put`: the queue is a deque, and a request is a number or an
+    object that one side sets and the other reads.
+    """
+
+    def __init__(self, writer: JournalWriter, overwrites: OverwriteCheck, on_rebuilt: Callable[[], None]) -> None:
+        self.lost_points = 0
+        self.trouble: str | None = None
+        """Why the journal cannot be written now, if it cannot."""
         self._writer = writer
-        self._queue: deque[Record | Later] = deque()
-        self._in_hand: deque[Record | Later] = deque()
-        self._resolved: list[Record] = []
-        self._load = 0
-        self._dropped = self._failed = self._losses_noted = 0
-        self._trouble: str | None = None
-        self._syncs_asked = self._syncs_done = 0
-        self._moved_at = self._synced_at = time.monotonic()
-        self._dirty = False
+        self._overwrites = overwrites
+        self._on_rebuilt = on_rebuilt
+
+        self._queue: deque[Entry | Deferred] = deque()
+        self._queued_bytes = 0
+        self._syncs_asked = 0
         self._end: End | None = None
-        self._stopped = False
-        self._warn = WarnOnce()
+        self._stop_requested = False
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="trackhub-recorder", daemon=True)
+
+        # Written by the recorder's thread alone.
+        self._in_hand: deque[Entry | Deferred] = deque()
+        self._resolved: list[Entry] = []
+        self._losses_written = 0
+        self._syncs_done = 0
+        self._has_written_end = False
+        self._is_dirty = False
+        self._moved_at = self._synced_at = self._checked_at = time.monotonic()
+        self._warn = WarnOnce()
+
+        self._thread = BackgroundThread("recorder", self._run)
         self._thread.start()
 
-    def put(self, item: Record | Later, size: int) -> None:
-        """Queue an item of about `size` bytes. This waits only when logging outruns a working disk."""
-        if (self._load > CAPACITY or len(self._queue) > BACKLOG) and not self._make_room():
-            self._dropped += _points(item)
+    @property
+    def stalled_for(self) -> float:
+        """The seconds since the recorder last got anything done, or found nothing to do."""
+        return time.monotonic() - self._moved_at
+
+    def put(self, item: Entry | Deferred) -> None:
+        """Queue an item. This waits only when logging outruns a disk that is writing."""
+        is_crowded = self._queued_bytes > CAPACITY or len(self._queue) > BACKLOG
+        if is_crowded and item.points and not self._make_room():
+            self.lost_points += item.points
             return
-        # The recorder resets the load, so a lost update between threads cannot add up.
-        self._load += size
+        # The recorder resets this sum, so a lost update between threads cannot add up.
+        if type(item) is Scalars:
+            self._queued_bytes += RECORD_BYTES + POINT_BYTES * len(item.values)
+        else:
+            self._queued_bytes += _size_of(item)
         self._queue.append(item)
 
-    def _make_room(self) -> bool:
-        def may_go_on() -> bool:
-            is_stalled = time.monotonic() > self._moved_at + STALL_WAIT
-            return bool(self._trouble) or (self._load <= CAPACITY and (len(self._queue) <= BACKLOG or is_stalled))
-
-        if not may_go_on() and not self._wait_until(may_go_on, STALL_WAIT):
-            self._note_trouble(f"nothing could be written for {STALL_WAIT:g} s")
-        return self._load <= CAPACITY
-
     def flush(self, timeout: float) -> bool:
-        """Write and sync what is queued, and say whether that worked."""
-        ticket = self._syncs_asked = self._syncs_asked + 1
+        """Write and sync what is queued, and return whether that worked."""
+        self._syncs_asked += 1
+        ticket = self._syncs_asked
         self._wait_until(lambda: self._syncs_done >= ticket or not self._thread.is_alive(), timeout)
-        return self._syncs_done >= ticket and not self._trouble
+        return self._syncs_done >= ticket and self.trouble is None
 
-    def close(self, end: End, timeout: float) -> None:
+    def close(self, end: End, timeout: float) -> bool:
+        """Write the rest and `end`, trying for `timeout` seconds after the last progress. Prints what is lost."""
         self._end = end
         try:
             self._wait_until(lambda: not self._thread.is_alive(), timeout)
         finally:
-            self._stopped = True
-        unwritten, cut = decode(self._writer.unwritten)
-        cut += self._writer.unwritten.startswith(b"\n")  # A line counts only with its end.
-        waiting = [*self._queue.copy(), *self._in_hand.copy(), *self._resolved, *unwritten]
-        if lost := self._dropped + self._failed + cut + sum(map(_points, waiting)):
-            cause = f" ({self._trouble})" if self._trouble else ""
-            tell(f"{lost:,} points could not be kept in {self._writer.folder.path}{cause}.")
+            self._stop_requested = True
+            self._wake.set()
+            is_whole = self._report_losses()
+        if self.trouble is not None:  # A full disk still answers, so the lock is let go in a moment.
+            self._thread.join(WRITE_INTERVAL)
+        return is_whole
 
-    def _wait_until(self, condition: Callable[[], bool], patience: float) -> bool:
-        self._wake.set()
-        started = time.monotonic()
-        while not condition():
-            if time.monotonic() > max(started, self._moved_at) + patience:
-                return False
-            time.sleep(0.001)
+    def _make_room(self) -> bool:
+        def has_room() -> bool:
+            return self._queued_bytes <= CAPACITY and len(self._queue) <= BACKLOG
+
+        def is_hopeless() -> bool:
+            return self.trouble is not None or self.stalled_for > STALL_WAIT
+
+        if not is_hopeless():
+            self._wait_until(lambda: has_room() or is_hopeless(), STALL_WAIT)
+        if self._queued_bytes > CAPACITY and is_hopeless():
+            self._note_trouble(f"nothing could be written for {STALL_WAIT:g} s")
+            return False
         return True
 
+    def _wait_until(self, is_done: Callable[[], bool], timeout: float) -> None:
+        self._wake.set()
+        wait_until(is_done, timeout, lambda: self._moved_at)
+
+    def _report_losses(self) -> bool:
+        unwritten = self._writer.unwritten
+        decoded = decode(unwritten)
+        cut_lines = decoded.damaged + unwritten.startswith(b"\n")  # A line counts only with its end.
+        waiting: list[Entry | Deferred] = [*self._queue.copy(), *self._in_hand.copy(), *self._resolved]
+        lost = self.lost_points + cut_lines + sum(item.points for item in [*waiting, *decoded.records])
+        has_status = self._has_written_end and not unwritten
+        missing = [] if has_status else ["the run's status"]
+        if lost:
+            missing.append(f"{lost:,} points")
+        if missing:
+            cause = self.trouble or ("" if has_status else "interrupted, or the disk does not answer")
+            reason = f" ({cause})" if cause else ""
+            tell(f"{' and '.join(missing)} could not be kept in {self._writer.folder.path}{reason}.")
+        return not missing
+
     def _run(self) -> None:
-        while not self._stopped:
+        while not self._stop_requested:
             self._wake.wait(WRITE_INTERVAL)
             self._wake.clear()
             end, ticket = self._end, self._syncs_asked
             try:
-                self._write_out(end, sync=bool(end) or ticket != self._syncs_done)
-            except OSError as error:
+                self._write_out(end, is_asked=end is not None or ticket != self._syncs_done)
+            except (OSError, ValueError, FolderInUseError) as error:
                 self._note_trouble(str(error))
             else:
-                if self._trouble:
-                    self._trouble = None
-                    warn(f"{self._writer.folder.path} can be written again; {self._dropped:,} points were dropped.")
-            self._syncs_done = ticket
-            if end:
-                break
-        with suppress(OSError):
-            self._writer.close()
+                self._note_success()
+                if end is not None:
+                    break
+            finally:
+                self._syncs_done = ticket
+        self._writer.close()
 
-    def _write_out(self, end: End | None, *, sync: bool) -> None:
+    def _write_out(self, end: End | None, *, is_asked: bool) -> None:
+        if is_asked or self.trouble or time.monotonic() > self._checked_at + FOLDER_CHECK_INTERVAL:
+            self._check_folder()
         self._resolve_in_hand()  # What a failed write left; until that is out, the queue fills and then drops.
-        self._load = 0
-        self._in_hand.extend([self._queue.popleft() for _ in range(len(self._queue))])
-        self._resolve_in_hand()
-        if new_losses := self._dropped + self._failed - self._losses_noted:
-            self._losses_noted += new_losses
-            self._resolved.append(Lost(time.time(), new_losses))
-        self._resolved += [end] if end else []
-        self._write()
-        if sync or (self._dirty and time.monotonic() > self._synced_at + SYNC_INTERVAL):
+        if not self._has_written_end:
+            self._queued_bytes = 0
+            self._in_hand.extend([self._queue.popleft() for _ in range(len(self._queue))])
+            self._resolve_in_hand()
+            self._add_losses_and_end(end)
+            self._write()
+        if is_asked or (self._is_dirty and time.monotonic() > self._synced_at + SYNC_INTERVAL):
             self._writer.sync()
-            self._dirty, self._synced_at = False, time.monotonic()
+            self._is_dirty = False
+            self._synced_at = time.monotonic()
+
+    def _check_folder(self) -> None:
+        self._checked_at = time.monotonic()
+        if self._writer.is_in_place():
+            return
+        old_path = self._writer.folder.path
+        self._writer.rebuild()
+        self._warn(
+            f"{old_path} was deleted or moved while the run was live. The journal is back in "
+            f"{self._writer.folder.path}, and the run goes on there; deleted images and files are gone."
+        )
+        self._on_rebuilt()
+
+    def _add_losses_and_end(self, end: End | None) -> None:
+        new_losses = self.lost_points - self._losses_written
+        if new_losses:
+            self._losses_written += new_losses
+            self._resolved.append(Lost(time.time(), new_losses))
+        if end is not None:
+            self._resolved.append(end)
+            self._has_written_end = True
 
     def _resolve_in_hand(self) -> None:
         self._write()
         while self._in_hand:
             item = self._in_hand[0]
-            if type(item) is not Scalars and isinstance(item, Later):
+            if isinstance(item, Deferred):
                 records = self._resolve(item)  # This may write, and so replace the list below.
                 self._resolved += records
             else:
@@ -140,35 +211,45 @@ class Recorder:
             if len(self._resolved) >= RECORDS_PER_WRITE:
                 self._write()
 
-    def _resolve(self, item: Later) -> list[Record]:
-        ready = False
-        with suppress(RuntimeError):  # A failed device says so again in `resolve`.
-            ready = item.is_ready()
-        if not ready:
+    def _resolve(self, item: Deferred) -> Sequence[Entry]:
+        try:
+            is_ready = item.is_ready()
+        except RuntimeError:  # A failed device says so again in `resolve`.
+            is_ready = False
+        if not is_ready:
             self._write()  # A hung device must not hold back the records before it.
         try:
             return item.resolve()
         except Exception as error:
-            self._failed += item.points
+            self.lost_points += item.points
             self._warn(f"a record could not be kept: {error}", type(error).__name__)
             return []
         finally:
             self._moved_at = time.monotonic()
 
     def _write(self) -> None:
-        if self._resolved or self._writer.unwritten:
-            records, self._resolved, self._dirty = self._resolved, [], True
-            self._writer.append(records)
-            self._moved_at = time.monotonic()
+        if not (self._resolved or self._writer.unwritten):
+            return
+        self._overwrites.check(self._resolved)
+        records, self._resolved = self._resolved, []
+        self._is_dirty = True
+        self._writer.append(records)
+        self._moved_at = time.monotonic()
+
+    def _note_success(self) -> None:
+        self._moved_at = time.monotonic()
+        if self.trouble is not None:
+            self.trouble = None
+            self._warn(f"{self._writer.folder.path} can be written again; {self.lost_points:,} points were dropped.")
 
     def _note_trouble(self, cause: str) -> None:
-        if not self._trouble:
-            self._trouble = cause
-            warn(
+        if self.trouble is None:
+            self.trouble = cause
+            self._warn(
                 f"{self._writer.folder.path} cannot be written ({cause}). Training goes on: points wait in memory, "
-                "and those that do not fit are dropped and counted."
+                "and those that do not fit are dropped and counted. For another disk, set run_dir."
             )
 
 
-def _points(item: Record | Later) -> int:
-    return item.points if isinstance(item, Later) else count_points(item)
+def _size_of(item: Entry | Deferred) -> int:
+    return item.size if isinstance(item, Deferred) else RECORD_BYTES + POINT_BYTES * item.points

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def runs_at(paths: Iterable[str]) -> list["RunFolder"]:
-    """Each path is a run folder, or has some below it."""
+    """Return the runs at or below these paths, each once. A path with none is a mistake."""
     from trackhub.journal.folder import find_runs
 
     folders = {}
@@ -25,6 +25,7 @@ def runs_at(paths: Iterable[str]) -> list["RunFolder"]:
 
 
 def print_table(rows: Sequence[Mapping[str, object]]) -> None:
+    """Print rows under the headings of the first. Cells are plain text, never markup."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text

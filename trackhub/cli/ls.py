@@ -29,16 +29,22 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _describe(folder: "RunFolder") -> dict[str, Any]:
     from trackhub.delivery.backlog import read_backlogs
+    from trackhub.journal.labels import read_labels
     from trackhub.journal.reader import read_status
 
     try:
-        manifest, (status, _) = folder.read_manifest(), read_status(folder)
-        trackers = [backlog._asdict() for backlog in read_backlogs(folder, manifest, status)]
+        manifest = folder.read_manifest()
+        labels = read_labels(folder, manifest)
+        status, _ = read_status(folder)
+        trackers = [backlog._asdict() for backlog in read_backlogs(folder, manifest, labels, status)]
     except (ValueError, OSError) as error:
         return {"path": str(folder.path), "status": "unreadable", "error": str(error)}
     return {
         "path": str(folder.path),
-        "name": manifest.name,
+        "name": labels.name,
+        "project": labels.project,
+        "group": labels.group,
+        "tags": labels.tags,
         "status": status,
         "started": manifest.created,
         "trackers": trackers,
@@ -55,6 +61,15 @@ def _row(run: dict[str, Any]) -> dict[str, str]:
 
 
 def _delivery(tracker: dict[str, Any]) -> str:
-    owed = f"{tracker['points']:,} points to send" if tracker["points"] else "the status to send"
-    rejected = f", {tracker['rejected']:,} rejected" if tracker["rejected"] else ""
-    return f"{tracker['target']}: {'up to date' if tracker['complete'] else owed}{rejected}"
+    missing = []
+    if tracker["points"]:
+        missing.append(f"{tracker['points']:,} points to send")
+    elif tracker["owes_status"]:
+        missing.append("the status to send")
+    elif tracker["owes_labels"]:
+        missing.append("the labels to send")
+    if tracker["rejected"]:
+        missing.append(f"{tracker['rejected']:,} rejected")
+    if tracker["unsupported"]:
+        missing.append(f"{tracker['unsupported']:,} that it has no form for")
+    return f"{tracker['target']}: {', '.join(missing) or 'up to date'}"

@@ -9,10 +9,12 @@ from trackhub.cli import backends, compare, export, ls, report, run, sync
 from trackhub.support.notices import tell
 
 COMMANDS = (run, ls, report, compare, export, sync, backends)
-MISTAKES = (ValueError, TypeError, OSError, ImportError)
+MISTAKES = (ValueError, OSError, ImportError)
+"""What a wrong command, file or installation raises. Anything else is a bug of ours, and keeps its traceback."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit code."""
     parser = argparse.ArgumentParser(prog="trackhub", description="Log once, deliver anywhere.")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:

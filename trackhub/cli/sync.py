@@ -1,29 +1,32 @@
 """Send trackers what they are missing of a run, or replay the run into a new one.
 
 Exit code: 0 when all has arrived; 1 when something is left to send; 2 for a mistake in the command; 3 when all was sent
-but some points were rejected or damaged.
+but some points were rejected, damaged, or of a kind that the tracker has no form for.
 """
+
+from __future__ import annotations
 
 import argparse
 import json
 import os
-import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trackhub.cli.common import runs_at
-from trackhub.support.notices import tell
+from trackhub.support.notices import BackgroundThread, printable, tell
 
 if TYPE_CHECKING:
-    from trackhub.delivery.modes import ThreadDelivery
+    from trackhub.delivery.replay import ExitCode, Replay
     from trackhub.delivery.target import Target
     from trackhub.journal.folder import RunFolder
 
-ARRIVED, LEFT, MISTAKE, REJECTED = range(4)
+TERMINAL_REFRESH = 0.2
+LOG_REFRESH = 10.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,72 +40,86 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=float, default=30.0, metavar="SECONDS", help="give up after this long without progress (30)")
     add("--restart", action="store_true", help="send everything again, from the start")
     add("--dry-run", action="store_true", help="only show where each run would be sent")
-    add("--as-child", action="store_true", help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from trackhub.backends.discovery import BACKENDS
-    from trackhub.delivery.modes import ThreadDelivery
+    from trackhub.delivery.replay import FOLLOW_POLL, ExitCode
 
-    if arguments.as_child:  # A scheduler signals every process of the job, and this one must see the trainer out.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     for name in arguments.to:
-        BACKENDS.named(name)
-    codes: list[int] = []
-    followed = []
-    for folder in runs_at(arguments.runs):
         try:
-            targets = _targets(folder, arguments)
-            for target in [] if arguments.as_child else targets:
-                tell(f"{os.path.relpath(folder.path)} -> {target}")
-            if arguments.dry_run:
-                continue
-            delivery = ThreadDelivery(list(_buildable(targets, codes)))
-            delivery.hire(folder, restart=arguments.restart)
+            BACKENDS.named(name)
+        except TypeError as error:  # The entry point is no backend.
+            raise ValueError(str(error)) from None
+    if not arguments.timeout >= 0:
+        raise ValueError(f"--timeout must be a number of seconds, 0 or more, not {arguments.timeout}")
+    codes: list[tuple[Path, ExitCode]] = []
+    followed: list[Replay] = []
+    folders = runs_at(arguments.runs)
+    for folder in folders:
+        try:
+            replay, has_every_target = _prepare(folder, arguments)
         except (ValueError, TypeError, ImportError, OSError) as error:  # One bad run must not hold up the others.
             tell(str(error))
-            codes.append(MISTAKE)
+            codes.append((folder.path, ExitCode.MISTAKE))
+            continue
+        if not has_every_target:
+            codes.append((folder.path, ExitCode.MISTAKE))
+        if replay is None:
             continue
         if arguments.follow and folder.has_writer():
-            for worker in delivery.workers:
-                worker.start()
-            followed.append(delivery)
+            replay.follow()
+            followed.append(replay)
         else:
-            codes.append(_finish(delivery, arguments))
+            codes.append((folder.path, _finish(replay, arguments.timeout, has_every_target)))
     while followed:
-        time.sleep(0.2)
-        for delivery in [delivery for delivery in followed if not delivery.folder.has_writer()]:
-            followed.remove(delivery)
-            codes.append(_finish(delivery, arguments))
-    return min(set(codes) - {ARRIVED}, default=ARRIVED)
+        time.sleep(FOLLOW_POLL)
+        for replay in [replay for replay in followed if not replay.folder.has_writer()]:
+            followed.remove(replay)
+            codes.append((replay.folder.path, _finish(replay, arguments.timeout, True)))
+    failures = [(path, code) for path, code in codes if code is not ExitCode.ARRIVED]
+    if len(folders) > 1 and not arguments.dry_run:
+        tell(f"{len(folders) - len(dict(failures))} of {len(folders)} runs are up to date")
+    return min((code for _, code in failures), default=ExitCode.ARRIVED)
 
 
-def _targets(folder: "RunFolder", arguments: argparse.Namespace) -> list["Target"]:
+def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Replay | None, bool]:
+    """Print where the run goes. Returns its replay, if there is one to do, and whether every target could be built."""
+    from trackhub.delivery.replay import Replay
+
+    targets = _targets(folder, arguments)
+    for target in targets:
+        tell(f"{os.path.relpath(folder.path)} -> {target}")
+    if arguments.dry_run:
+        return None, True
+    built = [target for target in targets if _can_build(target)]
+    replay = Replay(folder, built, restart=arguments.restart) if built else None
+    return replay, len(built) == len(targets)
+
+
+def _targets(folder: RunFolder, arguments: argparse.Namespace) -> list[Target]:
     from trackhub.delivery.target import Target
     from trackhub.journal.folder import StoredTarget
 
     stored = folder.read_manifest().backends
-    if arguments.as_child:
-        return [Target.named(name, options) for name, options in json.load(sys.stdin)]
-    if arguments.to:
-        named = ([item for item in stored if item.backend == name] or [StoredTarget(name, {})] for name in arguments.to)
-        stored = [item for items in named for item in items]
-    if not stored:
+    chosen = []
+    for name in arguments.to:
+        chosen += [item for item in stored if item.backend == name] or [StoredTarget(name, {})]
+    chosen = chosen or stored
+    if not chosen:
         raise ValueError(f"{folder.path} names no backend: choose one with --to")
-    options = _parse_options(arguments.option, {item.backend for item in stored})
-    targets = [Target.from_stored(item, options[item.backend]) for item in stored]
+    options = _parse_options(arguments.option, {item.backend for item in chosen})
+    targets = [Target.from_stored(item, options[item.backend]) for item in chosen]
     return list({target.id: target for target in targets}.values())
 
 
-def _buildable(targets: list["Target"], codes: list[int]) -> Iterator["Target"]:
-    for target in targets:
-        try:
-            target.build()
-        except (ValueError, TypeError, ImportError) as error:
-            tell(str(error))
-            codes.append(MISTAKE)
-        else:
-            yield target
+def _can_build(target: Target) -> bool:
+    try:
+        target.build()
+    except (ValueError, TypeError, ImportError) as error:
+        tell(str(error))
+        return False
+    return True
 
 
 def _parse_options(pairs: list[str], backends: set[str]) -> dict[str, dict[str, Any]]:
@@ -127,38 +144,39 @@ def _parse_value(text: str) -> Any:
     return text if type(value) in (int, float) else value
 
 
-def _finish(delivery: "ThreadDelivery", arguments: argparse.Namespace) -> int:
-    with _progress_bar(delivery, hidden=arguments.as_child):
-        delivery.close(arguments.timeout)
-    if not all(worker.complete for worker in delivery.workers):
-        return LEFT
-    if not arguments.as_child and delivery.workers:
-        tell(f"{os.path.relpath(delivery.folder.path)} is up to date")
-    return REJECTED if any(worker.courier.cursor.rejected for worker in delivery.workers) else ARRIVED
+def _finish(replay: Replay, timeout: float, has_every_target: bool) -> ExitCode:
+    from trackhub.delivery.replay import ExitCode
+
+    with _progress_bar(replay):
+        code = replay.finish(timeout)
+    if code is ExitCode.ARRIVED and has_every_target:
+        tell(f"{os.path.relpath(replay.folder.path)} is up to date")
+    return code
 
 
 @contextmanager
-def _progress_bar(delivery: "ThreadDelivery", *, hidden: bool) -> Iterator[None]:
+def _progress_bar(replay: Replay) -> Iterator[None]:
+    """Show how far a replay has got, once it has taken a while. In a log file, that is a line now and then."""
     from tqdm import tqdm
 
-    from trackhub.journal.reader import bytes_after
+    interval = TERMINAL_REFRESH if sys.stderr.isatty() else LOG_REFRESH
+    ended = threading.Event()
 
-    def left() -> int:
-        cursors = [worker.courier.cursor for worker in delivery.workers]
-        return sum(bytes_after(delivery.folder, at) for cursor in cursors for at in (cursor.values, cursor.media))
+    def show() -> None:
+        if ended.wait(interval):
+            return
+        total = replay.bytes_left()
+        layout = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]"
+        with tqdm(total=total, desc=printable(replay.folder.path.name), bar_format=layout, disable=not total) as bar:
+            has_ended = False
+            while not has_ended:
+                has_ended = ended.wait(interval)
+                bar.update(max(0, total - replay.bytes_left() - bar.n))
 
-    def advance() -> None:
-        finished = False
-        while not finished:
-            finished = ended.wait(0.2 if sys.stderr.isatty() else 10)
-            bar.update(max(0, total - left() - bar.n))
-
-    total, ended = left(), threading.Event()
-    layout = "{percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]"
-    with tqdm(total=total, bar_format=layout, disable=hidden or not total) as bar:
-        (thread := threading.Thread(target=advance, daemon=True)).start()
-        try:
-            yield
-        finally:
-            ended.set()
-            thread.join()
+    thread = BackgroundThread("progress", show)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join(1)

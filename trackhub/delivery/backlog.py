@@ -2,34 +2,46 @@
 
 from typing import NamedTuple
 
-from trackhub.delivery.cursor import Cursor, read_cursors
+from trackhub.delivery.cursor import Cursor, CursorStore
 from trackhub.delivery.target import Target
 from trackhub.journal.folder import Manifest, RunFolder
-from trackhub.journal.records import Status
+from trackhub.journal.records import Labels, Status
 
 
 class Backlog(NamedTuple):
+    """One target's state. `complete` says that it has everything: nothing is left to send, and nothing was skipped."""
+
     target: str
     points: int
     complete: bool
     rejected: int
     unsupported: int
+    owes_status: bool
+    owes_labels: bool
 
 
-def read_backlogs(folder: RunFolder, manifest: Manifest, status: Status) -> list[Backlog]:
-    """For the targets that delivery has begun with, and those that the run names and it has not."""
-    cursors = read_cursors(folder)
+def read_backlogs(folder: RunFolder, manifest: Manifest, labels: Labels, status: Status) -> list[Backlog]:
+    """Return the backlogs of the targets that delivery has begun with, and of those that the run names."""
+    backlogs = []
+    for target_id, cursor in _cursors(folder, manifest).items():
+        points = cursor.points_left(folder)
+        owes_status = status not in (cursor.status, "running")
+        owes_labels = cursor.owes_labels(labels, manifest)
+        complete = not any((points, owes_status, owes_labels, cursor.rejected, cursor.unsupported))
+        name = cursor.target or target_id
+        backlogs.append(Backlog(name, points, complete, cursor.rejected, cursor.unsupported, owes_status, owes_labels))
+    return backlogs
+
+
+def _cursors(folder: RunFolder, manifest: Manifest) -> dict[str, Cursor]:
+    cursors = CursorStore(folder, manifest.id).read_all()
+    begun = {target_id.rpartition("-")[0] for target_id in cursors}
     for stored in manifest.backends:
         try:
             target = Target.from_stored(stored, {})
-        except (ValueError, TypeError, ImportError):
-            if not any(name.rpartition("-")[0] == stored.backend for name in cursors):
+        except (ValueError, TypeError, ImportError):  # The backend is not installed here.
+            if stored.backend not in begun:
                 cursors[stored.backend] = Cursor(stored.backend)
         else:
             cursors.setdefault(target.id, Cursor(str(target)))
-    backlogs = []
-    for name, cursor in cursors.items():
-        points = cursor.points_left(folder)
-        complete = not points and status in (cursor.status, "running")
-        backlogs.append(Backlog(cursor.target or name, points, complete, cursor.rejected, cursor.unsupported))
-    return backlogs
+    return cursors

@@ -1,14 +1,22 @@
-"""How far one target has got."""
+"""How far one target has got, and where that is stored."""
+
+import hashlib
+import os
 
 import msgspec
 
-from trackhub.journal.folder import RunFolder, write_json
+from trackhub.journal.encoding import UNREADABLE, decode
+from trackhub.journal.folder import Manifest, RunFolder, write_json
+from trackhub.journal.labels import first_labels
 from trackhub.journal.reader import Position, points_after
-from trackhub.journal.records import Media, Status, Values
+from trackhub.journal.records import Labels, Lane, Status
 
 
 class Cursor(msgspec.Struct):
-    """Values and media each have a position, so that a failing upload holds back no curve."""
+    """Values and media each have a position, so that a failing upload holds back no curve.
+
+    All before a position was delivered, or is accounted for in `held`, `rejected` or `unsupported`.
+    """
 
     target: str = ""
     values: Position = Position()
@@ -19,30 +27,72 @@ class Cursor(msgspec.Struct):
     rejected: int = 0
     """Points that the tracker would not take, and damaged lines."""
     unsupported: int = 0
+    """Points of kinds that the tracker has no form for."""
+    held: dict[Lane, list[str]] = {}
+    """Journal lines that are still owed, though later ones went on: they kept failing, or are of an unknown kind."""
+    labels: Labels | None = None
+    """The labels that were last sent."""
 
     @property
     def position(self) -> Position:
-        """All before this has been delivered."""
         return min(self.values, self.media)
+
+    @property
+    def held_points(self) -> int:
+        return sum(map(len, self.held.values()))
+
+    @property
+    def unknown_lines(self) -> int:
+        """How many of the held lines only a later trackhub can send."""
+        return len(decode("\n".join(self.held.get("values", [])).encode()).unknown)
+
+    def has_all(self, goal: Position) -> bool:
+        """Return whether the tracker has every point up to `goal`, with none skipped."""
+        return self.position >= goal and not (self.held_points or self.rejected or self.unsupported)
+
+    def owes_labels(self, labels: Labels, manifest: Manifest) -> bool:
+        return labels != (self.labels or first_labels(manifest))
 
     def points_left(self, folder: RunFolder) -> int:
         if self.values == self.media:
-            return points_after(folder, self.values)
-        return points_after(folder, self.values, Values) + points_after(folder, self.media, Media)
+            return self.held_points + points_after(folder, self.values)
+        unread = points_after(folder, self.values, "values") + points_after(folder, self.media, "media")
+        return self.held_points + unread
 
 
-def read_cursor(folder: RunFolder, target_id: str) -> Cursor:
-    """A missing or damaged cursor means starting over, which can repeat points but loses none."""
-    path = folder.inside("delivery", f"{target_id}.json")
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=Cursor)
-    except (FileNotFoundError, ValueError, msgspec.DecodeError, RecursionError):
+class CursorStore:
+    """A run's cursors. `home` holds them: the run folder, or if that is read-only, a folder of this user's."""
+
+    def __init__(self, folder: RunFolder, run_id: str) -> None:
+        self._folder = folder
+        self.home = folder if _is_writable(folder) else _stand_in_for(folder, run_id)
+
+    def read(self, target_id: str) -> Cursor:
+        """A missing or damaged cursor means starting over, which can repeat points but loses none."""
+        for folder in (self.home, self._folder):
+            path = folder.inside("delivery", f"{target_id}.json")
+            try:
+                return msgspec.json.decode(path.read_bytes(), type=Cursor, strict=False)
+            except (FileNotFoundError, *UNREADABLE):
+                continue
         return Cursor()
 
+    def read_all(self) -> dict[str, Cursor]:
+        folders = {self._folder, self.home}
+        target_ids = {path.stem for folder in folders for path in folder.inside("delivery").glob("*.json")}
+        return {target_id: self.read(target_id) for target_id in sorted(target_ids)}
 
-def write_cursor(folder: RunFolder, target_id: str, cursor: Cursor) -> None:
-    write_json(folder.inside("delivery", f"{target_id}.json"), cursor)
+    def write(self, target_id: str, cursor: Cursor) -> None:
+        write_json(self.home.inside("delivery", f"{target_id}.json"), cursor)
 
 
-def read_cursors(folder: RunFolder) -> dict[str, Cursor]:
-    return {path.stem: read_cursor(folder, path.stem) for path in sorted(folder.inside("delivery").glob("*.json"))}
+def _is_writable(folder: RunFolder) -> bool:
+    paths = [path for path in (folder.path, folder.path / "delivery") if path.exists()]
+    return all(os.access(path, os.W_OK) for path in paths)
+
+
+def _stand_in_for(folder: RunFolder, run_id: str) -> RunFolder:
+    import platformdirs
+
+    place = hashlib.sha256(os.fsencode(folder.path)).hexdigest()[:8]
+    return RunFolder(platformdirs.user_state_path("trackhub") / "read-only" / f"{run_id}-{place}")

@@ -2,186 +2,262 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeVar
+from contextlib import suppress
+from typing import Literal
 
-from trackhub.backends.base import check_installed
-from trackhub.delivery.courier import Courier
-from trackhub.delivery.cursor import Cursor, read_cursor
-from trackhub.delivery.sender import describe
+from trackhub.backends.base import RunInfo, check_installed
+from trackhub.delivery.cursor import Cursor, CursorStore
+from trackhub.delivery.failures import Cause, cause_of, describe
+from trackhub.delivery.leftovers import report_owed, report_skipped, sync_command
 from trackhub.delivery.target import Target, as_json
-from trackhub.delivery.worker import Worker
+from trackhub.delivery.transfer import Transfer
+from trackhub.delivery.worker import Goal, State, Worker
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.reader import end_position
-from trackhub.support.notices import tell
+from trackhub.journal.reader import Position
+from trackhub.support import shutdown
+from trackhub.support.notices import tell, warn
+from trackhub.support.secrets import without_login
+from trackhub.support.waiting import StalledError, call_with_timeout, wait_until
 
 Mode = Literal["thread", "process", "manual"]
-POLL = 0.005
-STATUS_WAIT = 2.0  # A tracker that fails only on media can still be told the status.
-T = TypeVar("T")
+STATUS_WAIT = 2.0  # A tracker that has the curves can still be told the status.
+STOP_WAIT = 0.2
+CURSOR_TIMEOUT = 2.0
 
 
-class Delivery:
-    """Manual delivery, which sends nothing; the other modes build on it."""
+class Delivery(ABC):
+    """Delivers a logger's run to its targets. The constructor raises for mistakes that show without a run folder.
+
+    `flush` and `close` give up after `timeout` seconds without progress, even if the run folder's mount hangs.
+    """
+
+    folder: RunFolder
 
     def __init__(self, targets: Sequence[Target]) -> None:
-        """Raises for the mistakes that show before there is a run folder."""
         self.targets = targets
-        for target in targets:
-            if not target.registered:
-                raise ValueError(f"{target.name} has no entry point, so only delivery='thread' can reach it")
 
-    def start(self, folder: RunFolder, timeout: float, on_open: Callable[[], None]) -> None:
-        """`on_open` is called whenever a backend has been opened in this process."""
+    def start(self, folder: RunFolder, run_id: str, timeout: float) -> None:
         self.folder = folder
 
-    def flush(self, timeout: float) -> bool:
-        """Wait for what the journal holds now, and say whether every target has it."""
+    def follow_rebuilt_folder(self) -> None:  # noqa: B027
+        """Go on after the writer has made the run folder again."""
+
+    @abstractmethod
+    def flush(self, goal: Position, timeout: float) -> bool:
+        """Wait for the journal up to `goal`, and return whether every target has all of it."""
+
+    @abstractmethod
+    def close(self, goal: Goal, timeout: float, *, report: bool = True) -> bool:
+        """Deliver the rest and the status, and return whether every target has it all. `report` prints what not."""
+
+
+class ManualDelivery(Delivery):
+    """Sends nothing, and leaves that to `trackhub sync`."""
+
+    def __init__(self, targets: Sequence[Target]) -> None:
+        super().__init__(targets)
+        _check_registered(targets)
+
+    def flush(self, goal: Position, timeout: float) -> bool:
         return not self.targets
 
-    def close(self, timeout: float, *, report: bool = True) -> None:
+    def close(self, goal: Goal, timeout: float, *, report: bool = True) -> bool:
         if self.targets and report:
-            tell(f"the run is recorded and not yet delivered. To deliver it: {self._command()}")
-
-    def _command(self) -> str:
-        return f"trackhub sync {shlex.quote(str(self.folder.path))}"
-
-    def _report_left(self, target: Target, cursor: Cursor, cause: str) -> None:
-        points = cursor.points_left(self.folder)
-        owed = [f"{points:,} point{'s' if points > 1 else ''}"] if points else []
-        if cursor.status == "running" or not points:
-            owed.append("the run's status")
-        command = self._command() if target.registered else f"{self._command()} --to BACKEND"
-        left = " and ".join(owed)
-        tell(f"{left} did not reach {target} ({cause}). All is kept in the run folder. To deliver it: {command}")
+            tell(f"the run is recorded and not yet delivered. To deliver it: {sync_command(self.folder)}")
+        return not self.targets
 
 
 class ThreadDelivery(Delivery):
+    """A worker thread for each target, in this process."""
+
     def __init__(self, targets: Sequence[Target]) -> None:
-        self.targets = targets
+        super().__init__(targets)
         self.workers: list[Worker] = []
+        self._links: set[str] = set()
         for target in targets:
             target.build()
 
-    def start(self, folder: RunFolder, timeout: float, on_open: Callable[[], None]) -> None:
-        self.hire(folder)
-        for worker in self.workers:
-            worker.start(on_open, attended=True)
-        for worker in self.workers:
-            worker.check_settings()
-
-    def hire(self, folder: RunFolder, *, restart: bool = False) -> None:
-        """Make the workers, without starting them."""
+    def create_workers(self, folder: RunFolder, run_id: str, *, restart: bool = False) -> None:
+        """Make the workers without starting them. `close` starts those that have not been."""
         self.folder = folder
-        self.workers = [Worker(Courier(folder, target, restart=restart)) for target in self.targets]
+        transfers = [Transfer(folder, run_id, target, restart=restart) for target in self.targets]
+        self.workers = [Worker(transfer, self._on_open) for transfer in transfers]
 
-    def flush(self, timeout: float) -> bool:
-        goal = end_position(self.folder)
+    def start(self, folder: RunFolder, run_id: str, timeout: float) -> None:
+        """Start the workers, wait briefly for each one's first answer, and raise if it met a wrong setting."""
+        self.create_workers(folder, run_id)
+        started = time.monotonic()
+        for worker in self.workers:
+            worker.raises_at_start = True
+            worker.start()
+        for worker in self.workers:
+            _check_settings(worker, started + worker.transfer.backend.open_wait)
+
+    def follow_rebuilt_folder(self) -> None:
         for worker in self.workers:
             worker.hurry()
-        wait_while_moving(
-            self.workers,
-            lambda worker: worker.done or worker.error is not None or worker.courier.cursor.position >= goal,
-            lambda worker: worker.progress,
-            timeout,
-        )
-        return all(worker.courier.cursor.position >= goal for worker in self.workers)
 
-    def close(self, timeout: float, *, report: bool = True) -> None:
+    def flush(self, goal: Position, timeout: float) -> bool:
+        def has_answer(worker: Worker) -> bool:
+            return worker.is_done or worker.error is not None or worker.transfer.cursor.position >= goal
+
+        for worker in self.workers:
+            worker.hurry()
+        self._wait(self.workers, has_answer, timeout)
+        return all(worker.transfer.cursor.has_all(goal) for worker in self.workers)
+
+    def close(self, goal: Goal, timeout: float, *, report: bool = True) -> bool:
         try:
             for worker in self.workers:
-                worker.finish()
-            wait_while_moving(self.workers, lambda worker: worker.done, lambda worker: worker.progress, timeout)
+                worker.finish(goal)
+            self._wait(self.workers, lambda worker: worker.is_done, timeout)
+        finally:
+            self._stop_workers()
+            if report:
+                for worker in self.workers:
+                    self._report(worker, timeout)
+        return not self.owes_anything and all(worker.transfer.cursor.has_all(goal.position) for worker in self.workers)
+
+    @property
+    def owes_anything(self) -> bool:
+        """After `close`: whether a later `sync` has something to send."""
+        return any(map(_owes_anything, self.workers))
+
+    def _on_open(self, run: RunInfo) -> None:
+        shutdown.run_first_at_exit()
+        if run.url and run.url not in self._links:
+            self._links.add(run.url)
+            tell(f"see {run.name!r} at {without_login(run.url)}")
+
+    def _stop_workers(self) -> None:
+        for worker in self.workers:
+            worker.stop()
+        can_take_status = [worker for worker in self.workers if worker.error and worker.has_sent_curves]
+        try:
+            wait_until(lambda: all(worker.is_done for worker in can_take_status), STATUS_WAIT)
+            wait_until(lambda: all(worker.is_done for worker in self.workers), STOP_WAIT)
         finally:
             for worker in self.workers:
-                worker.abandon()
-            able = [worker for worker in self.workers if worker.error and worker.owes_only_media]
-            wait_while_moving(able, lambda worker: worker.done, lambda worker: None, STATUS_WAIT)
-            for worker in self.workers if report else ():
-                self._report(worker, timeout)
+                worker.transfer.let_go()
 
     def _report(self, worker: Worker, timeout: float) -> None:
-        courier = worker.courier
-        if not worker.complete:
-            cause = describe(worker.error) if worker.error else f"interrupted, or no progress for {timeout:g} s"
-            self._report_left(courier.target, courier.confirmed, cause)
-        if courier.cursor.rejected:
-            tell(
-                f"{courier.target} has skipped {courier.cursor.rejected:,} rejected or damaged point(s). "
-                f"To send the whole run again: {self._command()} --restart"
-            )
+        transfer = worker.transfer
+        if _owes_anything(worker):
+            report_owed(self.folder, transfer.target, transfer.confirmed, _why_owed(worker, timeout))
+        report_skipped(self.folder, transfer.target, transfer.cursor)
+
+    @staticmethod
+    def _wait(workers: list[Worker], is_done: Callable[[Worker], bool], timeout: float) -> None:
+        wait_until(lambda: all(map(is_done, workers)), timeout, lambda: [worker.progress for worker in workers])
 
 
 class ProcessDelivery(Delivery):
+    """A child process that delivers, and outlives this one. The cursors are all that is known of it."""
+
     def __init__(self, targets: Sequence[Target]) -> None:
         super().__init__(targets)
-        self._orders = []
-        for target in self.targets:
+        _check_registered(targets)
+        self._backends = []
+        for target in targets:
             check_installed(target.kind)
             try:
-                self._orders.append((target.name, as_json(target.options | target.location)))
+                self._backends.append((target.name, as_json(target.options | target.location)))
             except TypeError as error:
                 raise TypeError(f"delivery='process' needs plain options for {target.name}: {error}") from None
+        self._cursors = {target.id: Cursor() for target in targets}
 
-    def start(self, folder: RunFolder, timeout: float, on_open: Callable[[], None]) -> None:
-        self.folder = folder
-        command = [sys.executable, "-P", "-m", "trackhub", "sync", str(folder.path), "--follow", "--as-child"]
-        # The child must outlive us, so it shares neither our terminal's signals nor our W&B service.
-        environment = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
-        self._child = subprocess.Popen(
-            [*command, f"--timeout={timeout}"], stdin=subprocess.PIPE, env=environment, start_new_session=True
-        )
+    def start(self, folder: RunFolder, run_id: str, timeout: float) -> None:
+        self.folder, self._run_id, self._timeout = folder, run_id, timeout
+        self._child_path = folder.path
+        # The child must outlive us, so it shares neither our terminal's signals nor our SDKs' helper processes.
+        withheld = {name for target in self.targets for name in target.kind.process_variables}
+        environment = {name: value for name, value in os.environ.items() if name not in withheld}
+        command = [sys.executable, "-P", "-m", "trackhub.delivery.child", str(folder.path)]
+        self._child = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
+        order = {"run_id": run_id, "parent": os.getpid(), "timeout": timeout, "backends": self._backends}
         assert self._child.stdin
         with self._child.stdin as pipe:  # Options can hold secrets, which a command line would show to all.
-            pipe.write(json.dumps(self._orders).encode())
+            pipe.write(json.dumps(order).encode())
 
-    def _cursor(self, target: Target) -> Cursor:
-        return read_cursor(self.folder, target.id)
+    def follow_rebuilt_folder(self) -> None:
+        if self._child.poll() is not None or self.folder.path != self._child_path:
+            self.start(self.folder, self._run_id, self._timeout)
 
-    def flush(self, timeout: float) -> bool:
-        goal = end_position(self.folder)
-        wait_while_moving(
-            [target for target in self.targets if not target.kind.settle_time],
-            lambda target: self._child.poll() is not None or self._cursor(target).position >= goal,
-            self._cursor,
-            timeout,
-        )
-        return all(self._cursor(target).position >= goal for target in self.targets)
+    def flush(self, goal: Position, timeout: float) -> bool:
+        confirming = [target.id for target in self.targets if not target.kind.settle_time]
+        self._wait(lambda: all(self._cursors[target_id].position >= goal for target_id in confirming), timeout)
+        return all(cursor.has_all(goal) for cursor in self._cursors.values())
 
-    def close(self, timeout: float, *, report: bool = True) -> None:
-        goal = end_position(self.folder)
-        wait_while_moving(self.targets, lambda _: self._child.poll() is not None, self._cursor, timeout)
-        code = self._child.poll()
-        for target in self.targets:
-            cursor = self._cursor(target)
-            if report and (cursor.position < goal or cursor.status == "running"):
-                cause = f"process {self._child.pid} " + ("is still trying" if code is None else f"ended with {code}")
-                self._report_left(target, cursor, cause)
+    def close(self, goal: Goal, timeout: float, *, report: bool = True) -> bool:
+        try:
+            self._wait(lambda: False, timeout)
+        finally:
+            owing = [target for target in self.targets if self._owes(target, goal)]
+            code = self._child.poll()
+            state = "is still trying" if code is None else f"ended with {code}"
+            for target in owing if report else ():
+                report_owed(self.folder, target, self._cursors[target.id], f"process {self._child.pid} {state}")
+        return not owing and all(cursor.has_all(goal.position) for cursor in self._cursors.values())
+
+    def _owes(self, target: Target, goal: Goal) -> bool:
+        cursor = self._cursors[target.id]
+        return cursor.position < goal.position or cursor.status == "running" or cursor.held_points > 0
+
+    def _wait(self, is_enough: Callable[[], bool], timeout: float) -> None:
+        def is_done() -> bool:
+            has_ended = self._child.poll() is not None
+            self._cursors = call_with_timeout(self._read_cursors, max(timeout, CURSOR_TIMEOUT))
+            return has_ended or is_enough()
+
+        with suppress(StalledError):
+            wait_until(is_done, timeout, lambda: self._cursors)
+
+    def _read_cursors(self) -> dict[str, Cursor]:
+        store = CursorStore(self.folder, self._run_id)
+        return {target.id: store.read(target.id) for target in self.targets}
+
+
+_MODES: dict[str, type[Delivery]] = {"thread": ThreadDelivery, "process": ProcessDelivery, "manual": ManualDelivery}
 
 
 def choose_delivery(mode: Mode, targets: Sequence[Target]) -> Delivery:
-    kinds = {"thread": ThreadDelivery, "process": ProcessDelivery, "manual": Delivery}
-    if mode not in kinds:
+    """Return the delivery that a logger's `delivery` argument names."""
+    if mode not in _MODES:
         raise ValueError(f"delivery must be 'thread', 'process' or 'manual', not {mode!r}")
-    return kinds[mode](targets) if targets else Delivery(targets)
+    return _MODES[mode](targets) if targets else ManualDelivery(targets)
 
 
-def wait_while_moving(
-    items: Sequence[T], is_done: Callable[[T], bool], progress: Callable[[T], object], timeout: float
-) -> None:
-    """Wait until each item is done, or none of those left has made progress for `timeout` seconds."""
-    marks = [progress(item) for item in items]
-    deadlines = [time.monotonic() + timeout] * len(items)
-    pause = POLL
-    while left := [index for index, item in enumerate(items) if not is_done(item)]:
-        for index in left:
-            if (mark := progress(items[index])) != marks[index]:
-                marks[index], deadlines[index] = mark, time.monotonic() + timeout
-        if all(time.monotonic() >= deadlines[index] for index in left):
-            return
-        time.sleep(pause)
-        pause = min(pause * 1.2, 10 * POLL)
+def _check_registered(targets: Sequence[Target]) -> None:
+    for target in targets:
+        if not target.registered:
+            raise ValueError(f"{target.name} has no entry point, so only delivery='thread' can reach it")
+
+
+def _check_settings(worker: Worker, deadline: float) -> None:
+    has_answered = wait_until(lambda: worker.state is not State.STARTING, deadline - time.monotonic())
+    worker.raises_at_start = False
+    if worker.error is not None and worker.cause is Cause.REJECTED:
+        worker.stop()
+        raise worker.error
+    if not has_answered:
+        warn(f"{worker.transfer.target} has not answered yet. Training goes on, and delivery will catch up.")
+
+
+def _owes_anything(worker: Worker) -> bool:
+    return worker.state is not State.COMPLETE or worker.transfer.cursor.held_points > 0
+
+
+def _why_owed(worker: Worker, timeout: float) -> str:
+    error = worker.error or worker.transfer.held_error
+    if error is not None and cause_of(error, plain_rejects=worker.cause is Cause.REJECTED) is Cause.BUG:
+        return f"a bug in its adapter: {describe(error)}"
+    if error is not None:
+        return describe(error)
+    if worker.transfer.cursor.unknown_lines:
+        return "a later trackhub wrote them: upgrade first"
+    return f"interrupted, or no progress for {timeout:g} s"

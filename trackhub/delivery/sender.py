@@ -1,144 +1,210 @@
-"""Records into backend calls: renaming, batching, and finding the record that a tracker rejects."""
+"""One lane's calls, in order, and what becomes of one that fails."""
 
-import copy
-import json
-import socket
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self, cast
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
-from trackhub.backends.base import Backend
 from trackhub.delivery.cursor import Cursor
-from trackhub.journal.folder import RunFolder
-from trackhub.journal.records import Artifact, Data, Image, Params, Record, Scalars, count_points
+from trackhub.delivery.failures import Cause, cause_of, describe, is_plain_rejection
+from trackhub.delivery.translator import Translator, halves, keys_of
+from trackhub.journal.encoding import decode, encode
+from trackhub.journal.records import Entry, Merge, Scalars
 from trackhub.support.notices import WarnOnce
-from trackhub.support.secrets import Masker
 
-MOST_WARNINGS = 10
-
-
-def is_rejection(error: BaseException) -> bool:
-    # A garbled reply, such as a proxy's error page, is a ValueError too, but says nothing of the record.
-    garbled = isinstance(error, OSError | json.JSONDecodeError | UnicodeDecodeError)
-    return isinstance(error, ValueError | TypeError | OverflowError) and not garbled
+RETRIES_BEFORE_SPLITTING = 3
+FAILURES_PER_ROUND = 32
+MAX_HELD = 1_000
 
 
-def describe(error: BaseException) -> str:
-    """One line about an error. SDKs quote URLs in theirs, so it is masked."""
-    cause, seen = error, set()
-    while (deeper := cause.__cause__ or cause.__context__) and id(deeper) not in seen:
-        seen.add(id(cause := deeper))
-    if isinstance(cause, ConnectionError | TimeoutError | socket.gaierror):  # This says more than its many wrappers.
-        error = cause
-    text = " ".join(Masker().text(str(error)[:5000]).split())
-    return f"{type(error).__name__}: {text if len(text) <= 400 else f'{text[:250]} ... {text[-150:]}'}"
+@dataclass
+class _Call:
+    records: list[Entry]
+    retries_left: int = RETRIES_BEFORE_SPLITTING
+    was_held: bool = False
+
+
+@dataclass
+class Warnings:
+    """The warnings of one target, which its lanes share."""
+
+    unsupported: WarnOnce = field(default_factory=WarnOnce)
+    rejected: WarnOnce = field(default_factory=WarnOnce)
+    held: WarnOnce = field(default_factory=WarnOnce)
 
 
 class Sender:
-    """Holds the calls that some records need. A call that fails stays first in line, so none before it is repeated."""
+    """Sends a lane's calls in order. Only the target's worker thread uses it.
 
-    def __init__(self, name: str, backend: Backend, folder: RunFolder, cursor: Cursor) -> None:
-        self.calls: deque[list[Data]] = deque()
-        self._name, self._backend, self._folder, self._cursor = name, backend, folder, cursor
-        self._renames = type(backend).name_for is not Backend.name_for
-        self._names: dict[str, str] = {}
-        self._unreported: list[str] = []
-        self._rejected_keys: set[str] = set()
-        self._warn = WarnOnce()
+    A call that fails stays first in line. If it keeps failing, the record may be at fault, so it is split until one
+    point fails alone. That point is *suspect*, and later ones are tried. Once any call works, the suspects are sent
+    again: after an outage they arrive, and otherwise they are *held*. Both are still owed, and the cursor keeps them.
+    """
 
-    def second_line(self) -> Self:
-        """A sender with calls of its own, which shares this one's names and warnings."""
-        other = copy.copy(self)
-        other.calls = deque()
-        return other
+    def __init__(self, translator: Translator, cursor: Cursor, warnings: Warnings) -> None:
+        self.error: Exception | None = None
+        """The latest failure of a point that is still owed."""
+        self._translator = translator
+        self._cursor = cursor
+        self._warnings = warnings
+        self._calls: deque[_Call] = deque()
+        self._suspects: list[Entry] = []
+        self._held: list[Entry] = []
+        self._unknown_lines: list[bytes] = []
+        self._failures_in_a_row = 0
+        self._working_kinds: set[str] = set()
 
-    def load(self, records: Iterable[Record]) -> None:
-        batch: list[Data] = []
-        room = 0
-        for record in self._prepared(records):
-            if type(record) is not Scalars:
-                self.calls.append([record])
-                continue
-            if len(record.values) > room:
-                batch, room = [], self._backend.batch_points
-                self.calls.append(batch)
-            batch.append(record)
-            room -= len(record.values)
-        if self._unreported:
-            shown, more = self._unreported[:MOST_WARNINGS], len(self._unreported) - MOST_WARNINGS
-            self._warn(f"{self._name} needs other names: {', '.join(shown)}" + (f" and {more} more" * (more > 0)))
-            self._unreported.clear()
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._calls)
 
-    def _prepared(self, records: Iterable[Record]) -> Iterator[Data]:
-        limit = self._backend.batch_points
-        for record in records:
-            if type(record) is Scalars and not self._renames and len(record.values) <= limit:
-                yield record
-            elif isinstance(record, Scalars):
-                yield from _pieces(replace(record, values=self._renamed(record.values)), limit)
-            elif isinstance(record, Params):
-                yield replace(record, values=self._renamed(record.values))
-            elif isinstance(record, Data):
-                yield replace(record, key=self._name_for(record.key))
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._suspects)
 
-    def _renamed(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {self._names.get(key) or self._name_for(key): value for key, value in values.items()}
+    def load(self, records: Iterable[Entry]) -> None:
+        self._calls.extend(map(_Call, self._translator.calls_for(records)))
 
-    def _name_for(self, key: str) -> str:
-        if key not in self._names:
-            name = self._names[key] = self._backend.name_for(key)
-            if name != key:
-                self._unreported.append(f"{key!r} is {name!r}")
-        return self._names[key]
+    def hold_unknown(self, lines: list[bytes]) -> None:
+        """Keep lines that a later trackhub wrote, for one that can send them."""
+        room = MAX_HELD - len(self._unknown_lines)
+        self._unknown_lines += lines[:room]
+        self._cursor.rejected += len(lines[room:])
 
-    def send_next(self) -> None:
-        """Make the first call. A failure that may pass, and refused access, are the caller's."""
-        call, halves = self.calls[0], []
+    def owed_lines(self) -> list[str]:
+        """Return the points that were passed over and are still owed. Ask only when there are no calls."""
+        lines = encode([*self._held, *self._suspects]).splitlines() + self._unknown_lines
+        return [line.decode(errors="replace") for line in lines]
+
+    def load_owed_lines(self, lines: list[str]) -> None:
+        records, _, self._unknown_lines = decode("\n".join(lines).encode())
+        self.load(record for record in records if record.lane)
+
+    def begin_round(self, *, retry_held: bool) -> None:
+        """Try the oldest suspect before anything newer, so that the end of an outage keeps the points in order."""
+        self._failures_in_a_row = 0
+        if self._suspects and self._try([self._suspects[0]]) is None:
+            del self._suspects[0]
+            self._retry(self._suspects)
+        if retry_held:
+            self._retry(self._held)
+
+    def send_next(self) -> bool:
+        """Make the first call, and return whether it dealt with any point. Raises when it is time to pause."""
+        call = self._calls[0]
+        error = self._try(call.records)
+        if error is None:
+            self._calls.popleft()
+            self._forget_replaced(call)
+            self._retry(self._suspects)
+            return True
+        if isinstance(error, NotImplementedError):
+            self._calls.popleft()
+            self._fall_back(call.records)
+            return True
+        cause = cause_of(error, plain_rejects=self._plain_error_rejects(error, call.records[0]))
+        if cause is Cause.REJECTED:
+            if not self._split_first():
+                self._skip(self._calls.popleft().records[0], error)
+            return True
+        if cause in (Cause.REFUSED, Cause.UNAVAILABLE):
+            raise error
+        self._narrow_down(call, error)
+        return False
+
+    def _try(self, records: list[Entry]) -> Exception | None:
         try:
-            self._write(call)
-            self._backend.flush()
-        except NotImplementedError:
-            self._cursor.unsupported += sum(map(count_points, call))
-            kind = type(call[0]).__name__.lower()
-            self._warn(f"{self._name} takes no {kind} records; they are kept in {self._folder.path}")
+            self._translator.send(records)
         except Exception as error:
-            if not is_rejection(error):
-                raise
-            halves = _halves(call)
-            if not halves:
-                self._skip(call[0], error)
-        self.calls.popleft()
-        self.calls.extendleft(reversed(halves))
+            return error
+        self._failures_in_a_row = 0
+        self._working_kinds.add(records[0].kind)
+        return None
 
-    def _write(self, call: list[Data]) -> None:
-        record = call[0]
-        if isinstance(record, Scalars):
-            self._backend.write_scalars(cast("list[Scalars]", call))
+    def _plain_error_rejects(self, error: Exception, record: Entry) -> bool:
+        """A plugin may reject with a plain exception, but so does a bug, which fails every record of a kind."""
+        if self._translator.backend.strict_errors:
+            return False
+        if record.kind in self._working_kinds:
+            return True
+        # A run may have just one text or file, so there may be no other to show that the method works.
+        return not isinstance(error, TypeError) and not isinstance(record, Scalars)
+
+    def _narrow_down(self, call: _Call, error: Exception) -> None:
+        if call.retries_left and not is_plain_rejection(error):
+            call.retries_left -= 1
+            raise error
+        if len(self._suspects) >= MAX_HELD:  # So many in a row: it is not the records' fault.
+            raise error
+        if not self._split_first():
+            self.error = error
+            self._calls.popleft()
+            if call.was_held:
+                self._hold(call.records[0], error)
+            else:
+                self._suspects.append(call.records[0])
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row >= FAILURES_PER_ROUND and not call.was_held:
+            raise error
+
+    def _split_first(self) -> bool:
+        call = self._calls[0]
+        parts = halves(call.records)
+        if parts:
+            self._calls.popleft()
+            self._calls.extendleft(_Call(part, 0, call.was_held) for part in reversed(parts))
+        return bool(parts)
+
+    def _retry(self, records: list[Entry]) -> None:
+        """Move these records to the front of the line."""
+        if records:
+            calls = self._translator.calls_for(records)
+            self._calls.extendleft(_Call(call, 0, was_held=True) for call in reversed(calls))
+            records.clear()
+
+    def _forget_replaced(self, call: _Call) -> None:
+        """Drop the owed points that a later one has replaced, or sending them would bring the old value back."""
+        if call.was_held or not (self._held or self._suspects):
             return
-        if isinstance(record, Image | Artifact):
-            record = replace(record, path=str(self._folder.blob(record.path)))
-        getattr(self._backend, f"write_{type(record).__name__.lower()}")(record)
+        delivered = {slot for record in call.records for slot in _slots(record)}
+        for owed in (self._held, self._suspects):
+            owed[:] = [record for record in owed if delivered.isdisjoint(_slots(record))]
 
-    def _skip(self, record: Data, error: Exception) -> None:
+    def _fall_back(self, records: list[Entry]) -> None:
+        first = records[0]
+        fallback = self._translator.calls_for(first.fallback())
+        self._calls.extendleft(map(_Call, reversed(fallback)))
+        points = sum(record.points for record in records)
+        if points and not fallback:
+            self._cursor.unsupported += points
+            name, folder = self._translator.name, self._translator.folder.path
+            self._warnings.unsupported(f"{name} takes no {first.kind} records; they are kept in {folder}")
+
+    def _skip(self, record: Entry, error: Exception) -> None:
         self._cursor.rejected += 1
-        key = next(iter(record.values), "") if isinstance(record, Scalars | Params) else record.key
-        if key not in self._rejected_keys and len(self._rejected_keys) < MOST_WARNINGS:
-            self._rejected_keys.add(key)
-            self._warn(f"{self._name} rejected a record of {key!r}, which stays in the journal ({describe(error)})")
+        key = next(iter(keys_of(record)), "")
+        self._warnings.rejected(
+            f"{self._translator.name} rejected a record of {key!r}, which stays in the journal ({describe(error)})", key
+        )
+
+    def _hold(self, record: Entry, error: Exception) -> None:
+        if len(self._held) >= MAX_HELD:
+            self._skip(record, error)
+            return
+        self._held.append(record)
+        key = next(iter(keys_of(record)), "")
+        reason = f"on {self._translator.name}"
+        if cause_of(error) is Cause.BUG:
+            reason = f"by a bug in the adapter for {self._translator.name}"
+        self._warnings.held(
+            f"a record of {key!r} keeps failing {reason} ({describe(error)}). Later ones go on, and `trackhub sync` "
+            "tries it again.",
+            key,
+        )
 
 
-def _halves(call: list[Data]) -> list[list[Data]]:
-    if len(call) > 1:
-        return [call[: len(call) // 2], call[len(call) // 2 :]]
-    if isinstance(call[0], Scalars | Params) and len(call[0].values) > 1:
-        return [[piece] for piece in _pieces(call[0], (len(call[0].values) + 1) // 2)]
-    return []
-
-
-def _pieces(record: Scalars | Params, size: int) -> list[Data]:
-    if len(record.values) <= size:
-        return [record]
-    items = list(record.values.items())
-    return [replace(record, values=dict(items[start : start + size])) for start in range(0, len(items), size)]
+def _slots(record: Entry) -> list[tuple[str, str, object]]:
+    """Return the places on the tracker that a record fills. Records with equal ones replace each other."""
+    if record.merge is Merge.APPEND:
+        return []
+    step = getattr(record, "step", None)
+    return [(record.kind, key, step) for key in keys_of(record)]

@@ -18,18 +18,21 @@ from trackhub.support.suggestions import suggest
 
 @dataclass
 class Target:
+    """A backend's class with its options and its location. Each target has its own cursor in a run folder."""
+
     name: str
     kind: type[Backend]
     options: dict[str, Any]
     location: dict[str, Any]
     registered: bool = True
+    """Whether an entry point offers the class, so that another process can find it by `name`."""
     built: Backend | None = None
     twin: int = 0
     """Tells apart backend objects of one logger that look the same."""
 
     @classmethod
     def named(cls, name: str, options: Mapping[str, Any]) -> Self:
-        """Checks the name and the options' names, and needs no SDK."""
+        """Make a target for an installed backend. Checks the name and the options' names, and needs no SDK."""
         kind = BACKENDS.named(name)
         known = option_names(kind)
         takes_any = kind.__init__ is not object.__init__ and inspect.getfullargspec(kind.__init__).varkw
@@ -40,13 +43,15 @@ class Target:
 
     @classmethod
     def of(cls, backend: Backend) -> Self:
+        """Make a target for a backend that the user has built."""
         kind = type(backend)
         name = registered_name(kind)
         return cls(name or kind.__name__, kind, backend.options, backend.location, name is not None, backend)
 
     @classmethod
     def from_stored(cls, stored: StoredTarget, overrides: Mapping[str, Any]) -> Self:
-        # The folder may be anyone's, and an option that reaches an SDK unseen could name a file or a program.
+        """Make a target that a run folder names."""
+        # The folder is untrusted, and an option that reaches an SDK unseen could name a file or a program.
         known = option_names(BACKENDS.named(stored.backend))
         options = {key: value for key, value in stored.options.items() if key in known}
         return cls.named(stored.backend, {**options, **overrides})
@@ -59,6 +64,7 @@ class Target:
         return StoredTarget(self.name, {key: value for key, value in options.items() if key in known})
 
     def build(self) -> Backend:
+        """Return the backend, which is made at the first call."""
         if self.built is None:
             self.built = self.kind(**self.options | self.location)
         return self.built
@@ -71,7 +77,9 @@ class Target:
 
     @cached_property
     def id(self) -> str:
-        return f"{self.name}-{hashlib.sha256(f'{self.place}{self.twin or str()}'.encode()).hexdigest()[:8]}"
+        """The name of the cursor's file. Stored folders depend on how it is made."""
+        identity = f"{self.place}{self.twin}" if self.twin else self.place
+        return f"{self.name}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
     def __str__(self) -> str:
         return f"{self.name} ({self.place})" if self.place else self.name

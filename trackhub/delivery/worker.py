@@ -1,162 +1,239 @@
-"""The thread that keeps one courier going through failures."""
+"""The thread that keeps one transfer going through failures."""
 
 import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from enum import Enum, auto
 from typing import NamedTuple
 
-from trackhub.delivery.courier import Courier
-from trackhub.delivery.sender import describe, is_rejection
-from trackhub.journal.reader import Position, end_position, read_status
+from trackhub.backends.base import RunInfo
+from trackhub.delivery.failures import Cause, cause_of, describe, retry_after
+from trackhub.delivery.transfer import FolderGoneError, Transfer
+from trackhub.journal.reader import Position, end_position
 from trackhub.journal.records import Status
-from trackhub.support.notices import warn
+from trackhub.support.notices import BackgroundThread, warn
 
 INTERVAL = 2.0  # Each round syncs the disk, and takes the GIL from training for milliseconds however little is new.
 FIRST_RETRY = 0.25
 LONGEST_RETRY = 15.0
-HURRIED_RETRY = 1.0
+LONGEST_RETRY_AT_THE_END = 1.0
 PARKED_RETRY = 300.0
 QUIET_AFTER_RECOVERY = 300.0
+BUG_ROUNDS_AT_THE_END = 5
 
 
-class _Goal(NamedTuple):
+class State(Enum):
+    """Where a worker stands. The last two are final."""
+
+    STARTING = auto()
+    """The backend has not answered yet."""
+    DELIVERING = auto()
+    """The last round worked, or another process has the target."""
+    RETRYING = auto()
+    """The last round failed in a way that may pass. The pauses grow."""
+    PARKED = auto()
+    """Access or a setting was refused, so the next try is minutes away."""
+    COMPLETE = auto()
+    """The whole journal was dealt with, and the tracker has the status."""
+    STOPPED = auto()
+    """It gave up, or was told to."""
+
+
+class Goal(NamedTuple):
+    """Where an attempt ended, and how."""
+
     position: Position
     status: Status
     end_time: float | None
 
 
 class Worker:
-    def __init__(self, courier: Courier) -> None:
-        self.courier = courier
+    """Runs rounds of delivery on its own thread, which alone calls the transfer and sets `state` and `error`.
+
+    Other threads read those, and make requests through `hurry`, `finish` and `stop`, none of which blocks.
+    """
+
+    def __init__(self, transfer: Transfer, on_open: Callable[[RunInfo], None] = lambda run: None) -> None:
+        self.transfer = transfer
+        self.state = State.STARTING
         self.error: BaseException | None = None
-        self.parked = False
-        self.complete = False
-        self._calls = 0
-        self._aim = Position()
-        self._goal: _Goal | None = None
-        self._abandoned = False
-        self._warned = False
-        self._quiet_until = 0.0
-        self._attended = False
-        self._tried = threading.Event()
+        self.cause: Cause | None = None
+        self.raises_at_start = False
+        """While set, someone waits to raise a wrong setting, so it needs no warning."""
+        self._on_open = on_open
+        self._goal: Goal | None = None
+        self._stop_requested = False
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._run, name=f"trackhub-{courier.target.name}", daemon=True)
-
-    def start(self, on_open: Callable[[], None] = lambda: None, *, attended: bool = False) -> None:
-        """`attended`: the caller will `check_settings`, so a wrong setting needs no warning."""
-        self._on_open, self._attended, self._started = on_open, attended, time.monotonic()
-        self._thread.start()
-
-    def check_settings(self) -> None:
-        """Wait briefly for the first `open`, and raise if it met a wrong setting."""
-        answered = self._tried.wait(self._started + self.courier.backend.open_wait - time.monotonic())
-        self._attended = False
-        if self.error and is_rejection(self.error):
-            self.abandon()
-            raise self.error
-        if not answered:
-            warn(f"{self.courier.target} has not answered yet. Training goes on, and delivery will catch up.")
+        self._steps = 0
+        self._aim = Position()
+        self._failed_rounds = 0
+        self._held_retry_at = time.monotonic() + PARKED_RETRY
+        self._has_warned = False
+        self._quiet_until = 0.0
+        self._thread = BackgroundThread(transfer.target.name, self._run)
 
     @property
     def progress(self) -> object:
         """Changes whenever delivery moves, here or in the process that holds this target."""
-        return self._calls, self.courier.cursor.values, self.courier.cursor.media
+        return self._steps, self.transfer.cursor.values, self.transfer.cursor.media
 
     @property
-    def done(self) -> bool:
-        return not self._thread.is_alive()
+    def is_done(self) -> bool:
+        return self.state in (State.COMPLETE, State.STOPPED)
+
+    @property
+    def has_sent_curves(self) -> bool:
+        """Whether the tracker is open, and the values lane got to the end of the last round."""
+        return self.transfer.is_open and self.transfer.cursor.values >= self._aim
+
+    def start(self) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
 
     def hurry(self) -> None:
-        if not self.error:
+        """Start the next round now, unless the tracker is failing."""
+        if self.error is None or isinstance(self.error, FolderGoneError):
+            self.error = None
             self._wake.set()
 
-    def finish(self) -> None:
-        """Deliver what the journal holds now, pass on the run's status, and end. Starts the worker if need be."""
-        folder = self.courier.folder
-        status, end_time = read_status(folder)
-        self._goal = _Goal(end_position(folder), status, end_time)
+    def finish(self, goal: Goal) -> None:
+        """Deliver as far as the goal, pass on its status, and end. Starts the worker if need be."""
+        self._goal = goal
+        self._held_retry_at = 0.0
         self._wake.set()
-        if self._thread.ident is None:
-            self.start()
+        self.start()
 
-    def abandon(self) -> None:
+    def stop(self) -> None:
         """End after the call in hand, if that ever returns."""
-        self._abandoned = True
+        self._stop_requested = True
         self._wake.set()
-
-    @property
-    def owes_only_media(self) -> bool:
-        return self.courier.is_open and self.courier.cursor.values >= self._aim > self.courier.cursor.media
 
     def _run(self) -> None:
-        pause = INTERVAL
-        while not (self.complete or self._abandoned):
+        is_complete = False
+        while not self._stop_requested:
             self._wake.clear()
-            before, finishing = self.progress, self._goal is not None
+            goal, before = self._goal, self.progress
             try:
-                self._attempt()
-                self._note_success()
-                pause = FIRST_RETRY if finishing else INTERVAL
+                is_complete = self._round(goal)
             except BaseException as error:
-                # The pauses have no jitter, which would draw on the user's random state.
-                stuck = self.error and (before == self.progress or self.owes_only_media)
-                pause = min(pause * 2 if stuck else FIRST_RETRY, HURRIED_RETRY if finishing else LONGEST_RETRY)
-                self._note_failure(error)
-            self._tried.set()
-            if self.complete or self._abandoned or (self.parked and finishing):
+                self._note_failure(error, has_moved=before != self.progress and not self._owes_only_media)
+            else:
+                self._note_success()
+            if is_complete or (goal is not None and self._is_hopeless):
                 break
-            self._wake.wait(PARKED_RETRY if self.parked and not self.owes_only_media else pause)
-        if self.courier.is_open:
+            self._pause(is_finishing=goal is not None)
+        if self.transfer.is_open:
             with suppress(Exception):
                 self._close()
-        self.courier.release()
+        self.transfer.let_go()
+        self.state = State.COMPLETE if is_complete else State.STOPPED
 
-    def _attempt(self) -> None:
-        courier, goal = self.courier, self._goal
-        claimed = courier.claim()
-        if goal and not courier.is_open:
-            # Past the goal lies a later segment, whose status is not ours to give.
-            told = goal.status in (courier.cursor.status, "running") or courier.cursor.position > goal.position
-            self.complete = courier.cursor.position >= goal.position and told
-        if self.complete or not claimed:
-            return
-        if not courier.is_open:
-            courier.open()
-            self._on_open()
-            self._tried.set()
-        self._aim = goal.position if goal else end_position(courier.folder)
-        with closing(courier.deliver(self._aim)) as steps:
-            for _ in steps:
-                self._calls += 1
-                if self._abandoned:
-                    return
-        if goal:
-            self._close()
-            self.complete = True
+    def _round(self, goal: Goal | None) -> bool:
+        """Deliver what the journal holds, and return whether that has reached the goal."""
+        transfer = self.transfer
+        is_ours = transfer.claim()
+        if goal is not None and not transfer.is_open and self._was_reached(goal, is_ours):
+            return True
+        if not is_ours:
+            return False
+        if not transfer.is_open:
+            self._on_open(transfer.open())
+            self.state = State.DELIVERING
+        self._aim = end_position(transfer.folder) if goal is None else goal.position
+        retry_held = time.monotonic() >= self._held_retry_at
+        if retry_held:
+            self._held_retry_at = time.monotonic() + PARKED_RETRY
+        with closing(transfer.deliver(self._aim, retry_held=retry_held)) as calls:
+            for has_moved in calls:
+                self._steps += has_moved
+                if self._stop_requested:
+                    return False
+        if goal is None:
+            return False
+        if transfer.cursor.position < goal.position:
+            raise FolderGoneError(f"the journal in {transfer.folder.path} is shorter than it was")
+        self._close()
+        return True
+
+    def _was_reached(self, goal: Goal, is_ours: bool) -> bool:
+        """Return whether an earlier delivery, or another process, has left nothing for this one to do."""
+        cursor = self.transfer.cursor
+        if cursor.position < goal.position:
+            return False
+        can_retry_held = is_ours and cursor.held_points > cursor.unknown_lines
+        if can_retry_held or self.transfer.owes_labels():
+            return False
+        is_continued = cursor.position.segment > goal.position.segment  # That attempt's status is not ours to give.
+        return is_continued or goal.status in (cursor.status, "running")
 
     def _close(self) -> None:
         """The status goes with the curves, whatever has become of the media."""
-        if self._goal and self.courier.cursor.values == self._goal.position:
-            self.courier.close(self._goal.status, self._goal.end_time)
+        goal, reached = self._goal, self.transfer.cursor.values
+        if goal is not None and reached >= goal.position and reached.segment == goal.position.segment:
+            self.transfer.close(goal.status, goal.end_time)
         else:
-            self.courier.close("running", None)
+            self.transfer.close("running", None)
+
+    @property
+    def _owes_only_media(self) -> bool:
+        cursor = self.transfer.cursor
+        owes_media = cursor.media < self._aim or "media" in cursor.held
+        return self.has_sent_curves and owes_media and "values" not in cursor.held
+
+    @property
+    def _is_hopeless(self) -> bool:
+        """Whether more rounds at the end would only use up the timeout."""
+        if self.cause is Cause.BUG:
+            return self._failed_rounds >= BUG_ROUNDS_AT_THE_END
+        return self.state is State.PARKED
+
+    def _pause(self, *, is_finishing: bool) -> None:
+        # There is no jitter, which would draw on the user's random state.
+        if self.state is State.DELIVERING:
+            seconds = FIRST_RETRY if is_finishing else INTERVAL
+        elif self.state is State.PARKED and not self._owes_only_media:
+            seconds = PARKED_RETRY
+        else:
+            longest = LONGEST_RETRY_AT_THE_END if is_finishing else LONGEST_RETRY
+            seconds = min(FIRST_RETRY * 2 ** min(self._failed_rounds - 1, 10), longest)
+        error = self.error
+        not_before = time.monotonic() + (retry_after(error) if error else 0)
+        self._wake.wait(seconds)
+        while time.monotonic() < not_before and not self._stop_requested:
+            time.sleep(FIRST_RETRY)
 
     def _note_success(self) -> None:
-        if self._warned and not self._abandoned:
-            warn(f"{self.courier.target} has recovered and caught up.")
-            self._warned, self._quiet_until = False, time.monotonic() + QUIET_AFTER_RECOVERY
-        self.error, self.parked = None, False
+        if self._has_warned and not self._stop_requested:
+            if not self.transfer.cursor.held_points:
+                warn(f"{self.transfer.target} has recovered and caught up.")
+            self._has_warned = False
+            self._quiet_until = time.monotonic() + QUIET_AFTER_RECOVERY
+        self.error = self.cause = None
+        self._failed_rounds = 0
+        self.state = State.DELIVERING
 
-    def _note_failure(self, error: BaseException) -> None:
-        wrong_setting = is_rejection(error)
-        newly_parked = not self.parked
-        self.parked = wrong_setting or isinstance(error, PermissionError)
+    def _note_failure(self, error: BaseException, *, has_moved: bool) -> None:
+        was_parked = self.state is State.PARKED
+        self._failed_rounds = 1 if has_moved else self._failed_rounds + 1
+        # Whatever `open` cannot take is a wrong setting.
+        self.cause = cause_of(error, plain_rejects=not self.transfer.is_open)
         self.error = error
-        if self._abandoned or (wrong_setting and self._attended):
-            return
-        if (self.parked and newly_parked) or (not self._warned and time.monotonic() >= self._quiet_until):
-            self._warned = True
-            trouble = "refuses delivery" if self.parked else "cannot be reached, and will be retried"
-            trouble = "takes curves, but no text, histogram or file for now" if self.owes_only_media else trouble
-            warn(f"{self.courier.target} {trouble} ({describe(error)}). All is kept in {self.courier.folder.path}.")
+        is_left_to_caller = self.cause is Cause.REJECTED and self.raises_at_start
+        is_refused = self.cause in (Cause.REJECTED, Cause.REFUSED)
+        is_news = not self._has_warned and time.monotonic() >= self._quiet_until
+        is_quiet = self._stop_requested or is_left_to_caller or isinstance(error, FolderGoneError)
+        if not is_quiet and (is_news or (is_refused and not was_parked)):
+            self._has_warned = True
+            transfer = self.transfer
+            warn(f"{transfer.target} {self._trouble()} ({describe(error)}). All is kept in {transfer.folder.path}.")
+        self.state = State.PARKED if is_refused else State.RETRYING
+
+    def _trouble(self) -> str:
+        if self.cause is Cause.BUG:
+            return "cannot be written to, by a bug in its adapter or an SDK version that it does not know"
+        if self._owes_only_media:
+            return "takes curves, but no text, histogram or file for now"
+        if self.cause in (Cause.REJECTED, Cause.REFUSED):
+            return "refuses delivery"
+        return "cannot be reached, and will be retried"

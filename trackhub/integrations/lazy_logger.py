@@ -7,7 +7,7 @@ from typing import Any
 
 from trackhub.backends.discovery import BACKENDS
 from trackhub.journal.folder import new_run_dir
-from trackhub.journal.run import read_run
+from trackhub.journal.loading import read_run
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
 from trackhub.support.paths import user_path
 from trackhub.support.suggestions import suggest

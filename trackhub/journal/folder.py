@@ -1,27 +1,40 @@
 """The run folder: where its parts lie, and what `run.json` says."""
 
+import io
 import os
 import re
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, BinaryIO
 
 import msgspec
 
+from trackhub.journal.encoding import UNREADABLE
+from trackhub.journal.lock import is_locked
 from trackhub.journal.records import Seconds
-from trackhub.support.paths import StrPath
+from trackhub.support.files import atomic_write
+from trackhub.support.paths import StrPath, user_path
 
-FORMAT = 1
+FORMAT = 2
+RECORD_PARTS = ("run.json", "writer.lock", "writer.lease", "journal", "blobs", "labels", "delivery")
+"""The names in a run folder that are trackhub's own."""
+
+_SEGMENT_NAME = re.compile(r"([0-9]{4}|[1-9][0-9]{4,})\.jsonl")
+_LONGEST_FIRST_LINE = 1000
 
 
 class StoredTarget(msgspec.Struct):
+    """A backend's name, and those of its options that can be stored."""
+
     backend: str
     options: dict[str, Any]
 
 
 class Manifest(msgspec.Struct):
+    """The content of `run.json`. `name` is the run's first name, which a label may have replaced."""
+
     format: int
     id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{8,32}\Z")]
     name: str
@@ -34,22 +47,25 @@ class _Version(msgspec.Struct):
 
 
 class RunFolder:
+    """The paths in a run folder. The folder is untrusted, so none of them may lead out of it."""
+
     def __init__(self, path: StrPath) -> None:
-        self.path = Path(path).expanduser().resolve()
+        self.path = user_path(path, "a run folder").resolve()
 
     def inside(self, *parts: str) -> Path:
-        """A path in the folder. The folder may be anyone's, so nothing in it may lead out of it."""
+        """Return a path in the folder, or raise `ValueError` if it is a link to elsewhere or a special file."""
         path = Path(os.path.realpath(self.path.joinpath(*parts)))
-        if not path.is_relative_to(self.path) or (path.exists() and not (path.is_file() or path.is_dir())):
+        is_special = path.exists() and not _is_plain(path)
+        if is_special or not path.is_relative_to(self.path):
             raise ValueError(f"{self.path.joinpath(*parts)} is not a plain file or folder inside the run folder")
         return path
 
     def blob(self, name: str) -> Path:
-        """The file or folder that a record names, once it is known to be there and to hold no link to elsewhere."""
+        """Return the file or folder that a record names. Raises `ValueError` if it is missing or holds a link."""
         path = self.inside(name)
         if not path.exists() or self.inside("blobs") not in path.parents:
             raise ValueError(f"{name!r} is missing from the blobs of {self.path}")
-        if any(item.is_symlink() or not (item.is_file() or item.is_dir()) for item in path.rglob("*")):
+        if any(item.is_symlink() or not _is_plain(item) for item in path.rglob("*")):
             raise ValueError(f"{path} holds something that is not a plain file or folder")
         return path
 
@@ -57,13 +73,25 @@ class RunFolder:
         return self.inside("journal", f"{number:04d}.jsonl")
 
     def segments(self) -> list[int]:
-        names = (path.name for path in self.inside("journal").glob("*.jsonl"))
-        return sorted(int(name[:-6]) for name in names if re.fullmatch(r"([0-9]{4}|[1-9][0-9]{4,})\.jsonl", name))
+        """Return the numbers of the journal's segments, in order."""
+        matches = (_SEGMENT_NAME.fullmatch(path.name) for path in self.inside("journal").glob("*.jsonl"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def open_segment(self, number: int) -> BinaryIO:
+        """Open a segment as it was written. Git or Windows may have changed its line ends, and so its offsets."""
+        file = self.segment(number).open("rb")
+        if file.readline(_LONGEST_FIRST_LINE).endswith(b"\r\n"):
+            with file:
+                file.seek(0)
+                return io.BytesIO(file.read().replace(b"\r\n", b"\n"))
+        file.seek(0)
+        return file
 
     def is_run(self) -> bool:
         return (self.path / "run.json").exists()
 
     def read_manifest(self) -> Manifest:
+        """Read `run.json`. Raises `FileNotFoundError` without one, and `ValueError` if it is damaged or too new."""
         if not self.is_run():
             raise FileNotFoundError(f"{self.path} is not a run folder: it has no run.json")
         text = self.inside("run.json").read_bytes()
@@ -71,44 +99,35 @@ class RunFolder:
             version = msgspec.json.decode(text, type=_Version).format
             if version <= FORMAT:
                 return msgspec.json.decode(text, type=Manifest)
-        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        except UNREADABLE as error:
             raise ValueError(f"{self.path / 'run.json'} is damaged: {error}") from None
         raise ValueError(f"{self.path} has format version {version}, and this trackhub reads {FORMAT}: upgrade it")
 
     def has_writer(self) -> bool:
-        """Whether a live process holds the writer's lock. Asking needs no write access and disturbs no reader."""
-        path = self.inside("writer.lock")
-        try:
-            import fcntl
-
-            with path.open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except (ImportError, OSError):  # Without flock, the lock is the file's existence.
-            return path.exists()
-        return False
+        """Return whether a live logger has the folder open, on this machine or another."""
+        return is_locked(self.inside("writer.lock"))
 
 
-def new_run_dir(run_id: str = "") -> str:
-    return f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{(run_id or uuid.uuid4().hex)[:8]}"
+def new_run_dir(run_id: str = "", root: StrPath = "runs") -> str:
+    """Return a path for a run that was given none."""
+    suffix = (run_id or uuid.uuid4().hex)[:8]
+    return os.path.join(root, f"{time.strftime('%Y%m%d-%H%M%S')}-{suffix}")
 
 
 def find_runs(path: StrPath) -> Iterator[RunFolder]:
-    """The run at this path, or all the runs below it."""
-    for directory, children, files in os.walk(Path(path).expanduser()):
+    """Yield the run at this path, and all the runs below it."""
+    for directory, children, files in os.walk(user_path(path, "a folder of runs")):
         children.sort()
         if "run.json" in files and "journal" in children:
-            children[:] = [child for child in children if child not in ("blobs", "journal")]
+            children[:] = [child for child in children if child not in RECORD_PARTS]
             yield RunFolder(directory)
 
 
 def write_json(path: Path, value: object) -> None:
-    """Replace a file so that a crash leaves the old content or the new. The caller holds the file's lock."""
-    draft = path.with_suffix(".draft")
-    draft.unlink(missing_ok=True)
-    with draft.open("xb") as file:
+    """Replace a file so that a crash leaves the old content or the new. The caller is the file's only writer."""
+    with atomic_write(path, only_writer=True) as file:
         file.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+
+
+def _is_plain(path: Path) -> bool:
+    return path.is_file() or path.is_dir()

@@ -1,13 +1,14 @@
-"""Reading a journal, also while it is written."""
+"""Reading a journal piece by piece, also while it is written."""
 
+import os
 from collections.abc import Iterator
-from types import UnionType
-from typing import Annotated, NamedTuple
+from typing import Annotated, BinaryIO, NamedTuple
 
 import msgspec
 
+from trackhub.journal.encoding import decode, holds_only_scalars
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.records import Data, End, Record, Status, count_points, decode, holds_only_scalars
+from trackhub.journal.records import End, Entry, Lane, Status
 
 CHUNK_BYTES = 1 << 18
 MAX_LINE_BYTES = 1 << 28
@@ -16,18 +17,23 @@ EXACT_COUNT_BYTES = 1 << 24
 
 
 class Position(NamedTuple):
+    """A place in the journal: a segment's number, and a byte in it at which a line starts."""
+
     segment: int = 0
     offset: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = 0
 
 
 class Chunk(NamedTuple):
-    records: list[Record]
+    """Some consecutive lines of one segment, decoded, and the position after them."""
+
+    records: list[Entry]
     damaged: int
+    unknown: list[bytes]
     end: Position
 
 
 def read_chunks(folder: RunFolder, start: Position, *, scalars: bool = True) -> Iterator[Chunk]:
-    """Whole lines from `start` on. Without `scalars`, chunks that hold nothing else are not decoded.
+    """Yield the whole lines from `start` on. Without `scalars`, chunks that hold nothing else are not decoded.
 
     The last segment's unfinished line is left for later: its writer may be alive, here or where this was copied.
     """
@@ -35,63 +41,109 @@ def read_chunks(folder: RunFolder, start: Position, *, scalars: bool = True) -> 
     for number in segments:
         if number < start.segment:
             continue
-        with folder.segment(number).open("rb") as file:
+        with folder.open_segment(number) as file:
             offset = file.seek(start.offset if number == start.segment else 0)
-            while lines := file.read(CHUNK_BYTES) + file.readline(MAX_LINE_BYTES):
-                unfinished = number == segments[-1] and not lines.endswith(b"\n") and len(lines) < MAX_LINE_BYTES
-                if unfinished:
-                    lines = lines[: lines.rfind(b"\n") + 1]
+            for lines in _read_lines(file, may_grow=number == segments[-1]):
                 offset += len(lines)
-                if lines:
-                    wanted = scalars or not holds_only_scalars(lines)
-                    yield Chunk(*decode(lines if wanted else b""), Position(number, offset))
-                if unfinished:
-                    return
+                is_wanted = scalars or not holds_only_scalars(lines)
+                yield Chunk(*decode(lines if is_wanted else b""), Position(number, offset))
+
+
+def _read_lines(file: BinaryIO, *, may_grow: bool) -> Iterator[bytes]:
+    while lines := file.read(CHUNK_BYTES) + file.readline(MAX_LINE_BYTES):
+        is_unfinished = may_grow and not lines.endswith(b"\n") and len(lines) < MAX_LINE_BYTES
+        if not is_unfinished:
+            yield lines
+            continue
+        whole_lines = lines[: lines.rfind(b"\n") + 1]
+        if whole_lines:
+            yield whole_lines
+        return
 
 
 def end_position(folder: RunFolder) -> Position:
-    """The position after all that `read_chunks` would give now."""
+    """Return the position after all that `read_chunks` would give now."""
     segments = folder.segments()
     for number in reversed(segments):
-        size = folder.segment(number).stat().st_size
-        while number == segments[-1] and size and not (tail := _tail(folder, number, size)).endswith(b"\n"):
-            size -= len(tail) - tail.rfind(b"\n") - 1
+        with folder.open_segment(number) as file:
+            size = file.seek(0, os.SEEK_END)
+            if number == segments[-1]:
+                size = _last_line_end(file, size)
         if size:
             return Position(number, size)
     return Position()
 
 
+def position_before_end(folder: RunFolder, size: int) -> Position:
+    """Return the start of a line that has about `size` bytes of journal after it, or else the journal's start."""
+    for number in reversed(folder.segments()):
+        with folder.open_segment(number) as file:
+            length = file.seek(0, os.SEEK_END)
+            if length > size:
+                return Position(number, _last_line_end(file, length - size))
+        size -= length
+    return Position()
+
+
 def bytes_after(folder: RunFolder, start: Position) -> int:
-    sizes = {number: folder.segment(number).stat().st_size for number in folder.segments() if number >= start.segment}
-    return sum(sizes.values()) - min(start.offset, sizes.get(start.segment, 0))
+    """Return the size of the journal from `start` on."""
+    total = 0
+    for number in folder.segments():
+        if number >= start.segment:
+            with folder.open_segment(number) as file:
+                size = file.seek(0, os.SEEK_END)
+            total += max(0, size - start.offset) if number == start.segment else size
+    return total
 
 
-def points_after(folder: RunFolder, start: Position, kinds: UnionType = Data) -> int:
-    """Exact for up to 16 MiB of journal, and estimated from those beyond, so that the answer is always quick."""
+def points_after(folder: RunFolder, start: Position, lane: Lane | None = None) -> int:
+    """Count the points from `start` on, in one lane or both. Lines of unknown kinds count as values.
+
+    The count is exact for up to 16 MiB of journal, and estimated from those beyond, so that it is always quick.
+    """
     points = 0
     for number, chunk in enumerate(read_chunks(folder, start), 1):
-        points += sum(count_points(record) for record in chunk.records if isinstance(record, kinds))
+        points += sum(record.points for record in chunk.records if lane in (None, record.lane))
+        if lane != "media":
+            points += len(chunk.unknown)
         if number * CHUNK_BYTES >= EXACT_COUNT_BYTES:
             total = bytes_after(folder, start)
-            return points * total // max(1, total - bytes_after(folder, chunk.end))
+            counted = total - bytes_after(folder, chunk.end)
+            return points * total // max(1, counted)
     return points
 
 
 def read_status(folder: RunFolder) -> tuple[Status, float | None]:
-    """The run's status, and the time at which it ended."""
+    """Return the run's status, and the time at which it ended."""
     # In this order, a writer that comes or goes meanwhile cannot make the run look killed.
-    segments, alive = folder.segments(), folder.has_writer()
-    if not segments:
-        return "running" if alive else "killed", None
-    stat = folder.segment(segments[-1]).stat()
-    records, _ = decode(_tail(folder, segments[-1], stat.st_size))
-    if records and isinstance(records[-1], End):
-        return records[-1].status, records[-1].time
-    if alive:
+    segments = folder.segments()
+    is_live = folder.has_writer()
+    last = _last_record(folder, segments[-1]) if segments else None
+    if isinstance(last, End):
+        return last.status, last.time
+    if is_live:
         return "running", None
-    return "killed", records[-1].time if records else stat.st_mtime
+    if last is not None:
+        return "killed", last.time
+    return "killed", folder.segment(segments[-1]).stat().st_mtime if segments else None
 
 
-def _tail(folder: RunFolder, segment: int, size: int) -> bytes:
-    with folder.segment(segment).open("rb") as file:
-        return file.read(size - file.seek(max(0, size - TAIL_BYTES)))
+def _last_record(folder: RunFolder, segment: int) -> Entry | None:
+    with folder.open_segment(segment) as file:
+        records = decode(_bytes_before(file, file.seek(0, os.SEEK_END))).records
+    return records[-1] if records else None
+
+
+def _last_line_end(file: BinaryIO, end: int) -> int:
+    """Return the offset after the last line end before `end`, or 0."""
+    while end:
+        tail = _bytes_before(file, end)
+        end -= len(tail)
+        if b"\n" in tail:
+            return end + tail.rfind(b"\n") + 1
+    return 0
+
+
+def _bytes_before(file: BinaryIO, end: int) -> bytes:
+    start = file.seek(max(0, end - TAIL_BYTES))
+    return file.read(end - start)

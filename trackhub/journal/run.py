@@ -1,33 +1,24 @@
-"""A whole run, read into memory."""
+"""A whole run, as users read it."""
 
 from __future__ import annotations
 
-import struct
-from array import array
-from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import chain, count
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trackhub.journal.folder import RunFolder
-from trackhub.journal.reader import Position, bytes_after, end_position, read_chunks, read_status
-from trackhub.journal.records import Artifact, Histogram, Image, Lost, Params, Record, Scalars, Start, Status, Text
-from trackhub.support.notices import warn
-from trackhub.support.paths import StrPath
+from trackhub.journal.records import Artifact, Audio, Failure, Histogram, Image, Params, Status, Table, Text, Video
 
 if TYPE_CHECKING:
     import pandas
 
-Stepped = TypeVar("Stepped", Text, Histogram, Image)
-
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """One curve: a value and a wall time for each step, in rising order of step."""
+    """One curve: a step, a value and a wall time for each point, by step."""
 
     steps: NDArray[np.int64]
     values: NDArray[np.float64]
@@ -47,6 +38,7 @@ class Run:
     status: Status
     end_time: float | None
     start_times: list[float] = field(default_factory=list)
+    """When each attempt began."""
     params: dict[str, Any] = field(default_factory=dict)
     param_history: list[Params] = field(default_factory=list)
     scalars: dict[str, Series] = field(default_factory=dict)
@@ -55,13 +47,38 @@ class Run:
     images: dict[str, list[Image]] = field(default_factory=dict)
     artifacts: dict[str, list[Artifact]] = field(default_factory=dict)
     lost_points: int = 0
+    """Points that the logger had to drop."""
     damaged_lines: int = 0
+    unknown_lines: int = 0
+    """Records of kinds that a later trackhub wrote."""
+    project: str | None = None
+    group: str | None = None
+    tags: list[str] = field(default_factory=list)
+    notes: str | None = None
+    summary: dict[str, float] = field(default_factory=dict)
+    provenance: list[dict[str, Any]] = field(default_factory=list)
+    """What made each attempt that recorded it, the latest last."""
+    error: Failure | None = None
+    """The exception that ended the last attempt, if one did."""
+    status_is_guess: bool = False
+    tables: dict[str, list[Table]] = field(default_factory=dict)
+    audio: dict[str, list[Audio]] = field(default_factory=dict)
+    videos: dict[str, list[Video]] = field(default_factory=dict)
+    axes: dict[str, str] = field(default_factory=dict)
+    """What `set_axis` was told: for each pattern of keys, the key to plot them against."""
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r}, {self.status}: {len(self.scalars)} curves, {len(self.params)} params>"
 
+    def axis_of(self, key: str) -> str | None:
+        """Return the key that this one is to be plotted against, or None for the step. The latest pattern wins."""
+        for pattern, axis in reversed(self.axes.items()):
+            if key != axis and (key == pattern or fnmatchcase(key, pattern)):
+                return axis
+        return None
+
     def to_pandas(self) -> pandas.DataFrame:
-        """The scalars as a table with a row per point: `key`, `step`, `value`, `time`. Needs pandas."""
+        """Return the scalars as a table with a row per point: `key`, `step`, `value`, `time`. Needs pandas."""
         import pandas
 
         tables = [
@@ -70,101 +87,3 @@ class Run:
         ]
         empty = pandas.DataFrame(columns=["key", "step", "value", "time"])
         return pandas.concat(tables or [empty], ignore_index=True)
-
-
-def read_run(path: StrPath) -> Run:
-    """Read a run folder, whether the run is live, finished or dead. Damage costs the lines that it hit, and warns."""
-    folder = RunFolder(path)
-    manifest = folder.read_manifest()
-    run = Run(folder.path, manifest.id, manifest.name, *read_status(folder))
-    curves = _Curves()
-    media: dict[tuple[type, str], list[tuple[int, Any]]] = defaultdict(list)
-    for records, damaged, (segment, _) in read_chunks(folder, Position()):
-        run.damaged_lines += damaged
-        for record in curves.take_scalars(records, segment):
-            if isinstance(record, Image | Artifact):
-                try:
-                    record.path = str(folder.blob(record.path))
-                except (ValueError, OSError):
-                    run.damaged_lines += 1
-                    continue
-            if isinstance(record, Start):
-                run.start_times.append(record.time)
-            elif isinstance(record, Lost):
-                run.lost_points += record.count
-            elif isinstance(record, Params):
-                run.params.update(record.values)
-                run.param_history.append(record)
-            elif isinstance(record, Artifact):
-                run.artifacts.setdefault(record.key, []).append(record)
-            elif isinstance(record, Text | Histogram | Image):
-                media[type(record), record.key].append((segment, record))
-    run.damaged_lines += run.status == "killed" and bytes_after(folder, end_position(folder)) > 0  # A torn end.
-    run.scalars = curves.build()
-    run.texts, run.histograms, run.images = _current(media, Text), _current(media, Histogram), _current(media, Image)
-    if run.damaged_lines:
-        warn(f"{run.path}: skipped {run.damaged_lines} damaged journal line(s)")
-    return run
-
-
-class _Curves:
-    """Gathers scalars in columns, a chunk at a time: a statement per record would cost more than decoding it."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[str, int] = defaultdict(count().__next__)
-        self._segments, self._steps, self._times, self._widths = array("q"), array("q"), array("d"), array("q")
-        self._keys, self._values = array("I"), array("d")
-
-    def take_scalars(self, records: list[Record], segment: int) -> list[Record]:
-        """Keep the scalars, and return the other records."""
-        scalars = [record for record in records if type(record) is Scalars]
-        rows = [record.values for record in scalars]
-        self._segments += array("q", [segment]) * len(scalars)
-        _extend(self._steps, [record.step for record in scalars])
-        _extend(self._times, [record.time for record in scalars])
-        _extend(self._widths, list(map(len, rows)))
-        _extend(self._keys, list(map(self._numbers.__getitem__, chain.from_iterable(rows))))
-        _extend(self._values, list(chain.from_iterable(map(dict.values, rows))))
-        return [record for record in records if type(record) is not Scalars] if len(scalars) < len(records) else []
-
-    def build(self) -> dict[str, Series]:
-        segments, steps, times, values = map(np.asarray, (self._segments, self._steps, self._times, self._values))
-        keys = np.asarray(self._keys).astype(np.min_scalar_type(len(self._numbers)))  # Narrow keys sort in linear time.
-        by_key = np.split(keys.argsort(kind="stable"), np.bincount(keys).cumsum())
-        row_of_point = np.repeat(np.arange(len(steps)), self._widths)
-        curves = {}
-        for key, points in zip(self._numbers, by_key, strict=False):
-            rows = row_of_point[points]
-            series = Series(steps[rows], values[points], times[rows])
-            if (series.steps[1:] <= series.steps[:-1]).any():  # Where steps only rise, nothing is superseded.
-                kept = _surviving(segments[rows], series.steps)
-                series = Series(series.steps[kept], series.values[kept], series.times[kept])
-            curves[key] = series
-        return curves
-
-
-def _extend(column: array[Any], numbers: list[Any]) -> None:
-    """As `column.extend`, which converts numbers several times more slowly."""
-    column.frombytes(struct.pack(f"{len(numbers)}{column.typecode}", *numbers))
-
-
-def _current(media: dict[tuple[type, str], list[tuple[int, Any]]], kind: type[Stepped]) -> dict[str, list[Stepped]]:
-    result = {}
-    for (found, key), entries in media.items():
-        if found is kind:
-            segments, steps = np.array([(segment, record.step) for segment, record in entries]).T
-            result[key] = [entries[index][1] for index in _surviving(segments, steps)]
-    return result
-
-
-def _surviving(segments: NDArray[np.int64], steps: NDArray[np.int64]) -> NDArray[np.intp]:
-    """Of one series' points in journal order, the indices of those still in force, by step.
-
-    A segment's first point supersedes earlier points from its step on; at a repeated step the last point wins.
-    """
-    ceiling = np.full(len(steps), np.iinfo(np.int64).max)
-    firsts = np.flatnonzero(np.diff(segments)) + 1
-    ceiling[firsts - 1] = steps[firsts]
-    kept = np.flatnonzero(steps < np.minimum.accumulate(ceiling[::-1])[::-1])
-    kept = kept[np.argsort(steps[kept], kind="stable")]
-    return np.delete(kept, np.flatnonzero(steps[kept][1:] == steps[kept][:-1]))

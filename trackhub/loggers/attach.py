@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,12 +10,16 @@ from typing import TYPE_CHECKING, Any
 from trackhub.bindings.base import Binding, Callback
 from trackhub.bindings.discovery import bind
 from trackhub.engine.events import RemovableEventHandle, accepts, members_of, name_of
+from trackhub.loggers.handlers import StepFromEngine
+from trackhub.loggers.trainers import Evidence
 
 if TYPE_CHECKING:
     from trackhub.loggers.base import BaseLogger
 
 
 class _Subscriptions(RemovableEventHandle):
+    """The handle of a log handler, which has a subscription for each of its events."""
+
     def __init__(self, event_name: Any, log_handler: Callable[..., object], engine: Any) -> None:
         super().__init__(event_name, log_handler, engine)
         self.endings = ExitStack()
@@ -32,9 +36,12 @@ def attach(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> RemovableEventHandle:
+    """Do the work of `BaseLogger.attach`."""
     if not callable(log_handler) or not accepts(log_handler, engine, logger, event_name, *args, **kwargs):
         raise ValueError(f"a log handler must take (engine, logger, event_name), which {log_handler!r} does not")
-    binding, session, events = bind(engine), logger._session, members_of(event_name)
+    binding = bind(engine)
+    session = logger._session
+    events = members_of(event_name)
     engine = binding.engine
     for event in events:
         _check_offered(binding, event)
@@ -43,23 +50,38 @@ def attach(
         call = partial(log_handler, engine, logger, event, *args, **kwargs)
 
         def callback() -> None:
-            if session and session.is_open:
+            if session and session.is_open and session.trainers.is_attached:
                 call()
 
         return callback
 
+    if session:
+        session.trainers.watch(*_likely_trainer(binding, log_handler, events))
     handle = _Subscriptions(event_name, log_handler, engine)
     for event in events:
         handle.endings.callback(binding.subscribe(event, callback_for(event)))
     if session:
-        session.on_close.callback(handle.remove)
-        session.engines[handle] = binding
-        handle.endings.callback(session.engines.pop, handle, None)
+        session.trainers.attachments.callback(handle.remove)
+        session.trainers.engines[handle] = binding
+        handle.endings.callback(session.trainers.engines.pop, handle, None)
     return handle
+
+
+def _likely_trainer(binding: Binding, log_handler: object, events: Iterable[Any]) -> tuple[Binding, Evidence]:
+    """Return the engine whose counters the handler logs as steps."""
+    transform = getattr(log_handler, "global_step_transform", None)
+    if isinstance(transform, StepFromEngine):
+        return transform.binding, Evidence.GIVES_STEPS
+    if transform is not None:
+        return binding, Evidence.NONE
+    if any(name_of(event).startswith("ITERATION") for event in events):
+        return binding, Evidence.ITERATES
+    return binding, Evidence.ATTACHED
 
 
 def _check_offered(binding: Binding, event: Any) -> None:
     if not (isinstance(name_of(event), str) and binding.offers(event)):
         offered = ", ".join(name_of(other) for other in binding.events if binding.offers(other))
-        more = " and others, and takes custom ones by register_events" * hasattr(binding.engine, "register_events")
-        raise RuntimeError(f"cannot attach to {event!r}: it is not an event of this engine, which has {offered}{more}")
+        if hasattr(binding.engine, "register_events"):
+            offered += " and others, and takes custom ones by register_events"
+        raise RuntimeError(f"cannot attach to {event!r}: it is not an event of this engine, which has {offered}")

@@ -1,43 +1,44 @@
 """The one interface that every logger has."""
 
-import operator
 import os
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
+from time import time as now
+from types import TracebackType
 from typing import Any, Literal, Self, get_args
 
 from trackhub.backends.base import Backend
-from trackhub.capture.artifacts import copy_artifact
-from trackhub.capture.limits import MAX_TEXT_LENGTH, check_key, shortened, storable_text
+from trackhub.capture.artifacts import MissingSourceError
+from trackhub.capture.jobs import Stamp, file_job, image_job, queue_text
+from trackhub.capture.limits import check_key, shortened, storable_text
 from trackhub.capture.params import ParamCapture
-from trackhub.capture.recorder import Later
 from trackhub.capture.scalars import ScalarCapture
 from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
 from trackhub.distributed import get_rank
 from trackhub.engine.events import RemovableEventHandle
-from trackhub.journal.records import MAX_STEP, Artifact, Image, Params, Record, Scalars, Text
+from trackhub.journal.records import MAX_STEP, Artifact, Axis, Params, Scalars, Summary
+from trackhub.loggers import arguments
 from trackhub.loggers.attach import attach
 from trackhub.loggers.handlers import OptimizerParamsHandler, OutputHandler
-from trackhub.loggers.session import Session
-from trackhub.support.notices import WarnOnce, warn
-from trackhub.support.paths import StrPath
-from trackhub.support.secrets import Masker
+from trackhub.loggers.identity import IfExists, Tags, label_change
+from trackhub.loggers.session import Plan, Session
+from trackhub.support.notices import WarnOnce
+from trackhub.support.paths import StrPath, user_path
 from trackhub.support.shutdown import Ending
-
-_used_from_environment: set[str] = set()
 
 
 class BaseLogger:
     """Records a run in a folder, and delivers it from there to each backend.
 
-    A run folder that exists is continued. On ranks other than 0 a logger does nothing. The `log_*` methods raise
-    for misuse; a value that cannot be logged costs itself and one warning. Any thread may call them.
+    A run folder that exists is continued; `if_exists` may instead be "append", which supersedes nothing, or "error".
+    On ranks other than 0 a logger does nothing. The `log_*` methods raise for misuse; a value that cannot be logged
+    costs itself and one warning. Any thread may call them.
     """
 
-    _unpickled = False
+    _is_pickled_copy = False
 
     def __init__(
         self,
@@ -47,20 +48,32 @@ class BaseLogger:
         params: object = None,
         delivery: Mode = "thread",
         close_timeout: float = 30.0,
+        project: str | None = None,
+        group: str | None = None,
+        tags: Tags = None,
+        notes: str | None = None,
+        if_exists: IfExists | None = None,
     ) -> None:
         self._session: Session | None = None
         self._warn = WarnOnce()
-        self._capture = ScalarCapture(self._warn)
-        self._targets = _as_targets(backends)
+        self._warn_of_value = WarnOnce()
+        self._scalars = ScalarCapture()
         self._params = ParamCapture()
+        self._targets = arguments.as_targets(backends)
         flat_params = {} if params is None else self._params.flatten(params)
-        name = None if name is None else Masker().text(check_key(name))
-        if get_rank() == 0:
-            run_dir = run_dir or _run_dir_from_environment()
-            self._session = Session(self._targets, run_dir, name, delivery, _check_timeout(close_timeout))
-            self._prepare(self._session)
-            self._session.start()
-            self.log_params(flat_params)
+        labels = label_change(name, project, group, notes, tags)
+        if if_exists not in (None, *get_args(IfExists)):
+            raise ValueError(f"if_exists must be 'continue', 'append' or 'error', not {if_exists!r}")
+        if get_rank() != 0:
+            return
+        path = arguments.choose_run_dir(run_dir)
+        root = user_path("runs", "the root folder")
+        timeout = arguments.check_timeout(close_timeout)
+        plan = Plan(self._targets, path, root, labels, flat_params, delivery, timeout, if_exists)
+        self._session = Session(plan, self)
+        self._prepare(self._session)
+        self._session.start()
+        self.log_params(flat_params)
 
     def _prepare(self, session: Session) -> None:
         """For subclasses: runs once the backends are built, before any is opened."""
@@ -86,165 +99,201 @@ class BaseLogger:
         """Attach an `OptimizerParamsHandler` made of the remaining arguments."""
         return self.attach(engine, OptimizerParamsHandler(*args, **kwargs), event_name)
 
-    def log_metrics(self, metrics: Mapping[Any, Any], step: int) -> None:
-        """Log numbers, tensors, short vectors and nested mappings of them. Does no I/O, and waits for no device."""
-        if type(step) is not int or not -MAX_STEP <= step <= MAX_STEP:
-            step = _check_step(step)
-        if type(metrics) is not dict and not isinstance(metrics, Mapping):
-            raise TypeError(f"metrics must be a mapping of name to value, not {type(metrics).__name__}")
-        if (session := self._live()) and (item := self._capture.take(metrics, step, time.time())) is not None:
-            session.recorder.put(item, 300 + 60 * (len(item.values) if isinstance(item, Scalars) else item.points + 30))
+    def log_metrics(
+        self, metrics: Mapping[Any, Any], step: int | None = None, time: float | datetime | None = None
+    ) -> None:
+        """Log numbers, tensors, short vectors and nested mappings of them. Does no I/O, and waits for no device.
+
+        Without `step` it is the one after the run's highest, or 0. `time` is seconds since the epoch, by default now.
+        """
+        if step is not None and (type(step) is not int or not -MAX_STEP <= step <= MAX_STEP):
+            step = arguments.check_step(step)
+        if type(metrics) is not dict:
+            arguments.check_mapping(metrics)
+        wall_time = None if time is None else arguments.check_time(time)
+        session = self._session
+        if session is None or not session.is_open:
+            self._warn_if_closed()
+            return
+        highest = session.highest_step
+        if step is None:
+            step = 0 if highest is None else arguments.check_step(highest + 1)
+        if highest is None or step > highest:
+            session.highest_step = step
+        session.last_logged_at = logged_at = now()
+        record = Scalars(logged_at if wall_time is None else wall_time, step, {}, at=session.trainers.iteration())
+        item = self._scalars.fill(record, metrics)
+        if item is not None:
+            session.recorder.put(item)
+
+    def log_summary(self, metrics: Mapping[Any, Any]) -> None:
+        """Log final numbers, which belong to no step, in any form that `log_metrics` takes."""
+        arguments.check_mapping(metrics)
+        session = self._open_session()
+        if session is not None:
+            item = self._scalars.fill(Summary(now(), {}, at=session.trainers.iteration()), metrics)
+            if item is not None:
+                session.recorder.put(item)
 
     def log_params(self, params: object) -> None:
         """Log a mapping, or any object with settings in it, under dotted keys. Secrets are masked."""
         values = self._params.flatten(params)
-        if values and (session := self._live()):
-            session.recorder.put(Params(time.time(), values), 200 * len(values))
+        session = self._open_session() if values else None
+        if session is not None:
+            session.recorder.put(Params(now(), values))
 
-    def log_text(self, key: str, text: str, step: int) -> None:
-        """Log plain text. Secrets are masked."""
-        step, now = _check_step(step), time.time()
+    def log_text(self, key: str, text: str, step: int, *, markdown: bool = False) -> None:
+        """Log text, which is shown as it is unless `markdown`. Secrets are masked."""
+        step = arguments.check_step(step)
         if not isinstance(text, str):
             raise TypeError(f"text must be a string, not {type(text).__name__}")
-        if session := self._live():
-            with self._or_warn("text", key):
-                if len(text) > MAX_TEXT_LENGTH:
-                    raise ValueError(f"it has {len(text):,} characters, and the limit is {MAX_TEXT_LENGTH:,}")
-                key = check_key(key)
-                later = Later(lambda: [Text(now, key, step, Masker().text(storable_text(text)))])
-                session.recorder.put(later, 500 + len(text))
+        with self._capturing("text", key) as session:
+            if session is not None:
+                queue_text(self._stamp(session, key, step), text, bool(markdown), session.recorder, session.media)
 
     def log_histogram(self, key: str, values: Any, step: int, *, bins: int = 64) -> None:
         """Log the distribution of a tensor, array or sequence. It is counted on its own device."""
         self._log_histograms({key: values}, step, bins)
 
     def _log_histograms(self, tensors: Mapping[str, Any], step: int, bins: int = 64) -> None:
-        from trackhub.capture.histograms import MAX_BINS, read_later, summarize
+        from trackhub.capture.histograms import MAX_BINS, count_values, read_later
 
-        step, summaries = _check_step(step), {}
+        step = arguments.check_step(step)
         if not isinstance(bins, int) or not 1 <= bins <= MAX_BINS:
             raise ValueError(f"bins must be an integer from 1 to {MAX_BINS}, not {bins!r}")
-        if session := self._live():
-            for key, values in tensors.items():
-                with self._or_warn("histogram", key):
-                    summaries[check_key(key)] = summarize(values, bins)
-            with self._or_warn("histogram", ", ".join(summaries)):
-                session.recorder.put(read_later(summaries, step, time.time()), 2000 + 8 * bins * len(summaries))
+        counted = {}
+        for key, values in tensors.items():
+            with self._capturing("histogram", key) as session:
+                if session is not None:
+                    counted[check_key(key)] = count_values(values, bins)
+        with self._capturing("histogram", ", ".join(counted)) as session:
+            if session is not None and counted:
+                session.recorder.put(read_later(counted, step, now(), session.trainers.iteration()))
 
-    def log_image(self, key: str, image: Any, step: int, *, channels: Literal["first", "last"] | None = None) -> None:
-        """Log a tensor, array, PIL image or matplotlib figure. `channels` is needed only where the shape is unclear."""
-        from trackhub.capture.images import snapshot_image
+    def log_image(
+        self,
+        key: str,
+        image: Any,
+        step: int,
+        caption: str | Sequence[str] | None = None,
+        value_range: tuple[float, float] | None = None,
+        *,
+        channels: Literal["first", "last"] | None = None,
+    ) -> None:
+        """Log a tensor, array, PIL image or matplotlib figure; or a batch or a list of them, as a grid.
 
-        step, now = _check_step(step), time.time()
+        `caption` is one text, or one for each image. `value_range` gives the values of black and white: by default 0
+        to 1 for floats, and 0 to 255 for integers. `channels` is needed only where the shape is unclear.
+        """
+        step = arguments.check_step(step)
         if channels not in ("first", "last", None):
             raise ValueError(f"channels must be 'first', 'last' or None, not {channels!r}")
-        if not (session := self._live()):
-            return
-
-        def store() -> list[Record]:
-            picture = make_picture()
-            path = session.writer.add_blob("image.png", picture.save)
-            session.writer.sync_blob(path)
-            return [Image(now, key, step, path, picture.width, picture.height)]
-
-        with self._or_warn("image", key):
-            key, (make_picture, size) = check_key(key), snapshot_image(image, channels)
-            session.recorder.put(Later(store, is_ready=lambda: False), size)
+        value_range = arguments.check_value_range(value_range)
+        with self._capturing("image", key) as session:
+            if session is not None and session.media.has_room(key):
+                stamp = self._stamp(session, key, step)
+                session.media.put(image_job(stamp, image, channels, caption, value_range, self._warn_of_value))
 
     def log_artifact(self, path: StrPath, *, name: str | None = None, step: int | None = None) -> None:
         """Log a file or folder. It is copied before this returns, so it may then be changed or deleted."""
-        step = None if step is None else _check_step(step)
+        step = None if step is None else arguments.check_step(step)
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"log_artifact takes a path, not a {type(path).__name__}; give that to the SDK's own run")
-        if not (session := self._live()):
-            return
-        source = Path(os.path.abspath(path))
-        if not (source.is_file() or source.is_dir()):
-            raise FileNotFoundError(f"there is no file or folder to log at {source}")
+        source = Path(os.path.abspath(user_path(path, "the artifact")))
+        with self._capturing("artifact", name or source.name) as session:
+            if session is not None:
+                record = Artifact(now(), check_key(name or source.name), step, "", at=session.trainers.iteration())
+                session.media.put(file_job(record, source, session.copier))
 
-        def store() -> list[Record]:
-            session.writer.sync_blob(record.path)
-            return [record]
+    def set_axis(self, keys: str, axis: str) -> None:
+        """Have the curves whose keys match `keys`, such as "validation/*", plotted against the curve `axis`."""
+        record = Axis(now(), check_key(keys), check_key(axis))
+        session = self._open_session()
+        if session is not None:
+            session.recorder.put(record)
 
-        with self._or_warn("artifact", name or source.name):
-            record = Artifact(time.time(), check_key(name or source.name), step, copy_artifact(source, session.writer))
-            session.recorder.put(Later(store, is_ready=lambda: False), 500)
+    def rewind(self, step: int, *, key: str | None = None) -> None:
+        """Say that training goes on after `step`: all that was logged after that step is superseded, on every axis.
+
+        A plain loop calls this when it has loaded a checkpoint. `key` names a curve that is logged at the loop's steps;
+        by default that is the one with the most points.
+        """
+        step = arguments.check_step(step)
+        key = None if key is None else check_key(key)
+        session = self._open_session()
+        if session is not None:
+            session.rewind(step, key)
 
     def flush(self, timeout: float | None = None) -> bool:
-        """Sync the journal and wait for delivery, except to a tracker that is failing. Says whether all arrived."""
-        session = self._session
-        if not (session and session.is_open):
+        """Sync the journal and wait for delivery, except to a tracker that is failing.
+
+        Returns whether every tracker has all that was logged, with nothing dropped or skipped.
+        """
+        if self._session is None:
             return True
-        return session.flush(session.timeout if timeout is None else _check_timeout(timeout))
+        return self._session.flush(self._session.timeout if timeout is None else arguments.check_timeout(timeout))
 
     def close(self, timeout: float | None = None, *, status: Ending | None = None) -> None:
-        """End the run. Waits while delivery makes progress, and gives up after `timeout` seconds without any.
+        """End the run. Waits while there is progress, and gives up after `timeout` seconds without any.
 
         The status is worked out unless it is given. What did not arrive is printed, with the command that sends it.
         """
         if status is not None and status not in get_args(Ending):
             raise ValueError(f"status must be 'finished', 'failed' or 'killed', not {status!r}")
-        if self._session:
-            self._session.close(status, None if timeout is None else _check_timeout(timeout))
+        if self._session is not None:
+            self._session.close(status, None if timeout is None else arguments.check_timeout(timeout))
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, *exception: type[BaseException] | BaseException | TracebackType | None) -> None:
+        if self._session is not None:
+            errors = [item for item in exception if isinstance(item, BaseException)]
+            self._session.note_ending_error(errors[0] if errors else None)
         self.close()
+
+    def __repr__(self) -> str:
+        session = self._session
+        if session is None:
+            return f"<{type(self).__name__}, which records nothing in this process>"
+        backends = ", ".join(target.name for target in self._targets) or "no tracker"
+        state = "open" if session.is_open else "closed"
+        return f"<{type(self).__name__} {session.writer.labels.name!r} in {self.run_dir}, for {backends}: {state}>"
 
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of a model that holds a logger goes on logging to the same run."""
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_session": None, "_warn": WarnOnce(), "_params": ParamCapture(), "_unpickled": True}
+        fresh = {"_warn": WarnOnce(), "_warn_of_value": WarnOnce(), "_params": ParamCapture()}
+        return {"_session": None, "_is_pickled_copy": True, **fresh}
 
-    def _live(self) -> Session | None:
-        session = self._session
-        if (not session.is_open) if session else (self._unpickled and get_rank() == 0):
+    def _open_session(self) -> Session | None:
+        """Return the session to log to, if this process has one."""
+        if self._session is not None and self._session.is_open:
+            return self._session
+        self._warn_if_closed()
+        return None
+
+    def _warn_if_closed(self) -> None:
+        is_closed = self._session is not None
+        is_copy = self._is_pickled_copy and get_rank() == 0
+        if is_closed or is_copy:
             self._warn("nothing is logged: this logger is closed, or is a copy made by pickle or fork")
-            return None
-        return session
+
+    def _stamp(self, session: Session, key: str, step: int) -> Stamp:
+        return Stamp(now(), check_key(key), step, session.trainers.iteration())
 
     @contextmanager
-    def _or_warn(self, kind: str, key: str) -> Iterator[None]:
+    def _capturing(self, kind: str, key: object) -> Iterator[Session | None]:
+        """Give the open session, and turn what the block raises into one warning. A disk's error counts as a loss."""
+        session = self._open_session()
         try:
-            yield
+            yield session
+        except MissingSourceError as error:
+            raise FileNotFoundError(str(error)) from None
         except Exception as error:
-            self._warn(f"the {kind} {shortened(key)} cannot be logged: {error}", (kind, shortened(key)))
-
-
-def _run_dir_from_environment() -> str | None:
-    run_dir = os.environ.get("TRACKHUB_RUN_DIR")
-    if run_dir in _used_from_environment:
-        warn(f"a second logger continues the run in TRACKHUB_RUN_DIR ({run_dir}); for a run of its own, give run_dir")
-    _used_from_environment.update([run_dir] if run_dir else [])
-    return run_dir
-
-
-def _as_targets(backends: tuple[Backend | Target, ...]) -> list[Target]:
-    targets: list[Target] = []
-    for backend in backends:
-        if not isinstance(backend, Backend | Target):
-            raise TypeError(f"BaseLogger takes Backend objects, not {backend!r}; HubLogger picks backends by name")
-        target = backend if isinstance(backend, Target) else Target.of(backend)
-        target.twin = sum((other.name, other.place) == (target.name, target.place) for other in targets)
-        targets.append(target)
-    return targets
-
-
-def _check_step(step: Any) -> int:
-    try:
-        whole = operator.index(step)
-    except TypeError:
-        raise TypeError(f"step must be an integer, not {step!r}") from None
-    if abs(whole) > MAX_STEP:
-        raise ValueError(f"step must fit in 64 bits, which {whole} does not")
-    return whole
-
-
-def _check_timeout(timeout: float) -> float:
-    if not isinstance(timeout, int | float) or not timeout >= 0:
-        raise ValueError(f"a timeout must be a number of seconds, 0 or more, not {timeout!r}")
-    return timeout
+            if session is not None and isinstance(error, OSError):
+                session.recorder.lost_points += 1
+            message = storable_text(f"the {kind} {shortened(key)} cannot be logged: {error}")
+            self._warn_of_value(message, (kind, shortened(key)))

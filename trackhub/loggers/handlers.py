@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from trackhub.bindings.base import step_of as step_of
+from trackhub.bindings.base import Binding, step_of
 from trackhub.bindings.discovery import bind
 from trackhub.support.notices import WarnOnce
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class HasParamGroups(Protocol):
+    """An optimizer, as far as logging needs one."""
+
     @property
     def param_groups(self) -> list[dict[str, Any]]: ...
 
@@ -26,20 +29,31 @@ def global_step_from_engine(engine: Any, custom_event_name: Any = None, fallback
 
     The step is that engine's counter for `custom_event_name`, or else for the event that is being handled.
     """
-    binding = bind(engine)
+    return StepFromEngine(bind(engine), custom_event_name, fallback_attr)
 
-    def global_step(_: Any, event_name: Any) -> int:
-        return step_of(binding.state, event_name if custom_event_name is None else custom_event_name, fallback_attr)
 
-    return global_step
+@dataclass(frozen=True)
+class StepFromEngine:
+    """What `global_step_from_engine` returns. A logger learns from it which engine is the trainer."""
+
+    binding: Binding
+    custom_event_name: Any
+    fallback_attr: str
+
+    def __call__(self, engine: Any, event_name: Any) -> int:
+        counted_event = event_name if self.custom_event_name is None else self.custom_event_name
+        return step_of(self.binding.state, counted_event, self.fallback_attr)
 
 
 def check_metric_names(names: object) -> None:
-    if names != "all" and not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+    """Raise unless this is "all" or a list of strings."""
+    is_list = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    if not is_list and names != "all":
         raise TypeError(f"metric names must be a list of strings, or 'all', not {names!r}")
 
 
 def pick(values: Mapping[str, Any], names: MetricNames, tag: str, warn: WarnOnce) -> dict[str, Any]:
+    """Return the values with these names, and warn of each name that is missing."""
     if names == "all":
         return dict(values)
     for name in names:
@@ -83,16 +97,31 @@ class OutputHandler:
         values = pick(state.metrics, self.metric_names, self.tag, self._warn) if self.metric_names else {}
         if self.output_transform:
             output = self.output_transform(state.output)
-            values.update(output if type(output) is dict or isinstance(output, Mapping) else {"output": output})
+            is_mapping = type(output) is dict or isinstance(output, Mapping)
+            self._add(values, output if is_mapping else {"output": output}, "output")
         if self.state_attributes:
-            values.update(pick(vars(state), self.state_attributes, self.tag, self._warn))
+            self._add(values, pick(vars(state), self.state_attributes, self.tag, self._warn), "state")
         transform = self.global_step_transform
         step = transform(engine, event_name) if transform else step_of(state, event_name)
         logger.log_metrics({self.tag: values} if self.tag else values, step)
 
+    def _add(self, values: dict[str, Any], more: Mapping[str, Any], source: str) -> None:
+        """Add values from another source. Where a name is taken by another value, they go under the source's."""
+        if not values:
+            values.update(more)
+            return
+        for name, value in more.items():
+            if name in values and values[name] is not value:
+                self._warn(f"{self.tag!r} has two values named {name!r}, so that of the {source} is '{source}/{name}'")
+                values[f"{source}/{name}"] = value
+            else:
+                values[name] = value
+
 
 def read_groups(optimizer: HasParamGroups, param_name: str, tag: str | None) -> dict[str, Any]:
-    prefix, values = f"{tag}/{param_name}" if tag else param_name, {}
+    """Return one setting of each parameter group, under the keys that it is logged with."""
+    prefix = f"{tag}/{param_name}" if tag else param_name
+    values = {}
     for index, group in enumerate(optimizer.param_groups):
         if param_name in group:
             value = group[param_name]
@@ -107,7 +136,8 @@ class OptimizerParamsHandler:
 
     def __init__(self, optimizer: HasParamGroups, param_name: str = "lr", tag: str | None = None) -> None:
         if not isinstance(getattr(optimizer, "param_groups", None), Sequence):
-            raise TypeError(f"an optimizer must have param_groups, which a {type(optimizer).__name__} does not")
+            advice = "; give several as a mapping of tag to optimizer" if isinstance(optimizer, Sequence) else ""
+            raise TypeError(f"an optimizer must have param_groups, which a {type(optimizer).__name__} does not{advice}")
         if not any(param_name in group for group in optimizer.param_groups):
             raise KeyError(f"no parameter group of this {type(optimizer).__name__} has {param_name!r}")
         self.optimizer = optimizer

@@ -8,6 +8,7 @@ from trackhub.backends.base import Backend
 from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
 from trackhub.loggers.base import BaseLogger
+from trackhub.loggers.identity import IfExists, Tags
 from trackhub.support.paths import StrPath
 
 Choice = str | Backend | Mapping[str, Mapping[str, Any] | None]
@@ -22,6 +23,11 @@ class RunOptions(TypedDict, total=False):
     params: object
     delivery: Mode
     close_timeout: float
+    project: str | None
+    group: str | None
+    tags: Tags
+    notes: str | None
+    if_exists: IfExists | None
 
 
 class HubLogger(BaseLogger):

@@ -6,15 +6,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from trackhub.bindings.base import step_of
 from trackhub.bindings.discovery import bind
 from trackhub.capture.scalars import is_scalar
 from trackhub.loggers.base import BaseLogger
-from trackhub.loggers.handlers import step_of
 
 Whitelist = Sequence[str] | Callable[[str, nn.Parameter], bool] | None
 
 
 class _HistHandler:
+    """Logs a histogram of each chosen parameter's weights or gradients, as `_subject` says."""
+
     _subject: ClassVar[str]
 
     def __init__(self, model: nn.Module, tag: str | None = None, whitelist: Whitelist = None) -> None:
@@ -23,11 +25,11 @@ class _HistHandler:
         if isinstance(whitelist, str):
             raise TypeError(f"whitelist must be a list of name prefixes, such as [{whitelist!r}], or a function")
         self.model, self.tag = model, tag
-        self.weights = {
-            name.replace("_orig_mod.", "").replace(".", "/"): parameter
-            for name, parameter in model.named_parameters()
-            if _is_listed(whitelist, name.replace("_orig_mod.", ""), parameter)
-        }
+        self.weights: dict[str, nn.Parameter] = {}
+        for full_name, parameter in model.named_parameters():
+            name = full_name.replace("_orig_mod.", "")  # What `torch.compile` puts before each name.
+            if _is_listed(whitelist, name, parameter):
+                self.weights[name.replace(".", "/")] = parameter
         if not self.weights:
             raise ValueError(f"no parameter is chosen among {[name for name, _ in model.named_parameters()]}")
 
@@ -41,6 +43,8 @@ class _HistHandler:
 
 
 class _ScalarHandler(_HistHandler):
+    """Logs one number for each chosen parameter instead of a histogram."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -84,7 +88,11 @@ class GradsHistHandler(_HistHandler):
 
 
 def _is_listed(whitelist: Whitelist, name: str, parameter: nn.Parameter) -> bool:
-    return whitelist is None or (whitelist(name, parameter) if callable(whitelist) else name.startswith((*whitelist,)))
+    if whitelist is None:
+        return True
+    if callable(whitelist):
+        return whitelist(name, parameter)
+    return name.startswith(tuple(whitelist))
 
 
 def _reducible(tensor: Tensor) -> Tensor:

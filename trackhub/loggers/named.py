@@ -1,17 +1,23 @@
 """One logger per tracker: one backend, plus the way to its SDK."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from trackhub.backends.base import option_names
 from trackhub.backends.discovery import BACKENDS
+from trackhub.capture.limits import MAX_KEY_LENGTH
 from trackhub.delivery.target import Target
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.hub import RunOptions
 from trackhub.loggers.session import Session
+from trackhub.support.secrets import Masker
 
 
 class _Ignored:
-    """Stands for the SDK on ranks other than 0, so that a script needs no rank check."""
+    """Stands for the SDK where there is none, as on ranks other than 0, so that a script needs no check.
+
+    Every call and attribute gives the same stand-in, which is empty and false.
+    """
 
     def __getattr__(self, name: str) -> Any:
         return self
@@ -19,7 +25,16 @@ class _Ignored:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self
 
-    __getitem__ = __setitem__ = __call__
+    __getitem__ = __setitem__ = __enter__ = __call__
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return 0
 
 
 class NamedLogger(BaseLogger):
@@ -29,18 +44,28 @@ class NamedLogger(BaseLogger):
     """
 
     _backend_name: ClassVar[str]
+    _sdk_labels: ClassVar[tuple[str, ...]] = ()
+    """The labels that the SDK has as options of its own. It still gets them as they are, and they label the run too."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         names = option_names(BACKENDS.named(self._backend_name))
         if len(args) > len(names) or set(names[: len(args)]) & set(options):
             raise TypeError(f"{type(self).__name__} takes each of {', '.join(names)} once")
-        run_options = {key: options.pop(key) for key in RunOptions.__annotations__ if key in options}
-        super().__init__(
-            Target.named(self._backend_name, dict(zip(names, args, strict=False)) | options), **run_options
-        )
+        given = dict(zip(names, args, strict=False)) | options
+        run_options = {key: value for key, value in given.items() if key in RunOptions.__annotations__}
+        backend_options = {key: value for key, value in given.items() if key not in run_options}
+        for label in self._sdk_labels:
+            if self._is_for_sdk(label, given.get(label)):
+                backend_options[label] = given[label]
+                run_options[label] = _as_label(label, given[label])
+        super().__init__(Target.named(self._backend_name, backend_options), **run_options)
+
+    def _is_for_sdk(self, label: str, value: object) -> bool:
+        return value is not None
 
     def _prepare(self, session: Session) -> None:
-        if backend := self._targets[0].built:
+        backend = self._targets[0].built
+        if backend is not None:
             session.on_close.enter_context(backend.as_current_run())
 
     @property
@@ -63,6 +88,15 @@ class NamedLogger(BaseLogger):
         return getattr(self._native, name)
 
 
+def _as_label(label: str, value: Any) -> Any:
+    """Return an SDK's option as our label. What the SDK takes must not be refused here."""
+    if label != "tags":
+        return str(value)
+    if isinstance(value, Mapping):
+        return [f"{key}={item}"[:MAX_KEY_LENGTH] for key, item in Masker().value(value).items()]
+    return value if isinstance(value, str) else [str(tag) for tag in value]
+
+
 class TensorboardLogger(NamedLogger):
     """Logs to TensorBoard event files: `TensorboardLogger(log_dir)`."""
 
@@ -78,12 +112,17 @@ class MLflowLogger(NamedLogger):
     """Logs to MLflow: `MLflowLogger(tracking_uri, experiment_name=, run_name=, run_id=, tags=)`."""
 
     _backend_name = "mlflow"
+    _sdk_labels = ("tags",)
+
+    def _is_for_sdk(self, label: str, value: object) -> bool:
+        return isinstance(value, Mapping)
 
 
 class WandBLogger(NamedLogger):
     """Logs to Weights & Biases, with the arguments of `wandb.init`."""
 
     _backend_name = "wandb"
+    _sdk_labels = ("project", "group", "tags", "notes")
 
     def __init__(self, *args: Any, config: object = None, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -104,6 +143,7 @@ class ClearMLLogger(NamedLogger):
     """Logs to ClearML: `ClearMLLogger(project_name=, task_name=)`."""
 
     _backend_name = "clearml"
+    _sdk_labels = ("tags",)
 
     def get_task(self) -> Any:
         return self._native
@@ -120,6 +160,7 @@ class NeptuneLogger(NamedLogger):
     """Logs to Neptune through its 1.x client: `NeptuneLogger(api_token, project)`, or `NeptuneLogger(run=run)`."""
 
     _backend_name = "neptune"
+    _sdk_labels = ("project", "tags")
 
     @property
     def experiment(self) -> Any:
@@ -147,6 +188,7 @@ class PolyaxonLogger(NamedLogger):
     """Logs to Polyaxon: `PolyaxonLogger(owner, project)`, or with no arguments inside a managed job."""
 
     _backend_name = "polyaxon"
+    _sdk_labels = ("project", "tags")
 
     @property
     def experiment(self) -> Any:

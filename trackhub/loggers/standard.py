@@ -9,6 +9,7 @@ from trackhub.engine.events import Events
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.handlers import HasParamGroups, MetricNames, OptimizerParamsHandler, check_metric_names, pick
 from trackhub.loggers.iteration import IterationLog, scalars_of
+from trackhub.loggers.trainers import Evidence
 from trackhub.support.notices import WarnOnce
 
 Optimizers = HasParamGroups | Mapping[str, HasParamGroups] | None
@@ -17,13 +18,15 @@ Logger = TypeVar("Logger", bound=BaseLogger)
 
 
 class Selection(NamedTuple):
+    """Which metrics to log, and which of the trainer's counters is the step of an evaluation."""
+
     trainer_metric_names: MetricNames
     evaluator_metric_names: MetricNames
     evaluator_axis: Axis
 
 
 class StandardHandlers:
-    """Checks its arguments when it is made, so that a mistake raises before any run exists."""
+    """The handlers of one set-up. Its arguments are checked at once, so a mistake raises before any run exists."""
 
     def __init__(
         self, trainer: Any, optimizers: Optimizers, evaluators: Any, log_every_iters: int | None, selection: Selection
@@ -47,15 +50,19 @@ class StandardHandlers:
         self._warn = WarnOnce()
 
     def attach(self, logger: Logger) -> Logger:
+        """Attach every handler to the logger, and return that."""
+
         def on(binding: Binding, event: Any, handler: Callable[..., None], *args: Any) -> None:
             if binding.offers(event):
                 logger.attach(binding, handler, event, *args)
 
         trainer = self._trainer
-        on(trainer, Events.STARTED, self._log_params)
-        if session := logger._session:
+        session = logger._session
+        if session is not None:
+            session.trainers.watch(trainer, Evidence.NAMED)
             names = self._selection.trainer_metric_names
-            IterationLog(logger, session, trainer, self._optimizers, self._every, names, self._warn).attach()
+            IterationLog(logger, trainer, self._optimizers, self._every, names, self._warn).attach(session.trainers)
+        on(trainer, Events.STARTED, self._log_params)
         if trainer.offers(Binding.REPORTED):
             on(trainer, Events.ITERATION_COMPLETED, self._note_names)
             on(trainer, Binding.REPORTED, self._log_report)
@@ -64,8 +71,8 @@ class StandardHandlers:
             on(evaluator, Binding.EVALUATED, self._log_own_evaluation, evaluator, tag)
             if not (evaluator is trainer and trainer.offers(Binding.EVALUATED)):
                 on(evaluator, Events.COMPLETED, self._log_evaluation, evaluator, tag)
-        if session:
-            session.engines = {self: trainer}  # An evaluation that failed and was caught does not fail the run.
+        if session is not None:  # An evaluation that failed and was caught does not fail the run.
+            session.trainers.engines = {self: trainer}
         return logger
 
     def _log_params(self, engine: Any, logger: BaseLogger, event: Any) -> None:
@@ -99,10 +106,11 @@ class StandardHandlers:
 
     def _log_evaluation(self, engine: Any, logger: BaseLogger, event: Any, evaluator: Binding, tag: str) -> None:
         values = pick(evaluator.state.metrics, self._selection.evaluator_metric_names, tag, self._warn)
-        logger.log_metrics(
-            {tag: values} if tag else values, getattr(self._trainer.state, self._selection.evaluator_axis)
-        )
+        step = getattr(self._trainer.state, self._selection.evaluator_axis)
+        logger.log_metrics({tag: values} if tag else values, step)
 
 
 def _tagged(given: Any, default_tag: str) -> Mapping[str, Any]:
-    return {} if given is None else given if isinstance(given, Mapping) else {default_tag: given}
+    if given is None:
+        return {}
+    return given if isinstance(given, Mapping) else {default_tag: given}

@@ -3,14 +3,14 @@
 import base64
 import io
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import PIL.Image
 
 from trackhub.analysis.runs import clipped
 from trackhub.journal.records import Histogram, Image, Text
-from trackhub.journal.run import Run, Stepped
+from trackhub.journal.run import Run
 from trackhub.support.keys import natural_order
 
 MAX_STEPS = 33
@@ -24,6 +24,8 @@ EVEN_EDGE_TOLERANCE = 1e-6  # Of a histogram's range.
 IMAGE_ROOM = 2_000_000
 HISTOGRAM_ROOM = 1_000_000
 TEXT_ROOM = 500_000
+
+Stepped = TypeVar("Stepped", Text, Histogram, Image)
 
 
 def describe_media(runs: Sequence[Run]) -> dict[str, list[dict[str, Any]]]:

@@ -14,10 +14,12 @@ import PIL.Image
 import pytest
 
 from trackhub.backends.base import Backend
-from trackhub.delivery.modes import ThreadDelivery
+from trackhub.delivery.cursor import CursorStore
+from trackhub.delivery.replay import ExitCode, Replay
 from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.run import Run, read_run
+from trackhub.journal.loading import read_run
+from trackhub.journal.run import Run
 from trackhub.loggers.base import BaseLogger
 from trackhub.support.shutdown import Ending
 from trackhub.testing.stored import Stored
@@ -93,11 +95,11 @@ class BackendContract:
         return sorted((point.step, point.value) for point in stored.scalars[self._name(key)])
 
     def _replay(self, *, restart: bool = False) -> None:
-        delivery = ThreadDelivery([Target.of(self.make_backend(self._root))])
-        delivery.hire(RunFolder(self._root / "run"), restart=restart)
-        delivery.close(TIMEOUT)
-        (worker,) = delivery.workers
-        _check(worker.complete and not worker.courier.cursor.rejected, f"the replay failed: {worker.error!r}")
+        target = Target.of(self.make_backend(self._root))
+        code = Replay(RunFolder(self._root / "run"), [target], restart=restart).finish(TIMEOUT)
+        _check(code in (ExitCode.ARRIVED, ExitCode.SKIPPED), "the replay left something to send")
+        cursor = CursorStore(RunFolder(self._root / "run"), read_run(self._root / "run").id).read(target.id)
+        _check(not cursor.rejected, "the replay had points rejected")
 
     def test_each_point_keeps_its_step(self) -> None:
         with self._logger() as logger:

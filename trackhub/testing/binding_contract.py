@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from trackhub.bindings.discovery import bind
 from trackhub.engine.events import Events
-from trackhub.journal.run import read_run
+from trackhub.journal.loading import read_run
 from trackhub.loggers.handlers import global_step_from_engine
 from trackhub.loggers.hub import HubLogger
 from trackhub.loggers.setup import setup_logging

@@ -1,0 +1,48 @@
+"""Delivering a run from outside its logger, as `trackhub sync` and a logger's child process do."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+from trackhub.delivery.modes import ThreadDelivery
+from trackhub.delivery.target import Target
+from trackhub.delivery.worker import Goal
+from trackhub.journal.folder import RunFolder
+from trackhub.journal.reader import bytes_after, end_position, read_status
+
+FOLLOW_POLL = 0.2
+
+
+class ExitCode(IntEnum):
+    """How a replay went. Of several failures, the lowest is the one to act on first."""
+
+    ARRIVED = 0
+    LEFT = 1
+    MISTAKE = 2
+    SKIPPED = 3
+
+
+class Replay:
+    """Sends one run folder to some targets, from where each has got to, or with `restart` from the start."""
+
+    def __init__(self, folder: RunFolder, targets: Sequence[Target], *, restart: bool = False) -> None:
+        self.folder = folder
+        self._delivery = ThreadDelivery(targets)
+        self._delivery.create_workers(folder, folder.read_manifest().id, restart=restart)
+
+    def follow(self) -> None:
+        """Start keeping up with a live run."""
+        for worker in self._delivery.workers:
+            worker.start()
+
+    def bytes_left(self) -> int:
+        """Return how much of the journal is unread, added up over the targets and their lanes."""
+        cursors = [worker.transfer.cursor for worker in self._delivery.workers]
+        positions = [position for cursor in cursors for position in (cursor.values, cursor.media)]
+        return sum(bytes_after(self.folder, position) for position in positions)
+
+    def finish(self, timeout: float) -> ExitCode:
+        """Send what the folder holds now, and its status. Prints what did not arrive."""
+        status, end_time = read_status(self.folder)
+        if self._delivery.close(Goal(end_position(self.folder), status, end_time), timeout):
+            return ExitCode.ARRIVED
+        return ExitCode.LEFT if self._delivery.owes_anything else ExitCode.SKIPPED

@@ -1,0 +1,224 @@
+"""One target's way through the journal: claim, open, send, move the cursor, close."""
+
+import time
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from typing import get_args
+
+from msgspec.structs import replace
+
+from trackhub.backends.base import RunInfo
+from trackhub.backends.errors import UnavailableError
+from trackhub.delivery.cursor import Cursor, CursorStore
+from trackhub.delivery.sender import Sender, Warnings
+from trackhub.delivery.target import Target
+from trackhub.delivery.translator import Translator
+from trackhub.journal.folder import Manifest, RunFolder
+from trackhub.journal.labels import read_labels
+from trackhub.journal.lock import Lock
+from trackhub.journal.reader import Chunk, Position, read_chunks
+from trackhub.journal.records import Labels, Lane, Status
+from trackhub.support.notices import WarnOnce, warn
+
+SAVE_INTERVAL = 1.0  # Each save syncs the disk.
+
+
+class Transfer:
+    """Moves one run to one target. It knows no thread and no pause: a method that fails may simply be called again.
+
+    One thread calls the methods, except for `let_go`. Others may read `cursor`, `confirmed` and `is_open`.
+    """
+
+    def __init__(self, folder: RunFolder, run_id: str, target: Target, *, restart: bool = False) -> None:
+        self.folder = folder
+        self.target = target
+        self.backend = target.build()
+        self.cursor = Cursor()
+        self.is_open = False
+        self._run_id = run_id
+        self._restart = restart
+        self._lock: Lock | None = None
+        self._has_let_go = False
+        self._has_own_files = False
+        self._senders: dict[Lane, Sender] = {}
+        self._warnings = Warnings()
+        self._warn = WarnOnce()
+
+    def claim(self) -> bool:
+        """Become the one who delivers to this target. While another does, `cursor` follows that one's."""
+        self._read_manifest()
+        if self._lock is not None and self._lock.is_held:
+            return self._lock.is_in_place() or self._claim_rebuilt_folder()
+        is_ours = self._try_lock()
+        self.cursor = self._store.read(self.target.id)
+        if is_ours:
+            if self._restart:
+                self.cursor = Cursor(state=self.cursor.state)
+            self.cursor.target = str(self.target)
+        return is_ours
+
+    def let_go(self) -> None:
+        """Release the target for good, even while a call on the backend hangs. The cursor is not saved again."""
+        self._has_let_go = True
+        if self._lock is not None:
+            self._lock.release()
+
+    def open(self) -> RunInfo:
+        """Open the backend, and return the run as the backend has left it."""
+        manifest = self._read_manifest()
+        labels = read_labels(self.folder, manifest)
+        cursor = self.cursor
+        from_start = max(cursor.values, cursor.media) == Position()
+        directory = self._store.home.inside(self.target.name)
+        self._run = RunInfo(manifest.id, labels.name, manifest.created, directory, cursor.state, from_start)
+        self._run.labels, self._run.path = labels, self.folder.path
+        self.backend.open(self._run)
+        if self._run.from_start and not from_start:
+            warn(f"{self.target} no longer has this run where it was, so all of it is sent again")
+            cursor = self.cursor = Cursor(cursor.target, state=cursor.state)
+        if self._store.home is not self.folder and directory.exists():
+            warn(f"{self.folder.path} is read-only, so the files of {self.target.name} go to {directory}")
+        cursor.status = "running"
+        self._start_senders()
+        self._at_open = replace(cursor)
+        self._unsettled: deque[tuple[float, Cursor]] = deque()
+        self._has_own_files = directory.exists()
+        self.is_open = True
+        self._save(cursor)
+        return self._run
+
+    def owes_labels(self) -> bool:
+        manifest = self._read_manifest()
+        return self.cursor.owes_labels(read_labels(self.folder, manifest), manifest)
+
+    def deliver(self, until: Position, *, retry_held: bool = False) -> Generator[bool, None, None]:
+        """Send the journal at least as far as `until`. After each call, yields whether it was a step forward."""
+        try:
+            for lane in self._senders:
+                self._senders[lane].begin_round(retry_held=retry_held)
+                yield from self._deliver(lane, until)
+        finally:
+            self._save_settled()
+        for sender in self._senders.values():
+            if sender.has_suspects and sender.error:
+                raise sender.error
+
+    @property
+    def held_error(self) -> Exception | None:
+        """Why the held points failed, if they did in this process."""
+        senders = self._senders.values() if self.cursor.held_points else ()
+        return next((sender.error for sender in senders if sender.error), None)
+
+    @property
+    def confirmed(self) -> Cursor:
+        """What the tracker is known to have, should delivery stop now."""
+        return self._at_open if self.is_open and self.backend.settle_time else self.cursor
+
+    def close(self, status: Status, end_time: float | None) -> None:
+        self._run.end_time = end_time
+        self._save(self.confirmed)
+        try:
+            self.backend.close(status)
+        except Exception:
+            if self.backend.settle_time:  # Nobody knows what arrived, so open it again and send it again.
+                self.cursor, self.is_open = self._at_open, False
+            raise
+        self.cursor.status = status
+        self.is_open = False
+        self._save(self.cursor)
+
+    def _read_manifest(self) -> Manifest:
+        manifest = self.folder.read_manifest() if self.folder.is_run() else None
+        if manifest is None or manifest.id != self._run_id:
+            raise FolderGoneError(f"the run is no longer in {self.folder.path}")
+        return manifest
+
+    def _try_lock(self) -> bool:
+        self._store = CursorStore(self.folder, self._run_id)
+        path = self._store.home.inside("delivery", f"{self.target.id}.lock")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if self._lock is None or self._lock.path != path:
+            self._lock = Lock(path)
+        return not self._has_let_go and self._lock.try_acquire()
+
+    def _claim_rebuilt_folder(self) -> bool:
+        """The lock went with the folder, and so did the cursor's file and whatever the backend kept there."""
+        assert self._lock is not None
+        self._lock.release()
+        is_ours = self._try_lock()
+        if self.is_open and (self._has_own_files or not is_ours):
+            with suppress(Exception):
+                self.backend.close("running")
+            self.is_open = False
+            self.cursor = Cursor(self.cursor.target, state=self.cursor.state)
+        if is_ours:
+            self._save(self.confirmed)
+        return is_ours
+
+    def _start_senders(self) -> None:
+        translator = Translator(self.target.name, self.backend, self.folder)
+        self._senders = {}
+        self._loaded: dict[Lane, Position] = {}
+        self._loaded_labels: Labels | None = self.cursor.labels
+        for lane in get_args(Lane):
+            self._senders[lane] = Sender(translator, self.cursor, self._warnings)
+            self._senders[lane].load_owed_lines(self.cursor.held.get(lane, []))
+            self._loaded[lane] = getattr(self.cursor, lane)
+
+    def _deliver(self, lane: Lane, until: Position) -> Iterator[bool]:
+        sender = self._senders[lane]
+        chunks = read_chunks(self.folder, self._loaded[lane], scalars=lane == "values")
+        if lane == Labels.lane and not sender.has_calls and self.owes_labels():
+            self._loaded_labels = read_labels(self.folder, self._read_manifest())
+            sender.load([self._loaded_labels])
+        while True:
+            while sender.has_calls:
+                yield sender.send_next()
+            self._move_cursor(lane)
+            chunk = next(chunks, None) if self._loaded[lane] < until else None
+            if chunk is None:
+                return
+            self._load(lane, chunk)
+
+    def _load(self, lane: Lane, chunk: Chunk) -> None:
+        sender = self._senders[lane]
+        sender.load([record for record in chunk.records if record.lane == lane])
+        self._loaded[lane] = chunk.end
+        if lane != "values":
+            return
+        if chunk.damaged:
+            self.cursor.rejected += chunk.damaged
+            self._warn(f"{self.folder.path} has damaged lines, which cannot be sent to {self.target.name}")
+        sender.hold_unknown(chunk.unknown)
+
+    def _move_cursor(self, lane: Lane) -> None:
+        """Note that the lane's sender has dealt with all that it was given."""
+        cursor, before = self.cursor, replace(self.cursor)
+        held = cursor.held | {lane: self._senders[lane].owed_lines()}
+        cursor.held = {name: lines for name, lines in held.items() if lines}
+        if lane == Labels.lane:
+            cursor.labels = self._loaded_labels
+        setattr(cursor, lane, self._loaded[lane])  # Last, since other threads take it for the sign that all is done.
+        if cursor != before:
+            self._unsettled.append((time.monotonic() + self.backend.settle_time, replace(cursor)))
+            if time.monotonic() > self._saved_at + SAVE_INTERVAL:
+                self._save_settled()
+
+    def _save_settled(self) -> None:
+        settled = None
+        while self._unsettled and self._unsettled[0][0] <= time.monotonic():
+            _, settled = self._unsettled.popleft()
+        if settled is not None:
+            self._save(settled)
+
+    def _save(self, cursor: Cursor) -> None:
+        self._saved_at = time.monotonic()
+        if self._has_let_go or self._lock is None or not self._lock.is_in_place():
+            return
+        with suppress(OSError):  # A full disk must not stop delivery, and an old cursor only repeats points.
+            self._store.write(self.target.id, cursor)
+
+
+class FolderGoneError(UnavailableError):
+    """The run folder was deleted or moved. A live logger makes it again."""

@@ -1,0 +1,132 @@
+"""Records into calls on one backend: native forms or fallbacks, the tracker's names, and batches."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from trackhub.backends.base import BASIC_KINDS, Backend
+from trackhub.backends.errors import RejectedError, UnavailableError
+from trackhub.journal.folder import RunFolder
+from trackhub.journal.records import Entry, Image, Scalars, Text
+from trackhub.support.notices import WarnOnce
+
+RENAMES_SHOWN = 10
+
+
+class Translator:
+    """Makes calls for one backend. A call is a list of records: several `Scalars`, or one record of any kind."""
+
+    def __init__(self, name: str, backend: Backend, folder: RunFolder) -> None:
+        self.name = name
+        self.backend = backend
+        self.folder = folder
+        self._kinds = {*BASIC_KINDS, *backend.extra_kinds}
+        self._renames = type(backend).name_for is not Backend.name_for
+        self._names: dict[str, str] = {}
+        self._unreported: list[str] = []
+        self._warn = WarnOnce()
+
+    def calls_for(self, records: Iterable[Entry]) -> list[list[Entry]]:
+        """Group records into calls, in order, each in a form that the backend takes."""
+        calls: list[list[Entry]] = []
+        limit = self.backend.batch_points
+        room = 0
+        for record in self._forms(records):
+            if type(record) is not Scalars:
+                calls.append([record])
+                room = 0
+                continue
+            size = len(record.values)
+            if size > limit:
+                calls.extend([piece] for piece in pieces(record, limit))
+                room = 0
+                continue
+            if size > room or not room:
+                calls.append([])
+                room = limit
+            calls[-1].append(record)
+            room -= size
+        return calls
+
+    def send(self, call: list[Any]) -> None:
+        """Make one call, and return once the tracker has its records."""
+        if self._renames:
+            call = [self._renamed(record) for record in call]
+            self._report_renames()
+        record = call[0]
+        if type(record) is Scalars:
+            self.backend.write_scalars(call)
+        else:
+            getattr(self.backend, f"write_{record.kind}")(self._with_full_path(record.shared()))
+        self.backend.flush()
+
+    def _forms(self, records: Iterable[Entry]) -> Iterator[Entry]:
+        for record in records:
+            if record.kind not in self._kinds:
+                yield from self._forms(record.fallback())
+            elif type(record) is Image and record.caption and "caption" not in self._kinds:
+                yield replace(record, caption=None)
+                yield Text(record.time, f"{record.key}/caption", record.step, record.caption)
+            else:
+                yield record
+
+    def _with_full_path(self, record: Any) -> Any:
+        if not record.has_blob or record.path is None:
+            return record
+        try:
+            return replace(record, path=str(self.folder.blob(record.path)))
+        except ValueError as error:
+            if not self.folder.is_run():
+                raise UnavailableError(f"{self.folder.path} is gone") from None
+            raise RejectedError(str(error)) from None
+
+    def _renamed(self, record: Any) -> Any:
+        if record.has_values:
+            known = self._names
+            values = {known.get(key) or self._name_for(key): value for key, value in record.values.items()}
+            return replace(record, values=values)
+        if record.collection:
+            return replace(record, key=self._name_for(record.key))
+        return record
+
+    def _name_for(self, key: str) -> str:
+        if key not in self._names:
+            name = self.backend.name_for(key)
+            self._names[key] = name
+            if name != key:
+                self._unreported.append(f"{key!r} is {name!r}")
+        return self._names[key]
+
+    def _report_renames(self) -> None:
+        if not self._unreported:
+            return
+        listing = ", ".join(self._unreported[:RENAMES_SHOWN])
+        if len(self._unreported) > RENAMES_SHOWN:
+            listing += f" and {len(self._unreported) - RENAMES_SHOWN} more"
+        self._warn(f"{self.name} needs other names: {listing}")
+        self._unreported.clear()
+
+
+def halves(call: list[Any]) -> list[list[Entry]]:
+    """Split a call in two. The result is empty for a call with a single point."""
+    if len(call) > 1:
+        middle = len(call) // 2
+        return [call[:middle], call[middle:]]
+    record = call[0]
+    if record.has_values and len(record.values) > 1:
+        return [[piece] for piece in pieces(record, (len(record.values) + 1) // 2)]
+    return []
+
+
+def pieces(record: Any, size: int) -> list[Entry]:
+    """Split a record's `values` among records of at most `size` each."""
+    items = list(record.values.items())
+    return [replace(record, values=dict(items[start : start + size])) for start in range(0, len(items), size)]
+
+
+def keys_of(record: Any) -> list[str]:
+    """Return the keys that a record writes to; for a kind without keys, its name."""
+    if record.has_values:
+        return list(record.values)
+    return [record.key if record.collection else record.kind]

@@ -1,0 +1,61 @@
+"""What a logger needs to know of the run that it continues, read quickly however long the run is."""
+
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any
+
+from trackhub.journal.folder import RunFolder
+from trackhub.journal.reader import Position, position_before_end, read_chunks
+from trackhub.journal.records import Entry, Merge, Params, Provenance, Rewind, Scalars
+
+TAIL_BYTES = 1 << 22
+
+SeriesName = tuple[str, str]
+"""A kind and a key."""
+
+
+@dataclass
+class History:
+    """What the start of the last attempt and the last 4 MiB of the journal hold."""
+
+    params: dict[str, Any] = field(default_factory=dict)
+    provenance: dict[str, Any] = field(default_factory=dict)
+    highest_step: int | None = None
+    """Of any scalars since the last rewind, or of that rewind."""
+    highest_steps: dict[SeriesName, int] = field(default_factory=dict)
+
+
+def read_history(folder: RunFolder, attempt: int) -> History:
+    """Read what came before the segment numbered `attempt`."""
+    history = History()
+    tail = position_before_end(folder, TAIL_BYTES)
+    last_start = Position(attempt - 1, 0)
+    head = islice(read_chunks(folder, last_start), 1) if last_start < tail else ()
+    for chunk in chain(head, read_chunks(folder, tail)):
+        for record in chunk.records:
+            _note(history, record)
+    return history
+
+
+def _note(history: History, record: Entry) -> None:
+    if isinstance(record, Scalars):
+        if history.highest_step is None or record.step > history.highest_step:
+            history.highest_step = record.step
+    elif isinstance(record, Rewind) and record.step is not None:
+        history.highest_step = record.step
+        history.highest_steps.clear()  # Some of those steps are superseded.
+    elif isinstance(record, Params):
+        history.params.update(record.values)
+    elif isinstance(record, Provenance):
+        history.provenance = record.values
+    for name, step in steps_in(record):
+        history.highest_steps[name] = max(step, history.highest_steps.get(name, step))
+
+
+def steps_in(record: Any) -> list[tuple[SeriesName, int]]:
+    """Return each series in which the record takes up a step, with that step."""
+    if isinstance(record, Scalars):
+        return [((record.kind, key), record.step) for key in record.values]
+    if record.collection and record.merge is Merge.BY_STEP:
+        return [((record.kind, record.key), record.step)]
+    return []

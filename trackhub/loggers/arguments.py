@@ -1,0 +1,98 @@
+"""Checks of the arguments that loggers take. Each raises for misuse, and names the fix."""
+
+import math
+import operator
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from trackhub.backends.base import Backend
+from trackhub.delivery.target import Target
+from trackhub.journal.records import MAX_STEP, MAX_TIME
+from trackhub.support.notices import warn
+from trackhub.support.paths import StrPath, user_path
+
+_used_from_environment: set[str] = set()
+
+
+def choose_run_dir(given: StrPath | None) -> Path | None:
+    """Return the run folder that the argument or else `TRACKHUB_RUN_DIR` names; None if neither does."""
+    if given:
+        return user_path(given, "run_dir")
+    named = os.environ.get("TRACKHUB_RUN_DIR")
+    if not named:
+        return None
+    if named in _used_from_environment:
+        warn(
+            f"a second logger continues the run in TRACKHUB_RUN_DIR ({named}); for a run of its own, give run_dir, or "
+            "set TRACKHUB_ROOT instead"
+        )
+    _used_from_environment.add(named)
+    return user_path(named, "TRACKHUB_RUN_DIR")
+
+
+def as_targets(backends: tuple[Backend | Target, ...]) -> list[Target]:
+    """Return a target for each backend. Those that look the same are numbered, so that each has its own cursor."""
+    targets: list[Target] = []
+    for backend in backends:
+        if not isinstance(backend, Backend | Target):
+            raise TypeError(f"BaseLogger takes Backend objects, not {backend!r}; HubLogger picks backends by name")
+        target = backend if isinstance(backend, Target) else Target.of(backend)
+        target.twin = sum((other.name, other.place) == (target.name, target.place) for other in targets)
+        targets.append(target)
+    return targets
+
+
+def check_step(step: Any) -> int:
+    """Return a whole number of any type, such as 50.0, 1e6 or a tensor, as an int."""
+    whole = _whole_number(step)
+    if whole is None:
+        raise TypeError(f"step must be an integer, not {step!r}")
+    if abs(whole) > MAX_STEP:
+        raise ValueError(f"step must fit in 64 bits, which {whole} does not")
+    return whole
+
+
+def check_time(time: float | datetime) -> float:
+    """Return a wall time as seconds since the epoch."""
+    seconds = time.timestamp() if isinstance(time, datetime) else time
+    if not isinstance(seconds, Real):
+        raise TypeError(f"time must be a datetime or seconds since the epoch, not {time!r}")
+    if not 0 <= float(seconds) <= MAX_TIME:
+        raise ValueError(f"time must be in seconds since the epoch, not milliseconds, from 0 to {MAX_TIME:g}: {time!r}")
+    return float(seconds)
+
+
+def check_timeout(timeout: float) -> float:
+    if not isinstance(timeout, int | float) or not timeout >= 0:
+        raise ValueError(f"a timeout must be a number of seconds, 0 or more, not {timeout!r}")
+    return timeout
+
+
+def check_mapping(metrics: object) -> None:
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f"metrics must be a mapping of name to value, not {type(metrics).__name__}")
+
+
+def check_value_range(value_range: Any) -> tuple[float, float] | None:
+    if value_range is None:
+        return None
+    with suppress(TypeError, ValueError):
+        low, high = map(float, () if isinstance(value_range, str) else value_range)
+        if low < high and math.isfinite(high - low):
+            return low, high
+    raise ValueError(f"value_range must be two rising numbers, such as (-1, 1), not {value_range!r}")
+
+
+def _whole_number(value: Any) -> int | None:
+    with suppress(TypeError):
+        return operator.index(value)
+    with suppress(TypeError, ValueError, ArithmeticError, RuntimeError):
+        number = value.item() if hasattr(value, "item") else value
+        if not isinstance(number, str | bytes) and int(number) == number:
+            return int(number)
+    return None

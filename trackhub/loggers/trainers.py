@@ -1,0 +1,179 @@
+"""Following a logger's trainer: how far it has got, where it resumed, and when it starts over."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+from trackhub.bindings.base import Binding
+from trackhub.capture.overwrites import SEE_ALL
+from trackhub.engine.events import Events
+from trackhub.journal.records import MAX_STEP, Restart, Rewind
+from trackhub.support.notices import WarnOnce
+
+if TYPE_CHECKING:
+    from trackhub.loggers.session import Session
+
+
+class Evidence(IntEnum):
+    """Why an engine is taken for the trainer. Stronger evidence replaces weaker."""
+
+    NONE = 0
+    ATTACHED = 1
+    """A handler is attached to it."""
+    ITERATES = 2
+    """A handler logs its iterations."""
+    GIVES_STEPS = 3
+    """Another engine's handler takes its steps from it, or it has resumed."""
+    NAMED = 4
+    """A set-up helper was given it as the trainer."""
+
+
+class TrainerWatch:
+    """Stamps a session's records with the trainer's iteration, and writes where the trainer resumes.
+
+    It runs on the training thread, except for `iteration`, which any thread that logs calls.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.trainer: Binding | None = None
+        self.engines: dict[object, Binding] = {}
+        """Those whose failure is the run's, by the attachment that brought each."""
+        self.attachments = ExitStack()
+        """Ends all that is attached for this session."""
+        self.before_ending: Callable[[], None] = lambda: None
+        """Logs what the handlers still hold of the training."""
+        self.is_attached = True
+        self._session = session
+        self._evidence = Evidence.NONE
+        self._watched: list[Binding] = []
+        self._reached = 0
+        """The highest iteration at which anything was logged, since the trainer last went back."""
+        self._has_started = False
+        self._failures_before_successor: list[BaseException | None] | None = None
+        """Set once a newer logger follows the same trainer, whose later failures may be that one's."""
+        self._warn = WarnOnce()
+
+    @property
+    def has_trained(self) -> bool:
+        return self._has_started
+
+    def iteration(self) -> int | None:
+        """Return the trainer's iteration, for a record that is being logged."""
+        trainer = self.trainer
+        if trainer is None:
+            return None
+        iteration = trainer.state.iteration
+        if type(iteration) is not int or not 0 <= iteration <= MAX_STEP:
+            return None
+        if iteration > self._reached:
+            self._reached = iteration
+        return iteration
+
+    def failures(self) -> list[BaseException | None]:
+        """Return what ended the last training of each engine that counts."""
+        if self._failures_before_successor is not None and not self.is_attached:
+            return self._failures_before_successor
+        return [engine.failure for engine in list(self.engines.values())]
+
+    def watch(self, binding: Binding, evidence: Evidence) -> None:
+        """Hear of an engine that a handler uses. Call this before attaching the handler."""
+        if binding not in self._watched and binding.offers(Events.STARTED):
+            self._watched.append(binding)
+            self.attachments.callback(binding.subscribe(Events.STARTED, lambda: self._on_start(binding)))
+        if evidence <= self._evidence:
+            return
+        self.trainer, self._evidence = binding, evidence
+        for other in self._session.others():
+            other.trainers.note_successor(binding)
+        will_report = binding.offers(Events.STARTED) and (evidence is Evidence.NAMED or binding.state.iteration)
+        if will_report and self._may_rewind_earlier_attempts:
+            self._session.recorder.put(Rewind(time.time(), None))
+
+    def note_successor(self, binding: Binding) -> None:
+        """Hear that a newer logger follows this engine."""
+        if binding is self.trainer and self._has_started:
+            self.before_ending()
+            self._failures_before_successor = self.failures()
+
+    def detach(self) -> None:
+        """Log what is left of the training, and end all that is attached."""
+        try:
+            if self.is_attached:
+                self.before_ending()
+        finally:
+            self.attachments.close()
+
+    def note_rewind(self, step: int) -> None:
+        self._reached = min(self._reached, step)
+
+    @property
+    def _may_rewind_earlier_attempts(self) -> bool:
+        return self._session.writer.earlier_status is not None and not self._session.appends
+
+    def _on_start(self, binding: Binding) -> None:
+        iteration = int(binding.state.iteration or 0)
+        if iteration and self._evidence < Evidence.GIVES_STEPS:
+            self.trainer, self._evidence = binding, Evidence.GIVES_STEPS
+        if binding is not self.trainer or not self.is_attached:
+            return
+        if not self._has_started:
+            self._has_started = True
+            self._start_attempt(iteration)
+        elif iteration >= self._reached:
+            self._failures_before_successor = None
+        elif self._failures_before_successor is not None:
+            self._give_way()
+        else:
+            self._go_back(iteration)
+        self._reached = iteration
+
+    def _start_attempt(self, iteration: int) -> None:
+        session = self._session
+        if not self._may_rewind_earlier_attempts:
+            return
+        if iteration:
+            session.rewind(iteration)
+        elif self._evidence is not Evidence.NAMED:
+            return  # It may be an evaluator, so its start says nothing.
+        elif session.writer.earlier_status == "finished":
+            # No job needs to redo a finished run, so this is other work, which replaces only what it logs again.
+            session.recorder.put(Restart(time.time(), keep=False))
+        else:
+            if session.highest_step is not None:
+                self._warn(
+                    f"the trainer starts from 0, so all that the run has logged in training is superseded; {SEE_ALL}."
+                    " To resume, load a checkpoint first; for a new run, choose another run_dir."
+                )
+            session.rewind(0)
+
+    def _go_back(self, iteration: int) -> None:
+        session = self._session
+        if session.appends:
+            session.recorder.put(Restart(time.time(), keep=True))
+        elif iteration:
+            self._warn(
+                f"the trainer went back from iteration {self._reached} to {iteration}, so what was logged in between "
+                f"is superseded; {SEE_ALL}.",
+                subject="rewind",
+            )
+            session.rewind(iteration)
+        elif self._evidence is Evidence.NAMED:
+            self._warn(
+                f"a second training starts on this logger, and its curves replace the first one's; {SEE_ALL}. Give "
+                "each training a logger of its own, or pass if_exists='append' to keep both in one run."
+            )
+            session.recorder.put(Restart(time.time(), keep=False))
+
+    def _give_way(self) -> None:
+        """A notebook cell was run again: the new training is the new logger's, and must not overwrite this run."""
+        self.is_attached = False
+        self.trainer = None
+        self.attachments.close()
+        self._warn(
+            f"the trainer starts over with a newer logger, so the one for {self._session.writer.folder.path} keeps "
+            "its curves and no longer follows it. Close each logger when its training ends."
+        )
