@@ -16,6 +16,7 @@ from trackhub.support.waiting import wait_until
 WRITE_INTERVAL = 0.1
 SYNC_INTERVAL = 5.0
 FOLDER_CHECK_INTERVAL = 1.0
+DELETION_WAIT = 0.5  # A new file would make an `rm -r` that is still at work fail.
 RECORDS_PER_WRITE = 2_000
 CAPACITY = 64_000_000
 """Bytes, roughly, that may wait in the queue; as many again may be in the recorder's hands."""
@@ -181,6 +182,7 @@ class Recorder:
         self._checked_at = time.monotonic()
         if self._writer.is_in_place():
             return
+        time.sleep(DELETION_WAIT)
         old_path = self._writer.folder.path
         self._writer.rebuild()
         self._warn(

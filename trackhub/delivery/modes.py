@@ -104,7 +104,7 @@ class ThreadDelivery(Delivery):
 
     def flush(self, goal: Position, timeout: float) -> bool:
         def has_answer(worker: Worker) -> bool:
-            return worker.is_done or worker.error is not None or worker.transfer.cursor.position >= goal
+            return worker.is_done or worker.error is not None or worker.reached >= goal
 
         for worker in self.workers:
             worker.hurry()

@@ -59,6 +59,8 @@ class Worker:
         self.state = State.STARTING
         self.error: BaseException | None = None
         self.cause: Cause | None = None
+        self.reached = Position()
+        """How far the cursor was at the end of the last round, by when it had been saved."""
         self.raises_at_start = False
         """While set, someone waits to raise a wrong setting, so it needs no warning."""
         self._on_open = on_open
@@ -120,6 +122,7 @@ class Worker:
                 self._note_failure(error, has_moved=before != self.progress and not self._owes_only_media)
             else:
                 self._note_success()
+            self.reached = self.transfer.cursor.position
             if is_complete or (goal is not None and self._is_hopeless):
                 break
             self._pause(is_finishing=goal is not None)
