@@ -2,20 +2,17 @@
 
 import json
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from trackhub.journal.run import Run, Series
 from trackhub.support.keys import no_such_key
+from trackhub.support.spreadsheets import csv_text
 
 POINTS_PER_BATCH = 2**16
 # A spreadsheet would read "-inf" as a formula; this number overflows to the same value.
 _CSV_MINUS_INFINITY = "-1e999"
-# Spreadsheets also start a cell after a semicolon, a tab or a line break, depending on their locale.
-_CELL_START = re.compile(r"(?:\A|(?<=[;\t\r\n]))[\s\x00-\x1f\"]*+")
-_FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
 class LabelledCurve(NamedTuple):
@@ -52,7 +49,7 @@ def csv_lines(curves: Sequence[LabelledCurve]) -> Iterator[str]:
     """Yield the curves as lines of CSV, after a header. No cell of them is a formula to a spreadsheet."""
     yield "run,key,step,value,time\n"
     for label, key, series in curves:
-        names = f"{_csv_text(label)},{_csv_text(key)}"
+        names = f"{csv_text(label)},{csv_text(key)}"
         for step, value, time in _points(series):
             number = _CSV_MINUS_INFINITY if value == -math.inf else value
             yield f"{names},{step},{number},{time}\n"
@@ -72,15 +69,6 @@ def _points(series: Series) -> Iterator[tuple[int, float, float]]:
     for start in range(0, len(series), POINTS_PER_BATCH):
         columns = (series.steps, series.values, series.times)
         yield from zip(*(column[start : start + POINTS_PER_BATCH].tolist() for column in columns), strict=True)
-
-
-def _csv_text(text: str) -> str:
-    """Return text as a quoted cell, with an apostrophe wherever a formula could start."""
-
-    def defuse(start: re.Match[str]) -> str:
-        return "'" + start[0] if text.startswith(_FORMULA_SIGNS, start.end()) else start[0]
-
-    return '"' + _CELL_START.sub(defuse, text).replace('"', '""') + '"'
 
 
 def _json_text(text: str) -> str:

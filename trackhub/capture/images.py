@@ -34,28 +34,30 @@ class Pixels(NamedTuple):
     size: int
 
 
-def copy_images(given: Any, channels: Channels) -> list[Pixels]:
+def copy_images(given: Any, channels: Channels, max_pixels: int = MAX_IMAGE_PIXELS) -> list[Pixels]:
     """Copy an image, or each image of a batch or a list. Nothing waits for a device."""
-    if isinstance(given, list | tuple) and given and not isinstance(given[0], list | tuple | int | float):
+    if isinstance(given, list | tuple) and not given:
+        raise ValueError("it is empty")
+    if isinstance(given, list | tuple) and not isinstance(given[0], list | tuple | int | float):
         images: list[Pixels] = []
         height = width = 0
         for item in given:
-            images += copy_images(item, channels)
+            images += copy_images(item, channels, max_pixels)
             height, width = max(height, images[-1].height), max(width, images[-1].width)
-            _check_grid(len(images), height, width)
+            _check_size(len(images), height, width, max_pixels)
         return images
     if hasattr(given, "savefig"):  # matplotlib is not safe on another thread.
         width, height = given.get_size_inches() * given.dpi if hasattr(given, "dpi") else (1, 1)
-        _check_grid(1, int(height), int(width))
+        _check_size(1, int(height), int(width), max_pixels)
         rendered = io.BytesIO()
         given.savefig(rendered, format="png")
         given = PIL.Image.open(rendered)
     if isinstance(given, PIL.Image.Image):
-        _check_grid(1, given.height, given.width)
-        return copy_images(np.asarray(_in_plain_mode(given)), "last")
+        _check_size(1, given.height, given.width, max_pixels)
+        return copy_images(np.asarray(_in_plain_mode(given)), "last", max_pixels)
     if not hasattr(given, "shape"):
         raise TypeError(f"a {type(given).__name__} is not a tensor, an array, a PIL image or a matplotlib figure")
-    return _copy_array(given, channels)
+    return _copy_array(given, channels, max_pixels)
 
 
 def make_picture(images: Sequence[Pixels], value_range: ValueRange | None, warn: Warn) -> PIL.Image.Image:
@@ -98,14 +100,14 @@ def _in_plain_mode(image: PIL.Image.Image) -> PIL.Image.Image:
     return image.convert("L" if image.mode == "1" else "RGB")
 
 
-def _copy_array(array: Any, channels: Channels) -> list[Pixels]:
+def _copy_array(array: Any, channels: Channels, max_pixels: int) -> list[Pixels]:
     shape = tuple(array.shape)
     is_tensor = hasattr(array, "is_cpu")
     is_batch = len(shape) == 4
     count, image_shape = (shape[0], shape[1:]) if is_batch else (1, shape)
     is_first = _has_channels_first(image_shape, channels, is_tensor=is_tensor, given_shape=shape)
     height, width = image_shape[1:] if is_first else image_shape[:2]
-    _check_grid(count, height, width)
+    _check_size(count, height, width, max_pixels)
     read_all, size = copy_elements(array)
 
     def read(index: int) -> NDArray[Any]:
@@ -152,10 +154,10 @@ def _has_channels_first(
     )
 
 
-def _check_grid(count: int, height: int, width: int) -> None:
-    if not 0 < count * height * width <= MAX_IMAGE_PIXELS:
+def _check_size(count: int, height: int, width: int, max_pixels: int) -> None:
+    if not 0 < count * height * width <= max_pixels:
         size = f"{height}x{width}" if count == 1 else f"{count} images of {height}x{width}"
-        raise ValueError(f"it is {size}, and the limit is 1 to {MAX_IMAGE_PIXELS:,} pixels")
+        raise ValueError(f"it is {size}, and the limit is 1 to {max_pixels:,} pixels")
 
 
 def _blocks(array: NDArray[Any]) -> Iterator[slice]:

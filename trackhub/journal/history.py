@@ -6,7 +6,7 @@ from typing import Any
 
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import Position, position_before_end, read_chunks
-from trackhub.journal.records import Entry, Merge, Params, Provenance, Rewind, Scalars
+from trackhub.journal.records import Entry, Merge, Params, Provenance, Rewind, Scalars, SystemMetrics
 
 TAIL_BYTES = 1 << 22
 
@@ -22,6 +22,7 @@ class History:
     provenance: dict[str, Any] = field(default_factory=dict)
     highest_step: int | None = None
     """Of any scalars since the last rewind, or of that rewind."""
+    last_system_step: int = -1
     highest_steps: dict[SeriesName, int] = field(default_factory=dict)
 
 
@@ -44,6 +45,8 @@ def _note(history: History, record: Entry) -> None:
     elif isinstance(record, Rewind) and record.step is not None:
         history.highest_step = record.step
         history.highest_steps.clear()  # Some of those steps are superseded.
+    elif isinstance(record, SystemMetrics):
+        history.last_system_step = record.step
     elif isinstance(record, Params):
         history.params.update(record.values)
     elif isinstance(record, Provenance):

@@ -16,6 +16,10 @@ from trackhub.journal.records import MAX_STEP, MAX_TIME
 from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath, user_path
 
+SYSTEM_INTERVAL = 10.0
+MAX_SAMPLE_RATE = 10_000_000
+MAX_FPS = 1_000
+
 _used_from_environment: set[str] = set()
 
 
@@ -71,6 +75,27 @@ def check_timeout(timeout: float) -> float:
     if not isinstance(timeout, int | float) or not timeout >= 0:
         raise ValueError(f"a timeout must be a number of seconds, 0 or more, not {timeout!r}")
     return timeout
+
+
+def check_system_metrics(system_metrics: bool | float) -> float | None:
+    """Return the seconds between samples of the machine, or None for no samples."""
+    if isinstance(system_metrics, bool):
+        return SYSTEM_INTERVAL if system_metrics else None
+    if not isinstance(system_metrics, int | float) or not 1 <= system_metrics <= MAX_TIME:
+        raise ValueError(f"system_metrics must be True, False or 1 second or more, not {system_metrics!r}")
+    return system_metrics
+
+
+def check_rate(name: str, rate: Any, highest: int) -> float:
+    """Return a number of samples or frames a second."""
+    if not isinstance(rate, Real) or not 0.01 <= float(rate) <= highest:
+        raise ValueError(f"{name} must be a positive number up to {highest:,}, not {rate!r}")
+    return float(rate)
+
+
+def check_channels(channels: object) -> None:
+    if channels not in ("first", "last", None):
+        raise ValueError(f"channels must be 'first', 'last' or None, not {channels!r}")
 
 
 def check_mapping(metrics: object) -> None:

@@ -19,7 +19,7 @@ from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
 from trackhub.distributed import get_rank
 from trackhub.engine.events import RemovableEventHandle
-from trackhub.journal.records import MAX_STEP, Artifact, Axis, Params, Scalars, Summary
+from trackhub.journal.records import MAX_STEP, Artifact, Audio, Axis, Params, Scalars, Summary, Video
 from trackhub.loggers import arguments
 from trackhub.loggers.attach import attach
 from trackhub.loggers.handlers import OptimizerParamsHandler, OutputHandler
@@ -53,6 +53,7 @@ class BaseLogger:
         tags: Tags = None,
         notes: str | None = None,
         if_exists: IfExists | None = None,
+        system_metrics: bool | float = False,
     ) -> None:
         self._session: Session | None = None
         self._warn = WarnOnce()
@@ -64,12 +65,13 @@ class BaseLogger:
         labels = label_change(name, project, group, notes, tags)
         if if_exists not in (None, *get_args(IfExists)):
             raise ValueError(f"if_exists must be 'continue', 'append' or 'error', not {if_exists!r}")
+        interval = arguments.check_system_metrics(system_metrics)
         if get_rank() != 0:
             return
         path = arguments.choose_run_dir(run_dir)
         root = user_path("runs", "the root folder")
         timeout = arguments.check_timeout(close_timeout)
-        plan = Plan(self._targets, path, root, labels, flat_params, delivery, timeout, if_exists)
+        plan = Plan(self._targets, path, root, labels, flat_params, delivery, timeout, if_exists, interval)
         self._session = Session(plan, self)
         self._prepare(self._session)
         self._session.start()
@@ -186,23 +188,76 @@ class BaseLogger:
         to 1 for floats, and 0 to 255 for integers. `channels` is needed only where the shape is unclear.
         """
         step = arguments.check_step(step)
-        if channels not in ("first", "last", None):
-            raise ValueError(f"channels must be 'first', 'last' or None, not {channels!r}")
+        arguments.check_channels(channels)
         value_range = arguments.check_value_range(value_range)
         with self._capturing("image", key) as session:
             if session is not None and session.media.has_room(key):
                 stamp = self._stamp(session, key, step)
                 session.media.put(image_job(stamp, image, channels, caption, value_range, self._warn_of_value))
 
+    def log_table(self, key: str, table: Any, step: int, *, columns: Sequence[str] | None = None) -> None:
+        """Log a DataFrame, a list of mappings, a mapping of columns, or a list of lists with their `columns`."""
+        from trackhub.capture.tables import table_job
+
+        step = arguments.check_step(step)
+        with self._capturing("table", key) as session:
+            if session is not None and session.media.has_room(key):
+                session.media.put(table_job(self._stamp(session, key, step), table, columns))
+
+    def log_audio(self, key: str, audio: Any, step: int, sample_rate: int = 16_000) -> None:
+        """Log samples from -1 to 1, or integer ones, of one or several channels; or the path of a sound file."""
+        from trackhub.capture.recordings import audio_job
+
+        step = arguments.check_step(step)
+        rate = round(arguments.check_rate("sample_rate", sample_rate, arguments.MAX_SAMPLE_RATE))
+        if isinstance(audio, str | os.PathLike):
+            self._log_file(Audio, key, audio, step)
+            return
+        with self._capturing("audio", key) as session:
+            if session is not None and session.media.has_room(key):
+                session.media.put(audio_job(self._stamp(session, key, step), audio, rate, self._warn_of_value))
+
+    def log_video(
+        self,
+        key: str,
+        video: Any,
+        step: int,
+        fps: float = 30,
+        *,
+        value_range: tuple[float, float] | None = None,
+        channels: Literal["first", "last"] | None = None,
+    ) -> None:
+        """Log frames, each an image as `log_image` takes it, with time first; or the path of a video file.
+
+        Frames need the `video` extra.
+        """
+        from trackhub.capture.recordings import video_job
+
+        step = arguments.check_step(step)
+        fps = arguments.check_rate("fps", fps, arguments.MAX_FPS)
+        arguments.check_channels(channels)
+        value_range = arguments.check_value_range(value_range)
+        if isinstance(video, str | os.PathLike):
+            self._log_file(Video, key, video, step)
+            return
+        with self._capturing("video", key) as session:
+            if session is not None and session.media.has_room(key):
+                stamp = self._stamp(session, key, step)
+                session.media.put(video_job(stamp, video, fps, channels, value_range, self._warn_of_value))
+
     def log_artifact(self, path: StrPath, *, name: str | None = None, step: int | None = None) -> None:
         """Log a file or folder. It is copied before this returns, so it may then be changed or deleted."""
         step = None if step is None else arguments.check_step(step)
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"log_artifact takes a path, not a {type(path).__name__}; give that to the SDK's own run")
-        source = Path(os.path.abspath(user_path(path, "the artifact")))
-        with self._capturing("artifact", name or source.name) as session:
+        self._log_file(Artifact, name, path, step)
+
+    def _log_file(self, record_class: Any, key: str | None, path: StrPath, step: int | None) -> None:
+        source = Path(os.path.abspath(user_path(path, f"the {record_class.kind}")))
+        key = key or source.name
+        with self._capturing(record_class.kind, key) as session:
             if session is not None:
-                record = Artifact(now(), check_key(name or source.name), step, "", at=session.trainers.iteration())
+                record = record_class(now(), check_key(key), step, "", at=session.trainers.iteration())
                 session.media.put(file_job(record, source, session.copier))
 
     def set_axis(self, keys: str, axis: str) -> None:

@@ -28,6 +28,7 @@ class RunOptions(TypedDict, total=False):
     tags: Tags
     notes: str | None
     if_exists: IfExists | None
+    system_metrics: bool | float
 
 
 class HubLogger(BaseLogger):

@@ -57,6 +57,8 @@ class Plan:
     delivery: Mode
     timeout: float
     if_exists: IfExists | None
+    system_interval: float | None
+    """The seconds between samples of the machine; None for no samples."""
 
 
 class Session:
@@ -115,6 +117,8 @@ class Session:
             raise
         if self.writer.earlier_status is not None:
             self._relabel()
+        if self._plan.system_interval is not None:
+            self._sample_system(self._plan.system_interval)
 
     def others(self) -> list[Session]:
         """Return the other sessions that are open in this process."""
@@ -176,6 +180,13 @@ class Session:
                 _close_abandoned(folder.path)
                 return call_with_timeout(open_writer, timeout)
         raise FileExistsError(f"{folder.path} holds a run already, and if_exists is 'error': choose another run_dir")
+
+    def _sample_system(self, interval: float) -> None:
+        from trackhub.capture.system import SystemSampler
+
+        folder, created = self.writer.folder.path, self.writer.manifest.created
+        sampler = SystemSampler(self.recorder, folder, created, self._history.last_system_step, interval)
+        self.on_close.callback(sampler.stop)
 
     def _relabel(self) -> None:
         before = self.writer.labels

@@ -1,0 +1,106 @@
+"""Sampling the machine in the background: CPU, memory, disk and GPUs."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from trackhub.capture.recorder import Recorder
+from trackhub.journal.records import SystemMetrics
+from trackhub.support.notices import BackgroundThread, WarnOnce
+
+FIRST_INTERVAL = 1.0
+GIB = 2**30
+
+Readings = dict[str, float]
+
+
+class SystemSampler:
+    """Puts a `SystemMetrics` record into the recorder every `interval` seconds, from a thread of its own.
+
+    A record's step is the run's age in seconds, which goes on rising through a resume. No reading uses CUDA, so none
+    waits for a device or starts a context on one.
+    """
+
+    def __init__(self, recorder: Recorder, folder: Path, created: float, last_step: int, interval: float) -> None:
+        self._recorder = recorder
+        self._folder = folder
+        self._created = created
+        self._last_step = last_step
+        self._interval = interval
+        self._process = psutil.Process()
+        self._stopped = threading.Event()
+        self._warn = WarnOnce()
+        BackgroundThread("system", self._run).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self) -> None:
+        gpus = self._find_gpus()
+        self._processor()  # A load is measured from the call before.
+        pause = min(FIRST_INTERVAL, self._interval)
+        while not self._stopped.wait(pause):
+            pause = self._interval
+            readings: Readings = {}
+            for read in (self._processor, self._memory, self._disk):
+                with suppress(OSError, psutil.Error):  # A container may hide some.
+                    readings |= read()
+            for index, gpu in enumerate(gpus):
+                readings |= {f"gpu{index}/{name}": value for name, value in _gpu_readings(gpu)}
+            self._record(readings)
+
+    def _record(self, readings: Readings) -> None:
+        now = time.time()
+        self._last_step = max(self._last_step + 1, round(now - self._created))  # Another node's clock may be behind.
+        if not self._stopped.is_set():
+            values = {f"system/{name}": float(value) for name, value in readings.items()}
+            self._recorder.put(SystemMetrics(now, self._last_step, values))
+
+    def _processor(self) -> Readings:
+        return {"cpu_percent": psutil.cpu_percent(), "process_cpu_percent": self._process.cpu_percent()}
+
+    def _memory(self) -> Readings:
+        return {
+            "memory_percent": psutil.virtual_memory().percent,
+            "process_memory_gib": self._process.memory_info().rss / GIB,
+        }
+
+    def _disk(self) -> Readings:
+        usage = psutil.disk_usage(str(self._folder))
+        return {"disk_percent": usage.percent, "disk_free_gib": usage.free / GIB}
+
+    def _find_gpus(self) -> list[Any]:
+        import pynvml
+
+        try:
+            pynvml.nvmlInit()
+            return [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+            return []
+        except pynvml.NVMLError as error:
+            self._warn(f"system metrics leave out the GPUs, since NVIDIA's driver says: {error}")
+            return []
+
+
+def _gpu_readings(gpu: Any) -> Iterator[tuple[str, float]]:
+    import pynvml
+
+    def memory_percent() -> float:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(gpu)
+        return float(100 * memory.used / memory.total)
+
+    readers: dict[str, Callable[[], float]] = {
+        "utilization_percent": lambda: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
+        "memory_percent": memory_percent,
+        "memory_gib": lambda: pynvml.nvmlDeviceGetMemoryInfo(gpu).used / GIB,
+        "power_watts": lambda: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+        "temperature_celsius": lambda: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU),
+    }
+    for name, read in readers.items():
+        with suppress(pynvml.NVMLError):  # Not every card has every reading.
+            yield name, read()
