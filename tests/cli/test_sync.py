@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -222,3 +223,35 @@ def test_a_wrong_setting_leaves_an_earlier_run_as_it_was(capsys):
         HubLogger({"tensorboard": {"log_dir": "run/run.json"}}, run_dir="run")
     (run,) = listing(capsys, "run")
     assert (run["status"], [tracker["complete"] for tracker in run["trackers"]]) == ("finished", [True])
+
+
+def test_a_folder_whose_line_ends_were_changed_syncs_on_from_its_cursor(capsys):
+    record(range(2000), {"tensorboard": {"log_dir": "tb"}})
+    assert main(["sync", "run"]) == 0
+    record([2000])
+    for path in [*Path("run").rglob("*.json"), *Path("run").rglob("*.jsonl")]:
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    assert [tracker["points"] for tracker in listing(capsys, "run")[0]["trackers"]] == [1]
+    assert (main(["sync", "run"]), read_run("run").damaged_lines) == (0, 0)
+    assert points(read_tensorboard("tb"), "loss") == identity(range(2001))
+
+
+def test_a_read_only_folder_is_replayed_once_and_left_as_it_is(monkeypatch, tmp_path, capsys):
+    record(range(10))
+    before, access = everything_in("run"), os.access
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    # Permissions do not bind root, who may be running the tests.
+    monkeypatch.setattr(os, "access", lambda path, mode: Path(path) != tmp_path / "run" and access(path, mode))
+    for _ in range(2):
+        assert main(["sync", "run", "--to", "tensorboard", "--option", "log_dir=tb"]) == 0
+    assert points(read_tensorboard("tb"), "loss") == identity(range(10)) and len(list(Path("tb").glob("events*"))) == 1
+    assert everything_in("run") == before and listing(capsys, "run")[0]["trackers"][0]["complete"]
+
+
+def test_many_runs_get_a_total_and_no_progress_bars_in_a_pipe(capsys):
+    for name in "abc":
+        record([1], ["tensorboard"], f"runs/{name}")
+    capsys.readouterr()
+    assert main(["sync", "runs"]) == 0
+    lines = capsys.readouterr().err.splitlines()
+    assert (len(lines), lines[-1]) == (7, "trackhub: 3 of 3 runs are up to date")

@@ -1,14 +1,22 @@
 """Faults injected into a backend in memory. test_outages.py does the same to a real server."""
 
 import threading
+import time
 import tracemalloc
 import warnings
+from pathlib import Path
 
 import pytest
 
 from tests.servers import wait_for
 from tests.support import Faulty, identity, log_steps, points
-from trackhub import Backend, BaseLogger, TrackhubWarning, read_run
+from trackhub import Backend, BaseLogger, RejectedError, TrackhubWarning, read_run
+from trackhub.backends.errors import UnavailableError
+from trackhub.cli.main import main
+from trackhub.delivery.replay import ExitCode, Replay
+from trackhub.delivery.sender import FAILURES_PER_ROUND
+from trackhub.delivery.target import Target
+from trackhub.journal.folder import RunFolder
 from trackhub.testing import MemoryBackend
 
 
@@ -114,3 +122,120 @@ def test_an_outage_keeps_its_backlog_on_disk_and_not_in_memory():
     tracemalloc.stop()
     logger.close(timeout=0)
     assert held[2] - held[1] < 20_000 * 20  # A record in memory takes over 200 bytes.
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    for name in ("FIRST_RETRY", "LONGEST_RETRY", "LONGEST_RETRY_AT_THE_END"):
+        monkeypatch.setattr(f"trackhub.delivery.worker.{name}", 0.001)
+
+
+def sync(backend):
+    return Replay(RunFolder("run"), [Target.of(backend)]).finish(30)
+
+
+def test_what_was_skipped_is_never_reported_as_delivered(capsys):
+    backend = Faulty(failing(RejectedError("no"), "write"))
+    with pytest.warns(TrackhubWarning), BaseLogger(backend, run_dir="run") as logger:
+        log_steps(logger, [1])
+        assert not logger.flush()
+    assert (logger.flush(), sync(Faulty()), main(["ls", "run"])) == (False, ExitCode.SKIPPED, 0)
+    assert "Faulty: 1 rejected" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("error", [TypeError("unknown keyword"), ValueError("unpack"), AttributeError("renamed")])
+@pytest.mark.parametrize("steps", [1, 3000])
+def test_a_bug_in_an_adapter_is_reported_as_one_and_skips_nothing(error, steps, quick_retries, capsys):
+    with pytest.warns(TrackhubWarning, match="bug in"), BaseLogger(broken := Faulty(), run_dir="run") as logger:
+        broken.fault = failing(error, "write")
+        log_steps(logger, range(steps))
+        assert not logger.flush()
+    assert "a bug in its adapter" in capsys.readouterr().err
+    mended = Faulty()
+    assert (sync(mended), points(mended, "loss")) == (ExitCode.ARRIVED, identity(range(steps)))
+
+
+@pytest.mark.parametrize("error", [OSError("500"), ConnectionResetError(), TimeoutError(), KeyError("x"), ValueError()])
+def test_a_record_that_always_fails_blocks_no_later_one_and_is_still_owed(error, quick_retries, capsys):
+    def fault(call, batch):
+        if call == "write" and any(50 <= record.values.get("picky", 0) < 120 for record in batch):
+            raise error
+
+    backend = Faulty(fault)
+    backend.strict_errors = True
+    with pytest.warns(TrackhubWarning), BaseLogger(backend, run_dir="run") as logger:
+        for step in range(200):
+            logger.log_metrics({"picky": step}, step)
+        logger.log_metrics({"loss": 1}, 1)
+    assert points(backend, "picky") == identity([*range(50), *range(120, 200)])
+    assert (points(backend, "loss"), backend.status) == ([(1, 1)], "finished")
+    assert "70 points did not reach" in capsys.readouterr().err
+    mended = Faulty()
+    assert (sync(mended), points(mended, "picky")) == (ExitCode.ARRIVED, identity(range(50, 120)))
+
+
+def test_a_long_spell_of_server_errors_keeps_the_points_in_order(quick_retries):
+    failures = iter(range(3 + 4 * FAILURES_PER_ROUND + 3))  # It ends between two rounds.
+
+    def fault(call, batch):
+        if call == "write" and next(failures, None) is not None:
+            raise OSError("500")
+
+    backend = Faulty(fault)
+    with pytest.warns(TrackhubWarning), BaseLogger(backend) as logger:
+        log_steps(logger, range(500))
+    assert points(backend, "loss") == identity(range(500))
+
+
+def test_retry_after_is_honoured_even_at_close(quick_retries):
+    calls = []
+
+    def fault(call, batch):
+        if call == "write":
+            calls.append(time.monotonic())
+            if len(calls) == 1:
+                raise UnavailableError("busy", retry_after=0.5)
+
+    with pytest.warns(TrackhubWarning, match="busy"), BaseLogger(Faulty(fault)) as logger:
+        log_steps(logger, [1])
+        logger.flush()
+    assert len(calls) == 2 and calls[1] - calls[0] >= 0.5
+
+
+def test_a_worker_that_is_given_up_on_lets_go_of_its_target():
+    answering = threading.Event()
+    with BaseLogger(Faulty(lambda call, _: call == "write" and answering.wait()), run_dir="run") as logger:
+        log_steps(logger, [1])
+        logger.close(0.1)
+    backend = Faulty()
+    assert (sync(backend), points(backend, "loss")) == (ExitCode.ARRIVED, [(1, 1)])
+    answering.set()
+
+
+def test_a_kind_from_a_later_version_stays_owed_until_one_can_send_it(capsys):
+    with BaseLogger(run_dir="run") as logger:
+        log_steps(logger, [1])
+    journal = Path("run/journal/0001.jsonl")
+    *lines, end = journal.read_text().splitlines(keepends=True)
+    journal.write_text("".join([*lines, '{"kind":"future","time":1,"step":2,"values":{"loss":2}}\n', end]))
+    with pytest.warns(TrackhubWarning, match="upgrade"):
+        assert read_run("run").unknown_lines == 1
+    backend = Faulty()
+    assert [sync(backend), sync(backend)] == [ExitCode.LEFT] * 2 and "upgrade first" in capsys.readouterr().err
+    (cursor,) = Path("run/delivery").glob("*.json")
+    cursor.write_text(cursor.read_text().replace("future", "scalars"))  # As a version that knows the kind reads it.
+    assert (sync(backend), points(backend, "loss")) == (ExitCode.ARRIVED, identity([1, 2]))
+
+
+def test_a_method_that_happens_to_have_a_new_kinds_name_is_not_called():
+    class Plugin(MemoryBackend):
+        def write_summary(self, record):
+            called.append(record.values)
+
+    class OptedIn(Plugin):
+        extra_kinds = ("summary",)
+
+    called, plugin, opted_in = [], Plugin(), OptedIn()
+    with BaseLogger(plugin, opted_in) as logger:
+        logger.log_summary({"best": 1})
+    assert (called, plugin.params, opted_in.params) == ([{"best": 1}], {"summary.best": 1}, {})

@@ -1,11 +1,17 @@
+import os
 import re
+import shutil
 import threading
 import time
+import warnings
+from pathlib import Path
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 from tests.backends.readers import read_tensorboard
-from tests.support import curve, identity, log_steps, points, run_script
+from tests.support import curve, identity, log_steps, points, run_script, start_script
 from trackhub import HubLogger, TrackhubWarning, read_run
 from trackhub.capture import recorder
 from trackhub.journal.writer import JournalWriter
@@ -97,3 +103,122 @@ def test_a_stall_may_fill_more_than_the_backlog_without_a_wait_or_a_warning(monk
         log_steps(logger, range(1000))
         moving.set()
     assert curve("run", "loss") == identity(range(1000))
+
+
+def test_close_uses_its_timeout_on_a_full_disk():
+    freeing = "import threading\nthreading.Timer(3, allow, [resource.RLIM_INFINITY]).start()\n"
+    image = "import numpy\nlogger.log_image('noise', numpy.random.rand(99, 99), 1)\n"
+    result = run_script(FULL_DISK + "log(range(51, 601))\n" + image + freeing + "logger.close()")
+    run = read_run("run")
+    assert (run.status, curve(run, "loss"), list(run.images)) == ("finished", identity(range(1, 601)), ["noise"])
+    assert "could not be kept" not in result.stderr
+
+
+@pytest.fixture
+def hung_mount(monkeypatch):
+    """Once the event is cleared, whatever looks at a path in the run folder blocks, on any thread."""
+    answering, realpath, stat = threading.Event(), os.path.realpath, os.stat
+
+    def hanging(call):
+        def wrapper(path, *args, **kwargs):
+            if f"{os.sep}run{os.sep}" in f"{path}{os.sep}":
+                answering.wait()
+            return call(path, *args, **kwargs)
+
+        return wrapper
+
+    answering.set()
+    monkeypatch.setattr(os.path, "realpath", hanging(realpath))
+    monkeypatch.setattr(os, "stat", hanging(stat))
+    for name in ("session.LEAST_DISK_TIMEOUT", "session.LEAST_OPEN_TIMEOUT"):
+        monkeypatch.setattr(f"trackhub.loggers.{name}", 1)
+    yield answering
+    answering.set()
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("delivery", ["thread", "process"])
+def test_every_call_returns_on_a_mount_that_hangs(hung_mount, delivery, capsys):
+    Path("file").write_text("content")
+    logger = HubLogger({"tensorboard": {"log_dir": "tb"}}, run_dir="run", delivery=delivery)
+    logger._session.copier._timeout = 0.2
+    hung_mount.clear()
+    with pytest.warns(TrackhubWarning, match="did not answer"):
+        for _ in range(1000):  # Only the first waits.
+            logger.log_artifact("file")
+    logger.log_image("image", np.zeros((2, 2)), 1)
+    assert not logger.flush(0.1)
+    logger.close(0.1)
+    assert "the run's status and 1,001 points could not be kept" in capsys.readouterr().err
+    with pytest.raises(TimeoutError, match="run_dir"):
+        HubLogger(run_dir="run", close_timeout=0)
+
+
+def test_an_interrupted_close_reports_what_is_lost(monkeypatch, capsys):
+    moving, append = threading.Event(), JournalWriter.append
+    logger = HubLogger(run_dir="run")
+    monkeypatch.setattr(JournalWriter, "append", lambda *given: moving.wait() and append(*given))
+    monkeypatch.setattr(recorder, "wait_until", Mock(side_effect=KeyboardInterrupt))
+    log_steps(logger, range(10))
+    with pytest.raises(KeyboardInterrupt):
+        logger.close()
+    moving.set()
+    assert re.search("10 points could not be kept.*interrupted", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("delivery", ["thread", "process"])
+@pytest.mark.parametrize("mishap", ["deleted", "moved", "replaced"])
+def test_a_folder_that_vanishes_under_a_live_logger_is_made_again(mishap, delivery):
+    with HubLogger(run_dir="run") as logger:
+        log_steps(logger, range(10))
+    with HubLogger("tensorboard", run_dir="run", delivery=delivery, tags=["kept"]) as logger:
+        logger.log_image("image", np.zeros((2, 2)), 1)
+        log_steps(logger, range(10, 20))
+        assert logger.flush()
+        with pytest.warns(TrackhubWarning, match="deleted or moved"):
+            if mishap == "replaced":
+                HubLogger(run_dir="other").close()
+            os.rename("run", "elsewhere")
+            if mishap == "replaced":
+                os.rename("other", "run")
+            if mishap == "deleted":
+                shutil.rmtree("elsewhere")
+            log_steps(logger, range(20, 30))
+            logger.flush()
+    with warnings.catch_warnings(action="ignore"):
+        run = read_run(logger.run_dir)
+    assert (run.status, run.tags, list(run.images)) == ("finished", ["kept"], [] if mishap == "deleted" else ["image"])
+    assert curve(run, "loss") == points(read_tensorboard(run.path / "tensorboard"), "loss") == identity(range(30))
+    assert mishap != "replaced" or read_run("run").scalars == {}
+
+
+WITHOUT_FLOCK = """
+import errno, fcntl, os, socket, sys
+from trackhub.journal import lock
+
+def flock(*_):
+    if sys.argv[1] != "local":  # A lock that is local to each machine is always free.
+        raise OSError(getattr(errno, sys.argv[1]), "no locks here")
+
+fcntl.flock, socket.gethostname = flock, lambda: sys.argv[2]
+lock.RENEW_INTERVAL, lock.TAKEOVER_SECONDS = 0.05, 2
+import trackhub
+print(trackhub.read_run("run").status if os.path.exists("run") else "new", flush=True)
+logger = trackhub.HubLogger(run_dir="run")
+logger.log_metrics({"loss": 1})
+print(logger.flush(), flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize(("locks", "node"), [("ENOSYS", "node2"), ("ENOLCK", "node1"), ("local", "node2")])
+def test_without_flock_a_run_is_live_to_others_and_resumes_after_a_kill(locks, node):
+    with start_script(WITHOUT_FLOCK, locks, "node1") as first:
+        try:
+            assert [first.stdout.readline(), first.stdout.readline()] == ["new\n", "True\n"]
+            second = run_script(WITHOUT_FLOCK, locks, node)
+            assert second.stdout == "running\n" and "another logger is writing" in second.stderr
+        finally:
+            first.kill()
+    assert run_script(WITHOUT_FLOCK, locks, node).returncode == 0
+    assert (read_run("run").status, curve("run", "loss")) == ("finished", [(0, 1), (1, 1)])
