@@ -105,6 +105,11 @@ def engines():
     show("Lightning with 10 values and no logger", alone, " ms")
 
 
+def images():
+    for form in ("floats", "bytes"):
+        versus(f"A 512x512 image of {form}", "image", (30, 30), {"loop": 5}, peer="SummaryWriter", form=form)
+
+
 def loop():
     sides, arguments = {"trackhub": 10, "ignite": math.inf}, {"samples": 4, "device": DEVICE}
     rounds = [[measure("overhead.full_loop", side=side, **arguments) for side in sides] for _ in range(ROUNDS)]
@@ -172,7 +177,7 @@ def startup():
     show("trackhub --help", [milliseconds("-m", "trackhub", "--help") for _ in range(5 * ROUNDS)], " ms", most=300)
 
 
-GROUPS = {group.__name__: group for group in (engine, trackers, engines, loop, overhead, scale, startup)}
+GROUPS = {group.__name__: group for group in (engine, trackers, engines, images, loop, overhead, scale, startup)}
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS, help="the groups of cases to run")
 parser.add_argument("--trackers", nargs="+", default=[], help="within the group of trackers, only these")

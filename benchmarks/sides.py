@@ -3,6 +3,7 @@
 import importlib
 import json
 import sys
+import time
 from pathlib import Path
 
 from benchmarks.trackers import count_points, make_logger
@@ -44,6 +45,33 @@ def tracker(side, steps, name, url="", step="empty", engine_of=None):
             logger.get_task().flush(wait_for_uploads=True)
     check_arrived(name, url, steps * len(SCALARS))
     return result
+
+
+def image(side, steps, form):
+    """Logs a 512x512 image now and then, as training does, and times the calls alone."""
+    import numpy
+    import torch
+    from torch.utils.tensorboard import SummaryWriter
+
+    import trackhub
+    from tests.backends.readers import read_tensorboard
+
+    rng = numpy.random.default_rng(0)
+    shades = numpy.linspace(0, 0.8, 512) + 0.2 * rng.random((3, 512, 512))
+    picture = torch.tensor(shades).float() if form == "floats" else torch.tensor(shades * 255).byte()
+    logger = trackhub.TensorboardLogger("tb") if side == "trackhub" else SummaryWriter("tb")
+    log = logger.log_image if side == "trackhub" else logger.add_image
+    log("warm-up", picture, 0)
+    seconds = 0
+    for step in range(steps):
+        time.sleep(0.1)
+        started = time.perf_counter()
+        log("image", picture, step)
+        seconds += time.perf_counter() - started
+    logger.close()
+    if len(read_tensorboard("tb").images) != steps + 1:
+        sys.exit("TensorBoard does not hold every image")
+    return {"loop": seconds / steps}
 
 
 def lightning(side, steps, url, values):

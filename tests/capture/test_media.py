@@ -1,12 +1,14 @@
 """Images, tables, audio, video and system metrics: what is stored, and that no scalar waits for them."""
 
 import csv
+import errno
 import math
 import threading
 import tracemalloc
 import wave
 from decimal import Decimal
 from pathlib import Path
+from unittest.mock import Mock
 
 import av
 import numpy as np
@@ -66,6 +68,14 @@ def test_media_that_outruns_its_encoder_is_dropped_and_counted_and_no_scalar_is(
     run = stored(logger)
     assert (len(run.images["image"]), run.lost_points, len(caught)) == (3, 7, 1)
     assert curve(run, "loss") == identity(range(10))
+
+
+def test_media_waits_for_a_full_disk(logger, monkeypatch):
+    with monkeypatch.context() as patch, pytest.warns(TrackhubWarning, match="waits in memory"):
+        patch.setattr(Path, "write_bytes", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+        logger.log_image("image", np.ones((2, 2)), 0)
+        assert not logger.flush()
+    assert (pixels(logger).min(), read_run("run").lost_points) == (255, 0)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
@@ -136,7 +146,7 @@ def test_a_batch_is_a_grid_on_one_scale_with_its_captions(form):
     grid = pixels(logger)
     assert (grid.shape, grid[0, 0, 0], grid[0, 8, 0], grid[7, 0, 0]) == ((12, 14, 3), 0, 128, 255)
     assert read_run("run").images["image"][0].caption == "cat | dog\nowl"
-    assert "cat | dog" in str(backend.texts["image/caption"])
+    assert [(text.key, text.text) for text in backend.texts] == [("image/caption", "cat | dog\nowl")]
 
 
 ROWS = [{"prompt": "=1+1", "score": 0.5}, {"prompt": "b", "score": 2}]
@@ -240,7 +250,7 @@ def test_files_of_sound_and_video_are_kept_as_they_are_and_every_kind_falls_back
             logger.log_audio("sound", "missing.wav", 2)
         assert logger.flush()
     assert Path(read_run("run").videos["clip"][0].path).name == "a.webm"
-    assert sorted(backend.files.values()) == [b'"a"\n1\n', b"sound", b"video"]
+    assert [Path(file.path).read_bytes() for file in backend.artifacts] == [b"sound", b"video", b'"a"\n1\n']
 
 
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")

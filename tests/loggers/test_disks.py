@@ -107,10 +107,9 @@ def test_a_stall_may_fill_more_than_the_backlog_without_a_wait_or_a_warning(monk
 
 def test_close_uses_its_timeout_on_a_full_disk():
     freeing = "import threading\nthreading.Timer(3, allow, [resource.RLIM_INFINITY]).start()\n"
-    image = "import numpy\nlogger.log_image('noise', numpy.random.rand(99, 99), 1)\n"
-    result = run_script(FULL_DISK + "log(range(51, 601))\n" + image + freeing + "logger.close()")
+    result = run_script(FULL_DISK + "log(range(51, 601))\n" + freeing + "logger.close()")
     run = read_run("run")
-    assert (run.status, curve(run, "loss"), list(run.images)) == ("finished", identity(range(1, 601)), ["noise"])
+    assert (run.status, curve(run, "loss")) == ("finished", identity(range(1, 601)))
     assert "could not be kept" not in result.stderr
 
 

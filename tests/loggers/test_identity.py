@@ -71,7 +71,7 @@ def test_labels_and_the_summary_reach_the_run_and_a_backend_without_a_form_for_t
     assert run.summary == {"test/accuracy": 0.91, "odd": float("inf")}
     assert (run.axis_of("validation/loss"), run.axis_of("loss"), run.params) == ("tokens", None, {})
     assert backend.params == {"summary.test/accuracy": 0.91, "summary.odd": "inf", "axis.validation/*": "tokens"}
-    assert "tags: paper, v2" in str(backend.texts["trackhub/labels"])
+    assert ["tags: paper, v2" in text.text for text in backend.texts] == [True]
 
 
 def test_a_resumed_script_does_not_undo_labels_that_were_changed_by_hand():
