@@ -1,14 +1,21 @@
-"""The trainer's output, metrics and learning rates, as one record for each logged iteration."""
+"""The trainer's output, metrics and learning rates, as one record for each logged iteration.
+
+This runs right after a step has emptied the CPU's caches, when every call costs microseconds. So it names each value in
+the pass that copies it, and an iteration of floats under known names skips `log_metrics`. The benchmarks show the gain.
+"""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from trackhub.bindings.base import Binding
+from trackhub.capture.limits import MAX_VALUES_PER_CALL, check_key, shortened
 from trackhub.capture.scalars import is_scalar, text_of
 from trackhub.engine.events import Events
+from trackhub.journal.records import MAX_STEP
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.handlers import MetricNames, OptimizerParamsHandler, pick, read_groups
-from trackhub.loggers.trainers import TrainerWatch
+from trackhub.loggers.session import Session
 from trackhub.support.notices import WarnOnce
 
 
@@ -18,6 +25,7 @@ class IterationLog:
     def __init__(
         self,
         logger: BaseLogger,
+        session: Session,
         trainer: Binding,
         optimizers: Sequence[OptimizerParamsHandler],
         every: int,
@@ -25,17 +33,23 @@ class IterationLog:
         warn: WarnOnce,
     ) -> None:
         self._logger = logger
+        self._session = session
         self._trainer = trainer
         self._optimizers = optimizers
         self._every = every
         self._metric_names = metric_names
         self._warn = warn
         self._rates: dict[str, Any] = {}
-        self._unlogged: tuple[int, dict[Any, Any], dict[str, Any]] | None = None
+        self._unlogged: tuple[int, dict[str, Any], dict[str, Any]] | None = None
+        self._training_names: dict[Any, str] = {}
+        self._rate_names: dict[Any, str] = {}
+        self._may_skip_checks = type(logger).log_metrics is BaseLogger.log_metrics  # A subclass's must see every step.
+        self._is_plain = self._may_skip_checks
+        """Whether all that was gathered since the last record is a float under a known name."""
 
-    def attach(self, trainers: TrainerWatch) -> None:
+    def attach(self) -> None:
         """Subscribe to the trainer, for as long as the logger follows it."""
-        trainer = self._trainer
+        trainer, trainers = self._trainer, self._session.trainers
         handlers = {
             Events.ITERATION_COMPLETED: self._on_iteration,
             Events.TERMINATE: self.log_last,
@@ -55,7 +69,8 @@ class IterationLog:
         """Log the latest iteration, unless that has been done."""
         unlogged, self._unlogged = self._unlogged, None
         if unlogged is not None:
-            self._log(*unlogged)
+            self._is_plain = False  # The trainer may be past that iteration by now, which `log_metrics` will note.
+            self._log(*unlogged, self._trainer.state.metrics)
 
     def _forget_last(self) -> None:
         """Drop what an earlier training left, if this one goes back before it."""
@@ -78,46 +93,75 @@ class IterationLog:
 
     def _on_iteration(self) -> None:
         state = self._trainer.state
-        values = scalars_of(state.output)
+        output = state.output
+        values = {}
+        known_names = self._training_names
+        for key, value in (output if type(output) is dict else _by_name(output)).items():
+            if type(value) is not float:
+                value = _scalars_in(value)
+                if value is None:
+                    continue
+                self._is_plain &= type(value) is float
+            values[known_names.get(key) or self._name(known_names, "training/", key, values)] = value
         if state.iteration % self._every:
             self._unlogged = state.iteration, values, self._rates
         else:
             self._unlogged = None
-            self._log(state.iteration, values, self._rates)
+            self._log(state.iteration, values, self._rates, state.metrics)
 
-    def _log(self, step: int, values: dict[Any, Any], rates: dict[str, Any]) -> None:
-        metrics = self._trainer.state.metrics
+    def _log(self, step: int, values: dict[str, Any], rates: dict[str, Any], metrics: Mapping[str, Any]) -> None:
         if metrics:
             self._add_metrics(values, metrics)
-        self._logger.log_metrics({"training": values, **rates}, step)
+        for key, rate in rates.items():
+            values[self._rate_names.get(key) or self._name(self._rate_names, "", key, values)] = rate
+            self._is_plain &= type(rate) is float
+        if self._is_plain and type(step) is int and 0 <= step <= MAX_STEP:
+            self._session.record_iteration(step, values)
+        else:
+            self._is_plain = self._may_skip_checks
+            self._logger.log_metrics(values, step)
 
-    def _add_metrics(self, values: dict[Any, Any], metrics: Mapping[str, Any]) -> None:
+    def _add_metrics(self, values: dict[str, Any], metrics: Mapping[str, Any]) -> None:
         wanted = self._metric_names
         if wanted != "all":
             may_come_later = self._trainer.offers(Binding.REPORTED)
-            expected = [key for key in wanted if key in metrics or not (may_come_later or key in values)]
+            expected = [key for key in wanted if key in metrics or not (may_come_later or f"training/{key}" in values)]
             metrics = pick(metrics, expected, "training", self._warn)
+        names = self._training_names
         for key, value in metrics.items():
+            name = names.get(key) or self._name(names, "training/", key, {})
             # A running average may share the output's name, and must not pass for the step's own value.
-            if key in values and value is not _by_name(self._trainer.state.output).get(key):
-                values[f"metrics/{text_of(key)}"] = value
-            else:
-                values[key] = value
+            if name in values and value is not _by_name(self._trainer.state.output).get(key):
+                apart = f"metrics/{text_of(key)}"
+                name = names.get(apart) or self._name(names, "training/", apart, values)
+            values[name] = value
+            self._is_plain &= type(value) is float
+
+    def _name(self, known: dict[Any, str], prefix: str, key: object, values: Mapping[str, Any]) -> str:
+        """Return a new key's name, and remember it unless `log_metrics` has to deal with it each time."""
+        self._is_plain = False
+        name = f"{prefix}{text_of(key)}"
+        if name in values:
+            self._warn(f"two values of a step are both named {shortened(name)}, so the second gets the suffix _2")
+            name += "_2"
+        with suppress(ValueError):
+            if len(known) < MAX_VALUES_PER_CALL and check_key(name) == name:
+                known[key] = name
+        return name
 
 
 def scalars_of(output: Any) -> dict[Any, Any]:
     """Return the single numbers in a step's output, by name. It often holds predictions too, which are left out."""
-    scalars: dict[Any, Any] = {}
-    for key, value in (output if type(output) is dict else _by_name(output)).items():
-        if type(value) is float:
-            scalars[key] = value
-        elif getattr(value, "is_cpu", False) and (not value.ndim or value.numel() == 1):
-            scalars[key] = value.item()
-        elif is_scalar(value):
-            scalars[key] = value
-        elif isinstance(value, Mapping):
-            scalars[key] = scalars_of(value)
-    return scalars
+    scalars = {key: _scalars_in(value) for key, value in _by_name(output).items()}
+    return {key: value for key, value in scalars.items() if value is not None}
+
+
+def _scalars_in(value: Any) -> Any:
+    if getattr(value, "is_cpu", False) and (not value.ndim or value.numel() == 1):
+        return value.item()
+    if is_scalar(value):
+        return value
+    return scalars_of(value) if isinstance(value, Mapping) else None
 
 
 def _by_name(output: Any) -> Mapping[Any, Any]:

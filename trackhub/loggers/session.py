@@ -25,7 +25,7 @@ from trackhub.journal.folder import RunFolder, new_run_dir
 from trackhub.journal.history import History, read_history
 from trackhub.journal.labels import LabelChange
 from trackhub.journal.lock import TAKEOVER_SECONDS
-from trackhub.journal.records import End, Restart, Rewind
+from trackhub.journal.records import End, Restart, Rewind, Scalars
 from trackhub.journal.writer import JournalWriter
 from trackhub.loggers.endings import Verdict, failure_record, verdict_after
 from trackhub.loggers.identity import IfExists, announce, warn_if_another_run
@@ -123,6 +123,16 @@ class Session:
     def others(self) -> list[Session]:
         """Return the other sessions that are open in this process."""
         return [session for session in _open_sessions.copy() if session is not self]
+
+    def record_iteration(self, iteration: int, numbers: dict[str, float]) -> None:
+        """Queue the trainer's current iteration, whose keys and numbers need no check."""
+        if not numbers:
+            return
+        self.last_logged_at = now = time.time()
+        if self.highest_step is None or iteration > self.highest_step:
+            self.highest_step = iteration
+        self.trainers.reached = iteration
+        self.recorder.put(Scalars(now, iteration, numbers, at=iteration))
 
     def rewind(self, step: int, key: str | None = None) -> None:
         self.recorder.put(Rewind(time.time(), step, key))

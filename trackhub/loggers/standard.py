@@ -61,7 +61,7 @@ class StandardHandlers:
         if session is not None:
             session.trainers.watch(trainer, Evidence.NAMED)
             names = self._selection.trainer_metric_names
-            IterationLog(logger, trainer, self._optimizers, self._every, names, self._warn).attach(session.trainers)
+            IterationLog(logger, session, trainer, self._optimizers, self._every, names, self._warn).attach()
         on(trainer, Events.STARTED, self._log_params)
         if trainer.offers(Binding.REPORTED):
             on(trainer, Events.ITERATION_COMPLETED, self._note_names)

@@ -47,11 +47,11 @@ class TrainerWatch:
         self.before_ending: Callable[[], None] = lambda: None
         """Logs what the handlers still hold of the training."""
         self.is_attached = True
+        self.reached = 0
+        """The highest iteration at which anything was logged, since the trainer last went back."""
         self._session = session
         self._evidence = Evidence.NONE
         self._watched: list[Binding] = []
-        self._reached = 0
-        """The highest iteration at which anything was logged, since the trainer last went back."""
         self._has_started = False
         self._failures_before_successor: list[BaseException | None] | None = None
         """Set once a newer logger follows the same trainer, whose later failures may be that one's."""
@@ -69,8 +69,8 @@ class TrainerWatch:
         iteration = trainer.state.iteration
         if type(iteration) is not int or not 0 <= iteration <= MAX_STEP:
             return None
-        if iteration > self._reached:
-            self._reached = iteration
+        if iteration > self.reached:
+            self.reached = iteration
         return iteration
 
     def failures(self) -> list[BaseException | None]:
@@ -108,7 +108,7 @@ class TrainerWatch:
             self.attachments.close()
 
     def note_rewind(self, step: int) -> None:
-        self._reached = min(self._reached, step)
+        self.reached = min(self.reached, step)
 
     @property
     def _may_rewind_earlier_attempts(self) -> bool:
@@ -123,13 +123,13 @@ class TrainerWatch:
         if not self._has_started:
             self._has_started = True
             self._start_attempt(iteration)
-        elif iteration >= self._reached:
+        elif iteration >= self.reached:
             self._failures_before_successor = None
         elif self._failures_before_successor is not None:
             self._give_way()
         else:
             self._go_back(iteration)
-        self._reached = iteration
+        self.reached = iteration
 
     def _start_attempt(self, iteration: int) -> None:
         session = self._session
@@ -156,7 +156,7 @@ class TrainerWatch:
             session.recorder.put(Restart(time.time(), keep=True))
         elif iteration:
             self._warn(
-                f"the trainer went back from iteration {self._reached} to {iteration}, so what was logged in between "
+                f"the trainer went back from iteration {self.reached} to {iteration}, so what was logged in between "
                 f"is superseded; {SEE_ALL}.",
                 subject="rewind",
             )
