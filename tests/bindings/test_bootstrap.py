@@ -44,6 +44,7 @@ def make_engine(task, eval_split=None):
 
 
 class TestBootstrap(BindingContract):
+    supports = {"rewind"}
     make_engine = staticmethod(make_engine)
 
     def train(self, engine, task):
@@ -74,3 +75,13 @@ def test_outputs_epoch_means_what_hooks_log_and_options(tmp_path):
     assert curves()["training/metrics/loss"][4] == pytest.approx(sum(task.losses[:4]) / 4)
     assert curves()["validation/recall"] == {4: 0, 8: 1}
     assert trackhub.read_run("run").params["engine.nb_epochs"] == 2
+
+
+def test_a_baseline_after_a_resume_lands_where_it_resumed(tmp_path):
+    with setup(engine := make_engine(TrainingTask(tmp_path, epochs=1))):
+        engine.train()
+    with setup(engine := make_engine(TrainingTask(tmp_path), eval_split="val")):
+        engine.resume()
+        engine.eval()
+        engine.train()
+    assert (steps()["validation/loss"], steps()["training/loss"]) == ([4, 8], [*range(1, 9)])

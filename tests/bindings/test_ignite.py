@@ -16,6 +16,7 @@ Theirs = ignite.engine.Events
 
 
 class TestBundledEngine(BindingContract):
+    supports = {"rewind"}
     lacks = {"optimizers", "evaluation"}
     engine_class = trackhub.Engine
 

@@ -28,6 +28,7 @@ def task(tmp_path):
 
 
 class TestLightning(BindingContract):
+    supports = {"rewind"}
     package, module = lightning, Module
 
     def make_engine(self, task):
@@ -245,3 +246,72 @@ def test_the_rank_before_there_is_a_process_group(monkeypatch, variables, rank):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert trackhub.distributed.get_rank() == rank
+
+
+STRICT = pytest.mark.filterwarnings("error::trackhub.TrackhubWarning")
+
+
+@STRICT
+def test_no_name_takes_anothers_key_and_a_test_value_is_never_validation(task):
+    class Mixed(Module):
+        def on_validation_epoch_end(self):
+            self.log_dict({"test_acc": 0.25, "val_acc": 0.75, "f1/test": 0.5})
+            if self.current_epoch:
+                self.log("acc", 0.125)
+
+    trainer = make_trainer()
+    with setup(trainer):
+        trainer.fit(Mixed(task), task.batches, task.batches)
+    assert {key: curve for key, curve in curves().items() if "acc" in key or "f1" in key} == {
+        "validation/acc": {4: 0.75, 8: 0.75},
+        "validation/other/acc": {8: 0.125},
+        "test/acc": {4: 0.25, 8: 0.25},
+        "test/f1/test": {4: 0.5, 8: 0.5},
+    }
+
+
+class Tuned(Module):
+    def __init__(self, task):
+        super().__init__(task)
+        self.hparams.update(lr=123.0)
+
+    def setup(self, stage):
+        self.hparams.width = 5
+
+
+def test_params_are_those_after_setup_and_the_tuner(task):
+    class Data(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return task.batches
+
+    trainer, module, data = make_trainer(max_epochs=10), Tuned(task), Data()
+    data.save_hyperparameters({"width": 7})
+    with setup(trainer):
+        Tuner(trainer).lr_find(module, datamodule=data, num_training=20, max_lr=1e-2)
+        trainer.fit(module, datamodule=data)
+    assert module.hparams.lr < 1
+    assert trackhub.read_run("run").params == {"width": 5, "datamodule.width": 7, "lr": module.hparams.lr}
+
+
+@STRICT
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_baseline_a_resume_inside_an_epoch_and_an_earlier_checkpoint_erase_nothing(task, accumulation):
+    saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, every_n_train_steps=1)
+    checkpoint = f"saved/step={6 // accumulation}.ckpt"
+    first = make_trainer(
+        callbacks=[saver], enable_checkpointing=True, max_epochs=4, accumulate_grad_batches=accumulation
+    )
+    again = TrainingTask(task.folder)
+    for trainer, each, path in (
+        (first, task, None),
+        (make_trainer(accumulate_grad_batches=accumulation), again, checkpoint),
+    ):
+        with setup(trainer, evaluator_axis="epoch") as logger:
+            trainer.validate(module := Module(each), each.batches, verbose=False)
+            trainer.fit(module, each.batches, each.batches, ckpt_path=path)
+            logger.flush()
+            before = curves()["validation/loss"]
+            trainer.validate(module, each.batches, ckpt_path="saved/step=1.ckpt", verbose=False)
+    assert curves()["training/loss"] == pytest.approx(dict(enumerate(task.losses[:6] + again.losses, 1)))
+    assert list(before) == [0, 1, 2] and curves()["validation/loss"] == before
+    assert steps()["checkpoint/validation/loss"] == [2]

@@ -19,6 +19,7 @@ def evaluate(engine, task):
 
 
 class TestTorchnet(BindingContract):
+    supports = {"rewind"}
     train, evaluate = staticmethod(train), staticmethod(evaluate)
 
     def make_engine(self, task):
@@ -76,3 +77,18 @@ def test_the_device_is_not_read(tmp_path):
 def test_an_event_that_the_engine_lacks_is_refused():
     with trackhub.HubLogger(run_dir="run") as logger, pytest.raises(RuntimeError, match="has STARTED, EPOCH_STARTED"):
         logger.attach(Engine(), print, trackhub.Events.GET_BATCH_STARTED)
+
+
+def test_a_baseline_in_the_hook_that_resumes_lands_where_it_resumed(tmp_path):
+    for done in (0, 1):
+        engine, task = Engine(), TrainingTask(tmp_path, epochs=done + 1)
+
+        def start(state, done=done, engine=engine, task=task):
+            if state["train"]:
+                state["epoch"] = done
+                evaluate(engine, task)
+
+        engine.hooks["on_start"] = start
+        with setup(engine):
+            train(engine, task)
+    assert (list(curves()["validation/loss"]), list(curves()["training/loss"])) == ([0, 4], [*range(1, 9)])

@@ -30,6 +30,7 @@ def make_engine(task, **options):
 
 
 class TestTransformers(BindingContract):
+    supports = {"rewind"}
     make_engine = staticmethod(make_engine)
 
     def train(self, engine, task):
@@ -116,3 +117,76 @@ def test_no_read_of_the_device_is_added(tmp_path):
     with setup(trainer):
         assert count_reads(trainer) == their_own
     assert list(curves()["training/loss"].values()) == task.losses
+
+
+@pytest.mark.filterwarnings("error::trackhub.TrackhubWarning")
+def test_a_baseline_and_a_resume_inside_an_epoch_keep_exactly_what_came_before():
+    for checkpoint, tag in ((None, "first"), ("out/checkpoint-6", "second")):
+        trainer = bert(ROWS, save_strategy="steps", save_steps=6, eval_strategy="epoch")
+        with setup(trainer) as logger:
+            logger.attach_output_handler(trainer, trackhub.Events.EPOCH_COMPLETED, tag, state_attributes=["iteration"])
+            logger.attach_output_handler(trainer, trackhub.Events.ITERATION_COMPLETED, tag, state_attributes=["epoch"])
+            trainer.evaluate()
+            trainer.train(checkpoint)
+    assert (curves()["first/iteration"], curves()["second/iteration"]) == ({1: 4}, {2: 8})
+    assert (steps()["first/epoch"], steps()["validation/loss"]) == ([1, 2, 3, 4, 5, 6], [0, 4, 8])
+
+
+def test_other_data_and_the_best_model_stay_off_the_validation_curve():
+    worst_is_best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    trainer = bert(ROWS, eval_strategy="epoch", save_strategy="epoch", learning_rate=0.02, **worst_is_best)
+    with setup(trainer):
+        trainer.train()
+        during_training = history(trainer, "eval_loss")
+        best = trainer.evaluate()["eval_loss"]
+        with pytest.warns(trackhub.TrackhubWarning, match="metric_key_prefix"):
+            held_out = trainer.evaluate(ROWS[:1])["eval_loss"]
+        on_training_set = trainer.evaluate(ROWS[:3], metric_key_prefix="train")["train_loss"]
+    found = curves()
+    assert found["validation/loss"] == during_training and best == during_training[4]
+    assert [found[f"{tag}/loss"][8] for tag in ("checkpoint/validation", "other_data", "train")] == [
+        best,
+        held_out,
+        on_training_set,
+    ]
+
+
+def test_figures_that_a_subclass_adds_stay_under_their_set():
+    trainer = bert({"a": ROWS, "b": ROWS}, eval_strategy="epoch")
+    log = trainer.log
+
+    def log_with_own_figures(logs, *args):
+        for name, value in {"a": 1.0, "b": 2.0}.items():
+            if f"eval_{name}_loss" in logs:
+                logs = {"eval_decode_runtime": value, "eval_accuracy": -value, **logs}
+        log(logs, *args)
+
+    trainer.log = log_with_own_figures
+    with setup(trainer):
+        trainer.train()
+    found = curves()
+    assert [found[f"validation/{name}/decode_runtime"][8] for name in "ab"] == [1, 2]
+    both = [found[f"validation/b/{name}"] for name in ("accuracy", "eval_accuracy")]
+    assert both == [history(trainer, "eval_b_accuracy"), {4: -2, 8: -2}]
+    assert not [key for key in found if key.startswith("training/eval")]
+
+
+def test_the_batch_size_that_was_found_is_the_param():
+    trainer, sizes = bert(per_device_train_batch_size=8, auto_find_batch_size=True), []
+
+    def run_out_of_memory(module, args, inputs):
+        sizes.append(len(inputs["labels"]))
+        if sizes[-1] > 6:
+            raise RuntimeError("CUDA out of memory.")
+
+    trainer.model.register_forward_pre_hook(run_out_of_memory, with_kwargs=True)
+    with setup(trainer):
+        trainer.train()
+    run = trackhub.read_run("run")
+    assert (run.status, run.params["per_device_train_batch_size"]) == ("finished", max(set(sizes) & set(range(7))))
+
+
+@pytest.mark.parametrize(("given", "name"), [(None, "from the arguments"), ("mine", "mine")])
+def test_run_name_names_a_run_that_has_no_name(given, name):
+    setup(bert(run_name="from the arguments"), name=given).close()
+    assert trackhub.read_run("run").name == name

@@ -1,12 +1,15 @@
 import pickle
 import signal
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning
 import pytest
 import pytorch_lightning
 import torch
 from accelerate import Accelerator
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import trackhub
 from tests.bindings.lit import Hooks, Module, make_trainer
@@ -110,3 +113,92 @@ def test_paths_are_settled_before_the_logger_opens(tmp_path, monkeypatch):
     assert not list((tmp_path / "elsewhere").iterdir())
     with pytest.raises(ValueError, match="run_dir must be a local path"):
         LightningLogger(run_dir="s3://bucket/run")
+
+
+@pytest.mark.filterwarnings("error::trackhub.TrackhubWarning")
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_trainer_that_resumes_rewinds_the_slot_on_every_axis(tmp_path, accumulation):
+    class Counting(Module):
+        def setup(self, stage):
+            self.hparams.width = 5
+
+        def on_train_epoch_end(self):
+            self.logger.experiment.log_metrics({"by_epoch": 1}, self.current_epoch)
+
+    saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, every_n_train_steps=1)
+    first, second = TrainingTask(tmp_path, epochs=4), TrainingTask(tmp_path)
+    for task, checkpoint in ((first, None), (second, f"saved/step={6 // accumulation}.ckpt")):
+        slot = LightningLogger(run_dir="run")
+        saving = {} if checkpoint else {"callbacks": [saver], "enable_checkpointing": True}
+        options = {"max_epochs": task.epochs, "accumulate_grad_batches": accumulation, **saving}
+        trainer = make_trainer(logger=slot, log_every_n_steps=1, **options)
+        trainer.validate(module := Counting(task), task.batches, verbose=False)
+        trainer.fit(module, task.batches, task.batches, ckpt_path=checkpoint)
+        slot.close()
+    losses = (first.losses[:6] + second.losses)[accumulation - 1 :: accumulation]
+    assert curves()["train_loss"] == dict(enumerate(losses))
+    assert steps()["val_loss"] == [0, 4 // accumulation - 1, 8 // accumulation - 1]
+    assert (steps()["by_epoch"], trackhub.read_run("run").params) == ([0, 1], {"width": 5})
+
+
+@pytest.mark.filterwarnings("error::trackhub.TrackhubWarning")
+def test_fabric_rewinds_with_a_checkpoint_that_holds_the_slot():
+    for values in ([1, 2, 3, 4, 5], [30]):
+        fabric = lightning.Fabric(loggers=(slot := LightningLogger(run_dir="run")), accelerator="cpu")
+        if Path("saved.ckpt").exists():
+            fabric.load("saved.ckpt", {"logger": slot})
+        for value in values:
+            fabric.log_dict({"a": value, f"only {len(values)}": value})
+            if value == 2:
+                fabric.save("saved.ckpt", {"logger": slot})
+        slot.close()
+    assert curves() == {"a": {1: 1, 2: 2, 3: 30}, "only 5": {1: 1, 2: 2}, "only 1": {3: 30}}
+
+
+@pytest.mark.filterwarnings("error::trackhub.TrackhubWarning")
+def test_accelerate_rewinds_with_a_state_that_holds_the_tracker():
+    for values in ([1, 2, 3, 4, 5], [30]):
+        accelerator = Accelerator(log_with=(tracker := AccelerateTracker(run_dir="run")))
+        accelerator.register_for_checkpointing(tracker)
+        accelerator.init_trackers("project")
+        if Path("saved").exists():
+            accelerator.load_state("saved")
+        for value in values:
+            accelerator.log({"a": value})
+            if value == 2:
+                accelerator.save_state("saved")
+        accelerator.end_training()
+    assert curves() == {"a": {1: 1, 2: 2, 3: 30}}
+
+
+@pytest.mark.filterwarnings("error::trackhub.TrackhubWarning")
+def test_a_slot_takes_labels_and_reopens_its_own_run_quietly(capsys):
+    slot = LightningLogger(run_dir="run", project="p", tags=["t"], params={"lr": 1}, if_exists="error")
+    slot.log_hyperparams({"lr": 2})
+    for _ in range(2):
+        slot.log_metrics({"a": 1})
+        slot.close()
+    run = trackhub.read_run("run")
+    assert (run.project, list(run.tags), run.params, steps()) == ("p", ["t"], {"lr": 2}, {"a": [1, 2]})
+    assert capsys.readouterr().err == "trackhub: recording a new run in run\n"
+    with pytest.raises(FileExistsError, match="if_exists"):
+        LightningLogger(run_dir="run", if_exists="error")
+
+
+def test_a_pruned_trial_is_not_failed(tmp_path, monkeypatch):
+    class TrialPruned(Exception):
+        pass
+
+    monkeypatch.setitem(sys.modules, "optuna.exceptions", SimpleNamespace(TrialPruned=TrialPruned))
+    task = TrainingTask(tmp_path)
+    task.error_in_step_3 = TrialPruned()
+    with pytest.raises(TrialPruned):
+        make_trainer(logger=LightningLogger(run_dir="lightning")).fit(Module(task), task.batches)
+    accelerator = Accelerator(log_with=AccelerateTracker(run_dir="accelerate"))
+    accelerator.init_trackers("project")
+    try:
+        raise TrialPruned
+    except TrialPruned:
+        accelerator.end_training()
+    for run in map(trackhub.read_run, ("lightning", "accelerate")):
+        assert (run.status, list(run.tags)) == ("finished", ["pruned"])

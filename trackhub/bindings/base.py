@@ -1,5 +1,6 @@
 """What an engine must offer to be logged: events to subscribe to, and a view of its state."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, update_wrapper
 from typing import Any, ClassVar
@@ -47,6 +48,10 @@ class Binding:
         self._state = State()
         self._failure: BaseException | None = None
         self._callbacks: dict[str, list[Callback]] = {}
+        self._has_trained = False
+        self._evaluated_at: int | None = None
+        self._evaluations = Counter[tuple[str, str]]()
+        """How often each tag and name was reported at that iteration."""
         engine._trackhub_binding = self
 
     @classmethod
@@ -70,6 +75,10 @@ class Binding:
 
     def params(self) -> object:
         """Return the run's settings, in any form that `log_params` takes, or None. Asked at STARTED."""
+        return None
+
+    def run_name(self) -> str | None:
+        """Return what the user has told the engine to call the run, if anything. It names a run that has no name."""
         return None
 
     def offers(self, event: Any) -> bool:
@@ -97,13 +106,20 @@ class Binding:
         name = name_of(event)
         if name == "STARTED":
             self._failure = None
+            self._has_trained = True
+            self._evaluations.clear()
         for callback in self._callbacks.get(name, ()):
             callback()
 
     def report(self, tag: str, values: Mapping[str, Any]) -> None:
-        """Fire REPORTED for the tag "training", and EVALUATED for any other, with `values` as the metrics."""
+        """Fire REPORTED for the tag "training", and EVALUATED for any other, with `values` as the metrics.
+
+        An evaluation that would replace another, since no training lies between them, is tagged `repeat_<n>/<tag>`.
+        """
         if not values:
             return
+        if tag != "training" and self._has_trained:  # An engine that only evaluates counts no iterations.
+            tag = self._unused_tag(tag, values)
         state = self.state
         earlier_metrics = state.metrics
         state.metrics = dict(values)
@@ -127,6 +143,15 @@ class Binding:
         """On this one object, turn `owner.method(...)` into `wrapper(original, ...)`."""
         original = getattr(owner, method)
         setattr(owner, method, update_wrapper(partial(wrapper, original), original))
+
+    def _unused_tag(self, tag: str, values: Mapping[str, Any]) -> str:
+        if self._evaluated_at != self.state.iteration:
+            self._evaluated_at = self.state.iteration
+            self._evaluations.clear()
+        results = [(tag, name) for name in values]
+        repeats = max(self._evaluations[result] for result in results)
+        self._evaluations.update(results)
+        return f"repeat_{repeats}/{tag}" if repeats else tag
 
     def _call_and_note_failure(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -47,14 +47,15 @@ class BootstrapBinding(Binding):
         if mode == "train":
             self._follow_training(moment)
         elif moment == "flush":
+            if not self._has_trained and "train" in self.engine.dataset:  # A baseline belongs where it was resumed.
+                self._catch_up()
             tag = "validation" if mode == "eval" else mode
             self.report(tag, self._take_new(f"{mode}_epoch."))
 
     def _follow_training(self, moment: str) -> None:
         state = self.state
         if moment == "start":
-            state.epoch = self.engine.epoch
-            state.iteration = self._iterations_done()
+            self._catch_up()
             self.fire(Events.STARTED)
         elif moment == "start_epoch":
             state.epoch = self.engine.epoch + 1
@@ -68,6 +69,10 @@ class BootstrapBinding(Binding):
         elif moment == "flush":
             self.report("training", self._take_new("train_epoch."))
             self.fire(Events.EPOCH_COMPLETED)
+
+    def _catch_up(self) -> None:
+        self.state.epoch = self.engine.epoch
+        self.state.iteration = self._iterations_done()
 
     def _iterations_done(self) -> int:
         """Return the iterations before a resume. Bootstrap's checkpoints hold the epoch alone."""

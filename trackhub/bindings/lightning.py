@@ -1,16 +1,18 @@
 """Lightning's `Trainer`, from either `lightning.pytorch` or `pytorch_lightning`."""
 
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from trackhub.bindings.base import Binding
+from trackhub.bindings.names import ShortNames
 from trackhub.engine.events import Events
-from trackhub.support.keys import Split, without_split_prefix
+from trackhub.support.keys import Split, parse_key, without_split_prefix
 from trackhub.support.shutdown import sigterm_exit
 
-_TRAINING_SPLITS = (Split.TRAINING,)
-_EVALUATION_SPLITS = (Split.VALIDATION, Split.TEST)
+_shorten_training_name = partial(without_split_prefix, splits=[Split.TRAINING])
+_shorten_evaluation_name = partial(without_split_prefix, splits=[Split.VALIDATION, Split.TEST])
 
 
 class LightningBinding(Binding):
@@ -28,10 +30,14 @@ class LightningBinding(Binding):
             )
         super().__init__(engine)
         self._catch_up()
-        # The callback must come from the same of Lightning's two packages as the trainer.
-        package = type(engine._logger_connector).__module__.partition(".trainer.")[0]
-        self._callback = sys.modules[package].Callback()
-        for hook in (
+        self._has_other_weights = False
+        """Whether a checkpoint from another iteration was loaded after training, as the best one may be."""
+        self._step_names = ShortNames(_shorten_training_name)
+        self._epoch_names = ShortNames(_shorten_training_name)
+        self._validation_names = ShortNames(_shorten_evaluation_name)
+        self._test_names = ShortNames(_shorten_evaluation_name)
+        self._callback = callback_for(
+            engine,
             self.on_load_checkpoint,
             self.on_train_start,
             self.on_train_epoch_start,
@@ -39,8 +45,7 @@ class LightningBinding(Binding):
             self.on_train_batch_end,
             self.on_train_end,
             self.on_exception,
-        ):
-            setattr(self._callback, hook.__name__, hook)
+        )
         engine.callbacks.append(self._callback)
         self.wrap(engine._logger_connector, "update_train_step_metrics", self._end_step)
         self.wrap(engine._logger_connector, "update_train_epoch_metrics", self._end_epoch)
@@ -54,11 +59,7 @@ class LightningBinding(Binding):
         return list(self.engine.optimizers)
 
     def params(self) -> object:
-        params = {}
-        for owner in (self.engine.datamodule, self.engine.lightning_module):
-            if owner is not None and owner._log_hyperparams:
-                params.update(owner.hparams_initial)
-        return {name: value for name, value in params.items() if not str(name).startswith("_")}
+        return hyperparameters(self.engine)
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: Mapping[str, Any]) -> None:
         # A trainer that only evaluates restores no counter, and its results belong at the checkpoint's.
@@ -66,9 +67,12 @@ class LightningBinding(Binding):
         if loop and not self._batches_done():
             self.state.iteration = loop["epoch_loop.batch_progress"]["total"]["processed"]
             self.state.epoch = loop["epoch_progress"]["current"]["started"]
+        saved_at = loop["epoch_loop.batch_progress"]["total"]["processed"] if loop else None
+        self._has_other_weights = self._has_trained and saved_at != self.state.iteration
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._catch_up()
+        self._has_other_weights = False
         self.fire(Events.STARTED)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
@@ -117,9 +121,17 @@ class LightningBinding(Binding):
         if self._is_live() and not trainer.sanity_checking:
             if trainer.state.fn == "fit":
                 self.state.epoch = trainer.current_epoch + 1
-            tag = "test" if trainer.testing else "validation"
-            self.report(tag, _without_prefixes(metrics, _EVALUATION_SPLITS))
+            self._report_evaluation(metrics)
         original(metrics)
+
+    def _report_evaluation(self, metrics: Mapping[str, Any]) -> None:
+        # A test set is often watched as a further validation loader, where only the names tell it apart.
+        is_testing = self.engine.testing
+        test = {name: value for name, value in metrics.items() if is_testing or parse_key(name)[0] is Split.TEST}
+        validation = {name: value for name, value in metrics.items() if name not in test}
+        tag = "checkpoint/validation" if self._has_other_weights else "validation"
+        self.report(tag, self._validation_names.rename(validation))
+        self.report("test", self._test_names.rename(test))
 
     def _is_live(self) -> bool:
         """Return whether this is a real run. The tuner takes the callbacks away for its trial runs."""
@@ -144,14 +156,29 @@ class LightningBinding(Binding):
             if value is not None:
                 _, name = results._forked_name(item, on_step)
                 logged[name] = value
-        return _without_prefixes(logged, _TRAINING_SPLITS)
+        names = self._step_names if on_step else self._epoch_names
+        return names.rename(logged)
 
 
-def _without_prefixes(values: Mapping[str, Any], splits: Collection[Split]) -> dict[str, Any]:
-    """Turn `val_acc` into `acc`, since the tag says the rest, unless two names would become one."""
-    renamed: dict[str, Any] = {}
-    for name, value in values.items():
-        short = without_split_prefix(name, splits)
-        is_taken = short in values or short in renamed
-        renamed[name if is_taken else short] = value
-    return renamed
+def callback_for(trainer: Any, *hooks: Callable[..., None]) -> Any:
+    """Return a `Callback` with these hooks, from the same of Lightning's two packages as the trainer."""
+    package = type(trainer._logger_connector).__module__.partition(".trainer.")[0]
+    callback = sys.modules[package].Callback()
+    for hook in hooks:
+        setattr(callback, hook.__name__, hook)
+    return callback
+
+
+def hyperparameters(trainer: Any) -> dict[str, Any]:
+    """Return those of the module and the data module as they are now, after `setup` and the tuner."""
+    params = _public_hyperparameters(trainer.lightning_module)
+    for name, value in _public_hyperparameters(trainer.datamodule).items():
+        is_taken = name in params and repr(params[name]) != repr(value)  # Arrays have no plain equality.
+        params[f"datamodule.{name}" if is_taken else name] = value
+    return params
+
+
+def _public_hyperparameters(owner: Any) -> dict[str, Any]:
+    if owner is None or not owner._log_hyperparams:
+        return {}
+    return {name: value for name, value in owner.hparams.items() if not str(name).startswith("_")}

@@ -18,6 +18,8 @@ class TorchnetBinding(Binding):
         self._optimizer: Any = None
         self._earlier_iterations = 0
         self._test_loss_sum: Any = None
+        self._starting: dict[str, Any] | None = None
+        """The state of a training whose `on_start` hook is running."""
         self.wrap(engine, "hook", self._follow)
         self.watch("train")
 
@@ -29,6 +31,8 @@ class TorchnetBinding(Binding):
         return [self._optimizer]
 
     def _follow(self, hook: Callable[..., None], name: str, state: dict[str, Any]) -> None:
+        if state["train"]:
+            self._starting = state if name == "on_start" else None
         hook(name, state)
         if state["train"]:
             self._follow_training(name, state)
@@ -40,9 +44,8 @@ class TorchnetBinding(Binding):
         state.metrics = torchnet_state.get("metrics", {})
         self._optimizer = torchnet_state["optimizer"]
         if name == "on_start":
-            self._earlier_iterations = _uncounted_iterations(torchnet_state)
-            state.iteration = self._earlier_iterations + torchnet_state["t"]
-            state.epoch = torchnet_state["epoch"]
+            self._starting = None
+            self._catch_up(torchnet_state)
             self.fire(Events.STARTED)
         elif name == "on_start_epoch":
             state.epoch = torchnet_state["epoch"] + 1
@@ -60,12 +63,20 @@ class TorchnetBinding(Binding):
         elif name == "on_end":
             self.fire(Events.COMPLETED)
 
+    def _catch_up(self, torchnet_state: dict[str, Any]) -> None:
+        """Take the counters of a training that starts, which the user's hook may have resumed."""
+        self._earlier_iterations = _uncounted_iterations(torchnet_state)
+        self.state.iteration = self._earlier_iterations + torchnet_state["t"]
+        self.state.epoch = torchnet_state["epoch"]
+
     def _follow_test(self, name: str, torchnet_state: dict[str, Any]) -> None:
         if name == "on_start":
             self._test_loss_sum = None
         elif name == "on_forward" and torchnet_state["loss"] is not None:
             self._add_test_loss(torchnet_state["loss"])
         elif name == "on_end":
+            if self._starting is not None:  # A baseline belongs where the training starts.
+                self._catch_up(self._starting)
             mean = {} if self._test_loss_sum is None else {"loss": self._test_loss_sum / torchnet_state["t"]}
             self.report("validation", {**mean, **torchnet_state.get("metrics", {})})
 

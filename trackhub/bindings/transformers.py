@@ -2,10 +2,13 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from trackhub.bindings.base import Binding
+from trackhub.bindings.names import ShortNames
 from trackhub.engine.events import Events
+from trackhub.support.notices import WarnOnce
 
 _LABEL_TABLES = ("id2label", "label2id")  # They may have thousands of entries.
 
@@ -17,6 +20,11 @@ class TransformersBinding(Binding):
         super().__init__(engine)
         self._catch_up(engine.state)
         self._loss: Any = None
+        self._has_best_weights = False
+        self._is_evaluating = False
+        self._evaluates_other_data = False
+        self._names: dict[str, ShortNames] = {}
+        self._warn = WarnOnce()
         callback = sys.modules["transformers"].TrainerCallback()
         for hook in (
             self.on_train_begin,
@@ -32,6 +40,7 @@ class TransformersBinding(Binding):
         engine.add_callback(callback)
         # Callbacks are told neither of a step's loss nor of an exception.
         self.wrap(engine, "training_step", self._add_loss)
+        self.wrap(engine, "evaluate", self._evaluate)
         self.watch("train")
 
     @classmethod
@@ -42,7 +51,10 @@ class TransformersBinding(Binding):
         return [self.engine.optimizer]
 
     def params(self) -> object:
-        params = dict(self.engine.args.to_dict())
+        args = self.engine.args
+        params = dict(args.to_dict())
+        if args.auto_find_batch_size:
+            params["per_device_train_batch_size"] = self.engine._train_batch_size // max(1, args.n_gpu)
         config: Any = getattr(self.engine.model, "config", None)
         if hasattr(config, "to_dict"):
             for name, value in config.to_dict().items():
@@ -50,8 +62,13 @@ class TransformersBinding(Binding):
                     params[f"model.{name}"] = value
         return params
 
+    def run_name(self) -> str | None:
+        args = self.engine.args
+        return None if args.run_name == args.output_dir else args.run_name  # The default, before Transformers 5.
+
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         self._catch_up(state)
+        self._has_best_weights = False
         self.fire(Events.STARTED)
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
@@ -72,7 +89,9 @@ class TransformersBinding(Binding):
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         self.fire(Events.EPOCH_COMPLETED)
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
+    def on_train_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        best = state.best_model_checkpoint if args.load_best_model_at_end else None
+        self._has_best_weights = best is not None and not best.endswith(f"-{state.global_step}")
         self.fire(Events.COMPLETED)
 
     def on_log(self, *_: Any, logs: Mapping[str, Any], **__: Any) -> None:
@@ -90,10 +109,40 @@ class TransformersBinding(Binding):
     def _report_evaluation(self, logs: Mapping[str, Any]) -> dict[str, Any]:
         """Report the names that have an evaluation's prefix, and return the others."""
         evaluation = _evaluation_name(logs)
-        prefix = f"{evaluation}_"
-        results = {name.removeprefix(prefix): value for name, value in logs.items() if name.startswith(prefix)}
-        self.report(_tag_for(evaluation), results)
-        return {name: value for name, value in logs.items() if not name.startswith(prefix)}
+        if evaluation == "train" and not self._is_evaluating:  # The closing summary.
+            evaluation = "eval"
+        prefixes = (f"{evaluation}_", "eval_")  # TRL adds figures as `eval_<name>`, whichever set is evaluated.
+        # The set's own names come first, so they get the short keys.
+        results = {name: logs[name] for prefix in prefixes for name in logs if name.startswith(prefix)}
+        if results:
+            names = self._names.setdefault(evaluation, ShortNames(partial(_without_prefix, prefixes)))
+            self.report(self._tag_for(evaluation), names.rename(results))
+        return {name: value for name, value in logs.items() if name not in results}
+
+    def _tag_for(self, evaluation: str) -> str:
+        """Return `validation` for `eval`, `validation/squad` for `eval_squad`, and any other name as it is."""
+        first_word, _, dataset = evaluation.partition("_")
+        if first_word != "eval":
+            return evaluation
+        if self._evaluates_other_data and not dataset:
+            self._warn(
+                "evaluate() was given other data than the trainer's eval_dataset, so its results are under "
+                "'other_data', not 'validation'. Name them with metric_key_prefix, such as 'test'."
+            )
+            return "other_data"
+        tag = f"validation/{dataset}" if dataset else "validation"
+        return f"checkpoint/{tag}" if self._has_best_weights else tag
+
+    def _evaluate(self, evaluate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Note whether the data is the validation set, which callbacks are not told."""
+        given = args[0] if args else kwargs.get("eval_dataset")
+        own = self.engine.eval_dataset
+        self._evaluates_other_data = given is not None and own is not None and given is not own
+        self._is_evaluating = True
+        try:
+            return evaluate(*args, **kwargs)
+        finally:
+            self._is_evaluating = self._evaluates_other_data = False
 
     def _add_loss(self, training_step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Add one batch's share to the step's loss. The trainer has already divided it for accumulation."""
@@ -103,16 +152,13 @@ class TransformersBinding(Binding):
 
 
 def _evaluation_name(logs: Mapping[str, Any]) -> str:
-    """Return the prefix of an evaluation's results, such as `eval_squad`. Each evaluation logs its `_runtime`."""
+    """Return the prefix of an evaluation's results, such as `eval_squad`. Each evaluation logs its speed."""
     for name in logs:
-        if name.endswith("_runtime") and name != "train_runtime":
-            return name.removesuffix("_runtime")
+        prefix = name.removesuffix("_samples_per_second")
+        if prefix != name and f"{prefix}_runtime" in logs:
+            return prefix
     return "eval"
 
 
-def _tag_for(evaluation: str) -> str:
-    """Return `validation` for `eval`, `validation/squad` for `eval_squad`, and any other name as it is."""
-    first_word, _, dataset = evaluation.partition("_")
-    if first_word != "eval":
-        return evaluation
-    return f"validation/{dataset}" if dataset else "validation"
+def _without_prefix(prefixes: Sequence[str], name: str) -> str:
+    return next(name.removeprefix(prefix) for prefix in prefixes if name.startswith(prefix))

@@ -39,6 +39,18 @@ class AccelerateTracker(GeneralTracker):  # type: ignore[misc]
         """Log numbers as metrics and strings as text."""
         self._lazy.log(values, step)
 
+    def rewind(self, step: int) -> None:
+        """Say that training goes on after `step`, so that what was logged after it is superseded."""
+        self._lazy.rewind(step)
+
+    def state_dict(self) -> dict[str, int | None]:
+        """Return how far the run has got, for `accelerator.register_for_checkpointing(tracker)`."""
+        return self._lazy.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, int | None]) -> None:
+        """Rewind the run to where a checkpoint was saved."""
+        self._lazy.load_state_dict(state)
+
     def finish(self) -> None:
         """End the run."""
         self._lazy.close()

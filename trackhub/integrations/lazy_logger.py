@@ -6,11 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from trackhub.backends.discovery import BACKENDS
-from trackhub.journal.folder import new_run_dir
-from trackhub.journal.loading import read_run
+from trackhub.bindings.base import Binding
+from trackhub.distributed import get_rank
+from trackhub.journal.folder import RunFolder, new_run_dir
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
+from trackhub.loggers.session import sync_journals
+from trackhub.loggers.trainers import Evidence
 from trackhub.support.paths import user_path
 from trackhub.support.suggestions import suggest
+
+
+class _ReopenedLogger(HubLogger):
+    """Continues a run that this program has announced already."""
+
+    _announces = False
 
 
 class LazyLogger:
@@ -30,13 +39,46 @@ class LazyLogger:
         self.opened: HubLogger | None = None
         self._backends = _with_settled_paths(backends)
         self._last_step: int | None = None
+        self._has_opened = False
+        if options.get("if_exists") == "error":  # Asked once and here, since later openings find this logger's own run.
+            if get_rank() == 0 and RunFolder(self.run_dir).is_run():
+                raise FileExistsError(f"{self.run_dir} holds a run, and if_exists is 'error': choose another run_dir")
+            self.options["if_exists"] = "continue"
 
     @property
     def logger(self) -> HubLogger:
         """The logger, which is opened now if it is not open."""
         if self.opened is None:
-            self.opened = HubLogger(self._backends, **self.options)
+            logger_class = _ReopenedLogger if self._has_opened else HubLogger
+            self.opened = logger_class(self._backends, **self.options)
+            self._has_opened = True
+            self.options["if_exists"] = self.options.get("if_exists") or "continue"
+            self.options.pop("params", None)  # The framework may since have logged what it really used.
         return self.opened
+
+    def follow(self, trainer: Binding) -> None:
+        """Open the logger, and have it record where this trainer is and where it resumes."""
+        session = self.logger._session
+        if session is not None:
+            session.trainers.watch(trainer, Evidence.NAMED)
+
+    def rewind(self, step: int) -> None:
+        """Supersede what was logged after a step, and count on from there."""
+        self.logger.rewind(step)
+        self._last_step = step
+
+    def state_dict(self) -> dict[str, int | None]:
+        """Return how far the run has got, once its journal has all of that."""
+        session = self.logger._session
+        sync_journals()
+        return {"highest_step": session.highest_step if session else None, "last_step": self._last_step}
+
+    def load_state_dict(self, state: Mapping[str, int | None]) -> None:
+        """Go back to where `state_dict` was called."""
+        highest_step = state["highest_step"]
+        if highest_step is not None:
+            self.rewind(highest_step)
+        self._last_step = state["last_step"]
 
     def log(self, values: Mapping[str, Any], step: int | None) -> None:
         """Log strings as text and the rest as metrics. With no step, it is the one after the run's last."""
@@ -58,11 +100,10 @@ class LazyLogger:
     def _next_step(self) -> int:
         if self._last_step is not None:
             return self._last_step + 1
-        if self.logger.run_dir is None:  # Not rank 0.
+        session = self.logger._session
+        if session is None or session.highest_step is None:
             return 1
-        # Starting again from 1 would supersede all that a continued run holds.
-        curves = read_run(self.run_dir).scalars.values()
-        return max((int(curve.steps[-1]) for curve in curves), default=0) + 1
+        return session.highest_step + 1
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "opened": None}

@@ -1,12 +1,19 @@
 """The class for the `logger=` slot of Lightning's `Trainer` and of Fabric."""
 
 import sys
+import weakref
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Unpack
 
+from trackhub.bindings.base import Binding
+from trackhub.bindings.lightning import callback_for, hyperparameters
+from trackhub.engine.events import Events
+from trackhub.engine.state import State
 from trackhub.integrations.lazy_logger import LazyLogger
+from trackhub.loggers.endings import is_pruning
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
 from trackhub.support.shutdown import status_after_abort
 
@@ -24,6 +31,36 @@ else:
     from lightning.pytorch.loggers import Logger
 
 
+class _Progress(Binding):
+    """Shows a logger how many batches its `Trainer` has begun, and when it starts. A new trainer may take over."""
+
+    events = (Events.STARTED,)
+
+    def __init__(self) -> None:
+        super().__init__(SimpleNamespace())
+        self._batches: Any = None
+        self._trainers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def follow(self, trainer: Any) -> None:
+        """Take the counter from this trainer from now on."""
+        self._batches = trainer.fit_loop.epoch_loop.batch_progress
+        if trainer not in self._trainers:
+            self._trainers.add(trainer)
+            trainer.callbacks.append(callback_for(trainer, self.on_train_start))
+
+    @property
+    def state(self) -> State:
+        if self._batches is not None:
+            self._state.iteration = self._batches.total.ready
+        return self._state
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self.fire(Events.STARTED)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Progress, ()  # Subscriptions belong to one process's logger.
+
+
 class LightningLogger(Logger):  # type: ignore[misc]
     """A Lightning logger that takes the arguments of `HubLogger`. Names and steps are logged as Lightning gives them.
 
@@ -36,6 +73,7 @@ class LightningLogger(Logger):  # type: ignore[misc]
     def __init__(self, backends: Choices = None, **options: Unpack[RunOptions]) -> None:
         super().__init__()
         self._lazy = LazyLogger(backends, options)
+        self._progress = _Progress()
 
     @property
     def experiment(self) -> HubLogger:
@@ -62,11 +100,33 @@ class LightningLogger(Logger):  # type: ignore[misc]
         """Log the run's settings."""
         self.experiment.log_params(params)
 
+    def log_graph(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        """Begin to follow the module's trainer. This call, before each stage, is the only one that leads to it."""
+        trainer = getattr(model, "_trainer", None)
+        if not hasattr(trainer, "fit_loop"):
+            return
+        self._progress.follow(trainer)
+        self._lazy.follow(self._progress)
+        self.experiment.log_params(hyperparameters(trainer))
+
+    def rewind(self, step: int) -> None:
+        """Say that training goes on after `step`, so that what was logged after it is superseded."""
+        self._lazy.rewind(step)
+
+    def state_dict(self) -> dict[str, int | None]:
+        """Return how far the run has got, for the state that Fabric saves and loads."""
+        return self._lazy.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, int | None]) -> None:
+        """Rewind the run to where a checkpoint was saved."""
+        self._lazy.load_state_dict(state)
+
     def finalize(self, status: str) -> None:
         """End the run after a failure. After a stage that succeeded it stays open, since another may follow."""
         if status == "failed":
             # Lightning says "failed" for Ctrl-C and SIGTERM too, while it handles the exception that tells them apart.
-            self.experiment.close(status=status_after_abort(sys.exception()))
+            error = sys.exception()
+            self.experiment.close(status="finished" if is_pruning(error) else status_after_abort(error))
             self.close()
         elif self._lazy.opened:
             self.experiment.flush(timeout=0)

@@ -39,6 +39,7 @@ class BaseLogger:
     """
 
     _is_pickled_copy = False
+    _announces = True
 
     def __init__(
         self,
@@ -74,7 +75,7 @@ class BaseLogger:
         plan = Plan(self._targets, path, root, labels, flat_params, delivery, timeout, if_exists, interval)
         self._session = Session(plan, self)
         self._prepare(self._session)
-        self._session.start()
+        self._session.start(announces=self._announces)
         self.log_params(flat_params)
 
     def _prepare(self, session: Session) -> None:

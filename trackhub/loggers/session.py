@@ -98,7 +98,7 @@ class Session:
         if self.appends and self.writer.earlier_status is not None:
             self.recorder.put(Restart(time.time(), keep=True))
 
-    def start(self) -> None:
+    def start(self, *, announces: bool = True) -> None:
         """Start delivery, and take part in the process's shutdown. A wrong setting leaves an earlier run as it was."""
         global _last_opened_at
         _last_opened_at = time.time()
@@ -109,7 +109,8 @@ class Session:
             Participant(Stage.EXIT, self._on_exit),
             Participant(Stage.FORK, self._on_fork),
         ]
-        announce(self.writer)
+        if announces:
+            announce(self.writer)
         try:
             self._delivery.start(self.writer.folder, self.writer.manifest.id, self.timeout)
         except BaseException as error:
@@ -133,6 +134,11 @@ class Session:
             self.highest_step = iteration
         self.trainers.reached = iteration
         self.recorder.put(Scalars(now, iteration, numbers, at=iteration))
+
+    def offer_name(self, name: str) -> None:
+        """Name the run, unless its logger was given a name."""
+        if self._plan.labels.name is None:
+            self._label(LabelChange(name=name, by_logger=True))
 
     def rewind(self, step: int, key: str | None = None) -> None:
         self.recorder.put(Rewind(time.time(), step, key))

@@ -8,6 +8,7 @@ from trackhub.bindings.discovery import bind
 from trackhub.engine.events import Events
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.handlers import HasParamGroups, MetricNames, OptimizerParamsHandler, check_metric_names, pick
+from trackhub.loggers.identity import label_change
 from trackhub.loggers.iteration import IterationLog, scalars_of
 from trackhub.loggers.trainers import Evidence
 from trackhub.support.notices import WarnOnce
@@ -42,6 +43,7 @@ class StandardHandlers:
         self._selection = selection
         self._optimizers = [OptimizerParamsHandler(item, tag=tag) for tag, item in _tagged(optimizers, "").items()]
         self._trainer = bind(trainer)
+        self._run_name = label_change(self._trainer.run_name() or None).name
         self._evaluators = [(bind(item), tag) for tag, item in _tagged(evaluators, "validation").items()]
         if self._trainer.offers(Binding.EVALUATED) and self._trainer not in dict(self._evaluators):
             self._evaluators.append((self._trainer, "validation"))
@@ -60,6 +62,8 @@ class StandardHandlers:
         session = logger._session
         if session is not None:
             session.trainers.watch(trainer, Evidence.NAMED)
+            if self._run_name:
+                session.offer_name(self._run_name)
             names = self._selection.trainer_metric_names
             IterationLog(logger, session, trainer, self._optimizers, self._every, names, self._warn).attach()
         on(trainer, Events.STARTED, self._log_params)

@@ -1,6 +1,7 @@
 """What every binding must do, as a pytest suite."""
 
 import signal
+import warnings
 from collections.abc import Iterator, Set
 from contextlib import suppress
 from pathlib import Path
@@ -16,12 +17,15 @@ from trackhub.journal.loading import read_run
 from trackhub.loggers.handlers import global_step_from_engine
 from trackhub.loggers.hub import HubLogger
 from trackhub.loggers.setup import setup_logging
+from trackhub.support.notices import TrackhubWarning
 
 CAPABILITIES = {
     "optimizers": "learning rates are found without being passed",
     "evaluation": "the engine evaluates by itself",
     "resume": "a new engine can go on from where another ended",
 }
+# Demanded only of a binding that `supports` them. Every new capability belongs here.
+OPTIONAL_CAPABILITIES = {"rewind": "at STARTED, the counters say where the engine has resumed"}
 
 
 class TrainingTask(torch.nn.Module):
@@ -66,6 +70,8 @@ class BindingContract:
     """
 
     lacks: ClassVar[Set[str]] = frozenset()
+    supports: ClassVar[Set[str]] = frozenset()
+    """The optional capabilities that it has. The others are not tested."""
 
     def make_engine(self, task: TrainingTask) -> Any:
         """Return a new engine, as a user would pass it to `setup_logging`."""
@@ -88,6 +94,9 @@ class BindingContract:
         unknown = set(self.lacks) - set(CAPABILITIES)
         if unknown:
             raise AssertionError(f"lacks has {unknown}; the capabilities are {list(CAPABILITIES)}")
+        unknown = set(self.supports) - set(OPTIONAL_CAPABILITIES)
+        if unknown:
+            raise AssertionError(f"supports has {unknown}; the optional capabilities are {list(OPTIONAL_CAPABILITIES)}")
         self._run_dir = tmp_path / "run"
         self._task = TrainingTask(tmp_path)
         on_interrupt = signal.getsignal(signal.SIGINT)  # A framework may switch Ctrl-C off once it has seen one.
@@ -95,7 +104,10 @@ class BindingContract:
         signal.signal(signal.SIGINT, on_interrupt)
 
     def _needs(self, capability: str) -> None:
-        if capability in self.lacks:
+        if capability in OPTIONAL_CAPABILITIES:
+            if capability not in self.supports:
+                pytest.skip(f"the binding does not claim {capability!r}")
+        elif capability in self.lacks:
             pytest.skip(f"it is not so that {CAPABILITIES[capability]}")
 
     def _setup(self, engine: Any, *args: Any, **options: Any) -> HubLogger:
@@ -237,6 +249,49 @@ class BindingContract:
                 train(engine, task)
         self._check_curve("training/loss", range(1, 9), first.losses + second.losses)
         self._check_curve("epochs/output", [1, 2])
+
+    def test_a_resume_supersedes_exactly_what_came_after_its_checkpoint(self) -> None:
+        self._needs("rewind")
+        folder = self._task.folder
+        first = TrainingTask(folder, epochs=1)
+        self.train(self.make_engine(first), first)  # This leaves the checkpoint.
+        abandoned = TrainingTask(folder / "abandoned", epochs=3)
+        abandoned.folder.mkdir()
+        for task, train, tag in ((abandoned, self.train, "abandoned"), (self._task, self.resume, "resumed")):
+            engine = self.make_engine(task)
+            with self._setup(engine) as logger:
+                for name in ("epochs", tag):
+                    logger.attach_output_handler(engine, Events.EPOCH_COMPLETED, name, output_transform=lambda _: 1)
+                logger.log_metrics({f"baseline/{tag}": 1}, 0)
+                train(engine, task)
+        self._check_curve("training/loss", range(1, 9), abandoned.losses[:4] + self._task.losses)
+        self._check_curve("epochs/output", [1, 2])
+        self._check_curve("abandoned/output", [1])
+        self._check_curve("baseline/abandoned", [0])
+        self._check_curve("baseline/resumed", [0])
+
+    def test_a_second_training_replaces_nothing_unannounced(self) -> None:
+        self._needs("rewind")
+        engine = self.make_engine(self._task)
+        with self._setup(engine), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", TrackhubWarning)
+            self.train(engine, self._task)
+            self.train(engine, self._task)
+        if not any("second training" in str(warning.message) for warning in caught):
+            losses = self._task.losses
+            self._check_curve("training/loss", range(1, len(losses) + 1), losses)
+
+    def test_a_second_evaluation_is_kept_apart(self) -> None:
+        self._needs("rewind")
+        self._needs("evaluation")
+        engine = self.make_engine(self._task)
+        with self._setup(engine):
+            self.train(engine, self._task)
+            self.evaluate(engine, self._task)
+            self._task.weight.data.zero_()
+            self.evaluate(engine, self._task)
+        self._check_curve("validation/loss", [8])
+        self._check_curve("repeat_1/validation/loss", [8], [0])
 
 
 def _check_equal(subject: str, found: object, expected: object) -> None:
