@@ -171,6 +171,8 @@ def _stored(task, events, fetch):
     stored = Stored(
         params={name: item["value"] for name, item in task.get("hyperparams", {}).get("General", {}).items()}
     )
+    stored.labels = {name: item["value"] for name, item in task.get("hyperparams", {}).get("properties", {}).items()}
+    stored.labels |= {"name": task.get("name"), "notes": task.get("comment"), "tags": task.get("tags")}
     for event in events:
         if event["type"] == "training_stats_scalar":
             chart, series = event["metric"], event["variant"]

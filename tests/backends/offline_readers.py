@@ -21,6 +21,10 @@ def neptune_fields(folder):
         path, kind = "/".join(operation.path), type(operation).__name__
         if kind == "DeleteAttribute":
             del fields[path], kinds[path]
+        elif kind == "AddStrings":
+            fields[path] = {*fields.get(path, ()), *operation.values}
+        elif kind == "RemoveStrings":
+            fields[path] -= set(operation.values)
         elif kinds.setdefault(path, kind) != kind:
             refused.append((path, kind))
         elif kind.startswith("Log"):
@@ -51,6 +55,12 @@ def read_neptune(folder):
     for series in stored.scalars.values():
         series += [point for point in refused if point in series]
     stored.status = fields.get("trackhub/status")
+    stored.labels = {label: fields.get(f"trackhub/{label}") for label in ("project", "group")}
+    stored.labels |= {
+        "name": fields.get("sys/name"),
+        "notes": fields.get("sys/description"),
+        "tags": fields.get("sys/tags"),
+    }
     assert fields["sys/failed"] == (stored.status in ("failed", "killed"))
     return stored
 
@@ -73,6 +83,8 @@ def read_polyaxon(folder):
     (file,) = Path(folder).glob("**/run.plx.json")
     run, stored = V1Run.read(json.loads(file.read_text())), read_polyaxon_files(file.parent)
     stored.params = run.inputs or {}
+    stored.labels = {label: (run.meta_info or {}).get(f"trackhub_{label}") for label in ("project", "group")}
+    stored.labels |= {"name": run.name, "notes": run.description, "tags": run.tags}
     stored.status = {"succeeded": "finished", "stopped": "killed"}.get(run.status, run.status)
     return stored
 

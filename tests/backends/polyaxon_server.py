@@ -43,6 +43,7 @@ class _Handler(BaseHTTPRequestHandler):
             run["status"] = body["condition"]["type"]
         for field in body.keys() & {"inputs", "outputs", "meta_info"}:
             run[field] = run.get(field, {}) | body[field]
+        run.update({field: body[field] for field in body.keys() & {"name", "description", "tags"}})
         return {} if action else run
 
     def transfer(self, query, body):

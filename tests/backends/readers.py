@@ -15,7 +15,13 @@ from trackhub.testing import Point, Stored
 
 
 def shown(markup):
+    if markup.startswith("<table>"):
+        return cells_in(markup)
     return html.unescape(re.fullmatch(r"<pre>([^<]*)</pre>", markup)[1])
+
+
+def cells_in(markup):
+    return "\t".join(map(html.unescape, re.findall(r"<t[hd]>([^<]*)</t[hd]>", markup)))
 
 
 def files_below(folder):
@@ -34,6 +40,7 @@ def read_tensorboard(log_dir):
     }
     stored.histograms = [e.histogram_value.bucket for tag in tags["histograms"] for e in events.Histograms(tag)]
     stored.images = [e.encoded_image_string for tag in tags["images"] for e in events.Images(tag)]
+    stored.files |= {tag: events.Audio(tag)[-1].encoded_audio_string for tag in tags["audio"]}
     texts = {
         tag: [shown(e.tensor_proto.string_val[0].decode()) for e in events.Tensors(tag)]
         for tag in tags["tensors"]
@@ -73,6 +80,15 @@ def read_mlflow(uri, run, artifacts=False):
         history = client.get_metric_history(remote.info.run_id, key)
         stored.scalars[key] = sorted(Point(m.step, m.value, m.timestamp / 1000) for m in history)
     stored.params = {key: remote.data.tags.get(f"current.{key}", value) for key, value in remote.data.params.items()}
+    tags = remote.data.tags
+    own = {key: value for key, value in tags.items() if not key.startswith(("mlflow.", "trackhub.", "current."))}
+    stored.labels = {
+        "name": remote.info.run_name,
+        "project": tags.get("trackhub.project"),
+        "group": tags.get("trackhub.group"),
+        "notes": tags.get("mlflow.note.content"),
+        "tags": [f"{key}={value}" if value else key for key, value in own.items()],
+    }
     if artifacts and client.list_artifacts(remote.info.run_id):
         with tempfile.TemporaryDirectory() as folder:
             stored.files = files_below(client.download_artifacts(remote.info.run_id, "", folder))
@@ -101,6 +117,9 @@ def read_wandb(folder, run_id):
             kind, body = record["type"], record.get(record["type"])
             if kind == "metric":
                 axes[body["name"]] = body.get("step_metric")
+            elif kind == "run":
+                fields = {"name": "display_name", "group": "run_group", "notes": "notes", "tags": "tags"}
+                stored.labels = {label: body.get(field) for label, field in fields.items()}
             elif kind == "config":
                 stored.params.update(body["update"])
             elif kind == "history":
@@ -110,6 +129,8 @@ def read_wandb(folder, run_id):
                 stored.files.update({entry["path"]: Path(entry["local_path"]).read_bytes() for entry in entries})
             elif kind == "exit":
                 stored.status = "failed" if body["exit_code"] else "finished"
+    moved = [label for label in ("project", "group") if f"trackhub.{label}" in stored.params]
+    stored.labels |= {label: stored.params[f"trackhub.{label}"] for label in moved}
     return stored
 
 

@@ -47,6 +47,7 @@ def imported(server, folder):
 
 class TestContract(BackendContract):
     lacks = {"nan", "infinity", "rewind"}
+    supports = {"kinds", "labels"}
 
     @pytest.fixture(autouse=True)
     def imitation(self, server):

@@ -15,6 +15,7 @@ from trackhub.testing import BackendContract
 
 class TestContract(BackendContract):
     lacks = {"infinity", "rewind"}
+    supports = {"kinds", "labels"}
 
     @pytest.fixture(autouse=True)
     def server(self, mlflow_server):
@@ -129,3 +130,15 @@ def test_a_resume_under_another_run_of_the_users_gives_that_one_everything(mlflo
         assert [point.step for point in mlflow.MlflowClient().get_metric_history(own.info.run_id, "loss")] == [1, 2]
     finally:
         mlflow.set_tracking_uri(None)
+
+
+def test_the_project_is_the_experiment_and_the_options_name_and_tags_stay(mlflow_server, capsys):
+    options = {"run_name": "given", "tags": {"team": "vision"}, "project": "labelled", "group": "g"}
+    MLflowLogger(mlflow_server.url, run_dir="run", **options).close()
+    client, remote = mlflow_run(mlflow_server.url, run := read_run("run"))
+    stored = read_mlflow(mlflow_server.url, run, artifacts=True)
+    assert client.get_experiment(remote.info.experiment_id).name == "labelled"
+    assert (stored.labels["name"], stored.labels["tags"], stored.texts) == ("given", ["team=vision"], [])
+    assert f"/#/experiments/{remote.info.experiment_id}/runs/{remote.info.run_id}" in capsys.readouterr().err
+    with pytest.warns(TrackhubWarning, match="give each its own run_id"):
+        MLflowLogger(mlflow_server.url, run_id=remote.info.run_id, run_dir="other").close()

@@ -33,6 +33,7 @@ def accepted(folder="run"):
 
 class TestContract(BackendContract):
     lacks = {"nan", "infinity", "once", "rewind"}
+    supports = {"kinds", "labels"}
 
     def make_backend(self, folder):
         return NeptuneBackend(mode="offline")

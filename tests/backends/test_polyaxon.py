@@ -22,6 +22,7 @@ UUID = "ab" * 16
 
 class TestContract(BackendContract):
     lacks = {"rewind"}
+    supports = {"kinds", "labels"}
 
     def make_backend(self, folder):
         return PolyaxonBackend(is_offline=True)

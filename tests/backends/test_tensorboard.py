@@ -3,12 +3,14 @@ import random
 from pathlib import Path
 
 import pytest
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.plugin_util import markdown_to_safe_html
 
 from tests.backends.readers import files_below, read_tensorboard, served_by_tensorboard
 from tests.servers import tensorboard_server, wait_for
 from tests.support import curve, log_steps, points
-from trackhub import Scalars, TensorboardLogger
+from trackhub import Engine, Scalars, TensorboardLogger, TrackhubWarning, setup_tb_logging
 from trackhub.backends.tensorboard import TensorboardBackend
 from trackhub.backends.tensorboard.events import scalar_encoder
 from trackhub.testing import BackendContract
@@ -16,6 +18,7 @@ from trackhub.testing import BackendContract
 
 class TestContract(BackendContract):
     lacks = set()
+    supports = {"kinds"}
 
     def make_backend(self, folder):
         return TensorboardBackend()
@@ -81,3 +84,64 @@ def test_scalar_events_are_what_protobuf_would_make_of_them():
         summary = {"value": [{"tag": tag, "simple_value": value} for tag, value in values.items()]}
         expected = Event(wall_time=record.time, step=record.step, summary=summary)
         assert Event.FromString(scalar_encoder(tags)(record)) == expected
+
+
+def tensors(tag, log_dir="tb"):
+    """As the server's Python loader has them."""
+    return plugin_event_accumulator.EventAccumulator(log_dir, {"tensors": 0}).Reload().Tensors(tag)
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+def test_all_values_at_one_step_arrive_with_no_restart_notice(caplog):
+    logged = [(5, 1), (5, 2), (9, 3), (9, 4), (9, 5), (7, 6)]
+    with TensorboardLogger("tb") as logger:
+        for step, value in logged:
+            logger.log_metrics({"return": value}, step)
+            logger.log_metrics({"loss": value}, 100 + value)
+    assert points(read_tensorboard("tb"), "return") == logged
+    assert [event.step for event in tensors("return")] == [step for step, _ in logged]
+    assert "restart" not in caplog.text
+
+
+@pytest.mark.parametrize("loader", ["true", "false"])
+def test_a_rewind_drops_abandoned_points_on_every_axis_and_a_baseline_drops_none(tmp_path, loader):
+    def train(logger, steps, value):
+        for step in steps:
+            logger.log_metrics({"loss": value}, step)
+            if step % 10 == 0:
+                logger.log_metrics({"by epoch": value}, step // 10)
+                logger.log_metrics({"validation": value}, step)
+
+    for steps, value in ((range(1, 48), 1), (range(26, 29), 2)):
+        trainer = Engine(lambda *_: None)
+        with setup_tb_logging("tb", trainer, run_dir="run") as logger:
+            logger.log_metrics({"validation": 7}, 0)
+            if value == 2:
+                logger.rewind(25, key="loss")
+            train(logger, steps, value)
+    expected = {key: curve("run", key) for key in ("loss", "by epoch", "validation")}
+    assert (expected["by epoch"], expected["validation"]) == ([(1, 1), (2, 1)], [(0, 7), (10, 1), (20, 1)])
+    assert {key: points(read_tensorboard("tb"), key) for key in expected} == expected
+    with tensorboard_server(tmp_path / "tb", loader) as server:
+        wait_for(lambda: {key: served_by_tensorboard(server, key) for key in expected} == expected, 60)
+
+
+def test_markdown_is_rendered_where_asked_for_and_cells_never():
+    with TensorboardLogger("tb") as logger:
+        logger.log_text("asked", "**bold**", 1, markdown=True)
+        logger.log_text("plain", "**bold**", 1)
+        logger.log_table("table", [{"a|b": "**x** <i>\n\n# y"}], 1)
+    asked, plain, table = (
+        markdown_to_safe_html(tensors(f"{key}/text_summary")[0].tensor_proto.string_val[0])
+        for key in ("asked", "plain", "table")
+    )
+    assert (asked, plain) == ("<p><strong>bold</strong></p>", "<pre>**bold**</pre>")
+    assert "<th>a|b</th>" in table and "<td>**x** &lt;i&gt;<br><br># y</td>" in table
+
+
+def test_a_second_run_in_one_log_dir_is_warned_of_once():
+    TensorboardLogger("tb", run_dir="first").close()
+    with pytest.warns(TrackhubWarning, match="log_dir of its own") as caught:
+        for run_dir in ("second", "second", "first"):
+            TensorboardLogger("tb", run_dir=run_dir).close()
+    assert len(caught) == 1

@@ -15,6 +15,7 @@ from trackhub.testing import BackendContract
 
 class TestContract(BackendContract):
     lacks = {"killed", "once", "rewind"}
+    supports = {"kinds", "labels"}
 
     def make_backend(self, folder):
         return WandBBackend(project="contract")

@@ -7,6 +7,7 @@ import re
 import sys
 from urllib.request import urlopen
 
+from tests.backends.readers import cells_in
 from tests.servers import Server
 from trackhub.testing import Point, Stored
 
@@ -57,6 +58,9 @@ def stored_in(panes):
             )
         elif pane["type"] == "text":
             stored.texts += map(html.unescape, re.findall(r"<pre>([^<]*)</pre>", content))
+            stored.texts += map(cells_in, re.findall(r"<table>.*?</table>", content))
+            for number, encoded in enumerate(re.findall(r' src="data:(?:audio|video|image)/[^,]*,([^"]*)"', content)):
+                stored.files[f"{pane['title']}/{number}"] = base64.b64decode(encoded)
         elif pane["type"] == "image_history":
             stored.images += [base64.b64decode(image["src"].partition(",")[2]) for image in content]
         else:

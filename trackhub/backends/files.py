@@ -1,13 +1,17 @@
 """Records in the simpler forms that trackers fall back on: files, text and bar charts."""
 
+import html
 import json
 import shutil
+from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from trackhub.backends.names import file_name
-from trackhub.journal.records import Artifact, Histogram
+from trackhub.journal.records import Artifact, Histogram, Table
+
+MAX_ROWS_SHOWN = 1000
 
 
 def param_as_text(value: object) -> str:
@@ -26,6 +30,20 @@ def histogram_bars(histogram: Histogram) -> dict[str, Any]:
     """Return a histogram as a Plotly bar trace."""
     centres = [left / 2 + right / 2 for left, right in pairwise(histogram.edges)]  # The sum could overflow.
     return {"type": "bar", "x": centres, "y": histogram.counts}
+
+
+def table_html(table: Table) -> str:
+    """Return a table as one line of HTML, in which every cell is plain text. Of a long one it has the first rows."""
+    rows = "".join(_html_row("td", row) for row in table.rows[:MAX_ROWS_SHOWN])
+    markup = f"<table><thead>{_html_row('th', table.columns)}</thead><tbody>{rows}</tbody></table>"
+    if len(table.rows) > MAX_ROWS_SHOWN:
+        markup += f"<p>The first {MAX_ROWS_SHOWN:,} of {len(table.rows):,} rows; the run folder has all.</p>"
+    return markup
+
+
+def _html_row(element: str, cells: Iterable[object]) -> str:
+    texts = ("" if cell is None else "<br>".join(html.escape(str(cell)).splitlines()) for cell in cells)
+    return "<tr>" + "".join(f"<{element}>{text}</{element}>" for text in texts) + "</tr>"
 
 
 def step_suffix(artifact: Artifact) -> str:

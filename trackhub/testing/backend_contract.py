@@ -5,9 +5,10 @@ import json
 import math
 import random
 import time
+import wave
 from collections.abc import Set
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import PIL.Image
@@ -18,7 +19,9 @@ from trackhub.delivery.cursor import CursorStore
 from trackhub.delivery.replay import ExitCode, Replay
 from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder
+from trackhub.journal.labels import LabelChange, change_labels
 from trackhub.journal.loading import read_run
+from trackhub.journal.records import SystemMetrics
 from trackhub.journal.run import Run
 from trackhub.loggers.base import BaseLogger
 from trackhub.support.shutdown import Ending
@@ -41,7 +44,10 @@ CAPABILITIES = {
     "parallel": "two runs can be open in one process",
 }
 # Demanded only of a backend that `supports` them. Every new capability belongs here.
-OPTIONAL_CAPABILITIES: dict[str, str] = {}
+OPTIONAL_CAPABILITIES = {
+    "kinds": "summaries, axes, system metrics, captions, tables, audio, video and labels arrive in some form",
+    "labels": "labels and their changes reach the tracker's own fields",
+}
 
 ODD_NAMES = [
     *("mem (MB)", "AP@50", "AP50", "AP_50", "a.b", "a b", "a-b", "précision", "损失", "<b>&'\"", "50%", "tab\there"),
@@ -79,8 +85,8 @@ class BackendContract:
         _check(not unknown, f"supports has {unknown}; the optional capabilities are {list(OPTIONAL_CAPABILITIES)}")
         self._root = tmp_path
 
-    def _logger(self, run: str = "run") -> BaseLogger:
-        return BaseLogger(self.make_backend(self._root), run_dir=self._root / run, close_timeout=TIMEOUT)
+    def _logger(self, run: str = "run", **labels: Any) -> BaseLogger:
+        return BaseLogger(self.make_backend(self._root), run_dir=self._root / run, close_timeout=TIMEOUT, **labels)
 
     def _stored(self, run: str = "run") -> Stored:
         return self.read_back(self._root, read_run(self._root / run))
@@ -233,6 +239,53 @@ class BackendContract:
             shown.append(self._stored().status)
         self._check_claim("status", shown[0] in ("killed", "failed") and shown[1:] == ["failed", "finished"])
         self._check_claim("killed", shown[0] == "killed")
+
+    def test_every_further_kind_arrives_natively_or_by_its_fallback(self) -> None:
+        self._needs("kinds")
+        sound = self._root / "sound.wav"
+        with wave.open(str(sound), "wb") as file:
+            file.setparams((1, 2, 8000, 0, "NONE", ""))
+            file.writeframes(bytes(range(64)))
+        film = self._root / "film.gif"
+        PIL.Image.fromarray(PIXELS).save(film)
+        with self._logger(notes="some notes") as logger:
+            logger.log_summary({"best": 0.75})
+            logger.set_axis("loss", "tokens")
+            logger.log_image("sample", PIXELS, 1, caption="a caption")
+            logger.log_table("answers", [{"question": "<b>a & b</b>", "score": 0.5}], 2)
+            logger.log_audio("speech", sound, 3)
+            logger.log_video("episode", film, 4)
+            assert logger._session is not None
+            logger._session.recorder.put(SystemMetrics(time.time(), 5, {"system/cpu": 12.5}))
+        stored = self._stored()
+        _check_equal(self._curve(stored, "system/cpu"), [(5, 12.5)])
+        _check_equal(float(stored.params[self._name("summary.best")]), 0.75)
+        _check_equal(stored.params[self._name("axis.loss")], "tokens")
+        contents = [*stored.files.values(), *(text.encode() for text in [*stored.texts, str(stored.labels)])]
+        for piece in (b"a caption", b"<b>a & b</b>", b"some notes", sound.read_bytes(), film.read_bytes()):
+            _check(any(piece in content for content in contents), f"the tracker has nothing with {piece[:20]!r}")
+
+    def test_labels_and_their_changes_reach_the_same_run(self) -> None:
+        self._needs("labels")
+        first: dict[str, Any] = {"name": "first", "group": "g1", "notes": "old", "tags": ["a", "k=v"]}
+        with self._logger(**first) as logger:
+            logger.log_metrics({"loss": 1}, 1)
+        self._check_labels(first)
+        change = LabelChange("second", "moved", "g2", "", add_tags=["b"], remove_tags=["a"])
+        change_labels(RunFolder(self._root / "run"), change)
+        self._replay()
+        second = {"name": "second", "project": "moved", "group": "g2", "tags": ["b", "k=v"]}
+        self._check_labels(second)
+        with self._logger(**first) as logger:
+            logger.log_metrics({"loss": 2}, 2)
+        self._check_labels(second)
+        _check_equal(self._curve(self._stored(), "loss"), [(1, 1), (2, 2)])
+
+    def _check_labels(self, expected: dict[str, Any]) -> None:
+        stored = self._stored()
+        labels = {label: value for label, value in stored.labels.items() if value}
+        _check_equal(labels | {"tags": sorted(labels.get("tags", ()))}, expected)
+        _check_equal(stored.texts, [])
 
     def test_the_random_state_is_left_alone(self) -> None:
         import torch

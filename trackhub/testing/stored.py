@@ -29,3 +29,5 @@ class Stored:
     """The artifacts' files, by path."""
     status: str | None = None
     """In trackhub's words: running, finished, failed or killed."""
+    labels: dict[str, Any] = field(default_factory=dict)
+    """What the tracker's own fields hold of `name`, `project`, `group`, `notes` and the list `tags`."""

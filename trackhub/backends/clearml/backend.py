@@ -17,12 +17,14 @@ from trackhub.backends.clearml.offline import OfflineTask
 from trackhub.backends.clearml.server import ServerTask
 from trackhub.backends.failures import rejecting
 from trackhub.backends.files import artifact_folder, histogram_bars, param_as_text, step_suffix
+from trackhub.backends.identity import keep_trackers_name, project_of, wanted_labels, warn_if_shared
 from trackhub.backends.names import file_name
 from trackhub.backends.options import is_true, tag_list
-from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
+from trackhub.journal.records import Artifact, Histogram, Image, Labels, Params, Scalars, Status, Text
 from trackhub.support.notices import WarnOnce
 from trackhub.support.secrets import Masker
 
+DEFAULT_PROJECT = "trackhub"
 # The arguments of `Task.init` that only `Task.init` can honour.
 INIT_ONLY = {
     "auto_connect_arg_parser",
@@ -45,6 +47,7 @@ class ClearMLBackend(Backend):
     requires = {"clearml": "clearml"}
     open_wait = 15.0
     strict_errors = True
+    extra_kinds = ("labels",)
 
     def __init__(
         self,
@@ -82,7 +85,7 @@ class ClearMLBackend(Backend):
         offline = is_true(switch)
         host = options.get("api_host") or variable("API_HOST")
         return {
-            "project_name": str(options.get("project_name") or "trackhub"),
+            "project_name": str(options.get("project_name") or DEFAULT_PROJECT),
             "task_id": _task_id(options, offline),
             "offline": offline,
             "api_host": str(host).rstrip("/") if host and not offline else None,
@@ -96,7 +99,13 @@ class ClearMLBackend(Backend):
             run.state["adopted"] = "yes"
         self._run = run
         labels = self._labels | {"name": self._labels["name"] or run.name}
-        self._task.open(run, self._id, self.location["project_name"], labels)
+        if self._id or self._labels["name"]:
+            keep_trackers_name(run)
+        project = self.location["project_name"]
+        if project == DEFAULT_PROJECT:
+            project = project_of(run) or project
+        self._task.open(run, self._id, project, labels)
+        warn_if_shared(run, "ClearML", self._task.id, "give each its own task_id, or close your own task between them")
         self._is_open = True
 
     def write_scalars(self, batch: Sequence[Scalars]) -> None:
@@ -117,6 +126,19 @@ class ClearMLBackend(Backend):
 
     def write_params(self, params: Params) -> None:
         self._task.set_params([_param(key, value) for key, value in params.values.items()])
+
+    def write_labels(self, labels: Labels) -> None:
+        wanted = wanted_labels(self._run, labels)
+        fields = {"name": wanted.name, "comment": wanted.notes, "tags": wanted.tags_after(self._task.tags())}
+        self._task.update({field: value for field, value in fields.items() if value is not None})
+        # The web app shows this section as the task's user properties.
+        properties = [
+            {"section": "properties", "name": name, "value": text}
+            for name, text in (("project", wanted.project), ("group", wanted.group))
+            if text is not None
+        ]
+        if properties:
+            self._task.set_params(properties)
 
     def write_text(self, text: Text) -> None:
         line = {"level": "info", "worker": "trackhub", "msg": f"{text.key} (step {text.step}): {text.text}"}

@@ -60,8 +60,17 @@ class OfflineTask:
     def set_params(self, params: Sequence[Json]) -> None:
         """Add or replace hyperparameters."""
         with self._editing() as task:
-            section = task.setdefault("hyperparams", {}).setdefault("General", {})
-            section.update({param["name"]: param for param in params})
+            for param in params:
+                task.setdefault("hyperparams", {}).setdefault(param["section"], {})[param["name"]] = param
+
+    def tags(self) -> list[str]:
+        """Return the task's tags."""
+        return list(self._load().get("tags") or ())
+
+    def update(self, fields: Json) -> None:
+        """Replace fields of the task, such as its name."""
+        with self._editing() as task:
+            task.update(fields)
 
     def add_artifact(self, artifact: Json) -> None:
         """List an uploaded file among the task's artifacts."""

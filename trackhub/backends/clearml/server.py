@@ -40,6 +40,7 @@ class ServerTask:
                 "change api_host, or CLEARML_API_HOST"
             )
         self._files_host = without_login(Session.get_files_server_host()).rstrip("/")
+        self._web_host = without_login(Session.get_app_server_host()).rstrip("/")
         self._output_uri = _settled_output_uri(output_uri, self._files_host)
         self._sdk_task = current
         self._is_users = current is not None
@@ -55,13 +56,14 @@ class ServerTask:
         if task["status"] == "published":
             raise RefusedError(f"the ClearML task {task['id']} is published, and takes nothing more")
         self.id = run.state["task_id"] = task["id"]
+        run.url = f"{self._web_host}/projects/*/experiments/{self.id}"
         self._destination = (task.get("output") or {}).get("destination") or self._files_host
         if "adopted" not in run.state and task["status"] != "in_progress":
             self._api.call("tasks.started", task=self.id, force=True)
 
     def _find(self, **query: Any) -> Any:
         """Return the oldest task that matches, or None."""
-        fields = ["id", "status", "output.destination"]
+        fields = ["id", "status", "tags", "output.destination"]
         tasks = self._api.call("tasks.get_all", **query, only_fields=fields, order_by=["created"], search_hidden=True)
         return next(iter(tasks["tasks"]), None)
 
@@ -106,6 +108,15 @@ class ServerTask:
         self._api.call(
             "tasks.edit_hyper_params", task=self.id, hyperparams=params, replace_hyperparams="none", force=True
         )
+
+    def tags(self) -> list[str]:
+        """Return the task's tags."""
+        task = self._find(id=[self.id]) or {}
+        return list(task.get("tags") or ())
+
+    def update(self, fields: Json) -> None:
+        """Replace fields of the task, such as its name."""
+        self._api.call("tasks.update", task=self.id, **fields)
 
     def add_artifact(self, artifact: Json) -> None:
         """List an uploaded file among the task's artifacts."""

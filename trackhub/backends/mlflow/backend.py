@@ -12,11 +12,12 @@ from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RefusedError
 from trackhub.backends.failures import rejecting
 from trackhub.backends.files import artifact_folder, histogram_json, param_as_text
+from trackhub.backends.identity import keep_trackers_name, project_of, wanted_labels, warn_if_shared
 from trackhub.backends.mlflow.active_run import CurrentRun, RunCalls, users_run_id
 from trackhub.backends.mlflow.sdk import MISSING_CODE, log_metrics, sdk_call
 from trackhub.backends.mlflow.uris import absolute_uri, local_store, location_uri
 from trackhub.backends.names import file_name, safe_name
-from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
+from trackhub.journal.records import Artifact, Histogram, Image, Labels, Params, Scalars, Status, Text
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import WarnOnce
 from trackhub.support.secrets import Masker
@@ -24,6 +25,7 @@ from trackhub.support.secrets import Masker
 # An unusual character, or a path with an empty part, `.` or `..` in it.
 FORBIDDEN = r"[^\w./: -]|(?<![^/])(/|\.(?=\.|/|\Z))|/\Z"
 LONGEST_PARAM = 6000
+LONGEST_TAG = 5000
 DEFAULT_EXPERIMENT_ID = "0"
 SQLITE_OPEN_WAIT = 120.0  # Making the tables takes seconds, and no network can be at fault.
 ID_TAG = "trackhub.id"
@@ -40,6 +42,7 @@ class MLflowBackend(Backend):
     requires = {"mlflow": "mlflow"}
     batch_points = 1000
     strict_errors = True
+    extra_kinds = ("labels",)
 
     def __init__(
         self,
@@ -107,6 +110,11 @@ class MLflowBackend(Backend):
         if "adopted" not in run.state and remote.info.status != "RUNNING":
             self._client.update_run(self._id, status="RUNNING")
         self._current.set(remote)
+        if self._run_name or self._adopted_id or self.location["run_id"] or "mlflow.runName" in self._tags:
+            keep_trackers_name(run)
+        warn_if_shared(run, "MLflow", self._id, "give each its own run_id, or end your own MLflow run between them")
+        if self._uri.startswith(("http://", "https://")):
+            run.url = f"{self._uri.rstrip('/')}/#/experiments/{remote.info.experiment_id}/runs/{self._id}"
 
     def _new_client(self) -> Any:
         store = local_store(self._uri)
@@ -130,7 +138,7 @@ class MLflowBackend(Backend):
             return self._find_or_create_run(self._experiment_id())
 
     def _experiment_id(self) -> str:
-        name = self.location["experiment_name"]
+        name = self.location["experiment_name"] or project_of(self._run)
         if self.location["experiment_id"] or not name:
             return str(self.location["experiment_id"] or DEFAULT_EXPERIMENT_ID)
         experiment = self._client.get_experiment_by_name(name)
@@ -180,6 +188,34 @@ class MLflowBackend(Backend):
         self._log_batch(params=new_params, tags=changes)
         self._stored_params.update(new_params)
         self._stored_tag_names.update(changes)
+
+    @sdk_call()
+    def write_labels(self, labels: Labels) -> None:
+        wanted = wanted_labels(self._run, labels)
+        # Tags that the option `tags` has set are labels too, but may have been shortened as such.
+        tags = {key: value for key, value in map(self._as_tag, wanted.tags) if not self._is_option(key, value)}
+        kept = dict(map(self._as_tag, wanted.tags))
+        removed = {key for key, _ in map(self._as_tag, wanted.removed_tags) if key not in kept}
+        texts = {
+            "mlflow.runName": wanted.name,
+            "mlflow.note.content": wanted.notes,
+            "trackhub.project": wanted.project,
+            "trackhub.group": wanted.group,
+        }
+        tags |= {key: text[:LONGEST_TAG] for key, text in texts.items() if text}
+        removed |= {key for key, text in texts.items() if text == ""}
+        self._log_batch(params={}, tags=tags)
+        if removed:
+            for key in removed & self._client.get_run(self._id).data.tags.keys():
+                self._client.delete_tag(self._id, key)
+
+    def _as_tag(self, tag: str) -> tuple[str, str]:
+        """Return the key and the value of MLflow's tag for `team=vision`, or for `paper`, which has no value."""
+        key, _, value = tag.partition("=")
+        return self.name_for(key or tag), value
+
+    def _is_option(self, key: str, value: str) -> bool:
+        return key in self._tags and self._tags[key].startswith(value)
 
     def _fitted(self, key: str, text: str) -> str:
         """Return a param's text, shortened if need be, with a note of where the whole is."""

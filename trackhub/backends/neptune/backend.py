@@ -14,11 +14,12 @@ from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RejectedError
 from trackhub.backends.failures import rejecting
 from trackhub.backends.files import artifact_files, step_suffix
+from trackhub.backends.identity import keep_trackers_name, wanted_labels, warn_if_shared
 from trackhub.backends.names import safe_name
 from trackhub.backends.neptune.fields import ATOM, Fields
 from trackhub.backends.neptune.sdk import sdk_call, start_run
 from trackhub.backends.options import tag_list
-from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
+from trackhub.journal.records import Artifact, Histogram, Image, Labels, Params, Scalars, Status, Text
 from trackhub.support.notices import WarnOnce, warn
 from trackhub.support.secrets import Masker
 
@@ -55,6 +56,7 @@ class NeptuneBackend(Backend):
 
     requires = {"neptune": "neptune"}
     strict_errors = True
+    extra_kinds = ("labels",)
 
     def __init__(
         self,
@@ -126,17 +128,30 @@ class NeptuneBackend(Backend):
         self._run = run
         if run.from_start:  # When all is sent again, each point must go where it went before.
             run.state.pop("fields", None)
+        given_id = self.location.get("with_id") or self.location.get("custom_run_id")
+        if self._labels["name"] or self._adopted is not None or "with_id" in self.location:
+            keep_trackers_name(run)
+        if given_id and "mode" not in self.location:
+            place = f"{self.location.get('project')}/{given_id}"
+            warn_if_shared(run, "Neptune", place, "give each its own with_id, custom_run_id or run")
         if self._adopted is not None:
             run.state["adopted"] = "yes"
             self._sdk_run = self._adopted
-            return
+        else:
+            self._start(run)
+        if "mode" not in self.location:
+            run.url = self._sdk_run.get_url()
+
+    def _start(self, run: RunInfo) -> None:
         ids = {key: self.location.get(key) for key in ("project", "with_id", "custom_run_id")}
         if not ids["with_id"]:
             ids["custom_run_id"] = ids["custom_run_id"] or run.id
-            self._labels["name"] = self._labels["name"] or run.name
+            ids["name"] = self._labels["name"] or run.name
         offline_id = uuid.uuid5(uuid.NAMESPACE_OID, f"{run.id}{ids['custom_run_id']}")
-        self._sdk_run = start_run(run.directory, str(offline_id), ids | self._labels | self._init_options)
+        self._sdk_run = start_run(run.directory, str(offline_id), self._labels | ids | self._init_options)
         self._set_status("running")
+        if run.labels and "labels" in run.state:  # The client has put the options' labels back.
+            self._set_labels(run.labels)
 
     @sdk_call()
     def write_scalars(self, batch: Sequence[Scalars]) -> None:
@@ -161,6 +176,27 @@ class NeptuneBackend(Backend):
             with rejecting("Neptune"):
                 self._replace_field(path, value, was_written)
         self._commit(fields)
+
+    @sdk_call()
+    def write_labels(self, labels: Labels) -> None:
+        self._set_labels(labels)
+        self._wait()
+
+    def _set_labels(self, labels: Labels) -> None:
+        wanted = wanted_labels(self._run, labels)
+        texts = {
+            "sys/name": wanted.name,
+            "sys/description": wanted.notes,
+            "trackhub/project": wanted.project,
+            "trackhub/group": wanted.group,
+        }
+        for path, text in texts.items():
+            if text is not None:
+                self._sdk_run[path] = text[:LONGEST_PARAM]
+        if wanted.tags or wanted.removed_tags:
+            self._sdk_run["sys/tags"].add(wanted.tags)  # Offline, the client removes only from a set that it knows.
+        if wanted.removed_tags:
+            self._sdk_run["sys/tags"].remove(wanted.removed_tags)
 
     def _replace_field(self, path: str, value: object, was_written: bool) -> None:
         """Set a field after deleting it, since a field cannot change its type."""

@@ -14,9 +14,10 @@ from typing import Any
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RejectedError
 from trackhub.backends.files import artifact_files, artifact_folder
+from trackhub.backends.identity import keep_trackers_name, wanted_labels, warn_if_shared
 from trackhub.backends.names import safe_name
 from trackhub.backends.options import is_true, settled_path, tag_list
-from trackhub.backends.polyaxon.online import OnlineRun
+from trackhub.backends.polyaxon.online import LONGEST_NAME, OnlineRun
 from trackhub.backends.polyaxon.runs import OfflineRun, StoredRun
 from trackhub.backends.polyaxon.sdk import (
     NAME_FIELDS,
@@ -27,7 +28,7 @@ from trackhub.backends.polyaxon.sdk import (
     options_allow,
     users_run,
 )
-from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
+from trackhub.journal.records import Artifact, Histogram, Image, Labels, Params, Scalars, Status, Text
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.secrets import Masker, without_login
 
@@ -45,6 +46,7 @@ class PolyaxonBackend(Backend):
 
     requires = {"polyaxon": "polyaxon", "traceml": "traceml", "requests": "requests"}
     strict_errors = True
+    extra_kinds = ("labels",)
 
     def __init__(
         self,
@@ -126,6 +128,13 @@ class PolyaxonBackend(Backend):
             self._stored.set_status("running", datetime.now(UTC))
         self._stored.merge("meta_info", {"has_events": True, "has_metrics": True})
         self._is_open = True
+        if self._labels["name"] or self._users_run or "run_uuid" in self.location:
+            keep_trackers_name(run)
+        if not self._sdk_run._is_offline:
+            sdk_run = self._sdk_run
+            host = sdk_run.client.config.host.rstrip("/")
+            run.url = f"{host}/ui/{sdk_run.owner}/{sdk_run.project}/runs/{sdk_run.run_uuid}"
+        warn_if_shared(run, "Polyaxon", self._sdk_run.run_uuid, "give each its own run_uuid or run")
 
     def _place_sdk_run(self, run: RunInfo, folder_option: str) -> None:
         """Give our own SDK run its UUID and its folder."""
@@ -160,6 +169,13 @@ class PolyaxonBackend(Backend):
         # The SDK's JSON has no integer past 64 bits, at any depth.
         values = json.loads(json.dumps(params.values), parse_int=_int64_or_text)
         self._stored.merge("inputs", values)
+
+    def write_labels(self, labels: Labels) -> None:
+        wanted = wanted_labels(self._run, labels)
+        tags = wanted.tags_after(self._sdk_run.run_data.tags or ())
+        name = wanted.name and wanted.name[:LONGEST_NAME]
+        self._stored.update(_given({"name": name, "description": wanted.notes, "tags": tags}))
+        self._stored.merge("meta_info", _given({"trackhub_project": wanted.project, "trackhub_group": wanted.group}))
 
     def write_text(self, text: Text) -> None:
         line = json.dumps({"timestamp": _stamp(text.time), "step": text.step, "text": text.text})
@@ -208,6 +224,10 @@ def _check_sdk_options(options: Mapping[str, Any]) -> None:
             raise TypeError(f"the backend 'polyaxon' has no option {option!r}")
         if option in CAPTURES and value:
             raise ValueError(f"{option} is the SDK's own work: start a polyaxon.tracking.Run, and pass it as run=")
+
+
+def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {field: value for field, value in fields.items() if value is not None}
 
 
 def _host(client: Any, options: Mapping[str, Any]) -> str:

@@ -76,6 +76,10 @@ class OnlineRun(StoredRun):
         _call(self._api.patch_run, *self._names, {field: dict(values), "merge": True})
         super().merge(field, values)
 
+    def update(self, fields: Mapping[str, Any]) -> None:
+        _call(self._api.patch_run, *self._names, dict(fields))
+        super().update(fields)
+
     def _list(self, artifacts: list[Any]) -> None:
         body = {"artifacts": [artifact.to_dict() for artifact in artifacts]}
         _call(self._api.create_run_artifacts_lineage, *self._names, body)

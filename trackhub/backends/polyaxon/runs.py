@@ -42,6 +42,12 @@ class StoredRun(ABC):
         with rejecting("Polyaxon"):
             setattr(row, field, merged)
 
+    def update(self, fields: Mapping[str, Any]) -> None:
+        """Replace fields of the row, such as its name."""
+        with rejecting("Polyaxon"):
+            for field, value in fields.items():
+                setattr(self._sdk_run.run_data, field, value)
+
     def list_artifacts(self, entries: Sequence[Mapping[str, Any]]) -> None:
         """Add entries to the run's lineage. The dashboard offers only what is listed there."""
         from traceml.artifacts import V1RunArtifact
@@ -122,11 +128,7 @@ class OfflineRun(StoredRun):
     def load_or_create(self, fields: Mapping[str, Any], *, must_exist: bool) -> bool:
         if self._sdk_run.load_offline_run(str(self.folder), self._sdk_run):
             return False
-        row = self._sdk_run.run_data
-        with rejecting("Polyaxon"):
-            for field, value in fields.items():
-                setattr(row, field, value)
-        row.started_at = fields["created_at"]
+        self.update({**fields, "started_at": fields["created_at"]})
         return True
 
     def set_status(self, status: str, when: datetime) -> None:

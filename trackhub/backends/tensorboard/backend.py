@@ -14,15 +14,30 @@ from typing import Any, BinaryIO
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RejectedError
 from trackhub.backends.failures import rejecting
-from trackhub.backends.files import copy_artifact_to
+from trackhub.backends.files import copy_artifact_to, table_html
 from trackhub.backends.options import settled_path
-from trackhub.backends.tensorboard.events import framed, new_event_file, scalar_encoder
-from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
+from trackhub.backends.tensorboard.events import framed, labels_in, new_event_file, scalar_encoder
+from trackhub.backends.tensorboard.purging import Steering, repair_after
+from trackhub.journal.records import (
+    Artifact,
+    Audio,
+    Histogram,
+    Image,
+    Params,
+    Restart,
+    Rewind,
+    Scalars,
+    Start,
+    Status,
+    Table,
+    Text,
+)
 from trackhub.support.files import explain_disk_errors
+from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath
 
 WRITER_OPTIONS = {"comment", "purge_step", "max_queue", "flush_secs", "filename_suffix"}
-UNKNOWN_STEP = math.inf  # Any step may lie before it, so the first point of a tag always rewinds.
+UNKNOWN_STEP = math.inf
 
 
 class TensorboardBackend(Backend):
@@ -33,6 +48,7 @@ class TensorboardBackend(Backend):
 
     requires = {"tensorboard": "tensorboard", "google_crc32c": "google-crc32c"}
     strict_errors = True
+    extra_kinds = ("start", "rewind", "restart", "table", "audio")
 
     def __init__(self, log_dir: StrPath | None = None, **writer_options: Any) -> None:
         from tensorboard.compat.proto import event_pb2
@@ -73,22 +89,71 @@ class TensorboardBackend(Backend):
                 raise RejectedError(f"log_dir must be a folder, which {directory} cannot be") from None
         self._log_dir = directory
         self._run = run
-        self._last_steps: dict[str, float] = {}
+        self._steering = Steering()
+        self._media_steps: dict[str, float] = {}
+        self._replace_curves(json.loads(run.state.get("replaced", "null")))
         self._has_opened = True
+        self._warn_if_shared()
         self._write([])
+
+    def _warn_if_shared(self) -> None:
+        labels = labels_in(self._log_dir)
+        if labels and self._run.id[:8] not in labels:
+            warn(
+                f"{self._log_dir} holds another run, and TensorBoard will show {self._run.name!r} mixed with it. Give "
+                "each run a log_dir of its own; to continue that run, pass its run_dir too."
+            )
+
+    def write_start(self, start: Start) -> None:
+        self._replace_curves(None)
+
+    def write_restart(self, restart: Restart) -> None:
+        self._replace_curves([] if restart.keep else None)
+
+    def write_rewind(self, rewind: Rewind) -> None:
+        if rewind.step is None or self._run.path is None:
+            self._replace_curves([])
+            return
+        repair = repair_after(rewind, self._run.path)
+        events = []
+        for tail in repair.tails:
+            events += self._scalar_events(tail, replaces=True)
+        self._write(events)
+        self._replace_curves(repair.emptied)
+
+    def _replace_curves(self, tags: list[str] | None) -> None:
+        """Have the next point of these tags, or with None of every tag, replace its tag's points from that step on."""
+        self._run.state["replaced"] = json.dumps(tags)
+        self._replaced_tags = None if tags is None else set(tags)
+        self._written_tags: set[str] = set()
 
     def write_scalars(self, batch: Sequence[Scalars]) -> None:
         events = []
-        for tags, records in itertools.groupby(batch, lambda record: tuple(record.values)):
-            encode = scalar_encoder(tags)
-            last_step = self._last_step_of(tags)
-            for record in records:
-                if record.step <= last_step:
-                    events.append(self._rewind_event(record.step))
-                events.append(encode(record))
-                last_step = record.step
-            self._last_steps.update(dict.fromkeys(tags, last_step))
+        for tags, group in itertools.groupby(batch, lambda record: tuple(record.values)):
+            records = list(group)
+            replaced = {tag for tag in tags if tag not in self._written_tags}
+            self._written_tags |= replaced
+            if self._replaced_tags is not None:
+                replaced &= self._replaced_tags
+            if replaced and len(replaced) < len(tags):  # An event replaces all of its tags or none.
+                first = records.pop(0)
+                events += self._scalar_events([_part(first, replaced)], replaces=True)
+                events += self._scalar_events([_part(first, set(tags) - replaced)], replaces=False)
+                replaced.clear()
+            if records:
+                events += self._scalar_events(records, replaces=bool(replaced))
         self._write(events)
+
+    def _scalar_events(self, records: Sequence[Scalars], *, replaces: bool) -> list[bytes]:
+        """Return the events of records that have the same tags. Only the first may replace earlier points."""
+        encode = scalar_encoder(tuple(records[0].values))
+        events = []
+        steer = self._steering.replacing if replaces else self._steering.keeping
+        for record in records:
+            events += steer(record.step)
+            events.append(encode(record))
+            steer = self._steering.keeping
+        return events
 
     def write_params(self, params: Params) -> None:
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
@@ -107,13 +172,31 @@ class TensorboardBackend(Backend):
 
     def write_text(self, text: Text) -> None:
         # The dashboard renders Markdown, except inside a block of HTML.
-        markup = f"<pre>{html.escape(text.text, quote=False)}</pre>"
+        markup = text.text if text.markdown else f"<pre>{html.escape(text.text, quote=False)}</pre>"
+        self._write_markup(markup, text)
+
+    def write_table(self, table: Table) -> None:
+        self._write_markup(table_html(table), table)
+
+    def _write_markup(self, markup: str, record: Text | Table) -> None:
         value = {
-            "tag": f"{text.key}/text_summary",
+            "tag": f"{record.key}/text_summary",
             "metadata": {"plugin_data": {"plugin_name": "text"}},
             "tensor": {"dtype": "DT_STRING", "string_val": [markup.encode()]},
         }
-        self._write_summary({"value": [value]}, text.step, text.time)
+        self._write_summary({"value": [value]}, record.step, record.time)
+
+    def write_audio(self, audio: Audio) -> None:
+        path = Path(audio.path)
+        if path.suffix.lower() != ".wav":  # The dashboard plays nothing else.
+            self.write_artifact(Artifact(audio.time, audio.key, audio.step, audio.path))
+            return
+        sound = {
+            "sample_rate": audio.sample_rate,
+            "content_type": "audio/wav",
+            "encoded_audio_string": path.read_bytes(),
+        }
+        self._write_summary({"value": [{"tag": audio.key, "audio": sound}]}, audio.step, audio.time)
 
     def write_histogram(self, histogram: Histogram) -> None:
         histo = {
@@ -152,23 +235,13 @@ class TensorboardBackend(Backend):
         with rejecting("TensorBoard"):
             event = self._event(wall_time=wall_time, step=step, summary=summary)
         tag = event.summary.value[0].tag
-        events = [event.SerializeToString()]
-        if step <= self._last_step_of([tag]):
-            events.insert(0, self._rewind_event(step))
-        self._write(events)
-        self._last_steps[tag] = step
-
-    def _last_step_of(self, tags: Sequence[str]) -> float:
-        """Return the highest step at which any of these tags was last written."""
-        return max([self._last_steps.get(tag, UNKNOWN_STEP) for tag in tags], default=-math.inf)
-
-    def _rewind_event(self, step: int) -> bytes:
-        """Return an event that makes every reader drop the next event's tags from `step` on.
-
-        The default server does that unasked. In a file of version 1, the Python readers do it for an event whose step
-        is below the one before it. The usual way, a START event, would also drop the points of other tags.
-        """
-        return bytes(self._event(step=step + 1, summary={}).SerializeToString())
+        # Media may lag behind the rewinds, so a step that goes back must stand for one. At step 0 it is a baseline.
+        goes_back = 0 < step < self._media_steps.get(tag, UNKNOWN_STEP)
+        is_ours = tag.startswith(("trackhub/", "_hparams_/"))
+        steer = self._steering.replacing if goes_back or is_ours else self._steering.keeping
+        self._write([*steer(step), event.SerializeToString()])
+        if step > 0:
+            self._media_steps[tag] = step
 
     def _write(self, events: Iterable[bytes]) -> None:
         with explain_disk_errors(self._log_dir, "log_dir"):
@@ -185,6 +258,8 @@ class TensorboardBackend(Backend):
 
     def _abandon_file(self) -> None:
         """Make the next write start a new file, since readers stop at a torn record."""
+        self._steering = Steering()
+        self._written_tags.clear()  # What is sent again replaces the part of it that was written.
         file = self._file
         if file is None:
             return
@@ -193,6 +268,10 @@ class TensorboardBackend(Backend):
             file.close()
         if not os.path.getsize(file.name):
             os.unlink(file.name)
+
+
+def _part(record: Scalars, tags: set[str]) -> Scalars:
+    return Scalars(record.time, record.step, {tag: value for tag, value in record.values.items() if tag in tags})
 
 
 def _as_hparam(value: object) -> int | float | str:

@@ -37,6 +37,11 @@ def new_event_file(folder: Path, label: str) -> BinaryIO:
     return (folder / f"events.out.tfevents.{stamp}.trackhub-{label}").open("xb")
 
 
+def labels_in(folder: Path) -> set[str]:
+    """Return the labels of our event files in the folder."""
+    return {path.name.rpartition("-")[2] for path in folder.glob("events.out.tfevents.*.trackhub-*")}
+
+
 def framed(events: Iterable[bytes]) -> bytes:
     """Return events as records of the file. A record is the length, its checksum, the event and its checksum."""
     from google_crc32c import value as crc32c

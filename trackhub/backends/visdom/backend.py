@@ -4,19 +4,21 @@ import base64
 import html
 import json
 import math
+import mimetypes
 import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RejectedError
-from trackhub.backends.files import histogram_bars
+from trackhub.backends.files import histogram_bars, table_html
 from trackhub.backends.names import safe_name
 from trackhub.backends.visdom.connection import Connection, settled_address
-from trackhub.journal.records import Histogram, Image, Params, Scalars, Status, Text
+from trackhub.journal.records import Audio, Histogram, Image, Params, Scalars, Status, Table, Text, Video
 from trackhub.support.notices import WarnOnce
 
 LONGEST_ENV = 200
@@ -37,6 +39,7 @@ class VisdomBackend(Backend):
 
     batch_points = 100_000
     strict_errors = True
+    extra_kinds = ("table", "audio", "video")  # Their fallback is a file, and Visdom stores none.
 
     def __init__(
         self,
@@ -81,6 +84,8 @@ class VisdomBackend(Backend):
             self._show_status("running")
         except FileNotFoundError as error:
             raise RejectedError(f"there is no Visdom server at this address and base_url ({error})") from None
+        connection = self._connection
+        run.url = f"{connection.server}:{connection.port}{connection.base_url}/env/{quote(self._env, safe='')}"
         if self._client is None:
             self._client = UsersClient(self._connection, self._env, self._client_options)
 
@@ -130,11 +135,25 @@ class VisdomBackend(Backend):
         self._add_entry("text", text, entry)
 
     def write_image(self, image: Image) -> None:
-        source = f"data:image/png;base64,{base64.b64encode(Path(image.path).read_bytes()).decode()}"
-        self._add_entry("image_history", image, {"src": source, "caption": f"step {image.step}"})
+        self._add_entry("image_history", image, {"src": _data_url(image.path), "caption": f"step {image.step}"})
 
-    def _add_entry(self, kind: str, record: Text | Image, entry: object) -> None:
-        """Add a text or an image to its pane, unless an earlier attempt has done so."""
+    def write_table(self, table: Table) -> None:
+        self._add_entry("text", table, f"<b>step {table.step}</b>{table_html(table)}")
+
+    def write_audio(self, audio: Audio) -> None:
+        self._add_player("audio", audio)
+
+    def write_video(self, video: Video) -> None:
+        self._add_player("video", video)
+
+    def _add_player(self, element: str, record: Audio | Video) -> None:
+        player = f'<{element} controls src="{_data_url(record.path)}"></{element}>'
+        if record.path.lower().endswith(".gif"):  # A browser plays it only as an image.
+            player = f'<img src="{_data_url(record.path)}">'
+        self._add_entry("text", record, f"<b>step {record.step}</b><div>{player}</div>")
+
+    def _add_entry(self, kind: str, record: Text | Image | Table | Audio | Video, entry: object) -> None:
+        """Add a text, an image or a player to its pane, unless an earlier attempt has done so."""
         pane = self._pane(kind, record.key)
         follows = self._last_steps.pop(pane, UNKNOWN_STEP) < record.step
         held = None if follows else self._read(pane)
@@ -207,6 +226,11 @@ class UsersClient:
         )
         address = {"port": connection.port, "base_url": connection.base_url or "/", "env": self.env}
         return Visdom(connection.server, **address, **login, **self._options, raise_exceptions=False)
+
+
+def _data_url(path: str) -> str:
+    media_type = mimetypes.guess_type(path)[0] or "application/octet-stream"
+    return f"data:{media_type};base64,{base64.b64encode(Path(path).read_bytes()).decode()}"
 
 
 def _is_valid_env(env: object) -> bool:

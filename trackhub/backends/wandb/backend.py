@@ -19,10 +19,11 @@ from trackhub.backends.failures import (
     rejecting,
     transport_errors,
 )
+from trackhub.backends.identity import keep_trackers_name, project_of, wanted_labels, warn_if_shared
 from trackhub.backends.names import safe_name
 from trackhub.backends.options import settled_path, tag_list
 from trackhub.backends.wandb import offline_log
-from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
+from trackhub.journal.records import Artifact, Histogram, Image, Labels, Params, Scalars, Status, Text
 from trackhub.support.paths import StrPath
 from trackhub.support.secrets import Masker
 
@@ -31,6 +32,9 @@ STEP = "global_step"
 FORBIDDEN = rf"^_|^(?={STEP}\Z)|\*\Z"
 LONGEST_KEY = 2000
 LONGEST_ARTIFACT_NAME = 128
+LONGEST_PROJECT = 128
+LONGEST_TAG = 64
+FORBIDDEN_IN_PROJECT = r"[/\\#?%:]"
 SAME_ROW_SECONDS = 0.01
 LOCATION_VARIABLES = {
     "project": "WANDB_PROJECT",
@@ -70,6 +74,7 @@ class WandBBackend(Backend):
     open_wait = 35.0
     settle_time = 60.0
     strict_errors = True
+    extra_kinds = ("labels",)
 
     def __init__(
         self,
@@ -124,6 +129,12 @@ class WandBBackend(Backend):
     def open(self, run: RunInfo) -> None:
         self._run = run
         self._defined_keys: set[str] = set()
+        if self._adopted or self._labels["name"] or os.environ.get("WANDB_NAME"):
+            keep_trackers_name(run)
+        is_placed = self._adopted or "id" in run.state or self.location.keys() & {"project", "id"}
+        project = project_of(run)
+        if project and not is_placed:  # It is noted, since a later label must not lead to another W&B run.
+            run.state["project"] = _project_name(project)
         with _opening:
             sdk_run = self._adopted or self._start(self._init_arguments(run))
         sdk_run.define_metric(STEP, hidden=True)
@@ -133,6 +144,11 @@ class WandBBackend(Backend):
         if self._adopted:  # Only this says where the rest belongs, once the user's process has gone.
             run.state.update(project=sdk_run.project or "", entity=sdk_run.entity or "", mode=sdk_run.settings.mode)
         self._sdk_run = sdk_run
+        warn_if_shared(run, "W&B", sdk_run.id, "give each its own id, or finish your own W&B run between them")
+        if sdk_run.settings.mode in ("online", "shared"):
+            run.url = sdk_run.url
+        if run.labels and "labels" in run.state:  # `init` has put the options' labels back.
+            self.write_labels(run.labels)
 
     def _init_arguments(self, run: RunInfo) -> dict[str, Any]:
         """Return the arguments of `wandb.init` that start this run, or continue it."""
@@ -141,6 +157,8 @@ class WandBBackend(Backend):
         arguments: dict[str, Any] = self._labels | self.location | self._init_options | remembered
         settings = SETTINGS | _as_dict(arguments.get("settings") or {})
         mode = self.options.get("mode") or arguments.get("mode") or settings.get("mode") or wandb.setup().settings.mode
+        if run.labels and not (arguments["group"] or os.environ.get("WANDB_RUN_GROUP")):
+            arguments["group"] = run.labels.group
         becomes_current = self._become_current and wandb.run is None
         arguments.update(
             id=arguments.get("id") or run.state.get("id") or run.id,
@@ -233,6 +251,25 @@ class WandBBackend(Backend):
             config.update(params.values, allow_val_change=True)
 
     @transport_errors("W&B")
+    def write_labels(self, labels: Labels) -> None:
+        sdk_run = self._live_run()
+        wanted = wanted_labels(self._run, labels)
+        wanted = wanted._replace(tags=_tag_names(wanted.tags), removed_tags=_tag_names(wanted.removed_tags))
+        with rejecting("W&B"):
+            if wanted.name:
+                sdk_run.name = wanted.name
+            if wanted.notes is not None:
+                sdk_run.notes = wanted.notes
+            if wanted.tags or wanted.removed_tags:
+                sdk_run.tags = wanted.tags_after(sdk_run.tags or ())
+            # The SDK cannot move a run that has started to another project or group.
+            for label in ("project", "group"):
+                text = getattr(wanted, label)
+                key = f"trackhub.{label}"
+                if text is not None and (text != getattr(sdk_run, label) or key in sdk_run.config):
+                    sdk_run.config.update({key: text}, allow_val_change=True)
+
+    @transport_errors("W&B")
     def write_text(self, text: Text) -> None:
         markup = f"<pre>{html.escape(text.text, quote=False)}</pre>"
         page = self._wandb.Html(markup, inject=False, data_is_not_path=True)
@@ -276,6 +313,14 @@ class WandBBackend(Backend):
             raise OSError(
                 f"W&B did not write all of {settings.sync_file}: if its disk is full, choose another with dir"
             )
+
+
+def _project_name(project: str) -> str:
+    return safe_name(project, FORBIDDEN_IN_PROJECT, LONGEST_PROJECT)
+
+
+def _tag_names(tags: Sequence[str]) -> list[str]:
+    return [safe_name(tag, r"[\x00-\x1f]", LONGEST_TAG) for tag in tags]
 
 
 def _as_dict(settings: Any) -> dict[str, Any]:
