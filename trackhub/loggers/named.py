@@ -1,6 +1,6 @@
 """One logger per tracker: one backend, plus the way to its SDK."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from trackhub.backends.base import option_names
@@ -117,6 +117,12 @@ class MLflowLogger(NamedLogger):
     def _is_for_sdk(self, label: str, value: object) -> bool:
         return isinstance(value, Mapping)
 
+    def log_table(self, *args: Any, **kwargs: Any) -> Any:
+        """Log a table as every logger does. A call in MLflow's form, `log_table(data, artifact_file)`, goes there."""
+        is_ours = "key" in kwargs or (args and isinstance(args[0], str))
+        log = super().log_table if is_ours else self._native.log_table
+        return log(*args, **kwargs)
+
 
 class WandBLogger(NamedLogger):
     """Logs to Weights & Biases, with the arguments of `wandb.init`."""
@@ -195,6 +201,23 @@ class PolyaxonLogger(NamedLogger):
         """The `traceml.tracking.Run`."""
         return self._native
 
+    def log_audio(self, *args: Any, **kwargs: Any) -> Any:
+        """Log audio as every logger does. A call in Polyaxon's form, `log_audio(data, name)`, goes there."""
+        log = self._native.log_audio if _is_polyaxons_form(args, kwargs) else super().log_audio
+        return log(*args, **kwargs)
+
+    def log_video(self, *args: Any, **kwargs: Any) -> Any:
+        """Log video as every logger does. A call in Polyaxon's form, `log_video(data, name)`, goes there."""
+        log = self._native.log_video if _is_polyaxons_form(args, kwargs) else super().log_video
+        return log(*args, **kwargs)
+
     def end(self) -> None:
         """`close` by Polyaxon's name."""
         self.close()
+
+
+def _is_polyaxons_form(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Return whether a call gives data and a name, not a key and data. Two strings are a path and a name."""
+    if kwargs.keys() & {"key", "audio", "video"}:
+        return False
+    return len(args) < 2 or isinstance(args[1], str | None)
