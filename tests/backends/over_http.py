@@ -107,7 +107,7 @@ class OverHttp:
     @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
     def test_the_first_reply_to_each_request_may_be_lost(self, monkeypatch):
         monkeypatch.setattr("trackhub.delivery.worker.FIRST_RETRY", 0.001)
-        monkeypatch.setattr("trackhub.delivery.worker.HURRIED_RETRY", 0.01)
+        monkeypatch.setattr("trackhub.delivery.worker.LONGEST_RETRY_AT_THE_END", 0.01)
         self.proxy.fault = lambda path, body: (
             "drop" if self.proxy.requests.count((path, body)) == 1 and b"Content-Disposition" not in body else None
         )

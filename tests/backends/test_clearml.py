@@ -114,7 +114,7 @@ ClearMLLogger(close_timeout=1).clearml_logger.report_scalar("never answered", "o
                 schema = {"definitions": {"log_level_enum": {}}, "additionalProperties": False}
                 jsonschema.validate(item, schema | getattr(module, kind)._schema)
                 checked.add((service, kind))
-        assert len(checked) == 14
+        assert len(checked) == 15
 
 
 @pytest.mark.filterwarnings("ignore:setup_trains_logging was renamed")
@@ -168,7 +168,7 @@ def test_keys_that_look_alike_get_series_of_their_own(server):
         ({"continue_last_task": True}, ValueError, "continue_last_task needs Task.init"),
         ({"api_host": "http://127.0.0.1:9"}, ValueError, "credentials are for"),
         ({"output_uri": "http://ada:made-up@127.0.0.1:9"}, ValueError, "login belongs in clearml.conf"),
-        ({"project": "demo"}, TypeError, "no option 'project'"),
+        ({"projekt": "demo"}, TypeError, "no option 'projekt'"),
     ],
 )
 def test_a_wrong_setting_raises_at_the_call(options, error, words):

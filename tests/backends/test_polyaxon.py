@@ -129,7 +129,7 @@ def test_names_that_the_sdk_would_merge_stay_apart():
 
 
 def test_every_request_failing_once_leaves_one_run_and_each_point_once(server, monkeypatch):
-    monkeypatch.setattr("trackhub.delivery.worker.HURRIED_RETRY", 0.01)
+    monkeypatch.setattr("trackhub.delivery.worker.LONGEST_RETRY_AT_THE_END", 0.01)
     faults, seen = itertools.cycle([500, "drop", 429]), set()
 
     def fault(path, body):
