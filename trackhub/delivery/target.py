@@ -5,12 +5,14 @@ import inspect
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
 from trackhub.backends.base import Backend, option_names
 from trackhub.backends.discovery import BACKENDS, registered_name
+from trackhub.delivery.naming import location_key
 from trackhub.journal.folder import StoredTarget
 from trackhub.support.secrets import Masker, is_secret_name, without_login, without_password
 from trackhub.support.suggestions import suggest
@@ -76,9 +78,14 @@ class Target:
         return ", ".join(f"{key}={without_login(str(shown[key]))}" for key in sorted(shown))
 
     @cached_property
+    def key(self) -> str:
+        """The location as the id knows it. It is not for showing."""
+        return location_key(_plain(self.location))
+
+    @cached_property
     def id(self) -> str:
         """The name of the cursor's file. Stored folders depend on how it is made."""
-        identity = f"{self.place}{self.twin}" if self.twin else self.place
+        identity = f"{self.key}{self.twin}" if self.twin else self.key
         return f"{self.name}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
     def __str__(self) -> str:
@@ -90,14 +97,20 @@ def as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=lambda item: os.path.abspath(os.fspath(item))))
 
 
-def _storable(options: Mapping[str, Any], masker: Masker) -> dict[str, Any]:
-    """The options without secrets and without live objects."""
+def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are set, without live objects."""
     kept = {}
     for key, value in options.items():
-        try:
-            value = as_json(value)
-        except (TypeError, ValueError):
-            continue
-        if value is not None and not is_secret_name(key):
-            kept[key] = masker.value(without_password(value) if isinstance(value, str) else value)
+        if value is not None:
+            with suppress(TypeError, ValueError):
+                kept[key] = as_json(value)
     return kept
+
+
+def _storable(options: Mapping[str, Any], masker: Masker) -> dict[str, Any]:
+    """The options without secrets and without live objects."""
+    return {
+        key: masker.value(without_password(value) if isinstance(value, str) else value)
+        for key, value in _plain(options).items()
+        if not is_secret_name(key)
+    }

@@ -46,7 +46,7 @@ def as_targets(backends: tuple[Backend | Target, ...]) -> list[Target]:
         if not isinstance(backend, Backend | Target):
             raise TypeError(f"BaseLogger takes Backend objects, not {backend!r}; HubLogger picks backends by name")
         target = backend if isinstance(backend, Target) else Target.of(backend)
-        target.twin = sum((other.name, other.place) == (target.name, target.place) for other in targets)
+        target.twin = sum((other.name, other.key) == (target.name, target.key) for other in targets)
         targets.append(target)
     return targets
 
