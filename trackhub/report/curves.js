@@ -1,11 +1,14 @@
 // Panels of curves.
 
 const DASHES = ["solid", "dash", "dot", "dashdot"];
+const ROWS = ["steps", "times", "values", "means", "counts", "positions"];
 const MARKED_POINTS = 40;
 const LARGEST = 1e300; // Plotly's axes overflow beyond this.
 const TOOLTIP_ROWS = 24;
 const LOG_AXIS = { type: "log", minorloglabels: "complete", nticks: 5 };
 const curvesByKey = new Map();
+const axisByKey = new Map();
+const systemKeys = new Set(content.system);
 
 async function unpackCurves() {
   const planes = new Uint8Array(await (await inflate("curves")).arrayBuffer());
@@ -15,29 +18,36 @@ async function unpackCurves() {
     for (let to = plane; to < bytes.length; to += 8) bytes[to] = planes[from++];
   }
   const keys = [...new Set(content.panels.flatMap(([, , keys]) => keys))];
-  const tableStart = 2 * content.owners.flat().length;
-  const rowLength = (numbers.length - tableStart) / 5;
-  let [header, offset] = [0, tableStart];
+  const count = content.owners.reduce((sum, owners, place) => sum + owners.length * (content.axes[place] ? 2 : 1), 0);
+  const rowLength = (numbers.length - 2 * count) / ROWS.length;
+  let [header, offset] = [0, 2 * count];
+  function nextPoints() {
+    const [logged, kept, start] = [numbers[header++], numbers[header++], offset];
+    offset += kept;
+    const row = (number) => numbers.subarray(start + number * rowLength, start + number * rowLength + kept);
+    return { logged, ...Object.fromEntries(ROWS.map((name, number) => [name, row(number)])) };
+  }
   keys.forEach((key, place) => {
-    const curves = content.owners[place].map((run) => {
-      const [logged, kept, start] = [numbers[header++], numbers[header++], offset];
-      offset += kept;
-      const row = (number) => numbers.subarray(start + number * rowLength, start + number * rowLength + kept);
-      return { key, run, logged, steps: row(0), times: row(1), values: row(2), means: row(3), counts: row(4) };
-    });
-    curvesByKey.set(key, curves);
+    const axis = content.axes[place];
+    // `placed` has the points that have a position on the key's own axis.
+    curvesByKey.set(key, content.owners[place].map((run) => ({ key, run, ...nextPoints(), placed: axis && nextPoints() })));
+    axisByKey.set(key, axis);
   });
 }
+
+// Whether another training begins at this point.
+const startsOver = (steps, index) => steps[index] <= steps[index - 1];
 
 // An exponential average over both sides of each point, so that it does not lag. Its reach is a share of the
 // curve's length, so that one setting suits a loss at every step and a score at every epoch.
 function smooth({ steps, means, counts }, amount) {
-  const reach = (steps.at(-1) - steps[0]) * 0.05 * amount ** 2 || 1;
+  const reach = (Math.max(...steps) - Math.min(...steps)) * 0.05 * amount ** 2 || 1;
   const [sums, weights] = [new Float64Array(steps.length), new Float64Array(steps.length)];
   for (const direction of [1, -1]) {
     let [sum, weight] = [0, 0];
     for (let index = direction > 0 ? 0 : steps.length - 1; index in steps; index += direction) {
-      const decay = Math.exp(-Math.abs(steps[index] - (steps[index - direction] ?? steps[index])) / reach);
+      const gap = direction * (steps[index] - steps[index - direction]);
+      const decay = gap > 0 ? Math.exp(-gap / reach) : 0; // Nothing carries over from another training.
       const count = Number.isFinite(means[index]) ? counts[index] : 0;
       const own = count && count * means[index];
       [sum, weight] = [sum * decay + own, weight * decay + count];
@@ -48,19 +58,49 @@ function smooth({ steps, means, counts }, amount) {
   return sums.map((sum, index) => sum / weights[index]);
 }
 
-function horizontalAxis(curves) {
-  if (controls.axis.value === "step") return { read: (curve) => curve.steps, layout: { exponentformat: "SI" } };
+function timeAxis(curves) {
   const longest = Math.max(...curves.map((curve) => curve.times.at(-1)));
   const [unit, ticksuffix] = longest < 300 ? [1, " s"] : longest < 10800 ? [60, " min"] : [3600, " h"];
-  return { read: (curve) => curve.times.map((time) => time / unit), layout: { ticksuffix } };
+  const placed = curves.map((curve) => ({ ...curve, x: curve.times.map((time) => time / unit) }));
+  return { label: "time since the run started", curves: placed, layout: { ticksuffix }, notes: [] };
 }
 
-function lineTraces({ x, values, smoothed, color, dash }, isLog, crowd) {
+function stepAxis(curves, notes = []) {
+  const placed = curves.map((curve) => ({ ...curve, x: curve.steps }));
+  return { label: "step", curves: placed, layout: { exponentformat: "SI" }, notes };
+}
+
+function ownAxis(curves, name) {
+  const drawn = curves.filter(({ placed }) => placed.logged);
+  if (!drawn.length) return stepAxis(curves, [`no ${name} at these steps`]);
+  const nameOf = ({ run, key }) => (runs.length > 1 ? `${runs[run].label} · ${key}` : key);
+  const absent = curves.filter(({ placed }) => !placed.logged).map(nameOf);
+  const unplaced = drawn.reduce((sum, { logged, placed }) => sum + logged - placed.logged, 0);
+  const notes = [
+    absent.length && `not drawn, for lack of ${name}: ${absent.join(", ")}`,
+    unplaced && `${plural(unplaced, "point")} with no ${name} left out`,
+  ];
+  const placed = drawn.map((curve) => ({ ...curve, ...curve.placed, x: curve.placed.positions }));
+  return { label: name, isOwn: true, curves: placed, layout: { exponentformat: "SI" }, notes };
+}
+
+// Returns the axis's label and layout, the curves with their `x`, and notes on what is not drawn.
+function horizontalAxis(curves) {
+  if (controls.axis.value === "time" || curves.some(({ key }) => systemKeys.has(key))) return timeAxis(curves);
+  const names = [...new Set(curves.map(({ key }) => axisByKey.get(key)))];
+  if (controls.axis.value === "step" || !names.some(Boolean)) return stepAxis(curves);
+  return names.length > 1 ? stepAxis(curves, ["these keys have different axes"]) : ownAxis(curves, names[0]);
+}
+
+function lineTraces({ x, steps, values, smoothed, color, dash }, isLog, crowd) {
   const trace = (all, style) => {
     const shown = [...values.keys()].filter((index) => Number.isFinite(values[index]) && (!isLog || all[index] > 0));
+    // A null lifts the pen between two trainings.
+    const withGaps = (read) =>
+      shown.flatMap((index, place) => (steps[index] <= steps[shown[place - 1]] ? [null, read(index)] : [read(index)]));
     return {
-      x: shown.map((index) => x[index]),
-      y: shown.map((index) => Math.max(-LARGEST, Math.min(LARGEST, all[index]))),
+      x: withGaps((index) => x[index]),
+      y: withGaps((index) => Math.max(-LARGEST, Math.min(LARGEST, all[index]))),
       mode: shown.length <= MARKED_POINTS && !style ? "lines+markers" : "lines",
       line: { color, dash: dash === "dash" ? "5px,3px" : dash, width: shown.length > 500 && !smoothed ? 1 : 1.7 },
       marker: { color, size: shown.length > 1 ? 4 : 8 },
@@ -109,25 +149,35 @@ function resumeShapes(lines) {
   return [...shapes.values()];
 }
 
-function hoverRows(lines, at, namesKeys) {
-  const nearest = ({ x }) =>
-    x.reduce((best, value, index) => (Math.abs(value - at) < Math.abs(x[best] - at) ? index : best), 0);
+function hoverRows(lines, at, namesKeys, axis) {
+  // The nearest point of each training.
+  function nearest({ x, steps }) {
+    const found = [0];
+    for (let index = 1; index < x.length; index++) {
+      if (startsOver(steps, index)) found.push(index);
+      else if (Math.abs(x[index] - at) < Math.abs(x[found.at(-1)] - at)) found[found.length - 1] = index;
+    }
+    return found;
+  }
   const rows = lines
-    .map((line) => [line, nearest(line)])
+    .flatMap((line) => nearest(line).map((index) => [line, index]))
     .sort(([one, here], [other, there]) => other.values[there] - one.values[here])
-    .map(([{ run, key, color, dash, values, smoothed, steps, times }, index]) => [
+    .map(([{ run, key, color, dash, values, smoothed, x, steps, times }, index]) => [
       [swatch(color, dash), [runs.length > 1 && runs[run].label, namesKeys && key].filter(Boolean).join(" · ")],
       formatNumber(values[index]),
       ...(smoothed ? [formatNumber(smoothed[index])] : []),
-      steps[index].toLocaleString("en"),
+      ...(axis.isOwn ? [formatNumber(x[index])] : []),
+      systemKeys.has(key) ? "–" : steps[index].toLocaleString("en"),
       formatDuration(times[index]),
     ]);
   if (rows.length > TOOLTIP_ROWS) rows.splice(TOOLTIP_ROWS, Infinity, [`and ${rows.length - TOOLTIP_ROWS} more`]);
-  return [["", "value", ...(lines[0]?.smoothed ? ["smoothed"] : []), "step", "time"], ...rows];
+  const optional = [lines[0]?.smoothed && "smoothed", axis.isOwn && axis.label].filter(Boolean);
+  return [["", "value", ...optional, "step", "time"], ...rows];
 }
 
 function curveCard([, title, keys]) {
   const [plot, legend] = [element("div", { className: "plot" }), element("div", { className: "legend" })];
+  const axisLabel = element("div", { className: "axis-label" });
   // Colour tells runs apart, and dashes keys. With one run, colour is free to tell keys apart.
   const styleOf = (place, color) =>
     runs.length > 1 ? { color, dash: DASHES[place % DASHES.length] } : { color: colorOf(place), dash: "solid" };
@@ -151,22 +201,25 @@ function curveCard([, title, keys]) {
       .flatMap((key, place) => curvesByKey.get(key).map((one) => ({ ...one, ...styleOf(place, colorOf(one.run)) })))
       .filter((curve) => !hiddenRuns.has(curve.run) && !hiddenKeys.has(curve.key));
     const [axis, amount] = [horizontalAxis(curves), controls.smoothing.valueAsNumber];
-    const lines = curves.map((curve) => ({ ...curve, x: axis.read(curve), smoothed: amount && smooth(curve, amount) }));
+    const lines = axis.curves.map((curve) => ({ ...curve, smoothed: amount && smooth(curve, amount) }));
     const holds = (test) => lines.some((line) => line.values.some(test));
     const isLog = controls.scale.value === "log" && holds((value) => value > 0 && value < Infinity);
     const traces = lines.map((line) => lineTraces(line, isLog, runs.length - hiddenRuns.size));
     const shapes = resumeShapes(lines);
     const marks = [...lines.map(spikeTrace), ...lines.map(nonFiniteTrace)].filter((trace) => trace.x.length);
     drawPlot(plot, [...traces.flatMap((both) => both.slice(0, -1)), ...traces.map((both) => both.at(-1)), ...marks], {
-      xaxis: { ...axis.layout, uirevision: controls.axis.value, visible: lines.length > 0 },
+      xaxis: { ...axis.layout, uirevision: `${axis.isOwn} ${axis.label}`, visible: lines.length > 0 },
       yaxis: { type: "linear", ...(isLog && LOG_AXIS), uirevision: `${isLog}`, visible: lines.length > 0 },
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
       uirevision: "kept",
       shapes,
     });
-    onHover(plot, (at) => hoverRows(lines, at, keys.length > 1));
+    onHover(plot, (at) => hoverRows(lines, at, keys.length > 1, axis));
+    axisLabel.textContent = lines.length ? axis.label : "";
     const longest = Math.max(0, ...lines.filter((line) => line.logged > line.steps.length).map((line) => line.logged));
     const notes = [
+      ...axis.notes,
+      lines.some(({ steps }) => steps.some((_, index) => startsOver(steps, index))) && "steps repeat: a line for each training",
       holds(Number.isNaN) && "× NaN",
       holds((value) => value === Infinity) && "▲ +inf",
       holds((value) => value === -Infinity) && "▼ -inf",
@@ -180,5 +233,5 @@ function curveCard([, title, keys]) {
       ...notes.filter(Boolean).map((note) => element("span", { className: "note" }, note)),
     );
   }
-  return card(title, draw, plot, legend);
+  return card(title, draw, plot, axisLabel, legend);
 }

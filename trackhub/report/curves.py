@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trackhub.journal.run import Run, Series
+from trackhub.report.axes import points_at, positions_on, training_by_training
 from trackhub.report.thinning import MIN_POINTS, means_between, thin
 
 MAX_POINTS = 4000
@@ -18,8 +19,8 @@ USUAL_POINT_BYTES = 16
 SHRINK_MARGIN = 0.95  # A second attempt aims a little below the room, so that a third is seldom needed.
 TICKS_PER_SECOND = 1024
 
-# A table has a column for each point, and these rows: step, elapsed time, value, mean and count.
-_TABLE_ROWS = 5
+# A table has a column for each point, and these rows: step, elapsed time, value, mean, count and position.
+_TABLE_ROWS = 6
 _VALUE_AND_MEAN_ROWS = slice(2, 4)
 _VALUE_BITS = np.uint64(2**64 - 2**24)  # Eight digits, and all of a float32, in five bytes.
 
@@ -30,6 +31,20 @@ class Curve(NamedTuple):
     key: str
     series: Series
     starts: Sequence[float]
+    positions: NDArray[np.float64] | None = None
+    """Each point's value of the curve that it is plotted against, if there is one."""
+
+
+def curve_of(run: Run, key: str, starts: Sequence[float]) -> Curve:
+    """Return all the points of a key."""
+    return Curve(key, training_by_training(run.scalars[key]), starts)
+
+
+def against(curve: Curve, axis: Series | None) -> Curve:
+    """Return those of a curve's points that have a finite position on an axis. A run that lacks the axis has none."""
+    positions = np.full(len(curve.series), np.nan) if axis is None else positions_on(axis, curve.series)
+    is_placed = np.isfinite(positions)
+    return Curve(curve.key, points_at(curve.series, is_placed), curve.starts, positions[is_placed])
 
 
 def start_times(run: Run) -> list[float]:
@@ -79,13 +94,19 @@ def _pack(curves: Sequence[Curve], limits: Sequence[int]) -> str:
 
 
 def _table(curve: Curve, limit: int) -> NDArray[np.float64]:
-    """Return the table of a curve that is thinned to `limit` points, plus the first one after each resume."""
+    """Return the table of a curve that is thinned to `limit` points, plus those where it resumes or starts over."""
     series = curve.series
+    if not len(series):
+        return np.empty((_TABLE_ROWS, 0))
     origin, *resumes = curve.starts
     kept = thin(series.values, limit)
     if resumes and len(resumes) < limit < len(series):
         after_resumes = series.times.searchsorted(resumes).clip(max=len(series) - 1)
         kept = np.union1d(kept, after_resumes)
+    ends = np.flatnonzero(series.steps[1:] <= series.steps[:-1])
+    if 0 < len(ends) < limit:
+        kept = np.union1d(kept, [ends, ends + 1])
+    positions = np.zeros(len(kept)) if curve.positions is None else curve.positions[kept]
     elapsed = np.ceil((series.times[kept] - origin) * TICKS_PER_SECOND) / TICKS_PER_SECOND
     means, counts = means_between(series.values, kept)
-    return np.array([series.steps[kept], elapsed, series.values[kept], means, counts], dtype=float)
+    return np.array([series.steps[kept], elapsed, series.values[kept], means, counts, positions], dtype=float)

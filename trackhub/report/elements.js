@@ -1,4 +1,5 @@
-// What every part of the page shares. Users' text reaches the page only as text nodes, and never reaches plotly.
+// What every part of the page shares. Users' text never reaches plotly, and reaches the page only as text nodes, or as
+// the HTML that markdown.py has made of it.
 
 const content = JSON.parse(document.getElementById("content").textContent);
 const controls = document.getElementById("controls").elements;

@@ -1,6 +1,7 @@
-// Cards of images, histograms and text, each with a slider over its steps.
+// Cards of images, histograms, text, tables, audio and video, each with a slider over its steps.
 
-// `show` gets each visible run's item at the slider's step, or the last one before it.
+// `show` gets each visible run's items at the slider's step, or at the last one before it. A step has several where
+// trainings repeat it.
 function steppedCard(series, body, show) {
   const steps = [...new Set(series.flatMap((one) => one.items.map((item) => item.step)))].sort((a, b) => a - b);
   const last = steps.length - 1;
@@ -15,8 +16,11 @@ function steppedCard(series, body, show) {
     label.textContent = steps.length ? `step ${step.toLocaleString("en")}` : "";
     const shown = series
       .filter(({ run }) => !hiddenRuns.has(run))
-      .map(({ run, items }) => ({ run, first: items[0], item: items.findLast((item) => item.step <= step) }));
-    show(shown.filter(({ item }) => item), step);
+      .flatMap(({ run, items }) => {
+        const reached = items.findLast((item) => item.step <= step)?.step;
+        return items.filter((item) => item.step === reached).map((item) => ({ run, first: items[0], item }));
+      });
+    show(shown, step);
   }
   slider.oninput = draw;
   const footer = element("div", { className: "legend" }, label, slider, note && element("small", {}, note));
@@ -29,23 +33,57 @@ function figureCard(series, kind, contentOf) {
     const caption = [runs.length > 1 ? runTag(run) : [], item.step !== step && ` step ${item.step}`].flat();
     return element("figure", {}, element("figcaption", {}, caption), contentOf(item));
   };
-  return steppedCard(series, body, (shown, step) => body.replaceChildren(...shown.map((one) => figure(one, step))));
+  let drawn;
+  return steppedCard(series, body, (shown, step) => {
+    const wanted = JSON.stringify([step, shown.map(({ run }) => run)]);
+    if (wanted !== drawn) body.replaceChildren(...shown.map((one) => figure(one, step))); // Else a player would stop.
+    drawn = wanted;
+  });
 }
 
 const remark = (text) => element("p", { className: "note" }, text);
 
 function imageCard(series) {
   const onload = ({ target }) => target.classList.toggle("coarse", target.naturalWidth * 2 <= target.clientWidth);
-  return figureCard(series, "images", ({ source }) =>
+  return figureCard(series, "images", ({ source, caption }) => [
     source ? element("img", { src: source, alt: series[0].key, onload }) : remark("This image's file is damaged."),
-  );
+    caption && element("p", { className: "caption" }, caption),
+  ]);
+}
+
+function markdown(html) {
+  const made = element("div", { className: "markdown", innerHTML: html });
+  for (const link of made.querySelectorAll("a")) Object.assign(link, { target: "_blank", rel: "noreferrer" });
+  return made;
 }
 
 function textCard(series) {
-  return figureCard(series, "texts", ({ text, clipped }) => [
-    element("pre", {}, text),
+  return figureCard(series, "texts", ({ text, html, clipped }) => [
+    html === undefined ? element("pre", {}, text) : markdown(html),
     clipped && remark("The middle of this long text is left out."),
   ]);
+}
+
+function tableCard(series) {
+  const row = (tag, texts) => element("tr", {}, texts.map((text) => element(tag, {}, text)));
+  return figureCard(series, "tables", ({ columns, rows, size: [allRows, allColumns] }) => {
+    const body = element("tbody", {}, rows.map((texts) => row("td", texts)));
+    return [
+      rows.length < allRows && remark(`The first ${rows.length} of ${plural(allRows, "row")}.`),
+      columns.length < allColumns && remark(`The first ${columns.length} of ${plural(allColumns, "column")}.`),
+      element("div", { className: "sheet" }, element("table", {}, element("thead", {}, row("th", columns)), body)),
+    ];
+  });
+}
+
+function playerCard(tag) {
+  const onerror = ({ target }) => target.replaceWith(remark("This browser cannot play this file."));
+  return (series) =>
+    figureCard(series, tag, ({ source, problem }) => {
+      if (problem) return remark(problem);
+      if (source.startsWith("data:image/")) return element("img", { src: source, alt: series[0].key, onerror });
+      return element(tag, { src: source, controls: true, preload: "metadata", ariaLabel: series[0].key, onerror });
+    });
 }
 
 // Even bins come as their two outer edges.

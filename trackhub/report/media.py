@@ -1,20 +1,27 @@
-"""The page's text, images and histograms: as many steps of each as there is room for."""
+"""The page's text, images, histograms, tables, audio and video: as many steps of each as there is room for."""
 
 import base64
 import io
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 import PIL.Image
 
 from trackhub.analysis.runs import clipped
-from trackhub.journal.records import Histogram, Image, Text
+from trackhub.journal.records import Audio, Histogram, Image, Table, Text, Video
 from trackhub.journal.run import Run
+from trackhub.report.markdown import markdown_html
 from trackhub.support.keys import natural_order
 
 MAX_STEPS = 33
 MAX_CHARACTERS = 50_000
+MAX_ROWS = 200
+MAX_COLUMNS = 50
+MAX_CELL_CHARACTERS = 1000
+MAX_CAPTION_CHARACTERS = 2000
+MAX_MISFITS = 20  # After this many records that do not fit, no smaller one is looked for.
 MAX_SIDE = 800
 MAX_LOSSLESS_PIXELS = 256 * 256
 LOSSY_QUALITY = 85
@@ -24,16 +31,47 @@ EVEN_EDGE_TOLERANCE = 1e-6  # Of a histogram's range.
 IMAGE_ROOM = 2_000_000
 HISTOGRAM_ROOM = 1_000_000
 TEXT_ROOM = 500_000
+TABLE_ROOM = 1_000_000
+AUDIO_ROOM = 4_000_000
+VIDEO_ROOM = 8_000_000
+MAX_AUDIO_BYTES = 2_900_000  # A file grows by a third in the page.
+MAX_VIDEO_BYTES = 5_900_000
 
-Stepped = TypeVar("Stepped", Text, Histogram, Image)
+# What browsers play, by suffix. `mimetypes` would answer differently on each machine.
+MEDIA_TYPES = {
+    ".wav": "audio/wav",
+    ".mp3": "audio/mpeg",
+    ".flac": "audio/flac",
+    ".ogg": "audio/ogg",
+    ".opus": "audio/ogg",
+    ".m4a": "audio/mp4",
+    ".aac": "audio/aac",
+    ".mp4": "video/mp4",
+    ".m4v": "video/mp4",
+    ".mov": "video/mp4",
+    ".webm": "video/webm",
+    ".ogv": "video/ogg",
+    ".gif": "image/gif",
+}
+
+Stepped = TypeVar("Stepped", Text, Histogram, Image, Table, Audio, Video)
 
 
 def describe_media(runs: Sequence[Run]) -> dict[str, list[dict[str, Any]]]:
-    """Return the runs' images, histograms and texts in the form that `media.js` shows."""
+    """Return the runs' images, histograms, texts and tables in the form that `media.js` shows."""
     return {
         "images": _sample([run.images for run in runs], _describe_image, IMAGE_ROOM),
         "histograms": _sample([run.histograms for run in runs], _describe_histogram, HISTOGRAM_ROOM),
         "texts": _sample([run.texts for run in runs], _describe_text, TEXT_ROOM),
+        "tables": _sample([run.tables for run in runs], _describe_table, TABLE_ROOM),
+    }
+
+
+def describe_recordings(runs: Sequence[Run]) -> dict[str, list[dict[str, Any]]]:
+    """Return the runs' audio and video in the form that `media.js` plays."""
+    return {
+        "audio": _sample([run.audio for run in runs], _describe_recording, AUDIO_ROOM),
+        "videos": _sample([run.videos for run in runs], _describe_recording, VIDEO_ROOM),
     }
 
 
@@ -52,19 +90,25 @@ def _sample(
             if key not in run:
                 continue
             records = run[key]
-            items: list[dict[str, Any]] = []
+            items: dict[int, dict[str, Any]] = {}
             all_series.append({"key": key, "run": run_number, "logged": len(records), "items": items})
             for turn, index in enumerate(_coarse_to_fine(len(records))):
-                candidates.append((turn, records[index], items))
+                candidates.append((turn, index, records[index], items))
 
-    for _, record, items in sorted(candidates, key=lambda candidate: candidate[0]):
+    misfits = 0
+    for _, index, record, items in sorted(candidates, key=lambda candidate: candidate[0]):
         item = {"step": record.step, **describe(record)}
-        room -= len(script_json(item))
-        if room < 0:
+        size = len(script_json(item))
+        if size <= room:
+            room -= size
+            items[index] = item
+        else:
+            misfits += 1
+        if misfits == MAX_MISFITS:
             break
-        items.append(item)
     for series in all_series:
-        series["items"].sort(key=lambda item: item["step"])
+        in_logged_order = [item for _, item in sorted(series["items"].items())]
+        series["items"] = sorted(in_logged_order, key=lambda item: item["step"])
     return all_series
 
 
@@ -86,7 +130,44 @@ def script_json(value: object) -> bytes:
 
 
 def _describe_text(record: Text) -> dict[str, Any]:
-    return {"text": clipped(record.text, MAX_CHARACTERS), "clipped": len(record.text) > MAX_CHARACTERS}
+    text = clipped(record.text, MAX_CHARACTERS)
+    shown = {"html": markdown_html(text)} if record.markdown else {"text": text}
+    return {**shown, "clipped": len(record.text) > MAX_CHARACTERS}
+
+
+def _describe_table(record: Table) -> dict[str, Any]:
+    """Describe a table's first rows and columns as text, which keeps every digit of a number."""
+    rows = []
+    characters = 0
+    for row in record.rows[:MAX_ROWS]:
+        rows.append(_cell_texts(row))
+        characters += sum(map(len, rows[-1]))
+        if characters > MAX_CHARACTERS:
+            break
+    return {"columns": _cell_texts(record.columns), "rows": rows, "size": [len(record.rows), len(record.columns)]}
+
+
+def _cell_texts(row: Sequence[object]) -> list[str]:
+    return ["" if cell is None else clipped(str(cell), MAX_CELL_CHARACTERS) for cell in row[:MAX_COLUMNS]]
+
+
+def _describe_recording(record: Audio | Video) -> dict[str, Any]:
+    """Describe a sound or a video by a data URL of its file, or by why it is left out."""
+    path = Path(record.path)
+    media_type = MEDIA_TYPES.get(path.suffix.lower())
+    if media_type is None:
+        return {"problem": f"{path.name} is left out: browsers do not play its format."}
+    limit = MAX_AUDIO_BYTES if isinstance(record, Audio) else MAX_VIDEO_BYTES
+    try:
+        if path.stat().st_size > limit:
+            return {"problem": f"{path.name} is left out: it is over {limit / 1e6} MB. The run folder has it."}
+        return {"source": _data_url(media_type, path.read_bytes())}
+    except OSError as error:
+        return {"problem": f"{path.name} cannot be read: {error.strerror}."}
+
+
+def _data_url(media_type: str, content: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 def _describe_histogram(record: Histogram) -> dict[str, Any]:
@@ -101,6 +182,7 @@ def _describe_histogram(record: Histogram) -> dict[str, Any]:
 
 def _describe_image(record: Image) -> dict[str, Any]:
     """Describe an image by a data URL of a small copy, or by None if its file is damaged."""
+    caption = {"caption": clipped(record.caption, MAX_CAPTION_CHARACTERS)} if record.caption else {}
     encoded = io.BytesIO()
     try:
         with PIL.Image.open(record.path, formats=["PNG"]) as picture:
@@ -108,5 +190,5 @@ def _describe_image(record: Image) -> dict[str, Any]:
             is_small = picture.width * picture.height <= MAX_LOSSLESS_PIXELS
             picture.save(encoded, "WEBP", lossless=is_small, quality=LOSSY_QUALITY)
     except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError):
-        return {"source": None}
-    return {"source": f"data:image/webp;base64,{base64.b64encode(encoded.getvalue()).decode()}"}
+        return {"source": None, **caption}
+    return {"source": _data_url("image/webp", encoded.getvalue()), **caption}

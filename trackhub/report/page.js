@@ -14,6 +14,10 @@ function saveSettings() {
 
 function loadSettings() {
   if (runs.length > 1) controls.smoothing.value = 0.3; // Unsmoothed, one noisy run covers the next.
+  if (content.axes.some(Boolean)) {
+    document.getElementById("own-axis").hidden = false;
+    controls.axis.value = "own";
+  }
   const settings = new URLSearchParams(location.hash.slice(1));
   for (const name of SETTINGS) controls[name].value = settings.get(name) ?? controls[name].value;
   for (const [number, { label }] of runs.entries()) {
@@ -49,10 +53,21 @@ function showSections() {
   const curves = [...Map.groupBy(panels, ([name]) => name)].map(([name, group]) => [name, group, grid(curveCard)]);
   const byKey = (series) => [...Map.groupBy(series, ({ key }) => key).values()].filter(([{ key }]) => matches(key));
   const params = content.params.filter(({ name }) => matches(name));
+  const about = runs
+    .map(({ facts, summary }, number) => ({
+      number,
+      facts: facts.filter(([name]) => matches(name)),
+      summary: summary.filter(([key]) => matches(key)),
+    }))
+    .filter(({ facts, summary }) => facts.length || summary.length);
   const others = [
     ["Images", byKey(content.images), grid(imageCard)],
     ["Histograms", byKey(content.histograms), grid(histogramCard)],
     ["Text", byKey(content.texts), grid(textCard)],
+    ["Tables", byKey(content.tables), grid(tableCard)],
+    ["Audio", byKey(content.audio), grid(playerCard("audio"))],
+    ["Video", byKey(content.videos), grid(playerCard("video"))],
+    [runs.length > 1 ? "About the runs" : "About the run", about, grid(aboutCard)],
     ["Params that differ", params.filter((param) => param.differs), differingParams],
     [runs.length > 1 ? "Params in common" : "Params", params.filter((param) => !param.differs), sharedParams],
   ].filter(([, items]) => items.length);

@@ -15,14 +15,16 @@ from trackhub.analysis.output import replace_file
 from trackhub.analysis.ranking import best, guess_goals
 from trackhub.analysis.runs import differing_params, param_text, read_labelled_runs
 from trackhub.journal.run import Run
-from trackhub.report.curves import Curve, compressed, pack_curves, start_times
-from trackhub.report.media import describe_media, script_json
+from trackhub.report.about import describe_run
+from trackhub.report.axes import axis_for, is_system_key
+from trackhub.report.curves import against, compressed, curve_of, pack_curves, start_times
+from trackhub.report.media import describe_media, describe_recordings, script_json
 from trackhub.report.panels import Panel, arrange
 from trackhub.support.keys import natural_order
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath, user_path
 
-MAX_BYTES = 9_500_000
+MAX_BYTES = 9_500_000  # Audio and video come on top.
 MIN_CURVE_BYTES = 1_000_000
 LEADING_PANELS = 18  # The curves of this many panels after the views get more points.
 PARAM_WIDTH = 1000
@@ -69,6 +71,8 @@ def render_page(labelled: Mapping[str, Run], views: Sequence[Sequence[str]]) -> 
     keys = _keys_of(panels)
     starts = {run: start_times(run) for run in runs}
     title = _valid_unicode(next(iter(labelled))) if len(runs) == 1 else f"{len(runs)} runs"
+    axes = {key: axis_for(key, runs) for key in keys}
+    recordings = describe_recordings(runs)
     content = {
         "title": title,
         "written": time.time(),
@@ -77,12 +81,20 @@ def render_page(labelled: Mapping[str, Run], views: Sequence[Sequence[str]]) -> 
         "panels": panels,
         # For each key, the runs that have it. The curves are packed in this order.
         "owners": [[number for number, run in enumerate(runs) if key in run.scalars] for key in keys],
+        # For each key, the curve to plot it against. Each of its curves is then packed twice: whole, and placed.
+        "axes": list(axes.values()),
+        "system": [key for key in keys if is_system_key(key)],
         **describe_media(runs),
+        **recordings,
     }
     parts = {**_fixed_parts(), "title": html.escape(title), "content": script_json(content).decode()}
-    used = sum(len(part.encode()) for part in parts.values())
+    used = sum(len(part.encode()) for part in parts.values()) - len(script_json(recordings))
     room = max(MAX_BYTES - used, MIN_CURVE_BYTES)
-    curves = [Curve(key, run.scalars[key], starts[run]) for key in keys for run in runs if key in run.scalars]
+    curves = []
+    for key, axis in axes.items():
+        for run in (run for run in runs if key in run.scalars):
+            whole = curve_of(run, key, starts[run])
+            curves += [whole, against(whole, run.scalars.get(axis))] if axis else [whole]
     leading = set(_keys_of(panels[: len(views) + LEADING_PANELS]))
     return Template(_asset("page.html")).substitute(parts, curves=pack_curves(curves, leading, room))
 
@@ -96,20 +108,26 @@ def _describe_runs(
     runs: Mapping[str, Run], keys: Sequence[str], starts: Mapping[Run, list[float]]
 ) -> list[dict[str, Any]]:
     """Return the rows of the table of runs."""
-    goals = guess_goals([key for key in keys if any(key in run.scalars for run in runs.values())])
+    logged = [key for key in keys if any(key in run.scalars for run in runs.values())]
+    goals = guess_goals([key for key in logged if not is_system_key(key)])
     return [
         {
             "label": _valid_unicode(label),
             "status": run.status,
             "starts": starts[run],
             "end": run.end_time,
-            "step": max((int(series.steps[-1]) for series in run.scalars.values()), default=None),
+            "step": _last_step(run),
             "best": [best(run, goal) for goal in goals],
             "lost": run.lost_points,
             "damaged": run.damaged_lines,
+            **describe_run(run),
         }
         for label, run in runs.items()
     ]
+
+
+def _last_step(run: Run) -> int | None:
+    return max((int(series.steps[-1]) for key, series in run.scalars.items() if not is_system_key(key)), default=None)
 
 
 def _describe_params(runs: Sequence[Run]) -> list[dict[str, Any]]:

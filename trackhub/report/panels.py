@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from trackhub.journal.run import Run, Series
+from trackhub.journal.run import Run
+from trackhub.report.axes import axis_for, is_far_ahead, is_system_key
 from trackhub.support.keys import natural_order, parse_key
 
 MIN_SECTION_NAMES = 4
-MAX_STEP_RATIO = 3  # Curves whose steps are further apart than this, at the same moment, count different things.
+SYSTEM_SECTION = "System"
 
 
 class Panel(NamedTuple):
@@ -22,7 +23,8 @@ class Panel(NamedTuple):
 def arrange(runs: Collection[Run], views: Sequence[Sequence[str]]) -> list[Panel]:
     """Return the page's panels: the views, and then one for each name, which its splits share.
 
-    Results on a split come first, and a large family of names, such as `grads/...`, has a section of its own.
+    Results on a split come first, and a large family of names, such as `grads/...`, has a section of its own. The
+    machine's readings come last.
     """
     keys_by_name = _keys_by_name(runs)
     family_sizes = Counter(_family_of(name) for name in keys_by_name if "/" in name)
@@ -35,13 +37,15 @@ def arrange(runs: Collection[Run], views: Sequence[Sequence[str]]) -> list[Panel
         for panel in _panels_for(name, keys, section or "Curves", runs):
             placed.append((position, panel))
     view_panels = [Panel("Views", " + ".join(view), list(dict.fromkeys(view))) for view in views]
-    return view_panels + [panel for _, panel in sorted(placed)]
+    system_keys = sorted({key for run in runs for key in run.scalars if is_system_key(key)})
+    system_panels = [Panel(SYSTEM_SECTION, key, [key]) for key in sorted(system_keys, key=natural_order)]
+    return view_panels + [panel for _, panel in sorted(placed)] + system_panels
 
 
 def _keys_by_name(runs: Collection[Run]) -> dict[str, list[str]]:
     """Group the runs' keys by their names without the split, each group in the order of the splits."""
     keys_by_name = defaultdict(list)
-    all_keys = {key for run in runs for key in run.scalars}
+    all_keys = {key for run in runs for key in run.scalars if not is_system_key(key)}
     for (_, name), key in sorted((parse_key(key), key) for key in all_keys):
         keys_by_name[name].append(key)
     return keys_by_name
@@ -53,7 +57,8 @@ def _family_of(name: str) -> str:
 
 def _panels_for(name: str, keys: list[str], section: str, runs: Collection[Run]) -> list[Panel]:
     """Return one panel for all of a name's keys if they can share an axis, and otherwise one for each."""
-    if len(keys) > 1 and all(_share_an_axis(run, keys) for run in runs):
+    axes = {axis_for(key, runs) for key in keys}
+    if len(keys) > 1 and len(axes) == 1 and all(_share_an_axis(run, keys) for run in runs):
         return [Panel(section, name, keys)]
     return [Panel(section, key, [key]) for key in keys]
 
@@ -64,10 +69,4 @@ def _share_an_axis(run: Run, keys: Sequence[str]) -> bool:
     if len(curves) < 2:
         return True
     *others, furthest = sorted(curves, key=lambda series: series.steps[-1])
-    return not any(_is_far_ahead(furthest, other) for other in others)
-
-
-def _is_far_ahead(series: Series, other: Series) -> bool:
-    """Return whether a curve was at a far higher step than the other when that one ended."""
-    step_by_then = series.steps[series.times < other.times[-1]].max(initial=0)
-    return bool(step_by_then // MAX_STEP_RATIO > max(other.steps[-1], 0))
+    return not any(is_far_ahead(furthest, other) for other in others)

@@ -1,4 +1,4 @@
-// The table of runs, and the table of params.
+// The table of runs, the facts about each, and the table of params.
 
 const PARAM_COLUMNS = 6;
 
@@ -17,10 +17,11 @@ function runToggle(number, onChange) {
   return element("label", { title: runs[number].label }, box, element("span", {}, runs[number].label));
 }
 
-function statusOf({ status, starts, lost, damaged }) {
+function statusOf({ status, guessed, starts, lost, damaged }) {
   const resumes = starts.slice(1);
   return [
     element("span", { className: `status ${status}` }, status),
+    guessed && aside("a guess", "The logger was never closed, and nothing showed how the run went."),
     resumes.length > 0 && aside(plural(resumes.length, "resume"), resumes.map(formatDate).join("\n")),
     lost > 0 && aside(`${plural(lost, "point")} lost`),
     damaged > 0 && aside(`${plural(damaged, "damaged line")}`),
@@ -56,6 +57,19 @@ function runsTable(onChange) {
     ),
   );
   return element("table", {}, element("thead", {}, element("tr", {}, ...headings)), element("tbody", {}, rows));
+}
+
+function aboutCard({ number, facts, summary }) {
+  const entry = ([name, text]) => element("div", {}, element("dt", {}, name), element("dd", {}, text));
+  const finals = element("dl", { className: "summary" });
+  const more = paged(finals, summary, ([key, text]) => entry([key, formatNumber(Number(text))]), 12);
+  return element(
+    "article",
+    { className: "sheet about" },
+    element("h3", {}, runs.length > 1 ? runTag(number) : runs[number].label),
+    facts.length > 0 && element("dl", { className: "facts" }, facts.map(entry)),
+    summary.length > 0 && [element("h4", {}, "Summary"), finals, more],
+  );
 }
 
 function differingParams(params) {

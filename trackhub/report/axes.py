@@ -1,0 +1,72 @@
+"""What a curve is plotted against, where that is not its step."""
+
+from collections import Counter
+from collections.abc import Collection
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trackhub.journal.run import Run, Series
+
+MAX_STEP_RATIO = 3  # Curves whose steps are further apart than this, at the same moment, count different things.
+
+
+def is_system_key(key: str) -> bool:
+    """Return whether a key is a reading of the machine, whose steps count seconds and not training."""
+    return key.startswith("system/")
+
+
+def axis_for(key: str, runs: Collection[Run]) -> str | None:
+    """Return the curve that most of the runs plot a key against, or None if none of them names one."""
+    if is_system_key(key):
+        return None
+    named = Counter(run.axis_of(key) for run in runs if run.axes and key in run.scalars)
+    return next((axis for axis, _ in named.most_common() if axis), None)
+
+
+def points_at(series: Series, chosen: NDArray[np.intp] | NDArray[np.bool_]) -> Series:
+    """Return the points that an array of indices or a mask chooses."""
+    return Series(series.steps[chosen], series.values[chosen], series.times[chosen])
+
+
+def training_by_training(series: Series) -> Series:
+    """Return a curve's points by step, or where several trainings repeat steps, in the order they were logged."""
+    steps_rise = (series.steps[1:] > series.steps[:-1]).all()
+    return series if steps_rise else _by_time(series)
+
+
+def is_far_ahead(series: Series, other: Series) -> bool:
+    """Return whether a curve was at a far higher step than the other when that one ended."""
+    step_by_then = series.steps[series.times < other.times[-1]].max(initial=0)
+    return bool(step_by_then // MAX_STEP_RATIO > max(other.steps[-1], 0))
+
+
+def positions_on(axis: Series, series: Series) -> NDArray[np.float64]:
+    """Return the axis's value at each point's step, or NaN where it has none that surely belongs to that point.
+
+    An equal step is not enough: it may be another training's, or count iterations where the point's counts epochs.
+    """
+    positions = _logged_alongside(_by_time(axis), series)
+    if _repeats_a_step(axis) or _repeats_a_step(series) or is_far_ahead(axis, series):
+        return positions
+    by_step = points_at(axis, axis.steps.argsort())
+    found = by_step.steps.searchsorted(series.steps).clip(max=len(axis) - 1)
+    return np.where(by_step.steps[found] == series.steps, by_step.values[found], np.nan)
+
+
+def _logged_alongside(axis: Series, series: Series) -> NDArray[np.float64]:
+    """Match each point to the axis's point just before or after it in time, if that has the same step."""
+    following = axis.times.searchsorted(series.times, side="right")
+    neighbours = np.array([following - 1, following]).clip(0, len(axis) - 1)
+    has_same_step = axis.steps[neighbours] == series.steps
+    gaps = np.where(has_same_step, np.abs(axis.times[neighbours] - series.times), np.inf)
+    nearest = np.choose(gaps.argmin(axis=0), neighbours)
+    return np.where(has_same_step.any(axis=0), axis.values[nearest], np.nan)
+
+
+def _by_time(series: Series) -> Series:
+    return points_at(series, series.times.argsort(kind="stable"))
+
+
+def _repeats_a_step(series: Series) -> bool:
+    return len(np.unique(series.steps)) < len(series)
