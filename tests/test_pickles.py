@@ -40,6 +40,15 @@ def test_the_other_objects_are_whole(objects):
     assert type(objects["warning"]) is trackhub.TrackhubWarning
 
 
+def test_a_logger_is_a_copy_that_logs_nothing(objects):
+    logger = objects["logger"]
+    with pytest.warns(trackhub.TrackhubWarning, match="nothing is logged"):
+        logger.log_metrics({"loss": 1}, step=1)
+    logger.log_params({"lr": 0.1})
+    logger.log_text("note", "text", step=1)
+    logger.close()
+
+
 def test_a_program_need_not_import_trackhub_first():
     program = "import pickle, sys; assert pickle.load(sys.stdin.buffer)['options'].hidden == 8"
     subprocess.run([sys.executable, "-c", program], input=SAMPLE.read_bytes(), check=True)

@@ -324,6 +324,9 @@ class BaseLogger:
         fresh = {"_warn": WarnOnce(), "_warn_of_value": WarnOnce(), "_params": ParamCapture()}
         return {"_session": None, "_is_pickled_copy": True, **fresh}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(BaseLogger.__getstate__(self) | state)  # An earlier version's pickle has fewer attributes.
+
     def _open_session(self) -> Session | None:
         """Return the session to log to, if this process has one."""
         if self._session is not None and self._session.is_open:
