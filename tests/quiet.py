@@ -1,7 +1,10 @@
 """Keeps this process and its children on loopback, and the SDKs from phoning home."""
 
+import atexit
 import os
 import runpy
+import shutil
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -28,4 +31,12 @@ def stay_on_loopback():
     for name in [name for name in os.environ if name.startswith(SETTINGS) or name.lower().endswith("_proxy")]:
         del os.environ[name]
     os.environ.update(SWITCHES, PYTHONPATH=os.pathsep.join([str(GUARD), str(ROOT)]))
+    _leave_own_settings_alone()
     runpy.run_path(str(GUARD / "sitecustomize.py"))
+
+
+def _leave_own_settings_alone():
+    """The developer's trackhub.toml must not steer a test, nor a test write to the developer's state folder."""
+    home, owner = tempfile.mkdtemp(prefix="trackhub-home-"), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(home, ignore_errors=True))
+    os.environ.update(XDG_CONFIG_HOME=f"{home}/config", XDG_STATE_HOME=f"{home}/state")

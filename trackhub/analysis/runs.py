@@ -6,24 +6,26 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
-from trackhub.journal.folder import RunFolder
+from trackhub.journal.folder import RunFolder, find_runs
 from trackhub.journal.loading import read_run
 from trackhub.journal.run import Run
-from trackhub.support.paths import StrPath, user_path
+from trackhub.support.paths import StrPath
 
 
-def read_labelled_runs(paths: Iterable[StrPath], complain: Callable[[str], object]) -> dict[str, Run]:
+def read_labelled_runs(
+    paths: Iterable[StrPath], complain: Callable[[str], object], *, superseded: bool = False
+) -> dict[str, Run]:
     """Return the runs by label. One that cannot be read is left out, and `complain` is told why.
 
-    Raises if a path is no run folder, or if no run can be read.
+    A path is a run folder, or a folder with some below it. Raises if it is neither, or if no run can be read.
     """
-    folders = dict.fromkeys(RunFolder(user_path(path, "a run folder")).path for path in paths)
+    folders = dict.fromkeys(folder.path for path in paths for folder in _runs_in(RunFolder(path)))
     if not folders:
         raise ValueError("give at least one run folder")
     runs = []
     for folder in folders:
         try:
-            runs.append(read_run(folder))
+            runs.append(read_run(folder, superseded))
         except (ValueError, OSError) as error:
             is_wrong_path = isinstance(error, FileNotFoundError) and not RunFolder(folder).is_run()
             if is_wrong_path or len(folders) == 1:
@@ -32,6 +34,12 @@ def read_labelled_runs(paths: Iterable[StrPath], complain: Callable[[str], objec
     if not runs:
         raise ValueError(f"none of the {len(folders)} runs can be read")
     return _by_label(runs)
+
+
+def _runs_in(folder: RunFolder) -> list[RunFolder]:
+    """Return the runs below a folder that is no run itself. If there are none, reading the folder will say so."""
+    below = [] if folder.is_run() else list(find_runs(folder.path))
+    return below or [folder]
 
 
 def _by_label(runs: list[Run]) -> dict[str, Run]:

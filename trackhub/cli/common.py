@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trackhub.support.notices import printable
 
@@ -12,11 +12,12 @@ if TYPE_CHECKING:
 
 
 def runs_at(paths: Iterable[str]) -> list["RunFolder"]:
-    """Return the runs at or below these paths, each once. A path with none is a mistake."""
+    """Return the runs at or below these paths, each once; with no paths, in the root. A path with none is a mistake."""
     from trackhub.journal.folder import find_runs
+    from trackhub.settings import read_settings
 
     folders = {}
-    for path in paths:
+    for path in list(paths) or [read_settings().root.value]:
         found = {folder.path: folder for folder in find_runs(path)}
         if not found:
             raise FileNotFoundError(f"there is no run folder at or below {path}")
@@ -39,4 +40,26 @@ def print_table(rows: Sequence[Mapping[str, object]]) -> None:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    """Print a value as JSON, in ASCII."""
+    print(json.dumps(value, indent=2, default=str))
+
+
+def status_text(status: str, is_guess: bool) -> str:
+    """Return a run's status in words."""
+    return f"{status} (a guess)" if is_guess else status
+
+
+def delivery_text(tracker: Mapping[str, Any]) -> str:
+    """Return in words what a tracker is owed."""
+    missing = []
+    if tracker["points"]:
+        missing.append(f"{tracker['points']:,} points to send")
+    elif tracker["owes_status"]:
+        missing.append("the status to send")
+    elif tracker["owes_labels"]:
+        missing.append("the labels to send")
+    if tracker["rejected"]:
+        missing.append(f"{tracker['rejected']:,} rejected")
+    if tracker["unsupported"]:
+        missing.append(f"{tracker['unsupported']:,} that it has no form for")
+    return f"{tracker['target']}: {', '.join(missing) or 'up to date'}"

@@ -1,4 +1,4 @@
-"""Write every point of runs' curves as CSV or JSON Lines, which a spreadsheet opens safely."""
+"""Write the points of runs' curves as CSV or JSON Lines, which a spreadsheet opens safely."""
 
 import argparse
 import sys
@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format", choices=["csv", "jsonl"], help="default: jsonl if FILE ends in .jsonl or .ndjson, otherwise csv"
     )
     parser.add_argument("--key", action="append", metavar="PATTERN", help="only these keys, as in 'val*'; repeatable")
+    parser.add_argument("--all", action="store_true", help="every point ever logged, also superseded ones, as logged")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     output = user_path(arguments.output, "--output") if arguments.output else None
     file_format = arguments.format or _format_for(arguments.output or "")
-    runs, exit_code = read_runs_at(arguments.runs)
+    runs, exit_code = read_runs_at(arguments.runs, superseded=arguments.all)
     curves = select(runs, arguments.key)
     lines = json_lines(curves) if file_format == "jsonl" else csv_lines(curves)
     if output:

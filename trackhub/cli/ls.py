@@ -5,16 +5,16 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
-from trackhub.cli.common import print_json, print_table, runs_at
+from trackhub.cli.common import delivery_text, print_json, print_table, runs_at, status_text
+from trackhub.cli.reading import add_runs_argument
 
 if TYPE_CHECKING:
     from trackhub.journal.folder import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "runs", nargs="*", default=["runs"], metavar="RUN", help="run folders, or folders that hold some"
-    )
+    """Declare the command's arguments."""
+    add_runs_argument(parser)
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
@@ -30,12 +30,13 @@ def run(arguments: argparse.Namespace) -> int:
 def _describe(folder: "RunFolder") -> dict[str, Any]:
     from trackhub.delivery.backlog import read_backlogs
     from trackhub.journal.labels import read_labels
-    from trackhub.journal.reader import read_status
+    from trackhub.journal.reader import is_status_guessed, read_status
 
     try:
         manifest = folder.read_manifest()
         labels = read_labels(folder, manifest)
         status, _ = read_status(folder)
+        is_guess = is_status_guessed(folder)
         trackers = [backlog._asdict() for backlog in read_backlogs(folder, manifest, labels, status)]
     except (ValueError, OSError) as error:
         return {"path": str(folder.path), "status": "unreadable", "error": str(error)}
@@ -46,6 +47,7 @@ def _describe(folder: "RunFolder") -> dict[str, Any]:
         "group": labels.group,
         "tags": labels.tags,
         "status": status,
+        "status_is_guess": is_guess,
         "started": manifest.created,
         "trackers": trackers,
     }
@@ -54,22 +56,7 @@ def _describe(folder: "RunFolder") -> dict[str, Any]:
 def _row(run: dict[str, Any]) -> dict[str, str]:
     return {
         "run": os.path.relpath(run["path"]),
-        "status": run["status"],
+        "status": status_text(run["status"], run.get("status_is_guess", False)),
         "started": time.strftime("%Y-%m-%d %H:%M", time.localtime(run["started"])) if "started" in run else "",
-        "delivery": run.get("error") or "\n".join(map(_delivery, run["trackers"])),
+        "delivery": run.get("error") or "\n".join(map(delivery_text, run["trackers"])),
     }
-
-
-def _delivery(tracker: dict[str, Any]) -> str:
-    missing = []
-    if tracker["points"]:
-        missing.append(f"{tracker['points']:,} points to send")
-    elif tracker["owes_status"]:
-        missing.append("the status to send")
-    elif tracker["owes_labels"]:
-        missing.append("the labels to send")
-    if tracker["rejected"]:
-        missing.append(f"{tracker['rejected']:,} rejected")
-    if tracker["unsupported"]:
-        missing.append(f"{tracker['unsupported']:,} that it has no form for")
-    return f"{tracker['target']}: {', '.join(missing) or 'up to date'}"

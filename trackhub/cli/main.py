@@ -5,10 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from trackhub.cli import backends, compare, export, ls, report, run, sync
+from trackhub.cli import backends, compare, export, label, ls, report, run, show, sync
 from trackhub.support.notices import tell
 
-COMMANDS = (run, ls, report, compare, export, sync, backends)
+COMMANDS = (run, ls, show, label, report, compare, export, sync, backends)
 MISTAKES = (ValueError, OSError, ImportError)
 """What a wrong command, file or installation raises. Anything else is a bug of ours, and keeps its traceback."""
 

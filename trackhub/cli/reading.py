@@ -22,13 +22,15 @@ class ReadRuns(NamedTuple):
 
 def add_runs_argument(parser: argparse.ArgumentParser) -> None:
     """Add the positional argument `runs`."""
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="run folders, or folders that hold some")
+    parser.add_argument(
+        "runs", nargs="*", metavar="RUN", help="run folders, or folders that hold some (default: the root)"
+    )
 
 
-def read_runs_at(paths: list[str]) -> ReadRuns:
+def read_runs_at(paths: list[str], *, superseded: bool = False) -> ReadRuns:
     """Read the runs at or below these paths. One that cannot be read is named on standard error."""
     from trackhub.analysis.runs import read_labelled_runs
 
     folders = runs_at(str(user_path(path, "RUN")) for path in paths)
-    runs = read_labelled_runs((folder.path for folder in folders), complain=tell)
+    runs = read_labelled_runs((folder.path for folder in folders), complain=tell, superseded=superseded)
     return ReadRuns(runs, 0 if len(runs) == len(folders) else SOME_LEFT_OUT)

@@ -31,7 +31,7 @@ LOG_REFRESH = 10.0
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("runs", nargs="+", metavar="RUN", help="run folders, or folders that hold some")
+    add("runs", nargs="*", metavar="RUN", help="run folders, or folders that hold some (default: the root)")
     add("--to", action="append", default=[], metavar="NAME", help="a backend; by default those that the run names")
     add(
         "--option", action="append", default=[], metavar="KEY=VALUE", help="an option; NAME.KEY=VALUE picks the backend"
@@ -98,7 +98,7 @@ def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Replay |
 
 
 def _targets(folder: RunFolder, arguments: argparse.Namespace) -> list[Target]:
-    from trackhub.delivery.target import Target
+    from trackhub.delivery.configured import configured_stored_target
     from trackhub.journal.folder import StoredTarget
 
     stored = folder.read_manifest().backends
@@ -109,7 +109,7 @@ def _targets(folder: RunFolder, arguments: argparse.Namespace) -> list[Target]:
     if not chosen:
         raise ValueError(f"{folder.path} names no backend: choose one with --to")
     options = _parse_options(arguments.option, {item.backend for item in chosen})
-    targets = [Target.from_stored(item, options[item.backend]) for item in chosen]
+    targets = [configured_stored_target(item, options[item.backend]) for item in chosen]
     return list({target.id: target for target in targets}.values())
 
 

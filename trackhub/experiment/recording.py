@@ -14,9 +14,10 @@ from trackhub.loggers.handlers import OptimizerParamsHandler, OutputHandler
 from trackhub.loggers.hub import HubLogger
 from trackhub.options.checks import CheckedOptions
 from trackhub.provenance import env_info
+from trackhub.provenance.attempt import Scope
 
 
-def open_logger(options: CheckedOptions, run_dir: Path) -> HubLogger:
+def open_logger(options: CheckedOptions, run_dir: Path, code_folder: Path) -> HubLogger:
     """Return the logger that the section `tracking` describes, with the options as its params."""
     tracking, masker = options.known.tracking, options.masker()
     try:
@@ -27,6 +28,7 @@ def open_logger(options: CheckedOptions, run_dir: Path) -> HubLogger:
             params=masker.value(options.values),
             delivery=tracking.delivery,
             close_timeout=tracking.close_timeout,
+            provenance=Scope(diff=tracking.git_diff, folder=str(code_folder), secrets=options.values),
         )
     except (ValueError, TypeError, ImportError) as error:
         raise options.mistake("tracking.backends", masker.text(str(error))) from None

@@ -79,7 +79,7 @@ def _run(experiment: Experiment, folder: ExperimentFolder, hooks: list[BoundFact
     if is_main_rank:
         folder.check_writable()
     # The final page is drawn after the logger has closed, so that it shows how the run ended.
-    with ExitStack() as after_the_logger, recording.open_logger(options, folder.run_dir) as logger:
+    with ExitStack() as after_the_logger, recording.open_logger(options, folder.run_dir, code_folder) as logger:
         if is_main_rank:
             folder.save_options()
         if is_main_rank and options.known.views.enabled:

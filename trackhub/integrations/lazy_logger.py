@@ -12,6 +12,7 @@ from trackhub.journal.folder import RunFolder, new_run_dir
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
 from trackhub.loggers.session import sync_journals
 from trackhub.loggers.trainers import Evidence
+from trackhub.settings import read_settings
 from trackhub.support.paths import user_path
 from trackhub.support.suggestions import suggest
 
@@ -113,7 +114,8 @@ def _settled_run_dir(options: RunOptions) -> Path:
     given = options.get("run_dir")
     if given:
         return user_path(given, "run_dir")
-    return user_path(os.environ.get("TRACKHUB_RUN_DIR") or new_run_dir(), "TRACKHUB_RUN_DIR")
+    path = os.environ.get("TRACKHUB_RUN_DIR") or new_run_dir(root=read_settings().root_folder)
+    return user_path(path, "TRACKHUB_RUN_DIR")
 
 
 def _with_settled_paths(backends: Any) -> Any:

@@ -128,6 +128,13 @@ def read_status(folder: RunFolder) -> tuple[Status, float | None]:
     return "killed", folder.segment(segments[-1]).stat().st_mtime if segments else None
 
 
+def is_status_guessed(folder: RunFolder) -> bool:
+    """Return whether the run was closed with nothing to show how it went."""
+    segments = folder.segments()
+    last = _last_record(folder, segments[-1]) if segments else None
+    return isinstance(last, End) and last.guessed
+
+
 def _last_record(folder: RunFolder, segment: int) -> Entry | None:
     with folder.open_segment(segment) as file:
         records = decode(_bytes_before(file, file.seek(0, os.SEEK_END))).records

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from trackhub.backends.base import Backend
+from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
 from trackhub.journal.records import MAX_STEP, MAX_TIME
+from trackhub.settings import Settings
 from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath, user_path
 
@@ -37,6 +39,15 @@ def choose_run_dir(given: StrPath | None) -> Path | None:
         )
     _used_from_environment.add(named)
     return user_path(named, "TRACKHUB_RUN_DIR")
+
+
+def choose_mode(given: Mode | None, settings: Settings, targets: list[Target]) -> Mode:
+    """Return the delivery that the argument or else the settings name."""
+    if given is not None:
+        return given
+    # Only this process can reach a backend that has no entry point, whatever the lab's default is.
+    mode: Mode = settings.delivery.value if all(target.registered for target in targets) else "thread"
+    return mode
 
 
 def as_targets(backends: tuple[Backend | Target, ...]) -> list[Target]:

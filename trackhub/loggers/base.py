@@ -25,6 +25,8 @@ from trackhub.loggers.attach import attach
 from trackhub.loggers.handlers import OptimizerParamsHandler, OutputHandler
 from trackhub.loggers.identity import IfExists, Tags, label_change
 from trackhub.loggers.session import Plan, Session
+from trackhub.provenance.attempt import ProvenanceChoice, scope_of
+from trackhub.settings import read_settings
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath, user_path
 from trackhub.support.shutdown import Ending
@@ -34,6 +36,7 @@ class BaseLogger:
     """Records a run in a folder, and delivers it from there to each backend.
 
     A run folder that exists is continued; `if_exists` may instead be "append", which supersedes nothing, or "error".
+    `provenance` records what made each attempt; "shared" also sends that to the trackers, with the diff and the host.
     On ranks other than 0 a logger does nothing. The `log_*` methods raise for misuse; a value that cannot be logged
     costs itself and one warning. Any thread may call them.
     """
@@ -47,7 +50,7 @@ class BaseLogger:
         run_dir: StrPath | None = None,
         name: str | None = None,
         params: object = None,
-        delivery: Mode = "thread",
+        delivery: Mode | None = None,
         close_timeout: float = 30.0,
         project: str | None = None,
         group: str | None = None,
@@ -55,6 +58,7 @@ class BaseLogger:
         notes: str | None = None,
         if_exists: IfExists | None = None,
         system_metrics: bool | float = False,
+        provenance: ProvenanceChoice = True,
     ) -> None:
         self._session: Session | None = None
         self._warn = WarnOnce()
@@ -63,20 +67,25 @@ class BaseLogger:
         self._params = ParamCapture()
         self._targets = arguments.as_targets(backends)
         flat_params = {} if params is None else self._params.flatten(params)
-        labels = label_change(name, project, group, notes, tags)
+        settings = read_settings()
+        labels = label_change(name, settings.project.value if project is None else project, group, notes, tags)
+        scope = scope_of(provenance, settings)
         if if_exists not in (None, *get_args(IfExists)):
             raise ValueError(f"if_exists must be 'continue', 'append' or 'error', not {if_exists!r}")
         interval = arguments.check_system_metrics(system_metrics)
         if get_rank() != 0:
             return
         path = arguments.choose_run_dir(run_dir)
-        root = user_path("runs", "the root folder")
+        root = settings.root_folder
+        delivery = arguments.choose_mode(delivery, settings, self._targets)
         timeout = arguments.check_timeout(close_timeout)
         plan = Plan(self._targets, path, root, labels, flat_params, delivery, timeout, if_exists, interval)
         self._session = Session(plan, self)
         self._prepare(self._session)
         self._session.start(announces=self._announces)
         self.log_params(flat_params)
+        if scope is not None:
+            self._session.record_provenance(scope)
 
     def _prepare(self, session: Session) -> None:
         """For subclasses: runs once the backends are built, before any is opened."""

@@ -1,14 +1,16 @@
 """The logger that picks its backends by name."""
 
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict, Unpack
 
 from trackhub.backends.base import Backend
+from trackhub.delivery.configured import chosen_backends, configured_target
 from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.identity import IfExists, Tags
+from trackhub.provenance.attempt import ProvenanceChoice
+from trackhub.settings import read_settings
 from trackhub.support.paths import StrPath
 
 Choice = str | Backend | Mapping[str, Mapping[str, Any] | None]
@@ -21,7 +23,7 @@ class RunOptions(TypedDict, total=False):
     run_dir: StrPath | None
     name: str | None
     params: object
-    delivery: Mode
+    delivery: Mode | None
     close_timeout: float
     project: str | None
     group: str | None
@@ -29,18 +31,17 @@ class RunOptions(TypedDict, total=False):
     notes: str | None
     if_exists: IfExists | None
     system_metrics: bool | float
+    provenance: ProvenanceChoice
 
 
 class HubLogger(BaseLogger):
     """`backends` is a name, a mapping of name to options, a `Backend`, or a list of those.
 
-    With none given, the names in `TRACKHUB_BACKENDS` are used; with none there, the journal alone is the tracker.
+    With none given, those of the settings are used; with none there, the journal alone is the tracker.
     """
 
     def __init__(self, backends: Choices = None, **options: Unpack[RunOptions]) -> None:
-        super().__init__(
-            *_targets(os.environ.get("TRACKHUB_BACKENDS", "") if backends is None else backends), **options
-        )
+        super().__init__(*_targets(chosen_backends(read_settings()) if backends is None else backends), **options)
 
 
 def _targets(choice: Choice | Iterable[Choice]) -> list[Backend | Target]:
@@ -52,7 +53,7 @@ def _targets(choice: Choice | Iterable[Choice]) -> list[Backend | Target]:
         for name, options in choice.items():
             if not isinstance(options, Mapping | None):
                 raise TypeError(f"the options of {name!r} must be a mapping, not {type(options).__name__}")
-        return [Target.named(name, options or {}) for name, options in choice.items()]
+        return [configured_target(name, options or {}) for name, options in choice.items()]
     if not isinstance(choice, Iterable):
         raise TypeError(f"a backend is given by its name, as {{name: options}} or as a Backend, not as {choice!r}")
     return [target for item in choice for target in _targets(item)]

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from trackhub.backends.base import option_names
 from trackhub.backends.discovery import BACKENDS
 from trackhub.capture.limits import MAX_KEY_LENGTH
-from trackhub.delivery.target import Target
+from trackhub.delivery.configured import configured_target
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.hub import RunOptions
 from trackhub.loggers.session import Session
@@ -58,7 +58,7 @@ class NamedLogger(BaseLogger):
             if self._is_for_sdk(label, given.get(label)):
                 backend_options[label] = given[label]
                 run_options[label] = _as_label(label, given[label])
-        super().__init__(Target.named(self._backend_name, backend_options), **run_options)
+        super().__init__(configured_target(self._backend_name, backend_options), **run_options)
 
     def _is_for_sdk(self, label: str, value: object) -> bool:
         return value is not None

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from trackhub.capture.artifacts import Copier
 from trackhub.capture.media import MediaWriter
 from trackhub.capture.overwrites import OverwriteCheck
+from trackhub.capture.provenance import ProvenanceCapture
 from trackhub.capture.recorder import STALL_WAIT, Recorder
 from trackhub.delivery.modes import Mode, choose_delivery
 from trackhub.delivery.target import Target
@@ -30,6 +31,7 @@ from trackhub.journal.writer import JournalWriter
 from trackhub.loggers.endings import Verdict, failure_record, verdict_after
 from trackhub.loggers.identity import IfExists, announce, warn_if_another_run
 from trackhub.loggers.trainers import TrainerWatch
+from trackhub.provenance.attempt import Scope, users_script
 from trackhub.support import shutdown
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import tell
@@ -87,6 +89,7 @@ class Session:
         self._has_all: bool | None = None
         """The outcome of `close`, once that has ended."""
         self._participants: list[Participant] = []
+        self._provenance: ProvenanceCapture | None = None
         self._delivery = choose_delivery(plan.delivery, plan.targets)
 
         self.writer, self._history = self._open_folder()
@@ -120,6 +123,10 @@ class Session:
             self._relabel()
         if self._plan.system_interval is not None:
             self._sample_system(self._plan.system_interval)
+
+    def record_provenance(self, scope: Scope) -> None:
+        """Start to look up what made this attempt. Closing waits for that."""
+        self._provenance = ProvenanceCapture(scope, self.recorder, self.media)
 
     def others(self) -> list[Session]:
         """Return the other sessions that are open in this process."""
@@ -208,7 +215,7 @@ class Session:
         before = self.writer.labels
         self._label(replace(self._plan.labels, by_logger=True))
         if self._plan.if_exists is None:
-            warn_if_another_run(self.writer, before, self._history, self._plan.params, None)
+            warn_if_another_run(self.writer, before, self._history, self._plan.params, users_script())
 
     def _label(self, change: LabelChange) -> None:
         try:
@@ -255,6 +262,8 @@ class Session:
         end = End(time.time(), verdict.status, verdict.guessed)
         try:
             try:
+                if self._provenance is not None:
+                    self._provenance.close(timeout)
                 self.media.close(disk_timeout)
             except BaseException:
                 disk_timeout = LEAST_DISK_TIMEOUT

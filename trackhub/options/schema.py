@@ -115,7 +115,7 @@ class Tracking(Section, frozen=True):
 
     backends: Any = None
     name: str | None = None
-    delivery: Literal["thread", "process", "manual"] = "thread"
+    delivery: Literal["thread", "process", "manual"] | None = None
     log_every_iters: Positive = 1
     close_timeout: NonNegative = 30.0
     git_diff: bool = True

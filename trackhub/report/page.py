@@ -34,7 +34,7 @@ SCRIPTS = ("elements.js", "plots.js", "curves.js", "media.js", "tables.js", "pag
 def write_report(
     runs: StrPath | Iterable[StrPath], output: StrPath, *, views: Sequence[Sequence[str]] | None = None
 ) -> Path:
-    """Write a page that shows one run folder or several, live or ended, and works offline. Returns its path.
+    """Write a page that shows run folders, or the runs below a folder, and works offline. Returns its path.
 
     The output is replaced atomically. `views` are panels to show first, each a list of keys to overlay. Of several
     runs, one that cannot be read is left out with a warning.

@@ -1,0 +1,86 @@
+"""Change runs' names, projects, groups, notes and tags, also while they run. An empty text removes a label.
+
+Exit code: 0 when every run is labelled, and 2 otherwise.
+"""
+
+import argparse
+import os
+import shlex
+from typing import TYPE_CHECKING
+
+from trackhub.cli.common import runs_at
+from trackhub.support.notices import tell
+
+if TYPE_CHECKING:
+    from trackhub.journal.folder import RunFolder
+    from trackhub.journal.labels import LabelChange
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="RUN", help="run folders, or folders that hold some")
+    add("--name", help="the name of one run")
+    add("--project", help="the project")
+    add("--group", help="the group")
+    add("--notes", help="the notes, in the place of the old ones")
+    add("--tag", action="append", default=[], help="add a tag, or several between commas; repeatable")
+    add("--untag", action="append", default=[], metavar="TAG", help="remove a tag; repeatable")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Label the runs. Returns the exit code."""
+    from trackhub.journal.folder import RunFolder
+
+    change = _change_from(arguments)
+    folders = runs_at(arguments.runs)
+    if change.name is not None and len(arguments.runs) == 1 and RunFolder(arguments.runs[0]).is_run():
+        folders = folders[:1]  # Not the evaluations below it.
+    if change.name is not None and len(folders) > 1:
+        raise ValueError(f"--name would give {len(folders)} runs one name: give it one run, or use --group")
+    exit_code = 0
+    for folder in folders:
+        try:
+            tell(_label(folder, change))
+        except OSError as error:
+            tell(f"{folder.path} cannot be labelled, since its folder cannot be written ({error.strerror or error})")
+            exit_code = 2
+        except ValueError as error:
+            tell(str(error))
+            exit_code = 2
+    return exit_code
+
+
+def _change_from(arguments: argparse.Namespace) -> "LabelChange":
+    from trackhub.journal.labels import LabelChange
+    from trackhub.loggers.identity import label_change
+
+    tags, untag = ",".join(arguments.tag), ",".join(arguments.untag)
+    change = label_change(arguments.name, arguments.project, arguments.group, arguments.notes, tags, untag)
+    change.remove_tags += [tag for tag in arguments.untag if "," in tag]  # A logger can give a tag with a comma.
+    if change == LabelChange():
+        raise ValueError("say what to change: --name, --project, --group, --notes, --tag or --untag")
+    both = set(change.add_tags) & set(change.remove_tags)
+    if both:
+        raise ValueError(f"the tag {min(both)!r} is given to both --tag and --untag")
+    return change
+
+
+def _label(folder: "RunFolder", change: "LabelChange") -> str:
+    """Store the change, and return what to tell the user."""
+    from trackhub.delivery.backlog import read_backlogs
+    from trackhub.journal.labels import change_labels, read_labels
+    from trackhub.journal.reader import read_status
+
+    path = os.path.relpath(folder.path)
+    manifest = folder.read_manifest()
+    before = read_labels(folder, manifest)
+    labels = change_labels(folder, change)
+    if labels == before:
+        return f"{path} is unchanged; its tags are: {', '.join(labels.tags) or 'none'}"
+    status, _ = read_status(folder)
+    if not read_backlogs(folder, manifest, labels, status):
+        return f"{path} is labelled"
+    if status == "running":
+        return f"{path} is labelled; the change goes to its trackers with its points"
+    return f"{path} is labelled; to send the change to its trackers: trackhub sync {shlex.quote(path)}"

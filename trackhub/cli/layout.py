@@ -1,0 +1,139 @@
+"""A run's description as lines of text. All of it comes from the folder, so nothing is assumed of its form."""
+
+import json
+import shutil
+import textwrap
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from trackhub.cli.common import delivery_text, status_text
+from trackhub.journal.records import MAX_TIME
+from trackhub.support.notices import printable
+
+NARROWEST = 40
+WIDEST_NAME = 28
+LONGEST_VALUE = 2_000
+NAMES_SHOWN = 10
+# The facts of an attempt that come first, in this order.
+LEADING_FACTS = ("script", "command", "directory", "repository", "git", "diff", "untracked", "job", "host")
+
+
+def run_lines(run: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the lines for what `show --json` would print, as wide as the terminal."""
+    yield from _rows(_overview(run), indent="")
+    previous: dict[str, str] = {}
+    for number, facts in numbered_attempts(run["provenance"], run["start_times"]).items():
+        rows = _attempt_rows(facts, number)
+        news = {name: text for name, text in rows.items() if name == "started" or text != previous.get(name)}
+        news |= {name: "(none)" for name in previous if name not in rows}
+        yield from _section(f"Attempt {number}, where it differs" if previous else f"Attempt {number}", news)
+        previous = rows
+    yield from _section("Params", {key: _text(value) for key, value in run["params"].items()})
+    yield from _section("Summary", {key: _text(value) for key, value in run["summary"].items()})
+    if run["trackers"]:
+        yield from ("", "Delivery")
+        for tracker in run["trackers"]:
+            yield from _wrapped(delivery_text(tracker), "  ", "    ")
+    if run["error"]:
+        yield from ("", "Traceback")
+        for line in run["error"]["traceback"].rstrip("\n").split("\n"):
+            yield from _wrapped(line, "  ", "      ")
+
+
+def numbered_attempts(provenance: Sequence[dict[str, Any]], start_times: Sequence[float]) -> dict[int, dict[str, Any]]:
+    """Return each attempt's facts by its number, from 1. An attempt that recorded none still counts."""
+    attempts = {}
+    number = 0
+    for facts in provenance:
+        started = facts.get("started")
+        begun = sum(start <= started for start in start_times) if isinstance(started, int | float) else 0
+        number = max(begun, number + 1) if len(provenance) < len(start_times) else number + 1
+        attempts[number] = facts
+    return attempts
+
+
+def _overview(run: Mapping[str, Any]) -> dict[str, str]:
+    error = run["error"]
+    rows = {
+        "name": run["name"],
+        "folder": run["path"],
+        "project": run["project"],
+        "group": run["group"],
+        "tags": ", ".join(run["tags"]),
+        "notes": run["notes"],
+        "status": status_text(run["status"], run["status_is_guess"]),
+        "error": error and f"{error['type']}: {error['message']}",
+        "started": _date(next(iter(run["start_times"]), None)),
+        "ended": _date(run["end_time"]),
+        "attempts": str(len(run["start_times"])),
+        "logged": f"{run['points']:,} point(s) in {run['curves']:,} curve(s)",
+        "lost": run["lost_points"] and f"{run['lost_points']:,} point(s)",
+        "damaged": run["damaged_lines"] and f"{run['damaged_lines']:,} line(s)",
+    }
+    return {name: text for name, text in rows.items() if text}
+
+
+def _attempt_rows(facts: Mapping[str, Any], number: int) -> dict[str, str]:
+    rows = {"started": _date(facts.get("started"))}
+    for name in dict.fromkeys([*LEADING_FACTS, *facts]):
+        value = facts.get(name)
+        if name == "started" or value in (None, "", []):
+            continue
+        if name == "diff":
+            rows[name] = f"{len(str(value).splitlines()):,} lines: see --diff {number}"
+        elif isinstance(value, dict):
+            rows |= {f"{name} {key}": _text(item) for key, item in value.items() if item is not None}
+        elif isinstance(value, list):
+            rows[name] = _listing(name, [_text(item) for item in value])
+        else:
+            rows[name] = _text(value)
+    return rows
+
+
+def _listing(name: str, items: list[str]) -> str:
+    if len(items) <= NAMES_SHOWN:
+        return "; ".join(items)
+    shown = items[:NAMES_SHOWN]
+    if name == "packages":
+        shown = [item for item in items if item.lower().startswith(("torch==", "numpy==", "trackhub"))]
+    return "; ".join([*shown, f"{len(items) - len(shown):,} more: see --json"])
+
+
+def _date(seconds: object) -> str:
+    if not isinstance(seconds, int | float) or not 0 <= seconds <= MAX_TIME:
+        return ""
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def _text(value: object) -> str:
+    text = value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= LONGEST_VALUE else f"{text[:LONGEST_VALUE]}... (see --json)"
+
+
+def _section(title: str, rows: Mapping[str, str]) -> Iterator[str]:
+    if rows:
+        yield from ("", title)
+        yield from _rows(rows, indent="  ")
+
+
+def _rows(rows: Mapping[str, str], indent: str) -> Iterator[str]:
+    """Yield names and their texts in two columns. A name that is too long gets a line of its own."""
+    names = {name: printable(name) for name in rows}
+    column = max((len(name) for name in names.values() if len(name) <= WIDEST_NAME), default=0) + 2
+    margin = indent + " " * column
+    for name, text in rows.items():
+        head = indent + names[name].ljust(column)
+        if len(names[name]) > WIDEST_NAME:
+            yield from _wrapped(name, indent, indent)
+            head = margin
+        for line in text.split("\n"):
+            yield from _wrapped(line, head, margin)
+            head = margin
+
+
+def _wrapped(line: str, head: str, margin: str) -> list[str]:
+    width = max(shutil.get_terminal_size().columns, NARROWEST)
+    text = printable(line.expandtabs())
+    lines = textwrap.wrap(text, width, initial_indent=head, subsequent_indent=margin, break_on_hyphens=False)
+    return lines or [head.rstrip()]

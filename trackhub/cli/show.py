@@ -1,0 +1,110 @@
+"""Show what a run is: its labels and status, what made it and what ended it, its params and its delivery."""
+
+import argparse
+import math
+import sys
+from typing import TYPE_CHECKING, Any
+
+from trackhub.cli.common import print_json, runs_at
+from trackhub.support.notices import printable, tell
+
+if TYPE_CHECKING:
+    from trackhub.journal.folder import RunFolder
+    from trackhub.journal.run import Run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--json", action="store_true", help="print JSON, with all packages and each diff")
+    forms.add_argument(
+        "--diff",
+        nargs="?",
+        type=int,
+        const=-1,
+        metavar="ATTEMPT",
+        help="print only the uncommitted edits, for `git apply`: those of the last attempt, or of this one",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Print the run. Returns the exit code."""
+    from trackhub.cli.layout import run_lines
+    from trackhub.journal.loading import read_run
+
+    folder = _only_run_at(arguments.run)
+    shown = read_run(folder.path)
+    if arguments.diff is not None:
+        _print_diff(shown, arguments.diff)
+    elif arguments.json:
+        print_json(_describe(shown, folder))
+    else:
+        text = "\n".join(run_lines(_describe(shown, folder)))
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
+    return 0
+
+
+def _only_run_at(path: str) -> "RunFolder":
+    from trackhub.journal.folder import RunFolder
+
+    folders = [RunFolder(path)] if RunFolder(path).is_run() else runs_at([path])
+    if len(folders) > 1:
+        raise ValueError(f"{path} holds {len(folders)} runs: name one of those that `trackhub ls` lists")
+    return folders[0]
+
+
+def _describe(run: "Run", folder: "RunFolder") -> dict[str, Any]:
+    from trackhub.delivery.backlog import read_backlogs
+    from trackhub.journal.labels import read_labels
+
+    manifest = folder.read_manifest()
+    backlogs = read_backlogs(folder, manifest, read_labels(folder, manifest), run.status)
+    error = run.error
+    return {
+        "path": str(run.path),
+        "id": run.id,
+        "name": run.name,
+        "project": run.project,
+        "group": run.group,
+        "tags": run.tags,
+        "notes": run.notes,
+        "status": run.status,
+        "status_is_guess": run.status_is_guess,
+        "start_times": run.start_times,
+        "end_time": run.end_time,
+        "error": error and {"type": error.type, "message": error.message, "traceback": error.traceback},
+        "provenance": run.provenance,
+        "params": run.params,
+        "summary": {key: value if math.isfinite(value) else str(value) for key, value in run.summary.items()},
+        "curves": len(run.scalars),
+        "points": sum(map(len, run.scalars.values())),
+        "lost_points": run.lost_points,
+        "damaged_lines": run.damaged_lines,
+        "trackers": [backlog._asdict() for backlog in backlogs],
+    }
+
+
+def _print_diff(run: "Run", attempt: int) -> None:
+    from trackhub.cli.layout import numbered_attempts
+
+    attempts = numbered_attempts(run.provenance, run.start_times)
+    if not attempts:
+        raise ValueError(f"{run.path} has no provenance")
+    facts = attempts.get(max(attempts) if attempt == -1 else attempt)
+    if facts is None:
+        raise ValueError(f"--diff takes an attempt that has provenance: {', '.join(map(str, attempts))}")
+    diff = facts.get("diff")
+    if not isinstance(diff, str):
+        raise ValueError("that attempt has no diff: its code was in no repository, or git was not asked or had none")
+    if not diff:
+        tell("that attempt had no uncommitted edits")
+    elif diff.startswith("#"):
+        tell("some files are left out of the diff; the comments at its top say which")
+    if sys.stdout.isatty():
+        print("\n".join(printable(line.expandtabs()) for line in diff.split("\n")), end="")
+    else:  # A patch must keep every byte.
+        sys.stdout.flush()
+        sys.stdout.buffer.write(diff.encode())
+        sys.stdout.buffer.flush()

@@ -1,0 +1,92 @@
+"""Targets with the options that the user's settings give their backends."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from trackhub.backends.base import Backend, option_names
+from trackhub.backends.discovery import BACKENDS
+from trackhub.delivery.target import Target
+from trackhub.journal.folder import StoredTarget
+from trackhub.settings import DEFAULTS, Settings, read_settings
+from trackhub.support.notices import WarnOnce
+from trackhub.support.secrets import without_login
+from trackhub.support.suggestions import SURELY_A_SLIP, hint, nearest
+
+_ADDRESS_OPTION = re.compile(r"(^|_)(uri|url|host|server|port|endpoint|address)$")
+_warn = WarnOnce()
+
+
+def chosen_backends(settings: Settings) -> list[str]:
+    """Return the backends of a logger that is given none. A wrong name raises, with its source."""
+    for name in settings.backends.value:
+        try:
+            BACKENDS.named(name)
+        except ValueError as error:
+            raise ValueError(f"{settings.backends.source}: {error}") from None
+    return list(settings.backends.value)
+
+
+def check_options(name: str, settings: Settings) -> None:
+    """Raise for a wrong option that the settings give a backend, with its source."""
+    kind = BACKENDS.named(name)
+    for option, setting in settings.options.get(name, {}).items():
+        if _is_mistyped(option, kind):
+            advice = hint(option, option_names(kind))
+            if option in DEFAULTS:
+                advice = ". For the setting of that name, move the line above the first [heading]"
+            raise ValueError(f"{setting.source}: the backend {name!r} has no option {option!r}{advice}")
+
+
+def warn_of_unknown_backends(settings: Settings) -> None:
+    """Warn of options for a backend that is not installed. That is no error: a colleague may have it."""
+    offered = BACKENDS.offered() if settings.options else {}
+    for name, options in settings.options.items():
+        if options and name not in offered:
+            source = next(iter(options.values())).source
+            _warn(f"{source}: there is no backend named {name!r}, so its options are ignored{hint(name, offered)}")
+
+
+def configured_target(name: str, given: Mapping[str, Any]) -> Target:
+    """Make a target for an installed backend. The settings give the options that are left out or None."""
+    defaults = _defaults_of(name)
+    gaps = {key: value for key, value in defaults.items() if given.get(key) is None}
+    return Target.named(name, {**given, **gaps})
+
+
+def configured_stored_target(stored: StoredTarget, overrides: Mapping[str, Any]) -> Target:
+    """Make a target that a run folder names. The settings give the options that it leaves open.
+
+    The folder is untrusted, so if it names another server than the settings do, it gets none of them: no token.
+    """
+    defaults = _defaults_of(stored.backend)
+    if not defaults:
+        return Target.from_stored(stored, overrides)
+    gaps = {key: value for key, value in defaults.items() if key not in stored.options}
+    filled = Target.from_stored(stored, {**gaps, **overrides})
+    if _address(filled) != _address(Target.named(stored.backend, {**defaults, **overrides})):
+        return Target.from_stored(stored, overrides)
+    # The folder has the same address, but without its password.
+    addresses = {key: value for key, value in defaults.items() if _ADDRESS_OPTION.search(key)}
+    return Target.from_stored(stored, {**gaps, **addresses, **overrides})
+
+
+def _defaults_of(name: str) -> dict[str, Any]:
+    settings = read_settings()
+    check_options(name, settings)
+    warn_of_unknown_backends(settings)
+    return settings.options_of(name)
+
+
+def _address(target: Target) -> dict[str, str]:
+    settled = target.options | target.location
+    return {key: without_login(str(value)) for key, value in settled.items() if value and _ADDRESS_OPTION.search(key)}
+
+
+def _is_mistyped(option: str, kind: type[Backend]) -> bool:
+    known = option_names(kind)
+    if option in known:
+        return False
+    hands_on_to_sdk = kind.__init__ is not object.__init__ and inspect.getfullargspec(kind.__init__).varkw
+    return not hands_on_to_sdk or option in DEFAULTS or nearest(option, known, SURELY_A_SLIP) is not None
