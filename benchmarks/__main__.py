@@ -177,7 +177,22 @@ def startup():
     show("trackhub --help", [milliseconds("-m", "trackhub", "--help") for _ in range(5 * ROUNDS)], " ms", most=300)
 
 
-GROUPS = {group.__name__: group for group in (engine, trackers, engines, images, loop, overhead, scale, startup)}
+def opening():
+    measure("opening.make_repository", folder=(repository := scratch()), files=10_000)
+    rounds = [
+        [measure("opening.open_loggers", repository=repository, provenance=choice) for choice in (True, False)]
+        for _ in range(5 * ROUNDS)
+    ]
+    for part in ("first", "later"):
+        on, off = (median(pair[index][part] for pair in rounds) for index in (0, 1))
+        ratios = [on[part] / off[part] for on, off in rounds]
+        note = f"{on * 1e3:.1f} against {off * 1e3:.1f} ms"
+        show(f"Opening with provenance over without: a {part} logger", ratios, "x", most=1.5, note=note)
+
+
+GROUPS = {
+    group.__name__: group for group in (engine, trackers, engines, images, loop, overhead, scale, startup, opening)
+}
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS, help="the groups of cases to run")
 parser.add_argument("--trackers", nargs="+", default=[], help="within the group of trackers, only these")

@@ -16,7 +16,7 @@ JOURNAL = Path("run/journal/0001.jsonl")
 
 
 def record(steps, value=None, key="loss"):
-    with HubLogger(run_dir="run") as logger:
+    with HubLogger(run_dir="run", provenance=False) as logger:
         for step in steps:
             logger.log_metrics({key: step if value is None else value}, step)
 
