@@ -114,6 +114,7 @@ def test_a_trackers_own_variable_wins_over_the_file(monkeypatch):
         ("[backends.wandb]\nentty = 'a'", "did you mean 'entity'"),
         ("[backends.wandb]\nroot = 'a'", "above the first"),
         ("[mlflow]", r"under \[backends.mlflow\]"),
+        ("root = ''", "root is empty"),
         ("root = 3", "root must be text"),
         ("root = 's3://a'", "not a URL"),
         ("root = runs", "not valid TOML.*line 1"),

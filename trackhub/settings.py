@@ -174,6 +174,8 @@ def _checked(key: str, value: Any, folder: Path) -> Any:
     if not isinstance(value, str):
         raise ValueError(f"{key} must be text in quotes, not {type(value).__name__}")
     if key == "root":
+        if not value.strip():
+            raise ValueError("root is empty: name a folder, or leave the setting out")
         return str(_path_from(folder, value, key))
     if key == "project":
         return value.strip() or None

@@ -14,8 +14,8 @@ from trackhub.journal.records import Provenance
 from trackhub.provenance.attempt import Facts, Scope
 from trackhub.support.notices import BackgroundThread, warn
 
-LEAST_WAIT = 1.0
-"""However short the wait for trackers, the lookups get this long."""
+SHORT_WAIT = 1.0
+"""`flush` waits for the lookups at most this long, and `close` at least."""
 
 
 class ProvenanceCapture:
@@ -30,9 +30,13 @@ class ProvenanceCapture:
         self._thread = BackgroundThread("provenance", self._run)
         self._thread.start()
 
+    def flush(self, timeout: float) -> None:
+        """Give the lookups a moment to end, which is all that they usually need."""
+        self._thread.join(min(timeout, SHORT_WAIT))
+
     def close(self, timeout: float) -> None:
         """Wait for the lookups, and then make do with the facts that are in."""
-        self._thread.join(max(timeout, LEAST_WAIT) if timeout < threading.TIMEOUT_MAX else None)
+        self._thread.join(max(timeout, SHORT_WAIT) if timeout < threading.TIMEOUT_MAX else None)
         self._queue_record()
 
     def _run(self) -> None:

@@ -157,6 +157,8 @@ class Session:
         if not self.is_open:
             return bool(self._has_all)
         disk_timeout = max(timeout, LEAST_DISK_TIMEOUT)
+        if self._provenance is not None:
+            self._provenance.flush(timeout)
         has_media = self.media.flush(disk_timeout)
         is_recorded = self.recorder.flush(disk_timeout)
         is_delivered = self._delivery.flush(self.writer.position, timeout)
