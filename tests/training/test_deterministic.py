@@ -179,3 +179,12 @@ def test_two_ranks_resume_exactly_in_new_processes_with_one_writer():
             seen, weights = whole[loader]
             assert rest[loader] == (seen[7:], weights)
     assert [results["stop"] for results in unbroken] == [(3, 3), (3, 0)]
+
+
+@pytest.mark.parametrize("iteration", [4, 5, 12, 13])
+def test_counters_alone_go_on_in_the_data_when_an_epoch_is_not_one_pass(iteration):
+    seen = []
+    engine = DeterministicEngine(lambda engine, batch: seen.append(batch))
+    engine.load_state_dict({"iteration": iteration, "epoch_length": 4, "max_epochs": 4})
+    engine.run(list(range(10)))
+    assert seen == [index % 10 for index in range(iteration, 16)]

@@ -186,3 +186,17 @@ def test_a_metric_of_the_users_own():
     assert engine.run([9]).metrics["high"] == 3
     with pytest.raises(ValueError, match="epoch_wise"):
         metric.attach(engine, "extremes", "weekly")
+
+
+@pytest.mark.parametrize("order", [["accuracy", "macro"], ["macro", "accuracy"]])
+def test_a_key_of_one_metric_never_replaces_another_metric(order):
+    import torchmetrics
+
+    import trackhub
+
+    macro = torchmetrics.Accuracy("multiclass", num_classes=2, average="macro")
+    metrics = {"accuracy": trackhub.Accuracy(), "macro": torchmetrics.MetricCollection({"accuracy": macro})}
+    evaluator = trackhub.create_supervised_evaluator(torch.nn.Identity(), {name: metrics[name] for name in order})
+    with pytest.warns(trackhub.TrackhubWarning, match="both give 'accuracy'"):
+        found = evaluator.run([(torch.tensor([[1.0, 0.0]] * 10), torch.tensor([0] * 9 + [1]))]).metrics
+    assert (found["accuracy"], found["macro/accuracy"]) == (0.9, 0.5)

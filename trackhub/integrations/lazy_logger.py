@@ -72,7 +72,7 @@ class LazyLogger:
         """Return how far the run has got, once its journal has all of that."""
         session = self.logger._session
         sync_journals()
-        return {"highest_step": session.highest_step if session else None, "last_step": self._last_step}
+        return {"highest_step": session.trainers.highest_step if session else None, "last_step": self._last_step}
 
     def load_state_dict(self, state: Mapping[str, int | None]) -> None:
         """Go back to where `state_dict` was called."""
@@ -102,9 +102,9 @@ class LazyLogger:
         if self._last_step is not None:
             return self._last_step + 1
         session = self.logger._session
-        if session is None or session.highest_step is None:
+        if session is None or session.trainers.highest_step is None:
             return 1
-        return session.highest_step + 1
+        return session.trainers.highest_step + 1
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "opened": None}

@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trackhub.bindings.base import Binding, Callback
 from trackhub.bindings.discovery import bind
 from trackhub.engine.events import RemovableEventHandle, accepts, members_of, name_of
 from trackhub.loggers.handlers import StepFromEngine
+from trackhub.loggers.session import Session
 from trackhub.loggers.trainers import Evidence
-
-if TYPE_CHECKING:
-    from trackhub.loggers.base import BaseLogger
 
 
 class _Subscriptions(RemovableEventHandle):
@@ -29,7 +27,8 @@ class _Subscriptions(RemovableEventHandle):
 
 
 def attach(
-    logger: BaseLogger,
+    logger: object,
+    session: Session | None,
     engine: Any,
     log_handler: Callable[..., object],
     event_name: Any,
@@ -40,7 +39,6 @@ def attach(
     if not callable(log_handler) or not accepts(log_handler, engine, logger, event_name, *args, **kwargs):
         raise ValueError(f"a log handler must take (engine, logger, event_name), which {log_handler!r} does not")
     binding = bind(engine)
-    session = logger._session
     events = members_of(event_name)
     engine = binding.engine
     for event in events:

@@ -99,7 +99,7 @@ class BaseLogger:
         self, engine: Any, log_handler: Callable[..., object], event_name: Any, *args: Any, **kwargs: Any
     ) -> RemovableEventHandle:
         """Call `log_handler(engine, logger, event_name, ...)` on an event, after the event's ordinary handlers."""
-        return attach(self, engine, log_handler, event_name, args, kwargs)
+        return attach(self, self._session, engine, log_handler, event_name, args, kwargs)
 
     def attach_output_handler(self, engine: Any, event_name: Any, *args: Any, **kwargs: Any) -> RemovableEventHandle:
         """Attach an `OutputHandler` made of the remaining arguments."""
@@ -127,11 +127,11 @@ class BaseLogger:
         if session is None or not session.is_open:
             self._warn_if_closed()
             return
-        highest = session.highest_step
+        highest = session.trainers.highest_step
         if step is None:
             step = 0 if highest is None else arguments.check_step(highest + 1)
         if highest is None or step > highest:
-            session.highest_step = step
+            session.trainers.highest_step = step
         session.last_logged_at = logged_at = now()
         record = Scalars(logged_at if wall_time is None else wall_time, step, {}, at=session.trainers.iteration())
         item = self._scalars.fill(record, metrics)
@@ -287,7 +287,7 @@ class BaseLogger:
         key = None if key is None else check_key(key)
         session = self._open_session()
         if session is not None:
-            session.rewind(step, key)
+            session.trainers.rewind(step, key)
 
     def flush(self, timeout: float | None = None) -> bool:
         """Sync the journal and wait for delivery, except to a tracker that is failing.

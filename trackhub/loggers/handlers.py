@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from trackhub.bindings.base import Binding, step_of
 from trackhub.bindings.discovery import bind
@@ -13,8 +13,11 @@ from trackhub.support.notices import WarnOnce
 MetricNames = Sequence[str] | Literal["all"]
 StepTransform = Callable[[Any, Any], int]
 
-if TYPE_CHECKING:
-    from trackhub.loggers.base import BaseLogger
+
+class MetricsLogger(Protocol):
+    """A logger, as far as these handlers need one."""
+
+    def log_metrics(self, metrics: Mapping[Any, Any], step: int, /) -> None: ...
 
 
 class HasParamGroups(Protocol):
@@ -92,7 +95,7 @@ class OutputHandler:
         self.state_attributes = state_attributes
         self._warn = WarnOnce()
 
-    def __call__(self, engine: Any, logger: BaseLogger, event_name: Any) -> None:
+    def __call__(self, engine: Any, logger: MetricsLogger, event_name: Any) -> None:
         state = bind(engine).state
         values = pick(state.metrics, self.metric_names, self.tag, self._warn) if self.metric_names else {}
         if self.output_transform:
@@ -144,6 +147,6 @@ class OptimizerParamsHandler:
         self.param_name = param_name
         self.tag = tag
 
-    def __call__(self, engine: Any, logger: BaseLogger, event_name: Any) -> None:
+    def __call__(self, engine: Any, logger: MetricsLogger, event_name: Any) -> None:
         values = read_groups(self.optimizer, self.param_name, self.tag)
         logger.log_metrics(values, step_of(bind(engine).state, event_name))

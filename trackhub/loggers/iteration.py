@@ -94,7 +94,7 @@ class IterationLog:
     def _on_iteration(self) -> None:
         state = self._trainer.state
         output = state.output
-        values = {}
+        values: dict[str, Any] = {}
         known_names = self._training_names
         for key, value in (output if type(output) is dict else _by_name(output)).items():
             if type(value) is not float:

@@ -26,7 +26,7 @@ from trackhub.journal.folder import RunFolder, new_run_dir
 from trackhub.journal.history import History, read_history
 from trackhub.journal.labels import LabelChange
 from trackhub.journal.lock import TAKEOVER_SECONDS
-from trackhub.journal.records import End, Restart, Rewind, Scalars
+from trackhub.journal.records import End, Scalars
 from trackhub.journal.writer import JournalWriter
 from trackhub.loggers.endings import Verdict, failure_record, verdict_after
 from trackhub.loggers.identity import IfExists, announce, warn_if_another_run
@@ -73,11 +73,9 @@ class Session:
 
     def __init__(self, plan: Plan, owner: object) -> None:
         self.timeout = plan.timeout
-        self.appends = plan.if_exists == "append"
         self.is_open = True
         self.last_logged_at: float | None = None
         self.on_close = ExitStack()
-        self.trainers = TrainerWatch(self)
         self._plan = plan
         self._owner = weakref.ref(owner)
         self._cell = _notebook_cell()
@@ -93,13 +91,11 @@ class Session:
         self._delivery = choose_delivery(plan.delivery, plan.targets)
 
         self.writer, self._history = self._open_folder()
-        self.highest_step = self._history.highest_step
-        """The highest step of any scalars that are in force, as far as is known."""
         self.recorder = Recorder(self.writer, OverwriteCheck(self._history), self._delivery.follow_rebuilt_folder)
         self.media = MediaWriter(self.writer, self.recorder)
         self.copier = Copier(self.writer, max(self.timeout, LEAST_DISK_TIMEOUT))
-        if self.appends and self.writer.earlier_status is not None:
-            self.recorder.put(Restart(time.time(), keep=True))
+        appends = plan.if_exists == "append"
+        self.trainers = TrainerWatch(self.writer, self.recorder, self._history.highest_step, appends=appends)
 
     def start(self, *, announces: bool = True) -> None:
         """Start delivery, and take part in the process's shutdown. A wrong setting leaves an earlier run as it was."""
@@ -128,29 +124,21 @@ class Session:
         """Start to look up what made this attempt. Closing waits for that."""
         self._provenance = ProvenanceCapture(scope, self.recorder, self.media)
 
-    def others(self) -> list[Session]:
-        """Return the other sessions that are open in this process."""
-        return [session for session in _open_sessions.copy() if session is not self]
-
     def record_iteration(self, iteration: int, numbers: dict[str, float]) -> None:
         """Queue the trainer's current iteration, whose keys and numbers need no check."""
         if not numbers:
             return
         self.last_logged_at = now = time.time()
-        if self.highest_step is None or iteration > self.highest_step:
-            self.highest_step = iteration
-        self.trainers.reached = iteration
+        trainers = self.trainers
+        if trainers.highest_step is None or iteration > trainers.highest_step:
+            trainers.highest_step = iteration
+        trainers.reached = iteration
         self.recorder.put(Scalars(now, iteration, numbers, at=iteration))
 
     def offer_name(self, name: str) -> None:
         """Name the run, unless its logger was given a name."""
         if self._plan.labels.name is None:
             self._label(LabelChange(name=name, by_logger=True))
-
-    def rewind(self, step: int, key: str | None = None) -> None:
-        self.recorder.put(Rewind(time.time(), step, key))
-        self.highest_step = step
-        self.trainers.note_rewind(step)
 
     def flush(self, timeout: float) -> bool:
         """Return whether the journal and every tracker have all that was logged."""

@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from enum import IntEnum
-from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from trackhub.bindings.base import Binding
 from trackhub.capture.overwrites import SEE_ALL
+from trackhub.capture.recorder import Recorder
 from trackhub.engine.events import Events
 from trackhub.journal.records import MAX_STEP, Restart, Rewind
+from trackhub.journal.writer import JournalWriter
 from trackhub.support.notices import WarnOnce
 
-if TYPE_CHECKING:
-    from trackhub.loggers.session import Session
+_open_watches: WeakSet[TrainerWatch] = WeakSet()
 
 
 class Evidence(IntEnum):
@@ -38,7 +39,9 @@ class TrainerWatch:
     It runs on the training thread, except for `iteration`, which any thread that logs calls.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, writer: JournalWriter, recorder: Recorder, highest_step: int | None, *, appends: bool) -> None:
+        self.highest_step = highest_step
+        """The highest step of any scalars that are in force, as far as is known."""
         self.trainer: Binding | None = None
         self.engines: dict[object, Binding] = {}
         """Those whose failure is the run's, by the attachment that brought each."""
@@ -49,13 +52,18 @@ class TrainerWatch:
         self.is_attached = True
         self.reached = 0
         """The highest iteration at which anything was logged, since the trainer last went back."""
-        self._session = session
+        self._writer = writer
+        self._recorder = recorder
+        self._appends = appends
         self._evidence = Evidence.NONE
         self._watched: list[Binding] = []
         self._has_started = False
         self._failures_before_successor: list[BaseException | None] | None = None
         """Set once a newer logger follows the same trainer, whose later failures may be that one's."""
         self._warn = WarnOnce()
+        _open_watches.add(self)
+        if appends and writer.earlier_status is not None:
+            recorder.put(Restart(time.time(), keep=True))
 
     @property
     def has_trained(self) -> bool:
@@ -87,13 +95,13 @@ class TrainerWatch:
         if evidence <= self._evidence:
             return
         self.trainer, self._evidence = binding, evidence
-        for other in self._session.others():
-            other.trainers.note_successor(binding)
+        for other in set(_open_watches) - {self}:
+            other._note_successor(binding)
         will_report = binding.offers(Events.STARTED) and (evidence is Evidence.NAMED or binding.state.iteration)
         if will_report and self._may_rewind_earlier_attempts:
-            self._session.recorder.put(Rewind(time.time(), None))
+            self._recorder.put(Rewind(time.time(), None))
 
-    def note_successor(self, binding: Binding) -> None:
+    def _note_successor(self, binding: Binding) -> None:
         """Hear that a newer logger follows this engine."""
         if binding is self.trainer and self._has_started:
             self.before_ending()
@@ -105,14 +113,18 @@ class TrainerWatch:
             if self.is_attached:
                 self.before_ending()
         finally:
+            _open_watches.discard(self)
             self.attachments.close()
 
-    def note_rewind(self, step: int) -> None:
+    def rewind(self, step: int, key: str | None = None) -> None:
+        """Write that training goes on after `step`."""
+        self._recorder.put(Rewind(time.time(), step, key))
+        self.highest_step = step
         self.reached = min(self.reached, step)
 
     @property
     def _may_rewind_earlier_attempts(self) -> bool:
-        return self._session.writer.earlier_status is not None and not self._session.appends
+        return self._writer.earlier_status is not None and not self._appends
 
     def _on_start(self, binding: Binding) -> None:
         iteration = int(binding.state.iteration or 0)
@@ -132,41 +144,39 @@ class TrainerWatch:
         self.reached = iteration
 
     def _start_attempt(self, iteration: int) -> None:
-        session = self._session
         if not self._may_rewind_earlier_attempts:
             return
         if iteration:
-            session.rewind(iteration)
+            self.rewind(iteration)
         elif self._evidence is not Evidence.NAMED:
             return  # It may be an evaluator, so its start says nothing.
-        elif session.writer.earlier_status == "finished":
+        elif self._writer.earlier_status == "finished":
             # No job needs to redo a finished run, so this is other work, which replaces only what it logs again.
-            session.recorder.put(Restart(time.time(), keep=False))
+            self._recorder.put(Restart(time.time(), keep=False))
         else:
-            if session.highest_step is not None:
+            if self.highest_step is not None:
                 self._warn(
                     f"the trainer starts from 0, so all that the run has logged in training is superseded; {SEE_ALL}."
                     " To resume, load a checkpoint first; for a new run, choose another run_dir."
                 )
-            session.rewind(0)
+            self.rewind(0)
 
     def _go_back(self, iteration: int) -> None:
-        session = self._session
-        if session.appends:
-            session.recorder.put(Restart(time.time(), keep=True))
+        if self._appends:
+            self._recorder.put(Restart(time.time(), keep=True))
         elif iteration:
             self._warn(
                 f"the trainer went back from iteration {self.reached} to {iteration}, so what was logged in between "
                 f"is superseded; {SEE_ALL}.",
                 subject="rewind",
             )
-            session.rewind(iteration)
+            self.rewind(iteration)
         elif self._evidence is Evidence.NAMED:
             self._warn(
                 f"a second training starts on this logger, and its curves replace the first one's; {SEE_ALL}. Give "
                 "each training a logger of its own, or pass if_exists='append' to keep both in one run."
             )
-            session.recorder.put(Restart(time.time(), keep=False))
+            self._recorder.put(Restart(time.time(), keep=False))
 
     def _give_way(self) -> None:
         """A notebook cell was run again: the new training is the new logger's, and must not overwrite this run."""
@@ -174,6 +184,6 @@ class TrainerWatch:
         self.trainer = None
         self.attachments.close()
         self._warn(
-            f"the trainer starts over with a newer logger, so the one for {self._session.writer.folder.path} keeps "
+            f"the trainer starts over with a newer logger, so the one for {self._writer.folder.path} keeps "
             "its curves and no longer follows it. Close each logger when its training ends."
         )

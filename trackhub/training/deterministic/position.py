@@ -43,6 +43,7 @@ class SeededPosition(Position):
         self._seed = 0  # This rank's.
         self._in_step = False
         self._stopped_at: tuple[int, int] | None = None  # The epoch and iteration at which the last run ended.
+        self._has_only_counters = False  # Then where the pass began has to be worked out from the data's length.
         self._replay: Replay | None = None
         self._used_iterator: object = None  # Data that is an iterator, and has moved on with this run.
 
@@ -82,6 +83,7 @@ class SeededPosition(Position):
         self._in_step = False
         self._stopped_at = None
         self._used_iterator = None
+        self._has_only_counters = "position" not in state_dict
         if "position" in state_dict:
             self._progress = Progress(**state_dict["position"])
             state.epoch = self._progress.epochs_done
@@ -118,6 +120,7 @@ class SeededPosition(Position):
         were_counters_set_by_hand = state.epoch != self._progress.epochs_done
         if were_counters_set_by_hand:
             self._progress = _progress_from_counters(state, self._progress.seeds)
+            self._has_only_counters = True
         seeds = self._progress.seeds or distributed.gather_objects(int(torch.randint(SEED_LIMIT, ())))
         self._progress.seeds = seeds
         # A run resumed on more ranks than it had still gives each new rank numbers of its own.
@@ -139,6 +142,11 @@ class SeededPosition(Position):
         if not is_resuming or progress.pass_start is None:
             progress.pass_start = state.iteration
             progress.sampler_epoch = None
+        if self._has_only_counters and is_resuming and state.dataloader is not None:
+            length = plan.length_of(state.dataloader)
+            if length:
+                progress.pass_start = state.iteration - state.iteration % length
+        self._has_only_counters = False
         current = Pass(self._seed, progress.pass_start, skip=state.iteration - progress.pass_start)
         batches = repeat(None) if state.dataloader is None else self._enter_pass(state, current)
         return chain(map(partial(self._seed_step, state), batches), self._end_pass())

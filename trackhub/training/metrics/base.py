@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,12 +12,17 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from trackhub.distributed import gather_objects, get_rank, group_size
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
+from trackhub.support.notices import warn
 
 PER_RANK = "__metric_state_per_rank"  # As in ignite's checkpoints.
 
 
 class NotComputableError(RuntimeError):
     """The metric has seen no example yet."""
+
+
+_owners_of_keys: WeakKeyDictionary[Engine, dict[str, tuple[int, str]]] = WeakKeyDictionary()
+"""For each engine, the id and name of the metric that each key of its `state.metrics` belongs to."""
 
 
 class Usage(NamedTuple):
@@ -91,6 +97,7 @@ class Metric(ABC):
 
     def attach(self, engine: Engine, name: str, usage: str | None = None) -> None:
         """Keep `engine.state.metrics[name]` up to date, by default at the end of each epoch."""
+        _owners_of_keys.setdefault(engine, {})[name] = id(self), name
         events = self._events(usage)
         for event, handler in ((events.reset, self.started), (events.update, self.iteration_completed)):
             if not engine.has_event_handler(handler, event):
@@ -99,6 +106,8 @@ class Metric(ABC):
 
     def detach(self, engine: Engine, usage: str | None = None) -> None:
         """Undo `attach`."""
+        for key in [key for key, (metric, _) in _owners_of_keys.get(engine, {}).items() if metric == id(self)]:
+            del _owners_of_keys[engine][key]
         handlers: list[Callable[..., None]] = [self.started, self.iteration_completed, self.completed]
         for event, handler in zip(self._events(usage), handlers, strict=True):
             if engine.has_event_handler(handler, event):
@@ -139,10 +148,24 @@ class Metric(ABC):
             if self._metrics_result_mode != "flatten" and name in result:
                 raise ValueError(f"the metric's result has a key {name!r} too; attach it under another name")
             if self._metrics_result_mode != "named":
-                engine.state.metrics.update(result)
+                engine.state.metrics.update(self._kept_apart(engine, name, result))
             if self._metrics_result_mode == "flatten":
                 return
         engine.state.metrics[name] = result
+
+    def _kept_apart(self, engine: Engine, name: str, result: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the result with each key that is another metric's put under this metric's name."""
+        owners = _owners_of_keys.setdefault(engine, {})
+        apart = {}
+        for key, value in result.items():
+            _, owner = owners.setdefault(key, (id(self), name))
+            if owner != name:
+                if f"{name}/{key}" not in owners:
+                    warn(f"the metrics {owner!r} and {name!r} both give {key!r}, so the latter's is '{name}/{key}'")
+                key = f"{name}/{key}"
+                owners[key] = id(self), name
+            apart[key] = value
+        return apart
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of every rank, each of which must call this."""
