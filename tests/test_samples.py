@@ -1,5 +1,6 @@
 """What each released format looks like on disk. The samples are never edited or made again."""
 
+import json
 import math
 import shutil
 from pathlib import Path
@@ -37,6 +38,37 @@ def test_the_run_goes_on_and_so_does_its_cursor():
         log_steps(logger, [4])
     assert main(["sync", "run"]) == 0
     assert points(read_tensorboard("run/tensorboard"), "loss") == [(3, 9), (4, 4)]
+
+
+def test_continuing_raises_the_version_and_keeps_the_old_segments_meaning():
+    segments = {path: path.read_bytes() for path in Path("run/journal").iterdir()}
+    with trackhub.HubLogger(run_dir="run", tags=["new"]) as logger:
+        logger.rewind(2)
+        logger.log_table("table", [{"a": 1}], 3)
+    run = trackhub.read_run("run")
+    assert (curve(run, "loss"), run.tags, list(run.tables)) == ([(1, 0.25), (2, 0.5)], ["new"], ["table"])
+    assert json.loads(Path("run/run.json").read_text())["format"] == 2
+    assert all(path.read_bytes() == content for path, content in segments.items())
+
+
+def test_format_2_opens_whole_and_syncs_on_from_its_cursor():
+    shutil.copytree(SAMPLE.with_name("format-2") / "run", "second")
+    run = trackhub.read_run("second")
+    assert (run.name, run.project, run.group, run.tags, run.notes) == ("sample", "lm", "baseline", ["paper"], "résumé")
+    assert (run.status, run.error.message, run.damaged_lines, run.unknown_lines) == ("failed", "out of memory", 0, 0)
+    assert curve(run, "training/loss") == [(1, 1), (2, 1), (3, 2), (4, 2)]
+    assert (curve(run, "accuracy"), curve(run, "system/cpu_percent")) == ([(1, 1), (2, 2)], [(1, 50)])
+    assert (run.summary, run.axes, run.params) == (
+        {"test/accuracy": 0.5},
+        {"accuracy": "training/loss"},
+        {"optimizer.lr": 0.1},
+    )
+    assert [(attempt["script"], attempt["host"]) for attempt in run.provenance] == [("train.py", "node")] * 2
+    assert (run.texts["note"][0].markdown, run.images["picture"][0].caption) == (True, "black")
+    assert (run.tables["table"][0].rows, run.histograms["weights"][0].counts) == ([[1, "x"]], [1, 2])
+    assert (run.audio["sound"][0].sample_rate, run.videos["clip"][0].fps) == (8000, 2)
+    assert main(["sync", "second"]) == 0
+    assert points(read_tensorboard("second/tensorboard"), "training/loss") == [(3, 2), (4, 2)]
 
 
 def training(folder):
