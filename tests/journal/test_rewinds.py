@@ -135,6 +135,18 @@ def test_a_baseline_before_a_resume_erases_nothing(warned):
     assert (curve("run", "validation/accuracy"), warned()) == ([(0, 3), (1, 1), (2, 1), (3, 3), (4, 3), (5, 3)], [])
 
 
+def test_a_baseline_of_another_checkpoint_does_not_pass_for_progress():
+    trainer = Engine(lambda engine, batch: 1)
+    with setup_logging(trainer, log_every_iters=10, run_dir="run") as logger:
+        trainer.state.iteration = 5000
+        logger.log_metrics({"pretrained": 1}, 5000)
+        trainer.state.iteration = 0
+        trainer.run(range(10), max_epochs=4)
+    train(2, 3, resume_at=20)
+    assert curve("run", "training/loss") == [(10, 1), (20, 1), (21, 2), (28, 2), (30, 2)]
+    assert curve("run", "pretrained") == [(5000, 1)]
+
+
 def test_a_job_that_died_before_its_first_checkpoint_starts_over(warned):
     with pytest.raises(KeyboardInterrupt):
         train(9, 5, fail_at=35)

@@ -72,7 +72,7 @@ class TrainerWatch:
     def iteration(self) -> int | None:
         """Return the trainer's iteration, for a record that is being logged."""
         trainer = self.trainer
-        if trainer is None:
+        if trainer is None or not self._has_started:  # Until then it may be the count of some checkpoint under test.
             return None
         iteration = trainer.state.iteration
         if type(iteration) is not int or not 0 <= iteration <= MAX_STEP:
