@@ -81,6 +81,19 @@ def test_options_alone_choose_nothing_but_reach_named_loggers_and_sync_to():
     assert has_events("synced") and has_events("named")
 
 
+def test_later_settings_place_a_run_that_waits_and_move_none_that_was_delivered(capsys):
+    opened(backends="tensorboard", run_dir="runs/delivered")
+    opened(backends="tensorboard", run_dir="runs/waiting", delivery="manual")
+    PROJECT.write_text("[options.tensorboard]\nlog_dir = 'boards'")
+    assert main(["sync", "runs/delivered"]) == 0
+    assert not has_events("boards")
+    assert main(["sync"]) == 0
+    assert has_events("boards") and not has_events("runs/waiting")
+    assert main(["ls", "--json"]) == 0
+    runs = json.loads(capsys.readouterr().out)
+    assert [[tracker["complete"] for tracker in run["trackers"]] for run in runs] == [[True], [True]]
+
+
 @pytest.mark.parametrize(
     ("uri", "meant"),
     [

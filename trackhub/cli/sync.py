@@ -99,9 +99,11 @@ def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Replay |
 
 def _targets(folder: RunFolder, arguments: argparse.Namespace) -> list[Target]:
     from trackhub.delivery.configured import configured_stored_target
+    from trackhub.delivery.cursor import CursorStore
     from trackhub.journal.folder import StoredTarget
 
-    stored = folder.read_manifest().backends
+    manifest = folder.read_manifest()
+    stored = manifest.backends
     chosen = []
     for name in arguments.to:
         chosen += [item for item in stored if item.backend == name] or [StoredTarget(name, {})]
@@ -109,7 +111,8 @@ def _targets(folder: RunFolder, arguments: argparse.Namespace) -> list[Target]:
     if not chosen:
         raise ValueError(f"{folder.path} names no backend: choose one with --to")
     options = _parse_options(arguments.option, {item.backend for item in chosen})
-    targets = [configured_stored_target(item, options[item.backend]) for item in chosen]
+    begun = CursorStore(folder, manifest.id).read_all()
+    targets = [configured_stored_target(item, options[item.backend], begun) for item in chosen]
     return list({target.id: target for target in targets}.values())
 
 

@@ -1,8 +1,9 @@
 """Targets with the options that the user's settings give their backends."""
 
+import functools
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from trackhub.backends.base import Backend, option_names
@@ -41,7 +42,7 @@ def check_options(name: str, settings: Settings) -> None:
 
 def warn_of_unknown_backends(settings: Settings) -> None:
     """Warn of options for a backend that is not installed. That is no error: a colleague may have it."""
-    offered = BACKENDS.offered() if settings.options else {}
+    offered = _installed_backends() if settings.options else ()
     for name, options in settings.options.items():
         if options and name not in offered:
             source = next(iter(options.values())).source
@@ -55,21 +56,31 @@ def configured_target(name: str, given: Mapping[str, Any]) -> Target:
     return Target.named(name, {**given, **gaps})
 
 
-def configured_stored_target(stored: StoredTarget, overrides: Mapping[str, Any]) -> Target:
+def configured_stored_target(stored: StoredTarget, overrides: Mapping[str, Any], begun: Collection[str] = ()) -> Target:
     """Make a target that a run folder names. The settings give the options that it leaves open.
 
     The folder is untrusted, so if it names another server than the settings do, it gets none of them: no token.
+    `begun` has the ids of the run's cursors. Later settings do not move such a target, which would send the run twice.
     """
     defaults = _defaults_of(stored.backend)
+    plain = Target.from_stored(stored, overrides)
     if not defaults:
-        return Target.from_stored(stored, overrides)
+        return plain
     gaps = {key: value for key, value in defaults.items() if key not in stored.options}
     filled = Target.from_stored(stored, {**gaps, **overrides})
     if _address(filled) != _address(Target.named(stored.backend, {**defaults, **overrides})):
-        return Target.from_stored(stored, overrides)
+        return plain
+    if plain.id in begun and filled.id != plain.id:
+        gaps = {key: value for key, value in gaps.items() if key not in filled.location}
     # The folder has the same address, but without its password.
     addresses = {key: value for key, value in defaults.items() if _ADDRESS_OPTION.search(key)}
-    return Target.from_stored(stored, {**gaps, **addresses, **overrides})
+    target = Target.from_stored(stored, {**gaps, **addresses, **overrides})
+    return plain if plain.id in begun and target.id != plain.id else target
+
+
+@functools.cache  # Listing entry points takes milliseconds, and `ls` asks for each run.
+def _installed_backends() -> tuple[str, ...]:
+    return tuple(BACKENDS.offered())
 
 
 def _defaults_of(name: str) -> dict[str, Any]:
