@@ -15,6 +15,7 @@ from tests.test_environment import git
 from trackhub import BaseLogger, HubLogger, read_run
 from trackhub.cli.main import main
 from trackhub.provenance import machine, programs
+from trackhub.provenance.attempt import Facts, Scope
 from trackhub.testing import MemoryBackend
 
 SECRET = "made-up-marker-1"
@@ -71,6 +72,18 @@ def test_a_script_records_its_own_repository_and_the_facts_at_the_call(tmp_path,
     assert f"pytest=={pytest.__version__}" in facts["packages"]
     assert SECRET.encode() not in everything_in("run")
     assert not (run.params or run.texts or run.artifacts)
+
+
+def test_the_lookups_may_begin_after_the_script_has_ended(tmp_path, monkeypatch):
+    commit({"train.py": ""})
+    head = git("rev-parse", "HEAD")
+    monkeypatch.chdir(tmp_path.parent)
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(tmp_path / "train.py"), raising=False)
+    facts = Facts(Scope())
+    monkeypatch.delattr(sys.modules["__main__"], "__file__")
+    for lookup in facts.lookups:
+        lookup()
+    assert facts.values["git"]["commit"] == head
 
 
 def test_git_applies_the_diff_whatever_else_was_edited(capsys):

@@ -78,7 +78,8 @@ class Facts:
         self._environment = os.environ.copy()
         self._search_path = [entry for entry in sys.path if isinstance(entry, str)]
         self._arguments = list(sys.orig_argv)
-        self._script = main_script()
+        self._script = main_script()  # Python forgets it when the script's last line has run.
+        self._users_script = users_script()
         self._directory: str | None = None
         with suppress(OSError):  # The working directory may be gone.
             self._directory = os.getcwd()
@@ -105,8 +106,7 @@ class Facts:
         self.private["gpus"] = _gpus()
 
     def _look_up_code(self) -> None:
-        script = users_script()
-        script = script and os.path.realpath(script)
+        script = self._users_script and os.path.realpath(self._users_script)
         folder = self._scope.folder or (os.path.dirname(script) if script else self._directory)
         repository = Repository.around(folder, self._environment) if folder else None
         if repository is None:
