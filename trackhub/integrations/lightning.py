@@ -100,7 +100,7 @@ class LightningLogger(Logger):  # type: ignore[misc]
         """Log the run's settings."""
         self.experiment.log_params(params)
 
-    def log_graph(self, model: Any, input_array: Any = None) -> None:
+    def log_graph(self, model: Any = None, input_array: Any = None) -> None:
         """Begin to follow the module's trainer. This call, before each stage, is the only one that leads to it."""
         trainer = getattr(model, "_trainer", None)
         if not hasattr(trainer, "fit_loop"):
