@@ -21,7 +21,8 @@ from tests.servers import wait_for
 from tests.stand_in import OnDevice, reads, reads_on_this_thread
 from tests.support import curve, everything_in, identity, log_steps
 from trackhub import BaseLogger, HubLogger, TrackhubWarning, read_run
-from trackhub.capture import images, media
+from trackhub.capture.media import images
+from trackhub.capture.media import writer as media
 from trackhub.testing import MemoryBackend
 
 

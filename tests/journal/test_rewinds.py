@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import curve, identity, log_steps
 from trackhub import Engine, Events, HubLogger, TrackhubWarning, global_step_from_engine, read_run, setup_logging
-from trackhub.capture import images
+from trackhub.capture.media import images
 
 pytestmark = pytest.mark.filterwarnings("error::trackhub.TrackhubWarning")
 

@@ -129,7 +129,7 @@ def hung_mount(monkeypatch):
     answering.set()
     monkeypatch.setattr(os.path, "realpath", hanging(realpath))
     monkeypatch.setattr(os, "stat", hanging(stat))
-    for name in ("session.LEAST_DISK_TIMEOUT", "session.LEAST_OPEN_TIMEOUT"):
+    for name in ("session.session.LEAST_DISK_TIMEOUT", "session.session.LEAST_OPEN_TIMEOUT"):
         monkeypatch.setattr(f"trackhub.loggers.{name}", 1)
     yield answering
     answering.set()

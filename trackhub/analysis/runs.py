@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from trackhub.journal.folder import RunFolder, find_runs
-from trackhub.journal.loading import read_run
 from trackhub.journal.run import Run
+from trackhub.journal.run.loading import read_run
 from trackhub.support.paths import StrPath
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from trackhub.capture.limits import storable_text
-from trackhub.capture.media import Encoded, MediaJob, MediaWriter
+from trackhub.capture.media.writer import Encoded, MediaJob, MediaWriter
 from trackhub.capture.recorder import RECORD_BYTES, Recorder
 from trackhub.journal.records import Provenance
 from trackhub.provenance.attempt import Facts, Scope

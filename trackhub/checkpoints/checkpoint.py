@@ -17,7 +17,7 @@ from trackhub.checkpoints.scores import MetricScore, ScoreFunction, ScoreReader
 from trackhub.checkpoints.sharding import refuse_sharded_object
 from trackhub.engine.engine import Engine, running_engines
 from trackhub.engine.events import EventEnum, accepts
-from trackhub.loggers.session import sync_journals
+from trackhub.loggers.session.session import sync_journals
 from trackhub.support.arguments import refuse_text
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath

@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _change_from(arguments: argparse.Namespace) -> "LabelChange":
     from trackhub.journal.labels import LabelChange
-    from trackhub.loggers.identity import label_change
+    from trackhub.loggers.session.identity import label_change
 
     tags, untag = ",".join(arguments.tag), ",".join(arguments.untag)
     change = label_change(arguments.name, arguments.project, arguments.group, arguments.notes, tags, untag)

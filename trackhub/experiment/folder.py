@@ -11,7 +11,7 @@ from typing import Any
 
 from trackhub.distributed import get_rank
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.loading import read_run
+from trackhub.journal.run.loading import read_run
 from trackhub.options import files
 from trackhub.options.checks import CheckedOptions
 from trackhub.options.criteria import file_stem

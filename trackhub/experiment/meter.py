@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from trackhub.distributed import all_reduce, get_rank, group_size
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
-from trackhub.loggers.iteration import scalars_of
+from trackhub.loggers.setup.iteration import scalars_of
 from trackhub.options.trees import leaves
 from trackhub.training.metrics.weighted import WeightedMean
 

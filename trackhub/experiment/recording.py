@@ -10,7 +10,7 @@ from trackhub.experiment.console import Console
 from trackhub.experiment.experiment import Experiment
 from trackhub.experiment.meter import named_scalars
 from trackhub.loggers.base import BaseLogger
-from trackhub.loggers.handlers import OptimizerParamsHandler, OutputHandler
+from trackhub.loggers.handlers.output import OptimizerParamsHandler, OutputHandler
 from trackhub.loggers.hub import HubLogger
 from trackhub.options.checks import CheckedOptions
 from trackhub.provenance import env_info

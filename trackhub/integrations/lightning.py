@@ -13,8 +13,8 @@ from trackhub.bindings.lightning import callback_for, hyperparameters
 from trackhub.engine.events import Events
 from trackhub.engine.state import State
 from trackhub.integrations.lazy_logger import LazyLogger
-from trackhub.loggers.endings import is_pruning
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
+from trackhub.loggers.session.endings import is_pruning
 from trackhub.support.shutdown import status_after_abort
 
 

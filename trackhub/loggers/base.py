@@ -10,9 +10,9 @@ from types import TracebackType
 from typing import Any, Literal, Self, get_args
 
 from trackhub.backends.base import Backend
-from trackhub.capture.artifacts import MissingSourceError
-from trackhub.capture.jobs import Stamp, file_job, image_job, queue_text
 from trackhub.capture.limits import check_key, shortened, storable_text
+from trackhub.capture.media.artifacts import MissingSourceError
+from trackhub.capture.media.jobs import Stamp, file_job, image_job, queue_text
 from trackhub.capture.params import ParamCapture
 from trackhub.capture.scalars import ScalarCapture
 from trackhub.delivery.modes import Mode
@@ -21,10 +21,10 @@ from trackhub.distributed import get_rank
 from trackhub.engine.events import RemovableEventHandle
 from trackhub.journal.records import MAX_STEP, Artifact, Audio, Axis, Params, Scalars, Summary, Video
 from trackhub.loggers import arguments
-from trackhub.loggers.attach import attach
-from trackhub.loggers.handlers import OptimizerParamsHandler, OutputHandler
-from trackhub.loggers.identity import IfExists, Tags, label_change
-from trackhub.loggers.session import Plan, Session
+from trackhub.loggers.handlers.attach import attach
+from trackhub.loggers.handlers.output import OptimizerParamsHandler, OutputHandler
+from trackhub.loggers.session.identity import IfExists, Tags, label_change
+from trackhub.loggers.session.session import Plan, Session
 from trackhub.provenance.attempt import ProvenanceChoice, scope_of
 from trackhub.settings import read_settings
 from trackhub.support.notices import WarnOnce
@@ -207,7 +207,7 @@ class BaseLogger:
 
     def log_table(self, key: str, table: Any, step: int, *, columns: Sequence[str] | None = None) -> None:
         """Log a DataFrame, a list of mappings, a mapping of columns, or a list of lists with their `columns`."""
-        from trackhub.capture.tables import table_job
+        from trackhub.capture.media.tables import table_job
 
         step = arguments.check_step(step)
         with self._capturing("table", key) as session:
@@ -216,7 +216,7 @@ class BaseLogger:
 
     def log_audio(self, key: str, audio: Any, step: int, sample_rate: int = 16_000) -> None:
         """Log samples from -1 to 1, or integer ones, of one or several channels; or the path of a sound file."""
-        from trackhub.capture.recordings import audio_job
+        from trackhub.capture.media.recordings import audio_job
 
         step = arguments.check_step(step)
         rate = round(arguments.check_rate("sample_rate", sample_rate, arguments.MAX_SAMPLE_RATE))
@@ -241,7 +241,7 @@ class BaseLogger:
 
         Frames need the `video` extra.
         """
-        from trackhub.capture.recordings import video_job
+        from trackhub.capture.media.recordings import video_job
 
         step = arguments.check_step(step)
         fps = arguments.check_rate("fps", fps, arguments.MAX_FPS)

@@ -20,9 +20,9 @@ from trackhub.delivery.replay import ExitCode, Replay
 from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange, change_labels
-from trackhub.journal.loading import read_run
 from trackhub.journal.records import SystemMetrics
 from trackhub.journal.run import Run
+from trackhub.journal.run.loading import read_run
 from trackhub.loggers.base import BaseLogger
 from trackhub.support.shutdown import Ending
 from trackhub.testing.stored import Stored

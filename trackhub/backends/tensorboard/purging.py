@@ -9,8 +9,8 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from trackhub.journal.loading import read_run
 from trackhub.journal.records import Rewind, Scalars
+from trackhub.journal.run.loading import read_run
 
 
 class Steering:

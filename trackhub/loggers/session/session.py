@@ -14,8 +14,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from trackhub.capture.artifacts import Copier
-from trackhub.capture.media import MediaWriter
+from trackhub.capture.media.artifacts import Copier
+from trackhub.capture.media.writer import MediaWriter
 from trackhub.capture.overwrites import OverwriteCheck
 from trackhub.capture.provenance import ProvenanceCapture
 from trackhub.capture.recorder import STALL_WAIT, Recorder
@@ -28,9 +28,9 @@ from trackhub.journal.labels import LabelChange
 from trackhub.journal.lock import TAKEOVER_SECONDS
 from trackhub.journal.records import End, Scalars
 from trackhub.journal.writer import JournalWriter
-from trackhub.loggers.endings import Verdict, failure_record, verdict_after
-from trackhub.loggers.identity import IfExists, announce, warn_if_another_run
-from trackhub.loggers.trainers import TrainerWatch
+from trackhub.loggers.session.endings import Verdict, failure_record, verdict_after
+from trackhub.loggers.session.identity import IfExists, announce, warn_if_another_run
+from trackhub.loggers.session.trainers import TrainerWatch
 from trackhub.provenance.attempt import Scope, users_script
 from trackhub.support import shutdown
 from trackhub.support.files import explain_disk_errors

@@ -10,9 +10,9 @@ from typing import Any
 from trackhub.bindings.base import Binding, Callback
 from trackhub.bindings.discovery import bind
 from trackhub.engine.events import RemovableEventHandle, accepts, members_of, name_of
-from trackhub.loggers.handlers import StepFromEngine
-from trackhub.loggers.session import Session
-from trackhub.loggers.trainers import Evidence
+from trackhub.loggers.handlers.output import StepFromEngine
+from trackhub.loggers.session.session import Session
+from trackhub.loggers.session.trainers import Evidence
 
 
 class _Subscriptions(RemovableEventHandle):

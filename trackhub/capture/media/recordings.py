@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trackhub.capture.images import Channels, Pixels, ValueRange, Warn, copy_elements, copy_images, to_bytes
-from trackhub.capture.jobs import Stamp
 from trackhub.capture.limits import MAX_AUDIO_SAMPLES, MAX_VIDEO_PIXELS, shortened
-from trackhub.capture.media import Encoded, MediaJob
+from trackhub.capture.media.images import Channels, Pixels, ValueRange, Warn, copy_elements, copy_images, to_bytes
+from trackhub.capture.media.jobs import Stamp
+from trackhub.capture.media.writer import Encoded, MediaJob
 from trackhub.capture.recorder import RECORD_BYTES
 from trackhub.journal.records import Audio, Video
 from trackhub.support.notices import WarnOnce

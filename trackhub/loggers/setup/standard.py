@@ -7,10 +7,16 @@ from trackhub.bindings.base import Binding
 from trackhub.bindings.discovery import bind
 from trackhub.engine.events import Events
 from trackhub.loggers.base import BaseLogger
-from trackhub.loggers.handlers import HasParamGroups, MetricNames, OptimizerParamsHandler, check_metric_names, pick
-from trackhub.loggers.identity import label_change
-from trackhub.loggers.iteration import IterationLog, scalars_of
-from trackhub.loggers.trainers import Evidence
+from trackhub.loggers.handlers.output import (
+    HasParamGroups,
+    MetricNames,
+    OptimizerParamsHandler,
+    check_metric_names,
+    pick,
+)
+from trackhub.loggers.session.identity import label_change
+from trackhub.loggers.session.trainers import Evidence
+from trackhub.loggers.setup.iteration import IterationLog, scalars_of
 from trackhub.support.notices import WarnOnce
 
 Optimizers = HasParamGroups | Mapping[str, HasParamGroups] | None

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trackhub.journal.records import Scalars, SystemMetrics
-from trackhub.journal.superseding import NO_ITERATION
+from trackhub.journal.run.superseding import NO_ITERATION
 
 
 class Curve(NamedTuple):

@@ -8,7 +8,7 @@ to object. Other keyword arguments go to the logger.
 import warnings
 from typing import Any, Unpack
 
-from trackhub.loggers.handlers import MetricNames
+from trackhub.loggers.handlers.output import MetricNames
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
 from trackhub.loggers.named import (
     ClearMLLogger,
@@ -19,7 +19,7 @@ from trackhub.loggers.named import (
     VisdomLogger,
     WandBLogger,
 )
-from trackhub.loggers.standard import Axis, Optimizers, Selection, StandardHandlers
+from trackhub.loggers.setup.standard import Axis, Optimizers, Selection, StandardHandlers
 from trackhub.support.paths import StrPath
 
 

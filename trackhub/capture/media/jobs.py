@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from trackhub.capture.artifacts import Copier
 from trackhub.capture.limits import MAX_TEXT_LENGTH, shortened, storable_text
-from trackhub.capture.media import Encoded, MediaJob, MediaWriter
+from trackhub.capture.media.artifacts import Copier
+from trackhub.capture.media.writer import Encoded, MediaJob, MediaWriter
 from trackhub.capture.recorder import RECORD_BYTES, Deferred, Recorder
 from trackhub.journal.records import Image, Text
 from trackhub.support.notices import WarnOnce
@@ -52,7 +52,7 @@ def image_job(
     warn: WarnOnce,
 ) -> MediaJob:
     """Copy an image or a batch."""
-    from trackhub.capture.images import copy_images, encode_png, grid_columns, make_picture
+    from trackhub.capture.media.images import copy_images, encode_png, grid_columns, make_picture
 
     copies = copy_images(image, channels)
     text = _caption_text(caption, len(copies), grid_columns(len(copies)))

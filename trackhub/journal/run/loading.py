@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trackhub.journal.columns import Columns, Curve
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import read_labels
 from trackhub.journal.reader import Chunk, Position, bytes_after, end_position, read_chunks, read_status
@@ -29,7 +28,8 @@ from trackhub.journal.records import (
     SystemMetrics,
 )
 from trackhub.journal.run import Run, Series
-from trackhub.journal.superseding import NO_ITERATION, Mark, Track, in_force, supersede
+from trackhub.journal.run.columns import Columns, Curve
+from trackhub.journal.run.superseding import NO_ITERATION, Mark, Track, in_force, supersede
 from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath
 

@@ -6,9 +6,9 @@ from itertools import islice
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from trackhub.capture.jobs import Stamp
 from trackhub.capture.limits import MAX_TABLE_CELLS, MAX_TEXT_LENGTH, MAX_VECTOR_LENGTH, storable_text
-from trackhub.capture.media import Encoded, MediaJob
+from trackhub.capture.media.jobs import Stamp
+from trackhub.capture.media.writer import Encoded, MediaJob
 from trackhub.capture.recorder import POINT_BYTES, RECORD_BYTES
 from trackhub.journal.records import MAX_STEP, Table
 from trackhub.support.secrets import Masker
@@ -141,7 +141,7 @@ def _copy_cell(cell: Any) -> Cell | _TensorCell:
     if hasattr(cell, "shape") and math.prod(cell.shape) > MAX_VECTOR_LENGTH:
         return f"<{type(cell).__name__} of shape {tuple(cell.shape)}>"
     if hasattr(cell, "is_cpu"):
-        from trackhub.capture.images import copy_elements
+        from trackhub.capture.media.images import copy_elements
 
         read, _ = copy_elements(cell)
         return _TensorCell(read)

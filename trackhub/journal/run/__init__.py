@@ -1,4 +1,4 @@
-"""A whole run, as users read it."""
+"""A whole run, as users read it. The modules beside this one load it, and work out what is superseded."""
 
 from __future__ import annotations
 

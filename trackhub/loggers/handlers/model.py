@@ -1,7 +1,7 @@
 """Handlers that log a model's weights and gradients, with one device read per call."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +9,15 @@ from torch import Tensor, nn
 from trackhub.bindings.base import step_of
 from trackhub.bindings.discovery import bind
 from trackhub.capture.scalars import is_scalar
-from trackhub.loggers.base import BaseLogger
+from trackhub.loggers.handlers.output import MetricsLogger
 
 Whitelist = Sequence[str] | Callable[[str, nn.Parameter], bool] | None
+
+
+class ModelLogger(MetricsLogger, Protocol):
+    """A logger, as far as these handlers need one."""
+
+    def _log_histograms(self, tensors: Mapping[str, Any], step: int) -> None: ...
 
 
 class _HistHandler:
@@ -38,7 +44,7 @@ class _HistHandler:
         found = {name: item.grad if self._subject == "grads" else item for name, item in self.weights.items()}
         return {f"{prefix}/{name}": tensor.detach() for name, tensor in found.items() if tensor is not None}
 
-    def __call__(self, engine: Any, logger: BaseLogger, event_name: Any) -> None:
+    def __call__(self, engine: Any, logger: ModelLogger, event_name: Any) -> None:
         logger._log_histograms(self._tensors(), step_of(bind(engine).state, event_name))
 
 
@@ -57,7 +63,7 @@ class _ScalarHandler(_HistHandler):
             raise TypeError(f"reduction must be a function from a tensor to one number, which {reduction!r} is not")
         self.reduction = reduction
 
-    def __call__(self, engine: Any, logger: BaseLogger, event_name: Any) -> None:
+    def __call__(self, engine: Any, logger: ModelLogger, event_name: Any) -> None:
         tensors = self._tensors(f"_{getattr(self.reduction, '__name__', 'reduced')}")
         values = {key: self.reduction(_reducible(tensor)) for key, tensor in tensors.items()}
         logger.log_metrics(values, step_of(bind(engine).state, event_name))

@@ -14,8 +14,8 @@ from trackhub.capture.scalars import is_scalar, text_of
 from trackhub.engine.events import Events
 from trackhub.journal.records import MAX_STEP
 from trackhub.loggers.base import BaseLogger
-from trackhub.loggers.handlers import MetricNames, OptimizerParamsHandler, pick, read_groups
-from trackhub.loggers.session import Session
+from trackhub.loggers.handlers.output import MetricNames, OptimizerParamsHandler, pick, read_groups
+from trackhub.loggers.session.session import Session
 from trackhub.support.notices import WarnOnce
 
 

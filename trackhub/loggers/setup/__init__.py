@@ -1,0 +1,1 @@
+"""The `setup_*` helpers, and the handlers that they attach."""
