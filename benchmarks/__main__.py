@@ -190,8 +190,19 @@ def opening():
         show(f"Opening with provenance over without: a {part} logger", ratios, "x", most=1.5, note=note)
 
 
+def saves():
+    rounds = [[measure("saves.save", background=choice) for choice in (False, True)] for _ in range(ROUNDS)]
+    blocking, background = (median(pair[index]["held"] for pair in rounds) for index in (0, 1))
+    note = f"{background:.2f} against {blocking:.2f} s, for {rounds[0][0]['megabytes']:.0f} MB"
+    ratios = [blocking["held"] / background["held"] for blocking, background in rounds]
+    show("Training is held: a blocking save over a background one", ratios, "x", least=5, note=note)
+    # One copy, and a fifth of one for the allocator and the check for NaN.
+    show("A background save's peak memory, in copies", [pair[1]["copies"] for pair in rounds], "", most=1.2)
+
+
 GROUPS = {
-    group.__name__: group for group in (engine, trackers, engines, images, loop, overhead, scale, startup, opening)
+    group.__name__: group
+    for group in (engine, trackers, engines, images, loop, overhead, scale, startup, opening, saves)
 }
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS, help="the groups of cases to run")

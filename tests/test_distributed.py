@@ -124,11 +124,12 @@ def test_the_example_on_four_ranks_makes_one_of_everything(tmp_path):
     assert run.scalars["validation/accuracy"].values[-1] > 0.9
 
 
-def test_sharded_state_is_refused_on_save_and_on_load(ranks):
-    seen = agreed(ranks, "sharded")
-    assert (len(seen["refusals"]), seen["written"]) == (8, [])
-    for case, message in seen["refusals"].items():
-        assert "sharded over the ranks" in (message or ""), case
+def test_a_checkpoint_on_rank_0_alone_waits_for_nobody(ranks):
+    assert agreed(ranks, "on_rank_0_alone") == ["model_2.pt"] * 2
+
+
+def test_a_rank_that_comes_late_hears_of_the_first_save_too(ranks):
+    assert agreed(ranks, "late_rank") == [1, 3]
 
 
 def test_state_that_needs_every_rank_is_gathered_even_if_one_rejects_its_score(ranks):

@@ -1,11 +1,9 @@
 """The script that test_distributed.py starts under torchrun. Each rank writes what it saw in each case."""
 
 import datetime
-import functools
 import json
 import math
 import signal
-import types
 import warnings
 from pathlib import Path
 
@@ -149,43 +147,28 @@ def extra_metric():
         return trainer.run([float(RANK)] * 6).iteration
 
 
-def refusal(action):
-    try:
-        action()
-    except ValueError as error:
-        return str(error).partition(";")[0]
+def on_rank_0_alone():
+    if RANK == 0:
+        for background in (False, True):
+            engine = echo()
+            alone = trackhub.Checkpoint({"model": linear()}, f"alone{background}", background=background)
+            engine.add_event_handler(Events.ITERATION_COMPLETED, alone)
+            engine.run([0, 0])
+    distributed.barrier()
+    return sorted(path.name for path in Path().glob("alone*/*"))
 
 
-def sharded():
-    from torch.distributed._shard import sharded_tensor, sharding_spec
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-
-    def save(item):
-        trackhub.Checkpoint({"item": item}, lambda checkpoint, filename: written.append(filename))(echo())
-
-    def load(item, checkpoint):
-        trackhub.Checkpoint.load_objects({"item": item}, checkpoint)
-
-    def holding(state):
-        return types.SimpleNamespace(state_dict=lambda: {"parts": [state]})
-
-    written = []
-    model = fully_shard(torch.nn.Linear(2, 4), mesh=init_device_mesh("cpu", (2,)))
-    torch.save(model.state_dict(), f"shard{RANK}.pt")
-    chunks = sharded_tensor.zeros(sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]), 4, 2)
-    actions = {
-        "model": lambda: save(model),
-        "optimizer": lambda: save(torch.optim.Adam(model.parameters())),
-        "nested": lambda: save(holding(model.state_dict())),
-        "chunks": lambda: save(holding(chunks)),
-        "into sharded": lambda: load(model, torch.nn.Linear(2, 4).state_dict()),
-        "from a shard": lambda: load(torch.nn.Linear(2, 4), f"shard{RANK}.pt"),
-    }
-    for original in (False, True):
-        older = FullyShardedDataParallel(torch.nn.Linear(2, 4), device_id=torch.device("cpu"), use_orig_params=original)
-        actions[f"older {original}"] = functools.partial(save, torch.optim.Adam(older.parameters()))
-    return {"refusals": {name: refusal(action) for name, action in actions.items()}, "written": written}
+def late_rank():
+    """Rank 1 comes to its first save only when rank 0's file is there."""
+    engine = echo()
+    engine.register_events(trackhub.Checkpoint.SAVED_CHECKPOINT)
+    saves = collect(engine, trackhub.Checkpoint.SAVED_CHECKPOINT, lambda state: state.iteration)
+    best = trackhub.Checkpoint({"model": linear()}, "late", score_function=lambda engine: engine.state.output)
+    distributed.barrier()
+    for handler in (distributed.barrier, best) if RANK else (best, distributed.barrier):
+        engine.add_event_handler(Events.ITERATION_COMPLETED, handler)
+    engine.run([0.5, 0.25, 0.75])
+    return saves
 
 
 def uneven_scores():
@@ -203,7 +186,7 @@ if __name__ == "__main__":
     size_before = distributed.get_world_size()
     torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=300))
     cases = [reductions, metrics, accumulation, skipping, nan_stop, time_limit, sigterm, exact_resume]
-    cases += [separate_folders, extra_metric, sharded, uneven_scores]
+    cases += [separate_folders, extra_metric, on_rank_0_alone, late_rank, uneven_scores]
     seen = {case.__name__: case() for case in cases} | {"sizes": [size_before, distributed.get_world_size()]}
     Path(f"rank{RANK}.json").write_text(json.dumps(seen))
     distributed.barrier()

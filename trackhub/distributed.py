@@ -57,6 +57,11 @@ def group_device(group: Any = None) -> str:
     return "cpu" if "cpu" in types else types[0]
 
 
+def is_dtensor(value: Any) -> bool:
+    """Return whether this is a `DTensor`, without the slow import: if that has not happened, nothing is one."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
 def barrier() -> None:
     """Wait until every rank has come here."""
     if _in_group():

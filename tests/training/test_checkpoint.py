@@ -373,3 +373,10 @@ def test_a_slash_in_a_score_name_makes_no_folder_but_one_in_a_pattern_does():
 def test_misuse_names_its_cause(misuse, error, message):
     with pytest.raises(error, match=message):
         misuse()
+
+
+def test_scores_that_round_alike_get_names_of_their_own():
+    feed(best(3), [0.50002, 0.50001, 0.500011])
+    assert files() == ["model_0.5000.pt", "model_0.50001.pt", "model_0.500011.pt"]
+    assert [score for score, _ in feed(best(3), [0.6]).state_dict()["_saved"]] == [0.500011, 0.50002, 0.6]
+    assert files() == ["model_0.5000.pt", "model_0.500011.pt", "model_0.6000.pt"]

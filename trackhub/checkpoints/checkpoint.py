@@ -2,21 +2,27 @@
 
 import math
 import os
+import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trackhub import distributed
 from trackhub.checkpoints import retention, stateful
+from trackhub.checkpoints.background import BackgroundWrite, copy_to_host
 from trackhub.checkpoints.files import discard_partial_files, read_checkpoint
-from trackhub.checkpoints.naming import Naming, default_pattern, format_score
-from trackhub.checkpoints.retention import Item
+from trackhub.checkpoints.naming import SCORE_DECIMALS, Naming, default_pattern, format_score
+from trackhub.checkpoints.retention import Admission, Item
 from trackhub.checkpoints.savers import DiskSaver, LoggerSaver, OptionDiskSaver, SaveInfo, folder_of
 from trackhub.checkpoints.scores import MetricScore, ScoreFunction, ScoreReader
-from trackhub.checkpoints.sharding import refuse_sharded_object
-from trackhub.engine.engine import Engine, running_engines
-from trackhub.engine.events import EventEnum, accepts
+from trackhub.checkpoints.sharding import holds_shards, is_sharded_object
+from trackhub.checkpoints.shards import with_sums_taken
+from trackhub.checkpoints.stores import FileStore, FolderStore, Store, require_disk_saver
+from trackhub.engine.engine import Engine, leave_after_run, running_engines
+from trackhub.engine.events import EventEnum
 from trackhub.loggers.session.session import sync_journals
 from trackhub.support.arguments import refuse_text
 from trackhub.support.notices import WarnOnce
@@ -35,10 +41,16 @@ class Checkpoint:
     """Saves the state dicts of `to_save`, and keeps the `n_saved` latest, or with a score the `n_saved` highest.
 
     An old checkpoint goes only when its successor is stored. After a restart the handler takes over the files in its
-    folder that have its own names. With several ranks, attach it on all of them; one writes.
+    folder that have its own names. With several ranks, attach it on all of them: one writes a file, or for sharded
+    state all write a folder. With `background`, training goes on as soon as the state has been copied.
     """
 
     SAVED_CHECKPOINT = CheckpointEvents.SAVED_CHECKPOINT
+
+    # Defaults for a handler that an earlier release has pickled.
+    background = False
+    _made_at = math.inf
+    _in_flight: tuple[BackgroundWrite, Engine] | None = None
 
     def __init__(
         self,
@@ -55,6 +67,7 @@ class Checkpoint:
         save_on_rank: int = 0,
         *,
         require_finite: bool = True,
+        background: bool = False,
     ) -> None:
         self.include_self = include_self
         self._set_objects(to_save)
@@ -72,6 +85,8 @@ class Checkpoint:
             save_handler = OptionDiskSaver(save_handler, "save_handler", save_on_rank=save_on_rank)
         if isinstance(save_handler, DiskSaver | LoggerSaver):
             save_on_rank = save_handler.save_on_rank
+        if self._has_sharded_objects():
+            require_disk_saver(save_handler)
 
         self.save_handler = save_handler
         self.filename_prefix = filename_prefix
@@ -83,7 +98,9 @@ class Checkpoint:
         self.greater_or_equal = greater_or_equal
         self.save_on_rank = save_on_rank
         self.require_finite = require_finite
+        self.background = background
         self.ext = "pt"
+        self._made_at = time.time()
         self._saved: list[Item] = []  # From worst to best, or without scores from oldest to newest.
         self._knows_folder = False  # Whether `_saved` has been checked against the folder.
         self._read_score = ScoreReader(score_function)
@@ -102,30 +119,51 @@ class Checkpoint:
 
     def __call__(self, engine: Engine, *args: Any, **kwargs: Any) -> None:
         step, priority = self._step_and_priority(engine)
+        self.wait()
         saved_engines = [item for item in stateful.objects_in(self.to_save) if isinstance(item, Engine)]
-        # The checks and the gathering may need every rank, so they come before any choice that the ranks could make
-        # differently. A single process gathers only what it will save.
         if not _pass_save_checks([engine, *running_engines(), *saved_engines]):
             return
-        states = self._collect() if distributed.group_size() > 1 else None
+        # Unsharded state may be saved by one rank alone, so the ranks cannot be asked whether they will save it.
+        # Its gathering may yet need them all, and so comes before any choice that they could make differently.
+        is_sharded = self._has_sharded_objects()
+        states = None
+        if distributed.group_size() > 1 and not is_sharded:
+            states = self._collect(as_shards=False)
+            is_sharded = holds_shards(states)
+        store = FolderStore(self.save_handler) if is_sharded else FileStore(self.save_handler, self.save_on_rank)
 
-        if math.isnan(priority):
-            self._warn_of_skip(f"the score {self.score_name or 'for checkpoints'} is NaN, so nothing is saved for it")
+        admission = self._admit(step, priority)
+        if is_sharded:
+            admission = distributed.gather_objects(admission)[self.save_on_rank]
+        if admission is None or not self._weights_are_fit(admission.new, is_sharded):
             return
-        score = format_score(priority) if self.score_function else None
-        new = Item(priority, self._naming().filename(step, score=score))
-        ranked = self._admit(new)
-        if ranked is None or not self._weights_are_fit(new):
-            return
+        BackgroundWrite.join_latest()
         if states is None:
-            states = self._collect()
-        if saved_engines:  # A resume does not repeat the steps so far, so their points must be on disk first.
-            sync_journals()
-        if self._store(states, new, ranked, step):
+            states = self._collect(as_shards=is_sharded)
+        if is_sharded:
+            states = with_sums_taken(states)
+        if self.background and store.writes_here:
+            states = copy_to_host(states)
+        save = partial(self._save, store, states, admission, step, syncs_journals=bool(saved_engines))
+        if self.background:
+            self._in_flight = BackgroundWrite(admission.new.filename, save), engine
+            leave_after_run(self._waiting_at_exit())
+        elif save():
+            _fire_saved_event(engine)
+
+    def wait(self) -> None:
+        """Wait for a background save, if one is in flight; then raise its error, or fire `SAVED_CHECKPOINT`."""
+        if self._in_flight is None:
+            return
+        write, engine = self._in_flight
+        write.join()
+        self._in_flight = None
+        if write.finish():
             _fire_saved_event(engine)
 
     def reset(self) -> None:
         """Forget the saved checkpoints, and leave their files alone."""
+        self._join()
         self._saved = []
         self._knows_folder = True
 
@@ -136,12 +174,13 @@ class Checkpoint:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take over a list of checkpoints. Where there is a folder, what is in it decides."""
         stateful.require_keys(state_dict, "_saved")
+        self._join()
         self._saved = [Item(*item) for item in state_dict["_saved"]]
         self._knows_folder = False
 
     @staticmethod
     def load_objects(to_load: Mapping[str, Any], checkpoint: StrPath | Mapping[str, Any], **kwargs: Any) -> None:
-        """Load objects from a checkpoint or its file. `kwargs`, such as `strict=False`, go to the modules."""
+        """Load objects from a checkpoint or its path. `kwargs`, such as `strict=False`, go to the modules."""
         if not isinstance(checkpoint, str | os.PathLike | Mapping):
             raise TypeError(f"checkpoint must be a path or a mapping, not {type(checkpoint).__name__}")
         stateful.require_method(to_load, "load_state_dict")
@@ -150,7 +189,12 @@ class Checkpoint:
             (key,) = to_load
             if key not in states:  # A lone object is stored without its key.
                 states = {key: states}
-        stateful.restore(to_load, states, **kwargs)
+        try:
+            stateful.restore(to_load, states, **kwargs)
+        except Exception as error:
+            if not isinstance(checkpoint, Mapping):
+                error.add_note(f"The checkpoint is {checkpoint}")
+            raise
 
     def reload_objects(
         self, to_load: Mapping[str, Any], load_kwargs: dict[str, Any] | None = None, **filename_components: Any
@@ -185,9 +229,23 @@ class Checkpoint:
         stateful.require_method(to_save, "state_dict")
         if self.include_self and "checkpointer" in to_save:
             raise ValueError("with include_self, the name 'checkpointer' in to_save is taken")
-        for item in stateful.objects_in(to_save):
-            refuse_sharded_object(item, "save")
         self.to_save = to_save
+
+    def _has_sharded_objects(self) -> bool:
+        return any(map(is_sharded_object, stateful.objects_in(self.to_save)))
+
+    def _join(self) -> None:
+        """Wait until a background save has ended, and with it the changes to `_saved`."""
+        if self._in_flight is not None:
+            self._in_flight[0].join()
+
+    @contextmanager
+    def _waiting_at_exit(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._join()
+        self.wait()  # Not after an error, which the other ranks may not share: the event's handlers may need them.
 
     def _is_writer(self) -> bool:
         return bool(distributed.get_rank() == self.save_on_rank)
@@ -217,27 +275,32 @@ class Checkpoint:
         step = engine.state.iteration if step is None else int(step)
         return step, step
 
-    def _collect(self) -> dict[str, Any]:
-        states: dict[str, Any] = stateful.collect(self.to_save, self.save_on_rank, self._is_writer())
+    def _collect(self, as_shards: bool) -> dict[str, Any]:
+        states: dict[str, Any] = stateful.collect(self.to_save, self.save_on_rank, self._is_writer(), as_shards)
         return states
 
-    def _weights_are_fit(self, new: Item) -> bool:
+    def _weights_are_fit(self, new: Item, is_sharded: bool) -> bool:
         weight = stateful.find_broken_weight(self.to_save) if self.require_finite else None
+        if is_sharded:
+            weight = next(filter(None, distributed.gather_objects(weight)), None)
         if weight is not None:
             self._warn_of_skip(
                 f"{new.filename} is not saved, since {weight} is not finite; require_finite=False would allow it"
             )
         return weight is None
 
-    def _kept(self) -> list[Item]:
+    def _kept(self, before: float = math.inf) -> list[Item]:
+        self._join()
         folder = folder_of(self.save_handler)
         if self._knows_folder or folder is None:
             return self._saved
-        return retention.find_on_disk(folder, self._naming().regex(), self.score_function is not None, self._saved)
+        is_scored = self.score_function is not None
+        return retention.find_on_disk(folder, self._naming().regex(), is_scored, self._saved, before)
 
     def _take_over_folder(self) -> None:
         """Adopt the files of an earlier process, and finish what a kill may have kept it from doing."""
-        self._saved = self._kept()
+        # A rank that comes late must not take the writer's new checkpoint for a rival of that same checkpoint.
+        self._saved = self._kept() if self._is_writer() else self._kept(before=self._made_at)
         self._knows_folder = True
         folder = folder_of(self.save_handler)
         if folder is not None and self._is_writer():
@@ -245,10 +308,30 @@ class Checkpoint:
         if self.n_saved is not None and self.score_function is not None:
             self._keep_only(self._saved, self._saved[-self.n_saved :])
 
-    def _admit(self, new: Item) -> list[Item] | None:
-        """Return the kept checkpoints with the new one in its place, or None if it is not good enough to save."""
+    def _admit(self, step: int | None, priority: float) -> Admission | None:
+        """Return the new checkpoint and its place among the kept ones, or None if it is not good enough to save."""
+        if math.isnan(priority):
+            self._warn_of_skip(f"the score {self.score_name or 'for checkpoints'} is NaN, so nothing is saved for it")
+            return None
         if not self._knows_folder:
             self._take_over_folder()
+        new = Item(priority, self._filename(step, priority))
+        ranked = self._rank(new)
+        return None if ranked is None else Admission(new, ranked)
+
+    def _filename(self, step: int | None, priority: float) -> str:
+        """Return the name for a new checkpoint: with more decimals, if it would be that of one with another score."""
+        naming = self._naming()
+        if self.score_function is None:
+            return naming.filename(step, score=None)
+        names = [naming.filename(step, score=format_score(priority, decimals)) for decimals in SCORE_DECIMALS]
+        staying = self._saved
+        if self.n_saved is not None and len(staying) >= self.n_saved:
+            staying = staying[len(staying) - self.n_saved + 1 :]
+        taken = {item.filename for item in staying if item.priority != priority}
+        return next((name for name in names if name not in taken), names[0])
+
+    def _rank(self, new: Item) -> list[Item] | None:
         if self.score_function is not None:
             return retention.admit_by_score(self._saved, new, self.n_saved, self.greater_or_equal)
         others = [item for item in self._saved if item.filename != new.filename]
@@ -257,20 +340,21 @@ class Checkpoint:
             self._warn_of_later_steps(f"{later} came from later steps than {new.filename}, and will be left alone")
         return retention.admit_by_step(self._saved, new)
 
-    def _store(self, states: dict[str, Any], new: Item, ranked: list[Item], step: int | None) -> bool:
+    def _save(
+        self, store: Store, states: dict[str, Any], admission: Admission, step: int | None, syncs_journals: bool
+    ) -> bool:
         """Save the new checkpoint, then delete those that it replaces. Returns whether to announce it."""
+        if syncs_journals:  # A resume does not repeat the steps so far, so their points must be on disk first.
+            sync_journals()
+        new, ranked = admission
         kept = ranked if self.n_saved is None else ranked[-self.n_saved :]
         if self.include_self:
             states["checkpointer"] = _as_state_dict(kept)
         info = SaveInfo(basename=self._naming().basename(), score_name=self.score_name, priority=new.priority)
         info.step = step
         info.scored = self.score_function is not None
-        if self._is_writer():
-            content = next(iter(states.values())) if len(states) == 1 else states
-            if accepts(self.save_handler, content, new.filename, info):
-                self.save_handler(content, new.filename, info)
-            else:
-                self.save_handler(content, new.filename)
+        content = next(iter(states.values())) if len(states) == 1 else states
+        store.write(content, new.filename, info)
         if info.was_stored:
             self._keep_only(ranked, kept)
         # The other ranks cannot know of a failure, and handlers of the event may need all ranks.
@@ -307,6 +391,7 @@ class ModelCheckpoint(Checkpoint):
         save_on_rank: int = 0,
         *,
         require_finite: bool = True,
+        background: bool = False,
         **kwargs: Any,
     ) -> None:
         saver = DiskSaver(dirname, atomic, create_dir, require_empty, save_on_rank, **kwargs)
@@ -322,6 +407,7 @@ class ModelCheckpoint(Checkpoint):
             include_self,
             greater_or_equal,
             require_finite=require_finite,
+            background=background,
         )
 
     def __call__(self, engine: Engine, to_save: Mapping[str, Any]) -> None:

@@ -1,8 +1,13 @@
-"""A checkpoint as a file: writing it with its note, reading it, and finding it in a folder."""
+"""A checkpoint on disk: writing it with its note, reading it, finding it and deleting it.
+
+A checkpoint is one file, or a folder with an index file and the subfolder of shards that the index names. Replacing
+the index is the one step that makes new shards count.
+"""
 
 import json
 import os
 import re
+import shutil
 import struct
 import sys
 import zipfile
@@ -14,9 +19,12 @@ from typing import Any, BinaryIO
 import torch
 
 from trackhub import distributed
+from trackhub.checkpoints.shards import with_stored_tensors
 from trackhub.support.files import PARTIAL_SUFFIX, atomic_write, sync_folder
 from trackhub.support.paths import StrPath, user_path
 
+INDEX = "index.pt"
+SHARDS_PREFIX = "shards-"
 _PICKLE_START = b"\x80"  # torch's older format.
 _ZIP_START = b"PK\x03\x04"
 _ZIP_END = b"PK\x05\x06"
@@ -28,12 +36,58 @@ def write_checkpoint(
     path: Path, checkpoint: Any, note: Mapping[str, Any] | None, *, atomic: bool, save_options: Mapping[str, Any]
 ) -> None:
     """Write and sync a checkpoint, with a note for `read_note`. A disk's failure is raised as an `OSError`."""
+    if is_checkpoint_folder(path):  # It cannot be swapped for a file in one step.
+        write_index(path, checkpoint, None, note, save_options)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     opened = atomic_write(path, only_writer=True) if atomic else _write_in_place(path)
     with opened as file:
         _torch_save(checkpoint, file, save_options)
         if note is not None:
             _append_note(file, note)
+
+
+def write_index(
+    folder: Path, state: Any, shards: str | None, note: Mapping[str, Any] | None, save_options: Mapping[str, Any]
+) -> None:
+    """Make `folder` the checkpoint of this state and its subfolder `shards`, then delete any earlier shards."""
+    write_checkpoint(folder / INDEX, {"state": state, "shards": shards}, note, atomic=True, save_options=save_options)
+    for subfolder in folder.glob(f"{SHARDS_PREFIX}*"):
+        if subfolder.name != shards:
+            shutil.rmtree(subfolder, ignore_errors=True)
+
+
+def is_checkpoint_folder(path: Path) -> bool:
+    """Return whether this is a whole checkpoint in the form of a folder."""
+    return (path / INDEX).is_file()
+
+
+def main_file(path: Path) -> Path:
+    """Return the file that holds a checkpoint's note, and all its state that is not sharded."""
+    return path / INDEX if is_checkpoint_folder(path) else path
+
+
+def delete_checkpoint(path: Path) -> None:
+    """Delete a checkpoint, if it is there. A folder loses its name first, so that no part of one is left under it."""
+    if is_checkpoint_folder(path):
+        delete_draft(draft_of(path))
+        path = path.rename(draft_of(path))
+        delete_draft(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def draft_of(path: Path) -> Path:
+    """Return the hidden name that a checkpoint has while it is not whole."""
+    return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+
+
+def delete_draft(path: Path) -> None:
+    """Delete an unfinished file or folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -74,7 +128,7 @@ def _append_note(file: BinaryIO, note: Mapping[str, Any]) -> None:
 def read_note(path: Path) -> dict[str, Any] | None:
     """Return the note in a checkpoint: empty for another writer's file, and None for a missing or partial one."""
     try:
-        with path.open("rb") as file:
+        with main_file(path).open("rb") as file:
             start = file.read(len(_ZIP_START))
             if start.startswith(_PICKLE_START):
                 return {}
@@ -91,9 +145,19 @@ def read_note(path: Path) -> dict[str, Any] | None:
 def read_checkpoint(path: StrPath, *, lazy: bool = False) -> Any:
     """Load a checkpoint with `weights_only=True`, onto devices that this process has.
 
-    With `lazy` its tensors are mapped on the host, and read only if they are used.
+    With `lazy` its tensors are mapped on the host, and read only if they are used. A folder's sharded tensors come
+    as `StoredTensor`s, which `Checkpoint.load_objects` reads.
     """
     path = user_path(path, "checkpoint")
+    if not is_checkpoint_folder(path):
+        return _read_file(path, lazy)
+    index = _read_file(path / INDEX, lazy)
+    if index["shards"] is None:
+        return index["state"]
+    return with_stored_tensors(index["state"], path / index["shards"])
+
+
+def _read_file(path: Path, lazy: bool) -> Any:
     try:
         if lazy:
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -137,7 +201,7 @@ def discard_partial_files(folder: Path, names: re.Pattern[str]) -> None:
         if path.name.startswith(".") and path.suffix == PARTIAL_SUFFIX:
             final = path.parent / path.stem.removeprefix(".")
             if names.fullmatch(final.as_posix()):
-                (folder / path).unlink(missing_ok=True)
+                delete_draft(folder / path)
 
 
 def _candidates(folder: Path, names: re.Pattern[str]) -> list[Path]:

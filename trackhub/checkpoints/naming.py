@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from string import Formatter
 from typing import Any
 
+SCORE_DECIMALS = range(4, 31)
+"""A name shows the first number of decimals that tells its score from those of the kept checkpoints."""
+
 _VARYING_FIELDS = {"global_step": r" *-?\d+", "score": r" *-?(?:\d+(?:\.\d+)?|inf)", "name": ".+"}
 """The fields that may differ between a handler's files, and what they look like."""
 
@@ -21,9 +24,9 @@ def default_pattern(with_prefix: bool, with_score: bool, with_score_name: bool, 
     return "_".join(parts) + ".{ext}"
 
 
-def format_score(score: float) -> str:
+def format_score(score: float, decimals: int = SCORE_DECIMALS[0]) -> str:
     """Return a score as it appears in a file name."""
-    return str(score) if isinstance(score, int) else f"{score:.4f}"
+    return str(score) if isinstance(score, int) else f"{score:.{decimals}f}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trackhub.checkpoints.checkpoint import Checkpoint
-from trackhub.checkpoints.files import read_checkpoint
+from trackhub.checkpoints.files import main_file, read_checkpoint
 from trackhub.checkpoints.savers import OptionDiskSaver, folder_of
 from trackhub.checkpoints.sigterm import SaveOnSigterm
 from trackhub.distributed import all_reduce, get_rank
@@ -28,7 +29,7 @@ def keep_checkpoints(
     save_on_sigterm: bool,
     options: Mapping[str, Any],
 ) -> None:
-    """Save `to_save` on `save_event`, and load it now from `resume_from`: a file, or "auto" for the latest, if any.
+    """Save `to_save` on `save_event`, and load it now from `resume_from`: a path, or "auto" for the latest, if any.
 
     `place` is a folder or a save handler, and `options` go to `Checkpoint`. With `resume_from` or `save_on_sigterm`,
     the trainer and the scheduler are saved too, and once more on `end_event`. Call this on every rank.
@@ -46,7 +47,9 @@ def keep_checkpoints(
         events += members_of(end_event)
     _save_on(events, trainer, checkpoint, repeat_after_epoch=is_resumable and not trainer.resumes_exactly)
     if save_on_sigterm:
-        SaveOnSigterm(checkpoint, ready=lambda: not _resumes_inexactly(trainer)).attach(trainer)
+        SaveOnSigterm(partial(_save_and_wait, checkpoint), ready=lambda: not _resumes_inexactly(trainer)).attach(
+            trainer
+        )
     _remember_early_stop(trainer)
 
     if resume_from is not None:
@@ -113,6 +116,11 @@ def _save_on(events: list[Any], trainer: Engine, checkpoint: Checkpoint, repeat_
         trainer.add_final_observer(Events.EPOCH_COMPLETED, save_again)
 
 
+def _save_and_wait(checkpoint: Checkpoint, trainer: Engine) -> None:
+    checkpoint(trainer)
+    checkpoint.wait()
+
+
 def _resumes_inexactly(trainer: Engine) -> bool:
     """Return whether a trainer that promises an exact resume cannot keep that promise from this iteration."""
     return trainer.resumes_exactly and not trainer.state_is_complete()
@@ -125,7 +133,7 @@ def _find(resume_from: StrPath, checkpoint: Checkpoint) -> Path | None:
         latest = checkpoint.last_checkpoint
         return None if latest is None else Path(latest)
     path = user_path(resume_from, "resume_from")
-    if not path.is_file():
+    if not main_file(path).is_file():
         raise FileNotFoundError(f"resume_from must be a checkpoint file or 'auto', and there is no file {path}")
     return path
 
@@ -134,7 +142,11 @@ def _load(path: Path, to_save: Mapping[str, Any], implied: Mapping[str, Any]) ->
     saved = read_checkpoint(path)
     present = {key: item for key, item in implied.items() if key in saved}
     missing = [key for key in implied if key not in saved]
-    Checkpoint.load_objects({**to_save, **present}, saved)
+    try:
+        Checkpoint.load_objects({**to_save, **present}, saved)
+    except Exception as error:
+        error.add_note(f"The checkpoint is {path}")
+        raise
     if get_rank() == 0:
         tell(f"resuming from {path}")
         if missing:

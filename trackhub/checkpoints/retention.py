@@ -16,8 +16,20 @@ class Item(NamedTuple):
     filename: str
 
 
-def find_on_disk(folder: Path, names: re.Pattern[str], scored: bool, remembered: Iterable[Item]) -> list[Item]:
-    """Return the whole checkpoints of one handler, from worst to best, or without scores from oldest to newest."""
+class Admission(NamedTuple):
+    """A checkpoint that is to be saved, and the kept ones with it in its place and none dropped yet."""
+
+    new: Item
+    ranked: list[Item]
+
+
+def find_on_disk(
+    folder: Path, names: re.Pattern[str], scored: bool, remembered: Iterable[Item], before: float = math.inf
+) -> list[Item]:
+    """Return the whole checkpoints of one handler, from worst to best, or without scores from oldest to newest.
+
+    Those written at the time `before` or later are left out.
+    """
     # A file's own note is exact. Another writer's file has only a restored list, or else its name, to go by.
     field = "score" if scored else "global_step"
     priorities = {match.string: float(match.groupdict().get(field, -math.inf)) for match in find_files(folder, names)}
@@ -28,9 +40,9 @@ def find_on_disk(folder: Path, names: re.Pattern[str], scored: bool, remembered:
         if note is None or note.get("scored", scored) != scored:
             continue
         item = Item(note.get("priority", priority), filename)
-        if math.isnan(item.priority):
-            continue
         written_at = note.get("at", 0.0)
+        if math.isnan(item.priority) or written_at >= before:
+            continue
         rank = (item.priority, written_at) if scored else (written_at, item.priority)
         ranked.append((rank, item))
     return [item for _, item in sorted(ranked)]

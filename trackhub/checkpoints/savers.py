@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from trackhub import distributed
-from trackhub.checkpoints.files import write_checkpoint
+from trackhub.checkpoints.files import delete_checkpoint, main_file, write_checkpoint
 from trackhub.support.arguments import refuse_text
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import WarnOnce
@@ -26,13 +26,17 @@ class SaveInfo(dict[str, Any]):
     was_stored = True
     """Set to False by a saver that has warned of a failure instead of raising. The older checkpoints then stay."""
 
+    def note(self) -> dict[str, Any]:
+        """Return what a checkpoint on disk keeps about itself, to be ranked by after a restart."""
+        return {"priority": self["priority"], "scored": self.scored, "at": time.time()}
+
 
 class BaseSaveHandler(ABC):
     """Stores checkpoints for `Checkpoint`, which calls it on one rank only."""
 
     @abstractmethod
     def __call__(self, checkpoint: Mapping[str, Any], filename: str, metadata: Mapping[str, Any] | None = None) -> None:
-        """Store the checkpoint, or raise. Its tensors are the live ones: do not keep them past the call."""
+        """Store the checkpoint, or raise. Its tensors may be the live ones: do not keep them past the call."""
 
     @abstractmethod
     def remove(self, filename: str) -> None:
@@ -69,9 +73,7 @@ class DiskSaver(BaseSaveHandler):
     def __call__(self, checkpoint: Mapping[str, Any], filename: str, metadata: Mapping[str, Any] | None = None) -> None:
         if distributed.get_rank() != self.save_on_rank:
             return
-        note = None
-        if isinstance(metadata, SaveInfo):
-            note = {"priority": metadata["priority"], "scored": metadata.scored, "at": time.time()}
+        note = metadata.note() if isinstance(metadata, SaveInfo) else None
         path = self.dirname / filename
         with explain_disk_errors(path, self._option):
             write_checkpoint(path, checkpoint, note, atomic=self._atomic, save_options=self.kwargs)
@@ -80,7 +82,7 @@ class DiskSaver(BaseSaveHandler):
     def remove(self, filename: str) -> None:
         """Delete a checkpoint from the folder, if it is there."""
         if distributed.get_rank() == self.save_on_rank:
-            (self.dirname / filename).unlink(missing_ok=True)
+            delete_checkpoint(self.dirname / filename)
 
     def _prepare_folder(self, create_dir: bool, require_empty: bool) -> None:
         if create_dir:
@@ -98,7 +100,7 @@ class DiskSaver(BaseSaveHandler):
     def _warn_if_unloadable(self, path: Path) -> None:
         names = []
         with suppress(ValueError, RuntimeError, NotImplementedError):  # A format that torch cannot inspect.
-            names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+            names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(main_file(path)))
         if names:
             self._warn(
                 f"{path.name} will not load with weights_only=True, since it holds {', '.join(names)}; "

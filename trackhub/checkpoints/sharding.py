@@ -1,47 +1,89 @@
-"""Refusing state that is split over the ranks. One rank writes a checkpoint, so it would hold that rank's part only."""
+"""Recognising state that is split over the ranks: by FSDP2, tensor parallelism, or the older FSDP1."""
 
 import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from trackhub.distributed import group_size
+from trackhub.checkpoints.trees import leaves
+from trackhub.distributed import group_size, is_dtensor
 
 
-def refuse_sharded_object(item: Any, action: str) -> None:
-    """Raise `ValueError` for a module or optimizer with sharded parameters. `action` is "save" or "load"."""
-    subject = f"this {type(item).__name__}"
+def is_sharded_object(item: Any) -> bool:
+    """Return whether a module's or an optimizer's state dict would hold only this rank's part."""
     if isinstance(item, nn.Module):
-        # The older FSDP is not refused here: by default its module gathers a whole state dict.
-        refuse_sharded_state(list(item.parameters()), action, subject)
-    elif isinstance(item, torch.optim.Optimizer):
-        parameters = [parameter for group in item.param_groups for parameter in group["params"]]
-        refuse_sharded_state(parameters, action, subject)
-        if any(map(_is_fsdp_shard, parameters)):
-            raise _refusal(action, subject, "FSDP's local shards")
-
-
-def refuse_sharded_state(state: Any, action: str, subject: str) -> None:
-    """Raise `ValueError` if a nested state dict holds a tensor of which this rank has only a part."""
-    if isinstance(state, Mapping):
-        state = list(state.values())
-    if isinstance(state, list | tuple):
-        for part in state:
-            refuse_sharded_state(part, action, subject)
-    elif isinstance(state, torch.Tensor) and _is_sharded(state):
-        raise _refusal(action, subject, type(state).__name__)
-
-
-def _is_sharded(tensor: Any) -> bool:
-    if _is_instance(tensor, "torch.distributed.tensor", "DTensor"):
-        ranks_by_dimension = tensor.device_mesh.shape
-        placements = zip(tensor.placements, ranks_by_dimension, strict=True)
-        return any(ranks > 1 and not placement.is_replicate() for placement, ranks in placements)
-    if _is_instance(tensor, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
-        return len(tensor.local_shards()) < len(tensor.metadata().shards_metadata)
+        # An FSDP1 module does not count: by default it gathers a whole state dict.
+        return any(map(is_shard, item.parameters()))
+    if isinstance(item, torch.optim.Optimizer):
+        return any(is_shard(parameter) or _is_fsdp1_shard(parameter) for parameter in parameters_of(item))
     return False
+
+
+def holds_shards(state: Any) -> bool:
+    """Return whether a nested state dict holds a tensor of which this rank has only a part."""
+    return any(is_shard(leaf) for _, leaf in leaves(state))
+
+
+def is_shard(value: Any) -> bool:
+    """Return whether this is a tensor of which this rank has only a part."""
+    if is_dtensor(value):
+        placements = zip(value.placements, value.device_mesh.shape, strict=True)
+        return any(ranks > 1 and not placement.is_replicate() for placement, ranks in placements)
+    if is_sharded_tensor(value):
+        return len(value.local_shards()) < len(value.metadata().shards_metadata)
+    return False
+
+
+def is_distributed(value: Any) -> bool:
+    """Return whether this is a tensor that belongs to a process group, sharded or not."""
+    return is_dtensor(value) or is_sharded_tensor(value)
+
+
+def is_sharded_tensor(value: Any) -> bool:
+    """Return whether this is a `ShardedTensor`, which FSDP1 has in the place of a `DTensor`."""
+    return _is_instance(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    """Return an optimizer's parameters, in the order by which its state dict numbers them."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def uses_fsdp1(item: Any) -> bool:
+    """Return whether this is a module or an optimizer with parameters that FSDP1 has flattened."""
+    if isinstance(item, nn.Module):
+        return any(_is_instance(part, "torch.distributed.fsdp", "FullyShardedDataParallel") for part in item.modules())
+    if isinstance(item, torch.optim.Optimizer):
+        return any(getattr(parameter, "_fsdp_flattened", False) for parameter in parameters_of(item))
+    return False
+
+
+def fsdp1_model_of(optimizer: torch.optim.Optimizer, objects: Iterable[Any]) -> nn.Module:
+    """Return the module that an FSDP1 optimizer trains. Only it knows what the flattened parameters stand for."""
+    trained = set(parameters_of(optimizer))
+    for item in objects:
+        if isinstance(item, nn.Module) and uses_fsdp1(item) and trained <= set(item.parameters()):
+            return item
+    raise ValueError(
+        f"this {type(optimizer).__name__} is sharded over the ranks by FullyShardedDataParallel, "
+        "so it can be saved and loaded only together with its model"
+    )
+
+
+@contextmanager
+def fsdp1_shards(module: nn.Module) -> Iterator[Any]:
+    """Make FSDP1 give and take this rank's shards inside the block, and yield its class."""
+    fsdp = sys.modules["torch.distributed.fsdp"]
+    # torch warns that these calls are old. Their successors make an optimizer take a step if it has no state yet.
+    with (
+        warnings.catch_warnings(action="ignore", category=FutureWarning),
+        fsdp.FullyShardedDataParallel.state_dict_type(module, fsdp.StateDictType.SHARDED_STATE_DICT),
+    ):
+        yield fsdp.FullyShardedDataParallel
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:
@@ -49,16 +91,8 @@ def _is_instance(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _is_fsdp_shard(parameter: torch.Tensor) -> bool:
-    """Return whether `FullyShardedDataParallel` has flattened this parameter and split it over the ranks."""
+def _is_fsdp1_shard(parameter: torch.Tensor) -> bool:
     whole_size = getattr(parameter, "_unpadded_unsharded_size", None)
     if whole_size is not None:
         return bool(parameter.numel() < whole_size.numel())
     return getattr(parameter, "_fsdp_flattened", False) and group_size() > 1  # With `use_orig_params=True`.
-
-
-def _refusal(action: str, subject: str, kind: str) -> ValueError:
-    return ValueError(
-        f"cannot {action} {subject}: it holds tensors that are sharded over the ranks ({kind}), and a checkpoint file "
-        "holds only one rank's part of them; use torch.distributed.checkpoint for sharded state"
-    )

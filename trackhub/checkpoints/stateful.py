@@ -3,13 +3,17 @@
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from trackhub.checkpoints.sharding import refuse_sharded_object, refuse_sharded_state
+from trackhub.checkpoints import sharded_state
+from trackhub.checkpoints.sharding import fsdp1_shards, uses_fsdp1
+from trackhub.checkpoints.shards import has_stored_tensors
+from trackhub.distributed import is_dtensor
 
 MAX_KEYS_SHOWN = 10
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -51,16 +55,26 @@ def require_keys(state_dict: Any, *keys: str) -> None:
         raise ValueError(f"the state dict lacks {missing}; it has {list(state_dict)}")
 
 
-def collect(tree: Any, writer_rank: int, is_writer: bool) -> Any:
-    """Return the objects' state dicts, in the shape of `tree`. Some objects need every rank to take part."""
-    branches = _branches(tree)
-    if branches is not None:
-        states = {key: collect(child, writer_rank, is_writer) for key, child in branches}
-        return states if isinstance(tree, Mapping) else list(states.values())
-    refuse_sharded_object(tree, "save")
-    state = _state_of(tree, writer_rank, is_writer)
-    refuse_sharded_state(state, "save", f"this {type(tree).__name__}")
-    return state
+def collect(tree: Any, writer_rank: int, is_writer: bool, as_shards: bool = False) -> Any:
+    """Return the objects' state dicts, in the shape of `tree`. Some objects need every rank to take part.
+
+    With `as_shards`, FSDP1 gives this rank's shards where it would gather whole tensors.
+    """
+    objects = list(objects_in(tree))
+
+    def state_of(node: Any) -> Any:
+        branches = _branches(node)
+        if branches is not None:
+            states = {key: state_of(child) for key, child in branches}
+            return states if isinstance(node, Mapping) else list(states.values())
+        if not (as_shards and uses_fsdp1(node)):
+            return _state_of(node, writer_rank, is_writer)
+        if isinstance(node, nn.Module):
+            with fsdp1_shards(node):
+                return _state_of(node, writer_rank, is_writer)
+        return _without_numpy_scalars(sharded_state.fsdp1_optimizer_state(node, objects))
+
+    return state_of(tree)
 
 
 def _state_of(item: Any, writer_rank: int, is_writer: bool) -> Any:
@@ -75,16 +89,18 @@ def _state_of(item: Any, writer_rank: int, is_writer: bool) -> Any:
 
 
 def restore(tree: Any, states: Any, **module_options: Any) -> None:
-    """Load each object from its part of `states`. If a part is missing or sharded, nothing is loaded."""
+    """Load each object from its part of `states`. If a part is missing, or is a lone shard, nothing is loaded."""
     pairs = list(_paired(tree, states, ""))
+    objects = [item for item, _ in pairs]
     for item, state in pairs:
-        refuse_sharded_object(item, "load")
-        refuse_sharded_state(state, "load", "this checkpoint")
+        sharded_state.require_loadable(item, state, objects)
     for item, state in pairs:
         if isinstance(item, nn.Module):
             _load_module(_unwrapped(item), state, module_options)
+        elif isinstance(item, torch.optim.Optimizer):
+            item.load_state_dict(sharded_state.for_optimizer(item, state, objects))
         else:
-            item.load_state_dict(state)
+            item.load_state_dict(sharded_state.for_object(item, state))
 
 
 def _paired(tree: Any, states: Any, path: str) -> Iterator[tuple[Any, Any]]:
@@ -121,11 +137,13 @@ def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> Any:
 
 
 def _load_module(module: nn.Module, state: Mapping[str, Any], options: dict[str, Any]) -> None:
-    layers = [name for name, _ in module.named_modules(remove_duplicate=False)]
-    if any(_COMPILED in name for name in (*layers, *state)):
-        own_names = {_plain_name(name): name for name in (*layers, *module.state_dict())}
-        state = _renamed(state, lambda name: own_names.get(_plain_name(name), name))
-    module.load_state_dict(state, **options)
+    takes_shards = uses_fsdp1(module) and has_stored_tensors(state)
+    with fsdp1_shards(module) if takes_shards else nullcontext():
+        layers = [name for name, _ in module.named_modules(remove_duplicate=False)]
+        if any(_COMPILED in name for name in (*layers, *state)):
+            own_names = {_plain_name(name): name for name in (*layers, *module.state_dict())}
+            state = _renamed(state, lambda name: own_names.get(_plain_name(name), name))
+        module.load_state_dict(sharded_state.for_object(module, state), **options)
 
 
 def _without_numpy_scalars(value: Any) -> Any:
@@ -153,7 +171,10 @@ def portable_part(value: Any) -> Any:
 
 
 def find_broken_weight(tree: Any) -> str | None:
-    """Return the name of a parameter that is not finite, or of a buffer with NaN. None if there is none."""
+    """Return the name of a parameter that is not finite, or of a buffer with NaN. None if there is none.
+
+    Of a sharded tensor, only this rank's part is seen.
+    """
     modules = [item for item in objects_in(tree) if isinstance(item, nn.Module)]
     for module in modules:
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
@@ -167,7 +188,9 @@ def _is_broken(tensor: torch.Tensor) -> bool:
         return False
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return False
-    values = tensor.detach()
+    values: Any = tensor.detach()
+    if is_dtensor(values):
+        values = values.to_local()
     if values.element_size() == 1:  # The 8-bit floats lack these tests.
         values = values.float()
     if isinstance(tensor, nn.Parameter):

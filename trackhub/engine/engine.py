@@ -3,6 +3,7 @@
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from typing import Any, Literal
 
@@ -16,11 +17,19 @@ from trackhub.support.arguments import refuse_text
 StartKind = Literal["fresh", "loaded", "continued"]
 
 _running: ContextVar[tuple["Engine", ...]] = ContextVar("trackhub_running_engines", default=())
+_after_run: ContextVar[ExitStack | None] = ContextVar("trackhub_after_run", default=None)
 
 
 def running_engines() -> tuple["Engine", ...]:
     """Return the engines whose `run` the caller is inside, the outermost first. Each thread has its own."""
     return _running.get()
+
+
+def leave_after_run(context: AbstractContextManager[Any]) -> None:
+    """Enter a context, and leave it when the outermost `run` under way ends or is interrupted. Without one, never."""
+    stack = _after_run.get()
+    if stack is not None:
+        stack.enter_context(context)
 
 
 class Engine(Loop):
@@ -89,9 +98,12 @@ class Engine(Loop):
         self.parent = enclosing[-1] if enclosing else None
         token = _running.set((*enclosing, self))
         try:
-            for _ in loop:  # It yields only when it is interrupted.
-                self._interrupted_run = loop
-                break
+            with ExitStack() as after_run:
+                if not enclosing:
+                    after_run.callback(_after_run.reset, _after_run.set(after_run))
+                for _ in loop:  # It yields only when it is interrupted.
+                    self._interrupted_run = loop
+                    break
         except BaseException as error:
             self.failure = error
             level = logging.ERROR if isinstance(error, Exception) else logging.INFO

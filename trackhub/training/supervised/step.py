@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
+from trackhub.checkpoints.sharding import is_sharded_object, uses_fsdp1
+from trackhub.checkpoints.shards import split_like
 from trackhub.distributed import all_reduce, group_size
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import EventEnum, Events
-from trackhub.support.notices import WarnOnce
+from trackhub.support.notices import WarnOnce, warn
 from trackhub.training.finite import nan_level
 from trackhub.training.supervised.forward import Forward
 
@@ -259,7 +261,10 @@ class TrainingStep:
         state: dict[str, Any] = {"skipped": self.skipped} if self.skipped else {}
         if self.scaler:
             state["scaler"] = self.scaler.state_dict()
-        if engine.state.iteration % self.window:
+        is_inside_window = engine.state.iteration % self.window != 0
+        if is_inside_window and uses_fsdp1(self.optimizer) and is_sharded_object(self.optimizer):
+            state["lacks_gradients"] = True  # They are flat and each rank's own, so no other rank could use them.
+        elif is_inside_window:
             gradients = [parameter.grad for parameter in self._parameters()]
             state["gradients"] = [None if grad is None else grad.detach().to("cpu", copy=True) for grad in gradients]
             if self._window_level:
@@ -275,7 +280,13 @@ class TrainingStep:
         self.optimizer.zero_grad()
         if "gradients" in state:
             for parameter, gradient in zip(self._parameters(), state["gradients"], strict=True):
-                parameter.grad = None if gradient is None else gradient.to(parameter, copy=True)
+                if gradient is not None:
+                    parameter.grad = split_like(gradient, parameter).to(parameter.device, parameter.dtype, copy=True)
+        if "lacks_gradients" in state:
+            warn(
+                "the next update lacks the batches before the checkpoint: FullyShardedDataParallel's gradients are "
+                "not saved; save at multiples of gradient_accumulation_steps"
+            )
 
 
 def training_step_of(engine: Engine) -> TrainingStep | None:

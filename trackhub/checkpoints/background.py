@@ -1,0 +1,90 @@
+"""Writing a checkpoint on another thread, from a copy of the state."""
+
+import copy
+import threading
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+
+from trackhub.checkpoints.sharding import is_sharded_tensor
+from trackhub.checkpoints.trees import Keys, map_leaves
+from trackhub.support.notices import BackgroundThread, tell
+from trackhub.support.shutdown import Participant, Stage
+
+SIGTERM_SECONDS = 600.0
+"""The longest that SIGTERM waits for a write: it may have caught the main thread with a lock that the write needs."""
+
+
+class BackgroundWrite:
+    """Calls `write` on a thread of its own. SIGTERM and the interpreter's exit wait for it.
+
+    The training thread makes it and calls `finish`; any thread may `join`. Every save calls `join_latest` before it
+    takes any state, so a process has one write in flight, and one copy, at most.
+    """
+
+    _latest: ClassVar[threading.Thread | None] = None
+
+    def __init__(self, filename: str, write: Callable[[], bool]) -> None:
+        self._filename = filename
+        self._write: Callable[[], bool] | None = write
+        self._result = False
+        self._error: BaseException | None = None
+        self._thread = BackgroundThread("checkpoint", self._run)
+        self._participants = [
+            Participant(Stage.UNWIND, lambda: self.join(SIGTERM_SECONDS)),
+            Participant(Stage.EXIT, self.join),
+        ]
+        self._thread.start()
+        BackgroundWrite._latest = self._thread
+
+    @classmethod
+    def join_latest(cls) -> None:
+        """Block until the write that any handler started last has ended."""
+        _join(cls._latest)
+
+    def join(self, timeout: float | None = None) -> None:
+        """Block until the write has ended, well or not."""
+        _join(self._thread, timeout)
+
+    def finish(self) -> bool:
+        """Wait for the write, and return its result or raise its error."""
+        self.join()
+        for participant in self._participants:
+            participant.leave()
+        if self._error is not None:
+            raise self._error
+        return self._result
+
+    def _run(self) -> None:
+        write, self._write = self._write, None  # It holds the copy, which must go when this thread ends.
+        try:
+            self._result = write is not None and write()
+        except BaseException as error:
+            self._error = error
+            tell(f"the checkpoint {self._filename} was not saved: {error}")  # `finish` may be far off.
+
+
+def _join(thread: threading.Thread | None, timeout: float | None = None) -> None:
+    if thread is not None and thread.is_alive() and thread is not threading.current_thread():
+        thread.join(timeout)
+
+
+def copy_to_host(state: Any) -> Any:
+    """Return a copy of the state in the host's memory, which training cannot change. Tied weights stay tied."""
+    copies: dict[Any, torch.Tensor] = {}
+
+    def copy_leaf(_: Keys, leaf: Any) -> Any:
+        if is_sharded_tensor(leaf):
+            is_on_host = all(shard.tensor.is_cpu for shard in leaf.local_shards())
+            return copy.deepcopy(leaf) if is_on_host else leaf.cpu()
+        if not isinstance(leaf, torch.Tensor) or torch.nn.parameter.is_lazy(leaf) or leaf.is_meta:
+            return copy.deepcopy(leaf)
+        identity: Any = id(leaf)
+        if type(leaf) is torch.Tensor and leaf.layout == torch.strided:
+            identity = (leaf.device, leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride())
+        if identity not in copies:
+            copies[identity] = leaf.detach().to("cpu", copy=True)
+        return copies[identity]
+
+    return map_leaves(state, copy_leaf)

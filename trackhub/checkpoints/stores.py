@@ -1,0 +1,124 @@
+"""The two ways to keep a checkpoint: one file from one rank, or a folder to which every rank writes its shards."""
+
+import uuid
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from trackhub import distributed
+from trackhub.checkpoints import files, shards
+from trackhub.checkpoints.savers import DiskSaver, SaveInfo
+from trackhub.engine.events import accepts
+from trackhub.support.files import explain_disk_errors, sync_folder
+
+_own_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""For the default process group, the one on which saves exchange their plans without disturbing training's."""
+
+
+class Store(Protocol):
+    """Keeps what a `Checkpoint` has decided to save. It is made on the training thread, and may write on another."""
+
+    writes_here: bool
+    """Whether this rank has anything to write."""
+
+    def write(self, content: Any, filename: str, info: SaveInfo) -> None:
+        """Store a checkpoint, or raise. On the rank that deletes old ones, it is whole when this returns."""
+
+
+class FileStore:
+    """Gives the whole state to a save handler, on one rank. The others neither take part nor wait."""
+
+    def __init__(self, save_handler: Callable[..., Any], writer_rank: int) -> None:
+        self._save_handler = save_handler
+        self.writes_here = distributed.get_rank() == writer_rank
+
+    def write(self, content: Any, filename: str, info: SaveInfo) -> None:
+        """Call the save handler, with the metadata if it takes any."""
+        if not self.writes_here:
+            return
+        if accepts(self._save_handler, content, filename, info):
+            self._save_handler(content, filename, info)
+        else:
+            self._save_handler(content, filename)
+
+
+class FolderStore:
+    """Has every rank write its shards, and then one of them the rest, which makes the checkpoint whole."""
+
+    writes_here = True
+
+    def __init__(self, save_handler: object) -> None:
+        self._saver = require_disk_saver(save_handler)
+        world = torch.distributed.group.WORLD
+        if world not in _own_groups:
+            _own_groups[world] = torch.distributed.new_group(backend="gloo")
+        self._group = _own_groups[world]
+
+    def write(self, content: Any, filename: str, info: SaveInfo) -> None:
+        """Write the folder. Every rank must call this, and all of them raise if one fails."""
+        path = self._saver.dirname / filename
+        with explain_disk_errors(path, self._saver._option):
+            folder: Path = self._on_writer(lambda: _new_shards_folder(path))
+            try:
+                written = shards.write_shards(folder, content, self._group)
+            except Exception:
+                self._on_writer(lambda: _discard(folder, path))
+                raise
+            self._on_writer(lambda: self._complete(path, folder, written, content, info))
+
+    def _complete(self, path: Path, folder: Path, written: list[Path], content: Any, info: SaveInfo) -> None:
+        if not all(file.is_file() for file in written):
+            _discard(folder, path)
+            raise OSError("some ranks' shards are missing: all ranks must share this folder")
+        sync_folder(folder)
+        home = folder.parent
+        files.write_index(home, shards.without_shards(content), folder.name, info.note(), self._saver.kwargs)
+        if home != path:
+            path.unlink(missing_ok=True)  # An unsharded checkpoint of this name.
+            home.rename(path)
+            sync_folder(path.parent)
+        self._saver._warn_if_unloadable(path)
+
+    def _on_writer(self, action: Callable[[], Any]) -> Any:
+        """Run `action` on one rank, and return its result or raise its error on all."""
+        outcome: list[Any] = [None]
+        if distributed.get_rank() == self._saver.save_on_rank:
+            try:
+                outcome = [action()]
+            except Exception as error:
+                outcome = [error]
+        torch.distributed.broadcast_object_list(outcome, self._saver.save_on_rank, self._group)
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
+
+
+def require_disk_saver(save_handler: object) -> DiskSaver:
+    """Return the save handler, or raise `ValueError` if it would want sharded state as one object."""
+    if isinstance(save_handler, DiskSaver) and type(save_handler).__call__ is DiskSaver.__call__:
+        return save_handler
+    raise ValueError(
+        f"cannot save through this {type(save_handler).__name__}: the state is sharded over the ranks, and a save "
+        "handler gets only one rank's part; give a folder that all ranks share, or a DiskSaver"
+    )
+
+
+def _new_shards_folder(path: Path) -> Path:
+    """Make room for shards: beside those of the checkpoint that has this name now, or else in a hidden draft."""
+    home = path
+    if not files.is_checkpoint_folder(path):
+        home = files.draft_of(path)
+        files.delete_draft(home)
+    folder = home / f"{files.SHARDS_PREFIX}{uuid.uuid4().hex[:8]}"
+    folder.mkdir(parents=True)
+    return folder
+
+
+def _discard(folder: Path, path: Path) -> None:
+    with suppress(OSError):
+        files.delete_draft(folder)
+        files.delete_draft(files.draft_of(path))
