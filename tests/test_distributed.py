@@ -97,6 +97,13 @@ def test_one_ranks_sigterm_makes_all_save_together(ranks):
     assert agreed(ranks, "sigterm") == {"stopped": 10, "heard": [["training_checkpoint_10.pt"]]}
 
 
+def test_a_signal_that_reaches_the_loaders_workers_too_saves_in_training_and_in_validation(ranks):
+    seen = agreed(ranks, "whole_job_signals")
+    assert seen["heard"] == [[f"training_checkpoint_{stop}.pt"] for stop in seen["stops"]]
+    assert [stop <= 10 for stop in seen["stops"]] == [True, False, True]
+    assert seen["stops"][1] == 34
+
+
 def test_for_an_exact_resume_a_sigterm_waits_for_the_end_of_the_window(ranks):
     assert agreed(ranks, "exact_resume") == {"stopped": 12, "same": True, "warnings": 1}
 

@@ -3,7 +3,9 @@
 import datetime
 import json
 import math
+import os
 import signal
+import subprocess
 import warnings
 from pathlib import Path
 
@@ -99,6 +101,42 @@ def sigterm():
     return {"stopped": trainer.state.iteration, "heard": heard}
 
 
+class Signalling(torch.utils.data.Dataset):
+    """At one batch, does as a scheduler does: signals the rank and its worker, from a third process."""
+
+    def __init__(self, number, at):
+        self.batches, self.number, self.at = batches(30), number, at
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, index):
+        if index == self.at:
+            subprocess.run(f"kill -{int(self.number)} {os.getppid()} {os.getpid()}", shell=True, check=True)
+        return self.batches[index]
+
+
+def whole_job_signals():
+    def loader(number, at):
+        return torch.utils.data.DataLoader(Signalling(number, at), None, num_workers=1, multiprocessing_context="fork")
+
+    def job(number, in_training=None, in_validation=None):
+        folder = f"job{number}{in_training}"
+        signal.signal(number, lambda *_: heard.append(os.listdir(folder)))
+        model = DistributedDataParallel(linear())
+        trainer = setup(trainer_for(model), to_save={"model": model}, output_path=folder, save_on_signals=[number])
+        evaluator = trackhub.create_supervised_evaluator(model, {"loss": trackhub.Loss(torch.nn.MSELoss())})
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(loader(number, in_validation)))
+        stops.append(trainer.run(loader(number, in_training), max_epochs=2).iteration)
+        signal.signal(number, signal.SIG_DFL)
+
+    heard, stops = [], []
+    job(signal.SIGTERM, in_training=5)
+    job(signal.SIGTERM, in_validation=5)
+    job(signal.SIGUSR1, in_training=5)
+    return {"heard": heard, "stops": stops}
+
+
 def exact_resume():
     def command(folder, signal_at=None, **options):
         model = DistributedDataParallel(linear())
@@ -186,7 +224,7 @@ if __name__ == "__main__":
     size_before = distributed.get_world_size()
     torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=300))
     cases = [reductions, metrics, accumulation, skipping, nan_stop, time_limit, sigterm, exact_resume]
-    cases += [separate_folders, extra_metric, on_rank_0_alone, late_rank, uneven_scores]
+    cases += [separate_folders, extra_metric, on_rank_0_alone, late_rank, whole_job_signals, uneven_scores]
     seen = {case.__name__: case() for case in cases} | {"sizes": [size_before, distributed.get_world_size()]}
     Path(f"rank{RANK}.json").write_text(json.dumps(seen))
     distributed.barrier()

@@ -112,6 +112,30 @@ def test_off_the_main_thread_it_warns_and_trains(trainer):
     assert (trainer.state.iteration, trainer.failure) == (3, None)
 
 
+@pytest.mark.parametrize("name", [signal.SIGUSR1, "SIGUSR1", "usr1"])
+@pytest.mark.parametrize("has_own_handler", [True, False])
+def test_another_signal_saves_and_goes_to_its_handler_or_else_ends_as_sigterm(model, heard, name, has_own_handler):
+    own = []
+    handler = (lambda *_: own.append(saved())) if has_own_handler else signal.SIG_DFL
+    earlier = signal.signal(signal.SIGUSR1, handler)
+    trainer = trainer_for(model)
+    options = {"output_path": "saved", "save_on_signals": [name], "with_pbars": False}
+    trackhub.setup_common_training_handlers(trainer, to_save={"model": model}, **options)
+    trainer.add_event_handler(StepEvents.FORWARD_COMPLETED(once=3), lambda: signal.raise_signal(signal.SIGUSR1))
+    assert trainer.run(batches(9)).iteration == 3
+    assert signal.signal(signal.SIGUSR1, earlier) is handler
+    expected = [["training_checkpoint_3.pt"]]
+    assert (own, heard) == ((expected, []) if has_own_handler else ([], expected))
+
+
+@pytest.mark.parametrize(
+    ("signals", "message"), [("USR1", "a list"), (["USR9"], "no signal"), ([999], "no signal"), (["KILL"], "catch")]
+)
+def test_unfit_signals_are_named(model, signals, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        trackhub.setup_common_training_handlers(trainer_for(model), save_on_signals=signals)
+
+
 def test_a_real_job_saves_logs_its_last_step_and_dies_by_the_signal():
     job = subprocess.run([sys.executable, "-c", JOB], capture_output=True, text=True)
     assert job.returncode == -signal.SIGTERM, job.stderr

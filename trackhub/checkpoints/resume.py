@@ -1,7 +1,7 @@
 """A trainer's own checkpoints: when they are written, and going on from one."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from trackhub.checkpoints.checkpoint import Checkpoint
 from trackhub.checkpoints.files import main_file, read_checkpoint
 from trackhub.checkpoints.savers import OptionDiskSaver, folder_of
-from trackhub.checkpoints.sigterm import SaveOnSigterm
+from trackhub.checkpoints.sigterm import SaveOnSignal
 from trackhub.distributed import all_reduce, get_rank
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events, members_of
@@ -26,17 +26,17 @@ def keep_checkpoints(
     save_event: Any,
     end_event: Any,
     resume_from: str | os.PathLike[str] | None,
-    save_on_sigterm: bool,
+    signals: Collection[int],
     options: Mapping[str, Any],
 ) -> None:
     """Save `to_save` on `save_event`, and load it now from `resume_from`: a path, or "auto" for the latest, if any.
 
-    `place` is a folder or a save handler, and `options` go to `Checkpoint`. With `resume_from` or `save_on_sigterm`,
-    the trainer and the scheduler are saved too, and once more on `end_event`. Call this on every rank.
+    `place` is a folder or a save handler, and `options` go to `Checkpoint`. With `resume_from` or `signals` to save
+    on, the trainer and the scheduler are saved too, and once more on `end_event`. Call this on every rank.
     """
     if isinstance(place, str | os.PathLike):
         place = OptionDiskSaver(place, "output_path", require_empty=False, save_on_rank=options.get("save_on_rank", 0))
-    is_resumable = resume_from is not None or save_on_sigterm
+    is_resumable = resume_from is not None or bool(signals)
     # Without these, a resumed run would take trained weights back to iteration 0.
     implied = _not_yet_saved({"trainer": trainer, "lr_scheduler": lr_scheduler}, to_save) if is_resumable else {}
     checkpoint = Checkpoint({**to_save, **implied}, place, **{"filename_prefix": "training", **options})
@@ -46,10 +46,10 @@ def keep_checkpoints(
     if is_resumable and not saves_at_end:
         events += members_of(end_event)
     _save_on(events, trainer, checkpoint, repeat_after_epoch=is_resumable and not trainer.resumes_exactly)
-    if save_on_sigterm:
-        SaveOnSigterm(partial(_save_and_wait, checkpoint), ready=lambda: not _resumes_inexactly(trainer)).attach(
-            trainer
-        )
+    if signals:
+        SaveOnSignal(
+            signals, partial(_save_and_wait, checkpoint), ready=lambda: not _resumes_inexactly(trainer)
+        ).attach(trainer)
     _remember_early_stop(trainer)
 
     if resume_from is not None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from trackhub.checkpoints.resume import keep_checkpoints
+from trackhub.checkpoints.sigterm import check_signals
 from trackhub.distributed import one_rank_only
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
@@ -48,6 +50,7 @@ def setup_common_training_handlers(
     end_event: Any = Events.COMPLETED,
     with_profiler: bool = False,
     save_on_sigterm: bool = False,
+    save_on_signals: Iterable[int | str] = (),
     **kwargs: Any,
 ) -> None:
     """Attach a NaN stop, the scheduler, running averages, progress bars and checkpoints. Call it on every rank.
@@ -57,10 +60,15 @@ def setup_common_training_handlers(
     latest one if there is any. At `end_event` the epoch bar closes, the profiler reports, and a run that is set up
     to resume saves once more.
     """
+    signals = check_signals(save_on_signals)
+    if save_on_sigterm:
+        signals.append(signal.SIGTERM)
     if output_path is not None and save_handler is not None:
         raise ValueError("give output_path or save_handler, not both")
-    if to_save is None and (resume_from is not None or save_event is not None or save_on_sigterm):
-        raise ValueError("resume_from, save_event and save_on_sigterm need to_save, the objects to save and load")
+    if to_save is None and (resume_from is not None or save_event is not None or signals):
+        raise ValueError(
+            "resume_from, save_event, save_on_signals and save_on_sigterm need to_save, the objects to save"
+        )
     if to_save is None and kwargs:
         raise TypeError(f"unknown arguments {list(kwargs)}; options for Checkpoint need to_save")
     if to_save is not None and output_path is None and save_handler is None:
@@ -106,7 +114,7 @@ def setup_common_training_handlers(
             save_event=save_event,
             end_event=end_event,
             resume_from=resume_from,
-            save_on_sigterm=save_on_sigterm,
+            signals=signals,
             options=kwargs,
         )
     if with_profiler:
