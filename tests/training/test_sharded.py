@@ -124,6 +124,19 @@ def loads_into_a_plain_model(kind):
     torch.testing.assert_close(predictions(model), unsharded(kind))
 
 
+def clips_and_accumulates_as_one_model(kind):
+    def norms_and_predictions(kind):
+        model, _ = build(kind)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        options = {"max_grad_norm": 0.1, "gradient_accumulation_steps": 2}
+        trainer = trackhub.create_supervised_trainer(model, optimizer, nn.MSELoss(), **options)
+        norms = collect(trainer, Events.ITERATION_COMPLETED(every=2), lambda state: state.grad_norm.item())
+        trainer.run(data(6))
+        return torch.tensor(norms), predictions(model)
+
+    torch.testing.assert_close(norms_and_predictions(kind), norms_and_predictions("plain"))
+
+
 def resumes_inside_a_window():
     window = {"gradient_accumulation_steps": 2}
     unbroken = train("fsdp2", "window", step_options=window)
@@ -261,6 +274,7 @@ def each(case, values, note=""):
 
 ON_TWO = {
     **each(resumes_exactly, KINDS),
+    **each(clips_and_accumulates_as_one_model, ["fsdp2", "fsdp1", "fsdp1_original"]),
     **each(the_writers_scores_decide_for_all, [False, True]),
     **each(a_failure_on_one_rank_is_raised_on_all_and_costs_nothing, [False, True]),
     **{

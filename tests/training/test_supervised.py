@@ -276,3 +276,15 @@ def test_misuse_is_refused_at_the_call(options, message):
 def test_a_batch_that_is_no_pair_names_the_fix(batch):
     with pytest.raises(ValueError, match="prepare_batch"):
         trainer_for(linear()).run([batch])
+
+
+@pytest.mark.parametrize("weight", [None, torch.tensor([1.0, 2.0, 3.0])])
+def test_validation_loss_is_computed_under_the_autocast_of_training(weight):
+    torch.manual_seed(0)
+    model, criterion = torch.nn.Linear(4, 3), torch.nn.CrossEntropyLoss(weight)
+    data = [(10 * torch.randn(8, 4), torch.randint(3, (8,)))]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    trainer = trackhub.create_supervised_trainer(model, optimizer, criterion, amp_dtype=torch.bfloat16)
+    metrics = {"loss": trackhub.Loss(criterion)}
+    evaluator = trackhub.create_supervised_evaluator(model, metrics, amp_dtype=torch.bfloat16)
+    assert evaluator.run(data).metrics["loss"] == float(trainer.run(data).output)

@@ -1,8 +1,10 @@
 """Metrics that are a sum divided by a count."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from numbers import Real
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from trackhub.device import widest_float
 from trackhub.distributed import all_reduce, gather_objects, group_size
+from trackhub.engine.engine import Engine
 from trackhub.support.arguments import refuse_text
 from trackhub.training.metrics.base import Metric, NotComputableError, on_host, unchanged
 
@@ -82,6 +85,10 @@ class Average(Mean):
         return all_reduce(total.expand(max(shapes, key=len)))
 
 
+loss_contexts: WeakKeyDictionary[Engine, Callable[[], AbstractContextManager[Any]]] = WeakKeyDictionary()
+"""For an evaluator with mixed precision, its autocast, under which a trainer would compute the loss."""
+
+
 class Loss(Mean):
     """The mean of `loss_fn(y_pred, y, **kwargs)`, with each batch weighted by `batch_size(y)`."""
 
@@ -96,6 +103,10 @@ class Loss(Mean):
         super().__init__(output_transform, device, skip_unrolling)
         self._loss_fn = loss_fn
         self._batch_size = batch_size
+
+    def iteration_completed(self, engine: Engine) -> None:
+        with loss_contexts.get(engine, nullcontext)():
+            super().iteration_completed(engine)
 
     def update(self, output: Sequence[Any]) -> None:
         y_pred, y, kwargs = output if len(output) == 3 else (*output, {})

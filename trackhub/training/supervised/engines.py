@@ -12,6 +12,7 @@ from trackhub.engine.events import Events
 from trackhub.support.arguments import refuse_text
 from trackhub.training.deterministic.engine import DeterministicEngine
 from trackhub.training.metrics.base import as_metric, unchanged
+from trackhub.training.metrics.means import loss_contexts
 from trackhub.training.supervised.forward import Device, Forward, call_model, move_pair
 from trackhub.training.supervised.step import StepEvents, TrainingStep
 
@@ -131,6 +132,8 @@ def create_supervised_evaluator(
             return output_transform(x, y, y_pred)
 
     evaluator = Engine(evaluate)
+    if forward.uses_amp:
+        loss_contexts[evaluator] = forward.autocast
     evaluator.add_event_handler(Events.EPOCH_STARTED, forward.set_mode)
     for name, metric in (metrics or {}).items():
         as_metric(metric).attach(evaluator, name)

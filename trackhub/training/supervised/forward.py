@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -124,6 +125,10 @@ class Forward:
             return self._predict(x, y, loss_fn)
         with torch.autocast(self.device_type, self.amp_dtype):
             return self._predict(x, y, loss_fn)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Return a context with the precision of `predict`."""
+        return torch.autocast(self.device_type, self.amp_dtype) if self.uses_amp else nullcontext()
 
     def _predict(self, x: Any, y: Any, loss_fn: Callable[[Any, Any], Tensor] | None) -> tuple[Any, Any]:
         y_pred = self.model_transform(self.model_fn(self.model, x))

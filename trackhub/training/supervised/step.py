@@ -62,6 +62,9 @@ class TrainingStep:
         self.skipped_in_a_row: Any = 0
         self._window_level: float | Tensor = 0.0  # The `nan_level` of the window's losses and gradients.
         self._warn = WarnOnce()
+        model: Any = self.forward.model
+        # FSDP1's gradients are plain tensors that hold one shard, so only the model can find their whole norm.
+        self._clip_shards = getattr(model, "clip_grad_norm_", None) if uses_fsdp1(model) else None
 
     def attach(self, engine: Engine) -> None:
         """Give the engine that calls this step its events, counters and saved state."""
@@ -134,7 +137,10 @@ class TrainingStep:
         if self._backward_handlers.in_use:
             self._fire_with_output(engine, BACKWARD, x, y, y_pred, loss)
         if ends_window and self.max_grad_norm is not None:
-            engine.state.grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters(), self.max_grad_norm)
+            if self._clip_shards is None:
+                engine.state.grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters(), self.max_grad_norm)
+            else:
+                engine.state.grad_norm = self._clip_shards(self.max_grad_norm)
         if ends_window and self.skip_nonfinite:
             self._window_level = self._window_level + nan_level([loss, *self._gradients()])
         if ends_window and self.max_grad_value is not None:
