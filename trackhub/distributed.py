@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from trackhub.support.notices import warn
+
 __all__ = ["all_reduce", "barrier", "get_rank", "get_world_size", "one_rank_only"]
 
 _OPERATIONS = {"SUM": "SUM", "PRODUCT": "PRODUCT", "MIN": "MIN", "MAX": "MAX", "AND": "BAND", "OR": "BOR"}
@@ -28,12 +30,25 @@ def get_rank() -> int:
         return int(sys.modules["torch.distributed"].get_rank())
     if os.environ.get("RANK"):
         return int(os.environ["RANK"])
-    # SLURM's tasks may be separate runs, but not under Lightning, which makes them the ranks of one.
-    under_lightning = "lightning" in sys.modules or "lightning_fabric" in sys.modules
-    if under_lightning and _count("SLURM_PROCID"):
+    if _is_taken_for_lightnings_rank():
         return _count("SLURM_PROCID")
     # Lightning's launcher sets no RANK and no node size, so past the first node this is right only in not being 0.
     return _count("NODE_RANK") + _count("LOCAL_RANK")
+
+
+def warn_if_rank_is_assumed() -> None:
+    """Say that this process logs nothing, if the only reason is a guess that it is one of a job's ranks."""
+    if not _in_group() and not os.environ.get("RANK") and _is_taken_for_lightnings_rank():
+        warn(
+            f"this logger records nothing: Lightning is imported, so SLURM's task {_count('SLURM_PROCID')} is taken "
+            "for a rank of one training; set RANK=0 in tasks that train separately, or RANK=$SLURM_PROCID to confirm"
+        )
+
+
+def _is_taken_for_lightnings_rank() -> bool:
+    """SLURM's tasks may be separate runs, but Lightning makes them the ranks of one."""
+    under_lightning = "lightning" in sys.modules or "lightning_fabric" in sys.modules
+    return under_lightning and _count("SLURM_PROCID") > 0
 
 
 def _count(variable: str) -> int:

@@ -17,7 +17,7 @@ from trackhub.capture.params import ParamCapture
 from trackhub.capture.scalars import ScalarCapture
 from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
-from trackhub.distributed import get_rank
+from trackhub.distributed import get_rank, warn_if_rank_is_assumed
 from trackhub.engine.events import RemovableEventHandle
 from trackhub.journal.records import MAX_STEP, Artifact, Audio, Axis, Params, Scalars, Summary, Video
 from trackhub.loggers import arguments
@@ -74,6 +74,7 @@ class BaseLogger:
             raise ValueError(f"if_exists must be 'continue', 'append' or 'error', not {if_exists!r}")
         interval = arguments.check_system_metrics(system_metrics)
         if get_rank() != 0:
+            warn_if_rank_is_assumed()
             return
         path = arguments.choose_run_dir(run_dir)
         root = settings.root_folder
