@@ -6,7 +6,7 @@ from .backends.names import safe_name as safe_name
 from .bindings.base import Binding as Binding
 from .checkpoints.checkpoint import Checkpoint as Checkpoint
 from .checkpoints.checkpoint import CheckpointEvents as CheckpointEvents
-from .checkpoints.checkpoint import ModelCheckpoint as ModelCheckpoint
+from .checkpoints.model_checkpoint import ModelCheckpoint as ModelCheckpoint
 from .checkpoints.savers import BaseSaveHandler as BaseSaveHandler
 from .checkpoints.savers import DiskSaver as DiskSaver
 from .checkpoints.savers import LoggerSaver as LoggerSaver

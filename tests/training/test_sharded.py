@@ -118,6 +118,11 @@ def resumes_on_other_ranks(kind):
     torch.testing.assert_close(resume(kind, kind), unsharded(kind))
 
 
+def what_one_rank_saved_resumes_on_more():
+    path = "fsdp2-on-1/training_checkpoint_6.pt"
+    torch.testing.assert_close(train("fsdp2", "from-1", seed=7, resume_from=path), unsharded("fsdp2"))
+
+
 def loads_into_a_plain_model(kind):
     model, _ = build("plain", seed=7)
     Checkpoint.load_objects({"model": model}, f"{kind}/training_checkpoint_8.pt")
@@ -174,6 +179,8 @@ def the_writers_scores_decide_for_all(background):
     scores = [[0.5, 0.75, 0.25, 0.625], [0.5, math.nan, 0.9, 0.1]][get_rank()]
     assert feed(best(model, folder, n_saved=2, background=background), scores) == len(gathered) == 3
     assert listing(folder) == ["model_0.6250.pt", "model_0.7500.pt"]
+    Path(folder, ".model_0.9000.pt.partial", "shards-killed").mkdir(parents=True, exist_ok=True)
+    barrier()
     restarted = best(model, folder, n_saved=2, background=background)
     assert feed(restarted, [0.6, 0.7]) == 1
     assert (listing(folder), restarted.last_checkpoint.name) == (
@@ -290,7 +297,11 @@ ON_TWO = {
         )
     },
 }
-CASES = {2: ON_TWO, 3: each(resumes_on_other_ranks, KINDS, "-3"), 1: each(resumes_on_other_ranks, KINDS, "-1")}
+CASES = {
+    2: ON_TWO,
+    1: each(resumes_on_other_ranks, KINDS, "-1"),
+    3: {**each(resumes_on_other_ranks, KINDS, "-3"), "from-1": what_one_rank_saved_resumes_on_more},
+}
 
 
 @pytest.fixture(scope="module")
@@ -305,7 +316,7 @@ def test_on_ranks(job, ranks, case):
     assert outcomes == ["ok"] * ranks, "\n".join(outcomes)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "fsdp2-on-1"])
 def test_one_process_loads_the_weights_into_a_plain_model(job, kind, monkeypatch):
     monkeypatch.chdir(job.folder)
     with warnings.catch_warnings(action="error"):

@@ -1,4 +1,4 @@
-"""The handlers that save checkpoints, keep the latest or the best, and load them again."""
+"""The handler that saves checkpoints, keeps the latest or the best, and loads them again."""
 
 import math
 import os
@@ -46,11 +46,6 @@ class Checkpoint:
     """
 
     SAVED_CHECKPOINT = CheckpointEvents.SAVED_CHECKPOINT
-
-    # Defaults for a handler that an earlier release has pickled.
-    background = False
-    _made_at = math.inf
-    _in_flight: tuple[BackgroundWrite, Engine] | None = None
 
     def __init__(
         self,
@@ -101,6 +96,7 @@ class Checkpoint:
         self.background = background
         self.ext = "pt"
         self._made_at = time.time()
+        self._in_flight: tuple[BackgroundWrite, Engine] | None = None
         self._saved: list[Item] = []  # From worst to best, or without scores from oldest to newest.
         self._knows_folder = False  # Whether `_saved` has been checked against the folder.
         self._read_score = ScoreReader(score_function)
@@ -366,55 +362,6 @@ class Checkpoint:
         if self._is_writer() and hasattr(self.save_handler, "remove"):
             for item in stored[: len(stored) - len(kept)]:
                 self.save_handler.remove(item.filename)
-
-
-class ModelCheckpoint(Checkpoint):
-    """A `Checkpoint` with its own `DiskSaver`, given its objects when it is attached.
-
-    `trainer.add_event_handler(Events.EPOCH_COMPLETED, ModelCheckpoint("models"), {"model": model})`
-    """
-
-    def __init__(
-        self,
-        dirname: StrPath,
-        filename_prefix: str = "",
-        score_function: ScoreFunction | None = None,
-        score_name: str | None = None,
-        n_saved: int | None = 1,
-        atomic: bool = True,
-        require_empty: bool = True,
-        create_dir: bool = True,
-        global_step_transform: StepTransform | None = None,
-        filename_pattern: str | None = None,
-        include_self: bool = False,
-        greater_or_equal: bool = False,
-        save_on_rank: int = 0,
-        *,
-        require_finite: bool = True,
-        background: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        saver = DiskSaver(dirname, atomic, create_dir, require_empty, save_on_rank, **kwargs)
-        super().__init__(
-            {},
-            saver,
-            filename_prefix,
-            score_function,
-            score_name,
-            n_saved,
-            global_step_transform,
-            filename_pattern,
-            include_self,
-            greater_or_equal,
-            require_finite=require_finite,
-            background=background,
-        )
-
-    def __call__(self, engine: Engine, to_save: Mapping[str, Any]) -> None:
-        if not to_save:
-            raise RuntimeError("ModelCheckpoint was given nothing to save")
-        self._set_objects(to_save)
-        super().__call__(engine)
 
 
 def _pass_save_checks(engines: list[Any]) -> bool:

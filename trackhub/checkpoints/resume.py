@@ -47,9 +47,8 @@ def keep_checkpoints(
         events += members_of(end_event)
     _save_on(events, trainer, checkpoint, repeat_after_epoch=is_resumable and not trainer.resumes_exactly)
     if signals:
-        SaveOnSignal(
-            signals, partial(_save_and_wait, checkpoint), ready=lambda: not _resumes_inexactly(trainer)
-        ).attach(trainer)
+        save = partial(_save_and_wait, checkpoint)
+        SaveOnSignal(signals, save, ready=lambda: not _resumes_inexactly(trainer)).attach(trainer)
     _remember_early_stop(trainer)
 
     if resume_from is not None:

@@ -46,7 +46,7 @@ def require_loadable(item: Any, state: Any, objects: list[Any]) -> None:
 
 def for_object(item: Any, state: Any) -> Any:
     """Return the state with each tensor split as the one that the object now has in its place."""
-    has_dtensors = isinstance(item, nn.Module) and any(map(is_dtensor, item.parameters()))
+    has_dtensors = isinstance(item, nn.Module) and any(map(is_dtensor, [*item.parameters(), *state.values()]))
     if not (has_dtensors or has_stored_tensors(state)):
         return state
     present = dict(leaves(item.state_dict())) if hasattr(item, "state_dict") else {}

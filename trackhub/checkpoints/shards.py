@@ -85,7 +85,7 @@ def laid_out(state: Any, target_of: Callable[[Keys], Any]) -> Any:
         if isinstance(leaf, StoredTensor):
             room = wanted.setdefault(leaf.folder, {})[leaf.name] = _room_for(leaf, target)
             return room
-        if isinstance(leaf, torch.Tensor) and is_dtensor(target):
+        if is_dtensor(leaf) or (isinstance(leaf, torch.Tensor) and is_dtensor(target)):
             return split_like(leaf, target)
         return leaf
 

@@ -66,9 +66,7 @@ def setup_common_training_handlers(
     if output_path is not None and save_handler is not None:
         raise ValueError("give output_path or save_handler, not both")
     if to_save is None and (resume_from is not None or save_event is not None or signals):
-        raise ValueError(
-            "resume_from, save_event, save_on_signals and save_on_sigterm need to_save, the objects to save"
-        )
+        raise ValueError("resume_from, save_event, save_on_signals and save_on_sigterm need to_save")
     if to_save is None and kwargs:
         raise TypeError(f"unknown arguments {list(kwargs)}; options for Checkpoint need to_save")
     if to_save is not None and output_path is None and save_handler is None:
