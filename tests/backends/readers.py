@@ -30,7 +30,6 @@ def files_below(folder):
 
 def read_tensorboard(log_dir):
     from tensorboard.backend.event_processing.event_accumulator import STORE_EVERYTHING_SIZE_GUIDANCE, EventAccumulator
-    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
     from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
     events = EventAccumulator(str(log_dir), size_guidance=STORE_EVERYTHING_SIZE_GUIDANCE).Reload()
@@ -48,11 +47,10 @@ def read_tensorboard(log_dir):
     }
     stored.texts = [text for series in texts.values() for text in series]
     stored.status = texts.get("trackhub/status/text_summary", [None])[-1]
-    for file in sorted(Path(log_dir).glob("events.*")):
-        for value in (value for event in LegacyEventFileLoader(str(file)).Load() for value in event.summary.value):
-            if value.tag == SESSION_START_INFO_TAG:
-                hparams = parse_session_start_info_plugin_data(value.metadata.plugin_data.content).hparams
-                stored.params = {key: getattr(item, item.WhichOneof("kind")) for key, item in hparams.items()}
+    if SESSION_START_INFO_TAG in events.summary_metadata:  # As in the servers, this is the first that was read.
+        content = events.SummaryMetadata(SESSION_START_INFO_TAG).plugin_data.content
+        hparams = parse_session_start_info_plugin_data(content).hparams
+        stored.params = {key: getattr(item, item.WhichOneof("kind")) for key, item in hparams.items()}
     return stored
 
 
@@ -62,6 +60,18 @@ def served_by_tensorboard(server, tag):
             return [(step, value) for _, step, value in json.load(reply)]
     except HTTPError:  # It has not loaded the run yet.
         return None
+
+
+def sessions_in_tensorboard(server):
+    """The params and the status of each row of the HParams tab."""
+    query = {"allowedStatuses": ["STATUS_UNKNOWN", "STATUS_SUCCESS", "STATUS_FAILURE"], "sliceSize": 10}
+    request = urlencode({"request": json.dumps(query)})
+    try:
+        with urlopen(f"{server.url}/data/plugin/hparams/session_groups?{request}") as reply:
+            groups = json.load(reply).get("sessionGroups", [])
+    except HTTPError:
+        return None
+    return [(group["hparams"], group["sessions"][0]["status"]) for group in groups]
 
 
 def mlflow_run(uri, run):

@@ -7,7 +7,7 @@ from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugin_util import markdown_to_safe_html
 
-from tests.backends.readers import files_below, read_tensorboard, served_by_tensorboard
+from tests.backends.readers import files_below, read_tensorboard, served_by_tensorboard, sessions_in_tensorboard
 from tests.servers import tensorboard_server, wait_for
 from tests.support import curve, log_steps, points
 from trackhub import Engine, Scalars, TensorboardLogger, TrackhubWarning, setup_tb_logging
@@ -35,6 +35,8 @@ class TestContract(BackendContract):
 def test_both_servers_show_what_read_run_does_after_resumes(tmp_path, loader):
     for value, steps, epochs in [(1, range(1, 151), [1, 2, 3]), (2, range(101, 131), []), (3, [130, 131], [3])]:
         with TensorboardLogger("tb", run_dir="run") as logger:
+            logger.log_params({"attempt": value})
+            logger.log_params({f"from {value}": "yes"})
             logger.log_metrics({"at start": value}, 0)
             for step in steps:
                 logger.log_metrics({"loss": value}, step)
@@ -45,6 +47,19 @@ def test_both_servers_show_what_read_run_does_after_resumes(tmp_path, loader):
     assert {key: points(read_tensorboard("tb"), key) for key in expected} == expected
     with tensorboard_server(tmp_path / "tb", loader) as server:
         wait_for(lambda: {key: served_by_tensorboard(server, key) for key in expected} == expected, 60)
+        params = {"attempt": 3, "from 1": "yes", "from 2": "yes", "from 3": "yes"}
+        wait_for(lambda: sessions_in_tensorboard(server) == [(params, "STATUS_SUCCESS")], 30)
+
+
+def test_many_calls_of_log_params_take_room_in_proportion():
+    sizes = []
+    for calls in (30, 300):
+        with TensorboardLogger(f"tb{calls}") as logger:
+            for index in range(calls):
+                logger.log_params({f"trial{index}": index})
+        assert read_tensorboard(f"tb{calls}").params == {f"trial{index}": index for index in range(calls)}
+        sizes.append(sum(map(len, files_below(f"tb{calls}").values())))
+    assert sizes[1] < 12 * sizes[0]
 
 
 def test_the_writer_is_within_reach():

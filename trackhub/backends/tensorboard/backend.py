@@ -16,7 +16,8 @@ from trackhub.backends.errors import RejectedError
 from trackhub.backends.failures import rejecting
 from trackhub.backends.files import copy_artifact_to, table_html
 from trackhub.backends.options import settled_path
-from trackhub.backends.tensorboard.events import framed, labels_in, new_event_file, scalar_encoder
+from trackhub.backends.tensorboard.events import FILE_VERSION, framed, labels_in, new_event_file, scalar_encoder
+from trackhub.backends.tensorboard.hparams import as_hparams, replace_hparams_file, start_summary
 from trackhub.backends.tensorboard.purging import Steering, repair_after
 from trackhub.journal.records import (
     Artifact,
@@ -38,6 +39,8 @@ from trackhub.support.paths import StrPath
 
 WRITER_OPTIONS = {"comment", "purge_step", "max_queue", "flush_secs", "filename_suffix"}
 UNKNOWN_STEP = math.inf
+# Each update of the HParams tab costs as much as all params, so after this many they come ever more rarely.
+PROMPT_PARAM_CALLS = 64
 
 
 class TensorboardBackend(Backend):
@@ -95,6 +98,12 @@ class TensorboardBackend(Backend):
         self._has_opened = True
         self._warn_if_shared()
         self._write([])
+        self._params: dict[str, Any] = json.loads(run.state.get("params", "{}"))
+        self._show_params("running")
+
+    def _show_params(self, status: Status) -> None:
+        if self._params:
+            replace_hparams_file(self._log_dir, self._run, self._params, status)
 
     def _warn_if_shared(self) -> None:
         labels = labels_in(self._log_dir)
@@ -156,18 +165,17 @@ class TensorboardBackend(Backend):
         return events
 
     def write_params(self, params: Params) -> None:
-        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-
         run = self._run
-        current = json.loads(run.state.get("params", "{}")) | params.values
-        flat = {key: _as_hparam(value) for key, value in current.items()}
-        with rejecting("TensorBoard"):
-            summary = hparams_pb(flat, trial_id=f"{run.name} {run.id[:8]}", start_time_secs=run.start_time)
-        self._write_summary(summary, 0, params.time)
-        # The text dashboard shows every version, the latest first.
+        summary = start_summary(run, params.values)
         version = int(run.state.get("params_version", 0))
-        listing = "\n".join(f"{key} = {value}" for key, value in flat.items())
+        if version == 0:  # A running server may never go back to a file that sorts earlier.
+            self._write_summary(summary, 0, params.time)
+        current = self._params | params.values
+        if version < PROMPT_PARAM_CALLS or version.bit_count() == 1:
+            replace_hparams_file(self._log_dir, run, current, "running")
+        listing = "\n".join(f"{key} = {value}" for key, value in as_hparams(params.values).items())
         self.write_text(Text(params.time, "trackhub/params", version, listing))
+        self._params = current
         run.state.update(params=json.dumps(current), params_version=str(version + 1))
 
     def write_text(self, text: Text) -> None:
@@ -223,6 +231,7 @@ class TensorboardBackend(Backend):
         self.write_text(Text(artifact.time, f"trackhub/artifacts/{artifact.key}", artifact.step or 0, str(where)))
 
     def close(self, status: Status) -> None:
+        self._show_params(status)
         if status != "running":
             self.write_text(Text(self._run.end_time or time.time(), "trackhub/status", 0, status))
         if self._file:
@@ -248,7 +257,7 @@ class TensorboardBackend(Backend):
             try:
                 if self._file is None:
                     self._file = new_event_file(self._log_dir, self._run.id[:8])
-                    header = self._event(wall_time=time.time(), file_version="brain.Event:1")
+                    header = self._event(wall_time=time.time(), file_version=FILE_VERSION)
                     events = [header.SerializeToString(), *events]
                 self._file.write(framed(events))
                 self._file.flush()
@@ -272,7 +281,3 @@ class TensorboardBackend(Backend):
 
 def _part(record: Scalars, tags: set[str]) -> Scalars:
     return Scalars(record.time, record.step, {tag: value for tag, value in record.values.items() if tag in tags})
-
-
-def _as_hparam(value: object) -> int | float | str:
-    return value if isinstance(value, int | float | str) else json.dumps(value)

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 from trackhub.journal.records import Scalars
 
+FILE_VERSION = "brain.Event:1"
 LARGEST_FLOAT32 = 3.4028235e38
 FLOAT32_BYTES = 4
 CRC_MASK_DELTA = 0xA282EAD8  # The format stores each CRC rotated, plus this.
