@@ -1,12 +1,15 @@
 import math
 import os
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import mlflow
 import pytest
 
 from tests.backends.readers import mlflow_run, read_mlflow
-from tests.support import everything_in, log_steps, points, run_script
+from tests.support import everything_in, identity, log_steps, points, run_script
 from trackhub import HubLogger, MLflowLogger, TrackhubWarning, read_run
 from trackhub.backends.mlflow import MLflowBackend
 from trackhub.cli.main import main
@@ -142,3 +145,99 @@ def test_the_project_is_the_experiment_and_the_options_name_and_tags_stay(mlflow
     assert f"/#/experiments/{remote.info.experiment_id}/runs/{remote.info.run_id}" in capsys.readouterr().err
     with pytest.warns(TrackhubWarning, match="give each its own run_id"):
         MLflowLogger(mlflow_server.url, run_id=remote.info.run_id, run_dir="other").close()
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+def test_a_proxys_empty_reply_is_no_success(mlflow_server, proxy, monkeypatch):
+    answered = set()
+
+    class EmptyAtFirst(proxy.RequestHandlerClass):
+        def do_POST(self):
+            if self.path in answered:
+                return self.forward()
+            answered.add(self.path)
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(200)
+            return self.end_headers()
+
+    monkeypatch.setattr("trackhub.delivery.worker.FIRST_RETRY", 0.001)
+    with MLflowLogger(proxy.url, run_dir="run") as logger:
+        assert logger.flush()
+        proxy.RequestHandlerClass = EmptyAtFirst
+        logger.log_params({"lr": 0.1})
+        log_steps(logger, range(5))
+    stored = read_mlflow(mlflow_server.url, read_run("run"), artifacts=True)
+    assert (points(stored, "loss"), stored.params) == (identity(range(5)), {"lr": "0.1"})
+    assert stored.status == "finished" and len(answered) == 2
+
+
+def test_a_param_that_is_always_refused_blocks_no_curve(mlflow_server, proxy, monkeypatch):
+    monkeypatch.setattr("trackhub.delivery.worker.FIRST_RETRY", 0.001)
+    proxy.fault = lambda path, body: 500 if b"unwelcome" in body else None
+    params = {"unwelcome": 1, "lr": 0.1}
+    with pytest.warns(TrackhubWarning) as caught, MLflowLogger(proxy.url, run_dir="run", params=params) as logger:
+        log_steps(logger, range(100))
+    stored = read_mlflow(mlflow_server.url, read_run("run"))
+    assert (points(stored, "loss"), stored.params, stored.status) == (identity(range(100)), {"lr": "0.1"}, "finished")
+    assert any("'unwelcome' keeps failing" in str(item.message) for item in caught)
+
+
+def test_a_run_id_from_the_environment_serves_one_run(mlflow_server, monkeypatch):
+    client = mlflow.MlflowClient(mlflow_server.url)
+    given = client.create_run("0").info.run_id
+    monkeypatch.setenv("MLFLOW_RUN_ID", given)
+    for step, fold in enumerate(["first", "second", "first"]):
+        with MLflowLogger(mlflow_server.url, run_dir=fold) as logger:
+            log_steps(logger, [step])
+    monkeypatch.delenv("MLFLOW_RUN_ID")
+    assert main(["sync", "second", "--restart"]) == 0
+    assert sorted(point.step for point in client.get_metric_history(given, "loss")) == [0, 2]
+    assert points(read_mlflow(mlflow_server.url, read_run("second")), "loss") == [(1, 1)]
+
+
+def test_each_thread_has_its_own_active_run(mlflow_server):
+    both = threading.Barrier(2, timeout=60)
+
+    def trial(name):
+        with MLflowLogger(mlflow_server.url, run_dir=name):
+            both.wait()
+            mlflow.log_param("whose", name)
+            both.wait()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(trial, "ab"))
+    assert [read_mlflow(mlflow_server.url, read_run(name)).params["whose"] for name in "ab"] == ["a", "b"]
+
+
+def test_jobs_that_start_together_share_a_new_database():
+    result = run_script("""
+        import multiprocessing, mlflow.store.tracking.sqlalchemy_store, trackhub
+        def job(number):
+            together.wait()
+            with trackhub.MLflowLogger(experiment_name="sweep") as logger:
+                logger.log_metrics({"loss": number}, 1)
+        context = multiprocessing.get_context("fork")
+        together = context.Barrier(3)
+        for number in range(3):
+            context.Process(target=job, args=(number,)).start()
+    """)
+    values = sqlite3.connect("mlflow.db").execute("select value from metrics order by value").fetchall()
+    assert values == [(0,), (1,), (2,)], result.stderr
+
+
+def test_options_that_an_adopted_run_overrules_are_named(mlflow_server):
+    mlflow.set_tracking_uri(mlflow_server.url)
+    try:
+        with mlflow.start_run(), pytest.warns(TrackhubWarning, match="its own run_name and experiment_name"):
+            MLflowLogger(experiment_name="elsewhere", run_name="mine").close()
+    finally:
+        mlflow.set_tracking_uri(None)
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+def test_another_workspace_gets_no_second_run(proxy, monkeypatch, capsys):
+    MLflowLogger(proxy.url, run_dir="run").close()
+    proxy.requests.clear()
+    monkeypatch.setenv("MLFLOW_WORKSPACE", "other")
+    assert main(["sync", "run", "--restart"]) == 1
+    assert not proxy.requests and "MLFLOW_WORKSPACE=default" in capsys.readouterr().err

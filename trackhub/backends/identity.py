@@ -1,6 +1,7 @@
 """Which of a tracker's runs is ours, and what it is to be called and filed under."""
 
 import json
+import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from trackhub.support.notices import warn
 _TEXT_LABELS = ("project", "group", "notes")
 _last_users: dict[tuple[str, str], RunInfo] = {}
 """By tracker and the id of its run: the run that this process last delivered there."""
+_takers: dict[tuple[str, str], str] = {}
+"""By variable and the id in it: the id of the run that has taken it."""
 
 
 class WantedLabels(NamedTuple):
@@ -52,6 +55,19 @@ def keep_trackers_name(run: RunInfo) -> None:
 def project_of(run: RunInfo) -> str | None:
     """Return the run's project label."""
     return run.labels.project if run.labels else None
+
+
+def id_to_continue(run: RunInfo, given_id: str | None, earlier_id: str | None, variable: str) -> str | None:
+    """Return the tracker's id that the user has given, unless it is from `variable` and another run has taken it."""
+    if not given_id or given_id == run.state.get("declined_id"):
+        return None
+    if given_id != os.environ.get(variable):
+        return given_id
+    taker = _takers.setdefault((variable, given_id), run.id)
+    if taker == run.id or given_id == earlier_id:
+        return given_id
+    run.state["declined_id"] = given_id  # The run folder has it among the options, where `sync` will find it.
+    return None
 
 
 def warn_if_shared(run: RunInfo, tracker: str, tracker_id: str, fix: str) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from inspect import signature
 from typing import Any, ClassVar
 
@@ -15,7 +16,7 @@ def users_run_id(tracking_uri: str, wanted_id: str | None) -> str | None:
     active = mlflow.active_run()
     if active is None:
         return None
-    if CurrentRun.holder and active is CurrentRun.holder.run:
+    if any(active is holder.run for holder in CurrentRun.holders):
         return None  # It is another logger's.
     if wanted_id not in (None, active.info.run_id):
         return None
@@ -33,8 +34,10 @@ class CurrentRun:
     The user's thread enters and exits this; the delivery thread calls `set`.
     """
 
-    holder: ClassVar["CurrentRun | None"] = None
-    """The one whose run is on MLflow's stack."""
+    holders: ClassVar[list["CurrentRun"]] = []
+    """Those whose runs are on MLflow's stacks, of which each thread has its own."""
+    _changing: ClassVar = threading.RLock()
+    _earlier_uri: str | None
 
     def __init__(self, tracking_uri: str) -> None:
         self.run: Any = None
@@ -44,13 +47,17 @@ class CurrentRun:
     def __enter__(self) -> None:
         import mlflow
 
-        self._stack = mlflow.tracking.fluent._active_run_stack.get()
-        self._earlier_uri = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
-        # The first to come keeps the place: MLflow has one address for all its global calls.
-        if self._stack or CurrentRun.holder:
-            self._stack = []
-        else:
-            CurrentRun.holder = self
+        stack = mlflow.tracking.fluent._active_run_stack.get()
+        with self._changing:
+            # The first to come keeps the place: MLflow has one address for the global calls of all threads.
+            if stack or any(holder._stack is stack or holder._uri != self._uri for holder in self.holders):
+                return
+            if self.holders:
+                self._earlier_uri = self.holders[0]._earlier_uri
+            else:
+                self._earlier_uri = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+            self._stack = stack
+            self.holders.append(self)
             mlflow.set_tracking_uri(self._uri)
 
     def set(self, run: Any) -> None:
@@ -69,9 +76,11 @@ class CurrentRun:
         stack = self._stack
         self._stack = []
         stack[:] = [run for run in stack if run is not self.run]
-        if CurrentRun.holder is self:
-            CurrentRun.holder = None
-            mlflow.set_tracking_uri(self._earlier_uri)
+        with self._changing:
+            if self in self.holders:
+                self.holders.remove(self)
+                if not self.holders:
+                    mlflow.set_tracking_uri(self._earlier_uri)
 
 
 class RunCalls:

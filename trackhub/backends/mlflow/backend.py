@@ -4,7 +4,7 @@ import getpass
 import math
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,14 @@ from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RefusedError
 from trackhub.backends.failures import rejecting
 from trackhub.backends.files import artifact_folder, histogram_json, param_as_text
-from trackhub.backends.identity import keep_trackers_name, project_of, wanted_labels, warn_if_shared
+from trackhub.backends.identity import id_to_continue, keep_trackers_name, project_of, wanted_labels, warn_if_shared
 from trackhub.backends.mlflow.active_run import CurrentRun, RunCalls, users_run_id
-from trackhub.backends.mlflow.sdk import MISSING_CODE, log_metrics, sdk_call
-from trackhub.backends.mlflow.uris import absolute_uri, local_store, location_uri
+from trackhub.backends.mlflow.sdk import EXISTS_CODE, MISSING_CODE, log_metrics, sdk_call
+from trackhub.backends.mlflow.uris import SQLITE, absolute_uri, local_store, location_uri
 from trackhub.backends.names import file_name, safe_name
 from trackhub.journal.records import Artifact, Histogram, Image, Labels, Params, Scalars, Status, Text
 from trackhub.support.files import explain_disk_errors
-from trackhub.support.notices import WarnOnce
+from trackhub.support.notices import WarnOnce, warn
 from trackhub.support.secrets import Masker
 
 # An unusual character, or a path with an empty part, `.` or `..` in it.
@@ -27,6 +27,7 @@ FORBIDDEN = r"[^\w./: -]|(?<![^/])(/|\.(?=\.|/|\Z))|/\Z"
 LONGEST_PARAM = 6000
 LONGEST_TAG = 5000
 DEFAULT_EXPERIMENT_ID = "0"
+DEFAULT_WORKSPACE = "default"
 SQLITE_OPEN_WAIT = 120.0  # Making the tables takes seconds, and no network can be at fault.
 ID_TAG = "trackhub.id"
 FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # MLflow's name for a kind that trains models.
@@ -92,39 +93,63 @@ class MLflowBackend(Backend):
     @sdk_call(opening=True)
     def open(self, run: RunInfo) -> None:
         self._run = run
-        self._client = self._new_client()
         earlier_id = run.state.get("run_id")
-        remote = self._choose_run(earlier_id)
+        workspace = os.environ.get("MLFLOW_WORKSPACE") or DEFAULT_WORKSPACE
+        if earlier_id and run.state.get("workspace", workspace) != workspace:  # It would look lost, and be made again.
+            raise RefusedError(f"the run is in another workspace: set MLFLOW_WORKSPACE={run.state['workspace']}")
+        self._client = self._new_client()
+        given_id = self._adopted_id or id_to_continue(run, self.location["run_id"], earlier_id, "MLFLOW_RUN_ID")
+        remote = self._choose_run(given_id, earlier_id)
         self._id = remote.info.run_id
         if remote.info.lifecycle_stage == "deleted":
             raise RefusedError(f"the MLflow run {self._id} is deleted: restore it")
         if earlier_id not in (None, self._id):
             run.from_start = True
-            run.state.clear()
+            for note in run.state.keys() - {"declined_id"}:
+                del run.state[note]
         if self._adopted_id:
             run.state["adopted"] = "yes"
-        run.state["run_id"] = self._id
+            self._warn_of_unused_options(remote)
+        run.state.update(run_id=self._id, workspace=workspace)
         self._stored_params = dict(remote.data.params)
         self._stored_tag_names = set(remote.data.tags)
         self._log_batch(params={}, tags=self._tags)
         if "adopted" not in run.state and remote.info.status != "RUNNING":
             self._client.update_run(self._id, status="RUNNING")
         self._current.set(remote)
-        if self._run_name or self._adopted_id or self.location["run_id"] or "mlflow.runName" in self._tags:
+        if self._run_name or given_id or "mlflow.runName" in self._tags:
             keep_trackers_name(run)
         warn_if_shared(run, "MLflow", self._id, "give each its own run_id, or end your own MLflow run between them")
         if self._uri.startswith(("http://", "https://")):
             run.url = f"{self._uri.rstrip('/')}/#/experiments/{remote.info.experiment_id}/runs/{self._id}"
 
     def _new_client(self) -> Any:
+        from filelock import FileLock
+
         store = local_store(self._uri)
-        explained = explain_disk_errors(store, "tracking_uri") if store else nullcontext()
-        with explained, rejecting("MLflow"):
+        with ExitStack() as stack:
+            if store:
+                stack.enter_context(explain_disk_errors(store, "tracking_uri"))
+            if store and self._uri.startswith(SQLITE):  # Processes that make the tables at once ruin the database.
+                stack.enter_context(FileLock(store.with_name(f".{store.name}.lock")))
+            stack.enter_context(rejecting("MLflow"))
             return self._mlflow.MlflowClient(self._uri)
 
-    def _choose_run(self, earlier_id: str | None) -> Any:
+    def _warn_of_unused_options(self, remote: Any) -> None:
+        unused = []
+        if self._run_name not in (None, remote.info.run_name):
+            unused.append("run_name")
+        experiment_name = self.location["experiment_name"]
+        if experiment_name and experiment_name != self._client.get_experiment(remote.info.experiment_id).name:
+            unused.append("experiment_name")
+        if unused:
+            warn(
+                f"your active MLflow run is adopted, and keeps its own {' and '.join(unused)}. For a run of the "
+                "logger's own, end yours first; for a nested one, make the logger within mlflow.start_run(nested=True)."
+            )
+
+    def _choose_run(self, given_id: str | None, earlier_id: str | None) -> Any:
         """Return the run that the user named or started, or else the one from before, or else a new one."""
-        given_id = self._adopted_id or self.location["run_id"]
         if given_id:
             with rejecting("MLflow"):
                 return self._client.get_run(given_id)
@@ -144,7 +169,12 @@ class MLflowBackend(Backend):
         experiment = self._client.get_experiment_by_name(name)
         if experiment:
             return str(experiment.experiment_id)
-        return str(self._client.create_experiment(name, tags=FOR_TRAINING))
+        try:
+            return str(self._client.create_experiment(name, tags=FOR_TRAINING))
+        except self._mlflow.MlflowException as error:
+            if error.error_code != EXISTS_CODE:
+                raise
+        return str(self._client.get_experiment_by_name(name).experiment_id)  # Another job has just made it.
 
     def _find_or_create_run(self, experiment_id: str) -> Any:
         run = self._run

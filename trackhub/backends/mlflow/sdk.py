@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
@@ -19,10 +20,12 @@ from trackhub.backends.failures import (
     transport_errors,
 )
 
-LOG_BATCH = "/api/2.0/mlflow/runs/log-batch"
+API = "/api/2.0/mlflow/"
+LOG_BATCH = f"{API}runs/log-batch"
 REFUSED_CODES = ("UNAUTHENTICATED", "PERMISSION_DENIED", "CUSTOMER_UNAUTHORIZED")
 UNAVAILABLE_CODES = ("TEMPORARILY_UNAVAILABLE", "RESOURCE_EXHAUSTED", "REQUEST_LIMIT_EXCEEDED")
 MISSING_CODE = "RESOURCE_DOES_NOT_EXIST"
+EXISTS_CODE = "RESOURCE_ALREADY_EXISTS"
 INVALID_CODE = "INVALID_PARAMETER_VALUE"
 TOO_LARGE = 413
 # Not 400: MLflow answers so for any error of its database, and most of those pass.
@@ -40,6 +43,7 @@ def sdk_call(*, opening: bool = False) -> Iterator[None]:
     While `opening`, a run or experiment that does not exist is a wrong setting.
     """
     _scope_settings()
+    _check_replies()
     token = _in_our_call.set(True)
     try:
         with transport_errors("MLflow"):
@@ -100,6 +104,23 @@ def _scope_settings() -> None:
 
     override(environment_variables.MLFLOW_HTTP_REQUEST_MAX_RETRIES, 0)
     override(environment_variables.MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT, True)
+
+
+@functools.cache
+def _check_replies() -> None:
+    """Make an empty reply fail within our calls. The client takes it for success, but this API always sends JSON."""
+    from mlflow.utils import rest_utils
+
+    usual = rest_utils._get_http_response_with_retries
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        response = usual(*args, **kwargs)
+        is_ours = _in_our_call.get() and API in response.url
+        if is_ours and response.status_code == HTTPStatus.OK and not response.content.strip():
+            raise UnavailableError("the reply is empty, so it is a proxy's and not MLflow's")
+        return response
+
+    rest_utils._get_http_response_with_retries = checked
 
 
 def log_metrics(client: Any, uri: str, run_id: str, metrics: list[dict[str, Any]]) -> None:
