@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--follow", action="store_true", help="keep up with a live run, and end when it does")
     add("--timeout", type=float, default=30.0, metavar="SECONDS", help="give up after this long without progress (30)")
     add("--restart", action="store_true", help="send everything again, from the start")
+    add("--trust", action="store_true", help="send your credentials to whichever server a run folder names")
     add("--dry-run", action="store_true", help="only show where each run would be sent")
 
 
@@ -87,17 +88,19 @@ def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Replay |
     """Print where the run goes. Returns its replay, if there is one to do, and whether every target could be built."""
     from trackhub.delivery.replay import Replay
 
-    targets = _targets(folder, arguments)
+    targets, options = _targets(folder, arguments)
     for target in targets:
         tell(f"{os.path.relpath(folder.path)} -> {target}")
+    trusted = [target for target in targets if arguments.trust or _is_trusted(target, options[target.name], folder)]
     if arguments.dry_run:
         return None, True
-    built = [target for target in targets if _can_build(target)]
+    built = [target for target in trusted if _can_build(target)]
     replay = Replay(folder, built, restart=arguments.restart) if built else None
     return replay, len(built) == len(targets)
 
 
-def _targets(folder: RunFolder, arguments: argparse.Namespace) -> list[Target]:
+def _targets(folder: RunFolder, arguments: argparse.Namespace) -> tuple[list[Target], dict[str, dict[str, Any]]]:
+    """Return where the run goes, and by backend the options that the command gives."""
     from trackhub.delivery.configured import configured_stored_target
     from trackhub.delivery.cursor import CursorStore
     from trackhub.journal.folder import StoredTarget
@@ -113,7 +116,19 @@ def _targets(folder: RunFolder, arguments: argparse.Namespace) -> list[Target]:
     options = _parse_options(arguments.option, {item.backend for item in chosen})
     begun = CursorStore(folder, manifest.id).read_all()
     targets = [configured_stored_target(item, options[item.backend], begun) for item in chosen]
-    return list({target.id: target for target in targets}.values())
+    return list({target.id: target for target in targets}.values()), options
+
+
+def _is_trusted(target: Target, overrides: dict[str, Any], folder: RunFolder) -> bool:
+    from trackhub.delivery.configured import reason_to_distrust
+
+    reason = reason_to_distrust(target, overrides, folder)
+    if reason:
+        tell(
+            f"{target} is left out, since it would get your credentials: your loggers have not used it, and {reason}. "
+            "Pass --trust to deliver there, or name your own server with --option."
+        )
+    return reason is None
 
 
 def _can_build(target: Target) -> bool:

@@ -1,21 +1,27 @@
-"""Targets with the options that the user's settings give their backends."""
+"""Targets with the options that the user's settings give their backends, and the servers that the user trusts."""
 
 import functools
+import hashlib
 import inspect
+import os
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from trackhub.backends.base import Backend, option_names
 from trackhub.backends.discovery import BACKENDS
 from trackhub.delivery.target import Target
-from trackhub.journal.folder import StoredTarget
+from trackhub.journal.folder import RunFolder, StoredTarget
 from trackhub.settings import DEFAULTS, Settings, read_settings
 from trackhub.support.notices import WarnOnce
 from trackhub.support.secrets import without_login
 from trackhub.support.suggestions import SURELY_A_SLIP, hint, nearest
 
 _ADDRESS_OPTION = re.compile(r"(^|_)(uri|url|host|server|port|endpoint|address)$")
+_HOST_OPTION = re.compile(r"(^|_)(host|server|endpoint|address)$")
+_URL_WITH_HOST = re.compile(r"://[^/]")
 _warn = WarnOnce()
 
 
@@ -50,10 +56,19 @@ def warn_of_unknown_backends(settings: Settings) -> None:
 
 
 def configured_target(name: str, given: Mapping[str, Any]) -> Target:
-    """Make a target for an installed backend. The settings give the options that are left out or None."""
+    """Make a target for an installed backend. The settings give the options that are left out or None.
+
+    The user has chosen its server, so that is noted as one that a run folder may name.
+    """
     defaults = _defaults_of(name)
     gaps = {key: value for key, value in defaults.items() if given.get(key) is None}
-    return Target.named(name, {**given, **gaps})
+    target = Target.named(name, {**given, **gaps})
+    if _is_remote(target):
+        with suppress(OSError):  # Without the note, `sync` may ask for --trust.
+            note = _note_of_server(target)
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
+    return target
 
 
 def configured_stored_target(stored: StoredTarget, overrides: Mapping[str, Any], begun: Collection[str] = ()) -> Target:
@@ -76,6 +91,39 @@ def configured_stored_target(stored: StoredTarget, overrides: Mapping[str, Any],
     addresses = {key: value for key, value in defaults.items() if _ADDRESS_OPTION.search(key)}
     target = Target.from_stored(stored, {**gaps, **addresses, **overrides})
     return plain if plain.id in begun and target.id != plain.id else target
+
+
+def reason_to_distrust(target: Target, overrides: Mapping[str, Any], folder: RunFolder) -> str | None:
+    """Return why the server that a run folder names must not get the user's credentials, or None if it may."""
+    if not _is_remote(target) or os.path.exists(_note_of_server(target)):
+        return None
+    defaults = _defaults_of(target.name)
+    address = _address(target)
+    if address == _address(Target.named(target.name, {**defaults, **overrides})):
+        return None
+    if any(key in defaults or os.environ.get(f"{target.name}_{key}".upper()) for key in address):
+        return "your environment or settings name another server"
+    if _belongs_to_another_user(folder):
+        return "the folder is another user's"
+    return None
+
+
+def _is_remote(target: Target) -> bool:
+    return any(_HOST_OPTION.search(key) or _URL_WITH_HOST.search(value) for key, value in _address(target).items())
+
+
+def _note_of_server(target: Target) -> Path:
+    """Return the empty file which says that this user's loggers have used the target's server."""
+    import platformdirs
+
+    digest = hashlib.sha256(repr(sorted(_address(target).items())).encode()).hexdigest()
+    return platformdirs.user_state_path("trackhub") / "servers" / f"{target.name}-{digest}"
+
+
+def _belongs_to_another_user(folder: RunFolder) -> bool:
+    if not hasattr(os, "getuid"):  # Windows.
+        return False
+    return any(path.stat().st_uid != os.getuid() for path in (folder.path, folder.path / "run.json"))
 
 
 @functools.cache  # Listing entry points takes milliseconds, and `ls` asks for each run.
