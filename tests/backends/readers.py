@@ -130,8 +130,10 @@ def read_wandb(folder, run_id):
             elif kind == "run":
                 fields = {"name": "display_name", "group": "run_group", "notes": "notes", "tags": "tags"}
                 stored.labels = {label: body.get(field) for label, field in fields.items()}
+                stored.params.update(body.get("config", {}).get("update", {}))
+                stored.params.pop("_wandb", None)
             elif kind == "config":
-                stored.params.update(body["update"])
+                stored.params.update(body.get("update", {}))
             elif kind == "history":
                 _read_wandb_row(body["item"], axes, file.parent / "files", stored)
             elif kind == "artifact":

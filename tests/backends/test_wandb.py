@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,13 +31,14 @@ def test_the_users_own_calls_reach_the_named_loggers_run():
         model = torch.nn.Linear(1, 1)
         logger.watch(model, log="parameters", log_freq=1)
         wandb.log({"direct": 1})
-        assert wandb.run is logger.run
+        assert wandb.run is logger.run and wandb.config.optimizer == {"lr": 0.1}
+        logger.log_params({"optimizer": {"decay": 2}, "model": {"depth": 3}})
         log_steps(logger, [5])
     assert wandb.run is None
     (file,) = Path("run").glob("wandb/offline-*/*.wandb")
     rows = [record["history"]["item"] for record in wandb_records(file) if record["type"] == "history"]
     assert [row.get("direct", row.get("loss")) for row in rows] == [1, 5]
-    assert read_wandb("run", read_run("run").id).params == {"optimizer.lr": 0.1}
+    assert read_wandb("run", read_run("run").id).params == {"optimizer": {"lr": 0.1, "decay": 2}, "model.depth": 3}
 
 
 def test_a_run_that_the_user_started_is_adopted_and_left_open():
@@ -148,3 +151,72 @@ def test_online_an_outage_at_the_end_cannot_hold_the_exit_and_sync_sends_the_res
         server.status = 200
         assert main(["sync", "run", "--timeout=120"]) == 0
     assert [[row["loss"] for row in rows] for rows in server.rows.values()] == [[1]]
+
+
+def test_under_a_sweep_the_run_folder_has_the_trials_values(monkeypatch, tmp_path):
+    Path("trial.yaml").write_text("wandb_version: 1\nlr:\n  value: 0.5\nwidth:\n  value: 64\n")
+    for name, value in {"SWEEP_ID": "sweep", "RUN_ID": "trial", "SWEEP_PARAM_PATH": tmp_path / "trial.yaml"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+    with WandBLogger(config={"lr": 0.001, "epochs": 3}, run_dir="run"):
+        assert (wandb.config.lr, wandb.config.epochs) == (0.5, 3)
+    assert read_run("run").params == {"lr": 0.5, "width": 64, "epochs": 3}
+
+
+@pytest.mark.filterwarnings("error::trackhub.TrackhubWarning")
+def test_disabled_mode_takes_everything_and_stores_nothing(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    Path("model.pt").write_text("weights")
+    with WandBLogger(config={"lr": 0.1}, tags=["a"], notes="n", run_dir="run") as logger:
+        log_steps(logger, range(5))
+        logger.log_text("note", "text", 1)
+        logger.log_image("sample", torch.zeros(2, 2), 1)
+        logger.log_artifact("model.pt")
+        assert wandb.config.lr == 0.1 and logger.flush()
+    assert main(["sync", "run"]) == 0 and not list(Path().rglob("*.wandb"))
+
+
+def test_online_two_loggers_are_open_at_once_and_write_no_settings(monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path / "config"))
+    with WandBServer() as server:
+        options = {"mode": "online", "settings": {"base_url": server.url}}
+        with WandBLogger(run_dir="a", **options) as first, WandBLogger(run_dir="b", **options) as second:
+            log_steps(first, [1])
+            log_steps(second, [2])
+    assert [[row["loss"] for row in server.rows[read_run(name).id]] for name in "ab"] == [[1], [2]]
+    assert not list(tmp_path.glob("config/*"))
+
+
+def test_the_command_wandb_offline_leaves_the_service_owed_everything(monkeypatch):
+    with WandBServer() as server:
+        monkeypatch.delenv("WANDB_MODE")
+        monkeypatch.setenv("WANDB_BASE_URL", server.url)
+        monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+        subprocess.run([sys.executable, "-m", "wandb", "offline"], check=True, capture_output=True)
+        with WandBLogger(run_dir="run") as logger:
+            log_steps(logger, [1])
+        assert not server.rows
+        assert main(["sync", "run", "--option=mode=online"]) == 0
+    assert [[row["loss"] for row in rows] for rows in server.rows.values()] == [[1]]
+
+
+def test_a_run_id_from_the_environment_serves_one_run(monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "given")
+    for step, fold in enumerate(["first", "second"]):
+        with WandBLogger(run_dir=fold) as logger:
+            log_steps(logger, [step])
+    assert points(read_wandb("first", "given"), "loss") == [(0, 0)]
+    assert points(read_wandb("second", read_run("second").id), "loss") == [(1, 1)]
+
+
+def test_on_sagemaker_a_resume_keeps_its_id_and_the_jobs_settings_stay_out(monkeypatch):
+    monkeypatch.setattr("wandb.integration.sagemaker.is_using_sagemaker", lambda: True)
+    monkeypatch.setattr("wandb.integration.sagemaker.parse_sm_config", lambda: {"hf_token": "made-up"})
+    monkeypatch.setenv("TRAINING_JOB_NAME", "job")
+    resumes = []
+    for step in (1, 2):
+        with WandBLogger(run_dir="run") as logger:
+            resumes.append(logger.run.settings.resume)
+            log_steps(logger, [step])
+    assert points(read_wandb("run", read_run("run").id), "loss") == identity([1, 2])
+    assert resumes == [None, "allow"] and b"made-up" not in everything_in("run")

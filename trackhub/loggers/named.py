@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from trackhub.backends.base import option_names
 from trackhub.backends.discovery import BACKENDS
+from trackhub.capture.configs import settings_in
 from trackhub.capture.limits import MAX_KEY_LENGTH
 from trackhub.delivery.configured import configured_target
 from trackhub.loggers.base import BaseLogger
@@ -131,9 +132,24 @@ class WandBLogger(NamedLogger):
     _sdk_labels = ("project", "group", "tags", "notes")
 
     def __init__(self, *args: Any, config: object = None, **options: Any) -> None:
+        self._config = {} if config is None else settings_in(config)
         super().__init__(*args, **options)
-        if config is not None:
-            self.log_params(config)
+        params = self._params.flatten(self._config)
+        del self._config  # It need not be picklable, as the logger must.
+        backend = self._targets[0].built
+        sdk_run = backend.native() if backend else None
+        if sdk_run is not None and sdk_run.sweep_id:  # The trial's values have replaced the script's defaults.
+            params |= self._params.flatten(dict(sdk_run.config))
+        self.log_params(params)
+
+    def _prepare(self, session: Session) -> None:
+        from trackhub.backends.wandb import WandBBackend
+        from trackhub.backends.wandb.config import nested
+
+        super()._prepare(session)
+        backend = self._targets[0].built
+        if isinstance(backend, WandBBackend) and self._config:
+            backend.start_with_config(nested(self._params.flatten(self._config), set(self._config)))
 
     @property
     def run(self) -> Any:

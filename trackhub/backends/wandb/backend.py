@@ -19,10 +19,12 @@ from trackhub.backends.failures import (
     rejecting,
     transport_errors,
 )
-from trackhub.backends.identity import keep_trackers_name, project_of, wanted_labels, warn_if_shared
+from trackhub.backends.identity import id_to_continue, keep_trackers_name, project_of, wanted_labels, warn_if_shared
 from trackhub.backends.names import safe_name
 from trackhub.backends.options import settled_path, tag_list
 from trackhub.backends.wandb import offline_log
+from trackhub.backends.wandb.config import changes_for
+from trackhub.backends.wandb.modes import stored_mode
 from trackhub.journal.records import Artifact, Histogram, Image, Labels, Params, Scalars, Status, Text
 from trackhub.support.paths import StrPath
 from trackhub.support.secrets import Masker
@@ -53,6 +55,7 @@ SETTINGS = {
     "x_disable_stats": True,
     "x_disable_machine_info": True,
     "x_save_requirements": False,
+    "sagemaker_disable": True,  # It would upload the job's hyperparameters, and replace the run's id.
     "quiet": True,
     "init_timeout": 30.0,
     "finish_timeout": 600.0,
@@ -106,6 +109,9 @@ class WandBBackend(Backend):
     @classmethod
     def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
         where = {key: options.get(key) or os.environ.get(variable) for key, variable in LOCATION_VARIABLES.items()}
+        settings = options.get("settings")
+        mode_in_settings = settings.get("mode") if isinstance(settings, Mapping) else None
+        where["mode"] = options.get("mode") or mode_in_settings or where["mode"] or stored_mode()
         if where["dir"]:
             where["dir"] = settled_path(where["dir"], "dir")
         if where["mode"] != "offline":  # Then the folder is only a buffer.
@@ -119,6 +125,10 @@ class WandBBackend(Backend):
 
     def native(self) -> Any:
         return self._sdk_run
+
+    def start_with_config(self, config: dict[str, Any]) -> None:
+        """Have `open` give the run this config, whose secrets are masked already."""
+        self._labels["config"] = config
 
     @contextmanager
     def as_current_run(self) -> Iterator[None]:
@@ -137,6 +147,9 @@ class WandBBackend(Backend):
             run.state["project"] = _project_name(project)
         with _opening:
             sdk_run = self._adopted or self._start(self._init_arguments(run))
+        if self._adopted and self._labels["config"]:
+            with rejecting("W&B"):
+                sdk_run.config.update(self._labels["config"], allow_val_change=True)
         sdk_run.define_metric(STEP, hidden=True)
         if run.state.get("id", sdk_run.id) != sdk_run.id:
             run.from_start = True
@@ -160,8 +173,9 @@ class WandBBackend(Backend):
         if run.labels and not (arguments["group"] or os.environ.get("WANDB_RUN_GROUP")):
             arguments["group"] = run.labels.group
         becomes_current = self._become_current and wandb.run is None
+        earlier_id = run.state.get("id")
         arguments.update(
-            id=arguments.get("id") or run.state.get("id") or run.id,
+            id=id_to_continue(run, arguments.get("id"), earlier_id, "WANDB_RUN_ID") or earlier_id or run.id,
             name=arguments["name"] or os.environ.get("WANDB_NAME") or run.name,
             mode=mode,
             dir=self._folder or run.directory.parent,
@@ -169,7 +183,8 @@ class WandBBackend(Backend):
             reinit="default" if becomes_current else "create_new",
             settings=settings,
         )
-        if mode in ("online", "shared"):
+        # Offline it makes `wandb sync` append this process's folder, which would else start at the first row again.
+        if mode in ("online", "shared") or (mode == "offline" and earlier_id):
             arguments.setdefault("resume", "allow")
         return arguments
 
@@ -189,11 +204,15 @@ class WandBBackend(Backend):
 
     def _check_key(self, settings: Mapping[str, Any]) -> None:
         """Raise if there is no API key. `init` would ask for one on the terminal, in the middle of training."""
+        # `wandb.login` cannot tell: it says no while any run is open, and stores the host in the user's settings.
+        from wandb.sdk.lib.wbauth import authenticate_session
+
         if settings.get("api_key"):
             return
+        host = settings.get("base_url") or self._wandb.setup().settings.base_url
         with rejecting("W&B"):
-            has_key = self._wandb.login(host=settings.get("base_url"), verify=False, prompt=False)
-        if not has_key:
+            credentials = authenticate_session(host=host, source="trackhub", prompt=False, update_session=False)
+        if credentials is None:
             raise RefusedError("there is no API key: run `wandb login`, or set WANDB_API_KEY")
 
     def _meaning_of(self, error: Exception) -> Exception:
@@ -235,7 +254,7 @@ class WandBBackend(Backend):
 
     def _live_run(self) -> Any:
         """Return the SDK's run. If the user has finished it while points were on their way, it is resumed first."""
-        if self._sdk_run._is_finished:
+        if not self._sdk_run.disabled and self._sdk_run._is_finished:
             self._adopted = None
             self._become_current = False
             try:
@@ -248,11 +267,13 @@ class WandBBackend(Backend):
     def write_params(self, params: Params) -> None:
         config = self._live_run().config
         with rejecting("W&B"):
-            config.update(params.values, allow_val_change=True)
+            config.update(changes_for(dict(config), params.values), allow_val_change=True)
 
     @transport_errors("W&B")
     def write_labels(self, labels: Labels) -> None:
         sdk_run = self._live_run()
+        if sdk_run.disabled:
+            return
         wanted = wanted_labels(self._run, labels)
         wanted = wanted._replace(tags=_tag_names(wanted.tags), removed_tags=_tag_names(wanted.removed_tags))
         with rejecting("W&B"):
