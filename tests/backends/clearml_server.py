@@ -22,6 +22,7 @@ CLAIMS = base64.urlsafe_b64encode(b'{"api_version": "2.23", "exp": 9999999999}')
 TOKEN = f"eyJhbGciOiJIUzI1NiJ9.{CLAIMS}.c2ln"
 LOGINS = {f"Bearer {TOKEN}", f"Basic {base64.b64encode(f'{KEY}:{SECRET}'.encode()).decode()}"}
 STATUSES = {"started": "in_progress", "completed": "completed", "failed": "failed", "stopped": "stopped"}
+EDITABLE_BY_FORCE = ("created", "queued", "in_progress")
 
 
 class Refusal(Exception):
@@ -56,6 +57,12 @@ class ClearMLServer(ThreadingHTTPServer):
         if action == "get_all":
             return {service: [item for item in table.values() if _matches(item, request)]}
         if action == "create":
+            if service == "projects":
+                request["name"] = "/".join(part.strip() for part in request["name"].split("/") if part)
+                if any(project["name"] == request["name"] for project in table.values()):
+                    raise Refusal("Project with the same name already exists")
+            elif len(request["name"]) < 3:
+                raise Refusal("Validation error (name=String value is too short)")
             new = uuid.uuid4().hex
             output = {"destination": request.pop("output_dest", None)}
             blank = {"status": "created", "hyperparams": {}, "execution": {"artifacts": []}, "output": output}
@@ -111,7 +118,7 @@ def _change(task, action, request):
         task["status"] = STATUSES[action]
     elif action in ("edit", "update"):
         task.update(request)
-    elif action != "ping" and not forced and task["status"] != "created":
+    elif action != "ping" and task["status"] not in (EDITABLE_BY_FORCE if forced else ["created"]):
         raise Refusal("Invalid task status")
     elif action == "edit_hyper_params":
         for param in request["hyperparams"]:

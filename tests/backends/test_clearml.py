@@ -325,3 +325,44 @@ def test_a_users_task_is_adopted_and_nothing_comes_twice_beside_tensorboard(serv
     task = imported(server, "ours/clearml")
     assert (task["tags"], curve(server.read(task), "own/call")) == (["tag"], [(7, 1.5)])
     assert server.read(task).params == {"before": "1", "theirs": "2", "after": "3"}
+
+
+def test_a_task_that_the_server_stopped_takes_params_and_files_again(server):
+    Path("model.pt").write_bytes(b"weights")
+    with ClearMLLogger(run_dir="run") as logger:
+        for log in (lambda: logger.log_params({"lr": 0.1}), lambda: logger.log_artifact("model.pt")):
+            assert logger.flush()
+            server.task_of(read_run("run"))["status"] = "stopped"
+            log()
+        log_line(logger, 5)
+    stored = stored_on(server)
+    assert (curve(stored), stored.params, stored.status) == (line(5), {"lr": "0.1"}, "finished")
+    assert list(stored.files.values()) == [b"weights"]
+
+
+def test_an_agents_task_that_has_ended_gets_the_run_and_keeps_its_status(server, monkeypatch):
+    task = server.tasks[server.answer("tasks.create", json.dumps({"name": "the agent's"}))["id"]]
+    task["status"] = "failed"
+    monkeypatch.setenv("CLEARML_TASK_ID", task["id"])
+    with ClearMLLogger(params={"lr": 0.1}) as logger:
+        log_line(logger, 5)
+    stored = server.read(task)
+    assert (curve(stored), stored.params, stored.status) == (line(5), {"lr": "0.1"}, "failed")
+
+
+def test_a_value_past_float32_is_left_out(server):
+    with pytest.warns(TrackhubWarning, match="3.4e38"), ClearMLLogger(run_dir="run") as logger:
+        logger.log_metrics({"loss": math.exp(100)}, 0)
+        log_line(logger, 2)
+    assert curve(stored_on(server)) == line(2)
+
+
+def test_short_names_a_final_slash_and_the_projects_destination(server, tmp_path):
+    ClearMLLogger("team/vision/", run_dir="1").close()
+    first = server.task_of(read_run("1"))
+    server.projects[first["project"]]["default_output_destination"] = (tmp_path / "bucket").as_uri()
+    Path("model.pt").write_bytes(b"weights")
+    with ClearMLLogger("team/vision/", run_dir="2", close_timeout=120) as logger:
+        logger.log_artifact("model.pt")
+    assert (first["name"], server.task_of(read_run("2"))["project"]) == ("run 1", first["project"])
+    assert [file.read_bytes() for file in Path("bucket").rglob("model.pt/model.pt")] == [b"weights"]

@@ -3,7 +3,6 @@
 import hashlib
 import html
 import json
-import math
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -25,6 +24,8 @@ from trackhub.support.notices import WarnOnce
 from trackhub.support.secrets import Masker
 
 DEFAULT_PROJECT = "trackhub"
+SHORTEST_NAME = 3
+LARGEST_VALUE = 3.4028234e38  # The server stores a float32, and fails the whole batch for a larger value.
 # The arguments of `Task.init` that only `Task.init` can honour.
 INIT_ONLY = {
     "auto_connect_arg_parser",
@@ -98,7 +99,7 @@ class ClearMLBackend(Backend):
         if self._adopted:
             run.state["adopted"] = "yes"
         self._run = run
-        labels = self._labels | {"name": self._labels["name"] or run.name}
+        labels = self._labels | {"name": _task_name(self._labels["name"] or run.name)}
         if self._id or self._labels["name"]:
             keep_trackers_name(run)
         project = self.location["project_name"]
@@ -113,10 +114,13 @@ class ClearMLBackend(Backend):
         for record in batch:
             common = self._event("training_stats_scalar", record)
             for key, value in record.values.items():
-                if math.isfinite(value):
+                if abs(value) <= LARGEST_VALUE:
                     events.append({**common, **_series(key), "value": value})
                 else:
-                    self._warn(f"ClearML has no NaN or infinity, so those of {key!r} are left out", key)
+                    self._warn(
+                        f"ClearML has no NaN or infinity, nor a value past 3.4e38, so those of {key!r} are left out",
+                        key,
+                    )
         if events:
             self._task.add_events(events)
 
@@ -129,7 +133,8 @@ class ClearMLBackend(Backend):
 
     def write_labels(self, labels: Labels) -> None:
         wanted = wanted_labels(self._run, labels)
-        fields = {"name": wanted.name, "comment": wanted.notes, "tags": wanted.tags_after(self._task.tags())}
+        name = wanted.name and _task_name(wanted.name)
+        fields = {"name": name, "comment": wanted.notes, "tags": wanted.tags_after(self._task.tags())}
         self._task.update({field: value for field, value in fields.items() if value is not None})
         # The web app shows this section as the task's user properties.
         properties = [
@@ -186,6 +191,10 @@ class ClearMLBackend(Backend):
 
     def close(self, status: Status) -> None:
         self._task.close("running" if "adopted" in self._run.state else status)
+
+
+def _task_name(name: str) -> str:
+    return name if len(str(name)) >= SHORTEST_NAME else f"run {name}"
 
 
 def _task_id(options: Mapping[str, Any], offline: bool) -> Any:

@@ -42,6 +42,7 @@ class ServerTask:
         self._files_host = without_login(Session.get_files_server_host()).rstrip("/")
         self._web_host = without_login(Session.get_app_server_host()).rstrip("/")
         self._output_uri = _settled_output_uri(output_uri, self._files_host)
+        self._has_chosen_output = output_uri is not None
         self._sdk_task = current
         self._is_users = current is not None
         self._api = Api()
@@ -58,7 +59,8 @@ class ServerTask:
         self.id = run.state["task_id"] = task["id"]
         run.url = f"{self._web_host}/projects/*/experiments/{self.id}"
         self._destination = (task.get("output") or {}).get("destination") or self._files_host
-        if "adopted" not in run.state and task["status"] != "in_progress":
+        self._is_adopted = "adopted" in run.state
+        if not self._is_adopted and task["status"] != "in_progress":
             self._api.call("tasks.started", task=self.id, force=True)
 
     def _find(self, **query: Any) -> Any:
@@ -67,19 +69,24 @@ class ServerTask:
         tasks = self._api.call("tasks.get_all", **query, only_fields=fields, order_by=["created"], search_hidden=True)
         return next(iter(tasks["tasks"]), None)
 
-    def _find_or_create(self, run: RunInfo, project: str, labels: Json) -> Any:
-        project_id = self._project_id(project)
+    def _find_or_create(self, run: RunInfo, project_name: str, labels: Json) -> Any:
+        project = self._project(project_name)
+        project_id = project["id"]
         mark = f"trackhub-{run.id}"
         # The reply to an earlier attempt may have been lost.
         task = self._find(project=[project_id], system_tags=[mark])
         if task:
             return task
-        output = {"output_dest": self._output_uri} if self._output_uri else {}
+        destination = self._output_uri
+        if not self._has_chosen_output:
+            destination = project.get("default_output_destination") or destination
+        output = {"output_dest": destination} if destination else {}
         task = self._api.call("tasks.create", project=project_id, system_tags=["development", mark], **labels, **output)
-        return {"id": task["id"], "status": "created", "output": {"destination": self._output_uri}}
+        return {"id": task["id"], "status": "created", "output": {"destination": destination}}
 
-    def _project_id(self, name: str) -> str:
-        """Return the id of the project with this name, which is created if need be."""
+    def _project(self, name: str) -> Any:
+        """Return the project with this name, which is created if need be."""
+        name = "/".join(part.strip() for part in name.split("/") if part)  # As the server stores it.
         project = self._find_project(name)
         if project is None:
             try:
@@ -88,10 +95,11 @@ class ServerTask:
                 project = self._find_project(name)
                 if project is None:
                     raise
-        return str(project["id"])
+        return project
 
     def _find_project(self, name: str) -> Any:
-        reply = self._api.call("projects.get_all", name=f"^{re.escape(name)}$", only_fields=["id"], search_hidden=True)
+        fields = ["id", "default_output_destination"]
+        reply = self._api.call("projects.get_all", name=f"^{re.escape(name)}$", only_fields=fields, search_hidden=True)
         return next(iter(reply["projects"]), None)
 
     def add_events(self, events: Sequence[Json]) -> None:
@@ -105,9 +113,23 @@ class ServerTask:
 
     def set_params(self, params: Sequence[Json]) -> None:
         """Add or replace hyperparameters."""
-        self._api.call(
-            "tasks.edit_hyper_params", task=self.id, hyperparams=params, replace_hyperparams="none", force=True
-        )
+        self._edit("tasks.edit_hyper_params", hyperparams=params, replace_hyperparams="none")
+
+    def _edit(self, endpoint: str, **body: Any) -> None:
+        """Make an edit that an ended task refuses, even with `force`. The server itself stops a task that is idle."""
+        try:
+            self._api.call(endpoint, task=self.id, force=True, **body)
+            return
+        except RefusedError:
+            status = (self._find(id=[self.id]) or {}).get("status")
+            if status not in ENDINGS.values():
+                raise
+        self._api.call("tasks.started", task=self.id, force=True)
+        try:
+            self._api.call(endpoint, task=self.id, force=True, **body)
+        finally:
+            if self._is_adopted:  # How it ended is its owner's word.
+                self._api.call(f"tasks.{status}", task=self.id, force=True)
 
     def tags(self) -> list[str]:
         """Return the task's tags."""
@@ -120,7 +142,7 @@ class ServerTask:
 
     def add_artifact(self, artifact: Json) -> None:
         """List an uploaded file among the task's artifacts."""
-        self._api.call("tasks.add_or_update_artifacts", task=self.id, artifacts=[artifact], force=True)
+        self._edit("tasks.add_or_update_artifacts", artifacts=[artifact])
 
     def upload(self, file: Path, path: str, *, is_artifact: bool) -> str:
         """Upload a file, and return its URL. Images always go to the file server."""
