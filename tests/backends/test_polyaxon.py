@@ -197,3 +197,15 @@ def test_a_torn_line_is_mended_when_its_point_is_sent_again():
 def test_params_keep_their_form_and_huge_integers_become_text():
     log([1], is_offline=True, params={"seeds": [1, 2**70], "none": None, "reset": True})
     assert read_polyaxon("run").params == {"seeds": [1, str(2**70)], "none": None, "reset": True}
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+def test_a_series_over_the_upload_limit_stays_owed(server, monkeypatch, capsys):
+    monkeypatch.setenv("POLYAXON_UPLOAD_SIZE", "1000")
+    log(range(100))
+    said = capsys.readouterr().err
+    assert "did not reach" in said and "loss.plx: raise POLYAXON_UPLOAD_SIZE" in said
+    assert main(["sync", "run"]) == 1
+    monkeypatch.delenv("POLYAXON_UPLOAD_SIZE")
+    assert main(["sync", "run"]) == 0
+    assert held_by(server) == (list(range(100)), "succeeded")

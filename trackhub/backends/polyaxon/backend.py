@@ -215,6 +215,7 @@ class PolyaxonBackend(Backend):
         self._stored.flush(everything=True)
         if status != "running" and "adopted" not in self._run.state:
             self._stored.set_status(STATUSES[status], _date(self._run.end_time or self._run.start_time))
+        self._stored.check_complete()
         self._is_open = False
 
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from trackhub.backends.errors import RejectedError
+from trackhub.backends.errors import RefusedError, RejectedError
 from trackhub.backends.failures import NOT_FOUND, error_for_status, rejecting, transport_errors
 from trackhub.backends.polyaxon.runs import StoredRun
 from trackhub.support.notices import WarnOnce
@@ -30,6 +30,7 @@ class OnlineRun(StoredRun):
         self._api = sdk_run.client.runs_v1
         self._names = (sdk_run.owner, sdk_run.project, sdk_run.run_uuid)
         self._sent_sizes = {file: file.stat().st_size for file in self._files() if file not in self._changed}
+        self._too_large: set[Path] = set()
         self._warn = WarnOnce()
 
     def load_or_create(self, fields: Mapping[str, Any], *, must_exist: bool) -> bool:
@@ -141,7 +142,17 @@ class OnlineRun(StoredRun):
                 self._upload(file, self._path(file))
             except RejectedError as error:  # No record is to blame, and the other files must go on.
                 self._warn(f"{file} was not uploaded ({error})", file)
+                self._too_large.add(file)
+            else:
+                self._too_large.discard(file)
             self._sent_sizes[file] = size
+
+    def check_complete(self) -> None:
+        if self._too_large:
+            paths = ", ".join(sorted(map(self._path, self._too_large)))
+            raise RefusedError(
+                f"Polyaxon lacks the latest of {paths}: raise POLYAXON_UPLOAD_SIZE or the server's limit"
+            )
 
 
 @transport_errors("Polyaxon")

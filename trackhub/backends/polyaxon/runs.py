@@ -107,6 +107,9 @@ class StoredRun(ABC):
         self._store(everything)
         self._changed.clear()
 
+    def check_complete(self) -> None:  # noqa: B027
+        """Raise if a file could not be stored, so that the run does not count as delivered."""
+
     def _lineage_entry(self, file: Path) -> dict[str, Any]:
         return {"name": file.stem, "kind": file.parent.name, "path": self._path(file), "summary": {"is_event": True}}
 
