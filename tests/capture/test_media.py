@@ -268,3 +268,9 @@ def test_system_metrics_are_on_an_axis_of_time_that_a_resume_does_not_rewind(mon
     memory = read_run("run").scalars["system/process_memory_gib"]
     assert (np.diff(memory.steps) > 0).all() and (memory.values > 0.01).all() and counts[1] > counts[0]
     assert len(backend.scalars["system/disk_percent"]) == counts[1] - counts[0]
+
+
+def test_a_tables_vocabulary_and_index_are_kept(logger):
+    tokens = ["##ization", "covid-19", "1,000,000"]
+    logger.log_table("table", pandas.DataFrame({"token": tokens}, index=[3, 7, 9]), 0)
+    assert stored(logger).tables["table"][0].rows == [[3, "##ization"], [7, "covid-19"], [9, "1,000,000"]]

@@ -116,7 +116,7 @@ def sync(folder, tracker):
 
 
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(60), 76, 198])
 def test_the_end_state_is_the_models(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr("trackhub.journal.reader.CHUNK_BYTES", rng.choice([1, 200, 10_000]))

@@ -219,3 +219,29 @@ def test_a_run_folder_is_settled_when_it_is_given(monkeypatch, tmp_path):
             HubLogger(run_dir=url)
     with pytest.raises(OSError, match=r"run\.json/below.* cannot be written \(Not a directory\).*run_dir"):
         HubLogger(run_dir="run/run.json/below")
+
+
+def test_a_later_logger_that_ended_well_does_not_take_the_blame_off_an_open_one():
+    run_script("""
+        import trackhub
+        outer = trackhub.HubLogger(run_dir="outer")
+        outer.log_metrics({"loss": 1}, 1)
+        trackhub.HubLogger(run_dir="inner").close()
+        raise RuntimeError("the outer job")
+    """)
+    assert (read_run("outer").status, read_run("inner").status) == ("failed", "finished")
+
+
+def test_a_wrong_setting_leaves_the_earlier_error():
+    with pytest.raises(ZeroDivisionError), HubLogger(run_dir="run"):
+        raise ZeroDivisionError
+    with pytest.raises(ValueError, match="log_dir"):
+        HubLogger({"tensorboard": {"log_dir": "run/run.json"}}, run_dir="run")
+    assert read_run("run").error.type == "ZeroDivisionError"
+
+
+def test_flush_sends_a_change_of_the_labels():
+    with BaseLogger(backend := MemoryBackend(), run_dir="run") as logger:
+        logger.flush()
+        change_labels(RunFolder("run"), LabelChange(add_tags=["late"]))
+        assert logger.flush() and "late" in backend.texts[-1].text

@@ -7,6 +7,7 @@ from trackhub.capture.limits import MAX_VALUES_PER_CALL, shortened
 from trackhub.journal.history import History, SeriesName, steps_in
 from trackhub.journal.records import Entry, Restart, Rewind, Scalars
 from trackhub.support.notices import WarnOnce
+from trackhub.support.suggestions import hint
 
 SEE_ALL = "read_run(superseded=True) and `trackhub export --all` still give every point"
 
@@ -16,6 +17,7 @@ class OverwriteCheck:
 
     def __init__(self, history: History) -> None:
         self._earlier_steps = dict(history.highest_steps)
+        self._known_keys = {key for _, key in self._earlier_steps}
         self._is_guessing = True
         """Whether readers will supersede each series from its first new step, for want of a rewind."""
         self._highest_step: float = max(self._earlier_steps.values(), default=-math.inf)
@@ -44,13 +46,23 @@ class OverwriteCheck:
             self._is_guessing = False
             if mark.step is None:
                 return
+            self._check_key(mark.key)
         else:
             self._is_guessing = not mark.keep
-        if not self._is_guessing:
+        self._earlier_steps |= {(Scalars.kind, key): record.step for key, record in self._last_scalars.items()}
+        self._earlier_steps |= self._last_others
+        self._known_keys |= {key for _, key in self._earlier_steps}
+        is_announced = isinstance(mark, Restart) and mark.announced
+        if is_announced or not self._is_guessing:
             self._earlier_steps.clear()
         self._last_scalars.clear()
         self._last_others.clear()
         self._highest_step = max(self._earlier_steps.values(), default=-math.inf)
+
+    def _check_key(self, key: str | None) -> None:
+        known = self._known_keys | self._last_scalars.keys()
+        if key is not None and known and key not in known:
+            self._warn(f"rewind goes by the curve with the most points: there is no {shortened(key)}{hint(key, known)}")
 
     def _check_scalars(self, record: Scalars) -> None:
         for key, value in record.values.items():

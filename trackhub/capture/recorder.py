@@ -181,10 +181,12 @@ class Recorder:
     def _check_folder(self) -> None:
         self._checked_at = time.monotonic()
         if self._writer.is_in_place():
+            self._writer.refresh_labels()
             return
         time.sleep(DELETION_WAIT)
         old_path = self._writer.folder.path
-        self._writer.rebuild()
+        lost_blobs = self._writer.rebuild()
+        self.lost_points += lost_blobs
         self._warn(
             f"{old_path} was deleted or moved while the run was live. The journal is back in "
             f"{self._writer.folder.path}, and the run goes on there; deleted images and files are gone."

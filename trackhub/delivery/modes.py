@@ -103,12 +103,9 @@ class ThreadDelivery(Delivery):
             worker.hurry()
 
     def flush(self, goal: Position, timeout: float) -> bool:
-        def has_answer(worker: Worker) -> bool:
-            return worker.is_done or worker.error is not None or worker.reached >= goal
-
         for worker in self.workers:
             worker.hurry()
-        self._wait(self.workers, has_answer, timeout)
+        self._wait(self.workers, lambda worker: worker.has_answered(goal), timeout)
         return all(worker.transfer.cursor.has_all(goal) for worker in self.workers)
 
     def close(self, goal: Goal, timeout: float, *, report: bool = True) -> bool:

@@ -17,11 +17,13 @@ from trackhub.delivery.translator import Translator
 from trackhub.journal.folder import Manifest, RunFolder
 from trackhub.journal.labels import read_labels
 from trackhub.journal.lock import Lock
-from trackhub.journal.reader import Chunk, Position, read_chunks
+from trackhub.journal.reader import Chunk, Position, end_position, read_chunks
 from trackhub.journal.records import Labels, Lane, Status
 from trackhub.support.notices import WarnOnce, warn
 
 SAVE_INTERVAL = 1.0  # Each save syncs the disk.
+LONGEST_MEDIA_TURN = 2.0
+"""After uploading for this long, newer curves get a turn."""
 
 
 class Transfer:
@@ -95,9 +97,15 @@ class Transfer:
     def deliver(self, until: Position, *, retry_held: bool = False) -> Generator[bool, None, None]:
         """Send the journal at least as far as `until`. After each call, yields whether it was a step forward."""
         try:
-            for lane in self._senders:
-                self._senders[lane].begin_round(retry_held=retry_held)
-                yield from self._deliver(lane, until)
+            self._senders["values"].begin_round(retry_held=retry_held)
+            yield from self._deliver("values", until)
+            self._senders["media"].begin_round(retry_held=retry_held)
+            values_due = time.monotonic() + LONGEST_MEDIA_TURN
+            for has_moved in self._deliver("media", until):
+                yield has_moved
+                if time.monotonic() > values_due:
+                    yield from self._deliver("values", end_position(self.folder))
+                    values_due = time.monotonic() + LONGEST_MEDIA_TURN
         finally:
             self._save_settled()
         for sender in self._senders.values():

@@ -59,8 +59,7 @@ class Worker:
         self.state = State.STARTING
         self.error: BaseException | None = None
         self.cause: Cause | None = None
-        self.reached = Position()
-        """How far the cursor was at the end of the last round, by when it had been saved."""
+        self._rounds_asked = self._rounds_done = 0
         self.raises_at_start = False
         """While set, someone waits to raise a wrong setting, so it needs no warning."""
         self._on_open = on_open
@@ -94,10 +93,19 @@ class Worker:
             self._thread.start()
 
     def hurry(self) -> None:
-        """Start the next round now, unless the tracker is failing."""
-        if self.error is None or isinstance(self.error, FolderGoneError):
-            self.error = None
+        """Start another round now, unless the tracker is failing."""
+        self._rounds_asked += 1
+        if not self._is_failing:
             self._wake.set()
+
+    def has_answered(self, goal: Position) -> bool:
+        """Return whether a round since `hurry` has got to `goal`, or there is no use in waiting for that."""
+        has_arrived = self._rounds_done >= self._rounds_asked and self.transfer.cursor.position >= goal
+        return has_arrived or self.is_done or self._is_failing
+
+    @property
+    def _is_failing(self) -> bool:
+        return self.error is not None and not isinstance(self.error, FolderGoneError)
 
     def finish(self, goal: Goal) -> None:
         """Deliver as far as the goal, pass on its status, and end. Starts the worker if need be."""
@@ -115,14 +123,14 @@ class Worker:
         is_complete = False
         while not self._stop_requested:
             self._wake.clear()
-            goal, before = self._goal, self.progress
+            goal, asked, before = self._goal, self._rounds_asked, self.progress
             try:
                 is_complete = self._round(goal)
             except BaseException as error:
                 self._note_failure(error, has_moved=before != self.progress and not self._owes_only_media)
             else:
                 self._note_success()
-            self.reached = self.transfer.cursor.position
+            self._rounds_done = asked
             if is_complete or (goal is not None and self._is_hopeless):
                 break
             self._pause(is_finishing=goal is not None)

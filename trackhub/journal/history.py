@@ -6,7 +6,7 @@ from typing import Any
 
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import Position, position_before_end, read_chunks
-from trackhub.journal.records import Entry, Merge, Params, Provenance, Rewind, Scalars, SystemMetrics
+from trackhub.journal.records import Entry, Failure, Merge, Params, Provenance, Rewind, Scalars, SystemMetrics
 
 TAIL_BYTES = 1 << 22
 
@@ -22,6 +22,8 @@ class History:
     provenance: dict[str, Any] = field(default_factory=dict)
     highest_step: int | None = None
     """Of any scalars since the last rewind, or of that rewind."""
+    failure: Failure | None = None
+    """What ended the last attempt."""
     last_system_step: int = -1
     highest_steps: dict[SeriesName, int] = field(default_factory=dict)
 
@@ -34,6 +36,8 @@ def read_history(folder: RunFolder, attempt: int) -> History:
     head = islice(read_chunks(folder, last_start), 1) if last_start < tail else ()
     for chunk in chain(head, read_chunks(folder, tail)):
         for record in chunk.records:
+            if isinstance(record, Failure) and chunk.end.segment == attempt - 1:
+                history.failure = record
             _note(history, record)
     return history
 
@@ -44,7 +48,6 @@ def _note(history: History, record: Entry) -> None:
             history.highest_step = record.step
     elif isinstance(record, Rewind) and record.step is not None:
         history.highest_step = record.step
-        history.highest_steps.clear()  # Some of those steps are superseded.
     elif isinstance(record, SystemMetrics):
         history.last_system_step = record.step
     elif isinstance(record, Params):

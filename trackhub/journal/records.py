@@ -81,7 +81,7 @@ class Start(Entry):
     lane = "values"
 
 
-class End(Entry):
+class End(Logged):
     """A logger closed the run. `guessed` says that nothing showed how it went."""
 
     status: Literal["finished", "failed", "killed"]
@@ -116,6 +116,8 @@ class Restart(Entry):
     lane = "values"
 
     keep: bool
+    announced: bool = False
+    """Whether the user was warned of it when it began."""
 
 
 class Scalars(Logged):

@@ -43,6 +43,8 @@ class JournalWriter:
         """What a failed write has left, which the next one begins with."""
         self._segments: dict[int, BinaryIO] = {}
         self._folder_descriptor: int | None = None
+        self._blobs: list[str] = []
+        self._labels_changed_at = 0.0
         self.earlier_status = None
         """The run's status before this attempt; None for a new run."""
         if self.folder.is_run():
@@ -88,6 +90,7 @@ class JournalWriter:
         except BaseException:
             shutil.rmtree(home, ignore_errors=True)
             raise
+        self._blobs.append(home.name)
         return f"blobs/{home.name}/{filename}"
 
     def sync_blob(self, name: str) -> None:
@@ -107,8 +110,19 @@ class JournalWriter:
         file = self._segments.get(self._number)
         return file is not None and is_same_file(file, path) and self.folder.is_run()
 
-    def rebuild(self) -> None:
-        """Make the folder again from the files that are still open. If another run has its place, make it beside."""
+    def refresh_labels(self) -> None:
+        """Learn of changes that were made from outside, so that `rebuild` can bring them back."""
+        with suppress(OSError, ValueError):
+            changed_at = (self.folder.path / "labels").stat().st_mtime
+            if changed_at != self._labels_changed_at:
+                self._labels_changed_at = changed_at
+                self.labels = read_labels(self.folder, self.manifest)
+
+    def rebuild(self) -> int:
+        """Make the folder again from the files that are still open. If another run has its place, make it beside.
+
+        Returns how many of this attempt's blobs are gone.
+        """
         self._lock.release()
         if self._is_taken():
             self.folder.path = self.folder.path.with_name(f"{self.folder.path.name}-{self.manifest.id[:8]}")
@@ -125,6 +139,9 @@ class JournalWriter:
         if self._number not in self._segments:
             self.unwritten = self.unwritten.partition(b"\n")[2]
             self._start_segment(self._number + 1)
+        gone = {name for name in self._blobs.copy() if not (self.folder.path / "blobs" / name).exists()}
+        self._blobs = [name for name in self._blobs if name not in gone]
+        return len(gone)
 
     def close(self) -> None:
         for file in self._segments.values():

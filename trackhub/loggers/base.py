@@ -151,9 +151,10 @@ class BaseLogger:
     def log_params(self, params: object) -> None:
         """Log a mapping, or any object with settings in it, under dotted keys. Secrets are masked."""
         values = self._params.flatten(params)
-        session = self._open_session() if values else None
-        if session is not None:
-            session.recorder.put(Params(now(), values))
+        if values and self._session is not None and self._session.is_open:
+            self._session.recorder.put(Params(now(), values))
+        elif values:
+            self._warn_if_closed()
 
     def log_text(self, key: str, text: str, step: int, *, markdown: bool = False) -> None:
         """Log text, which is shown as it is unless `markdown`. Secrets are masked."""
@@ -213,7 +214,7 @@ class BaseLogger:
         step = arguments.check_step(step)
         with self._capturing("table", key) as session:
             if session is not None and session.media.has_room(key):
-                session.media.put(table_job(self._stamp(session, key, step), table, columns))
+                session.media.put(table_job(self._stamp(session, key, step), table, columns, self._warn_of_value))
 
     def log_audio(self, key: str, audio: Any, step: int, sample_rate: int = 16_000) -> None:
         """Log samples from -1 to 1, or integer ones, of one or several channels; or the path of a sound file."""
@@ -340,6 +341,7 @@ class BaseLogger:
     def _open_session(self) -> Session | None:
         """Return the session to log to, if this process has one."""
         if self._session is not None and self._session.is_open:
+            self._session.last_logged_at = now()
             return self._session
         self._warn_if_closed()
         return None

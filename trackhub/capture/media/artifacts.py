@@ -39,6 +39,8 @@ class Copier:
 
 
 class _Copy:
+    """One copy under way. `run` is on its own thread; the caller reads `progress` and clears `is_wanted`."""
+
     def __init__(self, source: Path, writer: JournalWriter) -> None:
         self.progress = 0
         self.is_wanted = True

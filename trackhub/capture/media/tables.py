@@ -6,15 +6,17 @@ from itertools import islice
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from trackhub.capture.limits import MAX_TABLE_CELLS, MAX_TEXT_LENGTH, MAX_VECTOR_LENGTH, storable_text
+from trackhub.capture.limits import MAX_TABLE_CELLS, MAX_TEXT_LENGTH, MAX_VECTOR_LENGTH, shortened, storable_text
 from trackhub.capture.media.jobs import Stamp
 from trackhub.capture.media.writer import Encoded, MediaJob
 from trackhub.capture.recorder import POINT_BYTES, RECORD_BYTES
 from trackhub.journal.records import MAX_STEP, Table
-from trackhub.support.secrets import Masker
+from trackhub.support.notices import WarnOnce
+from trackhub.support.secrets import MASK, Masker
 from trackhub.support.spreadsheets import csv_text
 
 Cell = bool | int | float | str | None
+SHORTEST_ISSUED_TOKEN = 20
 _UNCHANGING = (str, float, int, bool, type(None))
 
 
@@ -22,7 +24,7 @@ class _TensorCell(NamedTuple):
     read: Callable[[], Any]
 
 
-def table_job(stamp: Stamp, table: Any, columns: Sequence[str] | None) -> MediaJob:
+def table_job(stamp: Stamp, table: Any, columns: Sequence[str] | None, warn: WarnOnce) -> MediaJob:
     """Copy a table's cells. Tensors among them are read, and text is masked, on the media thread."""
     if isinstance(columns, str):
         raise TypeError(f"columns must be a list of names, such as [{columns!r}]")
@@ -35,12 +37,25 @@ def table_job(stamp: Stamp, table: Any, columns: Sequence[str] | None) -> MediaJ
 
     def encode(hurry: bool) -> Encoded:
         masker = Masker()
-        cells = [[masker.value(_plain(cell), name) for name, cell in zip(headings, row, strict=True)] for row in copied]
+        cells = [[_masked(_plain(cell), headings[index], masker) for index, cell in enumerate(row)] for row in copied]
+        masked = [name for index, name in enumerate(headings) if any(row[index] == MASK for row in cells)]
+        if masked:
+            warn(
+                f"the table {shortened(stamp.key)} has secrets masked under {', '.join(map(shortened, masked))}; "
+                "list a column that holds none in TRACKHUB_NOT_SECRETS",
+                ("masked", stamp.key),
+            )
         shown = [masker.text(heading) for heading in headings]
         record = Table(stamp.time, stamp.key, stamp.step, "table.csv", shown, cells, at=stamp.at)
         return Encoded(record, _as_csv([shown, *cells]).encode())
 
     return MediaJob(stamp.key, RECORD_BYTES + characters + POINT_BYTES * len(rows) * len(names), encode)
+
+
+def _masked(cell: Cell, column: str, masker: Masker) -> Any:
+    """A column of tokens is far more often a vocabulary than credentials, which are long."""
+    is_short_token = column.lower().endswith("token") and len(str(cell)) < SHORTEST_ISSUED_TOKEN
+    return masker.value(cell, "" if is_short_token else column)
 
 
 def _names_and_rows(table: Any, columns: Sequence[str] | None) -> tuple[list[Any], list[Sequence[Any]]]:
@@ -74,7 +89,7 @@ class _Columns(list[tuple[Any, Any]]):
 def _columns_of_frame(frame: Any) -> _Columns:
     if not hasattr(frame, "iloc"):  # Polars, and others without an index.
         return _Columns((name, frame[name].to_list()) for name in frame.columns)
-    counts_rows = frame.index.dtype.kind == "i" and frame.index.name is None
+    counts_rows = frame.index.name is None and frame.index.tolist() == list(range(len(frame)))
     if not counts_rows:  # The index says what each row is, as after `groupby` or `describe`.
         frame = frame.reset_index(allow_duplicates=True)
     return _Columns((name, column.tolist()) for name, column in frame.items())

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trackhub.journal.records import Scalars, SystemMetrics
-from trackhub.journal.run.superseding import NO_ITERATION
+
+NO_ITERATION = -1
 
 
 class Curve(NamedTuple):

@@ -1,8 +1,9 @@
 """Reading a whole run into memory."""
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +29,9 @@ from trackhub.journal.records import (
     SystemMetrics,
 )
 from trackhub.journal.run import Run, Series
-from trackhub.journal.run.columns import Columns, Curve
-from trackhub.journal.run.superseding import NO_ITERATION, Mark, Track, in_force, supersede
+from trackhub.journal.run.columns import NO_ITERATION, Columns, Curve
+from trackhub.journal.run.progress import Progress
+from trackhub.journal.run.superseding import Mark, Track, in_force, supersede
 from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath
 
@@ -77,6 +79,7 @@ class _Loader:
         self._scalars = Columns()
         self._system_metrics = Columns()
         self._summaries: list[_Placed] = []
+        self._ends: list[_Placed] = []
         self._keyed: list[_Placed] = []
 
     def add(self, chunk: Chunk) -> None:
@@ -107,6 +110,7 @@ class _Loader:
                 run.start_times.append(record.time)
             case End():
                 run.status_is_guess = record.guessed
+                self._ends.append(_Placed(place, record))
             case Lost():
                 run.lost_points += record.count
             case Rewind() | Restart():
@@ -149,7 +153,8 @@ class _Loader:
         if has_resumed and not superseded:
             curves = list(self._scalars.curves())
             curve_tracks = [self._track_of_curve(curve) for curve in curves]
-            supersede([*curve_tracks, *list_tracks.values(), summary_track], self._marks)
+            iterations = self._iterations([*self._ends, *self._summaries, *chain.from_iterable(lists.values())])
+            supersede([*curve_tracks, *list_tracks.values(), summary_track], iterations, self._marks)
             for curve, track in zip(curves, curve_tracks, strict=True):
                 self._add_curve(self._scalars, curve, in_force(track, self._marks))
         else:
@@ -167,9 +172,18 @@ class _Loader:
         for index in in_force(summary_track, self._marks):
             self._run.summary.update(self._summaries[index].record.values)
 
+    def _iterations(self, others: list[_Placed]) -> Progress:
+        """Return the trainer's iteration at each record that notes it."""
+        noted = [(place, record.at) for place, record in others if record.at is not None]
+        places = np.concatenate([self._scalars.places, np.array([place for place, _ in noted], np.float64)])
+        iterations = np.concatenate([self._scalars.iterations, np.array([at for _, at in noted], np.int64)])
+        order = np.lexsort([iterations, places])
+        order = order[iterations[order] != NO_ITERATION]
+        return Progress(places[order], iterations[order])
+
     def _track_of_curve(self, curve: Curve) -> Track:
         columns, rows = self._scalars, curve.rows
-        return Track(curve.key, columns.places[rows], columns.steps[rows], columns.iterations[rows])
+        return Track(curve.key, columns.places[rows], columns.steps[rows])
 
     def _without_repeats(self, curve: Curve) -> Any:
         steps = self._scalars.steps[curve.rows]
@@ -192,11 +206,18 @@ class _Loader:
         """Move each record back to where it was logged: one that had to be encoded reaches the journal late."""
         if not any(isinstance(mark.record, Rewind | Restart) for mark in self._marks):
             return keyed
-        return sorted(self._placed_by_time(keyed), key=lambda placed: placed.place)
+        by_time = sorted(keyed, key=lambda placed: placed.record.time)
+        moved = []
+        for rank, (next_place, placed) in enumerate(zip(self._next_places(by_time), by_time, strict=True)):
+            # Each gets a place of its own, in the half step before the record that was logged next.
+            moved.append(_Placed(next_place - _JUST_BEFORE * (1 - (rank + 1) / (len(keyed) + 1)), placed.record))
+        return sorted(moved, key=lambda placed: placed.place)
 
-    def _placed_by_time(self, keyed: list[_Placed]) -> Iterator[_Placed]:
-        places = np.concatenate([self._scalars.places, [mark.place for mark in self._marks]])
-        times = np.concatenate([self._scalars.times, [mark.record.time for mark in self._marks]])
+    def _next_places(self, keyed: list[_Placed]) -> Iterator[float]:
+        """For each record, yield the place of the next one of its attempt among those that are never late."""
+        others: list[_Placed | Mark] = [*self._marks, *self._summaries, *self._ends]
+        places = np.concatenate([self._scalars.places, [other.place for other in others], [self._count]])
+        times = np.concatenate([self._scalars.times, [other.record.time for other in others], [np.inf]])
         order = places.argsort(kind="stable")
         places, times = places[order], times[order]
         starts = [mark.place for mark in self._marks if isinstance(mark.record, Start)]
@@ -204,10 +225,9 @@ class _Loader:
         for first, last in pairwise(borders):
             times[first:last] = np.maximum.accumulate(times[first:last])  # Each attempt has its own clock.
         for place, record in keyed:
-            attempt = int(np.searchsorted(starts, place)) - 1
-            first, last = borders[attempt], borders[attempt + 1]
-            later = first + times[first:last].searchsorted(record.time, side="right")
-            yield _Placed(min(place, places[later] - _JUST_BEFORE / 2) if later < last else place, record)
+            first = borders[bisect(starts, place) - 1]
+            in_journal = places.searchsorted(place)
+            yield places[first + times[first:in_journal].searchsorted(record.time, side="right")]
 
 
 def _may_supersede(mark: Mark) -> bool:
@@ -221,6 +241,5 @@ def _track_of(key: str, placed_records: list[_Placed]) -> Track:
         key,
         np.array([placed.place for placed in placed_records], np.float64),
         np.array([record.step if by_step else 0 for record in records], np.int64),
-        np.array([NO_ITERATION if record.at is None else record.at for record in records], np.int64),
         by_step,
     )

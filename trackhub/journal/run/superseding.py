@@ -12,9 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trackhub.journal.records import Restart, Rewind, Start
-
-NO_ITERATION = np.iinfo(np.int64).min
-END = float("inf")
+from trackhub.journal.run.progress import END, Branch, Progress, find_cut
 
 
 class Mark(NamedTuple):
@@ -26,12 +24,11 @@ class Mark(NamedTuple):
 
 @dataclass
 class Track:
-    """The points of one series, in the order of their places. `iterations` are their records' `at`."""
+    """The points of one series, in the order of their places."""
 
     key: str
     places: NDArray[np.float64]
     steps: NDArray[np.int64]
-    iterations: NDArray[np.int64]
     by_step: bool = True
     """Whether a point replaces an earlier one at its step. Other series are superseded by rewinds alone."""
     alive: NDArray[np.bool_] = field(init=False)
@@ -44,37 +41,41 @@ class Track:
         first, last = self.places.searchsorted([start, end])
         return slice(first, last)
 
-    def alive_in(self, start: float, end: float) -> NDArray[np.intp]:
-        span = self.span(start, end)
-        indices: NDArray[np.intp] = np.flatnonzero(self.alive[span]) + span.start
-        return indices
+    def between(self, start: float, end: float) -> Progress:
+        return Progress(self.places, self.steps).between(start, end)
 
 
 @dataclass
 class _Stretch:
-    opening: Mark
-    rewinds: list[Mark] = field(default_factory=list)
+    start: float
+    is_guessed: bool
+    """Whether each series is superseded from its first new step on, for want of a rewind."""
     end: float = END
 
 
-def supersede(tracks: Sequence[Track], marks: Sequence[Mark]) -> None:
+class _Gap(NamedTuple):
+    """What one rewind, at `place`, supersedes: from `start` up to `end`. What lies after `end` is its baseline."""
+
+    start: float
+    end: float
+    place: float
+
+
+def supersede(tracks: Sequence[Track], iterations: Progress, marks: Sequence[Mark]) -> None:
     """Clear `alive` for the points that the marks supersede. `marks` begins with a `Start`."""
-    barrier = -END
-    for number, stretch in enumerate(_stretches(marks)):
-        start, opening = stretch.opening
-        if isinstance(opening, Restart):
-            barrier = start
-            is_guessed = not opening.keep
-        else:
-            is_guessed = number > 0 and not stretch.rewinds
-        if is_guessed:
+    stretches, gaps = _read_marks(tracks, iterations, marks)
+    gaps = _not_undone(gaps)
+    for track in tracks:
+        for gap in gaps:
+            track.alive[track.span(gap.start, gap.end)] = False
+    for stretch in stretches:
+        is_undone = any(gap.start <= stretch.start < gap.end for gap in gaps)
+        if stretch.is_guessed and not is_undone:
             for track in tracks:
-                _supersede_from_first_new_step(track, start, stretch.end)
-        for place, rewind in stretch.rewinds:
-            assert isinstance(rewind, Rewind)
-            # What this attempt logged before it resumed, such as a baseline, is judged apart from earlier attempts.
-            _rewind(tracks, rewind, barrier, start)
-            _rewind(tracks, rewind, start, place)
+                _supersede_from_first_new_step(track, stretch)
+    for track in tracks:
+        for gap in gaps:
+            _keep_earlier_than_baseline(track, gap)
 
 
 def in_force(track: Track, marks: Sequence[Mark]) -> NDArray[np.intp]:
@@ -93,66 +94,115 @@ def in_force(track: Track, marks: Sequence[Mark]) -> NDArray[np.intp]:
     return np.delete(kept, np.flatnonzero(is_replaced))
 
 
-def _stretches(marks: Sequence[Mark]) -> list[_Stretch]:
+def _read_marks(
+    tracks: Sequence[Track], iterations: Progress, marks: Sequence[Mark]
+) -> tuple[list[_Stretch], list[_Gap]]:
     stretches: list[_Stretch] = []
-    for mark in marks:
-        if isinstance(mark.record, Rewind):
-            stretches[-1].rewinds.append(mark)
+    gaps: list[_Gap] = []
+    branches: list[Branch] = []
+    training_start = -END
+    for place, record in marks:
+        if not isinstance(record, Rewind):
+            if stretches:
+                stretches[-1].end = place
+            is_guessed = not record.keep if isinstance(record, Restart) else bool(stretches)
+            stretches.append(_Stretch(place, is_guessed))
+            if isinstance(record, Restart):
+                training_start, branches = place, []
             continue
-        if stretches:
-            stretches[-1].end = mark.place
-        stretches.append(_Stretch(mark))
-    return stretches
+        stretch = stretches[-1]
+        if record.step is None:
+            stretch.is_guessed = False
+            continue
+        known = iterations.between(training_start, place)
+        progress, is_by_steps = _progress(tracks, known, record, training_start, place)
+        # A baseline has at most one point of a series, and comes before a trainer starts.
+        has_trained = len(progress.between(stretch.start, place).places) > int(is_by_steps)
+        is_resume = not has_trained and stretch.start > max(training_start, marks[0].place)
+        end = stretch.start if is_resume else place
+        if is_resume:
+            stretch.is_guessed = False
+        branches += _guessed_branches(progress, branches, stretches)
+        cut = find_cut(progress, branches, record.step, end)
+        if is_by_steps:
+            branch_start = max((branch.place for branch in branches if branch.place < cut), default=-END)
+            cut = _cut_between_steps(tracks, progress.between(branch_start, end), record.step, cut)
+        branches.append(Branch(place, record.step, cut))
+        gaps.append(_Gap(cut, end, place))
+    return stretches, gaps
 
 
-def _supersede_from_first_new_step(track: Track, start: float, end: float) -> None:
-    new = track.span(start, end)
-    if track.by_step and new.start < new.stop:
-        track.alive[: new.start] &= track.steps[: new.start] < track.steps[new.start]
+def _guessed_branches(progress: Progress, known: list[Branch], stretches: list[_Stretch]) -> list[Branch]:
+    """Return where the attempts since the last known branch went on, which did not say so."""
+    branches: list[Branch] = []
+    for stretch in stretches:
+        steps = progress.between(stretch.start, stretch.end).steps
+        is_new = not known or stretch.start > known[-1].place
+        if stretch.is_guessed and is_new and len(steps):
+            step = int(steps[0]) - 1
+            branches.append(Branch(stretch.start, step, find_cut(progress, known + branches, step, stretch.start)))
+    return branches
 
 
-def _rewind(tracks: Sequence[Track], rewind: Rewind, start: float, end: float) -> None:
-    """Among the places from `start` up to `end`, supersede all that was logged after the rewind's step."""
-    if rewind.step is None:
-        return
-    if rewind.key is None:
-        cut = _cut_by_iteration(tracks, rewind.step, start, end)
-    else:
-        cut = _cut_by_step(tracks, rewind.step, rewind.key, start, end)
-    for track in tracks:
-        track.alive[track.span(min(cut, end), end)] = False
+def _progress(
+    tracks: Sequence[Track], iterations: Progress, rewind: Rewind, start: float, end: float
+) -> tuple[Progress, bool]:
+    """Return how training went between two places, and whether a series' steps had to tell all of it."""
+    curves = [track for track in tracks if track.by_step]
+    named = [track.between(start, end) for track in curves if track.key == rewind.key]
+    if named and len(named[0].places):
+        return named[0], True
+    if not len(iterations.places):
+        return _loops_own([track.between(start, end) for track in curves], rewind.step, iterations), True
+    # Format 1 noted no iterations, and a trainer may have continued such a run.
+    earlier = _loops_own([track.between(start, iterations.places[0]) for track in curves], rewind.step, iterations)
+    if len(earlier.places) < 2 or earlier is iterations:
+        return iterations, False
+    return Progress(*(np.concatenate(columns) for columns in zip(earlier, iterations, strict=True))), False
 
 
-def _cut_by_iteration(tracks: Sequence[Track], iteration: int, start: float, end: float) -> float:
-    """Return the first place past a trainer's iteration. Where no trainer was followed yet, the steps must tell."""
-    first_trained = cut = END
-    for track in tracks:
-        points = track.alive_in(start, end)
-        iterations = track.iterations[points]
-        first_trained = min(first_trained, _first(track.places[points[iterations > min(0, iteration)]]))
-        cut = min(cut, _first(track.places[points[iterations > iteration]]))
-    if cut > first_trained:
+def _loops_own(series: list[Progress], step: int | None, default: Progress) -> Progress:
+    """Return the series with the most points; of equals, one with a point at the step, and then the slowest."""
+    most = max((len(one.places) for one in series), default=0)
+    if not most:
+        return default
+    longest = [one for one in series if len(one.places) == most]
+    return max(longest, key=lambda one: (step in one.steps, -int(one.steps[-1])))
+
+
+def _cut_between_steps(tracks: Sequence[Track], progress: Progress, step: int, cut: float) -> float:
+    """Move a cut back to a point that another series logged past the step, before the loop's own next point."""
+    before = progress.between(-END, cut)
+    if len(before.places) < 2:
         return cut
-    return min(cut, _cut_by_step(tracks, iteration, None, start, min(cut, end)))
-
-
-def _cut_by_step(tracks: Sequence[Track], step: int, key: str | None, start: float, end: float) -> float:
-    """Return the place at which the series that counts the loop's steps first passed `step`.
-
-    That is the series named `key`. Without one: among those with a point at the step, or else among all, it is the
-    one with the most points, and of equals the one that supersedes least.
-    """
-    candidates = []
+    next_step = 2 * int(before.steps[-1]) - int(before.steps[-2])
     for track in tracks:
-        if track.by_step and key in (None, track.key):
-            points = track.alive_in(start, end)
-            if key is None:
-                points = points[track.iterations[points] == NO_ITERATION]
-            steps = track.steps[points]
-            cut = _first(track.places[points[steps > step]])
-            candidates.append((step in steps, len(points), cut))
-    return max(candidates)[-1] if candidates else END
+        others = track.between(before.places[-1], cut)
+        is_past = (others.steps > step) & (others.steps <= next_step)
+        if track.by_step and is_past.any():
+            cut = float(others.places[is_past][0])
+    return cut
 
 
-def _first(places: NDArray[np.float64]) -> float:
-    return float(places[0]) if len(places) else END
+def _not_undone(gaps: list[_Gap]) -> list[_Gap]:
+    """Leave out the rewinds that are themselves superseded by a later one."""
+    kept: list[_Gap] = []
+    for gap in reversed(gaps):
+        if not kept or gap.place < kept[-1].start:
+            kept.append(gap)
+    return kept
+
+
+def _supersede_from_first_new_step(track: Track, stretch: _Stretch) -> None:
+    span = track.span(stretch.start, stretch.end)
+    new_steps = track.steps[span]
+    if track.by_step and len(new_steps):
+        track.alive[: span.start] &= track.steps[: span.start] < new_steps[0]
+
+
+def _keep_earlier_than_baseline(track: Track, gap: _Gap) -> None:
+    """An evaluation before a resume is logged at whatever step the trainer shows then, so it replaces no point."""
+    baseline = track.span(gap.end, gap.place)
+    if track.by_step and baseline.start < baseline.stop:
+        earlier_steps = track.steps[: baseline.start][track.alive[: baseline.start]]
+        track.alive[baseline] &= ~np.isin(track.steps[baseline], earlier_steps)

@@ -10,7 +10,7 @@ from typing import Any
 from trackhub.bindings.base import Binding, Callback
 from trackhub.bindings.discovery import bind
 from trackhub.engine.events import RemovableEventHandle, accepts, members_of, name_of
-from trackhub.loggers.handlers.output import StepFromEngine
+from trackhub.loggers.handlers.output import OptimizerParamsHandler, OutputHandler, StepFromEngine
 from trackhub.loggers.session.session import Session
 from trackhub.loggers.session.trainers import Evidence
 
@@ -72,7 +72,8 @@ def _likely_trainer(binding: Binding, log_handler: object, events: Iterable[Any]
         return transform.binding, Evidence.GIVES_STEPS
     if transform is not None:
         return binding, Evidence.NONE
-    if any(name_of(event).startswith("ITERATION") for event in events):
+    logs_counters = isinstance(log_handler, OutputHandler | OptimizerParamsHandler)
+    if logs_counters and any(name_of(event).startswith("ITERATION") for event in events):
         return binding, Evidence.ITERATES
     return binding, Evidence.ATTACHED
 

@@ -21,7 +21,8 @@ Tags = Iterable[str] | str | None
 MAX_TAGS = 1_000
 CHANGES_SHOWN = 3
 _CHANGES_IN_A_RESUME = re.compile(
-    r"epoch|step|iter|resume|ckpt|checkpoint|time|date|dir|path|folder|worker|device|gpu|rank|host|port|job|log|eval",
+    r"(?<![a-z])(epoch|step|iter|iteration|resume|ckpt|checkpoint|time|timestamp|date|dir|path|folder|worker|device|gpu"
+    r"|rank|host|hostname|port|job|log|logging|logdir|eval)s?(?![a-z])",
     re.IGNORECASE,
 )
 """Params that a job which is resumed or extended may well have changed."""

@@ -44,7 +44,8 @@ LEAST_OPEN_TIMEOUT = TAKEOVER_SECONDS + 5
 CHECKPOINT_SYNC_TIMEOUT = 5.0
 
 _open_sessions: list[Session] = []
-_last_opened_at = 0.0
+_last_failed_opened_at = 0.0
+"""When the latest session was opened that has been closed as failed or killed."""
 
 
 @dataclass
@@ -74,6 +75,7 @@ class Session:
     def __init__(self, plan: Plan, owner: object) -> None:
         self.timeout = plan.timeout
         self.is_open = True
+        self.opened_at = time.time()
         self.last_logged_at: float | None = None
         self.on_close = ExitStack()
         self._plan = plan
@@ -99,8 +101,6 @@ class Session:
 
     def start(self, *, announces: bool = True) -> None:
         """Start delivery, and take part in the process's shutdown. A wrong setting leaves an earlier run as it was."""
-        global _last_opened_at
-        _last_opened_at = time.time()
         _open_sessions.append(self)
         self._participants = [
             Participant(Stage.FLUSH, self._on_sigterm),
@@ -178,6 +178,8 @@ class Session:
         def open_writer() -> tuple[JournalWriter, History]:
             writer = JournalWriter(folder.path, plan.labels.name, stored, run_id)
             try:
+                if time.monotonic() > deadline:  # The caller has given up, and nobody else would free the lock.
+                    raise TimeoutError("the disk answered too late")
                 if writer.earlier_status is not None:
                     return writer, read_history(writer.folder, writer.position.segment)
                 writer.label(replace(plan.labels, by_logger=True))
@@ -191,6 +193,7 @@ class Session:
             is_refused = plan.if_exists == "error" and call_with_timeout(folder.is_run, timeout)
             if not is_refused:
                 _close_abandoned(folder.path)
+                deadline = time.monotonic() + timeout
                 return call_with_timeout(open_writer, timeout)
         raise FileExistsError(f"{folder.path} holds a run already, and if_exists is 'error': choose another run_dir")
 
@@ -217,6 +220,8 @@ class Session:
         earlier = self.writer.earlier_status
         with suppress(OSError):
             call_with_timeout(self.writer.restore_manifest, LEAST_DISK_TIMEOUT)
+        if self._history.failure is not None:
+            self.recorder.put(self._history.failure)
         verdict = verdict_after([error]) if earlier is None or earlier == "running" else Verdict(earlier)
         self._end(verdict, min(self.timeout, CHECKPOINT_SYNC_TIMEOUT), report=False)
 
@@ -224,6 +229,9 @@ class Session:
         if self._has_all is not None:
             return
         self._verdict = verdict = self._verdict or verdict
+        if verdict.status != "finished":
+            global _last_failed_opened_at
+            _last_failed_opened_at = max(_last_failed_opened_at, self.opened_at)
         has_all = False
         try:
             try:
@@ -249,7 +257,7 @@ class Session:
     def _close_journal_and_delivery(self, verdict: Verdict, timeout: float, *, report: bool) -> bool:
         """Close each part even if an interrupt ends the wait for the one before, so that each reports its losses."""
         disk_timeout = max(timeout, LEAST_DISK_TIMEOUT)
-        end = End(time.time(), verdict.status, verdict.guessed)
+        end = End(time.time(), verdict.status, verdict.guessed, at=self.trainers.iteration())
         try:
             try:
                 if self._provenance is not None:
@@ -276,7 +284,8 @@ class Session:
 
     def _on_exit(self) -> None:
         error = shutdown.uncaught_error()
-        is_left_behind = self.last_logged_at is not None and self.last_logged_at < _last_opened_at
+        # Newer sessions are closed first, so a later job that the error belongs to has taken it by now.
+        is_left_behind = self.last_logged_at is not None and self.last_logged_at < _last_failed_opened_at
         if self._was_terminated or (error is not None and not is_left_behind):
             self.note_ending_error(error)
             self.close()
