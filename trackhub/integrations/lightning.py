@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -74,6 +74,7 @@ class LightningLogger(Logger):  # type: ignore[misc]
         super().__init__()
         self._lazy = LazyLogger(backends, options)
         self._progress = _Progress()
+        Binding.wrap(self, "log_graph", self._follow_trainer)  # Not an override, which a subclass's would replace.
 
     @property
     def experiment(self) -> HubLogger:
@@ -100,8 +101,9 @@ class LightningLogger(Logger):  # type: ignore[misc]
         """Log the run's settings."""
         self.experiment.log_params(params)
 
-    def log_graph(self, model: Any = None, input_array: Any = None) -> None:
-        """Begin to follow the module's trainer. This call, before each stage, is the only one that leads to it."""
+    def _follow_trainer(self, log_graph: Callable[..., None], /, model: Any, *args: Any, **kwargs: Any) -> None:
+        """Begin to follow the module's trainer. `log_graph`, before each stage, is the only call that leads to it."""
+        log_graph(model, *args, **kwargs)
         trainer = getattr(model, "_trainer", None)
         if not hasattr(trainer, "fit_loop"):
             return
