@@ -1,70 +1,20 @@
 """`make bench`: each case beside its peer, in alternating fresh processes. Exits with 1 if a target is missed."""
 
 import argparse
-import json
 import math
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import ExitStack
-from functools import cache
-from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 
 from tests.quiet import stay_on_loopback
 
 stay_on_loopback()
 
-from tests.backends.visdom_server import visdom_server  # noqa: E402
+from benchmarks.harness import cleanup, measure, missed, options, scratch, show, url_of, versus  # noqa: E402
 from tests.servers import mlflow_server  # noqa: E402
-
-cleanup = ExitStack()
-missed = []
-
-
-def scratch():
-    return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bench")))
-
-
-@cache
-def url_of(tracker):
-    servers = {"mlflow": mlflow_server, "visdom": visdom_server}
-    return cleanup.enter_context(servers[tracker](scratch())).url if tracker in servers else ""
-
-
-def measure(function, **arguments):
-    folder = scratch()
-    command = [sys.executable, "-m", "benchmarks.sides", function, json.dumps(arguments, default=str)]
-    process = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    if process.returncode:
-        sys.exit(f"{function} {arguments} failed:\n{process.stderr[-3000:]}")
-    return json.loads((folder / "result.json").read_text())
-
-
-def show(label, samples, unit, *, least=-math.inf, most=math.inf, note=""):
-    middle = median(samples)
-    ends = quantiles(samples) if len(samples) >= 10 else samples  # The quartiles, or with few samples the range.
-    spread = f" ({min(ends):.3g} to {max(ends):.3g})" if len(samples) > 1 else ""
-    target = f"at least {least:g}" if least > -math.inf else f"at most {most:g}" if most < math.inf else ""
-    if not least <= middle <= most:
-        missed.append(label)
-        target += ": MISSED"
-    print(f"{label:<58}{f'{middle:.4g}{unit}{spread}':<28}{target:<22}{note}", flush=True)
-
-
-def versus(label, function, steps, targets, peer="ignite", **arguments):
-    """`steps` is ours and the peer's: the slower side takes fewer, and times are per step."""
-    sides = list(zip(("trackhub", peer), steps, strict=True))
-    rounds = [[measure(function, side=side, steps=count, **arguments) for side, count in sides] for _ in range(ROUNDS)]
-    for part, least in targets.items():
-        ours, theirs = (median(pair[index][part] for pair in rounds) for index in (0, 1))
-        note = f"{ours * 1e6:,.1f} against {theirs * 1e6:,.1f} µs a step"
-        note += f"; {10 / ours:,.0f} against {10 / theirs:,.0f} points/s" * (part == "total")
-        ratios = [theirs[part] / ours[part] for ours, theirs in rounds]
-        show(f"{label}, {'in the loop' if part == 'loop' else 'counting close'}", ratios, "x", least=least, note=note)
 
 
 def added(label, rounds, most=math.inf):
@@ -209,7 +159,7 @@ parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS, help="t
 parser.add_argument("--trackers", nargs="+", default=[], help="within the group of trackers, only these")
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--device", default="cpu", help="where the full loop trains, such as cuda")
-options = parser.parse_args()
+parser.parse_args(namespace=options)
 ROUNDS, DEVICE, TRACKERS = options.rounds, options.device, options.trackers
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the servers are stopped.
 with cleanup:
