@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint wheel extras bench soak constraints
+.PHONY: demo test lint wheel extras bench soak cluster constraints
 
 demo: .venv/demo
 	$(BIN)/python examples/quickstart.py
@@ -27,6 +27,9 @@ bench: .venv/dev
 
 soak: .venv/dev
 	$(BIN)/python -m tests.soak $(ARGS)
+
+cluster: .venv/dev
+	$(BIN)/python -m tests.cluster $(ARGS)
 
 # Pins what is installed now: upgrade in .venv, run the tests, then run this.
 constraints:
