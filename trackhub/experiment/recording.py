@@ -28,14 +28,27 @@ def open_logger(options: CheckedOptions, run_dir: Path, code_folder: Path) -> Hu
             params=masker.value(options.values),
             delivery=tracking.delivery,
             close_timeout=tracking.close_timeout,
+            if_exists="continue",  # The experiment's folder has checked the options against the saved ones.
             provenance=Scope(diff=tracking.git_diff, folder=str(code_folder), secrets=options.values),
         )
     except (ValueError, TypeError, ImportError) as error:
         raise options.mistake("tracking.backends", masker.text(str(error))) from None
 
 
-def log_environment(options: CheckedOptions, logger: BaseLogger, code_folder: Path, step: int) -> None:
+def log_environment_at_start(
+    options: CheckedOptions, logger: BaseLogger, code_folder: Path, trainer: Engine | None
+) -> None:
     """Log `env_info` as text. Among the params, the host and the command would tell every run from every other."""
+    if trainer is None:
+        _log_environment(options, logger, code_folder, 0)
+        return
+    # By then the logger has noted where the trainer resumes, so the text belongs to the new attempt.
+    logger.attach(
+        trainer, lambda *_: _log_environment(options, logger, code_folder, trainer.state.iteration), Events.STARTED
+    )
+
+
+def _log_environment(options: CheckedOptions, logger: BaseLogger, code_folder: Path, step: int) -> None:
     facts = options.masker().value(env_info(code_folder, diff=options.known.tracking.git_diff))
     diff = (facts["git"] or {}).pop("diff", None)
     logger.log_text("environment", json.dumps(facts, indent=2, ensure_ascii=False), step)

@@ -93,7 +93,7 @@ def _run(experiment: Experiment, folder: ExperimentFolder, hooks: list[BoundFact
         if trainer:
             saving.attach_checkpoints(experiment, folder, users_state)
         if is_main_rank:
-            recording.log_environment(options, logger, code_folder, step=trainer.state.iteration if trainer else 0)
+            recording.log_environment_at_start(options, logger, code_folder, trainer)
         if trainer is None:
             experiment.evaluate()
             return

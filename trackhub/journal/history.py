@@ -1,5 +1,6 @@
 """What a logger needs to know of the run that it continues, read quickly however long the run is."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
@@ -34,11 +35,17 @@ def read_history(folder: RunFolder, attempt: int) -> History:
     tail = position_before_end(folder, TAIL_BYTES)
     last_start = Position(attempt - 1, 0)
     head = islice(read_chunks(folder, last_start), 1) if last_start < tail else ()
+    steps_by_attempt: dict[int, dict[SeriesName, int]] = defaultdict(dict)
     for chunk in chain(head, read_chunks(folder, tail)):
+        highest = steps_by_attempt[chunk.end.segment]
         for record in chunk.records:
             if isinstance(record, Failure) and chunk.end.segment == attempt - 1:
                 history.failure = record
             _note(history, record)
+            for name, step in steps_in(record):
+                highest[name] = max(step, highest.get(name, step))
+    for highest in steps_by_attempt.values():  # A later attempt may have superseded an earlier one's higher steps.
+        history.highest_steps |= highest
     return history
 
 
@@ -54,8 +61,6 @@ def _note(history: History, record: Entry) -> None:
         history.params.update(record.values)
     elif isinstance(record, Provenance):
         history.provenance = record.values
-    for name, step in steps_in(record):
-        history.highest_steps[name] = max(step, history.highest_steps.get(name, step))
 
 
 def steps_in(record: Any) -> list[tuple[SeriesName, int]]:
