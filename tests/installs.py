@@ -75,7 +75,7 @@ def extras(folder):
     built = build_wheel(folder)
     with visdom_server(folder) as server:
         options = OPTIONS | {"visdom": [f"server={server.url}"]}
-        for name in ("tensorboard", "mlflow", "wandb", "clearml", "neptune", "visdom", "polyaxon"):
+        for name in ("tensorboard", "mlflow", "wandb", "clearml", "neptune", "visdom", "polyaxon", "trackio"):
             programs = install(folder / name, f"{built}[{name}]")
             run(folder / name, programs / "python", "-c", USE_TRACKER, name, *options.get(name, []))
             shutil.rmtree(folder / name)

@@ -24,7 +24,7 @@ SWITCHES = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
 }
-SETTINGS = ("TRACKHUB_", "MLFLOW_", "WANDB_", "CLEARML_", "NEPTUNE_", "VISDOM_", "POLYAXON_")
+SETTINGS = ("TRACKHUB_", "MLFLOW_", "WANDB_", "CLEARML_", "NEPTUNE_", "VISDOM_", "POLYAXON_", "TRACKIO_")
 
 
 def stay_on_loopback():
@@ -40,3 +40,4 @@ def _leave_own_settings_alone():
     home, owner = tempfile.mkdtemp(prefix="trackhub-home-"), os.getpid()
     atexit.register(lambda: os.getpid() == owner and shutil.rmtree(home, ignore_errors=True))
     os.environ.update(XDG_CONFIG_HOME=f"{home}/config", XDG_STATE_HOME=f"{home}/state")
+    os.environ.update(TRACKIO_DIR=f"{home}/trackio")

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from datetime import datetime
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.parse import urlencode
@@ -157,3 +158,35 @@ def _read_wandb_row(row, axes, media, stored):
             stored.texts.append(shown((media / row[f"{key}.path"]).read_text()))
         elif kind == "image-file":
             stored.images.append((media / row[f"{key}.path"]).read_bytes())
+
+
+def read_trackio(project, run_id):
+    from trackio import SQLiteStorage, cas, utils
+
+    (run,) = [found for found in SQLiteStorage.get_run_records(project) if found["id"] == run_id]
+    config = SQLiteStorage.get_run_config(project, run_id=run_id)
+    stored = Stored(params=config, labels={"name": run["name"], "group": config.get("_Group")})
+    stored.labels |= {label: config.get(f"trackhub.{label}") for label in ("project", "tags", "notes")}
+    stored.source = {name: config.get(f"trackhub.{name}") for name in ("script", "commit", "branch", "remote")}
+    stored.failure = "".join(alert["title"] for alert in SQLiteStorage.get_alerts(project, run_id=run_id))
+    for row in SQLiteStorage.get_logs(project, run_id=run_id):
+        step, time = row.pop("step"), datetime.fromisoformat(row.pop("timestamp")).timestamp()
+        for key, value in row.items():
+            if not isinstance(value, dict):
+                stored.scalars.setdefault(key, []).append(Point(step, value, time))
+            elif value["_type"] == "trackio.histogram":
+                stored.histograms.append(value["values"])
+            elif value["_type"] == "trackio.image":
+                stored.images.append((utils.MEDIA_DIR / value["file_path"]).read_bytes())
+                stored.texts += filter(None, [value["caption"]])
+            elif "file_path" in value:
+                stored.files[key] = (utils.MEDIA_DIR / value["file_path"]).read_bytes()
+            else:
+                stored.texts.append(str(value["_value"]))
+    for row in SQLiteStorage.get_system_logs(project, run_id=run_id):
+        for key in row.keys() - {"timestamp"}:
+            stored.system.setdefault(key, []).append(row[key])
+    for artifact in SQLiteStorage.get_run_artifacts(project, run["name"], run_id)["output"]:
+        for entry in SQLiteStorage.get_artifact_manifest(project, artifact["name"], "latest")["manifest"]:
+            stored.files[entry["path"]] = cas.blob_path(project, entry["digest"]).read_bytes()
+    return stored

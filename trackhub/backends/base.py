@@ -66,6 +66,10 @@ class Backend(ABC):
     """Whether only `RejectedError` rejects a record. A plain `ValueError` or `TypeError` in a write is then a bug."""
     extra_kinds: ClassVar[Sequence[str]] = ()
     """Further kinds that have a `write_<kind>` method here, such as "table"; and "caption" if images show theirs."""
+    private_names: ClassVar[Sequence[str]] = ()
+    """The SDK's undocumented names in use, as `module:Class.method`. If one is gone, delivery parks before `open`."""
+    notices_loss: ClassVar[bool] = False
+    """Whether `open` asks the tracker for the run, and sets `from_start` if it is gone. `sync --verify` needs this."""
     process_variables: ClassVar[Sequence[str]] = ()
     """Environment variables that tie the SDK to this process, and that a delivering child must not inherit."""
 

@@ -2,6 +2,7 @@
 
 import html
 import json
+import re
 import shutil
 from collections.abc import Iterable
 from itertools import pairwise
@@ -9,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from trackhub.backends.names import file_name
-from trackhub.journal.records import Artifact, Histogram, Table
+from trackhub.journal.records import Artifact, Failure, Histogram, Provenance, Table
 
 MAX_ROWS_SHOWN = 1000
+LONGEST_REASON = 250
+SOURCE_FACTS = ("script", "commit", "branch", "remote", "dirty")
 
 
 def param_as_text(value: object) -> str:
@@ -19,6 +22,26 @@ def param_as_text(value: object) -> str:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
     return str(value)
+
+
+def source_facts(provenance: Provenance) -> dict[str, str]:
+    """Return those of `script`, `commit`, `branch`, `remote` and `dirty` that are known, as text."""
+    git = provenance.values.get("git")
+    facts = {"script": provenance.values.get("script"), **(git if isinstance(git, dict) else {})}
+    return {name: str(facts[name]) for name in SOURCE_FACTS if facts.get(name) is not None}
+
+
+def reason_of(failure: Failure) -> str:
+    """Return one short line that says why a run failed."""
+    reason = f"{failure.type}: {failure.message}" if failure.message else failure.type
+    return " ".join(reason[:LONGEST_REASON].split())
+
+
+def fenced(text: str) -> str:
+    """Return Markdown that shows the text as it is."""
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
+    return f"{fence}\n{text}\n{fence}"
 
 
 def histogram_json(histogram: Histogram) -> str:

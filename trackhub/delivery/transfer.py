@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from trackhub.backends.base import RunInfo
 from trackhub.backends.errors import UnavailableError
+from trackhub.backends.private_names import check_private_names
 from trackhub.delivery.cursor import Cursor, CursorStore
 from trackhub.delivery.sender import Sender, Warnings
 from trackhub.delivery.target import Target
@@ -75,6 +76,7 @@ class Transfer:
         directory = self._store.home.inside(self.target.name)
         self._run = RunInfo(manifest.id, labels.name, manifest.created, directory, cursor.state, from_start)
         self._run.labels, self._run.path = labels, self.folder.path
+        check_private_names(self.backend.private_names)
         self.backend.open(self._run)
         if self._run.from_start and not from_start:
             warn(f"{self.target} no longer has this run where it was, so all of it is sent again")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from trackhub.backends.base import BASIC_KINDS, Backend
 from trackhub.backends.errors import RejectedError, UnavailableError
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.records import Entry, Image, Scalars, Text
+from trackhub.journal.records import Entry, Image, Provenance, Scalars, Text
 from trackhub.support.notices import WarnOnce
 
 RENAMES_SHOWN = 10
@@ -68,6 +68,9 @@ class Translator:
             elif type(record) is Image and record.caption and "caption" not in self._kinds:
                 yield replace(record, caption=None)
                 yield Text(record.time, f"{record.key}/caption", record.step, record.caption)
+            elif type(record) is Provenance:  # A backend gets the facts, and the file as any other does.
+                yield replace(record.shared(), path=None)
+                yield from self._forms(record.fallback())
             else:
                 yield record
 

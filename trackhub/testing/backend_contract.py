@@ -7,6 +7,7 @@ import random
 import time
 import wave
 from collections.abc import Set
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,7 +21,7 @@ from trackhub.delivery.replay import ExitCode, Replay
 from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange, change_labels
-from trackhub.journal.records import SystemMetrics
+from trackhub.journal.records import Provenance, SystemMetrics
 from trackhub.journal.run import Run
 from trackhub.journal.run.loading import read_run
 from trackhub.loggers.base import BaseLogger
@@ -47,6 +48,7 @@ CAPABILITIES = {
 OPTIONAL_CAPABILITIES = {
     "kinds": "summaries, axes, system metrics, captions, tables, audio, video and labels arrive in some form",
     "labels": "labels and their changes reach the tracker's own fields",
+    "source": "the script, the commit and the reason for a failure arrive",
 }
 
 ODD_NAMES = [
@@ -258,12 +260,27 @@ class BackendContract:
             assert logger._session is not None
             logger._session.recorder.put(SystemMetrics(time.time(), 5, {"system/cpu": 12.5}))
         stored = self._stored()
-        _check_equal(self._curve(stored, "system/cpu"), [(5, 12.5)])
-        _check_equal(float(stored.params[self._name("summary.best")]), 0.75)
-        _check_equal(stored.params[self._name("axis.loss")], "tokens")
+        if stored.system.get("cpu") != [12.5]:
+            _check_equal(self._curve(stored, "system/cpu"), [(5, 12.5)])
+        _check_equal(float(stored.summary.get("best") or stored.params[self._name("summary.best")]), 0.75)
+        _check_equal(stored.axes.get("loss") or stored.params[self._name("axis.loss")], "tokens")
         contents = [*stored.files.values(), *(text.encode() for text in [*stored.texts, str(stored.labels)])]
         for piece in (b"a caption", b"<b>a & b</b>", b"some notes", sound.read_bytes(), film.read_bytes()):
             _check(any(piece in content for content in contents), f"the tracker has nothing with {piece[:20]!r}")
+
+    def test_the_source_and_the_reason_for_a_failure_arrive(self) -> None:
+        self._needs("source")
+        git = {"commit": "c0ffee" + "0" * 34, "branch": "main", "remote": "https://example.org/lab/code.git"}
+        facts = Provenance(time.time(), {"script": "train.py", "git": git | {"dirty": False}}, {"host": "private"})
+        with suppress(ZeroDivisionError), self._logger(provenance=False) as logger:
+            assert logger._session is not None
+            logger._session.recorder.put(facts)
+            logger.log_metrics({"loss": 1}, 1)
+            raise ZeroDivisionError("no batch")
+        stored = self._stored()
+        _check_equal({name: stored.source.get(name) for name in ["script", *git]}, {"script": "train.py", **git})
+        _check("ZeroDivisionError: no batch" in stored.failure, f"the reason for the failure is {stored.failure!r}")
+        _check("private" not in repr(stored), "the tracker has facts of the host, which were not to be shared")
 
     def test_labels_and_their_changes_reach_the_same_run(self) -> None:
         self._needs("labels")

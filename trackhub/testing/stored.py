@@ -29,5 +29,15 @@ class Stored:
     """The artifacts' files, by path."""
     status: str | None = None
     """In trackhub's words: running, finished, failed or killed."""
+    summary: dict[str, float] = field(default_factory=dict)
+    """The final values, if the tracker has a place for them that is not the params."""
+    axes: dict[str, str] = field(default_factory=dict)
+    """By key or pattern, the curve that the tracker plots it against."""
+    system: dict[str, list[float]] = field(default_factory=dict)
+    """System metrics that the tracker keeps apart from the curves, by their keys without `system/`."""
+    source: dict[str, str] = field(default_factory=dict)
+    """What the tracker shows of the `script`, `commit`, `branch` and `remote`."""
+    failure: str = ""
+    """What it shows of why the run failed."""
     labels: dict[str, Any] = field(default_factory=dict)
     """What the tracker's own fields hold of `name`, `project`, `group`, `notes` and the list `tags`."""

@@ -1,0 +1,50 @@
+import pytest
+import trackio
+
+from tests.backends.readers import read_trackio
+from tests.support import identity, log_steps, points
+from trackhub import HubLogger, TrackhubWarning, read_run
+from trackhub.backends.trackio import TrackioBackend
+from trackhub.cli.main import main
+from trackhub.testing import BackendContract
+
+
+class TestContract(BackendContract):
+    lacks = {"status", "killed", "rewind"}
+    supports = {"kinds", "labels", "source"}
+
+    def make_backend(self, folder):
+        return TrackioBackend(folder.name)
+
+    def read_back(self, folder, run):
+        return read_trackio(folder.name, run.id)
+
+
+def test_it_is_chosen_by_name_and_takes_the_project_from_the_label():
+    with HubLogger("trackio", run_dir="run", project="digits") as logger:
+        log_steps(logger, [1, 2])
+    assert main(["label", "run", "--project", "other"]) == main(["sync", "run"]) == 0
+    (run,) = trackio.Api().runs("digits")
+    assert (run.name, run.config["trackhub.project"]) == ("run", "other")
+    assert points(read_trackio("digits", run.id), "loss") == identity([1, 2])
+
+
+def test_wrong_settings_raise_at_the_call():
+    with pytest.raises(ValueError, match=r"set TRACKIO_DIR=.*elsewhere"):
+        HubLogger({"trackio": {"dir": "elsewhere"}})
+    with pytest.raises(ValueError, match="reserved"):
+        HubLogger({"trackio": {"project": "registry-of-mine"}})
+
+
+@pytest.mark.parametrize("obstacle", ["TRACKIO_STORAGE_MODE=sqlite", r"trackio 0\..* has no .*bulk_log_system"])
+def test_a_shared_folder_or_an_unknown_version_loses_nothing(obstacle, monkeypatch):
+    with monkeypatch.context() as patch:
+        if "MODE" in obstacle:
+            patch.setenv("TRACKIO_STORAGE_MODE", "jsonl")
+        else:
+            patch.delattr(trackio.SQLiteStorage, "bulk_log_system")
+        with pytest.warns(TrackhubWarning, match=obstacle) as caught, HubLogger("trackio", run_dir="run") as logger:
+            log_steps(logger, [1])
+    assert len(caught) == 1
+    assert main(["sync", "run"]) == 0
+    assert points(read_trackio("trackhub", read_run("run").id), "loss") == identity([1])

@@ -1,0 +1,165 @@
+"""Trackio, through its local database."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from trackhub.backends.base import Backend, RunInfo
+from trackhub.backends.errors import RefusedError, RejectedError
+from trackhub.backends.failures import rejecting, transport_errors
+from trackhub.backends.files import fenced, reason_of, source_facts
+from trackhub.backends.identity import project_of
+from trackhub.backends.names import safe_name
+from trackhub.backends.options import settled_path
+from trackhub.backends.trackio import private
+from trackhub.journal import records
+from trackhub.support.paths import StrPath
+
+DEFAULT_PROJECT = "trackhub"
+# The columns that Trackio adds to each row, and the config's own entries.
+FORBIDDEN = r"^(?=(project|run|timestamp|step|time|metrics)\Z)|^_(?=[A-Z_])"
+FORBIDDEN_IN_NAMES = r"[^A-Za-z0-9_-]"
+
+
+class TrackioBackend(Backend):
+    """Writes to a project of the store that `trackio show` serves. `dir` can only be Trackio's own folder."""
+
+    requires = {"trackio": "trackio"}
+    private_names = private.NAMES
+    strict_errors = True
+    notices_loss = True
+    extra_kinds = ("labels", "provenance", "failure", "systemmetrics", "caption", "table", "audio", "video")
+
+    def __init__(self, project: str | None = None, dir: StrPath | None = None) -> None:
+        import trackio
+
+        self._trackio = trackio
+
+    @classmethod
+    def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
+        return {"project": options.get("project"), "dir": settled_path(options.get("dir") or _store_folder(), "dir")}
+
+    def name_for(self, key: str) -> str:
+        return safe_name(key, FORBIDDEN, sys.maxsize)
+
+    @transport_errors("Trackio")
+    def open(self, run: RunInfo) -> None:
+        if self.location["dir"] != settled_path(_store_folder(), "dir"):
+            raise RejectedError(f"Trackio chooses its folder on import: set TRACKIO_DIR={self.location['dir']}")
+        if not private.may_write_database():
+            raise RefusedError("Trackio's folder is shared: sync from one machine, with TRACKIO_STORAGE_MODE=sqlite")
+        self._run = run
+        self._storage = private.storage()
+        labelled = safe_name(project_of(run) or DEFAULT_PROJECT, FORBIDDEN_IN_NAMES, 100)
+        self._project = str(self.location["project"] or run.state.get("project") or labelled)
+        with rejecting("Trackio"):
+            self._storage.validate_project_name(self._project)
+        run.state["project"] = self._project
+        names = {found["id"]: found["name"] for found in self._storage.get_run_records(self._project)}
+        run.from_start |= run.id not in names
+        self._name = names.get(run.id, run.name)
+        self._config = self._storage.get_run_config(self._project, run_id=run.id) or {}
+        self._update_config({"_Created": _iso(run.start_time)})
+
+    @transport_errors("Trackio")
+    def _log(self, rows: Sequence[tuple[float, int, Mapping[str, Any]]], config: dict[str, Any] | None = None) -> None:
+        """Store rows, each a time, a step and values. Trackio skips one whose id it knows."""
+        times, steps, values = zip(*rows, strict=True)
+        ids = [self._id_of(row) for row in rows]
+        stamps = list(map(_iso, times))
+        with rejecting("Trackio"):
+            self._storage.bulk_log(self._project, self._name, values, steps, stamps, config, ids, run_id=self._run.id)
+
+    def _id_of(self, content: object) -> str:
+        return hashlib.sha256(msgspec.json.encode([self._run.id, content])).hexdigest()[:32]
+
+    def _update_config(self, changes: Mapping[str, Any]) -> None:
+        config = {**self._config, **changes}
+        self._log([(self._run.start_time, 0, {})], config)  # A config is stored only with a row.
+        self._config = config
+
+    def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
+        self._log([(record.time, record.step, record.values) for record in batch])
+
+    def write_params(self, params: records.Params) -> None:
+        self._update_config(params.values)
+
+    @transport_errors("Trackio")
+    def write_labels(self, labels: records.Labels) -> None:
+        if labels.name != self._name:
+            with rejecting("Trackio"):
+                self._storage.rename_run(self._project, self._name, labels.name, self._run.id)
+            self._name = labels.name
+        wanted = {f"trackhub.{label}": getattr(labels, label) for label in ("project", "tags", "notes")}
+        wanted["_Group"] = labels.group
+        self._update_config({key: value for key, value in wanted.items() if value or key in self._config})
+
+    def write_provenance(self, provenance: records.Provenance) -> None:
+        self._update_config({f"trackhub.{name}": fact for name, fact in source_facts(provenance).items()})
+
+    @transport_errors("Trackio")
+    def write_failure(self, failure: records.Failure) -> None:
+        alert = (
+            [reason_of(failure)],
+            [failure.traceback],
+            ["error"],
+            [None],
+            [_iso(failure.time)],
+            [self._id_of(failure)],
+        )
+        self._storage.bulk_alert(self._project, self._name, *alert, run_id=self._run.id)
+
+    @transport_errors("Trackio")
+    def write_systemmetrics(self, readings: records.SystemMetrics) -> None:
+        values = {key.removeprefix("system/"): value for key, value in readings.values.items()}
+        row = [values], [_iso(readings.time)], [self._id_of(readings)]
+        self._storage.bulk_log_system(self._project, self._name, *row, run_id=self._run.id)
+
+    def _log_object(self, record: Any, kind: str, **fields: object) -> None:
+        self._log([(record.time, record.step, {record.key: {"_type": f"trackio.{kind}", **fields}})])
+
+    def _log_file(self, record: Any, caption: str | None = None) -> None:
+        name = self._id_of([record.time, record.step, record.key]) + Path(record.path).suffix
+        path = private.store_media(record.path, self._project, f"{self._run.id}/{name}")
+        self._log_object(record, record.kind, file_path=path, caption=caption)
+
+    def write_text(self, text: records.Text) -> None:
+        self._log_object(text, "markdown", _value=text.text if text.markdown else fenced(text.text))
+
+    def write_histogram(self, histogram: records.Histogram) -> None:
+        self._log_object(histogram, "histogram", bins=histogram.edges, values=histogram.counts)
+
+    def write_table(self, table: records.Table) -> None:
+        self._log_object(table, "table", _value=[dict(zip(table.columns, row, strict=True)) for row in table.rows])
+
+    def write_image(self, image: records.Image) -> None:
+        self._log_file(image, image.caption)
+
+    write_audio = write_video = _log_file
+
+    @transport_errors("Trackio")
+    def write_artifact(self, artifact: records.Artifact) -> None:
+        # Artifacts belong to the project, so the name says whose this is.
+        name = safe_name(f"{self._run.id[:8]}-{artifact.key}", r"[^A-Za-z0-9_.-]", 128)
+        with rejecting("Trackio"):
+            stored = self._trackio.Artifact(name, "artifact", metadata={"key": artifact.key, "step": artifact.step})
+            add = stored.add_dir if Path(artifact.path).is_dir() else stored.add_file
+            add(artifact.path)
+            private.store_artifact(stored, self._project, self._name, self._run.id)
+
+
+def _store_folder() -> Path:
+    """Return the folder that Trackio has chosen, or will choose once it is imported."""
+    chosen = getattr(sys.modules.get("trackio"), "TRACKIO_DIR", None) or os.environ.get("TRACKIO_DIR")
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(chosen or Path(os.environ.get("HF_HOME") or Path(cache, "huggingface"), "trackio"))
+
+
+def _iso(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")
