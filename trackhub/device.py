@@ -4,10 +4,13 @@ A snapshot is taken on the training thread, which only queues work on the device
 another thread. `ReadQueue` has such a thread, and `DeferredCheck` uses one to notice trouble a few steps late.
 """
 
+import ctypes
+import sys
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from contextlib import contextmanager
+from functools import cache, cached_property
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -18,6 +21,10 @@ from trackhub.distributed import all_reduce, group_device, group_size
 Label = TypeVar("Label")
 Numbers = list[list[float]]
 """The elements of each of several tensors, flattened."""
+
+SINGLE_THREADED_DEVICES = ("mps",)
+"""Devices that crash when two threads use them. The training thread reads from these itself, and so waits."""
+_RELAXED_CAPTURE_MODE = 2
 
 
 class HostCopy:
@@ -32,17 +39,43 @@ class HostCopy:
                 tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
                 self._arrived = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
                 self._arrived.record()
+        elif tensor.device.type in SINGLE_THREADED_DEVICES:
+            tensor = tensor.cpu()
         self._tensor = tensor
 
     def is_ready(self) -> bool:
         """Whether `wait` would return at once; False where the device cannot tell."""
-        return self._tensor.is_cpu and (self._arrived is None or self._arrived.query())
+        if self._arrived is None:
+            return self._tensor.is_cpu
+        with _beside_graph_capture():
+            return bool(self._arrived.query())
 
     def wait(self) -> Tensor:
         """Return the tensor on the host. Blocks until the copy has arrived."""
         if self._arrived is not None:
-            self._arrived.synchronize()
+            with _beside_graph_capture():
+                self._arrived.synchronize()
         return self._tensor.cpu()
+
+
+@contextmanager
+def _beside_graph_capture() -> Iterator[None]:
+    """Let this thread ask about an event while another captures a CUDA graph, which that would otherwise abort."""
+    exchange_mode = _capture_mode_switch()
+    mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
+    exchange_mode(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange_mode(ctypes.byref(mode))
+
+
+@cache
+def _capture_mode_switch() -> Callable[[Any], object]:
+    """Return the driver's function that swaps a thread's capture mode. torch offers it only in C++."""
+    if torch.version.hip:
+        return lambda mode: None
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuThreadExchangeStreamCaptureMode
 
 
 class Snapshot:

@@ -1,7 +1,11 @@
 """What the stand-in device cannot show: real streams, pinned memory, graphs, NCCL and NVML."""
 
 import math
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +16,7 @@ from torch.optim.lr_scheduler import ExponentialLR
 import trackhub
 from tests.training.toys import batches, echo, linear, sgd, trainer_for, weights
 from trackhub import Events, distributed
+from trackhub.device import HostCopy
 
 pytestmark = pytest.mark.cuda
 
@@ -172,3 +177,98 @@ def test_gpu_statistics_the_memory_summary_and_the_cache(capsys):
     assert 0 <= engine.run([0]).metrics["gpu:0 mem(%)"] <= 100
     assert "CUDA memory summary" in capsys.readouterr().out
     assert torch.cuda.memory_reserved() < reserved
+
+
+def test_the_recorder_does_not_abort_a_capture_that_follows_a_logged_warm_up():
+    value = torch.zeros((), device="cuda")
+    with trackhub.HubLogger(run_dir="run") as logger:
+        for step in range(1, 4):
+            logger.log_metrics({"value": value}, step)
+            logger.log_histogram("spread", value, step)
+            logger.log_image("picture", torch.zeros(2, 2, device="cuda"), step)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                value.add_(1)
+                time.sleep(0.3)  # The recorder's turn comes in this time.
+            graph.replay()
+    assert logged("value") == [0, 1, 2]
+
+
+def test_a_copy_is_awaited_on_another_thread_during_a_capture():
+    value = torch.ones((), device="cuda")
+    copy = HostCopy(value.clone())
+    with ThreadPoolExecutor(1) as thread, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        value.add_(1)
+        seen = thread.submit(lambda: (copy.is_ready(), copy.wait().item())).result()
+    graph.replay()
+    assert (seen, value.item()) == ((True, 1), 2)
+
+
+class WithItsLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = linear()
+
+    def forward(self, pair):
+        return mse_loss(self.layer(pair[0]), pair[1])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("window", [1, 3])
+def test_a_model_compiled_to_graphs_trains_and_is_logged_as_a_plain_one(window):
+    def train(wrap, folder):
+        model, data = WithItsLoss().cuda(), [(pair, pair[1]) for pair in batches(7)]
+        wrapped = wrap(model)
+        options = {"device": "cuda", "gradient_accumulation_steps": window}
+        trainer = trainer_for(wrapped, loss_fn=lambda loss, _: loss, **options)
+        evaluator = trackhub.create_supervised_evaluator(wrapped, device="cuda")
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(data))
+        trackhub.setup_common_training_handlers(trainer, to_save={"model": model}, output_path=f"{folder}-saved")
+        with trackhub.setup_logging(trainer, log_every_iters=4, run_dir=folder):
+            trainer.run(data, max_epochs=2)
+        losses = trackhub.read_run(folder).scalars["training/loss"]
+        assert (trainer.failure, list(losses.steps)) == (None, [4, 8, 12, 14])
+        return [*losses.values, *weights(model)]
+
+    compiled = train(partial(torch.compile, mode="reduce-overhead"), "compiled")
+    assert compiled == pytest.approx(train(lambda model: model, "plain"), rel=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_a_histogram_is_counted_without_waiting_as_on_the_host(dtype):
+    values = (torch.randn(5_000, generator=torch.Generator().manual_seed(0)) * 50).to(dtype)
+    on_gpu = values.cuda()
+    with trackhub.HubLogger(run_dir="run") as logger:
+        logger.log_histogram("host", values, 1)
+        with waiting_is_an_error():
+            keep_the_stream_busy()
+            logger.log_histogram("gpu", on_gpu, 1)
+            on_gpu.zero_()
+    (host,), (gpu,) = (trackhub.read_run("run").histograms[key] for key in ("host", "gpu"))
+    assert (gpu.counts, gpu.edges) == (host.counts, pytest.approx(host.edges))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_images_are_copied_without_waiting_as_on_the_host(dtype):
+    images = torch.rand(4, 3, 8, 8).to(dtype, memory_format=torch.channels_last)
+    on_gpu = images.cuda()
+    with trackhub.HubLogger(run_dir="run") as logger:
+        logger.log_image("host", images, 1)
+        with waiting_is_an_error():
+            keep_the_stream_busy()
+            logger.log_image("gpu", on_gpu, 1)
+            on_gpu.zero_()
+    first, second = Path("run/blobs").glob("*/image.png")
+    assert first.read_bytes() == second.read_bytes()
+
+
+def test_weights_and_gradients_are_logged_without_waiting():
+    model = linear().cuda()
+    trainer = trainer_for(model, device="cuda")
+    with trackhub.HubLogger(run_dir="run") as logger:
+        for handler in (trackhub.WeightsScalarHandler, trackhub.GradsHistHandler):
+            logger.attach(trainer, handler(model), Events.ITERATION_COMPLETED)
+        data = pinned(batches(3))
+        with waiting_is_an_error():
+            trainer.run(data)
+    assert logged("weights_norm/weight")[-1] == pytest.approx(model.weight.norm().item())
+    assert [sum(each.counts) for each in trackhub.read_run("run").histograms["grads/weight"]] == [3] * 3

@@ -13,6 +13,7 @@ from torch import nn
 from trackhub.checkpoints import sharded_state
 from trackhub.checkpoints.sharding import fsdp1_shards, uses_fsdp1
 from trackhub.checkpoints.shards import has_stored_tensors
+from trackhub.device import Snapshot
 from trackhub.distributed import is_dtensor
 
 MAX_KEYS_SHOWN = 10
@@ -176,23 +177,23 @@ def find_broken_weight(tree: Any) -> str | None:
     Of a sharded tensor, only this rank's part is seen.
     """
     modules = [item for item in objects_in(tree) if isinstance(item, nn.Module)]
-    for module in modules:
-        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-            if _is_broken(tensor):
-                return name
-    return None
+    tensors = [pair for module in modules for pair in (*module.named_parameters(), *module.named_buffers())]
+    checked = [(name, tensor) for name, tensor in tensors if _can_break(tensor)]
+    flags = Snapshot([_is_broken(tensor) for _, tensor in checked]).wait()  # One read for each device.
+    return next((name for (name, _), (flag,) in zip(checked, flags, strict=True) if flag), None)
 
 
-def _is_broken(tensor: torch.Tensor) -> bool:
-    if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
-        return False
-    if not (tensor.is_floating_point() or tensor.is_complex()):
-        return False
-    values: Any = tensor.detach()
+def _can_break(tensor: torch.Tensor) -> bool:
+    is_dense = not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
+    return is_dense and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _is_broken(tensor: torch.Tensor) -> torch.Tensor:
+    values = tensor.detach()
     if is_dtensor(values):
-        values = values.to_local()
+        values = values.to_local()  # type: ignore[attr-defined]
     if values.element_size() == 1:  # The 8-bit floats lack these tests.
         values = values.float()
     if isinstance(tensor, nn.Parameter):
-        return not values.isfinite().all()
-    return bool(values.isnan().any())  # Masks and quantization observers hold infinity in a healthy model.
+        return ~values.isfinite().all()
+    return values.isnan().any()  # Masks and quantization observers hold infinity in a healthy model.

@@ -104,7 +104,7 @@ class IterationLog:
                 self._is_plain &= type(value) is float
             values[known_names.get(key) or self._name(known_names, "training/", key, values)] = value
         if state.iteration % self._every:
-            self._unlogged = state.iteration, values, self._rates
+            self._unlogged = state.iteration, values if self._is_plain else _copied(values), self._rates
         else:
             self._unlogged = None
             self._log(state.iteration, values, self._rates, state.metrics)
@@ -154,6 +154,15 @@ def scalars_of(output: Any) -> dict[Any, Any]:
     """Return the single numbers in a step's output, by name. It often holds predictions too, which are left out."""
     scalars = {key: _scalars_in(value) for key, value in _by_name(output).items()}
     return {key: value for key, value in scalars.items() if value is not None}
+
+
+def _copied(value: Any) -> Any:
+    """Return scalars that stay as they are when a compiled model, or the user, writes to their memory again."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    if hasattr(value, "clone"):
+        return value.detach().clone()
+    return value.copy() if hasattr(value, "copy") else value
 
 
 def _scalars_in(value: Any) -> Any:

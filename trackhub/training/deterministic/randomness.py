@@ -40,22 +40,27 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def get_random_state() -> list[Any]:
-    """Return the states of Python, torch, numpy and the current CUDA device, in types that `weights_only` loads."""
+    """Return the states of Python, torch, numpy and the current GPU, in types that `weights_only` loads."""
     name, keys, *rest = np.random.get_state()
     states = [random.getstate(), torch.get_rng_state(), (name, np.asarray(keys).tolist(), *rest)]
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         states.append(torch.cuda.get_rng_state())
+    elif _accelerator() == "mps":
+        states.append({"mps": torch.mps.get_rng_state()})
     return states
 
 
 def set_random_state(states: Sequence[Any]) -> None:
     """Restore what `get_random_state` returned."""
-    python_state, torch_state, numpy_state, *cuda_states = states
+    python_state, torch_state, numpy_state, *device_states = states
     random.setstate(python_state)
     torch.set_rng_state(torch_state.cpu())
     np.random.set_state(numpy_state)
-    if cuda_states and torch.cuda.is_available():
-        torch.cuda.set_rng_state(cuda_states[0].cpu())
+    for state in device_states[:1]:
+        if isinstance(state, torch.Tensor) and torch.cuda.is_available():
+            torch.cuda.set_rng_state(state.cpu())
+        elif isinstance(state, dict) and _accelerator() == "mps":
+            torch.mps.set_rng_state(state["mps"].cpu())
 
 
 def keep_random_state(func: Callable[P, R]) -> Callable[P, R]:

@@ -26,9 +26,11 @@ class TerminateOnNan(SaveCheck):
     def __init__(self, output_transform: Callable[[Any], Any] = unchanged) -> None:
         self._output_transform = output_transform
         self._checks: WeakKeyDictionary[Engine, DeferredCheck] = WeakKeyDictionary()
+        self._checked_at: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
 
     def __call__(self, engine: Engine) -> None:
         level = nan_level(self._output_transform(engine.state.output))
+        self._checked_at[engine] = engine.state.iteration
         iteration = self._check_for(engine).check(engine.state.iteration, level)
         if iteration is not None:
             _stop(engine, "the output", iteration)
@@ -44,8 +46,10 @@ class TerminateOnNan(SaveCheck):
         state = engine.state
         check = self._check_for(engine)
         step = training_step_of(engine)
-        # A checkpoint may come before this handler's turn in the iteration.
-        output = None if state.output is None else self._output_transform(state.output)
+        # A checkpoint may come before this handler's turn in the iteration. After that turn the output is left alone,
+        # since a compiled model's validation may have written over it.
+        is_unchecked = state.output is not None and self._checked_at.get(engine) != state.iteration
+        output = self._output_transform(state.output) if is_unchecked else None
         # A gradient can be NaN where the loss is not, and spoil the weights one step before the output shows it.
         lasting = None if step is None else step.lasting_tensors(engine)
         for subject, value in (("the output", output), ("a weight or gradient", lasting)):
@@ -68,6 +72,7 @@ class TerminateOnNan(SaveCheck):
     def _forget(self, engine: Engine) -> None:
         """Drop what the last run left, since the user may have loaded good weights."""
         self._checks[engine] = DeferredCheck(STEPS_PER_READ)
+        self._checked_at.pop(engine, None)
         engine.state.output = None
 
 

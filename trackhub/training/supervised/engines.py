@@ -21,7 +21,8 @@ __all__ = ["StepEvents", "create_supervised_evaluator", "create_supervised_train
 
 def detached_loss(x: Any, y: Any, y_pred: Any, loss: Tensor) -> Tensor:
     """The trainer's default `output_transform`."""
-    return loss.detach()
+    # A model that is compiled to CUDA graphs writes its next result to the same memory.
+    return loss.detach() if loss.is_cpu else loss.detach().clone()
 
 
 def prediction_and_target(x: Any, y: Any, y_pred: Any) -> tuple[Any, Any]:

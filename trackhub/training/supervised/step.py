@@ -1,6 +1,7 @@
 """One training iteration: forward, backward and, at the end of an accumulation window, the update."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -90,7 +91,10 @@ class TrainingStep:
             self.optimizer.zero_grad()
             self._window_level = 0.0
         x, y = self.forward.prepare(batch)
+        fresh = () if ends_window else self._without_gradients()
         y_pred, loss = self._compute_gradients(engine, x, y, ends_window)
+        if fresh and _may_use_cuda_graphs():
+            _copy_gradients(fresh)
         updated = ends_window and self._update(engine, x, y, loss)
         output = state.output = self.output_transform(x, y, y_pred, loss)
         if ends_window:
@@ -244,6 +248,9 @@ class TrainingStep:
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self._parameters() if parameter.grad is not None]
 
+    def _without_gradients(self) -> list[Tensor]:
+        return [parameter for parameter in self._parameters() if parameter.grad is None]
+
     def _copy_statistics(self) -> list[tuple[Tensor, Tensor]]:
         """Return each batch norm statistic with a copy. They change in the forward pass, even if no update follows."""
         layers = [layer for layer in self.forward.model.modules() if getattr(layer, "track_running_stats", False)]
@@ -293,6 +300,18 @@ class TrainingStep:
                 "the next update lacks the batches before the checkpoint: FullyShardedDataParallel's gradients are "
                 "not saved; save at multiples of gradient_accumulation_steps"
             )
+
+
+def _may_use_cuda_graphs() -> bool:
+    """Return whether `torch.compile` has loaded what its mode "reduce-overhead" needs."""
+    return "torch._inductor.cudagraph_trees" in sys.modules
+
+
+def _copy_gradients(parameters: Iterable[Tensor]) -> None:
+    """Move new gradients out of a CUDA graph's memory, which its next replay writes over."""
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.is_cuda:
+            parameter.grad = parameter.grad.clone()
 
 
 def training_step_of(engine: Engine) -> TrainingStep | None:

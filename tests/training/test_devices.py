@@ -1,0 +1,42 @@
+"""What devices ask of logging, as far as the stand-in can show it. The rest is in test_cuda.py."""
+
+import threading
+
+import torch
+
+import trackhub
+from tests import stand_in
+from tests.stand_in import OnDevice
+from tests.support import curve
+from tests.training.toys import echo
+from trackhub import Checkpoint, Events, device
+
+
+def test_a_device_that_allows_one_thread_is_read_by_the_training_thread_alone(monkeypatch):
+    monkeypatch.setattr(device, "SINGLE_THREADED_DEVICES", ("meta",))
+    monkeypatch.setattr(stand_in, "reads", [])
+    engine = echo()
+    trackhub.setup_common_training_handlers(engine, output_names=["loss"], log_every_iters=1)
+    with trackhub.setup_logging(engine, log_every_iters=1, run_dir="run") as logger:
+        engine.run([OnDevice(torch.tensor(2.0))] * 20)
+        logger.log_histogram("spread", OnDevice(torch.ones(3)), 1)
+        logger.log_image("picture", OnDevice(torch.ones(2, 2)), 1)
+    assert set(stand_in.reads) == {threading.current_thread()}
+    assert curve(trackhub.read_run("run"), "training/loss") == [(step, 2) for step in range(1, 21)]
+
+
+def test_an_output_whose_memory_validation_reuses_is_logged_and_judged_as_it_was():
+    memory = OnDevice(torch.zeros(()))
+    engine = trackhub.Engine(lambda engine, batch: memory.fill_(batch))
+    engine.add_event_handler(Events.ITERATION_COMPLETED, trackhub.TerminateOnNan())
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: memory.fill_(torch.nan))
+    with trackhub.setup_logging(engine, log_every_iters=2, run_dir="run"):
+        engine.run([1, 2, 3])
+    assert (curve(trackhub.read_run("run"), "training/loss"), engine.failure) == ([(2, 2), (3, 3)], None)
+
+
+def test_the_weights_of_a_checkpoint_are_checked_in_one_read():
+    model = stand_in.move_model(torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(5))))
+    saved, before = [], stand_in.reads_on_this_thread()
+    Checkpoint({"model": model}, lambda state, name: saved.append(name))(echo())
+    assert (saved, stand_in.reads_on_this_thread() - before) == (["model_0.pt"], 1)
