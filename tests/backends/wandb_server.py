@@ -47,6 +47,8 @@ class WandBServer(ThreadingHTTPServer):
                 "historyTail": json.dumps([json.dumps(row) for row in rows[-1:]]),
             }
             return {"data": {"model": project | {"bucket": bucket}}}
+        if "ServerFeaturesQuery" in query:
+            return {"data": {"serverInfo": {"features": []}}}
         if "createRunFiles" in query:
             return {"data": {"createRunFiles": {"runID": "b", "uploadHeaders": [], "files": []}}}
         return {"data": {"viewer": {"id": "u", "entity": "team", "username": "user", "teams": {"edges": []}}}}
