@@ -2,7 +2,6 @@ import json
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -62,16 +61,6 @@ def test_misuse():
 def test_it_works_without_importing_torch():
     code = "import sys, trackhub.distributed as d; d.barrier(); d.all_reduce(1); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-@pytest.mark.parametrize(("rank", "runs", "warns"), [("", 0, True), ("1", 0, False), ("0", 1, False)])
-def test_a_task_that_is_only_taken_for_a_rank_is_told_that_it_logs_nothing(monkeypatch, recwarn, rank, runs, warns):
-    monkeypatch.setitem(sys.modules, "lightning_fabric", sys.modules.get("lightning_fabric"))
-    monkeypatch.setenv("SLURM_PROCID", "1")
-    monkeypatch.setenv("RANK", rank)
-    trackhub.HubLogger(run_dir="own").close()
-    assert len(list(Path().glob("own/run.json"))) == runs
-    assert any("records nothing" in str(each.message) for each in recwarn) == warns
 
 
 def test_reductions(ranks):

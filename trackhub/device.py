@@ -13,10 +13,11 @@ from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from trackhub.distributed import all_reduce, group_device, group_size
+from trackhub.distributed import all_reduce, group_device, group_size, held_here
 
 Label = TypeVar("Label")
 Numbers = list[list[float]]
@@ -82,6 +83,7 @@ class Snapshot:
     """The numbers that some tensors hold now, in one copy per device. Later changes to the tensors do not show."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
+        tensors = [held_here(tensor) for tensor in tensors]
         self._sizes = [tensor.numel() for tensor in tensors]
         groups: dict[torch.device, dict[torch.dtype, list[int]]] = defaultdict(lambda: defaultdict(list))
         for index, tensor in enumerate(tensors):
@@ -114,6 +116,38 @@ class Snapshot:
 def widest_float(device: torch.device) -> torch.dtype:
     """Return the most precise float type that the device has."""
     return torch.float32 if device.type == "mps" else torch.float64
+
+
+class RankSum:
+    """Numbers that are being added up over the ranks, while the thread that started it goes on.
+
+    Every rank must make one, with the same `size`. Any thread may ask for the result.
+    """
+
+    def __init__(self, values: Sequence[Any], size: int) -> None:
+        device = group_device()
+        if device == "cpu":  # Bringing a value to the host would wait for its device.
+            device = next((str(value.device) for value in values if isinstance(value, Tensor) and value.is_cuda), "cpu")
+        own = torch.zeros(size, dtype=torch.float64, device=device)
+        for index, value in enumerate(values):
+            own[index].fill_(value.detach().reshape(()) if isinstance(value, Tensor) else float(np.ravel(value)[0]))
+        self._tensors = [own, own.clone()]
+        self._exchange = torch.distributed.all_reduce(self._tensors[1], async_op=True)
+        self._snapshot: Snapshot | None = None
+        if not own.is_cpu:
+            self._exchange.wait()  # With NCCL it is the stream that waits, and not the host.
+            self._snapshot = Snapshot(self._tensors)
+
+    def is_ready(self) -> bool:
+        """Whether `wait` would return at once."""
+        return bool(self._exchange.is_completed()) if self._snapshot is None else self._snapshot.is_ready()
+
+    def wait(self) -> Numbers:
+        """Return this rank's numbers and the sums, each padded with zeros."""
+        if self._snapshot is not None:
+            return self._snapshot.wait()
+        self._exchange.wait()
+        return [tensor.tolist() for tensor in self._tensors]
 
 
 class ReadQueue(Generic[Label]):

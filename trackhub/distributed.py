@@ -4,15 +4,25 @@ import functools
 import importlib
 import os
 import sys
+import time
+from collections import Counter
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from contextvars import ContextVar
+from typing import Any, ClassVar, ParamSpec, TypeVar
 
+from trackhub.support.launchers import Task, current_task
 from trackhub.support.notices import warn
 
 __all__ = ["all_reduce", "barrier", "get_rank", "get_world_size", "one_rank_only"]
 
 _OPERATIONS = {"SUM": "SUM", "PRODUCT": "PRODUCT", "MIN": "MIN", "MAX": "MAX", "AND": "BAND", "OR": "BOR"}
 """Our names for the reductions, and torch's."""
+
+ROLL_CALL_SECONDS = 60.0
+
+on_one_rank_alone: ContextVar[bool] = ContextVar("on_one_rank_alone", default=False)
+"""Set while code runs that the other ranks do not, in which an exchange with them could only hang."""
+_tasks_are_ranks = False
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -30,25 +40,23 @@ def get_rank() -> int:
         return int(sys.modules["torch.distributed"].get_rank())
     if os.environ.get("RANK"):
         return int(os.environ["RANK"])
-    if _is_taken_for_lightnings_rank():
-        return _count("SLURM_PROCID")
+    task = current_task() if _tasks_are_ranks else None
     # Lightning's launcher sets no RANK and no node size, so past the first node this is right only in not being 0.
-    return _count("NODE_RANK") + _count("LOCAL_RANK")
+    return _count("NODE_RANK") + _count("LOCAL_RANK") or (task.index if task else 0)
 
 
-def warn_if_rank_is_assumed() -> None:
-    """Say that this process logs nothing, if the only reason is a guess that it is one of a job's ranks."""
-    if not _in_group() and not os.environ.get("RANK") and _is_taken_for_lightnings_rank():
-        warn(
-            f"this logger records nothing: Lightning is imported, so SLURM's task {_count('SLURM_PROCID')} is taken "
-            "for a rank of one training; set RANK=0 in tasks that train separately, or RANK=$SLURM_PROCID to confirm"
-        )
+def undecided_task() -> Task | None:
+    """Return this process's place among a launcher's tasks, if nothing says yet whether they are one training."""
+    is_decided = _in_group() or _tasks_are_ranks or os.environ.get("RANK") or os.environ.get("LOCAL_RANK")
+    return None if is_decided else current_task()
 
 
-def _is_taken_for_lightnings_rank() -> bool:
-    """SLURM's tasks may be separate runs, but Lightning makes them the ranks of one."""
-    under_lightning = "lightning" in sys.modules or "lightning_fabric" in sys.modules
-    return under_lightning and _count("SLURM_PROCID") > 0
+def learn_from_engine(engine: object) -> None:
+    """Take the launcher's tasks for ranks if this engine does, as Lightning's knows before it has made a group."""
+    global _tasks_are_ranks
+    world_size = getattr(engine, "world_size", None)
+    if isinstance(world_size, int) and world_size > 1:
+        _tasks_are_ranks = True
 
 
 def _count(variable: str) -> int:
@@ -77,9 +85,87 @@ def is_dtensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
+def held_here(value: Any) -> Any:
+    """Return a replicated `DTensor` as a plain tensor, and any other value as it is. It involves no other rank.
+
+    Raises `ValueError` for a `DTensor` of which this rank has only a part.
+    """
+    if not is_dtensor(value):
+        return value
+    if is_split(value):
+        raise ValueError(
+            f"it is a DTensor with the placements {list(value.placements)}, so this rank has only a part of it; "
+            "call full_tensor() on every rank, or log it by an OutputHandler with every_rank=True"
+        )
+    return _arrived(value.detach().to_local())
+
+
+def whole(value: Any) -> Any:
+    """Return a `DTensor`'s global value as a plain tensor, and any other value as it is. Every rank must call this."""
+    return _arrived(value.detach().full_tensor()) if is_dtensor(value) else value
+
+
+def is_split(dtensor: Any) -> bool:
+    """Return whether this rank has only a part of a `DTensor`: some of its elements, or one term of a sum."""
+    placements = zip(dtensor.placements, dtensor.device_mesh.shape, strict=True)
+    return any(ranks > 1 and not placement.is_replicate() for placement, ranks in placements)
+
+
+def _arrived(tensor: Any) -> Any:
+    """Return the plain tensor in the wrapper that torch puts around a collective's result."""
+    return tensor.wait() if hasattr(tensor, "wait") else tensor
+
+
+class RollCall:
+    """Finds out whether every rank runs some code that needs them all, without a collective that could hang.
+
+    Each rank makes one with the same `name`. Those of one name are matched in the order in which they are first asked.
+    """
+
+    _made: ClassVar[Counter[str]] = Counter()
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._answer: bool | None = None
+
+    def all_came(self) -> bool:
+        """Return the answer, which is the same on all ranks. Only the first call waits, and warns if it is no."""
+        if group_size() == 1:
+            return True
+        if self._answer is None:
+            self._answer = self._call_the_roll()
+            if not self._answer:
+                warn(
+                    f"{self._name} needs every rank, and some did not come within {ROLL_CALL_SECONDS:g} s, so it is "
+                    "left out; make the logger and attach it on every rank"
+                )
+        return self._answer
+
+    def _call_the_roll(self) -> bool:
+        self._made[self._name] += 1
+        key = f"trackhub/{self._name}/{self._made[self._name]}"
+        store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
+        deadline = time.monotonic() + ROLL_CALL_SECONDS
+        present = store.add(key, 1)
+        while present < group_size() and time.monotonic() < deadline:
+            time.sleep(0.01)
+            present = store.add(key, 0)
+        # The first rank to answer does so for all.
+        return bool(store.compare_set(f"{key}/answer", "", str(present >= group_size())) == b"True")
+
+
+def _require_other_ranks(operation: str, group: Any = None) -> None:
+    if on_one_rank_alone.get() and sys.modules["torch.distributed"].get_world_size(group) > 1:
+        raise RuntimeError(
+            f"{operation} needs every rank, and this code runs on rank {get_rank()} alone, so it would hang; "
+            "give an OutputHandler every_rank=True, or call it in the step or in an ordinary handler"
+        )
+
+
 def barrier() -> None:
     """Wait until every rank has come here."""
     if _in_group():
+        _require_other_ranks("barrier")
         sys.modules["torch.distributed"].barrier()
 
 
@@ -87,6 +173,7 @@ def gather_objects(value: _T) -> list[_T]:
     """Return every rank's `value`, in the order of the ranks. Every one of them must call this."""
     values = [value] * group_size()
     if len(values) > 1:
+        _require_other_ranks("gathering state")
         sys.modules["torch.distributed"].all_gather_object(values, value)
     return values
 
@@ -95,6 +182,7 @@ def all_reduce(tensor: _T, op: str = "SUM", group: Any = None) -> _T:
     """Combine a number or a tensor over the ranks of `group`, all by default. Every one of them must call this.
 
     `op` is SUM, PRODUCT, MIN, MAX, AND or OR. The argument is left as it was, and the result is on its device.
+    A `DTensor` counts with its global value, and gives a plain tensor.
     """
     if not isinstance(op, str) or op not in _OPERATIONS:
         raise ValueError(f"op must be one of {', '.join(_OPERATIONS)}, not {op!r}")
@@ -103,7 +191,8 @@ def all_reduce(tensor: _T, op: str = "SUM", group: Any = None) -> _T:
     if not _in_group():
         return tensor
     torch = importlib.import_module("torch")
-    given: Any = tensor
+    _require_other_ranks("all_reduce", group)
+    given: Any = whole(tensor)
     is_number = isinstance(tensor, int | float)
     if is_number:
         dtype = torch.float64 if isinstance(tensor, float) else torch.int64
@@ -124,7 +213,12 @@ def one_rank_only(rank: int = 0, with_barrier: bool = False) -> Callable[[Callab
     def decorate(function: Callable[_P, _T]) -> Callable[_P, _T | None]:
         @functools.wraps(function)
         def on_one_rank(*args: _P.args, **kwargs: _P.kwargs) -> _T | None:
-            result = function(*args, **kwargs) if get_rank() == rank else None
+            # Without the barrier, the other ranks may be making the matching call in code of their own.
+            token = on_one_rank_alone.set(with_barrier or on_one_rank_alone.get())
+            try:
+                result = function(*args, **kwargs) if get_rank() == rank else None
+            finally:
+                on_one_rank_alone.reset(token)
             if with_barrier:
                 barrier()
             return result

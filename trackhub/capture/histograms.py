@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trackhub.capture.recorder import RECORD_BYTES, Deferred
 from trackhub.device import Snapshot, widest_float
+from trackhub.distributed import held_here
 from trackhub.journal.records import Histogram
 
 MAX_BINS = 512
@@ -20,7 +21,7 @@ def count_values(values: Any, bins: int) -> Tensor:
 
     `torch.histc`, `bincount` and boolean indexing would each wait for the device.
     """
-    tensor = _as_tensor(values)
+    tensor = _as_tensor(held_here(values))
     if tensor.is_complex() or not tensor.numel():
         raise ValueError("a histogram needs at least one value, and real ones")
     wide = widest_float(tensor.device)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from trackhub.capture.limits import MAX_NESTING, MAX_VALUES_PER_CALL, MAX_VECTOR_LENGTH, check_key, shortened
 from trackhub.capture.recorder import POINT_BYTES, Deferred
+from trackhub.distributed import held_here
 from trackhub.journal.records import Scalars, Summary
 from trackhub.support.notices import WarnOnce
 
@@ -108,6 +109,8 @@ class ScalarCapture:
         return name
 
     def _add(self, value: Any, name: str, numbers: Numbers, on_device: OnDevice, depth: int) -> None:
+        if hasattr(value, "device_mesh"):
+            value = held_here(value)
         if getattr(value, "is_cpu", False) is True and not value.ndim:
             numbers[self._free_name(name, numbers)] = float(value.item())
         elif type(value).__name__ in _ADVICE:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from trackhub.checkpoints.trees import leaves
-from trackhub.distributed import group_size, is_dtensor
+from trackhub.distributed import group_size, is_dtensor, is_split
 
 
 def is_sharded_object(item: Any) -> bool:
@@ -31,8 +31,7 @@ def holds_shards(state: Any) -> bool:
 def is_shard(value: Any) -> bool:
     """Return whether this is a tensor of which this rank has only a part."""
     if is_dtensor(value):
-        placements = zip(value.placements, value.device_mesh.shape, strict=True)
-        return any(ranks > 1 and not placement.is_replicate() for placement, ranks in placements)
+        return is_split(value)
     if is_sharded_tensor(value):
         return len(value.local_shards()) < len(value.metadata().shards_metadata)
     return False

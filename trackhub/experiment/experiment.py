@@ -86,7 +86,10 @@ class Experiment:
         """Run the evaluator over its data."""
         if group_size() > 1:  # Each rank's last batch has moved its batch norm statistics; rank 0's are saved.
             for buffer in self.model.buffers():
-                torch.distributed.broadcast(buffer, 0)
+                packed = buffer.contiguous()  # NCCL takes no other.
+                torch.distributed.broadcast(packed, 0)
+                if packed is not buffer:
+                    buffer.copy_(packed)
         self.engines["eval"].run(self.loaders["eval"], epoch_length=self.epoch_length("eval"))
 
     def find_output_names(self) -> list[str]:

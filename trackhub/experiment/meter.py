@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from trackhub.distributed import all_reduce, get_rank, group_size
+from trackhub.distributed import all_reduce, get_rank, group_size, whole
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 from trackhub.loggers.setup.iteration import scalars_of
@@ -22,7 +22,9 @@ Totals = dict[str, tuple[float, int]]
 def named_scalars(output: Mapping[Any, Any]) -> dict[str, Any]:
     """Return the scalars of a model's output, with nested names joined by `/`."""
     # The predictions for a batch of one example have one element too, so whatever has a dimension is left out.
-    dimensionless = {name: value for name, value in leaves(output, separator="/") if not getattr(value, "ndim", 0)}
+    dimensionless = {
+        name: whole(value) for name, value in leaves(output, separator="/") if not getattr(value, "ndim", 0)
+    }
     return {name: value for name, value in scalars_of(dimensionless).items() if not isinstance(value, Mapping)}
 
 

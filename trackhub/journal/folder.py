@@ -18,7 +18,7 @@ from trackhub.support.files import atomic_write
 from trackhub.support.paths import StrPath, user_path
 
 FORMAT = 2
-RECORD_PARTS = ("run.json", "writer.lock", "writer.lease", "journal", "blobs", "labels", "delivery")
+RECORD_PARTS = ("run.json", "writer.lock", "writer.lease", "journal", "blobs", "labels", "delivery", "tasks")
 """The names in a run folder that are trackhub's own."""
 
 _SEGMENT_NAME = re.compile(r"([0-9]{4}|[1-9][0-9]{4,})\.jsonl")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
 from time import time as now
@@ -17,7 +17,7 @@ from trackhub.capture.params import ParamCapture
 from trackhub.capture.scalars import ScalarCapture
 from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
-from trackhub.distributed import get_rank, warn_if_rank_is_assumed
+from trackhub.distributed import get_rank
 from trackhub.engine.events import RemovableEventHandle
 from trackhub.journal.records import MAX_STEP, Artifact, Audio, Axis, Params, Scalars, Summary, Video
 from trackhub.loggers import arguments
@@ -25,6 +25,7 @@ from trackhub.loggers.handlers.attach import attach
 from trackhub.loggers.handlers.output import OptimizerParamsHandler, OutputHandler
 from trackhub.loggers.session.identity import IfExists, Tags, label_change
 from trackhub.loggers.session.session import Plan, Session
+from trackhub.loggers.session.tasks import records_here
 from trackhub.provenance.attempt import ProvenanceChoice, scope_of
 from trackhub.settings import read_settings
 from trackhub.support.notices import WarnOnce
@@ -61,6 +62,7 @@ class BaseLogger:
         provenance: ProvenanceChoice = True,
     ) -> None:
         self._session: Session | None = None
+        self._attachments = ExitStack()  # Closing ends them, also on a rank that has no session.
         self._warn = WarnOnce()
         self._warn_of_value = WarnOnce()
         self._scalars = ScalarCapture()
@@ -74,14 +76,16 @@ class BaseLogger:
             raise ValueError(f"if_exists must be 'continue', 'append' or 'error', not {if_exists!r}")
         interval = arguments.check_system_metrics(system_metrics)
         if get_rank() != 0:
-            warn_if_rank_is_assumed()
             return
         path = arguments.choose_run_dir(run_dir)
         root = settings.root_folder
         delivery = arguments.choose_mode(delivery, settings, self._targets)
         timeout = arguments.check_timeout(close_timeout)
         plan = Plan(self._targets, path, root, labels, flat_params, delivery, timeout, if_exists, interval)
+        if not records_here(path):
+            return
         self._session = Session(plan, self)
+        self._attachments = self._session.trainers.attachments
         self._prepare(self._session)
         self._session.start(announces=self._announces)
         self.log_params(flat_params)
@@ -99,8 +103,11 @@ class BaseLogger:
     def attach(
         self, engine: Any, log_handler: Callable[..., object], event_name: Any, *args: Any, **kwargs: Any
     ) -> RemovableEventHandle:
-        """Call `log_handler(engine, logger, event_name, ...)` on an event, after the event's ordinary handlers."""
-        return attach(self, self._session, engine, log_handler, event_name, args, kwargs)
+        """Call `log_handler(engine, logger, event_name, ...)` on an event, after the event's ordinary handlers.
+
+        It runs on rank 0 alone, unless it has an attribute `every_rank` that is true.
+        """
+        return attach(self, self._session, self._attachments, engine, log_handler, event_name, args, kwargs)
 
     def attach_output_handler(self, engine: Any, event_name: Any, *args: Any, **kwargs: Any) -> RemovableEventHandle:
         """Attach an `OutputHandler` made of the remaining arguments."""
@@ -309,6 +316,8 @@ class BaseLogger:
             raise ValueError(f"status must be 'finished', 'failed' or 'killed', not {status!r}")
         if self._session is not None:
             self._session.close(status, None if timeout is None else arguments.check_timeout(timeout))
+        else:
+            self._attachments.close()
 
     def __enter__(self) -> Self:
         return self
@@ -333,7 +342,7 @@ class BaseLogger:
 
     def __getstate__(self) -> dict[str, Any]:
         fresh = {"_warn": WarnOnce(), "_warn_of_value": WarnOnce(), "_params": ParamCapture()}
-        return {"_session": None, "_is_pickled_copy": True, **fresh}
+        return {"_session": None, "_is_pickled_copy": True, "_attachments": ExitStack(), **fresh}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(BaseLogger.__getstate__(self) | state)  # An earlier version's pickle has fewer attributes.

@@ -17,11 +17,11 @@ def nan_level(value: Any) -> float | Tensor:
     """
     # Zero times a finite number is zero, and zero times any other is NaN.
     if isinstance(value, Tensor):
+        if type(value) is not Tensor and hasattr(value, "to_local"):  # A DTensor: each rank looks at its own part.
+            value = value.to_local()
         if value.ndim or not value.is_floating_point():
             if not (value.is_floating_point() or value.is_complex()):
                 return 0.0
-            if hasattr(value, "to_local"):  # A DTensor: each rank looks at its own part.
-                value = value.to_local()
             value = value.detach().mul(0).sum().real
         level: float | Tensor = value.item() * 0.0 if value.is_cpu else value.detach() * 0
         return level

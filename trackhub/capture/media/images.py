@@ -11,6 +11,7 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from trackhub.capture.limits import MAX_IMAGE_PIXELS
+from trackhub.distributed import held_here
 
 Channels = Literal["first", "last"] | None
 ValueRange = tuple[float, float]
@@ -129,7 +130,7 @@ def copy_elements(array: Any) -> tuple[Callable[[], NDArray[Any]], int]:
 
     if array.is_complex():
         raise TypeError("it is complex")
-    tensor = array.detach()
+    tensor = held_here(array).detach()
     is_narrow_float = tensor.is_floating_point() and tensor.element_size() < 4  # numpy has no bfloat16.
     tensor = tensor.float() if is_narrow_float else tensor.clone()
     host_copy = HostCopy(tensor)

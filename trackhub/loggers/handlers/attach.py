@@ -9,6 +9,7 @@ from typing import Any
 
 from trackhub.bindings.base import Binding, Callback
 from trackhub.bindings.discovery import bind
+from trackhub.distributed import RollCall, on_one_rank_alone
 from trackhub.engine.events import RemovableEventHandle, accepts, members_of, name_of
 from trackhub.loggers.handlers.output import OptimizerParamsHandler, OutputHandler, StepFromEngine
 from trackhub.loggers.session.session import Session
@@ -29,6 +30,7 @@ class _Subscriptions(RemovableEventHandle):
 def attach(
     logger: object,
     session: Session | None,
+    attachments: ExitStack,
     engine: Any,
     log_handler: Callable[..., object],
     event_name: Any,
@@ -44,22 +46,34 @@ def attach(
     for event in events:
         _check_offered(binding, event)
 
+    every_rank = getattr(log_handler, "every_rank", False) is True
+    roll_call = RollCall(f"the {type(log_handler).__name__} with the tag {getattr(log_handler, 'tag', None)!r}")
+
     def callback_for(event: Any) -> Callback:
         call = partial(log_handler, engine, logger, event, *args, **kwargs)
 
-        def callback() -> None:
+        def on_rank_0() -> None:
             if session and session.is_open and session.trainers.is_attached:
+                token = on_one_rank_alone.set(True)
+                try:
+                    call()
+                finally:
+                    on_one_rank_alone.reset(token)
+
+        def on_every_rank() -> None:
+            is_attached = session is None or session.trainers.is_attached
+            if is_attached and roll_call.all_came():
                 call()
 
-        return callback
+        return on_every_rank if every_rank else on_rank_0
 
     if session:
         session.trainers.watch(*_likely_trainer(binding, log_handler, events))
     handle = _Subscriptions(event_name, log_handler, engine)
     for event in events:
         handle.endings.callback(binding.subscribe(event, callback_for(event)))
+    attachments.callback(handle.remove)
     if session:
-        session.trainers.attachments.callback(handle.remove)
         session.trainers.engines[handle] = binding
         handle.endings.callback(session.trainers.engines.pop, handle, None)
     return handle

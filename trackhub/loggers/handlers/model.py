@@ -1,6 +1,8 @@
 """Handlers that log a model's weights and gradients, with one device read per call."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -9,9 +11,13 @@ from torch import Tensor, nn
 from trackhub.bindings.base import step_of
 from trackhub.bindings.discovery import bind
 from trackhub.capture.scalars import is_scalar
+from trackhub.distributed import is_dtensor, whole
 from trackhub.loggers.handlers.output import MetricsLogger
 
 Whitelist = Sequence[str] | Callable[[str, nn.Parameter], bool] | None
+
+_WRAPPER_NAMES = re.compile(r"(_orig_mod|_fsdp_wrapped_module)\.")
+"""What `torch.compile` and FSDP1 put into each name."""
 
 
 class ModelLogger(MetricsLogger, Protocol):
@@ -31,21 +37,48 @@ class _HistHandler:
         if isinstance(whitelist, str):
             raise TypeError(f"whitelist must be a list of name prefixes, such as [{whitelist!r}], or a function")
         self.model, self.tag = model, tag
-        self.weights: dict[str, nn.Parameter] = {}
-        for full_name, parameter in model.named_parameters():
-            name = full_name.replace("_orig_mod.", "")  # What `torch.compile` puts before each name.
-            if _is_listed(whitelist, name, parameter):
-                self.weights[name.replace(".", "/")] = parameter
-        if not self.weights:
+        self._whitelist = whitelist
+        self._flat_parts = _fsdp1_parts(model)
+        self.weights = {} if self._flat_parts else self._chosen(model.named_parameters())
+        if not (self.weights or self._flat_parts):
             raise ValueError(f"no parameter is chosen among {[name for name, _ in model.named_parameters()]}")
+        if self._subject == "grads" and not all(part._use_orig_params for part in self._flat_parts.values()):
+            raise ValueError("FullyShardedDataParallel gives each parameter's gradient only with use_orig_params=True")
 
-    def _tensors(self, suffix: str = "") -> dict[str, Tensor]:
-        prefix = f"{self.tag}/{self._subject}{suffix}" if self.tag else f"{self._subject}{suffix}"
-        found = {name: item.grad if self._subject == "grads" else item for name, item in self.weights.items()}
-        return {f"{prefix}/{name}": tensor.detach() for name, tensor in found.items() if tensor is not None}
+    @property
+    def every_rank(self) -> bool:
+        """Whether the model is sharded, so that all ranks must take part."""
+        return bool(self._flat_parts) or any(map(is_dtensor, self.weights.values()))
 
     def __call__(self, engine: Any, logger: ModelLogger, event_name: Any) -> None:
-        logger._log_histograms(self._tensors(), step_of(bind(engine).state, event_name))
+        step = step_of(bind(engine).state, event_name)
+        for tensors in self._whole_tensors():
+            logger._log_histograms(self._keyed(tensors), step)
+
+    def _chosen(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> dict[str, nn.Parameter]:
+        named = ((_WRAPPER_NAMES.sub("", name), parameter) for name, parameter in parameters)
+        return {name.replace(".", "/"): item for name, item in named if _is_listed(self._whitelist, name, item)}
+
+    def _whole_tensors(self) -> Iterator[dict[str, Tensor]]:
+        """Yield the tensors by name: all at once, or of a sharded model a few at a time, since all may not fit."""
+        if self._flat_parts:
+            for path, part in self._flat_parts.items():
+                with part.summon_full_params(part, recurse=False, writeback=False, with_grads=self._subject == "grads"):
+                    yield self._subjects(self._chosen(_own_parameters(part.module, path)))
+            yield self._subjects(self._chosen(_own_parameters(self.model, "")))
+        elif self.every_rank:
+            for name, tensor in self._subjects(self.weights).items():
+                yield {name: whole(tensor)}
+        else:
+            yield self._subjects(self.weights)
+
+    def _subjects(self, parameters: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
+        found = {name: item.grad if self._subject == "grads" else item for name, item in parameters.items()}
+        return {name: tensor.detach() for name, tensor in found.items() if tensor is not None}
+
+    def _keyed(self, values: Mapping[str, Any], suffix: str = "") -> dict[str, Any]:
+        prefix = f"{self.tag}/{self._subject}{suffix}" if self.tag else f"{self._subject}{suffix}"
+        return {f"{prefix}/{name}": value for name, value in values.items()}
 
 
 class _ScalarHandler(_HistHandler):
@@ -64,9 +97,11 @@ class _ScalarHandler(_HistHandler):
         self.reduction = reduction
 
     def __call__(self, engine: Any, logger: ModelLogger, event_name: Any) -> None:
-        tensors = self._tensors(f"_{getattr(self.reduction, '__name__', 'reduced')}")
-        values = {key: self.reduction(_reducible(tensor)) for key, tensor in tensors.items()}
-        logger.log_metrics(values, step_of(bind(engine).state, event_name))
+        values: dict[str, Any] = {}
+        for tensors in self._whole_tensors():
+            values |= {name: _kept(self.reduction(_reducible(tensor))) for name, tensor in tensors.items()}
+        suffix = f"_{getattr(self.reduction, '__name__', 'reduced')}"
+        logger.log_metrics(self._keyed(values, suffix), step_of(bind(engine).state, event_name))
 
 
 class WeightsScalarHandler(_ScalarHandler):
@@ -99,6 +134,28 @@ def _is_listed(whitelist: Whitelist, name: str, parameter: nn.Parameter) -> bool
     if callable(whitelist):
         return whitelist(name, parameter)
     return name.startswith(tuple(whitelist))
+
+
+def _is_fsdp1(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ()))
+
+
+def _fsdp1_parts(model: nn.Module) -> dict[str, Any]:
+    """Return the modules whose parameters FSDP1 has flattened into one, by path."""
+    return {path: module for path, module in model.named_modules() if _is_fsdp1(module)}
+
+
+def _own_parameters(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Parameter]]:
+    """Yield a module's parameters by full name, without those of the FSDP1 parts in it."""
+    if not _is_fsdp1(module):
+        yield from module.named_parameters(path, recurse=False)
+        for name, child in module.named_children():
+            yield from _own_parameters(child, f"{path}.{name}" if path else name)
+
+
+def _kept(result: Any) -> Any:
+    """Return a reduction's result, copied if it is a view of a tensor that may be freed."""
+    return result.clone() if isinstance(result, Tensor) and result._base is not None else result
 
 
 def _reducible(tensor: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 
 from trackhub.bindings.base import Binding, step_of
 from trackhub.bindings.discovery import bind
+from trackhub.distributed import whole
 from trackhub.support.notices import WarnOnce
 
 MetricNames = Sequence[str] | Literal["all"]
@@ -68,8 +69,11 @@ def pick(values: Mapping[str, Any], names: MetricNames, tag: str, warn: WarnOnce
 class OutputHandler:
     """Logs an engine's metrics, transformed output and state attributes as `<tag>/<name>`.
 
-    An `output_transform` that gives no mapping is logged as `<tag>/output`.
+    An `output_transform` that gives no mapping is logged as `<tag>/output`. With `every_rank` the handler runs on all
+    ranks, so the transform may reduce over them and a `DTensor` is logged whole; attach it on all of them.
     """
+
+    every_rank = False
 
     def __init__(
         self,
@@ -78,6 +82,8 @@ class OutputHandler:
         output_transform: Callable[[Any], Any] | None = None,
         global_step_transform: StepTransform | None = None,
         state_attributes: Sequence[str] | None = None,
+        *,
+        every_rank: bool = False,
     ) -> None:
         if metric_names is not None:
             check_metric_names(metric_names)
@@ -93,6 +99,7 @@ class OutputHandler:
         self.output_transform = output_transform
         self.global_step_transform = global_step_transform
         self.state_attributes = state_attributes
+        self.every_rank = bool(every_rank)
         self._warn = WarnOnce()
 
     def __call__(self, engine: Any, logger: MetricsLogger, event_name: Any) -> None:
@@ -104,6 +111,8 @@ class OutputHandler:
             self._add(values, output if is_mapping else {"output": output}, "output")
         if self.state_attributes:
             self._add(values, pick(vars(state), self.state_attributes, self.tag, self._warn), "state")
+        if self.every_rank:
+            values = _made_whole(values)
         transform = self.global_step_transform
         step = transform(engine, event_name) if transform else step_of(state, event_name)
         logger.log_metrics({self.tag: values} if self.tag else values, step)
@@ -119,6 +128,15 @@ class OutputHandler:
                 values[f"{source}/{name}"] = value
             else:
                 values[name] = value
+
+
+def _made_whole(value: Any) -> Any:
+    """Return nested values with each `DTensor` gathered."""
+    if isinstance(value, Mapping):
+        return {key: _made_whole(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return _made_whole(dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True)))
+    return whole(value)
 
 
 def read_groups(optimizer: HasParamGroups, param_name: str, tag: str | None) -> dict[str, Any]:

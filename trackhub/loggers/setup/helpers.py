@@ -2,7 +2,8 @@
 
 Each helper logs the trainer's scalar output, metrics and learning rates every `log_every_iters` iterations and at the
 last one, and each evaluator's metrics when it completes. Optimizers and evaluators are one object, or a mapping of tag
-to object. Other keyword arguments go to the logger.
+to object. With `mean_over_ranks` the output is averaged over the ranks, all of which must then make the call. Other
+keyword arguments go to the logger.
 """
 
 import warnings
@@ -33,10 +34,11 @@ def setup_logging(
     trainer_metric_names: MetricNames = "all",
     evaluator_metric_names: MetricNames = "all",
     evaluator_axis: Axis = "iteration",
+    mean_over_ranks: bool = False,
     **options: Unpack[RunOptions],
 ) -> HubLogger:
     """Log to any backends, chosen as `HubLogger` chooses them."""
-    selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis)
+    selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     return StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection).attach(
         HubLogger(backends, **options)
     )
@@ -52,10 +54,11 @@ def setup_tb_logging(
     trainer_metric_names: MetricNames = "all",
     evaluator_metric_names: MetricNames = "all",
     evaluator_axis: Axis = "iteration",
+    mean_over_ranks: bool = False,
     **options: Any,
 ) -> TensorboardLogger:
     """Log to TensorBoard event files in `output_path`; with None, inside the run folder."""
-    selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis)
+    selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     return StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection).attach(
         TensorboardLogger(output_path, **options)
     )
@@ -70,10 +73,11 @@ def setup_mlflow_logging(
     trainer_metric_names: MetricNames = "all",
     evaluator_metric_names: MetricNames = "all",
     evaluator_axis: Axis = "iteration",
+    mean_over_ranks: bool = False,
     **options: Any,
 ) -> MLflowLogger:
     """Log to MLflow."""
-    selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis)
+    selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     return StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection).attach(MLflowLogger(**options))
 
 
@@ -86,10 +90,11 @@ def setup_wandb_logging(
     trainer_metric_names: MetricNames = "all",
     evaluator_metric_names: MetricNames = "all",
     evaluator_axis: Axis = "iteration",
+    mean_over_ranks: bool = False,
     **options: Any,
 ) -> WandBLogger:
     """Log to Weights & Biases."""
-    selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis)
+    selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     return StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection).attach(WandBLogger(**options))
 
 
@@ -102,10 +107,11 @@ def setup_clearml_logging(
     trainer_metric_names: MetricNames = "all",
     evaluator_metric_names: MetricNames = "all",
     evaluator_axis: Axis = "iteration",
+    mean_over_ranks: bool = False,
     **options: Any,
 ) -> ClearMLLogger:
     """Log to ClearML."""
-    selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis)
+    selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     return StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection).attach(
         ClearMLLogger(**options)
     )
@@ -120,10 +126,11 @@ def setup_neptune_logging(
     trainer_metric_names: MetricNames = "all",
     evaluator_metric_names: MetricNames = "all",
     evaluator_axis: Axis = "iteration",
+    mean_over_ranks: bool = False,
     **options: Any,
 ) -> NeptuneLogger:
     """Log to Neptune."""
-    selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis)
+    selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     return StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection).attach(
         NeptuneLogger(**options)
     )
@@ -138,10 +145,11 @@ def setup_visdom_logging(
     trainer_metric_names: MetricNames = "all",
     evaluator_metric_names: MetricNames = "all",
     evaluator_axis: Axis = "iteration",
+    mean_over_ranks: bool = False,
     **options: Any,
 ) -> VisdomLogger:
     """Log to Visdom."""
-    selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis)
+    selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     return StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection).attach(VisdomLogger(**options))
 
 
@@ -154,10 +162,11 @@ def setup_plx_logging(
     trainer_metric_names: MetricNames = "all",
     evaluator_metric_names: MetricNames = "all",
     evaluator_axis: Axis = "iteration",
+    mean_over_ranks: bool = False,
     **options: Any,
 ) -> PolyaxonLogger:
     """Log to Polyaxon."""
-    selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis)
+    selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     return StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection).attach(
         PolyaxonLogger(**options)
     )

@@ -11,6 +11,7 @@ from typing import Any
 from trackhub.bindings.base import Binding
 from trackhub.capture.limits import MAX_VALUES_PER_CALL, check_key, shortened
 from trackhub.capture.scalars import is_scalar, text_of
+from trackhub.distributed import held_here, is_dtensor, is_split
 from trackhub.engine.events import Events
 from trackhub.journal.records import MAX_STEP
 from trackhub.loggers.base import BaseLogger
@@ -25,7 +26,7 @@ class IterationLog:
     def __init__(
         self,
         logger: BaseLogger,
-        session: Session,
+        session: Session | None,
         trainer: Binding,
         optimizers: Sequence[OptimizerParamsHandler],
         every: int,
@@ -49,7 +50,7 @@ class IterationLog:
 
     def attach(self) -> None:
         """Subscribe to the trainer, for as long as the logger follows it."""
-        trainer, trainers = self._trainer, self._session.trainers
+        trainer = self._trainer
         handlers = {
             Events.ITERATION_COMPLETED: self._on_iteration,
             Events.TERMINATE: self.log_last,
@@ -62,8 +63,9 @@ class IterationLog:
             handlers[Events.ITERATION_STARTED] = self._find_rates
         for event, handler in handlers.items():
             if trainer.offers(event):
-                trainers.attachments.callback(trainer.subscribe(event, handler))
-        trainers.before_ending = self.log_last  # A failed run never completes.
+                self._logger._attachments.callback(trainer.subscribe(event, handler))
+        if self._session is not None:
+            self._session.trainers.before_ending = self._before_ending
 
     def log_last(self) -> None:
         """Log the latest iteration, unless that has been done."""
@@ -71,6 +73,9 @@ class IterationLog:
         if unlogged is not None:
             self._is_plain = False  # The trainer may be past that iteration by now, which `log_metrics` will note.
             self._log(*unlogged, self._trainer.state.metrics)
+
+    def _before_ending(self) -> None:
+        self.log_last()  # A failed run never completes.
 
     def _forget_last(self) -> None:
         """Drop what an earlier training left, if this one goes back before it."""
@@ -115,7 +120,7 @@ class IterationLog:
         for key, rate in rates.items():
             values[self._rate_names.get(key) or self._name(self._rate_names, "", key, values)] = rate
             self._is_plain &= type(rate) is float
-        if self._is_plain and type(step) is int and 0 <= step <= MAX_STEP:
+        if self._is_plain and type(step) is int and 0 <= step <= MAX_STEP and self._session is not None:
             self._session.record_iteration(step, values)
         else:
             self._is_plain = self._may_skip_checks
@@ -160,14 +165,16 @@ def _copied(value: Any) -> Any:
     """Return scalars that stay as they are when a compiled model, or the user, writes to their memory again."""
     if isinstance(value, dict):
         return {key: _copied(item) for key, item in value.items()}
+    if is_dtensor(value) and is_split(value):  # Even a copy may be a collective.
+        return value
     if hasattr(value, "clone"):
-        return value.detach().clone()
+        return held_here(value).detach().clone()
     return value.copy() if hasattr(value, "copy") else value
 
 
 def _scalars_in(value: Any) -> Any:
     if getattr(value, "is_cpu", False) and (not value.ndim or value.numel() == 1):
-        return value.item()
+        return value if hasattr(value, "device_mesh") else value.item()  # A DTensor's item may be one rank's part.
     if is_scalar(value):
         return value
     return scalars_of(value) if isinstance(value, Mapping) else None

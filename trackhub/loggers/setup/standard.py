@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from trackhub.bindings.base import Binding
 from trackhub.bindings.discovery import bind
+from trackhub.distributed import learn_from_engine
 from trackhub.engine.events import Events
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.handlers.output import (
@@ -25,11 +26,12 @@ Logger = TypeVar("Logger", bound=BaseLogger)
 
 
 class Selection(NamedTuple):
-    """Which metrics to log, and which of the trainer's counters is the step of an evaluation."""
+    """Which metrics to log, which counter is the step of an evaluation, and whether outputs are averaged."""
 
     trainer_metric_names: MetricNames
     evaluator_metric_names: MetricNames
     evaluator_axis: Axis
+    mean_over_ranks: bool
 
 
 class StandardHandlers:
@@ -38,7 +40,7 @@ class StandardHandlers:
     def __init__(
         self, trainer: Any, optimizers: Optimizers, evaluators: Any, log_every_iters: int | None, selection: Selection
     ) -> None:
-        trainer_metric_names, evaluator_metric_names, evaluator_axis = selection
+        trainer_metric_names, evaluator_metric_names, evaluator_axis, _ = selection
         self._every = 1 if log_every_iters is None else log_every_iters
         if not isinstance(self._every, int) or self._every < 1:
             raise ValueError(f"log_every_iters must be a positive integer or None, not {log_every_iters!r}")
@@ -49,6 +51,7 @@ class StandardHandlers:
         self._selection = selection
         self._optimizers = [OptimizerParamsHandler(item, tag=tag) for tag, item in _tagged(optimizers, "").items()]
         self._trainer = bind(trainer)
+        learn_from_engine(self._trainer.engine)
         self._run_name = label_change(self._trainer.run_name() or None).name
         self._evaluators = [(bind(item), tag) for tag, item in _tagged(evaluators, "validation").items()]
         if self._trainer.offers(Binding.EVALUATED) and self._trainer not in dict(self._evaluators):
@@ -70,8 +73,7 @@ class StandardHandlers:
             session.trainers.watch(trainer, Evidence.NAMED)
             if self._run_name:
                 session.offer_name(self._run_name)
-            names = self._selection.trainer_metric_names
-            IterationLog(logger, session, trainer, self._optimizers, self._every, names, self._warn).attach()
+        self._attach_iteration_log(logger)
         on(trainer, Events.STARTED, self._log_params)
         if trainer.offers(Binding.REPORTED):
             on(trainer, Events.ITERATION_COMPLETED, self._note_names)
@@ -84,6 +86,16 @@ class StandardHandlers:
         if session is not None:  # An evaluation that failed and was caught does not fail the run.
             session.trainers.engines = {self: trainer}
         return logger
+
+    def _attach_iteration_log(self, logger: BaseLogger) -> None:
+        names = self._selection.trainer_metric_names
+        arguments = (logger, logger._session, self._trainer, self._optimizers, self._every, names, self._warn)
+        if self._selection.mean_over_ranks:
+            from trackhub.loggers.setup.means import MeanIterationLog
+
+            MeanIterationLog(*arguments).attach()
+        elif logger._session is not None:
+            IterationLog(*arguments).attach()
 
     def _log_params(self, engine: Any, logger: BaseLogger, event: Any) -> None:
         try:

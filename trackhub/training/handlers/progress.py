@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from trackhub.device import ReadQueue
-from trackhub.distributed import get_rank
+from trackhub.distributed import get_rank, held_here, is_dtensor, is_split
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events, name_of
 from trackhub.engine.state import State
@@ -213,6 +213,8 @@ def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
     for key, value in values.items():
         if isinstance(value, list | tuple) and len(value) <= LONGEST_VECTOR:
             value = dict(enumerate(value))
+        if is_dtensor(value):  # This rank's part would pass for the whole.
+            value = None if is_split(value) else held_here(value)
         if isinstance(value, Mapping):
             yield from _flatten(value, f"{prefix}{key}_")
         elif isinstance(value, Number | str) or (isinstance(value, Tensor) and value.numel() <= LONGEST_VECTOR):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from trackhub.distributed import all_reduce, group_size
+from trackhub.distributed import all_reduce, group_size, whole
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 from trackhub.support.arguments import refuse_text
@@ -122,6 +122,8 @@ def _widened(value: Any) -> Any:
         except (TypeError, ValueError):
             kind = type(value).__name__
             raise TypeError(f"RunningAverage takes a number or a tensor, not {kind}; use output_transform") from None
+    if type(value) is not Tensor:
+        value = whole(value)
     if value.is_cpu and not value.ndim:
         return float(value.item())
     return value.detach() if value.dtype in (torch.float32, torch.float64) else value.detach().float()
