@@ -13,7 +13,7 @@ import pytest
 
 from tests.report.made import make_run
 from trackhub import TrackhubWarning, write_report
-from trackhub.analysis.ranking import guess_goals
+from trackhub.analysis.goals import guess_goals
 from trackhub.cli.main import main
 
 FORMULAS = [
@@ -78,7 +78,7 @@ def test_compare_prints_a_table(command, sweep):
     heading, first, *_, last = (re.split(r"\s\s+", line.strip()) for line in table.splitlines())
     assert heading == ["rank", "run", "status", "validation/loss:min", "lr", "run (param)"]
     assert first == ["1", "d", "finished", "0.5 at step 0", "0.3", "-"]
-    assert last[:5] == ["-", "a", "finished", "-", "9"]
+    assert last[:5] == ["-", "a", "finished, diverged", "-", "9"]
     assert "[red]" in table
     assert "\x1b" not in table
 

@@ -16,11 +16,11 @@ from tests.report.made import make_run
 from trackhub.analysis.output import replace_file
 from trackhub.journal.records import Image, Scalars, Text
 from trackhub.journal.run import Series
+from trackhub.journal.run.thinning import MIN_POINTS, means_between, thin
 from trackhub.journal.writer import JournalWriter
 from trackhub.report.curves import Curve, pack_curves
 from trackhub.report.media import IMAGE_ROOM
 from trackhub.report.page import write_report
-from trackhub.report.thinning import MIN_POINTS, means_between, thin
 
 
 def content_of(*runs, **options):

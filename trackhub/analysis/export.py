@@ -2,11 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from trackhub.journal.run import Run, Series
+from trackhub.analysis.runs import left_out
+from trackhub.journal.run import Series
+from trackhub.journal.run.loading import read_curves
+from trackhub.journal.run.overview import Overview
 from trackhub.support.keys import no_such_key
 from trackhub.support.spreadsheets import csv_text
 
@@ -23,17 +26,28 @@ class LabelledCurve(NamedTuple):
     series: Series
 
 
-def select(runs: Mapping[str, Run], patterns: Sequence[str] | None) -> list[LabelledCurve]:
-    """Return the curves whose key is one of the patterns or matches one; with no patterns, all."""
-    keys = {key for run in runs.values() for key in run.scalars}
-    if patterns:
-        keys = {key for pattern in patterns for key in _matching(pattern, keys)}
-    return [
-        LabelledCurve(label, key, series)
-        for label, run in runs.items()
-        for key, series in run.scalars.items()
-        if key in keys
-    ]
+def select(
+    runs: Mapping[str, Overview], patterns: Sequence[str] | None, superseded: bool, give_up: Callable[[str], object]
+) -> Iterator[LabelledCurve]:
+    """Return the curves that the patterns choose, read one run at a time. `give_up` hears of a run that is gone."""
+    known = {key for run in runs.values() for key in (*run.curves, *(run.superseded_keys if superseded else ()))}
+    keys = chosen_keys(known, patterns)
+
+    def curves() -> Iterator[LabelledCurve]:
+        for label, run in runs.items():
+            try:
+                found = read_curves(run.folder, keys, superseded)
+            except (ValueError, OSError) as error:
+                give_up(left_out(run.path, error))
+                continue
+            yield from (LabelledCurve(label, key, series) for key, series in found.items())
+
+    return curves()
+
+
+def chosen_keys(keys: set[str], patterns: Iterable[str] | None) -> set[str]:
+    """Return the keys that are one of the patterns or match one; with no patterns, all."""
+    return {key for pattern in patterns for key in _matching(pattern, keys)} if patterns else keys
 
 
 def _matching(pattern: str, keys: set[str]) -> set[str]:
@@ -45,7 +59,7 @@ def _matching(pattern: str, keys: set[str]) -> set[str]:
     return matches
 
 
-def csv_lines(curves: Sequence[LabelledCurve]) -> Iterator[str]:
+def csv_lines(curves: Iterable[LabelledCurve]) -> Iterator[str]:
     """Yield the curves as lines of CSV, after a header. No cell of them is a formula to a spreadsheet."""
     yield "run,key,step,value,time\n"
     for label, key, series in curves:
@@ -55,7 +69,7 @@ def csv_lines(curves: Sequence[LabelledCurve]) -> Iterator[str]:
             yield f"{names},{step},{number},{time}\n"
 
 
-def json_lines(curves: Sequence[LabelledCurve]) -> Iterator[str]:
+def json_lines(curves: Iterable[LabelledCurve]) -> Iterator[str]:
     """Yield the curves as JSON Lines. A value that is not finite is a string."""
     for label, key, series in curves:
         names = f'"run":{_json_text(label)},"key":{_json_text(key)}'

@@ -1,52 +1,71 @@
-"""Several runs side by side: what to call each, and how their params differ."""
+"""Several runs side by side: finding them, what to call each, and how their params differ."""
 
 import json
 import os
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 
 from trackhub.journal.folder import RunFolder, find_runs
-from trackhub.journal.run import Run
-from trackhub.journal.run.loading import read_run
+from trackhub.journal.run.loading import warn_of_skipped_lines
+from trackhub.journal.run.overview import Overview, OverviewReader
 from trackhub.support.paths import StrPath
+from trackhub.support.suggestions import hint
+
+_WORD_OF_A_NAME = re.compile(r"[^-_/,\s]+[-_/,\s]*|[-_/,\s]+")
 
 
-def read_labelled_runs(
-    paths: Iterable[StrPath], complain: Callable[[str], object], *, superseded: bool = False
-) -> dict[str, Run]:
-    """Return the runs by label. One that cannot be read is left out, and `complain` is told why.
-
-    A path is a run folder, or a folder with some below it. Raises if it is neither, or if no run can be read.
-    """
-    folders = dict.fromkeys(folder.path for path in paths for folder in _runs_in(RunFolder(path)))
+def folders_at(paths: StrPath | Iterable[StrPath]) -> list[RunFolder]:
+    """Return the runs that the paths name, each once. A path is a run folder, or a folder with some below it."""
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    folders = {folder.path: folder for path in given for folder in _runs_in(RunFolder(path))}
     if not folders:
         raise ValueError("give at least one run folder")
-    runs = []
-    for folder in folders:
-        try:
-            runs.append(read_run(folder, superseded))
-        except (ValueError, OSError) as error:
-            is_wrong_path = isinstance(error, FileNotFoundError) and not RunFolder(folder).is_run()
-            if is_wrong_path or len(folders) == 1:
-                raise
-            complain(f"the run {folder} is left out: {error}")
-    if not runs:
-        raise ValueError(f"none of the {len(folders)} runs can be read")
-    return _by_label(runs)
+    return list(folders.values())
 
 
 def _runs_in(folder: RunFolder) -> list[RunFolder]:
-    """Return the runs below a folder that is no run itself. If there are none, reading the folder will say so."""
-    below = [] if folder.is_run() else list(find_runs(folder.path))
-    return below or [folder]
+    if folder.is_run():
+        return [folder]
+    below = list(find_runs(folder.path))
+    if not below:
+        raise FileNotFoundError(f"{folder.path} is not a run folder, and has none below it")
+    return below
 
 
-def _by_label(runs: list[Run]) -> dict[str, Run]:
+def read_overviews(folders: Sequence[RunFolder], complain: Callable[[str], object]) -> dict[str, Overview]:
+    """Return the runs by label. One that cannot be read is left out, and `complain` is told why. Raises if all are."""
+    runs = []
+    for folder in folders:
+        try:
+            runs.append(OverviewReader(folder).read())
+        except (ValueError, OSError) as error:
+            if len(folders) == 1:
+                raise
+            complain(left_out(folder.path, error))
+    if not runs:
+        raise ValueError(f"none of the {len(folders)} runs can be read")
+    return by_label(runs)
+
+
+def left_out(path: Path, error: Exception) -> str:
+    """Return what to say of a run that cannot be read."""
+    return f"the run {path} is left out: {error}"
+
+
+def warn_of_damage(runs: Iterable[Overview]) -> None:
+    """Warn as `read_run` does, for a caller who reads only the overviews."""
+    for run in runs:
+        warn_of_skipped_lines(run.folder, run.damaged_lines, run.unknown_lines)
+
+
+def by_label(runs: Sequence[Overview]) -> dict[str, Overview]:
     """Label each run by its name, and where names repeat, by the part of its path that tells it apart."""
-    root = Path(os.path.commonpath([run.path.parent for run in runs]))
     names = Counter(run.name for run in runs)
-    labelled: dict[str, Run] = {}
+    root = os.path.commonpath([os.path.dirname(run.folder) for run in runs]) if len(names) < len(runs) else ""
+    labelled: dict[str, Overview] = {}
     for run in runs:
         label = run.name
         if names[label] > 1:
@@ -58,7 +77,25 @@ def _by_label(runs: list[Run]) -> dict[str, Run]:
     return labelled
 
 
-def differing_params(runs: Collection[Run]) -> list[str]:
+def short_names(names: Sequence[str], width: int) -> list[str]:
+    """Return names that fit a width, without the words that all share. If they would look alike, they stay longer."""
+    if all(len(name) <= width for name in names):
+        return list(names)
+    words = [_WORD_OF_A_NAME.findall(name) for name in names]
+    shared = set(words[0]).intersection(*words)
+    telling = [
+        "".join("…" if is_shared else "".join(part) for is_shared, part in groupby(name, shared.__contains__))
+        for name in words
+    ]
+    if "…" in telling:  # A name has no word of its own.
+        telling = list(names)
+    for candidates in ([clipped(name, width - 1) for name in telling], telling):
+        if len(set(candidates)) == len(set(names)):
+            return candidates
+    return list(names)
+
+
+def differing_params(runs: Collection[Overview]) -> list[str]:
     """Return the params that some run lacks, or has with another value."""
     first, *others = (run.params for run in runs)
     absent = object()
@@ -73,6 +110,16 @@ def differing_params(runs: Collection[Run]) -> list[str]:
 def _differ(one: object, other: object) -> bool:
     """Return whether two values differ. Unlike in Python, `True` is not 1."""
     return one != other or isinstance(one, bool) != isinstance(other, bool)
+
+
+def params_named(name: str, params: Collection[str]) -> list[str]:
+    """Return the param of this name, or else those that end in it, as `optimizer.lr` does in `lr`."""
+    return [name] if name in params else sorted(param for param in params if param.endswith(f".{name}"))
+
+
+def no_such_name(name: str, kind: str, known: Collection[str]) -> ValueError:
+    """Return the error for a name that no run has."""
+    return ValueError(f"none of the runs has a {kind} {name!r}{clipped(hint(name, known), 400)}")
 
 
 def param_text(value: object, width: int) -> str:

@@ -5,8 +5,6 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from trackhub.support.notices import printable
-
 if TYPE_CHECKING:
     from trackhub.journal.folder import RunFolder
 
@@ -25,18 +23,17 @@ def runs_at(paths: Iterable[str]) -> list["RunFolder"]:
     return list(folders.values())
 
 
-def print_table(rows: Sequence[Mapping[str, object]]) -> None:
-    """Print rows under the headings of the first. Cells are plain text, never markup."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+def print_table(rows: Sequence[Mapping[str, object]], name_column: str | None = None) -> None:
+    """Print rows under the headings of the first, as `table_lines` lays them out."""
+    from trackhub.cli.tables import output_width, table_lines
 
-    table = Table(box=None, pad_edge=False)
-    for heading in rows[0]:
-        table.add_column(Text(printable(heading)), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text("\n".join(map(printable, str(cell).split("\n")))) for cell in row.values()))
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    print_lines(table_lines(rows, output_width(), name_column))
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    """Print lines, and escape what the output's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def print_json(value: object) -> None:
@@ -44,9 +41,10 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, default=str))
 
 
-def status_text(status: str, is_guess: bool) -> str:
+def status_text(status: str, is_guess: bool, has_diverged: bool = False) -> str:
     """Return a run's status in words."""
-    return f"{status} (a guess)" if is_guess else status
+    text = f"{status} (a guess)" if is_guess else status
+    return f"{text}, diverged" if has_diverged else text
 
 
 def delivery_text(tracker: Mapping[str, Any]) -> str:

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from trackhub.cli.reading import add_runs_argument, read_runs_at
+from trackhub.cli.reading import add_selection_arguments, choose_runs
 from trackhub.support.paths import user_path
 
 JSONL_SUFFIXES = (".jsonl", ".ndjson")
@@ -12,7 +12,7 @@ OTHER_SUFFIXES = (".json", ".tsv", ".xls", ".xlsx", ".parquet", ".gz", ".zip")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
-    add_runs_argument(parser)
+    add_selection_arguments(parser)
     parser.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
     parser.add_argument(
         "--format", choices=["csv", "jsonl"], help="default: jsonl if FILE ends in .jsonl or .ndjson, otherwise csv"
@@ -28,14 +28,14 @@ def run(arguments: argparse.Namespace) -> int:
 
     output = user_path(arguments.output, "--output") if arguments.output else None
     file_format = arguments.format or _format_for(arguments.output or "")
-    runs, exit_code = read_runs_at(arguments.runs, superseded=arguments.all)
-    curves = select(runs, arguments.key)
+    chosen = choose_runs(arguments)
+    curves = select(chosen.runs, arguments.key, arguments.all, chosen.leave_out)
     lines = json_lines(curves) if file_format == "jsonl" else csv_lines(curves)
     if output:
         replace_file(output, lines, "--output")
     else:
         sys.stdout.writelines(lines)
-    return exit_code
+    return chosen.exit_code
 
 
 def _format_for(output: str) -> str:

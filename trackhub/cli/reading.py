@@ -1,23 +1,30 @@
-"""What `compare`, `export` and `report` share: reading the runs that the user names."""
+"""What `ls`, `compare`, `export` and `report` share: the arguments that choose runs, and reading those runs."""
 
 import argparse
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from trackhub.cli.common import runs_at
 from trackhub.support.notices import tell
 from trackhub.support.paths import user_path
 
 if TYPE_CHECKING:
-    from trackhub.journal.run import Run
+    from trackhub.analysis.selection import Selection
+    from trackhub.journal.run.overview import Overview
 
 SOME_LEFT_OUT = 1
 
 
-class ReadRuns(NamedTuple):
+@dataclass
+class Chosen:
     """The runs by label, and the exit code, which says whether any had to be left out."""
 
-    runs: dict[str, "Run"]
-    exit_code: int
+    runs: dict[str, "Overview"] = field(default_factory=dict)
+    exit_code: int = 0
+
+    def leave_out(self, message: str) -> None:
+        tell(message)
+        self.exit_code = SOME_LEFT_OUT
 
 
 def add_runs_argument(parser: argparse.ArgumentParser) -> None:
@@ -27,10 +34,47 @@ def add_runs_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_runs_at(paths: list[str], *, superseded: bool = False) -> ReadRuns:
-    """Read the runs at or below these paths. One that cannot be read is named on standard error."""
-    from trackhub.analysis.runs import read_labelled_runs
+def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add `runs`, and the flags that choose among them."""
+    add_runs_argument(parser)
+    flags = parser.add_argument_group("choosing runs (each flag is repeatable)")
+    flags.add_argument("--where", action="append", metavar="CONDITION", help="as in 'lr<0.1 and accuracy:max>0.9'")
+    flags.add_argument("--tag", action="append", help="only runs that have this tag")
+    flags.add_argument("--status", action="append", help="running, finished, failed, killed or diverged")
 
-    folders = runs_at(str(user_path(path, "RUN")) for path in paths)
-    runs = read_labelled_runs((folder.path for folder in folders), complain=tell, superseded=superseded)
-    return ReadRuns(runs, 0 if len(runs) == len(folders) else SOME_LEFT_OUT)
+
+def add_metric_argument(parser: argparse.ArgumentParser) -> None:
+    """Add `--metric`."""
+    parser.add_argument(
+        "--metric",
+        action="append",
+        metavar="NAME:min|max|last",
+        help="repeatable: the first ranks, and the others break ties (default: losses and scores, known by name)",
+    )
+
+
+def selection_of(arguments: argparse.Namespace) -> "Selection":
+    """Return what the flags ask for."""
+    from trackhub.analysis.selection import Selection
+
+    return Selection(arguments.where, arguments.tag, arguments.status)
+
+
+def choose_runs(arguments: argparse.Namespace, *, warn: bool = True) -> Chosen:
+    """Read the overviews of the runs that the arguments choose. One that cannot be read is named on standard error."""
+    from trackhub.analysis.runs import read_overviews, warn_of_damage
+
+    selection, chosen = selection_of(arguments), Chosen()
+    folders = runs_at(str(user_path(path, "RUN")) for path in arguments.runs)
+    runs = read_overviews(folders, complain=chosen.leave_out)
+    chosen.runs = selection.apply(runs)
+    if not chosen.runs:
+        raise ValueError(none_chosen(len(runs)))
+    if warn:
+        warn_of_damage(chosen.runs.values())
+    return chosen
+
+
+def none_chosen(count: int) -> str:
+    """Return what to say when the flags leave no run."""
+    return f"none of the {count:,} run(s) is as --where, --tag and --status ask"

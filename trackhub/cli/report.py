@@ -2,13 +2,13 @@
 
 import argparse
 
-from trackhub.cli.reading import add_runs_argument, read_runs_at
+from trackhub.cli.reading import add_selection_arguments, choose_runs
 from trackhub.support.paths import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
-    add_runs_argument(parser)
+    add_selection_arguments(parser)
     parser.add_argument("-o", "--output", default="report.html", metavar="FILE", help="default: %(default)s")
     parser.add_argument(
         "--view", action="append", metavar="KEY+KEY", help="a panel to show first, with these keys overlaid; repeatable"
@@ -22,6 +22,6 @@ def run(arguments: argparse.Namespace) -> int:
 
     output = user_path(arguments.output, "--output")
     views = checked_views([view.split("+") for view in arguments.view or ()], "--view")
-    runs, exit_code = read_runs_at(arguments.runs)
-    print(replace_file(output, [render_page(runs, views)], "--output"))
-    return exit_code
+    chosen = choose_runs(arguments, warn=False)
+    print(replace_file(output, [render_page(chosen.runs, views)], "--output"))
+    return chosen.exit_code

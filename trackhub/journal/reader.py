@@ -42,14 +42,20 @@ def read_chunks(folder: RunFolder, start: Position, *, scalars: bool = True) -> 
         if number < start.segment:
             continue
         with folder.open_segment(number) as file:
-            offset = file.seek(start.offset if number == start.segment else 0)
-            for lines in _read_lines(file, may_grow=number == segments[-1]):
-                offset += len(lines)
-                is_wanted = scalars or not holds_only_scalars(lines)
-                yield Chunk(*decode(lines if is_wanted else b""), Position(number, offset))
+            file.seek(start.offset if number == start.segment else 0)
+            yield from _chunks_in(file, number, may_grow=number == segments[-1], scalars=scalars)
 
 
-def _read_lines(file: BinaryIO, *, may_grow: bool) -> Iterator[bytes]:
+def _chunks_in(file: BinaryIO, segment: int, *, may_grow: bool, scalars: bool = True) -> Iterator[Chunk]:
+    offset = file.tell()
+    for lines in read_lines(file, may_grow=may_grow):
+        offset += len(lines)
+        is_wanted = scalars or not holds_only_scalars(lines)
+        yield Chunk(*decode(lines if is_wanted else b""), Position(segment, offset))
+
+
+def read_lines(file: BinaryIO, *, may_grow: bool) -> Iterator[bytes]:
+    """Yield the rest of a file in pieces of whole lines. If it `may_grow`, an unfinished last line is left."""
     while lines := file.read(CHUNK_BYTES) + file.readline(MAX_LINE_BYTES):
         is_unfinished = may_grow and not lines.endswith(b"\n") and len(lines) < MAX_LINE_BYTES
         if not is_unfinished:
@@ -83,6 +89,21 @@ def position_before_end(folder: RunFolder, size: int) -> Position:
                 return Position(number, _last_line_end(file, length - size))
         size -= length
     return Position()
+
+
+def read_last_chunks(folder: RunFolder, size: int) -> list[Chunk]:
+    """Return what `read_chunks` gives from `position_before_end`, with one look at each segment."""
+    segments = folder.segments()
+    chunks: list[Chunk] = []
+    for number in reversed(segments):
+        with folder.open_segment(number) as file:
+            length = file.seek(0, os.SEEK_END)
+            file.seek(_last_line_end(file, max(length - size, 0)))
+            chunks[:0] = _chunks_in(file, number, may_grow=number == segments[-1])
+        size -= length
+        if size < 0:
+            break
+    return chunks
 
 
 def bytes_after(folder: RunFolder, start: Position) -> int:
@@ -128,16 +149,11 @@ def read_status(folder: RunFolder) -> tuple[Status, float | None]:
     return "killed", folder.segment(segments[-1]).stat().st_mtime if segments else None
 
 
-def is_status_guessed(folder: RunFolder) -> bool:
-    """Return whether the run was closed with nothing to show how it went."""
-    segments = folder.segments()
-    last = _last_record(folder, segments[-1]) if segments else None
-    return isinstance(last, End) and last.guessed
-
-
 def _last_record(folder: RunFolder, segment: int) -> Entry | None:
     with folder.open_segment(segment) as file:
-        records = decode(_bytes_before(file, file.seek(0, os.SEEK_END))).records
+        tail = _bytes_before(file, file.seek(0, os.SEEK_END))
+    last_line = tail[tail.rfind(b"\n", 0, -1) + 1 :]
+    records = decode(last_line).records or decode(tail).records
     return records[-1] if records else None
 
 

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import html
-import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
@@ -11,10 +10,12 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from trackhub.analysis.goals import best, guess_goals
 from trackhub.analysis.output import replace_file
-from trackhub.analysis.ranking import best, guess_goals
-from trackhub.analysis.runs import differing_params, param_text, read_labelled_runs
+from trackhub.analysis.runs import differing_params, folders_at, param_text, read_overviews
 from trackhub.journal.run import Run
+from trackhub.journal.run.loading import read_run
+from trackhub.journal.run.overview import Overview
 from trackhub.report.about import describe_run
 from trackhub.report.axes import axis_for, is_system_key
 from trackhub.report.curves import against, compressed, curve_of, pack_curves, start_times
@@ -41,8 +42,7 @@ def write_report(
     """
     path = user_path(output, "output")
     view_lists = checked_views(views, "views")
-    folders = [runs] if isinstance(runs, str | os.PathLike) else runs
-    labelled = read_labelled_runs(folders, complain=WarnOnce())
+    labelled = read_overviews(folders_at(runs), complain=WarnOnce())
     return replace_file(path, [render_page(labelled, view_lists)])
 
 
@@ -64,8 +64,9 @@ def _is_list_like(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str)
 
 
-def render_page(labelled: Mapping[str, Run], views: Sequence[Sequence[str]]) -> str:
+def render_page(overviews: Mapping[str, Overview], views: Sequence[Sequence[str]]) -> str:
     """Return the page's HTML. The curves get whatever room the rest leaves."""
+    labelled = {label: read_run(run.folder) for label, run in overviews.items()}
     runs = list(labelled.values())
     panels = arrange(runs, views)
     keys = _keys_of(panels)
@@ -76,8 +77,8 @@ def render_page(labelled: Mapping[str, Run], views: Sequence[Sequence[str]]) -> 
     content = {
         "title": title,
         "written": time.time(),
-        "runs": _describe_runs(labelled, keys, starts),
-        "params": _describe_params(runs),
+        "runs": _describe_runs(labelled, overviews, keys, starts),
+        "params": _describe_params(list(overviews.values())),
         "panels": panels,
         # For each key, the runs that have it. The curves are packed in this order.
         "owners": [[number for number, run in enumerate(runs) if key in run.scalars] for key in keys],
@@ -105,7 +106,7 @@ def _keys_of(panels: Sequence[Panel]) -> list[str]:
 
 
 def _describe_runs(
-    runs: Mapping[str, Run], keys: Sequence[str], starts: Mapping[Run, list[float]]
+    runs: Mapping[str, Run], overviews: Mapping[str, Overview], keys: Sequence[str], starts: Mapping[Run, list[float]]
 ) -> list[dict[str, Any]]:
     """Return the rows of the table of runs."""
     logged = [key for key in keys if any(key in run.scalars for run in runs.values())]
@@ -117,7 +118,7 @@ def _describe_runs(
             "starts": starts[run],
             "end": run.end_time,
             "step": _last_step(run),
-            "best": [best(run, goal) for goal in goals],
+            "best": [best(overviews[label], goal) for goal in goals],
             "lost": run.lost_points,
             "damaged": run.damaged_lines,
             **describe_run(run),
@@ -130,7 +131,7 @@ def _last_step(run: Run) -> int | None:
     return max((int(series.steps[-1]) for key, series in run.scalars.items() if not is_system_key(key)), default=None)
 
 
-def _describe_params(runs: Sequence[Run]) -> list[dict[str, Any]]:
+def _describe_params(runs: Sequence[Overview]) -> list[dict[str, Any]]:
     """Return the rows of the table of params. One that all runs agree on has a single value."""
     differing = set(differing_params(runs))
     names = sorted({name for run in runs for name in run.params}, key=lambda name: (natural_order(name), name))

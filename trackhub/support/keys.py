@@ -1,8 +1,11 @@
 """What the name of a key says: the split that it was measured on, and which way is better."""
 
+import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from enum import IntEnum
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Literal
 
 from trackhub.support.suggestions import nearest_names
@@ -29,10 +32,14 @@ _SPLIT_AT_AN_END = re.compile(rf"\A({_ANY_SPLIT})[/_.-](?=.)|(?<=.)[/_.-]({_ANY_
 _FIRST_WORD = re.compile(r"([a-z]+)[_/](?=.)")
 _PADDED_DIGITS = 20
 _MAX_SUGGESTIONS = 3
+_REMEMBERED_KEYS = 1 << 15
 
 _LOSS_WORDS = {"error", "err", "nll", "perplexity", "ppl", "mse", "rmse", "mae", "mape", "wer", "cer", "fid"}
 _SCORE_WORDS = {"accuracy", "acc", "f1", "auc", "auroc", "iou", "miou", "map", "dice", "bleu", "psnr", "reward"}
 _NEGATIONS = {"neg", "negative", "minus"}
+_SPREAD_WORDS = {"std", "stdev", "stddev", "sd", "var", "variance", "sem", "stderr", "ci", "iqr", "spread", "deviation"}
+# `loss_scale` and `reward_coef` are settings that are named after a result.
+_SETTING_WORDS = {"scale", "scaler", "weight", "coef", "coeff", "coefficient"}
 
 
 def better_direction(name: str) -> Literal["min", "max"] | None:
@@ -47,6 +54,35 @@ def better_direction(name: str) -> Literal["min", "max"] | None:
     return None
 
 
+@lru_cache(maxsize=_REMEMBERED_KEYS)
+def goal_direction(key: str) -> Literal["min", "max"] | None:
+    """Return which way is better for a whole key. A spread, such as `val/acc_std`, or a machine's reading has none."""
+    name = parse_key(key)[1]
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    if is_system_key(key) or _SPREAD_WORDS.intersection(words) or _SETTING_WORDS.intersection(words[-1:]):
+        return None
+    return better_direction(name.rpartition("/")[2])
+
+
+def is_system_key(key: str) -> bool:
+    """Return whether a key is a reading of the machine, whose steps count seconds and not training."""
+    return key.startswith("system/")
+
+
+def diverged_keys(last_values: Mapping[str, float]) -> list[str]:
+    """Return the losses that end in NaN or an infinity. Where no key is named like a loss, any curve counts."""
+    broken = [key for key, value in last_values.items() if not math.isfinite(value) and not is_system_key(key)]
+    if broken and any(goal_direction(key) == "min" for key in last_values):
+        return [key for key in broken if goal_direction(key) == "min"]
+    return broken
+
+
+def matches(key: str, patterns: Collection[str]) -> bool:
+    """Return whether a key is one of the patterns, or matches one as in a shell."""
+    return key in patterns or any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
+@lru_cache(maxsize=_REMEMBERED_KEYS)
 def parse_key(key: str) -> tuple[Split, str]:
     """Return a key's split and the rest of it. `validation/loss`, `val_loss` and `loss/val` all give the same."""
     found = _SPLIT_AT_AN_END.search(key)

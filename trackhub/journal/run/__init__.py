@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trackhub.journal.records import Artifact, Audio, Failure, Histogram, Image, Params, Status, Table, Text, Video
+from trackhub.journal.run import sketch
+from trackhub.support.keys import diverged_keys, matches
 
 if TYPE_CHECKING:
     import pandas
@@ -70,12 +71,15 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {self.name!r}, {self.status}: {len(self.scalars)} curves, {len(self.params)} params>"
 
+    def _repr_html_(self) -> str:
+        has_diverged = diverged_keys({key: series.values[-1] for key, series in self.scalars.items()})
+        title = f"{self.name}: {self.status}{', diverged' if has_diverged else ''}"
+        panels = {key: [(0, sketch.thinned(self.scalars[key]))] for key in sketch.leading_keys(self.scalars)}
+        return sketch.figure(title, panels, [], len(self.scalars))
+
     def axis_of(self, key: str) -> str | None:
         """Return the key that this one is to be plotted against, or None for the step. The latest pattern wins."""
-        for pattern, axis in reversed(self.axes.items()):
-            if key != axis and (key == pattern or fnmatchcase(key, pattern)):
-                return axis
-        return None
+        return axis_among(self.axes, key)
 
     def to_pandas(self) -> pandas.DataFrame:
         """Return the scalars as a table with a row per point: `key`, `step`, `value`, `time`. Needs pandas."""
@@ -87,3 +91,11 @@ class Run:
         ]
         empty = pandas.DataFrame(columns=["key", "step", "value", "time"])
         return pandas.concat(tables or [empty], ignore_index=True)
+
+
+def axis_among(axes: dict[str, str], key: str) -> str | None:
+    """Return the axis of the latest pattern that a key matches."""
+    for pattern, axis in reversed(axes.items()):
+        if key != axis and matches(key, [pattern]):
+            return axis
+    return None
