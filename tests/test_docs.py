@@ -9,7 +9,7 @@ from tests.support import run_script
 from trackhub.testing.backend_contract import CAPABILITIES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-TRACKERS = ["tensorboard", "mlflow", "wandb", "clearml", "neptune", "visdom", "polyaxon"]
+TRACKERS = ["tensorboard", "mlflow", "wandb", "clearml", "neptune", "visdom", "polyaxon", "trackio"]
 
 
 def name_of(page):
@@ -44,7 +44,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_table_of_capabilities_is_what_the_backends_declare():
     rows = dict(
-        re.findall(r"(?m)^\| ([^|]+) \| ((?:(?:yes|no) \| ?){7})$", (ROOT / "docs/trackers/README.md").read_text())
+        re.findall(r"(?m)^\| ([^|]+) \| ((?:(?:yes|no) \| ?){8})$", (ROOT / "docs/trackers/README.md").read_text())
     )
     lacks = [importlib.import_module(f"tests.backends.test_{name}").TestContract.lacks for name in TRACKERS]
     assert {claim.lower(): re.findall(r"\w+", cells) for claim, cells in rows.items()} == {
@@ -56,6 +56,6 @@ def test_every_public_name_is_in_the_reference():
     reference = (ROOT / "docs/reference.md").read_text()
     modules = [
         trackhub,
-        *(importlib.import_module(f"trackhub.{name}") for name in ("distributed", "testing", "integrations")),
+        *(importlib.import_module(f"trackhub.{name}") for name in ("distributed", "testing", "integrations", "compat")),
     ]
     assert [name for module in modules for name in module.__all__ if f"`{name}`" not in reference] == []

@@ -14,7 +14,14 @@ from tests.quiet import ROOT
 from tests.test_docs import samples_in
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = ["trackhub", "trackhub.distributed", "trackhub.integrations", "trackhub.testing"]
+MODULES = [
+    "trackhub",
+    "trackhub.compat",
+    "trackhub.compat.wandb",
+    "trackhub.distributed",
+    "trackhub.integrations",
+    "trackhub.testing",
+]
 
 
 def parameters(function):

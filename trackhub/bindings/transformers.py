@@ -25,6 +25,9 @@ class TransformersBinding(Binding):
         self._evaluates_other_data = False
         self._names: dict[str, ShortNames] = {}
         self._warn = WarnOnce()
+        self._hook_into(engine)
+
+    def _hook_into(self, engine: Any) -> None:
         callback = sys.modules["transformers"].TrainerCallback()
         for hook in (
             self.on_train_begin,

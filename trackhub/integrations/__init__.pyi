@@ -1,2 +1,3 @@
 from .accelerate import AccelerateTracker as AccelerateTracker
 from .lightning import LightningLogger as LightningLogger
+from .transformers import TrackhubCallback as TrackhubCallback

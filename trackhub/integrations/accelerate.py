@@ -1,8 +1,9 @@
-"""The tracker for `Accelerator(log_with=...)`."""
+"""The tracker for `Accelerator(log_with=...)`. Once this module is imported, the name "trackhub" works there too."""
 
 from collections.abc import Mapping
 from typing import Any, Unpack
 
+from accelerate import tracking
 from accelerate.tracking import GeneralTracker
 
 from trackhub.integrations.lazy_logger import LazyLogger
@@ -39,6 +40,11 @@ class AccelerateTracker(GeneralTracker):  # type: ignore[misc]
         """Log numbers as metrics and strings as text."""
         self._lazy.log(values, step)
 
+    def log_images(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
+        """Log an image, a batch or a list under each key. With no step, it is that of the last call."""
+        for key, images in values.items():
+            self.tracker.log_image(key, images, self._lazy.last_step if step is None else step)
+
     def rewind(self, step: int) -> None:
         """Say that training goes on after `step`, so that what was logged after it is superseded."""
         self._lazy.rewind(step)
@@ -54,3 +60,14 @@ class AccelerateTracker(GeneralTracker):  # type: ignore[misc]
     def finish(self) -> None:
         """End the run."""
         self._lazy.close()
+
+
+class _NamedTracker(AccelerateTracker):
+    """What `log_with="trackhub"` makes. `init_trackers` gives the project, and its `init_kwargs` any other option."""
+
+    def __init__(self, project_name: str, **options: Any) -> None:
+        super().__init__(**{"project": project_name, **options})
+
+
+if hasattr(tracking, "register_tracker_class"):  # Older versions take only an object.
+    tracking.register_tracker_class(_NamedTracker)

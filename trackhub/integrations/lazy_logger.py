@@ -17,7 +17,7 @@ from trackhub.support.paths import user_path
 from trackhub.support.suggestions import suggest
 
 
-class _ReopenedLogger(HubLogger):
+class ReopenedLogger(HubLogger):
     """Continues a run that this program has announced already."""
 
     _announces = False
@@ -50,12 +50,17 @@ class LazyLogger:
     def logger(self) -> HubLogger:
         """The logger, which is opened now if it is not open."""
         if self.opened is None:
-            logger_class = _ReopenedLogger if self._has_opened else HubLogger
+            logger_class = ReopenedLogger if self._has_opened else HubLogger
             self.opened = logger_class(self._backends, **self.options)
             self._has_opened = True
             self.options["if_exists"] = self.options.get("if_exists") or "continue"
             self.options.pop("params", None)  # The framework may since have logged what it really used.
         return self.opened
+
+    @property
+    def last_step(self) -> int:
+        """The step of the last call to `log`, or 0."""
+        return self._last_step or 0
 
     def follow(self, trainer: Binding) -> None:
         """Open the logger, and have it record where this trainer is and where it resumes."""

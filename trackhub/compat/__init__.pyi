@@ -1,0 +1,2 @@
+from . import wandb as wandb
+from .summary_writer import SummaryWriter as SummaryWriter

@@ -1,0 +1,83 @@
+"""Which run a `SummaryWriter` records. TensorBoard takes a folder for a run, so its `log_dir` decides."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from weakref import WeakSet
+
+from trackhub.compat import wandb
+from trackhub.compat.logger import DropInLogger
+from trackhub.delivery.configured import chosen_backends
+from trackhub.journal.writer import FolderInUseError
+from trackhub.loggers.hub import Choice
+from trackhub.settings import read_settings
+from trackhub.support.notices import warn
+from trackhub.support.paths import user_path
+
+RUN_FOLDER_NAME = "trackhub"
+"""The run folder is inside `log_dir`, so that it is continued, moved and deleted with the event files."""
+
+
+@dataclass
+class Recording:
+    """A logger, and how the writers that share it use it."""
+
+    logger: DropInLogger
+    writes_events: bool
+    """Whether the logger delivers to `log_dir` as it goes. If not, torch's own writer gets every call too."""
+    is_wandb_run: bool = False
+    prefix: str = ""
+    """What goes before each tag, to keep apart the writers of several folders in one run."""
+    writers: WeakSet[object] = field(default_factory=WeakSet)
+
+
+class _QuietLogger(DropInLogger):
+    """Continues a run that this program has announced already."""
+
+    _announces = False
+
+
+_recordings: dict[str, Recording] = {}
+"""The latest of each `log_dir`. Torch lets several writers share a folder, and a run has one logger."""
+
+
+def recording_for(log_dir: str, purge_step: int | None) -> Recording:
+    """Return the open recording for a writer's folder, or else start one."""
+    is_remote = "://" in log_dir
+    place = log_dir if is_remote else os.path.realpath(log_dir)
+    recording = _recordings.get(place)
+    syncing_run = wandb.runs.syncing_run()
+    if syncing_run is not None:
+        prefix = syncing_run.prefix_for(place)
+        recording = Recording(syncing_run.logger, writes_events=False, is_wandb_run=True, prefix=prefix)
+    elif recording is None or not recording.logger.is_recording:
+        logger_class = DropInLogger if recording is None else _QuietLogger
+        recording = _recordings[place] = _start(logger_class, log_dir, is_remote=is_remote)
+    if purge_step is not None:
+        recording.logger.rewind(purge_step - 1)
+    return recording
+
+
+def _start(logger_class: type[DropInLogger], log_dir: str, *, is_remote: bool) -> Recording:
+    settings = read_settings()
+    others = [name for name in chosen_backends(settings) if name != "tensorboard"]
+    name = _run_name(log_dir, settings.root_folder)
+    if not is_remote:
+        folder = user_path(os.path.abspath(log_dir), "log_dir")
+        is_live = settings.delivery.value != "manual"
+        events: list[Choice] = [{"tensorboard": {"log_dir": str(folder)}}] if is_live else []
+        try:
+            logger = logger_class([*events, *others], run_dir=folder / RUN_FOLDER_NAME, name=name, if_exists="continue")
+            return Recording(logger, writes_events=is_live and logger.is_recording)
+        except FolderInUseError:
+            warn(f"another process records {log_dir}, so this writer's calls make a run of their own")
+    return Recording(DropInLogger(others, name=name), writes_events=False)
+
+
+def _run_name(log_dir: str, root: Path) -> str:
+    """Return the folder's path below the root or the working directory, as TensorBoard would name it from there."""
+    path = Path(os.path.abspath(log_dir))
+    for base in (root, Path.cwd()):
+        if base in path.parents and "://" not in log_dir:
+            return path.relative_to(base).as_posix()
+    return "/".join(path.parts[1:][-2:]) or RUN_FOLDER_NAME

@@ -1,0 +1,86 @@
+"""Where a run with an id is kept, and what it goes on from."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trackhub.backends.names import safe_name
+from trackhub.backends.wandb.config import nested
+from trackhub.compat.wandb.errors import Error
+from trackhub.journal.folder import RunFolder
+from trackhub.journal.reader import read_status
+from trackhub.journal.run.loading import read_run
+
+LONGEST_FOLDER_NAME = 200
+RESUME_CHOICES = ("allow", "must", "never", "auto")
+_AUTO_RESUME_NOTE = ".auto-resume"
+_MOMENT = re.compile(r"(?P<id>[^?]+)\?_step=(?P<step>[0-9]+)")
+
+
+class Moment(NamedTuple):
+    """A step of a run."""
+
+    id: str
+    step: int
+
+
+class Earlier(NamedTuple):
+    """What a run had when it stopped."""
+
+    name: str
+    next_step: int
+    config: dict[str, Any]
+    summary: dict[str, Any]
+
+
+def parse_moment(text: str, option: str) -> Moment:
+    """Parse W&B's `ID?_step=N`."""
+    found = _MOMENT.fullmatch(text)
+    if found is None:
+        raise Error(f"{option} must have the form 'ID?_step=N', not {text!r}")
+    return Moment(found["id"], int(found["step"]))
+
+
+def parse_resume(resume: bool | str | None) -> str | None:
+    """Return one of `RESUME_CHOICES`, or None."""
+    if resume is True:
+        return "auto"
+    if resume and resume not in RESUME_CHOICES:
+        raise Error(f"resume must be one of {', '.join(RESUME_CHOICES)}, not {resume!r}")
+    return resume or None
+
+
+def folder_name(text: str) -> str:
+    """Return a project or an id as one part of a path."""
+    return safe_name(text, r'[\x00-\x1f/\\:*?"<>|]|^\.', LONGEST_FOLDER_NAME)
+
+
+def unfinished_id(project_folder: Path) -> str | None:
+    """Return the id of the project's last run with `resume="auto"`, if that has died."""
+    with suppress(OSError, ValueError):
+        run_id = (project_folder / _AUTO_RESUME_NOTE).read_text("utf-8")
+        folder = RunFolder(project_folder / folder_name(run_id))
+        if folder.is_run() and read_status(folder)[0] in ("failed", "killed"):
+            return run_id
+    return None
+
+
+def note_for_auto_resume(project_folder: Path, run_id: str) -> None:
+    """Let `unfinished_id` find this run."""
+    (project_folder / _AUTO_RESUME_NOTE).write_text(run_id, "utf-8")
+
+
+def read_earlier(run_dir: Path) -> Earlier:
+    """Read the run that is being resumed."""
+    run = read_run(run_dir)
+    curves = {key: series for key, series in run.scalars.items() if not key.startswith("system/")}
+    steps = [int(series.steps[-1]) for series in curves.values()]
+    for kind in (run.texts, run.histograms, run.images, run.tables, run.audio, run.videos):
+        steps += [records[-1].step for records in kind.values()]
+    last_values = {key: float(series.values[-1]) for key, series in curves.items()}
+    config = nested(run.params, ())
+    config.pop("artifacts", None)
+    texts = config.pop("summary", {})
+    summary = last_values | run.summary | (texts if isinstance(texts, dict) else {})
+    return Earlier(run.name, max(steps, default=-1) + 1, config, summary)

@@ -1,0 +1,342 @@
+"""`wandb.Run`, and which one is current."""
+
+from __future__ import annotations
+
+import glob as globbing
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, Self
+
+from trackhub.compat.wandb import values
+from trackhub.compat.wandb.artifacts import Artifact, SavedFiles
+from trackhub.compat.wandb.errors import Error, unsupported
+from trackhub.compat.wandb.logger import RunLogger
+from trackhub.compat.wandb.mappings import Config, Summary
+from trackhub.compat.wandb.statistics import parse_statistics, statistics_of
+from trackhub.compat.wandb.watching import watch_model
+from trackhub.journal.run.loading import read_run
+from trackhub.loggers.arguments import check_step
+from trackhub.loggers.session.identity import label_change
+from trackhub.support.notices import WarnOnce, tell
+from trackhub.support.paths import StrPath, user_path
+from trackhub.support.secrets import Masker
+
+FILES_FOLDER = "files"
+LABELS = ("name", "notes", "tags")
+"""The attributes that a script may assign to."""
+
+current: Run | None = None
+
+
+def syncing_run() -> Run | None:
+    """Return the current run, if it takes what `SummaryWriter` is given."""
+    return current if current is not None and current._start.syncs_tensorboard else None
+
+
+class AlertLevel(StrEnum):
+    """How grave an alert is."""
+
+    INFO = "INFO"
+    WARN = "WARN"
+    ERROR = "ERROR"
+
+
+@dataclass
+class Start:
+    """What `init` has worked out about a run."""
+
+    id: str
+    name: str
+    project: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    job_type: str | None = None
+    notes: str | None = None
+    tags: tuple[str, ...] = ()
+    mode: str = "online"
+    syncs_tensorboard: bool = False
+    resumed: bool = False
+    step: int = 0
+    summary: dict[str, Any] = field(default_factory=dict)
+
+
+class Run:
+    """A run with W&B's methods and attributes, which `init` starts. Any thread may log to it.
+
+    `logger` is the trackhub logger behind it.
+    """
+
+    name: str
+    notes: str | None
+    tags: tuple[str, ...]
+
+    def __init__(self, logger: RunLogger, start: Start, config: Config) -> None:
+        self.logger = logger
+        self.id, self.project, self.entity = start.id, start.project, start.entity
+        self.group, self.job_type, self.resumed = start.group, start.job_type, start.resumed
+        vars(self).update(name=start.name, notes=start.notes, tags=start.tags)  # Assigning would log them.
+        self.disabled, self.offline = start.mode == "disabled", start.mode == "offline"
+        self.start_time = time.time()
+        self.step = self.starting_step = start.step
+        self.config = config
+        self._last_values = start.summary
+        self.summary = Summary(self._last_values, self._log_summary)
+        self._start = start
+        self._is_finished = False
+        self._step_lock = threading.RLock()
+        self._statistics: dict[str, list[str]] = {}
+        self._set_by_hand: set[str] = set()
+        self._files = SavedFiles(logger)
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._hooks: dict[int, list[Any]] = {}
+        self._prefixes: dict[str, str] = {}
+        self._warn = WarnOnce()
+        logger.before_closing(self._wrap_up)
+
+    def log(self, data: Mapping[str, Any], step: int | None = None, commit: bool | None = None) -> None:
+        """Log a row. With no step it joins the open step and closes it; with one, that step stays open.
+
+        As in W&B, a row for an earlier step is dropped, with a warning.
+        """
+        if not isinstance(data, Mapping):
+            raise TypeError(f"wandb.log takes a mapping, not {type(data).__name__}")
+        if self._is_finished:
+            raise Error(f"the run {self.id} has finished: call wandb.init() for another")
+        row_step = self._step_for(None if step is None else check_step(step), commit)
+        if row_step is not None:
+            numbers = self._log_media(data, row_step)
+            self.logger.log_metrics(numbers, row_step)
+            for key, value in numbers.items():
+                self._last_values[key] = value if type(value) is float else values.kept_copy(value)
+
+    def _step_for(self, given: int | None, commit: bool | None) -> int | None:
+        """Return the step of a row, or None if it is too late, and move the open step."""
+        with self._step_lock:
+            if given is not None and given < self.step:
+                self._warn(
+                    f"wandb.log drops the row for step {given}, as W&B does, since the run is at step {self.step}. Log "
+                    "another axis as a value and name it with define_metric; to go back after a crash, pass "
+                    f"resume_from='{self.id}?_step=N' to init.",
+                    subject="late",
+                )
+                return None
+            row_step = self.step if given is None else given
+            closes_step = given is None if commit is None else commit
+            self.step = row_step + 1 if closes_step else row_step
+            return row_step
+
+    def _log_media(self, row: Mapping[str, Any], step: int) -> dict[str, Any]:
+        """Log all in a row but its numbers, and return those."""
+        numbers, for_sdk = values.log_media(row, self.logger, step)
+        if for_sdk and self.logger.sdk_run is not None:
+            self.logger.sdk_run.log(for_sdk | {"global_step": step})
+        elif not self.disabled:
+            for key, value in for_sdk.items():
+                self._warn(f"{key!r} is left out: {unsupported(type(value).__name__)}")
+        return numbers
+
+    def _log_summary(self, changes: dict[str, Any]) -> None:
+        self._set_by_hand.update(changes)
+        flat = dict(values.flattened(changes))
+        texts = {key: value for key, value in flat.items() if isinstance(value, str)}
+        self.logger.log_params({"summary": texts} if texts else {})
+        self.logger.log_summary(self._log_media({key: flat[key] for key in flat if key not in texts}, self.step))
+
+    def define_metric(
+        self,
+        name: str,
+        step_metric: Any = None,
+        step_sync: bool | None = None,
+        hidden: bool | None = None,
+        summary: str | None = None,
+        goal: str | None = None,
+        overwrite: bool | None = None,
+    ) -> str:
+        """Plot the keys that match `name` against `step_metric`, and add statistics such as `name.max` at the end."""
+        if step_metric is not None:
+            self.logger.set_axis(name, step_metric)
+        if summary is not None:
+            self._statistics[name] = parse_statistics(summary, goal)
+        return name
+
+    def save(
+        self, glob_str: StrPath, base_path: StrPath | None = None, policy: str = "live", glob: bool = True
+    ) -> list[str]:
+        """Log the files that match: "now", at the "end", or with "live" now and again at the end if they change."""
+        if policy not in ("live", "now", "end"):
+            raise ValueError(f"policy must be 'live', 'now' or 'end', not {policy!r}")
+        pattern = Path(os.path.abspath(user_path(glob_str, "glob_str")))
+        base = Path(os.path.abspath(base_path or (pattern.parent if os.path.isabs(glob_str) else ".")))
+        found = [Path(match) for match in sorted(globbing.glob(str(pattern)))] if glob else [pattern]
+        paths = [file for path in found for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
+        files = SavedFiles(self.logger) if policy == "now" else self._files
+        for path in paths or [pattern]:  # It may be written later.
+            files.add(path, path.relative_to(base).as_posix() if base in path.parents else path.name)
+            if policy != "end":
+                files.log(path, self.step)
+        return [str(path) for path in paths]
+
+    def log_artifact(
+        self,
+        artifact_or_path: Artifact | StrPath,
+        name: str | None = None,
+        type: str | None = None,
+        aliases: Sequence[str] | None = None,
+        tags: Sequence[str] | None = None,
+    ) -> Any:
+        """Log a file, a folder or an `Artifact`. W&B also gets it under its own name, type and aliases."""
+        if isinstance(artifact_or_path, Artifact):
+            path, name, type = artifact_or_path.folder, artifact_or_path.name, artifact_or_path.type
+            if artifact_or_path.metadata:
+                self.logger.log_params({"artifacts": {name: artifact_or_path.metadata}})
+        else:
+            path = user_path(artifact_or_path, "the artifact")
+        self.logger.log_artifact(path, name=name, step=self.step)
+        if self.logger.sdk_run is not None:  # Other jobs ask W&B for it by that name.
+            return self.logger.sdk_run.log_artifact(path, name, type, aliases, tags)
+        return artifact_or_path
+
+    def log_model(self, path: StrPath, name: str | None = None, aliases: Sequence[str] | None = None) -> None:
+        """Log a model's file or folder."""
+        self.log_artifact(path, name, "model", aliases)
+
+    def watch(
+        self,
+        models: Any,
+        criterion: Any = None,
+        log: str | None = "gradients",
+        log_freq: int = 1000,
+        idx: int | None = None,
+        log_graph: bool = False,
+    ) -> None:
+        """Log histograms of the "gradients", the "parameters" or "all", at every `log_freq`-th pass."""
+        if log_graph:
+            self._warn("wandb.watch(log_graph=True) is not supported by trackhub's drop-in: the graph is left out")
+        if not self.logger.is_recording:
+            return
+        for model in models if isinstance(models, list | tuple) else [models]:
+            self.unwatch(model)
+            number = (idx or 0) + len(self._hooks)
+            prefix = f"graph_{number}" if number else ""
+            self._hooks[id(model)] = watch_model(model, log, log_freq, prefix, self._log_histogram)
+
+    def _log_histogram(self, key: str, tensor: Any) -> None:
+        self.logger.log_histogram(key, tensor, self.step)
+
+    def unwatch(self, models: Any = None) -> None:
+        """Stop watching these models, or all."""
+        chosen = models if isinstance(models, list | tuple) else [models]
+        for model_id in list(self._hooks) if models is None else map(id, chosen):
+            for handle in self._hooks.pop(model_id, ()):
+                handle.remove()
+
+    def alert(self, title: str, text: str, level: Any = None, wait_duration: Any = None) -> None:
+        """Log an alert as the text `alert`, and have W&B send it. Without W&B it is printed."""
+        masker = Masker()
+        self.logger.log_text("alert", f"{title}\n{text}", self.step)
+        if self.logger.sdk_run is not None:
+            self.logger.sdk_run.alert(masker.text(title), masker.text(text), level, wait_duration)
+        elif not self.disabled:
+            tell(masker.text(f"alert: {title}: {text}"))
+
+    def prefix_for(self, log_dir: str) -> str:
+        """Return what goes before the tags of a synced writer: nothing for the first folder, and later its name."""
+        if log_dir not in self._prefixes:
+            names = (f"{os.path.basename(log_dir)}/", f"{log_dir.lstrip('/')}/")
+            self._prefixes[log_dir] = next(name for name in ("", *names) if name not in self._prefixes.values())
+        return self._prefixes[log_dir]
+
+    @property
+    def dir(self) -> str:
+        """A folder whose files are logged when the run ends."""
+        if self.logger.run_dir is None:
+            self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="trackhub-files-")
+            return self._scratch.name
+        folder = self.logger.run_dir / FILES_FOLDER
+        folder.mkdir(exist_ok=True)
+        return str(folder)
+
+    @property
+    def url(self) -> str | None:
+        """The run's page on W&B, or else its folder as a `file:` URL."""
+        sdk_run, run_dir = self.logger.sdk_run, self.logger.run_dir
+        if sdk_run is not None and not self.offline:
+            return str(sdk_run.url)
+        return None if run_dir is None else run_dir.as_uri()
+
+    def get_url(self) -> str | None:
+        """Return `url`."""
+        return self.url
+
+    @property
+    def path(self) -> str:
+        """The entity, the project and the id, with slashes between them."""
+        return "/".join(part for part in (self.entity, self.project, self.id) if part)
+
+    @property
+    def sweep_id(self) -> str | None:
+        """The W&B sweep that the run is a trial of, or None."""
+        return getattr(self.logger.sdk_run, "sweep_id", None)
+
+    def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
+        """End the run. With no exit code, the status is worked out as for any logger."""
+        try:
+            self.logger.close(status=None if exit_code is None else "failed" if exit_code else "finished")
+        finally:
+            self._retire()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        try:
+            self.logger.__exit__(*exception)
+        finally:
+            self._retire()
+
+    def _retire(self) -> None:
+        global current
+        self._is_finished = True
+        if current is self:
+            current = None
+
+    def _wrap_up(self) -> None:
+        """Log what is due at the end: the saved files, and the statistics."""
+        self.unwatch()
+        run_dir = self.logger.run_dir
+        assert run_dir is not None
+        for path in sorted((run_dir / FILES_FOLDER).rglob("*")):
+            self._files.add(path, path.relative_to(run_dir / FILES_FOLDER).as_posix())
+        self._files.log_all(self.step)
+        if any(self._statistics.values()):
+            self.logger.flush(0)
+            results = statistics_of(read_run(run_dir), self._statistics)
+            self.summary.update({key: result for key, result in results.items() if key not in self._set_by_hand})
+        if self._start.syncs_tensorboard and not self._prefixes:
+            self._warn("sync_tensorboard saw no writer: after init, make one from `trackhub.compat.SummaryWriter`")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "tags":
+            value = tuple(value)
+            self.logger.relabel(label_change(tags=value, untag=[tag for tag in self.tags if tag not in value]))
+        elif name in LABELS:
+            self.logger.relabel(label_change(**{name: value}))
+        object.__setattr__(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        """Any other name is the real run's, if this one goes to W&B."""
+        sdk_run = None if name.startswith("_") or name == "logger" else self.logger.sdk_run
+        if sdk_run is not None:
+            return getattr(sdk_run, name)
+        if name in ("log_code", "mark_preempting", "link_artifact", "link_model"):  # A script can go on without these.
+            return lambda *_, **__: None if self.disabled else self._warn(unsupported(f"wandb.Run.{name}"))
+        raise AttributeError(unsupported(f"wandb.Run.{name}"))
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name!r} of trackhub's wandb drop-in, in {self.logger.run_dir}>"

@@ -1,0 +1,246 @@
+"""`wandb.init`."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trackhub.backends.base import missing_packages
+from trackhub.backends.options import tag_list
+from trackhub.backends.wandb import WandBBackend
+from trackhub.capture.configs import settings_in
+from trackhub.compat.wandb import resuming, runs
+from trackhub.compat.wandb.errors import Error, unsupported
+from trackhub.compat.wandb.logger import DisabledLogger, RunLogger
+from trackhub.compat.wandb.mappings import Config, SweepConfig
+from trackhub.compat.wandb.runs import Run, Start
+from trackhub.compat.wandb.util import generate_id
+from trackhub.delivery.configured import chosen_backends
+from trackhub.journal.folder import RunFolder
+from trackhub.provenance.attempt import users_script
+from trackhub.settings import DEFAULTS, read_settings
+from trackhub.support.notices import warn
+from trackhub.support.paths import StrPath, user_path
+
+DEFAULT_PROJECT_FOLDER = "uncategorized"
+DEFAULTS_FILE = "config-defaults.yaml"
+MODES = ("online", "offline", "disabled", "shared")
+FORMER_MODES = {"run": "online", "dryrun": "offline"}
+
+
+class Settings(dict[str, Any]):
+    """Settings of the real package, by keyword. They matter only where runs go to W&B."""
+
+
+def backend_names() -> list[str]:
+    """Return the backends of the settings; where none is configured, W&B if its package is installed."""
+    settings = read_settings()
+    if settings.backends.source == "default" and not missing_packages(WandBBackend):
+        return ["wandb"]
+    return chosen_backends(settings)
+
+
+def init(
+    entity: str | None = None,
+    project: str | None = None,
+    dir: StrPath | None = None,
+    id: str | None = None,
+    name: str | None = None,
+    notes: str | None = None,
+    tags: Sequence[str] | None = None,
+    config: Any = None,
+    config_exclude_keys: Sequence[str] | None = None,
+    config_include_keys: Sequence[str] | None = None,
+    allow_val_change: bool | None = None,
+    group: str | None = None,
+    job_type: str | None = None,
+    mode: str | None = None,
+    force: bool | None = None,
+    reinit: bool | str | None = None,
+    resume: bool | str | None = None,
+    resume_from: str | None = None,
+    fork_from: str | None = None,
+    save_code: bool | None = None,
+    tensorboard: bool | None = None,
+    sync_tensorboard: bool | None = None,
+    monitor_gym: bool | None = None,
+    settings: Any = None,
+    anonymous: str | None = None,
+) -> Run:
+    """Start or resume a run in `<root>/<project>/<id>`, with the arguments and `WANDB_*` variables of W&B's `init`."""
+    previous = runs.current
+    if previous is not None and reinit != "create_new":
+        if _keeps_previous(previous, reinit):
+            return previous
+        previous.finish()
+
+    rewind = resuming.parse_moment(resume_from, "resume_from") if resume_from else None
+    resume = "must" if rewind else resuming.parse_resume(resume or os.environ.get("WANDB_RESUME"))
+    project = _given(project, "PROJECT") or read_settings().project.value
+    project_folder = _root(dir) / resuming.folder_name(project or DEFAULT_PROJECT_FOLDER)
+    id = rewind.id if rewind else _given(id, "RUN_ID")
+    if id is None and resume == "auto":
+        id = resuming.unfinished_id(project_folder)
+    id = id or generate_id()
+    name = _given(name, "NAME")
+    start = Start(
+        id=id,
+        name=name or id,
+        project=project,
+        entity=_given(entity, "ENTITY"),
+        group=_given(group, "RUN_GROUP"),
+        job_type=_given(job_type, "JOB_TYPE"),
+        notes=_given(notes, "NOTES"),
+        tags=tuple(tag_list(tags or os.environ.get("WANDB_TAGS"), separator=",")),
+        mode=_mode(mode, settings),
+        syncs_tensorboard=bool(sync_tensorboard or tensorboard),
+    )
+    values = _config_values(config, config_include_keys, config_exclude_keys)
+    if fork_from:
+        start.step = resuming.parse_moment(fork_from, "fork_from").step + 1
+        warn(
+            "fork_from is not supported by trackhub's drop-in: the run goes on from that step, without what came before"
+        )
+
+    if start.mode == "disabled":
+        run = Run(DisabledLogger(), start, Config(values))
+    else:
+        sdk_options = {"dir": dir, "force": force, "monitor_gym": monitor_gym, "settings": settings}
+        run_dir = project_folder / resuming.folder_name(id)
+        run = _open(start, run_dir, values, sdk_options, resume=resume, rewind=rewind, is_named=name is not None)
+    if run.logger.is_recording:
+        if resume == "auto":
+            resuming.note_for_auto_resume(project_folder, id)
+        script = users_script() if save_code else None
+        if script and os.path.isfile(script):
+            run.logger.log_artifact(script, name=f"code/{os.path.basename(script)}")
+    if reinit != "create_new":
+        runs.current = run
+    return run
+
+
+def _open(
+    start: Start,
+    run_dir: Path,
+    values: dict[str, Any],
+    sdk_options: dict[str, Any],
+    *,
+    resume: str | None,
+    rewind: resuming.Moment | None,
+    is_named: bool,
+) -> Run:
+    """Open the run's logger, and take over what an earlier attempt has left."""
+    names = backend_names()
+    exists = RunFolder(run_dir).is_run()
+    if resume == "never" and exists:
+        raise Error(f"the run {start.id} exists already, in {run_dir}, and resume is 'never'")
+    if resume == "must" and not exists and "wandb" not in names:
+        raise Error(f"there is no run {start.id} to resume: {run_dir} holds none")
+    if resume and exists:
+        earlier = resuming.read_earlier(run_dir)
+        start.resumed, start.step, start.summary = True, earlier.next_step, earlier.summary
+        start.name = start.name if is_named else earlier.name
+        values = earlier.config | values
+    if sdk_options["monitor_gym"] and "wandb" not in names:
+        warn(unsupported("monitor_gym"))
+
+    sdk_options |= {"entity": start.entity, "project": start.project, "id": start.id, "job_type": start.job_type}
+    sdk_options["mode"] = None if start.mode == "online" else start.mode
+    if resume == "must" and not exists:  # Only W&B can know the run, and it refuses if it does not.
+        sdk_options["resume"] = "must"
+    given = {option: value for option, value in sdk_options.items() if value}
+    job_tags = [f"job_type={start.job_type}"] if start.job_type and "wandb" not in names else []
+    logger = RunLogger(
+        {name: given if name == "wandb" else {} for name in names},
+        values,
+        run_dir=run_dir,
+        name=start.name,
+        project=start.project,
+        group=start.group,
+        notes=start.notes,
+        tags=[*start.tags, *job_tags],
+        if_exists="continue" if resume else None,
+        system_metrics=not _setting(sdk_options["settings"], "x_disable_stats"),
+    )
+    if not logger.is_recording:
+        warn("trackhub records on rank 0 alone, so wandb.init starts no run on this rank; reduce values before logging")
+
+    sdk_run = logger.sdk_run
+    if sdk_run is not None and sdk_run.resumed and not exists:  # It was begun with the real package.
+        start.resumed, start.step = True, sdk_run.step
+        values = dict(sdk_run.config) | values
+    if rewind is not None:
+        logger.rewind(rewind.step)
+        start.step = rewind.step + 1
+    return Run(logger, start, _logged_config(logger, values))
+
+
+def _logged_config(logger: RunLogger, values: dict[str, Any]) -> Config:
+    sdk_run = logger.sdk_run
+    if sdk_run is None or not sdk_run.sweep_id:
+        config = Config({}, logger.log_params)
+    else:
+        config = SweepConfig({}, logger.log_params)
+        config.lock(dict(sdk_run.config))
+    config.update(values)
+    return config
+
+
+def _keeps_previous(previous: Run, reinit: bool | str | None) -> bool:
+    """Return whether `init` hands back the open run. By default it does so in a script, and not in a notebook."""
+    if reinit in (None, "default"):
+        is_next_trial = os.environ.get("WANDB_RUN_ID", previous.id) != previous.id
+        return "ipykernel" not in sys.modules and not is_next_trial
+    return reinit in (False, "return_previous")
+
+
+def _given(value: str | None, variable: str) -> str | None:
+    given = value or os.environ.get(f"WANDB_{variable}")
+    return str(given) if given else None
+
+
+def _setting(settings: Any, name: str) -> Any:
+    return settings.get(name) if isinstance(settings, Mapping) else getattr(settings, name, None)
+
+
+def _mode(given: str | None, settings: Any) -> str:
+    mode = _given(given or _setting(settings, "mode"), "MODE") or "online"
+    mode = FORMER_MODES.get(mode, mode)
+    if mode not in MODES:
+        raise Error(f"mode must be 'online', 'offline' or 'disabled', not {mode!r}")
+    return mode
+
+
+def _root(given_dir: StrPath | None) -> Path:
+    """Return the root of the settings. Where that is left at its default, it lies in W&B's `dir`, if one is given."""
+    settings = read_settings()
+    folder = given_dir or os.environ.get("WANDB_DIR")
+    if folder and settings.root.source == "default":
+        return user_path(folder, "dir") / str(DEFAULTS["root"])
+    return settings.root_folder
+
+
+def _config_values(config: Any, included: Sequence[str] | None, excluded: Sequence[str] | None) -> dict[str, Any]:
+    if isinstance(config, str | os.PathLike):
+        values = _read_config_file(config)
+    else:
+        values = {} if config is None else dict(settings_in(config))
+    values = {
+        key: value for key, value in values.items() if key in (included or values) and key not in (excluded or ())
+    }
+    return (_read_config_file(DEFAULTS_FILE) if os.path.isfile(DEFAULTS_FILE) else {}) | values
+
+
+def _read_config_file(path: StrPath) -> dict[str, Any]:
+    """Read W&B's form of a config in YAML, where a setting may be a mapping with its `value` and a `desc`."""
+    try:
+        document = yaml.safe_load(user_path(path, "config").read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise Error(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(document, dict):
+        raise Error(f"{path} must hold a mapping of settings")
+    document.pop("wandb_version", None)
+    return {key: item.get("value", item) if isinstance(item, dict) else item for key, item in document.items()}

@@ -1,0 +1,48 @@
+"""`wandb.watch`: histograms of a model's gradients and parameters."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+Log = Callable[[str, Any], None]
+KINDS = ("gradients", "parameters", "all", None)
+
+
+class _EveryNth:
+    """A hook that acts at every `period`-th call. A pickled or copied model gets one that never acts."""
+
+    def __init__(self, period: int, act: Callable[..., None] | None) -> None:
+        self._period = period
+        self._act = act
+        self._calls = itertools.count(1)
+
+    def __call__(self, *args: Any) -> None:
+        if self._act is not None and next(self._calls) % self._period == 0:
+            self._act(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._period, None)
+
+
+def watch_model(model: Any, kind: str | None, period: int, prefix: str, log: Log) -> list[Any]:
+    """Hook into a model, and return the hooks' handles."""
+    if kind not in KINDS:
+        raise ValueError(f"log must be 'gradients', 'parameters', 'all' or None, not {kind!r}")
+    period = max(period, 1)
+
+    def log_parameters(*_: Any) -> None:
+        for name, parameter in model.named_parameters():
+            log(f"parameters/{prefix}{name}", parameter)
+
+    def gradient_hook(name: str) -> _EveryNth:
+        hook = _EveryNth(period, lambda gradient: log(f"gradients/{prefix}{name}", gradient))
+        vars(hook)["__torch_unserializable__"] = True  # Or `torch.save` warns that it leaves the hook out.
+        return hook
+
+    handles = []
+    if kind in ("parameters", "all"):
+        handles.append(model.register_forward_hook(_EveryNth(period, log_parameters)))
+    if kind in ("gradients", "all"):
+        trained = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
+        handles += [parameter.register_hook(gradient_hook(name)) for name, parameter in trained]
+    return handles
