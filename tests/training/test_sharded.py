@@ -142,10 +142,24 @@ def clips_and_accumulates_as_one_model(kind):
     torch.testing.assert_close(norms_and_predictions(kind), norms_and_predictions("plain"))
 
 
+def applies_a_short_window_that_it_could_not_foresee(kind):
+    def learn(model, batches):
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        options = {"max_grad_norm": 0.5, "gradient_accumulation_steps": 3, "update_at_epoch_end": True}
+        trackhub.create_supervised_trainer(model, optimizer, nn.MSELoss(), **options).run(batches)
+        return predictions(model)
+
+    model = nn.parallel.DistributedDataParallel(build("plain")[0]) if kind == "ddp" else build(kind)[0]
+    pairs = list(zip(data(10)[::2], data(10)[1::2], strict=True))
+    joined = [tuple(map(torch.cat, zip(*pair, strict=True))) for pair in pairs]
+    torch.testing.assert_close(learn(model, (pair[get_rank()] for pair in pairs)), learn(build("plain")[0], joined))
+
+
 def resumes_inside_a_window():
     window = {"gradient_accumulation_steps": 2}
     unbroken = train("fsdp2", "window", step_options=window)
-    assert torch.equal(resume("fsdp2", "window", step_options=window), unbroken)
+    with warnings.catch_warnings(action="error", category=trackhub.TrackhubWarning):
+        assert torch.equal(resume("fsdp2", "window", step_options=window), unbroken)
     train("fsdp1", "window1", step_options=window)
     with pytest.warns(trackhub.TrackhubWarning, match="lacks the batches"):
         resume("fsdp1", "window1", step_options=window)
@@ -282,6 +296,7 @@ def each(case, values, note=""):
 ON_TWO = {
     **each(resumes_exactly, KINDS),
     **each(clips_and_accumulates_as_one_model, ["fsdp2", "fsdp1", "fsdp1_original"]),
+    **each(applies_a_short_window_that_it_could_not_foresee, ["ddp", "fsdp2", "fsdp1"]),
     **each(the_writers_scores_decide_for_all, [False, True]),
     **each(a_failure_on_one_rank_is_raised_on_all_and_costs_nothing, [False, True]),
     **{

@@ -15,6 +15,7 @@ from trackhub.training.metrics.base import as_metric, unchanged
 from trackhub.training.metrics.means import loss_contexts
 from trackhub.training.supervised.forward import Device, Forward, call_model, move_pair
 from trackhub.training.supervised.step import StepEvents, TrainingStep
+from trackhub.training.supervised.windows import Windows
 
 __all__ = ["StepEvents", "create_supervised_evaluator", "create_supervised_trainer"]
 
@@ -51,6 +52,7 @@ def create_supervised_trainer(
     skip_nonfinite: bool = False,
     prefetch: bool = False,
     needs_closure: bool | None = None,
+    update_at_epoch_end: bool = False,
 ) -> Engine:
     """Return an engine that trains `model` and fires `StepEvents`. Its output is the batch's loss, detached.
 
@@ -85,7 +87,7 @@ def create_supervised_trainer(
         loss_fn=loss_fn,
         output_transform=output_transform,
         scaler=grad_scaler if grad_scaler and grad_scaler.is_enabled() else None,
-        window=gradient_accumulation_steps,
+        windows=Windows(steps, per_epoch=bool(update_at_epoch_end)),
         max_grad_norm=max_grad_norm,
         max_grad_value=max_grad_value,
         skip_nonfinite=skip_nonfinite,

@@ -10,15 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
+from torch.nn.parallel import DistributedDataParallel
 
 from trackhub.checkpoints.sharding import is_sharded_object, uses_fsdp1
 from trackhub.checkpoints.shards import split_like
-from trackhub.distributed import all_reduce, group_size
+from trackhub.distributed import all_reduce, group_size, is_dtensor
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import EventEnum, Events
 from trackhub.support.notices import WarnOnce, warn
 from trackhub.training.finite import nan_level
 from trackhub.training.supervised.forward import Forward
+from trackhub.training.supervised.windows import Windows
 
 
 class StepEvents(EventEnum):
@@ -37,7 +39,7 @@ COUNTERS = {FORWARD: "iteration", BACKWARD: "iteration", UPDATED: "optimizer_ste
 class TrainingStep:
     """The process function of a supervised trainer.
 
-    A *window* is the `window` iterations whose gradients add up to one update. Windows are counted across epochs.
+    A *window* is the iterations whose gradients add up to one update.
     """
 
     forward: Forward
@@ -45,7 +47,7 @@ class TrainingStep:
     loss_fn: Callable[[Any, Any], Tensor]
     output_transform: Callable[[Any, Any, Any, Tensor], Any]
     scaler: GradScaler | None
-    window: int
+    windows: Windows
     max_grad_norm: float | None
     max_grad_value: float | None
     skip_nonfinite: bool
@@ -55,7 +57,7 @@ class TrainingStep:
         if self.needs_closure is None:
             closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")
             self.needs_closure = closure is not None and closure.default is closure.empty
-        if self.needs_closure and (self.window > 1 or self.scaler):
+        if self.needs_closure and (self.windows.size > 1 or self.scaler):
             name = type(self.optimizer).__name__
             raise ValueError(f"{name} evaluates the loss itself, so it works with neither accumulation nor a scaler")
         # These are tensors while only the device knows which updates it has skipped.
@@ -66,6 +68,14 @@ class TrainingStep:
         model: Any = self.forward.model
         # FSDP1's gradients are plain tensors that hold one shard, so only the model can find their whole norm.
         self._clip_shards = getattr(model, "clip_grad_norm_", None) if uses_fsdp1(model) else None
+        # Should an epoch end early, only DDP's gradients can be exchanged after the backward pass.
+        self._ddp = (
+            next((part for part in model.modules() if isinstance(part, DistributedDataParallel)), None)
+            if self.windows.per_epoch
+            else None
+        )
+        self._defers_exchange = hasattr(model, "no_sync") and (not self.windows.per_epoch or self._ddp is not None)
+        self._length = self.windows.size  # Of the window under way.
 
     def attach(self, engine: Engine) -> None:
         """Give the engine that calls this step its events, counters and saved state."""
@@ -74,6 +84,8 @@ class TrainingStep:
         self._backward_handlers = engine.handlers_of(BACKWARD)
         self._update_handlers = engine.handlers_of(UPDATED)
         engine.add_event_handler(Events.STARTED, self._count_updates)
+        if self.windows.per_epoch:
+            engine.add_event_handler(Events.TERMINATE_SINGLE_EPOCH | Events.EPOCH_COMPLETED, self._end_epoch)
         engine.add_event_handler(Events.EPOCH_COMPLETED | Events.TERMINATE, self._read_counts)
         engine.add_event_handler(Events.EPOCH_STARTED, self.forward.set_mode)
         engine.add_state_part(
@@ -85,9 +97,12 @@ class TrainingStep:
 
     def __call__(self, engine: Engine, batch: Any) -> Any:
         state = engine.state
-        starts_window = (state.iteration - 1) % self.window == 0
-        ends_window = state.iteration % self.window == 0
-        if starts_window:
+        windows = self.windows
+        earlier_batches = windows.pending(state.iteration - 1)
+        if windows.per_epoch:
+            self._length = windows.length(state)
+        ends_window = earlier_batches + 1 >= self._length
+        if not earlier_batches:
             self.optimizer.zero_grad()
             self._window_level = 0.0
         x, y = self.forward.prepare(batch)
@@ -98,20 +113,52 @@ class TrainingStep:
         updated = ends_window and self._update(engine, x, y, loss)
         output = state.output = self.output_transform(x, y, y_pred, loss)
         if ends_window:
-            if updated is True:
-                self.skipped_in_a_row = 0
-            else:
-                self._count_skip(True if updated is False else ~updated)
-            state.optimizer_step = state.iteration // self.window - self.skipped
-            if self._update_handlers.in_use and updated:
-                self._read_counts(engine)
-                engine.fire_event(UPDATED)
+            if windows.per_epoch and state.iteration - windows.origin == state.epoch_length:
+                windows.end_epoch(state.iteration)
+            self._announce_update(engine, updated)
         return output
+
+    def _announce_update(self, engine: Engine, updated: bool | Tensor) -> None:
+        if updated is True:
+            self.skipped_in_a_row = 0
+        else:
+            self._count_skip(True if updated is False else ~updated)
+        engine.state.optimizer_step = self.windows.ended(engine.state.iteration) - self.skipped
+        if self._update_handlers.in_use and updated:
+            self._read_counts(engine)
+            engine.fire_event(UPDATED)
+
+    def _end_epoch(self, engine: Engine) -> None:
+        """Apply the short window of an epoch whose end could not be foreseen."""
+        batches = self.windows.pending(engine.state.iteration)
+        gradients = self._gradients()
+        self.windows.end_epoch(engine.state.iteration)
+        if not (batches and gradients):
+            return
+        if self._ddp is not None:
+            self._exchange_gradients(self._ddp.process_group)
+        for gradient in self._gradients():
+            gradient.mul_(self._length / batches)
+        if self.scaler:
+            self.scaler.unscale_(self.optimizer)
+        zero = torch.zeros((), device=gradients[0].device)  # In the place of the loss, which has been looked at.
+        self._clip_gradients(engine, zero)
+        event = engine.last_event_name
+        self._announce_update(engine, self._update(engine, None, None, zero))
+        engine.last_event_name = event  # The handlers after this one still belong to that event.
+
+    def _exchange_gradients(self, group: Any) -> None:
+        """Average the gradients over the ranks, as DDP would have done in the window's last backward pass."""
+        ranks = torch.distributed.get_world_size(group)
+        for parameter in self._parameters():
+            if all_reduce(int(parameter.grad is not None), "MAX", group):
+                own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                parameter.grad = all_reduce(own, group=group) / ranks
 
     def lasting_tensors(self, engine: Engine) -> list[Tensor]:
         """Return what later steps build on: a NaN in any of these never goes away."""
         weights = [weight for weight in self._parameters() if weight.requires_grad]
-        is_inside_window = engine.state.iteration % self.window != 0
+        is_inside_window = self.windows.pending(engine.state.iteration) != 0
         can_be_skipped = self.scaler or self.skip_nonfinite
         if is_inside_window and not can_be_skipped:
             return weights + self._gradients()
@@ -123,13 +170,18 @@ class TrainingStep:
         self.skipped_in_a_row = (self.skipped_in_a_row + 1) * was_skipped
 
     def _has_no_rank_local_gradients(self, engine: Engine) -> bool:
-        """Inside a window each rank has gradients of its own, and a checkpoint holds only the writer's."""
-        return engine.state.iteration % self.window == 0 or group_size() == 1
+        """Inside a window each rank has gradients of its own, and a checkpoint holds only the writer's.
+
+        Those of FSDP2 and tensor parallelism are exchanged in every step, and saved whole.
+        """
+        if not self.windows.pending(engine.state.iteration) or group_size() == 1:
+            return True
+        return not hasattr(self.forward.model, "no_sync") and any(map(is_dtensor, self._parameters()))
 
     def _compute_gradients(self, engine: Engine, x: Any, y: Any, ends_window: bool) -> tuple[Any, Tensor]:
         statistics = self._copy_statistics() if self.skip_nonfinite else ()
         # DDP decides in the forward pass whether the backward pass exchanges gradients.
-        if not ends_window and hasattr(self.forward.model, "no_sync"):
+        if not ends_window and self._defers_exchange:
             with self.forward.model.no_sync():  # type: ignore[operator]
                 y_pred, loss = self._forward_and_backward(engine, x, y)
         else:
@@ -140,22 +192,26 @@ class TrainingStep:
             self.scaler.unscale_(self.optimizer)
         if self._backward_handlers.in_use:
             self._fire_with_output(engine, BACKWARD, x, y, y_pred, loss)
-        if ends_window and self.max_grad_norm is not None:
+        if ends_window:
+            self._clip_gradients(engine, loss)
+        return y_pred, loss
+
+    def _clip_gradients(self, engine: Engine, loss: Tensor) -> None:
+        if self.max_grad_norm is not None:
             if self._clip_shards is None:
                 engine.state.grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters(), self.max_grad_norm)
             else:
                 engine.state.grad_norm = self._clip_shards(self.max_grad_norm)
-        if ends_window and self.skip_nonfinite:
+        if self.skip_nonfinite:
             self._window_level = self._window_level + nan_level([loss, *self._gradients()])
-        if ends_window and self.max_grad_value is not None:
+        if self.max_grad_value is not None:
             torch.nn.utils.clip_grad_value_(self._parameters(), self.max_grad_value)
-        return y_pred, loss
 
     def _forward_and_backward(self, engine: Engine, x: Any, y: Any) -> tuple[Any, Tensor]:
         y_pred, loss = self.forward.predict(x, y, self.loss_fn)
         if self._forward_handlers.in_use:
             self._fire_with_output(engine, FORWARD, x, y, y_pred, loss)
-        share = loss if self.window == 1 else loss / self.window
+        share = loss if self._length == 1 else loss / self._length
         if self.scaler:
             share = self.scaler.scale(share)
         share.backward()
@@ -259,7 +315,10 @@ class TrainingStep:
     def _count_updates(self, engine: Engine) -> None:
         self.skipped = int(self.skipped) if engine.state.iteration else 0
         self.skipped_in_a_row = 0
-        engine.state.optimizer_step = engine.state.iteration // self.window - self.skipped
+        since_origin = engine.state.iteration - self.windows.origin
+        if not 0 <= since_origin <= (engine.state.epoch_length or since_origin):  # The counters have been set anew.
+            self.windows.infer(engine.state)
+        engine.state.optimizer_step = self.windows.ended(engine.state.iteration) - self.skipped
 
     def _read_counts(self, engine: Engine) -> None:
         """Bring counts that only the device knows to the host, which waits for it."""
@@ -274,7 +333,9 @@ class TrainingStep:
         state: dict[str, Any] = {"skipped": self.skipped} if self.skipped else {}
         if self.scaler:
             state["scaler"] = self.scaler.state_dict()
-        is_inside_window = engine.state.iteration % self.window != 0
+        if self.windows.per_epoch:
+            state["windows"] = [self.windows.origin, self.windows.earlier, self._length]
+        is_inside_window = self.windows.pending(engine.state.iteration) != 0
         if is_inside_window and uses_fsdp1(self.optimizer) and is_sharded_object(self.optimizer):
             state["lacks_gradients"] = True  # They are flat and each rank's own, so no other rank could use them.
         elif is_inside_window:
@@ -286,6 +347,9 @@ class TrainingStep:
 
     def _load(self, engine: Engine, state: Mapping[str, Any]) -> None:
         self.skipped = state.get("skipped", 0)
+        self.windows.infer(engine.state)
+        if self.windows.per_epoch and "windows" in state:
+            self.windows.origin, self.windows.earlier, self._length = state["windows"]
         self._count_updates(engine)
         self._window_level = torch.nan if "spoiled" in state else 0.0
         if self.scaler and "scaler" in state:

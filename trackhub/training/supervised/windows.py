@@ -1,0 +1,45 @@
+"""Which iterations add up to one update."""
+
+import math
+from dataclasses import dataclass
+
+from trackhub.engine.state import State
+
+
+@dataclass
+class Windows:
+    """Counts accumulation windows of `size` iterations: across epochs, or with `per_epoch` anew in each."""
+
+    size: int
+    per_epoch: bool
+    origin: int = 0
+    """The iteration after which the windows under way are counted: 0, or the end of the last epoch."""
+    earlier: int = 0
+    """How many windows ended up to there."""
+
+    def pending(self, iteration: int) -> int:
+        """Return how many iterations, up to and with this one, have yet to make an update."""
+        return (iteration - self.origin) % self.size
+
+    def ended(self, iteration: int) -> int:
+        """Return how many windows have ended by this iteration."""
+        return self.earlier + (iteration - self.origin) // self.size
+
+    def length(self, state: State) -> int:
+        """Return the length of the window that the current iteration is in, as far as can be known."""
+        if not self.per_epoch or not state.epoch_length:
+            return self.size
+        before = state.iteration - 1 - self.pending(state.iteration - 1) - self.origin
+        return min(self.size, max(state.epoch_length - before, 1))
+
+    def end_epoch(self, iteration: int) -> None:
+        """End the window under way, however short, and count anew."""
+        self.earlier += math.ceil((iteration - self.origin) / self.size)
+        self.origin = iteration
+
+    def infer(self, state: State) -> None:
+        """Work out where the count stands from the engine's counters, as if every epoch had been whole."""
+        length = state.epoch_length if self.per_epoch else None
+        epochs = state.iteration // length if length else 0
+        self.origin = epochs * (length or 0)
+        self.earlier = epochs * math.ceil((length or 0) / self.size)
