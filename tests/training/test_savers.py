@@ -1,6 +1,8 @@
 import os
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -64,3 +66,18 @@ def test_every_checkpoint_reaches_a_logger_as_an_artifact(dirname):
 def test_logger_saver_needs_a_logger():
     with pytest.raises(TypeError, match="log_artifact"):
         LoggerSaver("saved")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts the process's writes")
+@pytest.mark.parametrize("dirname", [None, "saved"])
+def test_a_logger_saver_writes_each_checkpoint_once(dirname):
+    model = nn.Linear(1000, 1000)
+    with trackhub.HubLogger(run_dir="run", provenance=False) as logger:
+        checkpoint = Checkpoint({"model": model}, LoggerSaver(logger, dirname), filename_pattern="last.pt")
+        before = psutil.Process().io_counters().write_chars
+        for bias in (1, 2):
+            nn.init.constant_(model.bias, bias)
+            checkpoint(Engine(print))
+        written = psutil.Process().io_counters().write_chars - before
+    assert 8_000_000 < written < 9_000_000
+    assert [torch.load(each.path)["bias"][0] for each in trackhub.read_run("run").artifacts["last.pt"]] == [1, 2]

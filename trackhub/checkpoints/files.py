@@ -42,7 +42,7 @@ def write_checkpoint(
     path.parent.mkdir(parents=True, exist_ok=True)
     opened = atomic_write(path, only_writer=True) if atomic else _write_in_place(path)
     with opened as file:
-        _torch_save(checkpoint, file, save_options)
+        save_to_file(checkpoint, file, save_options)
         if note is not None:
             _append_note(file, note)
 
@@ -104,7 +104,8 @@ def _write_in_place(path: Path) -> Iterator[BinaryIO]:
     sync_folder(path.parent)
 
 
-def _torch_save(checkpoint: Any, file: BinaryIO, options: Mapping[str, Any]) -> None:
+def save_to_file(checkpoint: Any, file: BinaryIO, options: Mapping[str, Any]) -> None:
+    """Call `torch.save`, and raise a disk's failure as an `OSError`."""
     handled_by_caller = sys.exception()
     try:
         torch.save(checkpoint, file, **options)

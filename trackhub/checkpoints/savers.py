@@ -3,15 +3,17 @@
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 
 from trackhub import distributed
-from trackhub.checkpoints.files import delete_checkpoint, main_file, write_checkpoint
+from trackhub.checkpoints.files import delete_checkpoint, main_file, save_to_file, write_checkpoint
+from trackhub.loggers.base import BaseLogger
 from trackhub.support.arguments import refuse_text
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import WarnOnce
@@ -144,12 +146,15 @@ class LoggerSaver(BaseSaveHandler):
         if distributed.get_rank() != self.save_on_rank:
             return
         is_stored = False
+        step = getattr(metadata, "step", None)
         try:
-            with self._place_to_write() as disk:
-                disk(checkpoint, filename, metadata)
-                is_stored = disk is self.disk
-                self.logger.log_artifact(disk.dirname / filename, name=filename, step=getattr(metadata, "step", None))
+            if self.disk is None:
+                self._write_to_logger(checkpoint, filename, step)
                 is_stored = True
+            else:
+                self.disk(checkpoint, filename, metadata)
+                is_stored = True
+                self._log_file(self.disk, filename, step)
         except Exception as error:
             outcome = "is in its folder, but was not logged" if is_stored else "was not saved"
             self._warn(f"the checkpoint {filename} {outcome}, and training goes on: {error}")
@@ -165,13 +170,31 @@ class LoggerSaver(BaseSaveHandler):
         except OSError as error:
             self._warn(f"the old checkpoint {filename} was not deleted: {error}")
 
-    @contextmanager
-    def _place_to_write(self) -> Iterator[DiskSaver]:
-        if self.disk is not None:
-            yield self.disk
+    def _write_to_logger(self, checkpoint: Mapping[str, Any], filename: str, step: int | None) -> None:
+        logger = _with_run_folder(self.logger)
+        if logger is None:
+            with tempfile.TemporaryDirectory(prefix="trackhub-", ignore_cleanup_errors=True) as scratch:
+                disk = OptionDiskSaver(scratch, "LoggerSaver's dirname, or TMPDIR", **self.kwargs)
+                disk(checkpoint, filename)
+                self._log_file(disk, filename, step)
             return
-        with tempfile.TemporaryDirectory(prefix="trackhub-", ignore_cleanup_errors=True) as scratch:
-            yield OptionDiskSaver(scratch, "LoggerSaver's dirname, or TMPDIR", **self.kwargs)
+        save = partial(save_to_file, checkpoint, options=self.kwargs)
+        logger._log_stored(filename, step, lambda copier: copier.write(Path(filename).name, save))
+
+    def _log_file(self, disk: DiskSaver, filename: str, step: int | None) -> None:
+        logger, path = _with_run_folder(self.logger), disk.dirname / filename
+        if logger is None:
+            self.logger.log_artifact(path, name=filename, step=step)
+        else:  # An atomic save replaces a file, and so leaves a link to the earlier one as it was.
+            logger._log_stored(filename, step, lambda copier: copier.copy(path, may_link=disk._atomic))
+
+
+def _with_run_folder(logger: object) -> BaseLogger | None:
+    """Return the logger if a checkpoint may go straight to its run folder, past no `log_artifact` of the user's."""
+    is_ours = (
+        isinstance(logger, BaseLogger) and getattr(logger.log_artifact, "__func__", None) is BaseLogger.log_artifact
+    )
+    return cast(BaseLogger, logger) if is_ours else None
 
 
 def folder_of(save_handler: object, *, as_given: bool = False) -> Path | None:

@@ -40,7 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
     elif arguments.json:
         print_json(_describe(shown, folder))
     else:
-        text = "\n".join(run_lines(_describe(shown, folder)))
+        facts = _describe(shown, folder)
+        text = "\n".join([*run_lines(facts), *_pruned_lines(facts["pruned"])])
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding))
     return 0
@@ -56,8 +57,11 @@ def _only_run_at(path: str) -> "RunFolder":
 
 
 def _describe(run: "Run", folder: "RunFolder") -> dict[str, Any]:
+    from msgspec.structs import asdict
+
     from trackhub.delivery.backlog import read_backlogs
     from trackhub.journal.labels import read_labels
+    from trackhub.journal.pruning import read_pruned
 
     manifest = folder.read_manifest()
     backlogs = read_backlogs(folder, manifest, read_labels(folder, manifest), run.status)
@@ -82,8 +86,17 @@ def _describe(run: "Run", folder: "RunFolder") -> dict[str, Any]:
         "points": sum(map(len, run.scalars.values())),
         "lost_points": run.lost_points,
         "damaged_lines": run.damaged_lines,
+        "pruned": [asdict(note) for note in read_pruned(folder)],
         "trackers": [backlog._asdict() for backlog in backlogs],
     }
+
+
+def _pruned_lines(notes: list[dict[str, Any]]) -> list[str]:
+    lines = ["", "Pruned artifacts"] if notes else []
+    for note in notes:
+        at_step = "" if note["step"] is None else f" of step {note['step']}"
+        lines.append(printable(f"  {note['key']}{at_step} ({note['size']:,} bytes)"))
+    return lines
 
 
 def _print_diff(run: "Run", attempt: int) -> None:

@@ -18,11 +18,27 @@ from trackhub.support.files import atomic_write
 from trackhub.support.paths import StrPath, user_path
 
 FORMAT = 2
-RECORD_PARTS = ("run.json", "writer.lock", "writer.lease", "journal", "blobs", "labels", "delivery", "tasks")
+RECORD_PARTS = (
+    "run.json",
+    "writer.lock",
+    "writer.lease",
+    "journal",
+    "blobs",
+    "labels",
+    "delivery",
+    "tasks",
+    ".trackhub-cache",
+)
 """The names in a run folder that are trackhub's own."""
+PRUNED_SUFFIX = ".pruned"
+"""`blobs/<id>.pruned` is the note that `blobs/<id>/` was deleted on purpose."""
 
 _SEGMENT_NAME = re.compile(r"([0-9]{4}|[1-9][0-9]{4,})\.jsonl")
 _LONGEST_FIRST_LINE = 1000
+
+
+class PrunedError(ValueError):
+    """A blob is missing because `trackhub prune` has deleted it, which is no damage."""
 
 
 class StoredTarget(msgspec.Struct):
@@ -54,15 +70,17 @@ class RunFolder:
 
     def inside(self, *parts: str) -> Path:
         """Return a path in the folder, or raise `ValueError` if it is a link to elsewhere or a special file."""
-        path = Path(os.path.realpath(self.path.joinpath(*parts)))
-        is_special = path.exists() and not _is_plain(path)
-        if is_special or not path.is_relative_to(self.path):
+        real = os.path.realpath(os.path.join(self.path, *parts))  # pathlib would double the time of `ls`.
+        is_special = not os.path.isfile(real) and not os.path.isdir(real) and os.path.exists(real)
+        if is_special or not os.path.join(real, "").startswith(os.path.join(self.path, "")):
             raise ValueError(f"{self.path.joinpath(*parts)} is not a plain file or folder inside the run folder")
-        return path
+        return Path(real)
 
     def blob(self, name: str) -> Path:
         """Return the file or folder that a record names. Raises `ValueError` if it is missing or holds a link."""
         path = self.inside(name)
+        if not path.exists() and os.path.lexists(f"{path.parent}{PRUNED_SUFFIX}"):
+            raise PrunedError(f"{name!r} was deleted from {self.path} by trackhub prune")
         if not path.exists() or self.inside("blobs") not in path.parents:
             raise ValueError(f"{name!r} is missing from the blobs of {self.path}")
         if any(item.is_symlink() or not _is_plain(item) for item in path.rglob("*")):

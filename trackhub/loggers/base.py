@@ -11,8 +11,8 @@ from typing import Any, Literal, Self, get_args
 
 from trackhub.backends.base import Backend
 from trackhub.capture.limits import check_key, shortened, storable_text
-from trackhub.capture.media.artifacts import MissingSourceError
-from trackhub.capture.media.jobs import Stamp, file_job, image_job, queue_text
+from trackhub.capture.media.artifacts import Copier, MissingSourceError
+from trackhub.capture.media.jobs import Stamp, file_job, image_job, queue_text, stored_job
 from trackhub.capture.params import ParamCapture
 from trackhub.capture.scalars import ScalarCapture
 from trackhub.delivery.modes import Mode
@@ -270,6 +270,18 @@ class BaseLogger:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"log_artifact takes a path, not a {type(path).__name__}; give that to the SDK's own run")
         self._log_file(Artifact, name, path, step)
+
+    def _log_stored(self, name: str, step: int | None, store: Callable[[Copier], str]) -> None:
+        """Log as an artifact the blob that `store` puts into the run folder. What that raises is not caught."""
+        step = None if step is None else arguments.check_step(step)
+        session = self._open_session()
+        if session is not None:
+            record = Artifact(now(), check_key(name), step, "", at=session.trainers.iteration())
+            try:
+                session.media.put(stored_job(record, store(session.copier)))
+            except OSError:
+                session.recorder.lost_points += 1
+                raise
 
     def _log_file(self, record_class: Any, key: str | None, path: StrPath, step: int | None) -> None:
         source = Path(os.path.abspath(user_path(path, f"the {record_class.kind}")))

@@ -1,6 +1,10 @@
 """Copying a user's file or folder into the run folder."""
 
+import os
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from trackhub.capture.limits import MAX_ARTIFACT_BYTES, storable_text
 from trackhub.journal.writer import JournalWriter
@@ -22,13 +26,22 @@ class Copier:
     def __init__(self, writer: JournalWriter, timeout: float) -> None:
         self._writer = writer
         self._timeout = timeout
-        self._stalled: _Copy | None = None
+        self._stalled: _Job | None = None
 
-    def copy(self, source: Path) -> str:
-        """Return the copy's path within the run folder. Links to files are followed; links to folders are not."""
+    def copy(self, source: Path, *, may_link: bool = False) -> str:
+        """Return the copy's path within the run folder. Links to files are followed; links to folders are not.
+
+        With `may_link`, for a file that is never changed in place, the copy is a hard link where there can be one.
+        """
+        return self._wait_for(_Copy(source, self._writer, may_link))
+
+    def write(self, filename: str, write: Callable[[Any], object]) -> str:
+        """Have `write` fill a new file, which it is given open, and return that file's path within the run folder."""
+        return self._wait_for(_Write(filename, self._writer, write))
+
+    def _wait_for(self, copy: "_Job") -> str:
         if self._stalled is not None and not self._stalled.has_ended:
             raise StalledError("the disk still does not answer")
-        copy = _Copy(source, self._writer)
         try:
             return call_with_timeout(copy.run, self._timeout, lambda: copy.progress)
         except StalledError:
@@ -38,23 +51,69 @@ class Copier:
             copy.is_wanted = False
 
 
-class _Copy:
-    """One copy under way. `run` is on its own thread; the caller reads `progress` and clears `is_wanted`."""
+class _Job:
+    """One blob under way. `run` is on its own thread; the caller reads `progress` and clears `is_wanted`."""
 
-    def __init__(self, source: Path, writer: JournalWriter) -> None:
+    def __init__(self, writer: JournalWriter) -> None:
         self.progress = 0
         self.is_wanted = True
         self.has_ended = False
-        self._source = source
         self._writer = writer
 
     def run(self) -> str:
         try:
-            files = self._list_files()
-            name = storable_text(self._source.name) or "root"
-            return self._writer.add_blob(name, lambda destination: self._copy_all(files, destination))
+            return self._add_blob()
         finally:
             self.has_ended = True
+
+    def _add_blob(self) -> str:
+        raise NotImplementedError
+
+    def _write_block(self, file: BinaryIO, block: bytes | memoryview) -> None:
+        if not self.is_wanted:
+            raise StalledError("nobody waits for this copy any more")
+        file.write(block)
+        self.progress += 1
+
+
+class _Write(_Job):
+    """A file that a function fills. It stands in for the open file, to see the progress."""
+
+    def __init__(self, filename: str, writer: JournalWriter, fill: Callable[[Any], object]) -> None:
+        super().__init__(writer)
+        self._filename = filename
+        self._fill = fill
+
+    def write(self, content: bytes | memoryview) -> int:
+        view = memoryview(content).cast("B")
+        _check_size(self._file.tell() + len(view))
+        for start in range(0, len(view), BLOCK_BYTES):
+            self._write_block(self._file, view[start : start + BLOCK_BYTES])
+        return len(view)
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def _add_blob(self) -> str:
+        return self._writer.add_blob(storable_text(self._filename), self._write_file)
+
+    def _write_file(self, path: Path) -> None:
+        with path.open("wb") as self._file:
+            self._fill(self)
+
+
+class _Copy(_Job):
+    """A copy of a file or folder."""
+
+    def __init__(self, source: Path, writer: JournalWriter, may_link: bool) -> None:
+        super().__init__(writer)
+        self._source = source
+        self._may_link = may_link
+
+    def _add_blob(self) -> str:
+        files = self._list_files()
+        name = storable_text(self._source.name) or "root"
+        return self._writer.add_blob(name, lambda destination: self._copy_all(files, destination))
 
     def _list_files(self) -> list[Path]:
         source = self._source
@@ -86,12 +145,13 @@ class _Copy:
                     raise
 
     def _copy_file(self, source: Path, target: Path) -> None:
+        if self._may_link:
+            with suppress(OSError):  # Another file system, or one without links.
+                os.link(source, target)
+                return
         with source.open("rb") as reading, target.open("wb") as writing:
             while block := reading.read(BLOCK_BYTES):
-                if not self.is_wanted:
-                    raise StalledError("nobody waits for this copy any more")
-                writing.write(block)
-                self.progress += 1
+                self._write_block(writing, block)
         self.progress += 1
 
 

@@ -71,7 +71,12 @@ def image_job(
 
 def file_job(record: Any, source: Path, copier: Copier) -> MediaJob:
     """Copy the user's file or folder into the run folder now, as the blob of `record`. It is synced later."""
-    stored = replace(record, path=copier.copy(source))
+    return stored_job(record, copier.copy(source))
+
+
+def stored_job(record: Any, blob: str) -> MediaJob:
+    """Queue `record` for a blob that is in the run folder already."""
+    stored = replace(record, path=blob)
     return MediaJob(record.key, RECORD_BYTES, lambda hurry: Encoded(stored))
 
 

@@ -1,0 +1,115 @@
+"""Free the space of older artifacts that every tracker has received. The run stays readable.
+
+Versions of one name count together, and so do checkpoints whose names differ only in their numbers. Exit code: 0 when
+every run could be looked at and pruned, and 2 otherwise.
+"""
+
+import argparse
+import os
+import re
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+from trackhub.cli.common import runs_at
+from trackhub.support.notices import printable, tell
+
+if TYPE_CHECKING:
+    from trackhub.journal.folder import RunFolder
+    from trackhub.journal.reader import Position
+    from trackhub.journal.records import Artifact
+
+CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
+KEEPS_NO_FILES = "tensorboard"
+"""Without a `log_dir` of its own, this tracker only points at the file in the run folder."""
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="RUN", help="run folders, or folders that hold some")
+    add("--keep", type=int, default=1, metavar="N", help="how many of the latest of each artifact stay (default: 1)")
+    add("--dry-run", action="store_true", help="only say what would go")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Prune the runs. Returns the exit code."""
+    if arguments.keep < 0:
+        raise ValueError(f"--keep must be 0 or more, not {arguments.keep}")
+    exit_code = 0
+    for folder in runs_at(arguments.runs):
+        try:
+            _prune(folder, arguments.keep, arguments.dry_run)
+        except (OSError, ValueError) as error:
+            tell(f"{folder.path} cannot be pruned: {error}")
+            exit_code = 2
+    return exit_code
+
+
+def _prune(folder: "RunFolder", keep: int, dry_run: bool) -> None:
+    from trackhub.journal.pruning import prune_blob, size_of_blob
+
+    older = _older_artifacts(folder, keep)
+    needed = _reasons_to_stay(folder, older) if older else {}
+    going = [artifact for artifact in older if artifact.path not in needed]
+    verb = "would prune" if dry_run else "pruned"
+    total = 0
+    for artifact in going:
+        size = size_of_blob(folder, artifact.path)
+        if not dry_run:
+            prune_blob(folder, artifact)
+        total += size
+        at_step = "" if artifact.step is None else f" of step {artifact.step}"
+        print(printable(f"{verb} {artifact.key}{at_step} ({size:,} bytes)"))
+    summary = f"{os.path.relpath(folder.path)}: {verb} {len(going):,} artifact(s), {total:,} bytes"
+    if needed:
+        summary += f"; {len(needed):,} older one(s) stay, since {' and '.join(sorted(set(needed.values())))}"
+    print(printable(summary))
+
+
+def _older_artifacts(folder: "RunFolder", keep: int) -> list["Artifact"]:
+    """Return the artifacts whose files are there, apart from the latest of those that no resume has superseded."""
+    from trackhub.journal.reader import Position
+    from trackhub.journal.run.loading import read_run
+
+    # In this order, what a live run adds meanwhile is left alone.
+    logged = [artifact for artifact in _artifacts_after(folder, Position()) if folder.inside(artifact.path).exists()]
+    in_force = {artifact.path for versions in read_run(folder.path).artifacts.values() for artifact in versions}
+    families = defaultdict(list)
+    for artifact in logged:
+        if str(folder.blob(artifact.path)) in in_force:
+            is_checkpoint = artifact.key.lower().endswith(CHECKPOINT_SUFFIXES)
+            families[_NUMBER.sub("0", artifact.key) if is_checkpoint else artifact.key].append(artifact.path)
+    latest = {path for paths in families.values() for path in paths[::-1][:keep]}
+    return [artifact for artifact in logged if artifact.path not in latest]
+
+
+def _reasons_to_stay(folder: "RunFolder", artifacts: list["Artifact"]) -> dict[str, str]:
+    """Return, by path, why each of these artifacts that must stay does."""
+    from trackhub.delivery.backlog import read_backlogs
+    from trackhub.delivery.cursor import CursorStore
+    from trackhub.journal.labels import read_labels
+
+    manifest = folder.read_manifest()
+    cursors = CursorStore(folder, manifest.id).read_all()
+    paths = {artifact.path for artifact in artifacts}
+    if len(read_backlogs(folder, manifest, read_labels(folder, manifest), "running")) > len(cursors):
+        return dict.fromkeys(paths, "a tracker has yet to get the run (see trackhub sync)")
+    if all(cursor.target == KEEPS_NO_FILES for cursor in cursors.values()):
+        return dict.fromkeys(paths, "no tracker has a copy")
+    reasons: dict[str, str] = {}
+    for target_id, cursor in cursors.items():
+        tracker = cursor.target or target_id
+        if cursor.rejected or cursor.unsupported or cursor.held.get("media"):
+            return dict.fromkeys(paths, f"{tracker} has skipped some records (see trackhub show)")
+        owed = paths & {artifact.path for artifact in _artifacts_after(folder, cursor.media)}
+        reasons |= dict.fromkeys(owed, f"{tracker} has yet to get them (see trackhub sync)")
+    return reasons
+
+
+def _artifacts_after(folder: "RunFolder", start: "Position") -> list["Artifact"]:
+    from trackhub.journal.reader import read_chunks
+    from trackhub.journal.records import Artifact
+
+    chunks = read_chunks(folder, start, scalars=False)
+    return [record for chunk in chunks for record in chunk.records if isinstance(record, Artifact)]

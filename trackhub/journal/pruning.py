@@ -1,0 +1,45 @@
+"""Deleting an artifact's files, with a note in their place that says so."""
+
+import shutil
+import time
+from contextlib import suppress
+
+import msgspec
+
+from trackhub.journal.encoding import UNREADABLE
+from trackhub.journal.folder import PRUNED_SUFFIX, RunFolder, write_json
+from trackhub.journal.records import Artifact
+
+
+class Pruned(msgspec.Struct):
+    """The note for an artifact whose files were deleted at `time`."""
+
+    key: str
+    step: int | None
+    size: int
+    time: float
+
+
+def size_of_blob(folder: RunFolder, name: str) -> int:
+    """Return the bytes in a blob's file or folder."""
+    path = folder.blob(name)
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+
+
+def prune_blob(folder: RunFolder, artifact: Artifact) -> None:
+    """Delete an artifact's files. The note comes first, so that a kill never makes the run look damaged."""
+    home = folder.blob(artifact.path).parent
+    if home.parent != folder.inside("blobs"):
+        raise ValueError(f"{artifact.path!r} is not where a logger puts an artifact")
+    note = Pruned(artifact.key, artifact.step, size_of_blob(folder, artifact.path), time.time())
+    write_json(folder.inside("blobs", home.name + PRUNED_SUFFIX), note)
+    shutil.rmtree(home)
+
+
+def read_pruned(folder: RunFolder) -> list[Pruned]:
+    """Return the notes of all pruned artifacts, in the order in which they went."""
+    notes = []
+    for path in folder.inside("blobs").glob(f"*{PRUNED_SUFFIX}"):
+        with suppress(OSError, ValueError, *UNREADABLE):
+            notes.append(msgspec.json.decode(folder.inside("blobs", path.name).read_bytes(), type=Pruned))
+    return sorted(notes, key=lambda note: note.time)
