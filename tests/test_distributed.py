@@ -139,5 +139,7 @@ def test_a_rank_that_comes_late_hears_of_the_first_save_too(ranks):
     assert agreed(ranks, "late_rank") == [1, 3]
 
 
-def test_state_that_needs_every_rank_is_gathered_even_if_one_rejects_its_score(ranks):
-    assert [rank["uneven_scores"] for rank in ranks] == [["mean_1.pt", "mean_2.pt"], []]
+def test_the_writers_score_decides_for_all_before_any_state_is_gathered(ranks):
+    shared = {"gathered": [1, 2, 4], "events": [1, 2, 4], "best": "mean_3.pt"}
+    saved = [["mean_1.pt", "mean_2.pt", "mean_3.pt"], []]
+    assert [rank["uneven_scores"] for rank in ranks] == [shared | {"saved": names} for names in saved]

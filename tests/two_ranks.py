@@ -210,14 +210,16 @@ def late_rank():
 
 
 def uneven_scores():
-    """Only rank 0 admits the second score, yet the metric's state needs both ranks."""
-    saved = []
-    engine = echo()
+    """The ranks would keep different scores, and the metric's state needs both of them."""
+    saved, gathered, mean, engine = [], [], trackhub.Average(), echo()
+    mean.state_dict = lambda gather=mean.state_dict: gathered.append(engine.state.iteration) or gather()
     save = lambda checkpoint, filename: saved.append(filename)  # noqa: E731
-    best = trackhub.Checkpoint({"mean": trackhub.Average()}, save, score_function=lambda engine: engine.state.output)
+    best = trackhub.Checkpoint({"mean": mean}, save, score_function=lambda engine: engine.state.output)
+    engine.register_events(best.SAVED_CHECKPOINT)
+    events = collect(engine, best.SAVED_CHECKPOINT, lambda state: state.iteration)
     engine.add_event_handler(Events.ITERATION_COMPLETED, best)
-    engine.run([[1, 2], [1, 0]][RANK])
-    return saved
+    engine.run([[1, 2, 0, 3], [1, 0, 5, float("nan")]][RANK])
+    return {"saved": saved, "gathered": gathered, "events": events, "best": best.last_checkpoint}
 
 
 if __name__ == "__main__":

@@ -116,6 +116,11 @@ def _arrived(tensor: Any) -> Any:
     return tensor.wait() if hasattr(tensor, "wait") else tensor
 
 
+def key_value_store() -> Any:
+    """Return the store through which the ranks met. Using it is no collective."""
+    return sys.modules["torch.distributed"].distributed_c10d._get_default_store()
+
+
 class RollCall:
     """Finds out whether every rank runs some code that needs them all, without a collective that could hang.
 
@@ -144,7 +149,7 @@ class RollCall:
     def _call_the_roll(self) -> bool:
         self._made[self._name] += 1
         key = f"trackhub/{self._name}/{self._made[self._name]}"
-        store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
+        store = key_value_store()
         deadline = time.monotonic() + ROLL_CALL_SECONDS
         present = store.add(key, 1)
         while present < group_size() and time.monotonic() < deadline:

@@ -12,6 +12,7 @@ from typing import Any
 
 from trackhub import distributed
 from trackhub.checkpoints import retention, stateful
+from trackhub.checkpoints.agreement import WritersVerdict
 from trackhub.checkpoints.background import BackgroundWrite, copy_to_host
 from trackhub.checkpoints.files import discard_partial_files, read_checkpoint
 from trackhub.checkpoints.naming import SCORE_DECIMALS, Naming, default_pattern, format_score
@@ -100,6 +101,7 @@ class Checkpoint:
         self._saved: list[Item] = []  # From worst to best, or without scores from oldest to newest.
         self._knows_folder = False  # Whether `_saved` has been checked against the folder.
         self._read_score = ScoreReader(score_function)
+        self._verdict = WritersVerdict()
         self._warn_of_skip = WarnOnce()
         self._warn_of_later_steps = WarnOnce()
         self._naming().regex()  # A bad pattern should fail now, not at the first save.
@@ -119,19 +121,23 @@ class Checkpoint:
         saved_engines = [item for item in stateful.objects_in(self.to_save) if isinstance(item, Engine)]
         if not _pass_save_checks([engine, *running_engines(), *saved_engines]):
             return
-        # Unsharded state may be saved by one rank alone, so the ranks cannot be asked whether they will save it.
-        # Its gathering may yet need them all, and so comes before any choice that they could make differently.
+        admission = self._admit(step, priority)
         is_sharded = self._has_sharded_objects()
-        states = None
+        states, is_agreed = None, False
         if distributed.group_size() > 1 and not is_sharded:
+            if self.score_function is not None:
+                is_agreed, admission = self._agree_with_writer(admission, step)
+            if is_agreed and admission is None:
+                return
+            # Gathering may need every rank, and so comes before any choice that they could make differently.
             states = self._collect(as_shards=False)
             is_sharded = holds_shards(states)
         store = FolderStore(self.save_handler) if is_sharded else FileStore(self.save_handler, self.save_on_rank)
 
-        admission = self._admit(step, priority)
         if is_sharded:
             admission = distributed.gather_objects(admission)[self.save_on_rank]
-        if admission is None or not self._weights_are_fit(admission.new, is_sharded):
+        is_checked = is_agreed and not is_sharded
+        if admission is None or not (is_checked or self._weights_are_fit(admission.new, is_sharded)):
             return
         BackgroundWrite.join_latest()
         if states is None:
@@ -274,6 +280,12 @@ class Checkpoint:
     def _collect(self, as_shards: bool) -> dict[str, Any]:
         states: dict[str, Any] = stateful.collect(self.to_save, self.save_on_rank, self._is_writer(), as_shards)
         return states
+
+    def _agree_with_writer(self, own: Admission | None, step: int | None) -> tuple[bool, Admission | None]:
+        if own is not None and self._is_writer() and not self._weights_are_fit(own.new, is_sharded=False):
+            own = None
+        subject = f"{self.save_on_rank}/{self._naming().regex().pattern}/{step}"
+        return self._verdict.share(subject, own, self._is_writer())
 
     def _weights_are_fit(self, new: Item, is_sharded: bool) -> bool:
         weight = stateful.find_broken_weight(self.to_save) if self.require_finite else None

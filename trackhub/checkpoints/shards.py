@@ -119,12 +119,14 @@ def _room_for(stored: StoredTensor, target: Any) -> Any:
 
 
 def _read_into(tensors: dict[str, Any], folder: Path) -> None:
-    from torch.distributed.checkpoint.state_dict_loader import load
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+    from torch.distributed.checkpoint.state_dict_loader import load_state_dict
 
     # Each rank reads by itself, so that one of them can load a plain model alone.
-    with _plain_errors(), warnings.catch_warnings():
+    # The newer `load` cannot be told so in every version of torch that we support.
+    with _plain_errors(), warnings.catch_warnings(action="ignore", category=FutureWarning):
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        load(tensors, checkpoint_id=folder, no_dist=True)
+        load_state_dict(tensors, FileSystemReader(folder), no_dist=True)
 
 
 @contextmanager
