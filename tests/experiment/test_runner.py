@@ -366,3 +366,25 @@ def test_panels_typed_without_brackets(options):
     flags = {"views.enabled": True, "views.items": "training/loss+validation/loss, lr/group_0", "engine.debug": True}
     run_experiment(options, flags)
     assert '"training/loss + validation/loss"' in Path("run/view.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("choice", "inside"), [(None, (True, True, False)), (False, (False, False, True)), (True, (True, False, False))]
+)
+def test_deterministic_kernels_are_a_choice_and_torchs_flags_come_back(options, monkeypatch, choice, inside):
+    def flags():
+        warns_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        return torch.are_deterministic_algorithms_enabled(), warns_only, torch.backends.cudnn.benchmark
+
+    def setup(trainer):
+        trainer.add_event_handler(Events.STARTED, lambda: monkeypatch.setattr(torch.cuda, "is_available", lambda: True))
+        trainer.add_event_handler(Events.EPOCH_STARTED, note)
+
+    def note():
+        seen.append(flags())
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    seen = []
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    run_experiment(options, {"misc.deterministic_kernels": choice, "engine.nb_epochs": 1}, setup=setup)
+    assert (seen, flags()) == ([inside], (False, False, True))

@@ -14,7 +14,7 @@ from trackhub.distributed import group_size
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 from trackhub.engine.plan import length_of
-from trackhub.experiment import data, parts
+from trackhub.experiment import data, parts, sharded
 from trackhub.experiment.meter import Meter
 from trackhub.options.checks import CheckedOptions
 from trackhub.options.criteria import SCHEDULING, STOPPING, Criterion, all_criteria, criteria_at
@@ -39,6 +39,7 @@ class Experiment:
         self.datasets = data.make_datasets(options)
         self.loaders = {mode: data.make_loader(options, mode, item, device) for mode, item in self.datasets.items()}
         self.model = parts.make_model(options, self.datasets).to(device)
+        self._is_sharded = sharded.is_sharded(options, self.model)
         self.optimizer: Any = None
         self.scheduler: Any = None
         self.stopper: EarlyStopping | None = None
@@ -51,6 +52,8 @@ class Experiment:
         }
         if "eval" in self.loaders:
             self._add_engine("eval", create_supervised_evaluator(self.model, **self._step_arguments))
+            if self._is_sharded:
+                sharded.even_out(self.engines["eval"])
         if "train" in self.loaders:
             self.optimizer = parts.make_optimizer(options, self.model)
             self.scheduler = parts.make_scheduler(options, self.optimizer)
@@ -126,7 +129,7 @@ class Experiment:
     def _make_trainer(self) -> Engine:
         known = self.options.known
         model: nn.Module = self.model
-        if group_size() > 1:
+        if group_size() > 1 and not self._is_sharded:
             model = DistributedDataParallel(model, find_unused_parameters=bool(known.engine.find_unused_parameters))
         try:
             return create_supervised_trainer(

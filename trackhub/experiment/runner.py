@@ -27,6 +27,7 @@ from trackhub.options.overrides import Overrides, apply_overrides
 from trackhub.options.schema import FACTORY_SECTIONS
 from trackhub.support.notices import tell
 from trackhub.support.paths import StrPath
+from trackhub.training.deterministic.kernels import kernel_choice
 from trackhub.training.deterministic.randomness import manual_seed
 
 _OPEN_TO_NEW_FLAGS = (*FACTORY_SECTIONS, "tracking.backends")
@@ -55,7 +56,7 @@ def run_experiment(
     checked = _with_import_path(checked, modules)
     code_folder = next(iter(modules.values()), Path.cwd())
     device = _choose_device(checked)
-    with imports.importable(modules), _process_group(device):
+    with imports.importable(modules), _process_group(device), kernel_choice(checked.known.misc.deterministic_kernels):
         folder = ExperimentFolder(checked)
         hooks = _bind_hooks(checked, setup)
         manual_seed(checked.known.misc.seed)
@@ -80,6 +81,8 @@ def _run(experiment: Experiment, folder: ExperimentFolder, hooks: list[BoundFact
         folder.check_writable()
     # The final page is drawn after the logger has closed, so that it shows how the run ended.
     with ExitStack() as after_the_logger, recording.open_logger(options, folder.run_dir, code_folder) as logger:
+        if is_main_rank and logger.run_dir is None:
+            raise options.mistake("exp.dir", "another task of this job has it; give each its own, or use torchrun")
         if is_main_rank:
             folder.save_options()
         if is_main_rank and options.known.views.enabled:
@@ -152,7 +155,10 @@ def _choose_device(options: CheckedOptions) -> torch.device:
         raise options.mistake("misc.cuda", "torch finds no GPU here; to use the CPU, give --misc.cuda false")
     if wants_cuda is False or not torch.cuda.is_available():
         return torch.device("cpu")
-    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device()))
+    if os.environ.get("LOCAL_RANK"):
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    elif get_world_size() > 1 and not torch.distributed.is_initialized():  # Whoever made a group has chosen too.
+        torch.cuda.set_device(get_rank() % torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device())
 
 

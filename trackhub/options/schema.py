@@ -95,10 +95,11 @@ class Engine(Part, frozen=True):
 
 
 class Misc(Section, frozen=True):
-    """The seed and the device."""
+    """The seed, the device and its kernels."""
 
     seed: Count = 0
     cuda: bool | None = None
+    deterministic_kernels: bool | None = None
 
 
 class Views(Section, frozen=True):

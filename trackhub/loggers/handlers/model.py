@@ -38,6 +38,9 @@ class _HistHandler:
             raise TypeError(f"whitelist must be a list of name prefixes, such as [{whitelist!r}], or a function")
         self.model, self.tag = model, tag
         self._whitelist = whitelist
+        for part in model.modules():
+            if _is_fsdp(part, "FSDPModule"):  # After a validation, FSDP2 has temporary parameters in place.
+                part.reshard()  # type: ignore[operator]
         self._flat_parts = _fsdp1_parts(model)
         self.weights = {} if self._flat_parts else self._chosen(model.named_parameters())
         if not (self.weights or self._flat_parts):
@@ -136,18 +139,18 @@ def _is_listed(whitelist: Whitelist, name: str, parameter: nn.Parameter) -> bool
     return name.startswith(tuple(whitelist))
 
 
-def _is_fsdp1(module: nn.Module) -> bool:
-    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ()))
+def _is_fsdp(module: nn.Module, kind: str = "FullyShardedDataParallel") -> bool:
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), kind, ()))
 
 
 def _fsdp1_parts(model: nn.Module) -> dict[str, Any]:
     """Return the modules whose parameters FSDP1 has flattened into one, by path."""
-    return {path: module for path, module in model.named_modules() if _is_fsdp1(module)}
+    return {path: module for path, module in model.named_modules() if _is_fsdp(module)}
 
 
 def _own_parameters(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Parameter]]:
     """Yield a module's parameters by full name, without those of the FSDP1 parts in it."""
-    if not _is_fsdp1(module):
+    if not _is_fsdp(module):
         yield from module.named_parameters(path, recurse=False)
         for name, child in module.named_children():
             yield from _own_parameters(child, f"{path}.{name}" if path else name)

@@ -15,6 +15,7 @@ from trackhub.engine.engine import Engine
 from trackhub.engine.loop import SKIP_EPOCH_COMPLETED
 from trackhub.engine.position import Position, Run
 from trackhub.engine.state import State
+from trackhub.training.deterministic.kernels import use_deterministic_kernels
 from trackhub.training.deterministic.randomness import derive_seed, get_random_state, manual_seed, set_random_state
 from trackhub.training.deterministic.replay import Pass, Replay, samplers_of
 
@@ -126,7 +127,7 @@ class SeededPosition(Position):
         # A run resumed on more ranks than it had still gives each new rank numbers of its own.
         rounds, index = divmod(distributed.get_rank(), len(seeds))
         self._seed = state.seed = seeds[index] + rounds
-        _use_deterministic_kernels()
+        use_deterministic_kernels()
         return self._progress.closing
 
     def resume_epoch(self, run: Run) -> int:
@@ -247,10 +248,3 @@ def _progress_from_counters(state: State, seeds: list[int] | None) -> Progress:
 
 def _has_own_state(data: Any) -> bool:
     return hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
-
-
-def _use_deterministic_kernels() -> None:
-    if torch.cuda.is_available():
-        torch.backends.cudnn.benchmark = False
-        if not torch.are_deterministic_algorithms_enabled():
-            torch.use_deterministic_algorithms(True, warn_only=True)
