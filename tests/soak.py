@@ -2,6 +2,8 @@
 
 The trainer resumes after its last journaled step, so each point is logged once, and one that MLflow holds twice is
 a duplicate. The trainer notes each step and its time in a file of its own, which shows what a kill costs.
+
+Then `tests.soak_checkpoints` kills ranks while they save.
 """
 
 import argparse
@@ -88,7 +90,8 @@ def main():
         missing, duplicated = len(kept - set(held)), held.total() - len(held)
         print(f"{label}: kept {len(held):,}, missing {missing}, duplicated {duplicated}, status {stored.status}")
         sound &= set(held) == kept and not duplicated and stored.status == "killed"
-    sys.exit(not sound)
+    saves = [sys.executable, "-m", "tests.soak_checkpoints", f"--kills={options.kills}", f"--seed={options.seed}"]
+    sys.exit(subprocess.run(saves).returncode or not sound)
 
 
 if __name__ == "__main__":
