@@ -68,6 +68,18 @@ def test_an_engine_that_knows_of_several_ranks_makes_the_tasks_one_run(become):
     assert not Path("runs").exists()
 
 
+def test_a_task_that_turns_out_to_be_a_rank_goes_on_recording_only_in_a_folder_that_it_was_given(become):
+    become(2)
+    engine = echo()
+    engine.world_size = 3
+    with trackhub.HubLogger(provenance=False) as early, trackhub.HubLogger(run_dir="own", provenance=False) as own:
+        with pytest.warns(trackhub.TrackhubWarning, match="rank 2 of one training"):
+            early.attach_output_handler(engine, trackhub.Events.COMPLETED, "", None, lambda value: {"task": value})
+        own.attach_output_handler(engine, trackhub.Events.COMPLETED, "", None, lambda value: {"task": value})
+        engine.run([2])
+    assert ([trackhub.read_run(path).scalars for path in Path("runs").glob("2*")], logged("own")) == ([{}], [2])
+
+
 def test_spawned_processes_share_a_run_or_have_their_own():
     run_script("""
         import time, torch.multiprocessing, trackhub

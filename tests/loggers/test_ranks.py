@@ -135,7 +135,7 @@ def the_mean_over_ranks_is_logged_without_waiting_for_a_slow_rank():
 
 def what_cannot_be_averaged_does_not_pass_for_a_mean():
     engine = trackhub.Engine(lambda engine, batch: batch())
-    steps = [lambda: {"a": 1.0}, lambda: {"a": 2.0} if get_rank() == 0 else {"b": 1.0, "c": 1.0}]
+    steps = [lambda: {"a": 1.0}, lambda: {"a": 2.0, "z": 1j} if get_rank() == 0 else {"b": 1.0, "c": 1.0}]
     steps += [lambda: {"a": 3.0}, lambda: 1 / 0]
     logging = partial(trackhub.setup_logging, engine, log_every_iters=2, mean_over_ranks=True, run_dir="uneven")
     with warnings.catch_warnings(action="ignore"), pytest.raises(ZeroDivisionError), logging():

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import ExponentialLR
 import trackhub
 from tests.training.toys import batches, echo, linear, sgd, trainer_for, weights
 from trackhub import Events, distributed
-from trackhub.device import HostCopy
+from trackhub.device import HostCopy, RankSum
 
 pytestmark = pytest.mark.cuda
 
@@ -165,6 +165,10 @@ def test_nccl_reduces_host_numbers(tmp_path):
     try:
         assert distributed.all_reduce(math.pi) == math.pi
         assert distributed.all_reduce(torch.ones(2)).is_cpu
+        loss = torch.full((1,), 0.5, device="cuda", dtype=torch.bfloat16)
+        with waiting_is_an_error():
+            total = RankSum([2**31 + 1, loss], 3)
+        assert total.wait() == [[2**31 + 1, 0.5, 0]] * 2
     finally:
         torch.distributed.destroy_process_group()
 

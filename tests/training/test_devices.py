@@ -1,7 +1,9 @@
 """What devices ask of logging, as far as the stand-in can show it. The rest is in test_cuda.py."""
 
+import math
 import threading
 
+import pytest
 import torch
 
 import trackhub
@@ -10,6 +12,8 @@ from tests.stand_in import OnDevice
 from tests.support import curve
 from tests.training.toys import echo
 from trackhub import Checkpoint, Events, device
+from trackhub.training.deterministic import randomness
+from trackhub.training.finite import nan_level_of_all
 
 
 def test_a_device_that_allows_one_thread_is_read_by_the_training_thread_alone(monkeypatch):
@@ -40,3 +44,27 @@ def test_the_weights_of_a_checkpoint_are_checked_in_one_read():
     saved, before = [], stand_in.reads_on_this_thread()
     Checkpoint({"model": model}, lambda state, name: saved.append(name))(echo())
     assert (saved, stand_in.reads_on_this_thread() - before) == (["model_0.pt"], 1)
+
+
+@pytest.mark.parametrize("where", [OnDevice, pytest.param(torch.Tensor.cuda, marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("number", [math.nan, math.inf, -math.inf, 3e38])
+def test_one_bad_number_among_many_gradients_is_found(where, number):
+    gradients = [torch.ones(()), torch.ones(0), torch.ones(3).half(), torch.tensor([3e38, number, 1])]
+    for chosen in (gradients, gradients[-1:] * 2):
+        assert math.isfinite(nan_level_of_all([where(each) for each in chosen]).item()) == math.isfinite(number)
+
+
+def test_the_generators_of_all_gpus_are_kept(monkeypatch):
+    generators = {0: torch.tensor(10), 1: torch.tensor(11)}
+    two_gpus = {
+        "is_initialized": lambda: True,
+        "is_available": lambda: True,
+        "device_count": lambda: 2,
+        "get_rng_state": lambda: generators[1],
+        "get_rng_state_all": lambda: list(generators.values()),
+        "set_rng_state": lambda state, index=1: generators.update({index: state}),
+    }
+    for name, function in two_gpus.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+    randomness.keep_random_state(generators.clear)()
+    assert generators == {0: 10, 1: 11}

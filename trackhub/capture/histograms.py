@@ -26,13 +26,14 @@ def count_values(values: Any, bins: int) -> Tensor:
         raise ValueError("a histogram needs at least one value, and real ones")
     wide = widest_float(tensor.device)
     pieces = tensor.reshape(-1).split(PIECE)  # type: ignore[no-untyped-call]
-    low = torch.stack([piece.to(wide).nan_to_num(np.inf, np.inf, np.inf).min() for piece in pieces]).min()
-    high = torch.stack([piece.to(wide).nan_to_num(-np.inf, -np.inf, -np.inf).max() for piece in pieces]).max()
+    exact = tensor.dtype if tensor.is_floating_point() and tensor.element_size() > 1 else wide  # float64 is slow.
+    low = torch.stack([piece.to(exact).nan_to_num(np.inf, np.inf, np.inf).min() for piece in pieces]).min().to(wide)
+    high = torch.stack([piece.to(exact).nan_to_num(-np.inf, -np.inf, -np.inf).max() for piece in pieces]).max().to(wide)
+    half_low, half_range = low / 2, high / 2 - low / 2  # Halving first keeps the width of the range finite.
     counts, sums = low.new_zeros(bins + 1, dtype=torch.int64), low.new_zeros(2)
     for piece in pieces:
         numbers = piece.to(wide)
-        # Halving first keeps the width of the range finite; one lone value lands in the middle.
-        places = ((numbers / 2 - low / 2) / (high / 2 - low / 2)).nan_to_num(0.5) * bins
+        places = ((numbers / 2 - half_low) / half_range).nan_to_num(0.5) * bins  # One lone value lands in the middle.
         indices = places.clamp(0, bins - 1).long().masked_fill(~numbers.isfinite(), bins)
         counts = counts.scatter_add(0, indices, torch.ones_like(indices))
         finite = numbers.nan_to_num(0, 0, 0)

@@ -17,7 +17,7 @@ from trackhub.capture.params import ParamCapture
 from trackhub.capture.scalars import ScalarCapture
 from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
-from trackhub.distributed import get_rank
+from trackhub.distributed import get_rank, learn_from_engine
 from trackhub.engine.events import RemovableEventHandle
 from trackhub.journal.records import MAX_STEP, Artifact, Audio, Axis, Params, Scalars, Summary, Video
 from trackhub.loggers import arguments
@@ -107,7 +107,20 @@ class BaseLogger:
 
         It runs on rank 0 alone, unless it has an attribute `every_rank` that is true.
         """
+        self._yield_to_rank_0(engine)
         return attach(self, self._session, self._attachments, engine, log_handler, event_name, args, kwargs)
+
+    def _yield_to_rank_0(self, engine: Any) -> None:
+        """End a run that a launcher's task began in a folder that nobody chose, if it turns out to be a rank of one."""
+        learn_from_engine(engine)
+        session = self._session
+        if session is not None and session.has_automatic_folder and get_rank() != 0:
+            session.close("finished")
+            self._session = None
+            self._warn(
+                f"this task is rank {get_rank()} of one training, so its run {session.writer.folder.path} ends here; "
+                "to make only one run, give all tasks the same run_dir, or make the logger after the process group"
+            )
 
     def attach_output_handler(self, engine: Any, event_name: Any, *args: Any, **kwargs: Any) -> RemovableEventHandle:
         """Attach an `OutputHandler` made of the remaining arguments."""

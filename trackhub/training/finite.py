@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -31,6 +31,20 @@ def nan_level(value: Any) -> float | Tensor:
         is_finite = value.dtype.kind not in "fc" or numpy.isfinite(value).all()
         return 0.0 if is_finite else math.nan
     return _sum_levels([nan_level(part) for part in _parts_of(value)])
+
+
+def nan_level_of_all(tensors: Sequence[Tensor]) -> float | Tensor:
+    """Return `nan_level(tensors)`, in a few operations for all of a device's dense tensors in place of three each."""
+    together: list[Tensor] = []
+    apart: list[Tensor] = []
+    for tensor in tensors:
+        local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+        is_plain = local.layout == torch.strided and local.is_floating_point() and local.numel() > 0
+        fits = is_plain and not local.is_cpu and (not together or local.device == together[0].device)
+        (together if fits else apart).append(local.detach())
+    if together:  # The largest magnitude is finite just if all are, and cannot overflow.
+        apart.append(torch.stack(torch._foreach_norm(together, math.inf)))
+    return nan_level(apart)
 
 
 def _parts_of(value: Any) -> Iterable[Any]:

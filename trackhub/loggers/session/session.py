@@ -75,6 +75,7 @@ class Session:
     def __init__(self, plan: Plan, owner: object) -> None:
         self.timeout = plan.timeout
         self.is_open = True
+        self.has_automatic_folder = plan.run_dir is None
         self.opened_at = time.time()
         self.last_logged_at: float | None = None
         self.on_close = ExitStack()

@@ -43,6 +43,8 @@ class MeanIterationLog(IterationLog):
             super()._log(step, values, rates, metrics)
             return
         outputs = dict(_flattened(values))
+        for name in [name for name, value in outputs.items() if _is_complex(value)]:
+            self._logger.log_metrics({name: outputs.pop(name)}, step)  # This says why it cannot be logged.
         others = dict(values)
         self._add_metrics(others, metrics)
         self._logger.log_metrics({key: value for key, value in others.items() if key not in values} | rates, step)
@@ -80,6 +82,10 @@ def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
             yield from _flattened(value, f"{prefix}{text_of(key)}/")
         else:
             yield f"{prefix}{text_of(key)}", value
+
+
+def _is_complex(value: Any) -> bool:
+    return isinstance(value, complex) or "complex" in str(getattr(value, "dtype", ""))
 
 
 def _own_name(name: str) -> str:

@@ -31,7 +31,7 @@ class Selection(NamedTuple):
     trainer_metric_names: MetricNames
     evaluator_metric_names: MetricNames
     evaluator_axis: Axis
-    mean_over_ranks: bool
+    mean_over_ranks: bool = False
 
 
 class StandardHandlers:

@@ -40,10 +40,12 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def get_random_state() -> list[Any]:
-    """Return the states of Python, torch, numpy and the current GPU, in types that `weights_only` loads."""
+    """Return the states of Python, torch, numpy and the GPUs, in types that `weights_only` loads."""
     name, keys, *rest = np.random.get_state()
     states = [random.getstate(), torch.get_rng_state(), (name, np.asarray(keys).tolist(), *rest)]
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if torch.cuda.device_count() > 1:  # The current one's comes last, as it may have another number on a resume.
+            states.append({"cuda": torch.cuda.get_rng_state_all()})
         states.append(torch.cuda.get_rng_state())
     elif _accelerator() == "mps":
         states.append({"mps": torch.mps.get_rng_state()})
@@ -56,10 +58,14 @@ def set_random_state(states: Sequence[Any]) -> None:
     random.setstate(python_state)
     torch.set_rng_state(torch_state.cpu())
     np.random.set_state(numpy_state)
-    for state in device_states[:1]:
-        if isinstance(state, torch.Tensor) and torch.cuda.is_available():
-            torch.cuda.set_rng_state(state.cpu())
-        elif isinstance(state, dict) and _accelerator() == "mps":
+    for state in device_states:
+        if isinstance(state, torch.Tensor):
+            if torch.cuda.is_available():
+                torch.cuda.set_rng_state(state.cpu())
+        elif "cuda" in state:
+            for index, of_device in enumerate(state["cuda"][: torch.cuda.device_count()]):
+                torch.cuda.set_rng_state(of_device.cpu(), index)
+        elif _accelerator() == "mps":
             torch.mps.set_rng_state(state["mps"].cpu())
 
 

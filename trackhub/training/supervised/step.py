@@ -18,7 +18,7 @@ from trackhub.distributed import all_reduce, group_size, is_dtensor
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import EventEnum, Events
 from trackhub.support.notices import WarnOnce, warn
-from trackhub.training.finite import nan_level
+from trackhub.training.finite import nan_level, nan_level_of_all
 from trackhub.training.supervised.forward import Forward
 from trackhub.training.supervised.windows import Windows
 
@@ -203,7 +203,7 @@ class TrainingStep:
             else:
                 engine.state.grad_norm = self._clip_shards(self.max_grad_norm)
         if self.skip_nonfinite:
-            self._window_level = self._window_level + nan_level([loss, *self._gradients()])
+            self._window_level = self._window_level + nan_level_of_all([loss, *self._gradients()])
         if self.max_grad_value is not None:
             torch.nn.utils.clip_grad_value_(self._parameters(), self.max_grad_value)
 
