@@ -5,6 +5,7 @@ A real server needs Elasticsearch, MongoDB and Redis. This one shows what a clie
 
 import base64
 import email
+import html
 import io
 import json
 import re
@@ -78,8 +79,8 @@ class ClearMLServer(ThreadingHTTPServer):
             if complaint := self.complaint(event) if event["task"] in self.tasks else "Invalid task id":
                 errors[complaint] = errors.get(complaint, 0) + 1
                 continue
-            place = [event.get(field) for field in ("type", "iter", "metric", "variant")]
-            self.events.setdefault(event["task"], {})[object() if event["type"] == "log" else tuple(place)] = event
+            place = event["type"], "-".join(str(event.get(field)) for field in ("iter", "metric", "variant"))
+            self.events.setdefault(event["task"], {})[object() if event["type"] == "log" else place] = event
         return {"added": len(events) - sum(errors.values()), "errors": sum(errors.values()), "errors_info": errors}
 
     def task_of(self, run):
@@ -115,7 +116,7 @@ def _matches(item, query):
 def _change(task, action, request):
     forced = request.pop("force", False)
     if action in STATUSES:
-        task["status"] = STATUSES[action]
+        task.update(request, status=STATUSES[action])
     elif action in ("edit", "update"):
         task.update(request)
     elif action != "ping" and task["status"] not in (EDITABLE_BY_FORCE if forced else ["created"]):
@@ -178,19 +179,33 @@ def _stored(task, events, fetch):
     stored = Stored(
         params={name: item["value"] for name, item in task.get("hyperparams", {}).get("General", {}).items()}
     )
-    stored.labels = {name: item["value"] for name, item in task.get("hyperparams", {}).get("properties", {}).items()}
+    properties = task.get("hyperparams", {}).get("properties", {})
+    stored.labels = {name: item["value"] for name, item in properties.items() if name in ("project", "group")}
+    script = {"script": "entry_point", "commit": "version_num", "branch": "branch", "remote": "repository"}
+    stored.source = {name: task.get("script", {}).get(field) for name, field in script.items()}
+    stored.failure = task.get("status_message", "")
     stored.labels |= {"name": task.get("name"), "notes": task.get("comment"), "tags": task.get("tags")}
     for event in events:
-        if event["type"] == "training_stats_scalar":
+        if event.get("iter") == -(2**31):
+            stored.summary[event["variant"]] = event["value"]
+        elif event.get("metric", "").startswith(":monitor:"):
+            stored.system.setdefault(event["variant"], []).append(event["value"])
+        elif event["type"] == "training_stats_scalar":
             chart, series = event["metric"], event["variant"]
             point = Point(event["iter"], event["value"], event["timestamp"] / 1000)
             stored.scalars.setdefault(chart if chart == series else f"{chart}/{series}", []).append(point)
         elif event["type"] == "log":
             stored.texts.append(event["msg"])
         elif event["type"] == "plot":
-            stored.histograms.append(json.loads(event["plot_str"])["data"][0]["y"])
-        elif event["type"] == "training_debug_image":
+            (trace,) = json.loads(event["plot_str"])["data"]
+            if trace["type"] == "table":
+                stored.texts += [html.unescape(cell) for column in trace["cells"]["values"] for cell in column]
+            else:
+                stored.histograms.append(trace["y"])
+        elif event["url"].endswith(".png"):
             stored.images.append(fetch(event["url"]))
+        else:
+            stored.files[event["key"]] = fetch(event["url"])
     for artifact in task["execution"].get("artifacts", []):
         if artifact["type"] == "archive":
             with zipfile.ZipFile(io.BytesIO(fetch(artifact["uri"]))) as archive:

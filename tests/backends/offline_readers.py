@@ -49,12 +49,18 @@ def read_neptune(folder):
             stored.files[key] = value
         elif key.startswith("params/"):
             stored.params[key.removeprefix("params/")] = value
+        elif key.startswith("summary/"):
+            stored.summary[key.removeprefix("summary/")] = value
+        elif key.startswith("trackhub/source/"):
+            stored.source[key.removeprefix("trackhub/source/")] = value
+        elif key.startswith("monitoring/") and isinstance(value, list):
+            stored.system[key.removeprefix("monitoring/")] = [point.value for point in value]
         elif isinstance(value, list) and value and isinstance(value[0], Point):
             for point in value:
                 _read_neptune_entry(key, point, stored)
     for series in stored.scalars.values():
         series += [point for point in refused if point in series]
-    stored.status = fields.get("trackhub/status")
+    stored.status, stored.failure = fields.get("trackhub/status"), fields.get("trackhub/failure", "")
     stored.labels = {label: fields.get(f"trackhub/{label}") for label in ("project", "group")}
     stored.labels |= {
         "name": fields.get("sys/name"),
@@ -82,7 +88,11 @@ def read_polyaxon(folder):
 
     (file,) = Path(folder).glob("**/run.plx.json")
     run, stored = V1Run.read(json.loads(file.read_text())), read_polyaxon_files(file.parent)
-    stored.params = run.inputs or {}
+    stored.params, stored.summary = run.inputs or {}, run.outputs or {}
+    stored.failure = run.status_conditions[-1].message or ""
+    for entry in json.loads((file.parent / "lineages.plx.json").read_text()) if stored.summary else ():
+        if entry["kind"] == "coderef":
+            stored.source = entry["summary"] | {"remote": entry["summary"].get("url")}
     stored.labels = {label: (run.meta_info or {}).get(f"trackhub_{label}") for label in ("project", "group")}
     stored.labels |= {"name": run.name, "notes": run.description, "tags": run.tags}
     stored.status = {"succeeded": "finished", "stopped": "killed"}.get(run.status, run.status)
@@ -104,6 +114,9 @@ def read_polyaxon_files(folder):
             stored.texts += values
         elif kind == "histogram":
             stored.histograms += [json.loads(value)["values"] for value in values]
+        elif kind in ("audio", "video", "dataframe"):
+            paths = [json.loads(value)["path"] for value in values]
+            stored.files |= {path: (folder / path).read_bytes() for path in paths}
         elif kind == "image":
             stored.images += [(folder / json.loads(value)["path"]).read_bytes() for value in values]
     return stored

@@ -2,6 +2,7 @@
 
 import email
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import parse_qs, urlsplit
@@ -24,6 +25,11 @@ class _Handler(BaseHTTPRequestHandler):
     def answer(self):
         url, body = urlsplit(self.path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
         uuid, _, action = url.path.partition("/default/demo/runs/")[2].partition("/")
+        is_row = action == "" and body
+        if is_row and not re.fullmatch(r"[-a-zA-Z0-9_]{1,128}", json.loads(body).get("name", "unchanged")):
+            self.send_response(400)
+            self.end_headers()
+            return
         if uuid == "sync":
             run = json.loads(body)
             reply = self.server.runs[run["uuid"]] = run

@@ -100,6 +100,10 @@ def read_mlflow(uri, run, artifacts=False):
         "notes": tags.get("mlflow.note.content"),
         "tags": [f"{key}={value}" if value else key for key, value in own.items()],
     }
+    stored.summary = {key[8:]: value for key, value in remote.data.metrics.items() if key.startswith("summary/")}
+    source = {"script": "name", "commit": "git.commit", "branch": "git.branch", "remote": "git.repoURL"}
+    stored.source = {name: tags.get(f"mlflow.source.{tag}") for name, tag in source.items()}
+    stored.failure = tags.get("trackhub.failure", "")
     if artifacts and client.list_artifacts(remote.info.run_id):
         with tempfile.TemporaryDirectory() as folder:
             stored.files = files_below(client.download_artifacts(remote.info.run_id, "", folder))
@@ -135,6 +139,8 @@ def read_wandb(folder, run_id):
                 stored.params.pop("_wandb", None)
             elif kind == "config":
                 stored.params.update(body.get("update", {}))
+            elif kind == "summary":
+                stored.summary.update(body.get("update", {}))
             elif kind == "history":
                 _read_wandb_row(body["item"], axes, file.parent / "files", stored)
             elif kind == "artifact":
@@ -142,6 +148,9 @@ def read_wandb(folder, run_id):
                 stored.files.update({entry["path"]: Path(entry["local_path"]).read_bytes() for entry in entries})
             elif kind == "exit":
                 stored.status = "failed" if body["exit_code"] else "finished"
+        stored.axes |= {key: axis for key, axis in axes.items() if axis not in (None, "global_step")}
+    stored.source = {name: stored.summary.get(f"trackhub/{name}") for name in ("script", "commit", "branch", "remote")}
+    stored.failure = stored.summary.get("trackhub/failure", "")
     moved = [label for label in ("project", "group") if f"trackhub.{label}" in stored.params]
     stored.labels |= {label: stored.params[f"trackhub.{label}"] for label in moved}
     return stored
@@ -151,13 +160,17 @@ def _read_wandb_row(row, axes, media, stored):
     for key, axis in axes.items():
         kind = row.get(f"{key}._type")
         if axis and key in row:
-            stored.scalars.setdefault(key, []).append(Point(row[axis], float(row[key]), row["_timestamp"]))
+            step = row["global_step" if "global_step" in row else axis]
+            stored.scalars.setdefault(key, []).append(Point(step, float(row[key]), row["_timestamp"]))
         elif kind == "histogram":
             stored.histograms.append(row[f"{key}.values"])
         elif kind == "html-file":
             stored.texts.append(shown((media / row[f"{key}.path"]).read_text()))
         elif kind == "image-file":
             stored.images.append((media / row[f"{key}.path"]).read_bytes())
+            stored.texts += filter(None, [row.get(f"{key}.caption")])
+        elif kind in ("audio-file", "video-file", "table-file"):
+            stored.files[f"{kind}/{key}"] = (media / row[f"{key}.path"]).read_bytes()
 
 
 def read_trackio(project, run_id):

@@ -2,6 +2,7 @@ import importlib
 import json
 import math
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +48,7 @@ def imported(server, folder):
 
 class TestContract(BackendContract):
     lacks = {"nan", "infinity", "rewind"}
-    supports = {"kinds", "labels"}
+    supports = {"kinds", "labels", "source", "verify"}
 
     @pytest.fixture(autouse=True)
     def imitation(self, server):
@@ -64,6 +65,7 @@ class TestOfflineContract(TestContract):
     """Read back after the SDK has imported the session."""
 
     lacks = TestContract.lacks | {"status", "killed"}
+    supports = {"kinds", "labels"}
 
     def make_backend(self, folder):
         return ClearMLBackend("contract", offline=True)
@@ -114,7 +116,7 @@ ClearMLLogger(close_timeout=1).clearml_logger.report_scalar("never answered", "o
                 schema = {"definitions": {"log_level_enum": {}}, "additionalProperties": False}
                 jsonschema.validate(item, schema | getattr(module, kind)._schema)
                 checked.add((service, kind))
-        assert len(checked) == 15
+        assert len(checked) == 16
 
 
 @pytest.mark.filterwarnings("ignore:setup_trains_logging was renamed")
@@ -123,7 +125,7 @@ def test_the_helpers_log_an_engine(server, setup):
     train(setup, project_name="a.b (c)", task_name="first", task_type="testing", tags=["x"], auto_connect_streams=False)
     task, stored = server.task_of(read_run("run")), stored_on(server)
     assert {key: curve(stored, key) for key in stored.scalars} == TRAINED
-    assert ("training_stats_scalar", 4, "training", "loss") in server.events[task["id"]]
+    assert ("training_stats_scalar", "4-training-loss") in server.events[task["id"]]
     assert (task["name"], task["type"], task["tags"]) == ("first", "testing", ["x"])
     assert [item["id"] for item in server.projects.values() if item["name"] == "a.b (c)"] == [task["project"]]
 
@@ -366,3 +368,24 @@ def test_short_names_a_final_slash_and_the_projects_destination(server, tmp_path
         logger.log_artifact("model.pt")
     assert (first["name"], server.task_of(read_run("2"))["project"]) == ("run 1", first["project"])
     assert [file.read_bytes() for file in Path("bucket").rglob("model.pt/model.pt")] == [b"weights"]
+
+
+def test_keys_that_the_server_would_join_alike_stay_apart(server):
+    for step, keys in enumerate([["val-top/1"], ["val/top-1", "val-top/1"]]):
+        with warnings.catch_warnings(record=True) as caught, ClearMLLogger(run_dir="run") as logger:
+            logger.log_metrics({key: key.index("/") for key in keys}, step)
+    assert any("takes 'val/top-1' for 'val-top/1'" in str(item.message) for item in caught)
+    values = {key[:10]: [point.value for point in series] for key, series in stored_on(server).scalars.items()}
+    assert values == {"val-top/1": [7, 7], "val/top-1_": [3]}
+
+
+def test_abort_is_told_and_kept_in_the_status_and_verify_replaces_a_deleted_task(server):
+    with pytest.warns(TrackhubWarning, match="was aborted in ClearML"), ClearMLLogger(run_dir="run") as logger:
+        task = server.task_of(read_run("run"))
+        task.update(status="stopped", status_reason="by hand")
+        logger.log_metrics({"loss": 1}, 1)
+    assert task["status"] == "completed" and "aborted here" in task["status_message"]
+    del server.tasks[task["id"]]
+    with pytest.warns(TrackhubWarning, match="sent again"):
+        assert main(["sync", "run", "--verify"]) == 0
+    assert [point.value for point in stored_on(server).scalars["loss"]] == [1]

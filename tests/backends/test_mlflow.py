@@ -1,9 +1,12 @@
 import math
 import os
+import random
 import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import mlflow
 import pytest
@@ -18,7 +21,7 @@ from trackhub.testing import BackendContract
 
 class TestContract(BackendContract):
     lacks = {"infinity", "rewind"}
-    supports = {"kinds", "labels"}
+    supports = {"kinds", "labels", "source", "verify"}
 
     @pytest.fixture(autouse=True)
     def server(self, mlflow_server):
@@ -234,10 +237,114 @@ def test_options_that_an_adopted_run_overrules_are_named(mlflow_server):
         mlflow.set_tracking_uri(None)
 
 
+def test_the_workspace_is_part_of_where_a_run_goes(proxy, monkeypatch):
+    pytest.importorskip("mlflow.utils.workspace_context")
+    workspaces = set()
+
+    class Noting(proxy.RequestHandlerClass):
+        def do_POST(self):
+            workspaces.add(self.headers["X-MLFLOW-WORKSPACE"])
+            del self.headers["X-MLFLOW-WORKSPACE"]  # The tests' server has no workspaces.
+            self.forward()
+
+        def do_GET(self):
+            if "server-info" not in self.path:
+                return self.do_POST()
+            self.send_response(200)
+            self.end_headers()
+            return self.wfile.write(b'{"workspaces_enabled": true}')
+
+    proxy.RequestHandlerClass = Noting
+    with monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_WORKSPACE", "vision")
+        MLflowLogger(proxy.url, run_dir="run").close()
+    assert main(["sync", "run", "--restart"]) == 0
+    assert workspaces == {"vision"} and "MLFLOW_WORKSPACE" not in os.environ
+
+
+def test_nested_runs_hang_below_their_parent_and_keep_their_own_calls(mlflow_server):
+    with MLflowLogger(mlflow_server.url, experiment_name="nest", run_dir="parent") as parent:
+        with MLflowLogger(mlflow_server.url, nested=True, run_dir="now"):
+            mlflow.log_param("whose", "now")
+        MLflowLogger(mlflow_server.url, nested=True, run_dir="later", delivery="manual").close()
+        mlflow.log_param("whose", "parent")
+        parent_id = parent.run_id
+    assert main(["sync", "later"]) == 0
+    runs = {name: mlflow_run(mlflow_server.url, read_run(name))[1] for name in ("parent", "now", "later")}
+    assert [run.data.tags.get("mlflow.parentRunId") for run in runs.values()] == [None, parent_id, parent_id]
+    assert [run.data.params.get("whose") for run in runs.values()] == ["parent", "now", None]
+    assert len({run.info.experiment_id for run in runs.values()}) == 1
+
+
+def test_mlflows_own_address_is_as_it_was_afterwards(mlflow_server, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", "http://127.0.0.1:9")
+        MLflowLogger(mlflow_server.url).close()
+        assert mlflow.get_tracking_uri() == os.environ["MLFLOW_TRACKING_URI"] == "http://127.0.0.1:9"
+    assert not mlflow.is_tracking_uri_set()
+    with monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", mlflow_server.url)
+        patch.delattr(mlflow, "set_tracking_uri")
+        MLflowLogger().close()
+
+
+def test_with_no_experiment_mlflows_plugins_choose(mlflow_server, monkeypatch):
+    from mlflow.tracking.default_experiment import registry
+
+    chosen = mlflow.MlflowClient(mlflow_server.url).create_experiment("of the notebook")
+    provider = SimpleNamespace(in_context=lambda: True, get_experiment_id=lambda: chosen)
+    monkeypatch.setattr(registry, "_default_experiment_provider_registry", [provider])
+    MLflowLogger(mlflow_server.url, run_dir="run").close()
+    assert mlflow_run(mlflow_server.url, read_run("run"))[1].info.experiment_id == chosen
+
+
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
-def test_another_workspace_gets_no_second_run(proxy, monkeypatch, capsys):
-    MLflowLogger(proxy.url, run_dir="run").close()
-    proxy.requests.clear()
-    monkeypatch.setenv("MLFLOW_WORKSPACE", "other")
-    assert main(["sync", "run", "--restart"]) == 1
-    assert not proxy.requests and "MLFLOW_WORKSPACE=default" in capsys.readouterr().err
+def test_databricks_needs_an_experiment_and_its_retries_leave_the_random_state_alone(mlflow_server, proxy, monkeypatch):
+    for name, value in {"HOST": proxy.url, "TOKEN": "made-up", "AUTH_TYPE": "pat"}.items():
+        monkeypatch.setenv(f"DATABRICKS_{name}", value)
+    with pytest.raises(ValueError, match="pass experiment_name"):
+        HubLogger({"mlflow": {"tracking_uri": "databricks"}})
+    faults = [429]
+    with HubLogger({"mlflow": {"tracking_uri": "databricks", "experiment_id": "0"}}, run_dir="run") as logger:
+        before = random.getstate()
+        proxy.fault = lambda path, body: faults.pop() if faults and b"loss" in body else None
+        log_steps(logger, [1])
+    assert not faults and random.getstate() == before
+    assert points(read_mlflow(mlflow_server.url, read_run("run")), "loss") == [(1, 1)]
+
+
+def test_sync_finds_a_relative_file_store_from_another_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    HubLogger({"mlflow": {"tracking_uri": "store"}}, run_dir="run").close()
+    monkeypatch.chdir("run")
+    assert main(["label", ".", "--name", "renamed"]) == main(["sync", ".", "--verify"]) == 0
+    assert read_mlflow(str(tmp_path / "store"), read_run(".")).labels["name"] == "renamed"
+    assert not Path("store").exists()
+
+
+def test_a_replay_keeps_the_times_and_tells_nested_runs_apart_and_a_table_is_mlflows(mlflow_server):
+    with pytest.raises(ZeroDivisionError), HubLogger([], run_dir="runs/lr0.1/seed0"):
+        raise ZeroDivisionError
+    to_mlflow = ["sync", "--to=mlflow", f"--option=tracking_uri={mlflow_server.url}"]
+    assert main(to_mlflow) == 0
+    assert read_mlflow(mlflow_server.url, read_run("runs/lr0.1/seed0")).failure == "ZeroDivisionError"
+    with HubLogger([], run_dir="runs/lr0.1/seed0", tags=["again"]) as logger:
+        logger.log_table("answers", [{"question": "a", "score": 0.5}], 1)
+    before_sync = time.time()
+    assert main(to_mlflow) == 0
+    client, remote = mlflow_run(mlflow_server.url, read_run("runs/lr0.1/seed0"))
+    assert remote.info.run_name == "lr0.1/seed0" and "trackhub.failure" not in remote.data.tags
+    assert remote.info.start_time < remote.info.end_time <= before_sync * 1000 + 1
+    table = client.load_table("0", "tables/answers/step_1.json", [remote.info.run_id])
+    assert table.to_dict("records") == [{"question": "a", "score": 0.5}]
+
+
+def test_verify_reports_a_deleted_run(mlflow_server, capsys):
+    MLflowLogger(mlflow_server.url, run_dir="run").close()
+    client, remote = mlflow_run(mlflow_server.url, read_run("run"))
+    client.delete_run(remote.info.run_id)
+    assert main(["sync", "run"]) == 0
+    capsys.readouterr()
+    with pytest.warns(TrackhubWarning, match="is deleted"):
+        assert main(["sync", "run", "--verify"]) == 1
+    assert "has not confirmed that it still has the run" in capsys.readouterr().err

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import trackhub
-from tests.backends.readers import read_mlflow
+from tests.backends.readers import read_mlflow, read_tensorboard
 from trackhub.backends.base import option_names
 from trackhub.backends.discovery import BACKENDS
 
@@ -78,3 +78,20 @@ def test_log_audio_and_log_video_take_polyaxons_form_and_ours():
     run = trackhub.read_run("run")
     assert sorted(file.parent.name for file in Path("run").glob("**/events/*/theirs.plx")) == ["audio", "video"]
     assert (list(run.audio), list(run.videos)) == (["ours"], ["ours"])
+
+
+def test_calls_that_bypass_the_run_folder_work_and_warn_once():
+    from torch.utils.tensorboard import SummaryWriter
+
+    with pytest.warns(trackhub.TrackhubWarning) as caught:
+        with trackhub.TensorboardLogger("events") as logger:
+            logger.writer.add_scalar("loss", 1, 1)
+            logger.add_scalar("loss", 2, global_step=2)
+            assert type(logger.writer) is SummaryWriter
+        with trackhub.WandBLogger(mode="disabled") as logger:
+            logger.log({"loss": 3})
+            logger.log({"loss": 4})
+            assert logger.summary["loss"] == 4
+    said = [str(item.message) for item in caught if item.category is trackhub.TrackhubWarning]
+    assert [message.rpartition("trackhub.compat import ")[2] for message in said] == ["SummaryWriter`.", "wandb`."]
+    assert [point.value for point in read_tensorboard("events").scalars["loss"]] == [1, 2]

@@ -11,7 +11,7 @@ from tests.backends.offline_promises import Promises, curve
 from tests.backends.offline_readers import neptune_fields, read_neptune
 from trackhub import NeptuneLogger, TrackhubWarning
 from trackhub.backends.neptune import NeptuneBackend
-from trackhub.backends.neptune.sdk import QUIET
+from trackhub.backends.neptune.private import QUIET
 from trackhub.testing import BackendContract
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -33,7 +33,7 @@ def accepted(folder="run"):
 
 class TestContract(BackendContract):
     lacks = {"nan", "infinity", "once", "rewind"}
-    supports = {"kinds", "labels"}
+    supports = {"kinds", "labels", "source"}
 
     def make_backend(self, folder):
         return NeptuneBackend(mode="offline")

@@ -22,7 +22,7 @@ UUID = "ab" * 16
 
 class TestContract(BackendContract):
     lacks = {"rewind"}
-    supports = {"kinds", "labels"}
+    supports = {"kinds", "labels", "source"}
 
     def make_backend(self, folder):
         return PolyaxonBackend(is_offline=True)
@@ -209,3 +209,15 @@ def test_a_series_over_the_upload_limit_stays_owed(server, monkeypatch, capsys):
     monkeypatch.delenv("POLYAXON_UPLOAD_SIZE")
     assert main(["sync", "run"]) == 0
     assert held_by(server) == (list(range(100)), "succeeded")
+
+
+def test_a_name_becomes_a_slug_and_verify_sends_a_lost_run_again(server):
+    with PolyaxonLogger(project="demo", run_dir="runs/lr0.1/seed 0") as logger:
+        logger.log_metrics({"loss": 1}, 1)
+    assert main(["sync", "--verify"]) == 0
+    server.runs.clear()
+    shutil.rmtree(server.folder)
+    with pytest.warns(TrackhubWarning, match="sent again"):
+        assert main(["sync", "--verify"]) == 0
+    assert [(run["name"], run["status"]) for run in server.runs.values()] == [("lr0_1-seed_0", "succeeded")]
+    assert [point.value for point in read_polyaxon_files(server.folder).scalars["loss"]] == [1]

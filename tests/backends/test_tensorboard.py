@@ -1,5 +1,6 @@
 import math
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -13,12 +14,13 @@ from tests.support import curve, log_steps, points
 from trackhub import Engine, Scalars, TensorboardLogger, TrackhubWarning, setup_tb_logging
 from trackhub.backends.tensorboard import TensorboardBackend
 from trackhub.backends.tensorboard.events import scalar_encoder
+from trackhub.cli.main import main
 from trackhub.testing import BackendContract
 
 
 class TestContract(BackendContract):
     lacks = set()
-    supports = {"kinds"}
+    supports = {"kinds", "verify"}
 
     def make_backend(self, folder):
         return TensorboardBackend()
@@ -160,3 +162,17 @@ def test_a_second_run_in_one_log_dir_is_warned_of_once():
         for run_dir in ("second", "second", "first"):
             TensorboardLogger("tb", run_dir=run_dir).close()
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(("log_dir", "flags"), [(None, []), ("elsewhere", ["--verify"])])
+def test_deleted_event_files_are_written_again_with_the_failure(log_dir, flags):
+    with pytest.raises(ZeroDivisionError), TensorboardLogger(log_dir, run_dir="run", params={"lr": 0.1}) as logger:
+        logger.log_metrics({"loss": 1}, 1)
+        raise ZeroDivisionError("no batch")
+    folder = Path(log_dir or "run/tensorboard")
+    shutil.rmtree(folder)
+    with pytest.warns(TrackhubWarning, match="sent again"):
+        assert main(["sync", "run", *flags]) == 0
+    stored = read_tensorboard(folder)
+    assert ([point.value for point in stored.scalars["loss"]], stored.params) == ([1], {"lr": 0.1})
+    assert stored.status == "failed" and any("ZeroDivisionError: no batch" in text for text in stored.texts)

@@ -23,7 +23,7 @@ def server(tmp_path_factory):
 
 class TestContract(BackendContract):
     lacks = {"artifacts", "times", "nan", "infinity", "rewind"}
-    supports = {"kinds"}
+    supports = {"kinds", "verify", "source"}
 
     @pytest.fixture(autouse=True)
     def address(self, server):

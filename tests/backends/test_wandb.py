@@ -1,13 +1,17 @@
+import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import wandb
 
 from tests.backends.readers import read_wandb, wandb_records
 from tests.backends.wandb_server import WandBServer
+from tests.servers import wait_for
 from tests.support import everything_in, identity, log_steps, points, run_script, start_script
 from trackhub import TrackhubWarning, WandBLogger, read_run
 from trackhub.backends.wandb import WandBBackend
@@ -17,7 +21,7 @@ from trackhub.testing import BackendContract
 
 class TestContract(BackendContract):
     lacks = {"killed", "once", "rewind"}
-    supports = {"kinds", "labels"}
+    supports = {"kinds", "labels", "source"}
 
     def make_backend(self, folder):
         return WandBBackend(project="contract")
@@ -220,3 +224,79 @@ def test_on_sagemaker_a_resume_keeps_its_id_and_the_jobs_settings_stay_out(monke
             log_steps(logger, [step])
     assert points(read_wandb("run", read_run("run").id), "loss") == identity([1, 2])
     assert resumes == [None, "allow"] and b"made-up" not in everything_in("run")
+
+
+@pytest.fixture
+def service(monkeypatch):
+    with WandBServer() as server:
+        for name, value in {"WANDB_MODE": "online", "WANDB_BASE_URL": server.url, "WANDB_API_KEY": "k" * 40}.items():
+            monkeypatch.setenv(name, value)
+        yield server
+
+
+def losses_on(service):
+    return {run_id: [row["loss"] for row in rows] for run_id, rows in service.rows.items()}
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+@pytest.mark.parametrize("status", [403, 413])
+def test_online_rows_that_the_service_refuses_stay_owed(status, service, capsys):
+    service.refusal = lambda path, body: (status, "no") if path.endswith("file_stream") else None
+    with WandBLogger(run_dir="run") as logger:
+        log_steps(logger, range(5))
+    assert "5 points and the run's status did not reach wandb" in capsys.readouterr().err
+    service.refusal = lambda path, body: None
+    assert main(["sync", "run"]) == 0
+    assert losses_on(service) == {read_run("run").id: [*range(5)]}
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+def test_online_verify_sends_a_lost_run_again_and_a_deleted_one_needs_a_new_id(service, capsys):
+    with WandBLogger(run_dir="run") as logger:
+        log_steps(logger, [1])
+    run_id = read_run("run").id
+    for _ in ("still there", "lost"):
+        assert main(["sync", "run", "--verify"]) == 0
+        assert losses_on(service) == {run_id: [1]}
+        service.rows.clear()
+    if "stop_fn" not in wandb.Settings.model_fields:  # An older SDK reports a timeout, and no cause.
+        return
+    deleted = 409, f"run {run_id} was previously created and deleted; try a new run name"
+    service.refusal = lambda path, body: deleted if b"upsertBucket" in body and run_id.encode() in body else None
+    assert main(["sync", "run", "--verify", '--option=settings={"init_timeout": 1}']) == 1
+    assert "--option id=A_NEW_ID" in capsys.readouterr().err
+    assert main(["sync", "run", "--option=id=new"]) == 0
+    assert losses_on(service) == {"new": [1]}
+
+
+@pytest.mark.parametrize("option", ["fork_from", "resume_from"])
+def test_online_a_fork_or_a_rewind_happens_once(option, service):
+    for step in (1, 2):
+        with WandBLogger(run_dir="run", **{option: "earlier?_step=0"}) as logger:
+            assert (getattr(logger.run.settings, option) is None) == (step == 2)
+            log_steps(logger, [step])
+    assert losses_on(service) == {"earlier" if option == "resume_from" else read_run("run").id: [1, 2]}
+
+
+def test_the_child_outlives_the_stop_button_and_takes_the_given_id_once(monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "for-one-child")
+    loggers = [WandBLogger(run_dir=name, delivery="process", close_timeout=120) for name in ("first", "second")]
+    wait_for(lambda: list(Path("first").glob("wandb/offline-*/*.wandb")))
+    (child,) = [child for child in psutil.Process().children() if child.cmdline()[-1:] == [str(loggers[0].run_dir)]]
+    child.send_signal(signal.SIGINT)  # As the SDK does.
+    for step, logger in enumerate(loggers):
+        log_steps(logger, [step])
+        logger.close()
+    assert points(read_wandb("first", "for-one-child"), "loss") == [(0, 0)]
+    assert points(read_wandb("second", read_run("second").id), "loss") == [(1, 1)]
+
+
+def test_an_axis_holds_for_earlier_and_later_keys_and_a_table_may_mix_types():
+    with WandBLogger(run_dir="run") as logger:
+        logger.log_metrics({"val/top1": 1, "tokens": 10, "loss": 1}, 1)
+        logger.set_axis("val/top?", "tokens")
+        logger.log_metrics({"val/top5": 1, "tokens": 20}, 2)
+        logger.log_table("answers", [{"cell": 1}, {"cell": "text"}, {"cell": None}], 2)
+    stored = read_wandb("run", read_run("run").id)
+    assert stored.axes == {"val/top1": "tokens", "val/top5": "tokens"}
+    assert json.loads(stored.files["table-file/answers"])["data"] == [[1], ["text"], [None]]

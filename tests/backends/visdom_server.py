@@ -53,9 +53,10 @@ def stored_in(panes):
         content = pane["content"]
         if pane["type"] == "properties":
             table = {row["name"]: row["value"] for row in content}
-            stored.params, stored.status = (
-                (table, stored.status) if pane["title"] == "params" else (stored.params, table["status"])
-            )
+            if pane["title"] == "params":
+                stored.params = table
+            else:
+                stored.status, stored.failure, stored.source = table["status"], table.get("failure", ""), table
         elif pane["type"] == "text":
             stored.texts += map(html.unescape, re.findall(r"<pre>([^<]*)</pre>", content))
             stored.texts += map(cells_in, re.findall(r"<table>.*?</table>", content))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from trackhub.journal.records import Artifact, Histogram, Image, Labels, Params, Scalars, Status, Text
+from trackhub.journal.records import Artifact, Failure, Histogram, Image, Labels, Params, Scalars, Status, Text
 
 BASIC_KINDS = ("scalars", "params", "text", "histogram", "image", "artifact")
 """The kinds that every backend is offered. All others reach it as their fallback, unless it lists them."""
@@ -38,6 +38,10 @@ class RunInfo:
     """The run folder, to be shown or to name the run by. Write only in `directory`."""
     url: str | None = None
     """`open` sets it to the run's page on the tracker, if there is one. The user is shown it."""
+    failure: Failure | None = None
+    """Set before `close`, if an exception has ended the run."""
+    is_replay: bool = False
+    """Whether another process than the one that trains delivers the run."""
 
 
 class Backend(ABC):
@@ -68,8 +72,10 @@ class Backend(ABC):
     """Further kinds that have a `write_<kind>` method here, such as "table"; and "caption" if images show theirs."""
     private_names: ClassVar[Sequence[str]] = ()
     """The SDK's undocumented names in use, as `module:Class.method`. If one is gone, delivery parks before `open`."""
-    notices_loss: ClassVar[bool] = False
-    """Whether `open` asks the tracker for the run, and sets `from_start` if it is gone. `sync --verify` needs this."""
+    always_verify: bool = False
+    """Whether `has_run` is so cheap that every delivery asks it, and not only `sync --verify`."""
+    id_variable: ClassVar[str | None] = None
+    """The environment variable that names an existing run of the tracker. It serves the first run of a process."""
     process_variables: ClassVar[Sequence[str]] = ()
     """Environment variables that tie the SDK to this process, and that a delivering child must not inherit."""
 
@@ -104,6 +110,13 @@ class Backend(ABC):
     def as_current_run(self) -> AbstractContextManager[object]:
         """Entered by named loggers, on the user's thread and before `open`: the SDK's global calls reach this run."""
         return nullcontext()
+
+    def has_run(self, run: RunInfo) -> bool:
+        """Ask the tracker whether it still has the run, and change nothing there. If not, all is sent again.
+
+        This comes before `open`, which may never follow. It should drop notes from `run.state` that no longer hold.
+        """
+        raise NotImplementedError
 
     def open(self, run: RunInfo) -> None:  # noqa: B027
         """Start the tracker's run, or continue the one that it has for `run.id`."""

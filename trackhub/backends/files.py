@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,11 @@ def reason_of(failure: Failure) -> str:
     """Return one short line that says why a run failed."""
     reason = f"{failure.type}: {failure.message}" if failure.message else failure.type
     return " ".join(reason[:LONGEST_REASON].split())
+
+
+def iso_time(seconds: float) -> str:
+    """Return a time as ISO text, in UTC and of a fixed length."""
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")
 
 
 def fenced(text: str) -> str:

@@ -63,11 +63,15 @@ def id_to_continue(run: RunInfo, given_id: str | None, earlier_id: str | None, v
         return None
     if given_id != os.environ.get(variable):
         return given_id
-    taker = _takers.setdefault((variable, given_id), run.id)
-    if taker == run.id or given_id == earlier_id:
+    if taker_of(variable, run.id) == run.id or given_id == earlier_id:
         return given_id
     run.state["declined_id"] = given_id  # The run folder has it among the options, where `sync` will find it.
     return None
+
+
+def taker_of(variable: str, run_id: str) -> str:
+    """Return the run that the tracker's id in this variable serves. The first to ask takes it."""
+    return _takers.setdefault((variable, os.environ.get(variable, "")), run_id)
 
 
 def warn_if_shared(run: RunInfo, tracker: str, tracker_id: str, fix: str) -> None:

@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--follow", action="store_true", help="keep up with a live run, and end when it does")
     add("--timeout", type=float, default=30.0, metavar="SECONDS", help="give up after this long without progress (30)")
     add("--restart", action="store_true", help="send everything again, from the start")
+    add("--verify", action="store_true", help="ask each tracker whether it still has the run; if not, send it again")
     add("--trust", action="store_true", help="send your credentials to whichever server a run folder names")
     add("--dry-run", action="store_true", help="only show where each run would be sent")
 
@@ -95,7 +96,7 @@ def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Replay |
     if arguments.dry_run:
         return None, True
     built = [target for target in trusted if _can_build(target)]
-    replay = Replay(folder, built, restart=arguments.restart) if built else None
+    replay = Replay(folder, built, restart=arguments.restart, verify=arguments.verify) if built else None
     return replay, len(built) == len(targets)
 
 

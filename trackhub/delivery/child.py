@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 
+from trackhub.backends.identity import taker_of
 from trackhub.delivery.failures import describe
 from trackhub.delivery.replay import FOLLOW_POLL, ExitCode, Replay
 from trackhub.delivery.target import Target
@@ -19,7 +20,10 @@ from trackhub.support.notices import tell
 def main() -> ExitCode:
     # A scheduler signals every process of the job, and this one must see the trainer out.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # So does a tracker's Stop button, through its SDK.
     order = json.load(sys.stdin)
+    for variable, taker in order["takers"].items():
+        taker_of(variable, taker)
     folder = RunFolder(sys.argv[1])
     targets = []
     for name, options in order["backends"]:

@@ -9,7 +9,7 @@ from trackhub.journal.encoding import UNREADABLE, decode
 from trackhub.journal.folder import Manifest, RunFolder, write_json
 from trackhub.journal.labels import first_labels
 from trackhub.journal.reader import Position, points_after
-from trackhub.journal.records import Labels, Lane, Status
+from trackhub.journal.records import Failure, Labels, Lane, Status
 
 
 class Cursor(msgspec.Struct):
@@ -32,6 +32,14 @@ class Cursor(msgspec.Struct):
     """Journal lines that are still owed, though later ones went on: they kept failing, or are of an unknown kind."""
     labels: Labels | None = None
     """The labels that were last sent."""
+    failure: Failure | None = None
+    """What ended the latest attempt that the values have reached."""
+    folders: str = ""
+    """What goes before a name that is only the run folder's, such as `lr0.1/`. It is settled at the first delivery."""
+
+    def restarted(self) -> "Cursor":
+        """Return a cursor that sends everything again, to the same run of the tracker."""
+        return Cursor(self.target, state=self.state, folders=self.folders)
 
     @property
     def position(self) -> Position:

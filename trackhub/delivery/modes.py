@@ -11,11 +11,12 @@ from contextlib import suppress
 from typing import Literal
 
 from trackhub.backends.base import RunInfo, check_installed
+from trackhub.backends.identity import taker_of
 from trackhub.delivery.cursor import Cursor, CursorStore
 from trackhub.delivery.failures import Cause, cause_of, describe
 from trackhub.delivery.leftovers import report_owed, report_skipped, sync_command
 from trackhub.delivery.target import Target, as_json
-from trackhub.delivery.transfer import Transfer
+from trackhub.delivery.transfer import ReplayOptions, Transfer
 from trackhub.delivery.worker import Goal, State, Worker
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import Position
@@ -82,10 +83,10 @@ class ThreadDelivery(Delivery):
         for target in targets:
             target.build()
 
-    def create_workers(self, folder: RunFolder, run_id: str, *, restart: bool = False) -> None:
+    def create_workers(self, folder: RunFolder, run_id: str, replay: ReplayOptions | None = None) -> None:
         """Make the workers without starting them. `close` starts those that have not been."""
         self.folder = folder
-        transfers = [Transfer(folder, run_id, target, restart=restart) for target in self.targets]
+        transfers = [Transfer(folder, run_id, target, replay) for target in self.targets]
         self.workers = [Worker(transfer, self._on_open) for transfer in transfers]
 
     def start(self, folder: RunFolder, run_id: str, timeout: float) -> None:
@@ -144,7 +145,9 @@ class ThreadDelivery(Delivery):
 
     def _report(self, worker: Worker, timeout: float) -> None:
         transfer = worker.transfer
-        if _owes_anything(worker):
+        if transfer.is_unconfirmed:
+            tell(f"{transfer.target} has not confirmed that it still has the run ({_why_owed(worker, timeout)})")
+        elif _owes_anything(worker):
             report_owed(self.folder, transfer.target, transfer.confirmed, _why_owed(worker, timeout))
         report_skipped(self.folder, transfer.target, transfer.cursor)
 
@@ -177,6 +180,8 @@ class ProcessDelivery(Delivery):
         command = [sys.executable, "-P", "-m", "trackhub.delivery.child", str(folder.path)]
         self._child = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
         order = {"run_id": run_id, "parent": os.getpid(), "timeout": timeout, "backends": self._backends}
+        variables = [target.kind.id_variable for target in self.targets]
+        order["takers"] = {variable: taker_of(variable, run_id) for variable in variables if variable}
         assert self._child.stdin
         with self._child.stdin as pipe:  # Options can hold secrets, which a command line would show to all.
             pipe.write(json.dumps(order).encode())

@@ -5,6 +5,7 @@ from enum import IntEnum
 
 from trackhub.delivery.modes import ThreadDelivery
 from trackhub.delivery.target import Target
+from trackhub.delivery.transfer import ReplayOptions
 from trackhub.delivery.worker import Goal
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import bytes_after, end_position, read_status
@@ -22,12 +23,17 @@ class ExitCode(IntEnum):
 
 
 class Replay:
-    """Sends one run folder to some targets, from where each has got to, or with `restart` from the start."""
+    """Sends one run folder to some targets, from where each has got to, or with `restart` from the start.
 
-    def __init__(self, folder: RunFolder, targets: Sequence[Target], *, restart: bool = False) -> None:
+    With `verify`, a tracker that no longer has the run gets it from the start too.
+    """
+
+    def __init__(
+        self, folder: RunFolder, targets: Sequence[Target], *, restart: bool = False, verify: bool = False
+    ) -> None:
         self.folder = folder
         self._delivery = ThreadDelivery(targets)
-        self._delivery.create_workers(folder, folder.read_manifest().id, restart=restart)
+        self._delivery.create_workers(folder, folder.read_manifest().id, ReplayOptions(restart, verify))
 
     def follow(self) -> None:
         """Start keeping up with a live run."""

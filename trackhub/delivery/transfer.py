@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import suppress
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
 
@@ -12,6 +12,7 @@ from trackhub.backends.base import RunInfo
 from trackhub.backends.errors import UnavailableError
 from trackhub.backends.private_names import check_private_names
 from trackhub.delivery.cursor import Cursor, CursorStore
+from trackhub.delivery.nesting import sweep_folders
 from trackhub.delivery.sender import Sender, Warnings
 from trackhub.delivery.target import Target
 from trackhub.delivery.translator import Translator
@@ -19,12 +20,19 @@ from trackhub.journal.folder import Manifest, RunFolder
 from trackhub.journal.labels import read_labels
 from trackhub.journal.lock import Lock
 from trackhub.journal.reader import Chunk, Position, end_position, read_chunks
-from trackhub.journal.records import Labels, Lane, Status
+from trackhub.journal.records import Failure, Labels, Lane, Start, Status
 from trackhub.support.notices import WarnOnce, warn
 
 SAVE_INTERVAL = 1.0  # Each save syncs the disk.
 LONGEST_MEDIA_TURN = 2.0
 """After uploading for this long, newer curves get a turn."""
+
+
+class ReplayOptions(NamedTuple):
+    """How a run is delivered from outside its logger: all again, or after asking whether the tracker still has it."""
+
+    restart: bool = False
+    verify: bool = False
 
 
 class Transfer:
@@ -33,14 +41,15 @@ class Transfer:
     One thread calls the methods, except for `let_go`. Others may read `cursor`, `confirmed` and `is_open`.
     """
 
-    def __init__(self, folder: RunFolder, run_id: str, target: Target, *, restart: bool = False) -> None:
+    def __init__(self, folder: RunFolder, run_id: str, target: Target, replay: ReplayOptions | None = None) -> None:
         self.folder = folder
         self.target = target
         self.backend = target.build()
         self.cursor = Cursor()
         self.is_open = False
         self._run_id = run_id
-        self._restart = restart
+        self._replay = replay
+        self._must_verify = self.backend.always_verify or (replay is not None and replay.verify)
         self._lock: Lock | None = None
         self._has_let_go = False
         self._has_own_files = False
@@ -56,8 +65,10 @@ class Transfer:
         is_ours = self._try_lock()
         self.cursor = self._store.read(self.target.id)
         if is_ours:
-            if self._restart:
-                self.cursor = Cursor(state=self.cursor.state)
+            if self.cursor == Cursor():
+                self.cursor.folders = sweep_folders(self.folder.path)
+            if self._replay is not None and self._replay.restart:
+                self.cursor = self.cursor.restarted()
             self.cursor.target = str(self.target)
         return is_ours
 
@@ -67,20 +78,33 @@ class Transfer:
         if self._lock is not None:
             self._lock.release()
 
+    @property
+    def is_unconfirmed(self) -> bool:
+        """Whether the user wanted the tracker asked for the run, and it has given no answer."""
+        return self._must_verify and self._replay is not None and self._replay.verify
+
+    def verify(self) -> None:
+        """Ask the tracker whether it still has the run, if that is wanted and not yet done. If not, start over."""
+        if self._must_verify and not self._is_at_start:
+            check_private_names(self.backend.private_names)
+            try:
+                if not self.backend.has_run(self._run_info()):
+                    self._start_over()
+            except NotImplementedError:
+                warn(
+                    f"{self.target} cannot be asked whether it still has the run, so only the run folder's notes say so"
+                )
+        self._must_verify = False
+
     def open(self) -> RunInfo:
         """Open the backend, and return the run as the backend has left it."""
-        manifest = self._read_manifest()
-        labels = read_labels(self.folder, manifest)
-        cursor = self.cursor
-        from_start = max(cursor.values, cursor.media) == Position()
-        directory = self._store.home.inside(self.target.name)
-        self._run = RunInfo(manifest.id, labels.name, manifest.created, directory, cursor.state, from_start)
-        self._run.labels, self._run.path = labels, self.folder.path
+        self._run = self._run_info()
+        directory = self._run.directory
         check_private_names(self.backend.private_names)
         self.backend.open(self._run)
-        if self._run.from_start and not from_start:
-            warn(f"{self.target} no longer has this run where it was, so all of it is sent again")
-            cursor = self.cursor = Cursor(cursor.target, state=cursor.state)
+        if self._run.from_start and not self._is_at_start:
+            self._start_over()
+        cursor = self.cursor
         if self._store.home is not self.folder and directory.exists():
             warn(f"{self.folder.path} is read-only, so the files of {self.target.name} go to {directory}")
         cursor.status = "running"
@@ -127,6 +151,7 @@ class Transfer:
 
     def close(self, status: Status, end_time: float | None) -> None:
         self._run.end_time = end_time
+        self._run.failure = self.cursor.failure if status in ("failed", "killed") else None
         self._save(self.confirmed)
         try:
             self.backend.close(status)
@@ -143,6 +168,29 @@ class Transfer:
         if manifest is None or manifest.id != self._run_id:
             raise FolderGoneError(f"the run is no longer in {self.folder.path}")
         return manifest
+
+    def _run_info(self) -> RunInfo:
+        manifest = self._read_manifest()
+        labels = self._as_shown(read_labels(self.folder, manifest))
+        directory = self._store.home.inside(self.target.name)
+        run = RunInfo(manifest.id, labels.name, manifest.created, directory, self.cursor.state, self._is_at_start)
+        run.labels = labels
+        run.path = self.folder.path
+        run.is_replay = self._replay is not None
+        return run
+
+    @property
+    def _is_at_start(self) -> bool:
+        return max(self.cursor.values, self.cursor.media) == Position()
+
+    def _as_shown(self, labels: Labels) -> Labels:
+        """Return the labels with a name that tells apart the runs of a nested sweep."""
+        is_folders_name = labels.name == self.folder.path.name
+        return replace(labels, name=self.cursor.folders + labels.name) if is_folders_name else labels
+
+    def _start_over(self) -> None:
+        warn(f"{self.target} no longer has this run where it was, so all of it is sent again")
+        self.cursor = self.cursor.restarted()
 
     def _try_lock(self) -> bool:
         self._store = CursorStore(self.folder, self._run_id)
@@ -161,7 +209,7 @@ class Transfer:
             with suppress(Exception):
                 self.backend.close("running")
             self.is_open = False
-            self.cursor = Cursor(self.cursor.target, state=self.cursor.state)
+            self.cursor = self.cursor.restarted()
         if is_ours:
             self._save(self.confirmed)
         return is_ours
@@ -181,7 +229,7 @@ class Transfer:
         chunks = read_chunks(self.folder, self._loaded[lane], scalars=lane == "values")
         if lane == Labels.lane and not sender.has_calls and self.owes_labels():
             self._loaded_labels = read_labels(self.folder, self._read_manifest())
-            sender.load([self._loaded_labels])
+            sender.load([self._as_shown(self._loaded_labels)])
         while True:
             while sender.has_calls:
                 yield sender.send_next()
@@ -197,6 +245,11 @@ class Transfer:
         self._loaded[lane] = chunk.end
         if lane != "values":
             return
+        for record in chunk.records:
+            if type(record) is Start:
+                self.cursor.failure = None
+            elif type(record) is Failure:
+                self.cursor.failure = record
         if chunk.damaged:
             self.cursor.rejected += chunk.damaged
             self._warn(f"{self.folder.path} has damaged lines, which cannot be sent to {self.target.name}")

@@ -144,6 +144,8 @@ class Worker:
         """Deliver what the journal holds, and return whether that has reached the goal."""
         transfer = self.transfer
         is_ours = transfer.claim()
+        if is_ours:
+            transfer.verify()
         if goal is not None and not transfer.is_open and self._was_reached(goal, is_ours):
             return True
         if not is_ours:

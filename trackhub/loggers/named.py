@@ -1,5 +1,6 @@
 """One logger per tracker: one backend, plus the way to its SDK."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -48,6 +49,11 @@ class NamedLogger(BaseLogger):
     _sdk_labels: ClassVar[tuple[str, ...]] = ()
     """The labels that the SDK has as options of its own. It still gets them as they are, and they label the run too."""
 
+    _bypasses: ClassVar[tuple[str, ...]] = ()
+    """The SDK's calls that log what the run folder could have kept. They work, with one warning."""
+    _drop_in: ClassVar[str | None] = None
+    """The name in `trackhub.compat` that takes those calls as they are."""
+
     def __init__(self, *args: Any, **options: Any) -> None:
         names = option_names(BACKENDS.named(self._backend_name))
         if len(args) > len(names) or set(names[: len(args)]) & set(options):
@@ -86,7 +92,29 @@ class NamedLogger(BaseLogger):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._native, name)
+        return self._from_sdk(self._native, name)
+
+    def _from_sdk(self, owner: Any, name: str) -> Any:
+        """Return an attribute of one of the SDK's objects."""
+        attribute = getattr(owner, name)
+        if name not in self._bypasses or isinstance(attribute, _Ignored) or hasattr(attribute, "_warns_of_bypass"):
+            return attribute
+
+        @functools.wraps(attribute)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._warn_of_bypass(name)
+            return attribute(*args, **kwargs)
+
+        call.__dict__["_warns_of_bypass"] = True
+        return call
+
+    def _warn_of_bypass(self, name: str) -> None:
+        drop_in = f", or keep such calls with `from trackhub.compat import {self._drop_in}`" if self._drop_in else ""
+        self._warn(
+            f"{name} goes straight to {self._backend_name}: the run folder, reports and other trackers do not get what "
+            f"it logs. Use the logger's log_metrics and the like{drop_in}.",
+            "bypass",
+        )
 
 
 def _as_label(label: str, value: Any) -> Any:
@@ -102,17 +130,26 @@ class TensorboardLogger(NamedLogger):
     """Logs to TensorBoard event files: `TensorboardLogger(log_dir)`."""
 
     _backend_name = "tensorboard"
+    _bypasses = tuple(
+        f"add_{kind}"
+        for kind in ("scalar", "scalars", "hparams", "text", "histogram", "image", "images", "figure", "audio", "video")
+    )
+    _drop_in = "SummaryWriter"
 
     @property
     def writer(self) -> Any:
         """A `SummaryWriter` on the same folder."""
-        return self._native
+        writer = self._native
+        if not isinstance(writer, _Ignored) and self._bypasses[0] not in vars(writer):
+            vars(writer).update({name: self._from_sdk(writer, name) for name in self._bypasses})
+        return writer
 
 
 class MLflowLogger(NamedLogger):
-    """Logs to MLflow: `MLflowLogger(tracking_uri, experiment_name=, run_name=, run_id=, tags=)`."""
+    """Logs to MLflow: `MLflowLogger(tracking_uri, experiment_name=, run_name=, run_id=, tags=, nested=)`."""
 
     _backend_name = "mlflow"
+    _bypasses = ("log_metric", "log_param", "log_batch")
     _sdk_labels = ("tags",)
 
     def _is_for_sdk(self, label: str, value: object) -> bool:
@@ -129,6 +166,8 @@ class WandBLogger(NamedLogger):
     """Logs to Weights & Biases, with the arguments of `wandb.init`."""
 
     _backend_name = "wandb"
+    _bypasses = ("log",)
+    _drop_in = "wandb"
     _sdk_labels = ("project", "group", "tags", "notes")
 
     def __init__(self, *args: Any, config: object = None, **options: Any) -> None:
@@ -165,6 +204,7 @@ class ClearMLLogger(NamedLogger):
     """Logs to ClearML: `ClearMLLogger(project_name=, task_name=)`."""
 
     _backend_name = "clearml"
+    _bypasses = ("report_scalar", "report_single_value", "report_image", "report_table")
     _sdk_labels = ("tags",)
 
     def get_task(self) -> Any:
@@ -175,7 +215,7 @@ class ClearMLLogger(NamedLogger):
         return self._native.get_logger()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.clearml_logger, name) if name.startswith("report_") else super().__getattr__(name)
+        return self._from_sdk(self.clearml_logger, name) if name.startswith("report_") else super().__getattr__(name)
 
 
 class NeptuneLogger(NamedLogger):
@@ -210,6 +250,7 @@ class PolyaxonLogger(NamedLogger):
     """Logs to Polyaxon: `PolyaxonLogger(owner, project)`, or with no arguments inside a managed job."""
 
     _backend_name = "polyaxon"
+    _bypasses = ("log_metric", "log_inputs", "log_outputs")
     _sdk_labels = ("project", "tags")
 
     @property

@@ -5,6 +5,7 @@ import json
 import math
 import random
 import time
+import warnings
 import wave
 from collections.abc import Set
 from contextlib import suppress
@@ -25,6 +26,7 @@ from trackhub.journal.records import Provenance, SystemMetrics
 from trackhub.journal.run import Run
 from trackhub.journal.run.loading import read_run
 from trackhub.loggers.base import BaseLogger
+from trackhub.support.notices import TrackhubWarning
 from trackhub.support.shutdown import Ending
 from trackhub.testing.stored import Stored
 
@@ -49,6 +51,7 @@ OPTIONAL_CAPABILITIES = {
     "kinds": "summaries, axes, system metrics, captions, tables, audio, video and labels arrive in some form",
     "labels": "labels and their changes reach the tracker's own fields",
     "source": "the script, the commit and the reason for a failure arrive",
+    "verify": "the tracker can be asked whether it still has a run",
 }
 
 ODD_NAMES = [
@@ -102,9 +105,9 @@ class BackendContract:
         _check(self._name(key) in stored.scalars, f"{key!r} is not among {list(stored.scalars)}")
         return sorted((point.step, point.value) for point in stored.scalars[self._name(key)])
 
-    def _replay(self, *, restart: bool = False) -> None:
+    def _replay(self, *, restart: bool = False, verify: bool = False) -> None:
         target = Target.of(self.make_backend(self._root))
-        code = Replay(RunFolder(self._root / "run"), [target], restart=restart).finish(TIMEOUT)
+        code = Replay(RunFolder(self._root / "run"), [target], restart=restart, verify=verify).finish(TIMEOUT)
         _check(code in (ExitCode.ARRIVED, ExitCode.SKIPPED), "the replay left something to send")
         cursor = CursorStore(RunFolder(self._root / "run"), read_run(self._root / "run").id).read(target.id)
         _check(not cursor.rejected, "the replay had points rejected")
@@ -281,6 +284,16 @@ class BackendContract:
         _check_equal({name: stored.source.get(name) for name in ["script", *git]}, {"script": "train.py", **git})
         _check("ZeroDivisionError: no batch" in stored.failure, f"the reason for the failure is {stored.failure!r}")
         _check("private" not in repr(stored), "the tracker has facts of the host, which were not to be shared")
+
+    def test_the_tracker_can_be_asked_whether_it_has_the_run(self) -> None:
+        self._needs("verify")
+        with self._logger() as logger:
+            logger.log_metrics({"loss": 1}, 1)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", TrackhubWarning)
+            self._replay(verify=True)
+        _check_equal([str(item.message) for item in caught if item.category is TrackhubWarning], [])
+        _check_equal(self._curve(self._stored(), "loss"), [(1, 1)])
 
     def test_labels_and_their_changes_reach_the_same_run(self) -> None:
         self._needs("labels")

@@ -1,9 +1,7 @@
 """Requests to ClearML's API and file servers, one attempt each. The SDK's `Task` would block through an outage."""
 
-import logging
 import mimetypes
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -12,10 +10,10 @@ from typing import Any
 
 import msgspec
 
+from trackhub.backends.clearml import private
 from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
 from trackhub.backends.failures import REJECTED_STATUSES, causes, error_for_status, transport_errors
 
-UPLOAD_TIMEOUT = (30.0, 300.0)  # To connect, and to read.
 WRONG_ADDRESS_STATUSES = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED)
 
 
@@ -34,7 +32,7 @@ class Api:
         service, action = endpoint.split(".")
         with self._request_errors():
             if self._session is None:
-                self._session = _new_session()
+                self._session = private.new_session()
             headers = {"Content-Type": content_type}
             response = self._session.send_request(service, action, method="post", data=body, headers=headers)
         if response.status_code != HTTPStatus.OK:
@@ -47,14 +45,9 @@ class Api:
 
     def upload(self, files_host: str, file: Path, path: str) -> None:
         """Store a file under `path` on ClearML's file server."""
-        from clearml.backend_api.utils import get_http_session_with_retry
-        from clearml.utilities.requests_toolbelt import MultipartEncoder
-
         media_type = mimetypes.guess_type(path)[0] or "application/octet-stream"
-        with file.open("rb") as content, get_http_session_with_retry() as http, self._request_errors():
-            form = MultipartEncoder({path: (path, content, media_type)})
-            headers = self._session.add_auth_headers({"Content-Type": form.content_type})
-            response = http.post(files_host, data=form, headers=headers, timeout=UPLOAD_TIMEOUT)
+        with file.open("rb") as content, self._request_errors():
+            response = private.post_form(self._session, files_host, {path: (path, content, media_type)})
         if response.status_code != HTTPStatus.OK:
             problem = f"ClearML's file server answered HTTP {response.status_code}"
             raise error_for_reply(response.status_code, problem, response.headers)
@@ -103,41 +96,3 @@ def _complaint(response: Any) -> str:
         return f"{meta['result_msg']} {meta.get('error_data') or ''}"
     except (ValueError, KeyError, TypeError):
         return str(response.text[:200])
-
-
-def _new_session() -> Any:
-    from clearml.backend_api import Session
-
-    # Its list of statuses to retry turns those replies into errors without headers, and `__init__` reads that list.
-    # A subclass would not do: the SDK counts its sessions on their own class.
-    session = Session.__new__(Session)
-    session._get_retry_codes = list  # Returns an empty one.
-    session.__init__(http_retries_config={"total": 0}, logger=_RaisingLogger("trackhub.clearml"), verbose=False)
-    session.config = _ConfigWithoutWaiting(session.config)
-    return session
-
-
-class _RaisingLogger(logging.Logger):
-    """Ends the SDK's endless retries, after a TLS error, a broken reply or a 503, by raising from its warning."""
-
-    def warning(self, msg: object, *args: Any, **kwargs: Any) -> None:
-        error = sys.exception()
-        if isinstance(error, OSError):
-            raise error
-        if str(msg).startswith("Service unavailable"):
-            raise UnavailableError("ClearML answered with HTTP 503")
-
-
-class _ConfigWithoutWaiting:
-    """The SDK's shared configuration, except that a 503 is returned to us, with its headers."""
-
-    def __init__(self, config: Any) -> None:
-        self._config = config
-
-    def get(self, key: str, *args: Any, **kwargs: Any) -> Any:
-        if key == "api.http.wait_on_maintenance_forever":
-            return False
-        return self._config.get(key, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._config, name)

@@ -5,25 +5,56 @@ import html
 import json
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from trackhub.backends.base import Backend, RunInfo
+from trackhub.backends.clearml import private
 from trackhub.backends.clearml.environment import ambient_task_id, current_task, variable
 from trackhub.backends.clearml.offline import OfflineTask
 from trackhub.backends.clearml.server import ServerTask
 from trackhub.backends.failures import rejecting
-from trackhub.backends.files import artifact_folder, histogram_bars, param_as_text, step_suffix
+from trackhub.backends.files import (
+    MAX_ROWS_SHOWN,
+    artifact_folder,
+    histogram_bars,
+    iso_time,
+    param_as_text,
+    reason_of,
+    source_facts,
+    step_suffix,
+)
 from trackhub.backends.identity import keep_trackers_name, project_of, wanted_labels, warn_if_shared
-from trackhub.backends.names import file_name
+from trackhub.backends.names import DIGEST_LENGTH, file_name
 from trackhub.backends.options import is_true, tag_list
-from trackhub.journal.records import Artifact, Histogram, Image, Labels, Params, Scalars, Status, Text
+from trackhub.journal.records import (
+    Artifact,
+    Audio,
+    FileMedia,
+    Histogram,
+    Image,
+    Labels,
+    Params,
+    Provenance,
+    Scalars,
+    Status,
+    Summary,
+    SystemMetrics,
+    Table,
+    Text,
+    Video,
+)
 from trackhub.support.notices import WarnOnce
 from trackhub.support.secrets import Masker
 
+Series = dict[str, str]
+"""The `metric`, which is the chart, and the `variant` of an event."""
+
 DEFAULT_PROJECT = "trackhub"
+SUMMARY_STEP = -(2**31)  # It marks a single value.
+SCRIPT_FIELDS = {"script": "entry_point", "commit": "version_num", "branch": "branch", "remote": "repository"}
 SHORTEST_NAME = 3
 LARGEST_VALUE = 3.4028234e38  # The server stores a float32, and fails the whole batch for a larger value.
 # The arguments of `Task.init` that only `Task.init` can honour.
@@ -48,7 +79,8 @@ class ClearMLBackend(Backend):
     requires = {"clearml": "clearml"}
     open_wait = 15.0
     strict_errors = True
-    extra_kinds = ("labels",)
+    extra_kinds = ("labels", "provenance", "summary", "systemmetrics", "table", "audio", "video")
+    private_names = private.NAMES
 
     def __init__(
         self,
@@ -95,6 +127,9 @@ class ClearMLBackend(Backend):
     def native(self) -> Any:
         return self._task.native() if self._is_open else None
 
+    def has_run(self, run: RunInfo) -> bool:
+        return self._task.has_run(run)
+
     def open(self, run: RunInfo) -> None:
         if self._adopted:
             run.state["adopted"] = "yes"
@@ -110,12 +145,22 @@ class ClearMLBackend(Backend):
         self._is_open = True
 
     def write_scalars(self, batch: Sequence[Scalars]) -> None:
+        self._write_values(batch, self._series_apart)
+
+    def write_summary(self, summary: Summary) -> None:
+        record = Scalars(summary.time, SUMMARY_STEP, summary.values)
+        self._write_values([record], lambda key: {"metric": "Summary", "variant": key})
+
+    def write_systemmetrics(self, readings: SystemMetrics) -> None:
+        self._write_values([readings], _monitor_series)
+
+    def _write_values(self, batch: Sequence[Scalars | SystemMetrics], series_of: Callable[[str], Series]) -> None:
         events = []
         for record in batch:
             common = self._event("training_stats_scalar", record)
             for key, value in record.values.items():
                 if abs(value) <= LARGEST_VALUE:
-                    events.append({**common, **_series(key), "value": value})
+                    events.append({**common, **series_of(key), "value": value})
                 else:
                     self._warn(
                         f"ClearML has no NaN or infinity, nor a value past 3.4e38, so those of {key!r} are left out",
@@ -124,7 +169,20 @@ class ClearMLBackend(Backend):
         if events:
             self._task.add_events(events)
 
-    def _event(self, kind: str, record: Scalars | Histogram | Image) -> dict[str, Any]:
+    def _series_apart(self, key: str) -> Series:
+        """Return a key's chart and series. The server joins them with `-`, so `a-b/c` would overwrite `a/b-c`."""
+        series = _series(key)
+        if "-" not in key:
+            return series
+        joined = f"{series['metric']}-{series['variant']}"
+        owner = self._run.state.setdefault(f"series {joined}", key)
+        if owner == key:
+            return series
+        variant = f"{series['variant']}_{hashlib.sha256(key.encode()).hexdigest()[:DIGEST_LENGTH]}"
+        self._warn(f"ClearML takes {key!r} for {owner!r}, so its series is named {variant!r}", (key, owner))
+        return series | {"variant": variant}
+
+    def _event(self, kind: str, record: Scalars | SystemMetrics | Histogram | Image | FileMedia) -> dict[str, Any]:
         """Return the fields that all events with a step have."""
         return {"type": kind, "task": self._task.id, "iter": record.step, "timestamp": round(record.time * 1000)}
 
@@ -136,27 +194,51 @@ class ClearMLBackend(Backend):
         name = wanted.name and _task_name(wanted.name)
         fields = {"name": name, "comment": wanted.notes, "tags": wanted.tags_after(self._task.tags())}
         self._task.update({field: value for field, value in fields.items() if value is not None})
-        # The web app shows this section as the task's user properties.
+        self._set_properties({"project": wanted.project, "group": wanted.group})
+
+    def _set_properties(self, texts: Mapping[str, str | None]) -> None:
+        """Set what the web app shows as the task's user properties. None leaves one as it is."""
         properties = [
-            {"section": "properties", "name": name, "value": text}
-            for name, text in (("project", wanted.project), ("group", wanted.group))
-            if text is not None
+            {"section": "properties", "name": name, "value": text} for name, text in texts.items() if text is not None
         ]
         if properties:
             self._task.set_params(properties)
+
+    def write_provenance(self, provenance: Provenance) -> None:
+        facts = source_facts(provenance)
+        if not self._id and facts:  # An agent runs an existing task from these fields.
+            self._task.set_script({field: facts.get(name, "") for name, field in SCRIPT_FIELDS.items()})
 
     def write_text(self, text: Text) -> None:
         line = {"level": "info", "worker": "trackhub", "msg": f"{text.key} (step {text.step}): {text.text}"}
         self._task.add_events([{"type": "log", "task": self._task.id, "timestamp": round(text.time * 1000), **line}])
 
     def write_histogram(self, histogram: Histogram) -> None:
-        plot = json.dumps({"data": [histogram_bars(histogram)], "layout": {"title": html.escape(histogram.key)}})
-        self._task.add_events([self._event("plot", histogram) | _series(histogram.key) | {"plot_str": plot}])
+        self._plot(histogram, histogram_bars(histogram))
+
+    def write_table(self, table: Table) -> None:
+        rows = table.rows[:MAX_ROWS_SHOWN]
+        columns = [[_cell(row[index]) for row in rows] for index in range(len(table.columns))]
+        header = {"values": [[_cell(name)] for name in table.columns]}
+        self._plot(table, {"type": "table", "header": header, "cells": {"values": columns}})
+        if len(table.rows) > len(rows):
+            self.write_artifact(Artifact(table.time, table.key, table.step, table.path))
+
+    def _plot(self, record: Histogram | Table, trace: Mapping[str, Any]) -> None:
+        plot = json.dumps({"data": [trace], "layout": {"title": html.escape(record.key)}})
+        self._task.add_events([self._event("plot", record) | self._series_apart(record.key) | {"plot_str": plot}])
+
+    def _write_sample(self, record: Image | Audio | Video) -> None:
+        """Upload a debug sample, which the web app shows or plays."""
+        file = Path(record.path)
+        path = f"{self._folder()}/metrics/{file_name(record.key)}/{_safe_file_name(file, f'step_{record.step}')}"
+        place = {"key": path, "url": self._task.upload(file, path, is_artifact=False)}
+        self._task.add_events([self._event("training_debug_image", record) | self._series_apart(record.key) | place])
 
     def write_image(self, image: Image) -> None:
-        path = f"{self._folder()}/metrics/{file_name(image.key)}/step_{image.step}.png"
-        place = {"key": path, "url": self._task.upload(Path(image.path), path, is_artifact=False)}
-        self._task.add_events([self._event("training_debug_image", image) | _series(image.key) | place])
+        self._write_sample(image)
+
+    write_audio = write_video = _write_sample
 
     def write_artifact(self, artifact: Artifact) -> None:
         source = Path(artifact.path)
@@ -189,8 +271,16 @@ class ClearMLBackend(Backend):
         # Importing an offline session swaps the id in a path of this form for that of the new task.
         return f"{file_name(self.location['project_name'])}/task.{file_name(self._task.id)}"
 
+    def flush(self) -> None:
+        self._task.watch()
+
     def close(self, status: Status) -> None:
-        self._task.close("running" if "adopted" in self._run.state else status)
+        run = self._run
+        if "adopted" in run.state:
+            status = "running"
+        elif run.end_time:  # The server sets the task's own times, which are those of the delivery.
+            self._set_properties({"started": iso_time(run.start_time), "ended": iso_time(run.end_time)})
+        self._task.close(status, reason_of(run.failure) if run.failure else "")
 
 
 def _task_name(name: str) -> str:
@@ -230,18 +320,29 @@ def _checked_type(task_type: object) -> str:
     return name
 
 
-def _safe_file_name(file: Path) -> str:
+def _safe_file_name(file: Path, stem: str | None = None) -> str:
     """Return a safe name that keeps the file's suffix at its end."""
     safe_suffix = file_name(f"x{file.suffix}").removeprefix("x")  # A name may not start with a dot.
-    return file_name(file.stem) + safe_suffix
+    return file_name(stem or file.stem) + safe_suffix
 
 
 @lru_cache(maxsize=100_000)
-def _series(key: str) -> dict[str, str]:
+def _series(key: str) -> Series:
     """Return a key's chart and its series there. Only a key that is not split has both the same, so no two meet."""
     chart, _, series = key.rpartition("/")
     is_split = chart and series and chart != series
     return {"metric": chart, "variant": series} if is_split else {"metric": key, "variant": key}
+
+
+def _monitor_series(key: str) -> Series:
+    """Return the chart in which ClearML's own monitor would show a reading."""
+    name = key.removeprefix("system/")
+    return {"metric": ":monitor:gpu" if name.startswith("gpu") else ":monitor:machine", "variant": name}
+
+
+def _cell(value: object) -> str:
+    """Return a table's cell as text that Plotly reads no markup in."""
+    return "" if value is None else html.escape(str(value), quote=False)
 
 
 def _param(key: str, value: object) -> dict[str, str]:

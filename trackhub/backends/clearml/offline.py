@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from trackhub.backends.base import RunInfo
+from trackhub.backends.clearml import private
 from trackhub.backends.errors import RefusedError
 from trackhub.journal.records import Status
 from trackhub.support.files import atomic_write, explain_disk_errors
@@ -25,6 +26,13 @@ class OfflineTask:
     def __init__(self, current: Any) -> None:
         self._users_task = current if current and current.is_offline() else None
         self._sdk_task = self._users_task
+
+    def has_run(self, run: RunInfo) -> bool:
+        """Nobody can tell: the session may have been imported, and then deleted."""
+        raise NotImplementedError
+
+    def watch(self) -> None:
+        """Do nothing, since nobody else changes a session."""
 
     def open(self, run: RunInfo, task_id: str | None, project: str, labels: Json) -> None:
         """Start the session, or continue the one that is there."""
@@ -72,6 +80,10 @@ class OfflineTask:
         with self._editing() as task:
             task.update(fields)
 
+    def set_script(self, script: Json) -> None:
+        """Replace what the task says of its code."""
+        self.update({"script": script})
+
     def add_artifact(self, artifact: Json) -> None:
         """List an uploaded file among the task's artifacts."""
         with self._editing() as task:
@@ -84,7 +96,7 @@ class OfflineTask:
         with self._writing("data", path) as copy:
             return str(shutil.copyfile(file, copy))
 
-    def close(self, status: Status) -> None:
+    def close(self, status: Status, reason: str) -> None:
         """Store what the user has logged through the SDK. A session has no status."""
         if self._sdk_task and not self._users_task:
             self._sdk_task.flush(wait_for_uploads=True)
@@ -97,7 +109,7 @@ class OfflineTask:
             if not Task.is_offline():
                 raise RuntimeError("an offline Task needs Task.set_offline(True), or CLEARML_OFFLINE_MODE=1")
             task = Task.get_task(task_id=self.id)
-            task._offline_dir = self._folder  # Its own choice is a folder in the SDK's cache.
+            private.set_offline_folder(task, self._folder)
             self._sdk_task = task
             task.reload()
         return self._sdk_task
@@ -106,7 +118,7 @@ class OfflineTask:
     def _editing(self) -> Iterator[dict[str, Any]]:
         """Yield the content of `task.json`, and store it afterwards."""
         # The SDK's task writes the same file from its own copy, so it has to wait, and then to read ours.
-        lock = self._sdk_task._edit_lock if self._sdk_task else nullcontext()
+        lock = private.edit_lock_of(self._sdk_task) if self._sdk_task else nullcontext()
         with lock:
             task = self._load()
             yield task

@@ -2,6 +2,7 @@
 
 import atexit
 import re
+import time
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from pathlib import Path
@@ -10,15 +11,19 @@ from typing import Any
 import msgspec
 
 from trackhub.backends.base import RunInfo
+from trackhub.backends.clearml import private
 from trackhub.backends.clearml.api import Api, error_for_reply
 from trackhub.backends.errors import RefusedError, RejectedError
 from trackhub.backends.failures import transport_errors
 from trackhub.backends.options import settled_path
 from trackhub.journal.records import Status
+from trackhub.support.notices import warn
 from trackhub.support.secrets import without_login
 
 Json = Mapping[str, Any]
 ENDINGS = {"finished": "completed", "failed": "failed", "killed": "stopped"}
+IDLE_REASON = "non-responsive"  # The server's word when it stops a task by itself.
+WATCH_INTERVAL = 60.0
 
 
 class ServerTask:
@@ -47,6 +52,14 @@ class ServerTask:
         self._is_users = current is not None
         self._api = Api()
         self._exit_hook: Any = None
+        self._was_aborted = False
+
+    def has_run(self, run: RunInfo) -> bool:
+        """Return whether the server still has the run's task. If not, the next `open` makes one."""
+        if "task_id" in run.state and self._find(id=[run.state["task_id"]]):
+            return True
+        run.state.pop("task_id", None)
+        return False
 
     def open(self, run: RunInfo, task_id: str | None, project: str, labels: Json) -> None:
         """Find the task or create it, and mark it as running unless it is the user's."""
@@ -62,10 +75,22 @@ class ServerTask:
         self._is_adopted = "adopted" in run.state
         if not self._is_adopted and task["status"] != "in_progress":
             self._api.call("tasks.started", task=self.id, force=True)
+        self._watched_at = time.monotonic()
+
+    def watch(self, *, now: bool = False) -> None:
+        """Look, once in a while, whether someone has aborted the task. That stops nothing, which the user must know."""
+        is_due = now or time.monotonic() > self._watched_at + WATCH_INTERVAL
+        if self._is_adopted or self._was_aborted or not is_due:
+            return
+        self._watched_at = time.monotonic()
+        task = self._find(id=[self.id]) or {}
+        if task.get("status") == "stopped" and IDLE_REASON not in str(task.get("status_reason")):
+            self._was_aborted = True
+            warn(f"the task {self.id} was aborted in ClearML. That stops no training, and delivery goes on.")
 
     def _find(self, **query: Any) -> Any:
         """Return the oldest task that matches, or None."""
-        fields = ["id", "status", "tags", "output.destination"]
+        fields = ["id", "status", "status_reason", "tags", "output.destination"]
         tasks = self._api.call("tasks.get_all", **query, only_fields=fields, order_by=["created"], search_hidden=True)
         return next(iter(tasks["tasks"]), None)
 
@@ -121,6 +146,7 @@ class ServerTask:
             self._api.call(endpoint, task=self.id, force=True, **body)
             return
         except RefusedError:
+            self.watch(now=True)
             status = (self._find(id=[self.id]) or {}).get("status")
             if status not in ENDINGS.values():
                 raise
@@ -140,6 +166,10 @@ class ServerTask:
         """Replace fields of the task, such as its name."""
         self._api.call("tasks.update", task=self.id, **fields)
 
+    def set_script(self, script: Json) -> None:
+        """Replace what the task says of its code."""
+        self._edit("tasks.edit", script=script)
+
     def add_artifact(self, artifact: Json) -> None:
         """List an uploaded file among the task's artifacts."""
         self._edit("tasks.add_or_update_artifacts", artifacts=[artifact])
@@ -153,12 +183,16 @@ class ServerTask:
         self._api.upload(root, file, path)
         return f"{root}/{path}"
 
-    def close(self, status: Status) -> None:
+    def close(self, status: Status, reason: str) -> None:
         """Send what the user has logged through the SDK, and end the task unless the status is "running"."""
         if self._sdk_task and not self._is_users:
             self._sdk_task.flush(wait_for_uploads=True)
         if status != "running":
-            self._api.call(f"tasks.{ENDINGS[status]}", task=self.id, force=True, status_reason=status)
+            self.watch(now=True)
+            message = reason or ("It was aborted here, but training went on" if self._was_aborted else "")
+            self._api.call(
+                f"tasks.{ENDINGS[status]}", task=self.id, force=True, status_reason=status, status_message=message
+            )
         if self._exit_hook:
             atexit.register(self._exit_hook)
 
@@ -173,7 +207,7 @@ class ServerTask:
                 return None
             self._sdk_task = Task.get_task(task_id=self.id)
             # In an outage the SDK's exit hook never returns, so it is off until `close` has reached the server.
-            self._exit_hook = self._sdk_task._reporter._handle_program_exit
+            self._exit_hook = private.exit_hook_of(self._sdk_task)
             atexit.unregister(self._exit_hook)
         return self._sdk_task
 

@@ -1,6 +1,7 @@
 """MLflow, through `MlflowClient`."""
 
-import getpass
+import importlib.util
+import json
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -9,15 +10,30 @@ from pathlib import Path
 from typing import Any
 
 from trackhub.backends.base import Backend, RunInfo
-from trackhub.backends.errors import RefusedError
+from trackhub.backends.errors import RefusedError, RejectedError
 from trackhub.backends.failures import rejecting
-from trackhub.backends.files import artifact_folder, histogram_json, param_as_text
-from trackhub.backends.identity import id_to_continue, keep_trackers_name, project_of, wanted_labels, warn_if_shared
-from trackhub.backends.mlflow.active_run import CurrentRun, RunCalls, users_run_id
-from trackhub.backends.mlflow.sdk import EXISTS_CODE, MISSING_CODE, log_metrics, sdk_call
-from trackhub.backends.mlflow.uris import SQLITE, absolute_uri, local_store, location_uri
+from trackhub.backends.files import artifact_folder, histogram_json, param_as_text, reason_of, source_facts
+from trackhub.backends.identity import id_to_continue, keep_trackers_name, wanted_labels, warn_if_shared
+from trackhub.backends.mlflow import private
+from trackhub.backends.mlflow.active_run import CurrentRun, RunCalls, active_run_id, users_run_id
+from trackhub.backends.mlflow.runs import existing_run, find_or_create_run
+from trackhub.backends.mlflow.sdk import log_metrics, milliseconds, sdk_call
+from trackhub.backends.mlflow.uris import SQLITE, absolute_uri, local_store, location_uri, noted_store
 from trackhub.backends.names import file_name, safe_name
-from trackhub.journal.records import Artifact, Histogram, Image, Labels, Params, Scalars, Status, Text
+from trackhub.backends.options import is_true
+from trackhub.journal.records import (
+    Artifact,
+    Histogram,
+    Image,
+    Labels,
+    Params,
+    Provenance,
+    Scalars,
+    Status,
+    Summary,
+    Table,
+    Text,
+)
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import WarnOnce, warn
 from trackhub.support.secrets import Masker
@@ -26,11 +42,17 @@ from trackhub.support.secrets import Masker
 FORBIDDEN = r"[^\w./: -]|(?<![^/])(/|\.(?=\.|/|\Z))|/\Z"
 LONGEST_PARAM = 6000
 LONGEST_TAG = 5000
-DEFAULT_EXPERIMENT_ID = "0"
 DEFAULT_WORKSPACE = "default"
 SQLITE_OPEN_WAIT = 120.0  # Making the tables takes seconds, and no network can be at fault.
-ID_TAG = "trackhub.id"
-FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # MLflow's name for a kind that trains models.
+FAILURE_TAG = "trackhub.failure"
+TABLES_TAG = "mlflow.loggedArtifacts"
+SOURCE_TAGS = {
+    "script": "mlflow.source.name",
+    "commit": "mlflow.source.git.commit",
+    "branch": "mlflow.source.git.branch",
+    "remote": "mlflow.source.git.repoURL",
+    "dirty": "mlflow.source.git.dirty",
+}
 
 
 class MLflowBackend(Backend):
@@ -43,7 +65,9 @@ class MLflowBackend(Backend):
     requires = {"mlflow": "mlflow"}
     batch_points = 1000
     strict_errors = True
-    extra_kinds = ("labels",)
+    extra_kinds = ("labels", "provenance", "summary", "table")
+    private_names = private.NAMES
+    id_variable = "MLFLOW_RUN_ID"
 
     def __init__(
         self,
@@ -54,6 +78,8 @@ class MLflowBackend(Backend):
         tags: Mapping[str, Any] | None = None,
         *,
         experiment_id: str | None = None,
+        nested: bool | str = False,
+        workspace: str | None = None,
     ) -> None:
         import mlflow
 
@@ -63,8 +89,8 @@ class MLflowBackend(Backend):
         self._uri = absolute_uri(self.location["tracking_uri"])
         self._run_name = run_name
         self._tags = {str(key): str(value) for key, value in Masker().value(tags or {}).items()}
-        self._adopted_id = users_run_id(self._uri, run_id)
-        self._current = CurrentRun(self._uri)
+        self._adopted_id = None if self.location["nested"] else users_run_id(self._uri, run_id)
+        self._current = CurrentRun(self._uri, nested=bool(self.location["nested"]))
         self._warn_of_infinity = WarnOnce()
         self._warn_of_change = WarnOnce()
         if self._uri.startswith("sqlite:"):
@@ -75,10 +101,14 @@ class MLflowBackend(Backend):
         experiment = {key: options.get(key) for key in ("experiment_name", "experiment_id")}
         if not any(experiment.values()):  # `mlflow.set_experiment` sets these variables too.
             experiment = {key: os.environ.get(f"MLFLOW_{key.upper()}") for key in experiment}
+        parent_id = active_run_id() if is_true(options.get("nested")) else options.get("nested")
+        workspace = options.get("workspace") or os.environ.get("MLFLOW_WORKSPACE")
         return {
             "tracking_uri": location_uri(options.get("tracking_uri")),
             **experiment,
-            "run_id": options.get("run_id") or os.environ.get("MLFLOW_RUN_ID"),
+            "run_id": options.get("run_id") or (None if parent_id else os.environ.get("MLFLOW_RUN_ID")),
+            "nested": parent_id or None,
+            "workspace": None if workspace == DEFAULT_WORKSPACE else workspace or None,
         }
 
     def name_for(self, key: str) -> str:
@@ -91,13 +121,17 @@ class MLflowBackend(Backend):
         return self._current
 
     @sdk_call(opening=True)
+    def has_run(self, run: RunInfo) -> bool:
+        self._connect(run)
+        remote = existing_run(self._client, run.state["run_id"]) if "run_id" in run.state else None
+        if remote is not None and remote.info.lifecycle_stage == "deleted":
+            raise RefusedError(f"the MLflow run {remote.info.run_id} is deleted: restore it")
+        return remote is not None
+
+    @sdk_call(opening=True)
     def open(self, run: RunInfo) -> None:
-        self._run = run
+        self._connect(run)
         earlier_id = run.state.get("run_id")
-        workspace = os.environ.get("MLFLOW_WORKSPACE") or DEFAULT_WORKSPACE
-        if earlier_id and run.state.get("workspace", workspace) != workspace:  # It would look lost, and be made again.
-            raise RefusedError(f"the run is in another workspace: set MLFLOW_WORKSPACE={run.state['workspace']}")
-        self._client = self._new_client()
         given_id = self._adopted_id or id_to_continue(run, self.location["run_id"], earlier_id, "MLFLOW_RUN_ID")
         remote = self._choose_run(given_id, earlier_id)
         self._id = remote.info.run_id
@@ -110,7 +144,9 @@ class MLflowBackend(Backend):
         if self._adopted_id:
             run.state["adopted"] = "yes"
             self._warn_of_unused_options(remote)
-        run.state.update(run_id=self._id, workspace=workspace)
+        run.state["run_id"] = self._id
+        if self._uri != self.location["tracking_uri"]:
+            run.state["store"] = self._uri
         self._stored_params = dict(remote.data.params)
         self._stored_tag_names = set(remote.data.tags)
         self._log_batch(params={}, tags=self._tags)
@@ -123,10 +159,21 @@ class MLflowBackend(Backend):
         if self._uri.startswith(("http://", "https://")):
             run.url = f"{self._uri.rstrip('/')}/#/experiments/{remote.info.experiment_id}/runs/{self._id}"
 
+    def _connect(self, run: RunInfo) -> None:
+        self._run = run
+        if run.is_replay:
+            self._uri = noted_store(self.location["tracking_uri"], run.state.get("store"))
+        private.our_workspace.set(self.location["workspace"])
+        if self._uri.startswith("databricks"):
+            private.scope_databricks_retries()
+        self._client = self._new_client()
+
     def _new_client(self) -> Any:
         from filelock import FileLock
 
         store = local_store(self._uri)
+        if self._uri.startswith(SQLITE) and not importlib.util.find_spec("alembic"):
+            raise RejectedError("mlflow-skinny opens no database: give a server as tracking_uri, or pip install mlflow")
         with ExitStack() as stack:
             if store:
                 stack.enter_context(explain_disk_errors(store, "tracking_uri"))
@@ -145,55 +192,33 @@ class MLflowBackend(Backend):
         if unused:
             warn(
                 f"your active MLflow run is adopted, and keeps its own {' and '.join(unused)}. For a run of the "
-                "logger's own, end yours first; for a nested one, make the logger within mlflow.start_run(nested=True)."
+                "logger's own, end yours first; for a nested one, pass nested=True."
             )
 
     def _choose_run(self, given_id: str | None, earlier_id: str | None) -> Any:
         """Return the run that the user named or started, or else the one from before, or else a new one."""
-        if given_id:
-            with rejecting("MLflow"):
-                return self._client.get_run(given_id)
-        if earlier_id:
-            try:
-                return self._client.get_run(earlier_id)
-            except self._mlflow.MlflowException as error:
-                if error.error_code != MISSING_CODE:
-                    raise
+        earlier = existing_run(self._client, earlier_id) if earlier_id and not given_id else None
         with rejecting("MLflow"):
-            return self._find_or_create_run(self._experiment_id())
-
-    def _experiment_id(self) -> str:
-        name = self.location["experiment_name"] or project_of(self._run)
-        if self.location["experiment_id"] or not name:
-            return str(self.location["experiment_id"] or DEFAULT_EXPERIMENT_ID)
-        experiment = self._client.get_experiment_by_name(name)
-        if experiment:
-            return str(experiment.experiment_id)
-        try:
-            return str(self._client.create_experiment(name, tags=FOR_TRAINING))
-        except self._mlflow.MlflowException as error:
-            if error.error_code != EXISTS_CODE:
-                raise
-        return str(self._client.get_experiment_by_name(name).experiment_id)  # Another job has just made it.
-
-    def _find_or_create_run(self, experiment_id: str) -> Any:
-        run = self._run
-        # The reply to an earlier attempt may have been lost.
-        found = self._client.search_runs([experiment_id], f"tags.`{ID_TAG}` = '{run.id}'")
-        if found:
-            return found[0]
-        tags = {ID_TAG: run.id, "mlflow.user": _user_name()}
-        return self._client.create_run(experiment_id, _milliseconds(run.start_time), tags, self._run_name or run.name)
+            if given_id:
+                return self._client.get_run(given_id)
+            return earlier or find_or_create_run(
+                self._client, self._run, self.location, self._run_name or self._run.name
+            )
 
     @sdk_call()
     def write_scalars(self, batch: Sequence[Scalars]) -> None:
         metrics = []
         for record in batch:
-            timestamp = _milliseconds(record.time)
+            timestamp = milliseconds(record.time)
             for key, value in record.values.items():
                 sent = value if math.isfinite(value) else self._as_nan(key, value)
                 metrics.append({"key": key, "value": sent, "timestamp": timestamp, "step": record.step})
         log_metrics(self._client, self._uri, self._id, metrics)
+
+    def write_summary(self, summary: Summary) -> None:
+        # A metric can be sorted by and changed, as a param cannot. The prefix keeps it off the curve of that name.
+        values = {self.name_for(f"summary/{key}"): value for key, value in summary.values.items()}
+        self.write_scalars([Scalars(summary.time, 0, values)])
 
     def _as_nan(self, key: str, value: float) -> str:
         """Return what to send for a value that is not finite."""
@@ -238,6 +263,13 @@ class MLflowBackend(Backend):
         if removed:
             for key in removed & self._client.get_run(self._id).data.tags.keys():
                 self._client.delete_tag(self._id, key)
+
+    @sdk_call()
+    def write_provenance(self, provenance: Provenance) -> None:
+        if "adopted" not in self._run.state:  # MLflow has noted its own.
+            tags = {SOURCE_TAGS[name]: fact[:LONGEST_TAG] for name, fact in source_facts(provenance).items()}
+            tags["mlflow.source.type"] = "LOCAL"
+            self._log_batch(params={}, tags={key: text for key, text in tags.items() if key not in self._tags})
 
     def _as_tag(self, tag: str) -> tuple[str, str]:
         """Return the key and the value of MLflow's tag for `team=vision`, or for `paper`, which has no value."""
@@ -290,6 +322,18 @@ class MLflowBackend(Backend):
             self._client.log_image(self._id, picture, f"images/{file_name(image.key)}/step_{image.step}.png")
 
     @sdk_call()
+    def write_table(self, table: Table) -> None:
+        # The client's `log_table` needs pandas, and would add the rows again on a retry.
+        path = f"tables/{file_name(table.key)}/step_{table.step}.json"
+        content = json.dumps({"columns": table.columns, "data": table.rows}, ensure_ascii=False)
+        self._client.log_text(self._id, content, path)
+        listed = json.loads(self._client.get_run(self._id).data.tags.get(TABLES_TAG, "[]"))
+        entry = {"path": path, "type": "table"}
+        listing = json.dumps([*listed, entry])
+        if entry not in listed and len(listing) <= LONGEST_TAG:  # The page shows an unlisted table as JSON.
+            self._log_batch(params={}, tags={TABLES_TAG: listing})
+
+    @sdk_call()
     def write_artifact(self, artifact: Artifact) -> None:
         upload = self._client.log_artifacts if Path(artifact.path).is_dir() else self._client.log_artifact
         upload(self._id, artifact.path, f"files/{artifact_folder(artifact)}")
@@ -297,16 +341,10 @@ class MLflowBackend(Backend):
     @sdk_call()
     def close(self, status: Status) -> None:
         if status != "running" and "adopted" not in self._run.state:
-            end_time = _milliseconds(self._run.end_time) if self._run.end_time else None
+            if self._run.failure:
+                self._log_batch(params={}, tags={FAILURE_TAG: reason_of(self._run.failure)})
+            elif FAILURE_TAG in self._stored_tag_names:
+                self._client.delete_tag(self._id, FAILURE_TAG)
+                self._stored_tag_names.remove(FAILURE_TAG)
+            end_time = milliseconds(self._run.end_time) if self._run.end_time else None
             self._client.set_terminated(self._id, status.upper(), end_time)
-
-
-def _user_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # A container may run under an id that has no name.
-        return "unknown"
-
-
-def _milliseconds(seconds: float) -> int:
-    return round(seconds * 1000)

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from trackhub.backends.options import settled_path
 from trackhub.support.secrets import without_password
 
+URI_VARIABLE = "MLFLOW_TRACKING_URI"
 SQLITE = "sqlite:///"
 DEFAULT_URI = f"{SQLITE}mlflow.db"
 _SERVICE_NAMES = ("databricks", "databricks-uc", "uc")
@@ -41,6 +42,13 @@ def absolute_uri(uri: str) -> str:
     return uri.rstrip("/")
 
 
+def noted_store(typed: str, noted: str | None) -> str:
+    """Return the absolute URI of a location. A relative file store stays where the first delivery has `noted` it."""
+    uri = absolute_uri(typed)
+    # The note is from the run folder, so it may not name a server.
+    return noted if uri != typed and noted and local_store(noted) and absolute_uri(noted) == noted else uri
+
+
 def local_store(uri: str) -> Path | None:
     """Return the file or folder that an absolute URI names, or None for a server."""
     if uri.startswith(SQLITE) or _is_plain_path(uri):
@@ -58,4 +66,4 @@ def _ambient_uri() -> str:
     mlflow = sys.modules.get("mlflow")
     if mlflow and mlflow.is_tracking_uri_set():
         return str(mlflow.get_tracking_uri())
-    return os.environ.get("MLFLOW_TRACKING_URI", "")
+    return os.environ.get(URI_VARIABLE, "")

@@ -13,13 +13,27 @@ from urllib.parse import urlsplit
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RejectedError
 from trackhub.backends.failures import rejecting
-from trackhub.backends.files import artifact_files, step_suffix
+from trackhub.backends.files import artifact_files, iso_time, reason_of, source_facts, step_suffix
 from trackhub.backends.identity import keep_trackers_name, wanted_labels, warn_if_shared
 from trackhub.backends.names import safe_name
+from trackhub.backends.neptune import private
+from trackhub.backends.neptune.errors import sdk_call
 from trackhub.backends.neptune.fields import ATOM, Fields
-from trackhub.backends.neptune.sdk import sdk_call, start_run
 from trackhub.backends.options import tag_list
-from trackhub.journal.records import Artifact, Histogram, Image, Labels, Params, Scalars, Status, Text
+from trackhub.backends.private_names import check_private_attributes
+from trackhub.journal.records import (
+    Artifact,
+    Histogram,
+    Image,
+    Labels,
+    Params,
+    Provenance,
+    Scalars,
+    Status,
+    Summary,
+    SystemMetrics,
+    Text,
+)
 from trackhub.support.notices import WarnOnce, warn
 from trackhub.support.secrets import Masker
 
@@ -35,7 +49,6 @@ LONGEST_CUSTOM_ID = 36
 LONGEST_FILE_FIELD = 150  # The client names a file after the field.
 INT32_LIMIT = 2**31
 MODES = ("async", "sync", "offline", "debug")
-LOCAL_MODES = ("offline", "debug")
 FORBIDDEN = r"[\x00-\x1f]|(?<![^/])/|/\Z"  # A control character, or a path with an empty part.
 
 
@@ -56,7 +69,8 @@ class NeptuneBackend(Backend):
 
     requires = {"neptune": "neptune"}
     strict_errors = True
-    extra_kinds = ("labels",)
+    extra_kinds = ("labels", "provenance", "summary", "systemmetrics")
+    private_names = private.NAMES
 
     def __init__(
         self,
@@ -104,12 +118,12 @@ class NeptuneBackend(Backend):
     @classmethod
     def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
         if options.get("run") is not None:
-            return _location_of(options["run"])
+            return private.location_of(options["run"])
         where = {
             key: options.get(key) or os.environ.get(f"NEPTUNE_{key.upper()}")
             for key in ("mode", "project", "custom_run_id")
         }
-        if where["mode"] in LOCAL_MODES:
+        if where["mode"] in private.LOCAL_MODES:
             where["project"] = None
         else:
             where["mode"] = None
@@ -139,6 +153,7 @@ class NeptuneBackend(Backend):
             self._sdk_run = self._adopted
         else:
             self._start(run)
+        check_private_attributes(self._sdk_run, private.RUN_ATTRIBUTES)
         if "mode" not in self.location:
             run.url = self._sdk_run.get_url()
 
@@ -148,7 +163,7 @@ class NeptuneBackend(Backend):
             ids["custom_run_id"] = ids["custom_run_id"] or run.id
             ids["name"] = self._labels["name"] or run.name
         offline_id = uuid.uuid5(uuid.NAMESPACE_OID, f"{run.id}{ids['custom_run_id']}")
-        self._sdk_run = start_run(run.directory, str(offline_id), self._labels | ids | self._init_options)
+        self._sdk_run = private.start_run(run.directory, str(offline_id), self._labels | ids | self._init_options)
         self._set_status("running")
         if run.labels and "labels" in run.state:  # The client has put the options' labels back.
             self._set_labels(run.labels)
@@ -164,15 +179,29 @@ class NeptuneBackend(Backend):
                     self._warn_of_gap(f"Neptune cannot store NaN or infinity, so {key!r} has a gap there", key)
         self._extend("FloatSeries", entries, self._fields())
 
-    @sdk_call()
+    def write_systemmetrics(self, readings: SystemMetrics) -> None:
+        values = {f"monitoring/{key.removeprefix('system/')}": value for key, value in readings.values.items()}
+        self.write_scalars([Scalars(readings.time, readings.step, values)])
+
     def write_params(self, params: Params) -> None:
+        self._set_fields("params", params.values)
+
+    def write_summary(self, summary: Summary) -> None:
+        values = summary.values.items()
+        self._set_fields("summary", {key: value if math.isfinite(value) else str(value) for key, value in values})
+
+    def write_provenance(self, provenance: Provenance) -> None:
+        self._set_fields("trackhub/source", source_facts(provenance))
+
+    @sdk_call()
+    def _set_fields(self, folder: str, values: Mapping[str, Any]) -> None:
         fields = self._fields()
-        for key, value in params.values.items():
+        for key, value in values.items():
             if not _has_field_type(value):
                 value = json.dumps(value, ensure_ascii=False)
             if isinstance(value, str):
-                value = self._fitted(value, LONGEST_PARAM, f"params/{key}", fields)
-            path, was_written = fields.place(f"params/{key}", ATOM)
+                value = self._fitted(value, LONGEST_PARAM, f"{folder}/{key}", fields)
+            path, was_written = fields.place(f"{folder}/{key}", ATOM)
             with rejecting("Neptune"):
                 self._replace_field(path, value, was_written)
         self._commit(fields)
@@ -275,13 +304,17 @@ class NeptuneBackend(Backend):
         self._run.state["fields"] = fields.to_json()
 
     def _wait(self) -> None:
-        # The run's own `wait` holds a lock through an outage, and the user's calls on the run would stall on it.
-        self._sdk_run._op_processor.wait()
+        private.wait_for_writes(self._sdk_run)
 
     def _set_status(self, status: Status) -> None:
         if "adopted" not in self._run.state:
             self._sdk_run["sys/failed"] = status in ("failed", "killed")
             self._sdk_run["trackhub/status"] = status
+            run = self._run
+            if run.end_time:  # Neptune's own times are those of the delivery.
+                self._sdk_run["trackhub/started"] = iso_time(run.start_time)
+                self._sdk_run["trackhub/ended"] = iso_time(run.end_time)
+                self._sdk_run["trackhub/failure"] = reason_of(run.failure) if run.failure else ""
 
     @sdk_call()
     def close(self, status: Status) -> None:
@@ -307,13 +340,3 @@ def _server_of(api_token: str | None) -> str | None:
         return str(json.loads(base64.b64decode(token))["api_address"])
     except (ValueError, TypeError, KeyError):
         return None
-
-
-def _location_of(run: Any) -> dict[str, Any]:
-    """Return where a user's run is. This reads private fields, since the public way asks the server."""
-    if not hasattr(run, "get_attribute") or not hasattr(run, "_op_processor"):
-        raise TypeError(f"run must be a neptune.Run, not a {type(run).__name__}")
-    if run._mode.value in LOCAL_MODES:
-        return {"mode": run._mode.value, "custom_run_id": run._id}
-    where = {"project": f"{run._workspace}/{run._project_name}", "with_id": run._sys_id}
-    return where | {"server": run._backend.credentials.token_origin_address}

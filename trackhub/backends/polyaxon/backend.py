@@ -13,13 +13,13 @@ from typing import Any
 
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RejectedError
-from trackhub.backends.files import artifact_files, artifact_folder
+from trackhub.backends.files import artifact_files, artifact_folder, reason_of, source_facts
 from trackhub.backends.identity import keep_trackers_name, wanted_labels, warn_if_shared
 from trackhub.backends.names import safe_name
 from trackhub.backends.options import is_true, settled_path, tag_list
-from trackhub.backends.polyaxon.online import LONGEST_NAME, OnlineRun
-from trackhub.backends.polyaxon.runs import OfflineRun, StoredRun
-from trackhub.backends.polyaxon.sdk import (
+from trackhub.backends.polyaxon import private
+from trackhub.backends.polyaxon.online import OnlineRun, is_on_server
+from trackhub.backends.polyaxon.private import (
     NAME_FIELDS,
     STATUSES,
     make_sdk_run,
@@ -28,7 +28,24 @@ from trackhub.backends.polyaxon.sdk import (
     options_allow,
     users_run,
 )
-from trackhub.journal.records import Artifact, Histogram, Image, Labels, Params, Scalars, Status, Text
+from trackhub.backends.polyaxon.runs import OfflineRun, StoredRun
+from trackhub.backends.private_names import check_private_attributes
+from trackhub.journal.records import (
+    Artifact,
+    Audio,
+    FileMedia,
+    Histogram,
+    Image,
+    Labels,
+    Params,
+    Provenance,
+    Scalars,
+    Status,
+    Summary,
+    Table,
+    Text,
+    Video,
+)
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.secrets import Masker, without_login
 
@@ -37,6 +54,7 @@ FORBIDDEN = r"[^A-Za-z0-9_./-]|(?<=[_/])[_/]|(?<=[.-])[.-]"
 CAPTURES = ("track_code", "track_env", "track_logs", "collect_resources")
 SDK_OPTIONS = (*CAPTURES, "artifacts_path", "collect_artifacts", "refresh_data")
 LONGEST_KEY = 120
+LONGEST_NAME = 128
 INT64_LIMIT = 2**63
 _UUID = re.compile(r"(-?[0-9a-fA-F]){32}")
 
@@ -46,7 +64,8 @@ class PolyaxonBackend(Backend):
 
     requires = {"polyaxon": "polyaxon", "traceml": "traceml", "requests": "requests"}
     strict_errors = True
-    extra_kinds = ("labels",)
+    extra_kinds = ("labels", "provenance", "summary", "table", "audio", "video")
+    private_names = private.NAMES
 
     def __init__(
         self,
@@ -86,7 +105,7 @@ class PolyaxonBackend(Backend):
         run = users_run(options)
         job = managed_job()
         if run:
-            where = names_of(run) | {"is_offline": bool(run._is_offline)}
+            where = names_of(run) | {"is_offline": private.is_offline(run)}
             client = run.client
         elif options_allow(options, job):
             where |= job
@@ -103,11 +122,17 @@ class PolyaxonBackend(Backend):
     def native(self) -> Any:
         if not self._is_open:
             return None
-        if not self._sdk_run._event_logger:
+        if not private.event_writer_of(self._sdk_run):
             self._sdk_run.set_run_event_logger()
         return self._sdk_run
 
+    def has_run(self, run: RunInfo) -> bool:
+        if "is_offline" in self.location:  # The folder may have been uploaded, and then deleted.
+            raise NotImplementedError
+        return is_on_server(self._sdk_run, self._uuid_for(run))
+
     def open(self, run: RunInfo) -> None:
+        check_private_attributes(self._sdk_run, private.RUN_ATTRIBUTES)
         self._run = run
         if self._users_run or self._is_managed:
             run.state["adopted"] = "yes"
@@ -115,12 +140,15 @@ class PolyaxonBackend(Backend):
         if not self._users_run:
             self._place_sdk_run(run, folder_option)
         self._stored: StoredRun
-        if self._sdk_run._is_offline:
+        if private.is_offline(self._sdk_run):
             self._stored = OfflineRun(self._sdk_run, folder_option)
         else:
             self._stored = OnlineRun(self._sdk_run, folder_option, uploads=not self._is_managed)
         if not self._users_run:
-            fields = self._labels | {"name": self._labels["name"] or run.name, "created_at": _date(run.start_time)}
+            fields = self._labels | {
+                "name": _slug(self._labels["name"] or run.name),
+                "created_at": _date(run.start_time),
+            }
             is_new = self._stored.load_or_create(fields, must_exist="run_uuid" in self.location)
             if is_new:
                 run.from_start = True
@@ -130,17 +158,20 @@ class PolyaxonBackend(Backend):
         self._is_open = True
         if self._labels["name"] or self._users_run or "run_uuid" in self.location:
             keep_trackers_name(run)
-        if not self._sdk_run._is_offline:
+        if not private.is_offline(self._sdk_run):
             sdk_run = self._sdk_run
             host = sdk_run.client.config.host.rstrip("/")
             run.url = f"{host}/ui/{sdk_run.owner}/{sdk_run.project}/runs/{sdk_run.run_uuid}"
         warn_if_shared(run, "Polyaxon", self._sdk_run.run_uuid, "give each its own run_uuid or run")
 
-    def _place_sdk_run(self, run: RunInfo, folder_option: str) -> None:
-        """Give our own SDK run its UUID and its folder."""
+    def _uuid_for(self, run: RunInfo) -> str:
         # A UUID that follows from the run needs no note, and a lost reply cannot make a second run.
         identity = without_login(f"{run.id} {sorted(self.location.items())}")
-        run_uuid = self.location.get("run_uuid") or uuid.uuid5(uuid.NAMESPACE_OID, identity).hex
+        return str(self.location.get("run_uuid") or uuid.uuid5(uuid.NAMESPACE_OID, identity).hex)
+
+    def _place_sdk_run(self, run: RunInfo, folder_option: str) -> None:
+        """Give our own SDK run its UUID and its folder."""
+        run_uuid = self._uuid_for(run)
         self._sdk_run.set_run_uuid(run_uuid)
         folder = Path(self._artifacts_path or run.directory, run_uuid).absolute()
         if folder.is_symlink() or any(path.is_symlink() for path in folder.rglob("*")):
@@ -162,8 +193,20 @@ class PolyaxonBackend(Backend):
             last_values.update(record.values)
         for key, lines in lines_by_key.items():
             self._stored.append_events("metric", key, lines, batch[0].time, batch[-1].time)
-        outputs = {key: value if math.isfinite(value) else str(value) for key, value in last_values.items()}
+        self._set_outputs(last_values)
+
+    def write_summary(self, summary: Summary) -> None:
+        self._set_outputs(summary.values)
+
+    def _set_outputs(self, values: Mapping[str, float]) -> None:
+        outputs = {key: value if math.isfinite(value) else str(value) for key, value in values.items()}
         self._stored.merge("outputs", outputs)
+
+    def write_provenance(self, provenance: Provenance) -> None:
+        facts = source_facts(provenance)
+        if "commit" in facts:  # The entry is named after it.
+            summary = {"url" if name == "remote" else name: fact for name, fact in facts.items()}
+            self._stored.list_artifacts([{"name": facts["commit"], "kind": "coderef", "summary": summary}])
 
     def write_params(self, params: Params) -> None:
         # The SDK's JSON has no integer past 64 bits, at any depth.
@@ -173,7 +216,7 @@ class PolyaxonBackend(Backend):
     def write_labels(self, labels: Labels) -> None:
         wanted = wanted_labels(self._run, labels)
         tags = wanted.tags_after(self._sdk_run.run_data.tags or ())
-        name = wanted.name and wanted.name[:LONGEST_NAME]
+        name = wanted.name and _slug(wanted.name)
         self._stored.update(_given({"name": name, "description": wanted.notes, "tags": tags}))
         self._stored.merge("meta_info", _given({"trackhub_project": wanted.project, "trackhub_group": wanted.group}))
 
@@ -186,11 +229,23 @@ class PolyaxonBackend(Backend):
         self._append_event("histogram", histogram, {"values": histogram.counts, "counts": histogram.edges})
 
     def write_image(self, image: Image) -> None:
-        # Each blob has a folder of its own, whose name keeps apart two images at one step.
-        source = Path(image.path)
-        path = f"assets/image/{image.key}/{image.step}_{source.parent.name}/{source.name}"
+        self._append_asset("image", image, {"height": image.height, "width": image.width})
+
+    def write_audio(self, audio: Audio) -> None:
+        self._append_asset("audio", audio, _given({"sample_rate": audio.sample_rate, "content_type": _format(audio)}))
+
+    def write_video(self, video: Video) -> None:
+        self._append_asset("video", video, {"content_type": _format(video)})
+
+    def write_table(self, table: Table) -> None:
+        self._append_asset("dataframe", table, {"content_type": _format(table)})
+
+    def _append_asset(self, kind: str, record: Image | FileMedia, content: Mapping[str, Any]) -> None:
+        # Each blob has a folder of its own, whose name keeps apart two files at one step.
+        source = Path(record.path)
+        path = f"assets/{kind}/{record.key}/{record.step}_{source.parent.name}/{source.name}"
         self._stored.put(source, path)
-        self._append_event("image", image, {"height": image.height, "width": image.width, "path": path})
+        self._append_event(kind, record, {**content, "path": path})
 
     def write_artifact(self, artifact: Artifact) -> None:
         source = Path(artifact.path)
@@ -202,7 +257,7 @@ class PolyaxonBackend(Backend):
         # The server fails on an entry that has no summary.
         self._stored.list_artifacts([{"name": artifact.key, "kind": kind, "path": path, "summary": {"path": path}}])
 
-    def _append_event(self, kind: str, record: Histogram | Image, content: Mapping[str, Any]) -> None:
+    def _append_event(self, kind: str, record: Histogram | Image | FileMedia, content: Mapping[str, Any]) -> None:
         line = f"{record.step}|{_stamp(record.time)}|{json.dumps(content)}"
         self._stored.append_events(kind, record.key, [line], record.time, record.time)
 
@@ -210,11 +265,12 @@ class PolyaxonBackend(Backend):
         self._stored.flush()
 
     def close(self, status: Status) -> None:
-        if self._sdk_run._event_logger and not self._users_run:
-            self._sdk_run._event_logger.close()
+        if private.event_writer_of(self._sdk_run) and not self._users_run:
+            private.event_writer_of(self._sdk_run).close()
         self._stored.flush(everything=True)
         if status != "running" and "adopted" not in self._run.state:
-            self._stored.set_status(STATUSES[status], _date(self._run.end_time or self._run.start_time))
+            reason = reason_of(self._run.failure) if self._run.failure else None
+            self._stored.set_status(STATUSES[status], _date(self._run.end_time or self._run.start_time), reason)
         self._stored.check_complete()
         self._is_open = False
 
@@ -229,6 +285,15 @@ def _check_sdk_options(options: Mapping[str, Any]) -> None:
 
 def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {field: value for field, value in fields.items() if value is not None}
+
+
+def _slug(name: object) -> str:
+    """Return a run's name in the characters that the server allows."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", str(name).replace("/", "-"))[:LONGEST_NAME]
+
+
+def _format(record: FileMedia) -> str:
+    return Path(record.path).suffix.removeprefix(".")
 
 
 def _host(client: Any, options: Mapping[str, Any]) -> str:

@@ -8,14 +8,23 @@ from typing import Any
 
 from trackhub.backends.errors import RefusedError, RejectedError
 from trackhub.backends.failures import NOT_FOUND, error_for_status, rejecting, transport_errors
+from trackhub.backends.polyaxon import private
 from trackhub.backends.polyaxon.runs import StoredRun
 from trackhub.support.notices import WarnOnce
 
-LONGEST_NAME = 128
 # Sending a long series after every point would cost the square of its length, so a file above this size waits until it
 # has grown by this factor.
 SMALL_FILE_BYTES = 2**18
 GROWTH_FACTOR = 1.02
+
+
+def is_on_server(sdk_run: Any, run_uuid: str) -> bool:
+    """Return whether the SDK run's project has a run with this UUID."""
+    try:
+        _call(sdk_run.client.runs_v1.get_run, sdk_run.owner, sdk_run.project, run_uuid)
+    except FileNotFoundError:
+        return False
+    return True
 
 
 class OnlineRun(StoredRun):
@@ -43,17 +52,17 @@ class OnlineRun(StoredRun):
         else:
             return False
         self._create(fields)
+        self._sent_sizes.clear()  # The folder may be that of a run which the server has lost.
         self._load()
         return True
 
     def _load(self) -> None:
-        self._sdk_run._run_data = _call(self._api.get_run, *self._names)
+        private.set_row(self._sdk_run, _call(self._api.get_run, *self._names))
 
     def _create(self, fields: Mapping[str, Any]) -> None:
         owner, project, run_uuid = self._names
         body = {key: value for key, value in fields.items() if value}
         body.update(
-            name=fields["name"][:LONGEST_NAME],
             started_at=fields["created_at"],
             uuid=run_uuid,
             kind="job",
@@ -67,9 +76,9 @@ class OnlineRun(StoredRun):
         except FileNotFoundError:
             raise RejectedError(f"Polyaxon has no project {owner}/{project}: create it first") from None
 
-    def set_status(self, status: str, when: datetime) -> None:
+    def set_status(self, status: str, when: datetime, message: str | None = None) -> None:
         times = dict.fromkeys(("last_transition_time", "last_update_time"), when)
-        condition = {"type": status, "status": True, "reason": "Trackhub", **times}
+        condition = {"type": status, "status": True, "reason": "Trackhub", "message": message, **times}
         # Without force, a run that has ended ignores every status.
         _call(self._api.create_run_status, *self._names, {"condition": condition, "force": True})
 

@@ -32,7 +32,7 @@ class StoredRun(ABC):
         """Load the run's row, or create it with these fields. Returns whether it was created."""
 
     @abstractmethod
-    def set_status(self, status: str, when: datetime) -> None:
+    def set_status(self, status: str, when: datetime, message: str | None = None) -> None:
         """Set one of Polyaxon's statuses, even on a run that has ended."""
 
     def merge(self, field: str, values: Mapping[str, Any]) -> None:
@@ -134,7 +134,7 @@ class OfflineRun(StoredRun):
         self.update({**fields, "started_at": fields["created_at"]})
         return True
 
-    def set_status(self, status: str, when: datetime) -> None:
+    def set_status(self, status: str, when: datetime, message: str | None = None) -> None:
         row = self._sdk_run.run_data
         if status == "running":
             row.finished_at = None
@@ -142,7 +142,7 @@ class OfflineRun(StoredRun):
         else:
             row.finished_at = when
             row.duration = round((when - (row.started_at or when)).total_seconds())
-        self._sdk_run.log_status(status, "Trackhub", last_transition_time=when, last_update_time=when)
+        self._sdk_run.log_status(status, "Trackhub", message, last_transition_time=when, last_update_time=when)
         self.flush()
 
     def _list(self, artifacts: list[Any]) -> None:

@@ -64,6 +64,7 @@ class TensorboardBackend(Backend):
         self._file: BinaryIO | None = None
         self._writer: Any = None
         self._has_opened = False
+        self.always_verify = not self.location  # A log_dir elsewhere may be on another machine.
 
     @classmethod
     def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,6 +83,15 @@ class TensorboardBackend(Backend):
         yield
         if self._writer:
             self._writer.close()
+
+    def has_run(self, run: RunInfo) -> bool:
+        folders = [Path(self.location.get("log_dir") or run.directory)]
+        if run.path and not self.location:  # If the run folder is read-only, `directory` is elsewhere.
+            folders.append(run.path / run.directory.name)
+        if any(run.id[:8] in labels_in(folder) for folder in folders):
+            return True
+        run.state.clear()
+        return False
 
     def open(self, run: RunInfo) -> None:
         directory = Path(self.location.get("log_dir") or run.directory)
@@ -234,6 +244,8 @@ class TensorboardBackend(Backend):
         self._show_params(status)
         if status != "running":
             self.write_text(Text(self._run.end_time or time.time(), "trackhub/status", 0, status))
+        if self._run.failure:
+            self.write_text(Text(self._run.failure.time, "trackhub/failure", 0, self._run.failure.traceback))
         if self._file:
             with explain_disk_errors(self._log_dir, "log_dir"):
                 os.fsync(self._file.fileno())

@@ -4,7 +4,6 @@ import hashlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import msgspec
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RefusedError, RejectedError
 from trackhub.backends.failures import rejecting, transport_errors
-from trackhub.backends.files import fenced, reason_of, source_facts
+from trackhub.backends.files import fenced, iso_time, reason_of, source_facts
 from trackhub.backends.identity import project_of
 from trackhub.backends.names import safe_name
 from trackhub.backends.options import settled_path
@@ -33,7 +32,6 @@ class TrackioBackend(Backend):
     requires = {"trackio": "trackio"}
     private_names = private.NAMES
     strict_errors = True
-    notices_loss = True
     extra_kinds = ("labels", "provenance", "failure", "systemmetrics", "caption", "table", "audio", "video")
 
     def __init__(self, project: str | None = None, dir: StrPath | None = None) -> None:
@@ -49,30 +47,38 @@ class TrackioBackend(Backend):
         return safe_name(key, FORBIDDEN, sys.maxsize)
 
     @transport_errors("Trackio")
-    def open(self, run: RunInfo) -> None:
+    def has_run(self, run: RunInfo) -> bool:
+        return run.id in self._names_in_project(run)
+
+    def _names_in_project(self, run: RunInfo) -> dict[str, str]:
+        """Choose the run's project, and return the names of its runs by id."""
         if self.location["dir"] != settled_path(_store_folder(), "dir"):
             raise RejectedError(f"Trackio chooses its folder on import: set TRACKIO_DIR={self.location['dir']}")
-        if not private.may_write_database():
-            raise RefusedError("Trackio's folder is shared: sync from one machine, with TRACKIO_STORAGE_MODE=sqlite")
-        self._run = run
         self._storage = private.storage()
         labelled = safe_name(project_of(run) or DEFAULT_PROJECT, FORBIDDEN_IN_NAMES, 100)
         self._project = str(self.location["project"] or run.state.get("project") or labelled)
         with rejecting("Trackio"):
             self._storage.validate_project_name(self._project)
+        return {found["id"]: found["name"] for found in self._storage.get_run_records(self._project)}
+
+    @transport_errors("Trackio")
+    def open(self, run: RunInfo) -> None:
+        if not private.may_write_database():
+            raise RefusedError("Trackio's folder is shared: sync from one machine, with TRACKIO_STORAGE_MODE=sqlite")
+        names = self._names_in_project(run)
         run.state["project"] = self._project
-        names = {found["id"]: found["name"] for found in self._storage.get_run_records(self._project)}
         run.from_start |= run.id not in names
+        self._run = run
         self._name = names.get(run.id, run.name)
         self._config = self._storage.get_run_config(self._project, run_id=run.id) or {}
-        self._update_config({"_Created": _iso(run.start_time)})
+        self._update_config({"_Created": iso_time(run.start_time)})
 
     @transport_errors("Trackio")
     def _log(self, rows: Sequence[tuple[float, int, Mapping[str, Any]]], config: dict[str, Any] | None = None) -> None:
         """Store rows, each a time, a step and values. Trackio skips one whose id it knows."""
         times, steps, values = zip(*rows, strict=True)
         ids = [self._id_of(row) for row in rows]
-        stamps = list(map(_iso, times))
+        stamps = list(map(iso_time, times))
         with rejecting("Trackio"):
             self._storage.bulk_log(self._project, self._name, values, steps, stamps, config, ids, run_id=self._run.id)
 
@@ -110,7 +116,7 @@ class TrackioBackend(Backend):
             [failure.traceback],
             ["error"],
             [None],
-            [_iso(failure.time)],
+            [iso_time(failure.time)],
             [self._id_of(failure)],
         )
         self._storage.bulk_alert(self._project, self._name, *alert, run_id=self._run.id)
@@ -118,7 +124,7 @@ class TrackioBackend(Backend):
     @transport_errors("Trackio")
     def write_systemmetrics(self, readings: records.SystemMetrics) -> None:
         values = {key.removeprefix("system/"): value for key, value in readings.values.items()}
-        row = [values], [_iso(readings.time)], [self._id_of(readings)]
+        row = [values], [iso_time(readings.time)], [self._id_of(readings)]
         self._storage.bulk_log_system(self._project, self._name, *row, run_id=self._run.id)
 
     def _log_object(self, record: Any, kind: str, **fields: object) -> None:
@@ -159,7 +165,3 @@ def _store_folder() -> Path:
     chosen = getattr(sys.modules.get("trackio"), "TRACKIO_DIR", None) or os.environ.get("TRACKIO_DIR")
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(chosen or Path(os.environ.get("HF_HOME") or Path(cache, "huggingface"), "trackio"))
-
-
-def _iso(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")

@@ -15,10 +15,10 @@ from urllib.parse import quote
 
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RejectedError
-from trackhub.backends.files import histogram_bars, table_html
+from trackhub.backends.files import histogram_bars, iso_time, reason_of, source_facts, table_html
 from trackhub.backends.names import safe_name
 from trackhub.backends.visdom.connection import Connection, settled_address
-from trackhub.journal.records import Audio, Histogram, Image, Params, Scalars, Status, Table, Text, Video
+from trackhub.journal.records import Audio, Histogram, Image, Params, Provenance, Scalars, Status, Table, Text, Video
 from trackhub.support.notices import WarnOnce
 
 LONGEST_ENV = 200
@@ -39,7 +39,7 @@ class VisdomBackend(Backend):
 
     batch_points = 100_000
     strict_errors = True
-    extra_kinds = ("table", "audio", "video")  # Their fallback is a file, and Visdom stores none.
+    extra_kinds = ("provenance", "table", "audio", "video")  # Their fallback is a file, and Visdom stores none.
 
     def __init__(
         self,
@@ -72,14 +72,21 @@ class VisdomBackend(Backend):
     def native(self) -> Any:
         return self._client
 
-    def open(self, run: RunInfo) -> None:
+    def has_run(self, run: RunInfo) -> bool:
+        self._place(run)
+        return bool(self._read(self._pane("run", "run")))
+
+    def _place(self, run: RunInfo) -> None:
         self._run = run
         self._env = self.location["env"] or run.state.setdefault("env", _env_for(run))
+
+    def open(self, run: RunInfo) -> None:
+        self._place(run)
         # What each pane is known to hold. A write takes its entry out first, so after a failure the pane is read.
         self._last_steps: dict[str, float] = {}
         self._lengths: dict[str, int] = {}
         try:
-            if not run.from_start and not self._read(self._pane("run", "run")):  # The server has lost the run.
+            if not run.from_start and not self.has_run(run):
                 run.from_start = True
             self._show_status("running")
         except FileNotFoundError as error:
@@ -129,6 +136,10 @@ class VisdomBackend(Backend):
         for key, value in params.values.items():
             shown[key] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         self._show_table("params", shown)
+
+    def write_provenance(self, provenance: Provenance) -> None:
+        self._run.state["source"] = json.dumps(source_facts(provenance))
+        self._show_status("running")
 
     def write_text(self, text: Text) -> None:
         entry = f"<b>step {text.step}</b><pre>{html.escape(text.text, quote=False)}</pre>"
@@ -181,7 +192,13 @@ class VisdomBackend(Backend):
         self.flush()
 
     def _show_status(self, status: Status) -> None:
-        self._show_table("run", {"name": self._run.name, "id": self._run.id, "status": status})
+        run = self._run
+        shown = {"name": run.name, "id": run.id, "status": status, "started": iso_time(run.start_time)}
+        if run.end_time:
+            shown["ended"] = iso_time(run.end_time)
+        if run.failure:
+            shown["failure"] = reason_of(run.failure)
+        self._show_table("run", shown | json.loads(run.state.get("source", "{}")))
 
     def _show_table(self, title: str, values: Mapping[str, str]) -> None:
         rows = [{"type": "text", "name": name, "value": value} for name, value in values.items()]

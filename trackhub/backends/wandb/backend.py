@@ -1,35 +1,55 @@
 """Weights & Biases, through a `wandb.Run`."""
 
 import html
+import json
 import os
 import re
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from trackhub.backends.base import Backend, RunInfo
-from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
+from trackhub.backends.errors import RefusedError, RejectedError
 from trackhub.backends.failures import (
-    REFUSED_STATUSES,
-    UNAVAILABLE_STATUSES,
-    error_for_status,
     rejecting,
     transport_errors,
 )
+from trackhub.backends.files import iso_time, reason_of, source_facts
 from trackhub.backends.identity import id_to_continue, keep_trackers_name, project_of, wanted_labels, warn_if_shared
 from trackhub.backends.names import safe_name
 from trackhub.backends.options import settled_path, tag_list
-from trackhub.backends.wandb import offline_log
+from trackhub.backends.private_names import check_private_attributes, check_private_names
+from trackhub.backends.wandb import private
 from trackhub.backends.wandb.config import changes_for
 from trackhub.backends.wandb.modes import stored_mode
-from trackhub.journal.records import Artifact, Histogram, Image, Labels, Params, Scalars, Status, Text
+from trackhub.backends.wandb.start import ONLINE_MODES, check_key, continue_run, meaning_of, settings_for, start_run
+from trackhub.journal.records import (
+    Artifact,
+    Audio,
+    Axis,
+    Histogram,
+    Image,
+    Labels,
+    Params,
+    Provenance,
+    Scalars,
+    Status,
+    Summary,
+    SystemMetrics,
+    Table,
+    Text,
+    Video,
+)
 from trackhub.support.paths import StrPath
 from trackhub.support.secrets import Masker
 
 STEP = "global_step"
+AGE = "system/seconds"
+VIDEO_FORMATS = ("gif", "mp4", "webm", "ogg")
 # W&B's own names start with `_`, and it reads a final `*` as a pattern.
 FORBIDDEN = rf"^_|^(?={STEP}\Z)|\*\Z"
 LONGEST_KEY = 2000
@@ -46,21 +66,6 @@ LOCATION_VARIABLES = {
     "dir": "WANDB_DIR",
 }
 EXIT_CODES = {"running": 0, "finished": 0, "failed": 1, "killed": 255}
-SETTINGS = {
-    # What the SDK would capture by itself can hold secrets: the command line, the console and the code.
-    "console": "off",
-    "disable_git": True,
-    "save_code": False,
-    "x_disable_meta": True,
-    "x_disable_stats": True,
-    "x_disable_machine_info": True,
-    "x_save_requirements": False,
-    "sagemaker_disable": True,  # It would upload the job's hyperparameters, and replace the run's id.
-    "quiet": True,
-    "init_timeout": 30.0,
-    "finish_timeout": 600.0,
-    "finish_timeout_raises": True,
-}
 
 _our_runs: weakref.WeakSet[Any] = weakref.WeakSet()
 """The runs that adapters have started, which no other adapter may adopt."""
@@ -77,7 +82,9 @@ class WandBBackend(Backend):
     open_wait = 35.0
     settle_time = 60.0
     strict_errors = True
-    extra_kinds = ("labels",)
+    extra_kinds = ("labels", "provenance", "summary", "axis", "systemmetrics", "caption", "table", "audio", "video")
+    private_names = private.NAMES
+    id_variable = "WANDB_RUN_ID"
 
     def __init__(
         self,
@@ -104,6 +111,7 @@ class WandBBackend(Backend):
         self._folder = settled_path(folder, "dir") if folder else None
         self._adopted = None if wandb.run is None or wandb.run in _our_runs else wandb.run
         self._sdk_run: Any = None
+        self._uploader_log: private.UploaderLog | None = None
         self._become_current = False
 
     @classmethod
@@ -136,7 +144,24 @@ class WandBBackend(Backend):
         yield
 
     @transport_errors("W&B")
+    def has_run(self, run: RunInfo) -> bool:
+        if not run.state.get("path"):  # The SDK may have uploaded an offline folder, and then deleted it.
+            raise NotImplementedError
+        check_private_names([private.key_lookup()])
+        settings = settings_for(self._init_options.get("settings"), is_replay=True)
+        check_key(settings)
+        overrides = {"base_url": settings["base_url"]} if settings.get("base_url") else None
+        try:
+            self._wandb.Api(overrides, api_key=settings.get("api_key")).run(run.state["path"])
+        except self._wandb.errors.CommError as error:
+            if "Could not find run" in str(error):
+                return False
+            raise meaning_of(error) from error
+        return True
+
+    @transport_errors("W&B")
     def open(self, run: RunInfo) -> None:
+        check_private_names([private.key_lookup()])
         self._run = run
         self._defined_keys: set[str] = set()
         if self._adopted or self._labels["name"] or os.environ.get("WANDB_NAME"):
@@ -146,7 +171,11 @@ class WandBBackend(Backend):
         if project and not is_placed:  # It is noted, since a later label must not lead to another W&B run.
             run.state["project"] = _project_name(project)
         with _opening:
-            sdk_run = self._adopted or self._start(self._init_arguments(run))
+            sdk_run = self._adopted or start_run(self._init_arguments(run))
+            if not self._adopted:
+                _our_runs.add(sdk_run)
+        if not sdk_run.disabled:
+            check_private_attributes(sdk_run, private.RUN_ATTRIBUTES)
         if self._adopted and self._labels["config"]:
             with rejecting("W&B"):
                 sdk_run.config.update(self._labels["config"], allow_val_change=True)
@@ -158,8 +187,11 @@ class WandBBackend(Backend):
             run.state.update(project=sdk_run.project or "", entity=sdk_run.entity or "", mode=sdk_run.settings.mode)
         self._sdk_run = sdk_run
         warn_if_shared(run, "W&B", sdk_run.id, "give each its own id, or finish your own W&B run between them")
-        if sdk_run.settings.mode in ("online", "shared"):
+        self._uploader_log = None
+        if sdk_run.settings.mode in ONLINE_MODES:
             run.url = sdk_run.url
+            run.state["path"] = sdk_run.path
+            self._uploader_log = private.UploaderLog(sdk_run)
         if run.labels and "labels" in run.state:  # `init` has put the options' labels back.
             self.write_labels(run.labels)
 
@@ -168,14 +200,15 @@ class WandBBackend(Backend):
         wandb = self._wandb
         remembered = {key: run.state[key] for key in ("project", "entity", "mode") if run.state.get(key)}
         arguments: dict[str, Any] = self._labels | self.location | self._init_options | remembered
-        settings = SETTINGS | _as_dict(arguments.get("settings") or {})
+        settings = settings_for(arguments.get("settings"), is_replay=run.is_replay)
         mode = self.options.get("mode") or arguments.get("mode") or settings.get("mode") or wandb.setup().settings.mode
         if run.labels and not (arguments["group"] or os.environ.get("WANDB_RUN_GROUP")):
             arguments["group"] = run.labels.group
         becomes_current = self._become_current and wandb.run is None
         earlier_id = run.state.get("id")
+        given_id = id_to_continue(run, arguments.get("id"), earlier_id, "WANDB_RUN_ID")
         arguments.update(
-            id=id_to_continue(run, arguments.get("id"), earlier_id, "WANDB_RUN_ID") or earlier_id or run.id,
+            id=given_id or earlier_id or run.id,
             name=arguments["name"] or os.environ.get("WANDB_NAME") or run.name,
             mode=mode,
             dir=self._folder or run.directory.parent,
@@ -183,49 +216,8 @@ class WandBBackend(Backend):
             reinit="default" if becomes_current else "create_new",
             settings=settings,
         )
-        # Offline it makes `wandb sync` append this process's folder, which would else start at the first row again.
-        if mode in ("online", "shared") or (mode == "offline" and earlier_id):
-            arguments.setdefault("resume", "allow")
+        continue_run(arguments, is_first=not earlier_id, has_given_id=bool(given_id))
         return arguments
-
-    def _start(self, arguments: Mapping[str, Any]) -> Any:
-        wandb = self._wandb
-        if arguments["mode"] in ("online", "shared"):
-            self._check_key(arguments["settings"])
-        try:
-            with rejecting("W&B", wandb.errors.UsageError):
-                sdk_run = wandb.init(**arguments)
-        except wandb.errors.CommError as error:
-            # The SDK keeps the id of a run that failed to start, and would refuse it on every retry.
-            wandb.setup().ensure_service().inform_finish(arguments["id"])
-            raise self._meaning_of(error) from error
-        _our_runs.add(sdk_run)
-        return sdk_run
-
-    def _check_key(self, settings: Mapping[str, Any]) -> None:
-        """Raise if there is no API key. `init` would ask for one on the terminal, in the middle of training."""
-        # `wandb.login` cannot tell: it says no while any run is open, and stores the host in the user's settings.
-        from wandb.sdk.lib.wbauth import authenticate_session
-
-        if settings.get("api_key"):
-            return
-        host = settings.get("base_url") or self._wandb.setup().settings.base_url
-        with rejecting("W&B"):
-            credentials = authenticate_session(host=host, source="trackhub", prompt=False, update_session=False)
-        if credentials is None:
-            raise RefusedError("there is no API key: run `wandb login`, or set WANDB_API_KEY")
-
-    def _meaning_of(self, error: Exception) -> Exception:
-        """Return the error to raise for a `CommError` of `init`, whose text alone tells the cause."""
-        message = f"W&B: {error}"
-        if isinstance(error, self._wandb.errors.AuthenticationError):
-            return RefusedError(message)
-        quoted = re.search(r"error ([0-9]{3})\b", message)
-        if quoted and int(quoted[1]) in (*REFUSED_STATUSES, *UNAVAILABLE_STATUSES):
-            return error_for_status(int(quoted[1]), message)
-        if re.search(r"(?i)timed out|timeout|deadline", message):  # The SDK retries an outage until its timeout.
-            return UnavailableError(message)
-        return OSError(message)
 
     @transport_errors("W&B")
     def write_scalars(self, batch: Sequence[Scalars]) -> None:
@@ -241,20 +233,55 @@ class WandBBackend(Backend):
             row.update(record.values)
         self._log(row, first.step, first.time)
 
-    def _log(self, values: Mapping[str, Any], step: int, time: float) -> None:
+    def _log(self, values: Mapping[str, Any], step: int, time: float, axis: str = STEP) -> None:
         # W&B drops a row whose own `step` goes back, so the step travels as a value and each key is plotted on it.
         sdk_run = self._live_run()
         new_keys = values.keys() - self._defined_keys
-        row = {**values, STEP: step, "_timestamp": time}
+        row = {**values, axis: step, "_timestamp": time}
         with rejecting("W&B"):
             for key in new_keys:
-                sdk_run.define_metric(key, step_metric=STEP)
+                sdk_run.define_metric(key, step_metric=self._axis_of(key) or axis)
                 self._defined_keys.add(key)
             sdk_run.log(row)
 
+    def _axis_of(self, key: str) -> str | None:
+        """Return the curve that `set_axis` has last chosen for a key. W&B's own patterns know only a final `*`."""
+        chosen = json.loads(self._run.state.get("axes", "[]"))
+        return next((axis for pattern, axis in reversed(chosen) if fnmatchcase(key, pattern) and key != axis), None)
+
+    @transport_errors("W&B")
+    def write_axis(self, axis: Axis) -> None:
+        sdk_run = self._live_run()
+        choice = [axis.pattern, self.name_for(axis.axis)]
+        others = [earlier for earlier in json.loads(self._run.state.get("axes", "[]")) if earlier[0] != axis.pattern]
+        self._run.state["axes"] = json.dumps([*others, choice])
+        plain_key = set() if re.search(r"[*?\[]", axis.pattern) else {self.name_for(axis.pattern)}
+        with rejecting("W&B"):
+            for key in self._defined_keys | plain_key:
+                if self._axis_of(key):
+                    sdk_run.define_metric(key, step_metric=self._axis_of(key), overwrite=True)
+
+    @transport_errors("W&B")
+    def write_systemmetrics(self, readings: SystemMetrics) -> None:
+        # Their step is no step of training. W&B's System tab takes only readings of the present moment.
+        self._log(readings.values, readings.step, readings.time, AGE)
+
+    def write_summary(self, summary: Summary) -> None:
+        self._summarize(summary.values)
+
+    def write_provenance(self, provenance: Provenance) -> None:
+        # W&B's own fields can be set only at the start, and a script may hand the whole config to its model.
+        self._summarize({f"trackhub/{name}": fact for name, fact in source_facts(provenance).items()})
+
+    @transport_errors("W&B")
+    def _summarize(self, values: Mapping[str, object]) -> None:
+        sdk_run = self._live_run()
+        with rejecting("W&B"):
+            sdk_run.summary.update(dict(values))
+
     def _live_run(self) -> Any:
         """Return the SDK's run. If the user has finished it while points were on their way, it is resumed first."""
-        if not self._sdk_run.disabled and self._sdk_run._is_finished:
+        if private.is_finished(self._sdk_run):
             self._adopted = None
             self._become_current = False
             try:
@@ -307,8 +334,33 @@ class WandBBackend(Backend):
         import PIL.Image
 
         with rejecting("W&B", PIL.UnidentifiedImageError, PIL.Image.DecompressionBombError):
-            picture = self._wandb.Image(image.path)
+            picture = self._wandb.Image(image.path, caption=image.caption)
         self._log({image.key: picture}, image.step, image.time)
+
+    @transport_errors("W&B")
+    def write_table(self, table: Table) -> None:
+        if len(table.rows) > self._wandb.Table.MAX_ROWS:  # The SDK would cut it.
+            self.write_artifact(Artifact(table.time, table.key, table.step, table.path))
+            return
+        with rejecting("W&B"):
+            value = self._wandb.Table(table.columns, table.rows, allow_mixed_types=True)
+        self._log({table.key: value}, table.step, table.time)
+
+    @transport_errors("W&B")
+    def write_audio(self, audio: Audio) -> None:
+        with rejecting("W&B"):
+            sound = self._wandb.Audio(audio.path, audio.sample_rate)
+        self._log({audio.key: sound}, audio.step, audio.time)
+
+    @transport_errors("W&B")
+    def write_video(self, video: Video) -> None:
+        container = Path(video.path).suffix.removeprefix(".")
+        if container not in VIDEO_FORMATS:
+            self.write_artifact(Artifact(video.time, video.key, video.step, video.path))
+            return
+        with rejecting("W&B"):
+            film = self._wandb.Video(video.path, format=container)
+        self._log({video.key: film}, video.step, video.time)
 
     @transport_errors("W&B")
     def write_artifact(self, artifact: Artifact) -> None:
@@ -322,15 +374,29 @@ class WandBBackend(Backend):
             add(artifact.path, policy="immutable", skip_cache=True)
             sdk_run.log_artifact(remote)
 
+    def flush(self) -> None:
+        failure = self._uploader_log and self._uploader_log.failure()
+        if failure:
+            raise RefusedError(f"W&B's SDK has stopped sending this run: {failure}")
+
     @transport_errors("W&B")
     def close(self, status: Status) -> None:
-        if self._adopted:
-            return
-        sdk_run = self._sdk_run
+        if not self._adopted:
+            self._finish(status)
+        self.flush()
+
+    def _finish(self, status: Status) -> None:
+        sdk_run, run = self._sdk_run, self._run
         self._sdk_run = None
         settings = sdk_run.settings
+        if run.end_time and not private.is_finished(sdk_run):  # W&B's own times are those of the delivery.
+            ending = {"started": iso_time(run.start_time), "ended": iso_time(run.end_time)}
+            if run.failure or run.state.get("has_failed"):
+                run.state["has_failed"] = "yes"
+                ending["failure"] = reason_of(run.failure) if run.failure else ""
+            sdk_run.summary.update({f"trackhub/{name}": text for name, text in ending.items()})
         sdk_run.finish(EXIT_CODES[status])
-        if settings.mode == "offline" and not offline_log.is_complete(Path(settings.sync_file)):
+        if settings.mode == "offline" and not private.is_complete(Path(settings.sync_file)):
             raise OSError(
                 f"W&B did not write all of {settings.sync_file}: if its disk is full, choose another with dir"
             )
@@ -342,12 +408,3 @@ def _project_name(project: str) -> str:
 
 def _tag_names(tags: Sequence[str]) -> list[str]:
     return [safe_name(tag, r"[\x00-\x1f]", LONGEST_TAG) for tag in tags]
-
-
-def _as_dict(settings: Any) -> dict[str, Any]:
-    """Return what the user has set, in a mapping or a `wandb.Settings`."""
-    if isinstance(settings, Mapping):
-        return dict(settings)
-    if not hasattr(settings, "model_dump"):
-        raise RejectedError(f"settings must be a mapping or a wandb.Settings, not {type(settings).__name__}")
-    return dict(settings.model_dump(exclude_unset=True))

@@ -1,16 +1,14 @@
-"""Keeping Neptune's client away from the process, and sorting its errors. The 1.x client no longer changes."""
+"""All that the adapter uses of Neptune's client beyond its documented API, mostly to keep it away from the process."""
 
 import functools
 import random
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
-from trackhub.backends.failures import UNAVAILABLE_STATUSES, causes, error_for_status, rejecting, transport_errors
+from trackhub.backends.errors import RejectedError
+from trackhub.backends.failures import rejecting
 from trackhub.support.files import explain_disk_errors
 
 QUIET: dict[str, Any] = {
@@ -22,61 +20,32 @@ QUIET: dict[str, Any] = {
     "git_ref": False,
     "source_files": [],
 }
-# Errors are told by their classes' names, since a user's run may come from a fork of the client.
-REFUSALS = {
-    "Unauthorized",
-    "Forbidden",
-    "InactiveContainerException",
-    "WritingToArchivedProjectException",
-    "NeptuneLimitExceedException",
-    "NeptuneSynchronizationAlreadyStoppedException",
-}
-REJECTIONS = {
-    "MetadataContainerNotFound",
-    "ExceptionWithProjectsWorkspacesListing",
-    "MetadataInconsistency",
-    "NeptuneInvalidApiTokenException",
-    "NeptuneWrongInitParametersException",
-    "OperationNotSupported",
-    "NeptuneIncorrectProjectQualifiedNameException",
-}
-LONGEST_MESSAGE = 300
-_COLOURS_AND_RULES = re.compile(r"\x1b\[[0-9;]*m|-{4,}")
+LOCAL_MODES = ("offline", "debug")
+HOOKS = ("_startup", "_shutdown_hook", "_before_fork", "_handle_fork_in_parent", "_handle_fork_in_child")
+NAMES = (
+    *(f"neptune:Run.{hook}" for hook in HOOKS),
+    "neptune.common.websockets.reconnecting_websocket:random",
+    "neptune.internal.operation_processors.offline_operation_processor:get_container_full_path",
+    "neptune.internal.operation_processors.utils:random",
+)
+RUN_ATTRIBUTES = ("_op_processor",)
 
 _offline_folder: ContextVar[Path | None] = ContextVar("offline_folder", default=None)
 
 
-@contextmanager
-def sdk_call() -> Iterator[None]:
-    """Raise the client's failures in the block as delivery understands them. Also a decorator."""
-    with transport_errors("Neptune"):
-        try:
-            yield
-        except Exception as error:
-            meaning = _meaning_of(error)
-            if meaning is None:
-                raise
-            raise meaning from error
+def location_of(run: Any) -> dict[str, Any]:
+    """Return where a user's run is. This reads private fields, since the public way asks the server."""
+    if not hasattr(run, "get_attribute") or not hasattr(run, "_op_processor"):
+        raise TypeError(f"run must be a neptune.Run, not a {type(run).__name__}")
+    if run._mode.value in LOCAL_MODES:
+        return {"mode": run._mode.value, "custom_run_id": run._id}
+    where = {"project": f"{run._workspace}/{run._project_name}", "with_id": run._sys_id}
+    return where | {"server": run._backend.credentials.token_origin_address}
 
 
-def _meaning_of(error: Exception) -> Exception | None:
-    """Return the error to raise for one of the client's, or None if it says nothing in particular."""
-    names = {kind.__name__ for kind in type(error).__mro__}
-    text = " ".join(_COLOURS_AND_RULES.sub(" ", str(error)).split())
-    message = f"Neptune: {text[:LONGEST_MESSAGE]}"
-    if names & REFUSALS:
-        return RefusedError(message)
-    if names & REJECTIONS:
-        return RejectedError(message)
-    if "CannotResolveHostname" in names:
-        return UnavailableError(message)
-    if "ClientHttpError" in names:
-        return error_for_status(int(getattr(error, "status", 0)), message)
-    for cause in causes(error):
-        response: Any = getattr(cause, "response", None)
-        if getattr(response, "status_code", None) in UNAVAILABLE_STATUSES:
-            return error_for_status(response.status_code, message, response.headers)
-    return None
+def wait_for_writes(run: Any) -> None:
+    """Wait as the run's own `wait` does. That holds a lock through an outage, on which the user's calls would stall."""
+    run._op_processor.wait()
 
 
 def start_run(directory: Path, offline_id: str, options: Mapping[str, Any]) -> Any:

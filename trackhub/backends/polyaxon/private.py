@@ -1,4 +1,4 @@
-"""The SDK's `Run`: the user's own, that of a managed job, or a quiet one of ours."""
+"""The SDK's `Run`: the user's own, that of a managed job, or a quiet one of ours. Its private names are all here."""
 
 import os
 import sys
@@ -9,6 +9,8 @@ from trackhub.backends.options import is_true
 
 NAME_FIELDS = ("owner", "project", "run_uuid")
 STATUSES = {"finished": "succeeded", "failed": "failed", "killed": "stopped"}
+NAMES = ("traceml.tracking:Run._set_exit_handler", "traceml.tracking:Run._init_artifacts_tracking")
+RUN_ATTRIBUTES = ("_event_logger", "_is_offline", "_run_data")
 
 
 def make_sdk_run(where: Mapping[str, Any], client: Any, token: str | None) -> Any:
@@ -38,6 +40,21 @@ def make_sdk_run(where: Mapping[str, Any], client: Any, token: str | None) -> An
         raise ValueError(f"Polyaxon: {error}") from error
     del QuietRun.refresh_data  # Only the constructor's call was unwanted.
     return run
+
+
+def is_offline(sdk_run: Any) -> bool:
+    """Return whether the run is stored in its folder alone."""
+    return bool(sdk_run._is_offline)
+
+
+def event_writer_of(sdk_run: Any) -> Any:
+    """Return the writer of the events that the user logs through the SDK, if it has been started."""
+    return sdk_run._event_logger
+
+
+def set_row(sdk_run: Any, row: Any) -> None:
+    """Give the run its row, as the server has it."""
+    sdk_run._run_data = row
 
 
 def names_of(sdk_run: Any) -> dict[str, Any]:

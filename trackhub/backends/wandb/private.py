@@ -1,0 +1,102 @@
+"""All that the adapter uses of W&B beyond its documented API: the SDK tells its caller of few failures."""
+
+import importlib.util
+import os
+import pkgutil
+import re
+import struct
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+NAMES = (
+    "wandb.proto.wandb_internal_pb2:Record",
+    "wandb.sdk.lib.service.service_connection:ServiceConnection.inform_finish",
+    "wandb.sdk.wandb_setup:_WandbSetup.ensure_service",
+)
+RUN_ATTRIBUTES = ("_is_finished",)
+_AUTH_MODULE = "wandb.sdk.lib.wbauth"
+_UPLOADER_GAVE_UP = re.compile(rb"filestream: fatal error: (?:filestream: )?([^\n\"]{0,200})")
+
+# An offline run's file is a header and then blocks of chunks. A record that does not fit continues in the next block.
+FILE_HEADER_BYTES = 7
+BLOCK_BYTES = 32768
+CHUNK_HEADER = struct.Struct("<IHB")  # A checksum, the length and the kind.
+WHOLE_RECORD = 1
+LAST_PART = 4
+MAX_CLOSING_RECORD_BYTES = 64
+
+
+def key_lookup() -> str:
+    """Return the name of the function with which this version of the SDK finds an API key."""
+    is_recent = importlib.util.find_spec(_AUTH_MODULE) is not None
+    return f"{_AUTH_MODULE}:authenticate_session" if is_recent else "wandb.sdk.lib.apikey:api_key"
+
+
+def has_key(host: str) -> bool:
+    """Return whether there are credentials. `wandb.login` says no while a run is open, and stores the host."""
+    import wandb
+
+    find = pkgutil.resolve_name(key_lookup())
+    if find.__name__ == "authenticate_session":
+        return find(host=host, source="trackhub", prompt=False, update_session=False) is not None
+    settings = wandb.setup().settings.model_copy(update={"base_url": host})
+    return bool(os.environ.get("WANDB_API_KEY") or settings.identity_token_file or find(settings))
+
+
+def forget_run(run_id: str) -> None:
+    """Free the id of a run that failed to start, which the SDK would refuse on every retry."""
+    import wandb
+
+    wandb.setup().ensure_service().inform_finish(run_id)
+
+
+def is_finished(sdk_run: Any) -> bool:
+    """Return whether someone has finished the run."""
+    return not sdk_run.disabled and bool(sdk_run._is_finished)
+
+
+class UploaderLog:
+    """The SDK's log of a run, which alone shows that its uploader has given up, as after a 403 or a 413."""
+
+    def __init__(self, sdk_run: Any) -> None:
+        self._path = Path(sdk_run.settings.log_internal)
+        self._offset = 0
+        self._failure: str | None = None
+
+    def failure(self) -> str | None:
+        """Return why the uploader gave up, if it has."""
+        if self._failure is None:
+            with suppress(FileNotFoundError), self._path.open("rb") as file:
+                file.seek(self._offset)
+                news = file.read()
+                self._offset += news.rfind(b"\n") + 1
+                found = _UPLOADER_GAVE_UP.search(news)
+                self._failure = found[1].decode(errors="replace") if found else None
+        return self._failure
+
+
+def is_complete(log: Path) -> bool:
+    """Return whether an offline run's file shows its exit. After one failed write, the SDK silently writes no more."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    rest = _last_block(log)
+    while len(rest) >= CHUNK_HEADER.size:
+        _, length, kind = CHUNK_HEADER.unpack_from(rest)
+        end = CHUNK_HEADER.size + length
+        if len(rest) < end:
+            return False
+        chunk = rest[CHUNK_HEADER.size : end]
+        rest = rest[end:]
+        if kind == WHOLE_RECORD and Record.FromString(chunk).HasField("exit"):
+            return True
+        if kind == LAST_PART and length < MAX_CLOSING_RECORD_BYTES and not rest:  # It began in the block before.
+            return True
+    return False
+
+
+def _last_block(log: Path) -> bytes:
+    start = (log.stat().st_size - 1) // BLOCK_BYTES * BLOCK_BYTES
+    with log.open("rb") as file:
+        file.seek(max(FILE_HEADER_BYTES, start))
+        return file.read()

@@ -1,0 +1,107 @@
+"""Starting a run of the SDK: its settings, and what a failure to start means."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
+from trackhub.backends.failures import REFUSED_STATUSES, UNAVAILABLE_STATUSES, error_for_status, rejecting
+from trackhub.backends.wandb import private
+from trackhub.support.notices import warn
+
+ONLINE_MODES = ("online", "shared")
+BRANCHINGS = ("fork_from", "resume_from")
+DELETED = 409
+SETTINGS = {
+    # What the SDK would capture by itself can hold secrets: the command line, the console and the code.
+    "console": "off",
+    "disable_git": True,
+    "save_code": False,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+    "sagemaker_disable": True,  # It would upload the job's hyperparameters, and replace the run's id.
+    "quiet": True,
+    "init_timeout": 30.0,
+}
+
+
+def settings_for(given: Any, *, is_replay: bool) -> dict[str, Any]:
+    """Return our settings, overruled by the user's."""
+    import wandb
+
+    recent: dict[str, Any] = {"finish_timeout": 600.0, "finish_timeout_raises": True}
+    if is_replay:  # By default the Stop button interrupts this process, and with it delivery to every tracker.
+        recent["stop_fn"] = lambda: warn("Stop was pressed in W&B, but training is another process, so all goes on")
+    known = {name: value for name, value in recent.items() if name in wandb.Settings.model_fields}
+    return SETTINGS | known | as_dict(given or {})
+
+
+def continue_run(arguments: dict[str, Any], *, is_first: bool, has_given_id: bool) -> None:
+    """Have the arguments of `wandb.init` resume the run. A fork or a rewind excludes that, and happens only once."""
+    branchings = {name for name in BRANCHINGS if arguments.get(name) or arguments["settings"].get(name)}
+    if is_first and branchings:
+        if "resume_from" in branchings and not has_given_id:
+            arguments["id"] = None  # It is that of the run which is rewound.
+        return
+    for name in branchings:
+        arguments.pop(name, None)
+        arguments["settings"].pop(name, None)
+    # Offline it makes `wandb sync` append this process's folder, which would else start at the first row again.
+    if arguments["mode"] in ONLINE_MODES or (arguments["mode"] == "offline" and not is_first):
+        arguments.setdefault("resume", "allow")
+
+
+def start_run(arguments: Mapping[str, Any]) -> Any:
+    """Call `wandb.init`."""
+    import wandb
+
+    if arguments["mode"] in ONLINE_MODES:
+        check_key(arguments["settings"])
+    try:
+        with rejecting("W&B", wandb.errors.UsageError):
+            return wandb.init(**arguments)
+    except wandb.errors.CommError as error:
+        rewound = str(arguments.get("resume_from") or arguments["settings"].get("resume_from"))
+        private.forget_run(arguments["id"] or rewound.partition("?")[0])
+        raise meaning_of(error) from error
+
+
+def check_key(settings: Mapping[str, Any]) -> None:
+    """Raise if there is no API key. The SDK would ask for one on the terminal, in the middle of training."""
+    import wandb
+
+    with rejecting("W&B"):
+        has_key = settings.get("api_key") or private.has_key(
+            settings.get("base_url") or wandb.setup().settings.base_url
+        )
+    if not has_key:
+        raise RefusedError("there is no API key: run `wandb login`, or set WANDB_API_KEY")
+
+
+def meaning_of(error: Exception) -> Exception:
+    """Return the error to raise for a `CommError`, whose text alone tells the cause."""
+    import wandb
+
+    message = f"W&B: {error}"
+    quoted = re.search(r"(?:error|HTTP) ([0-9]{3})\b", message)
+    status = int(quoted[1]) if quoted else None
+    if isinstance(error, wandb.errors.AuthenticationError):
+        return RefusedError(message)
+    if status == DELETED and "deleted" in message:
+        return RefusedError("W&B has deleted this run, and takes its id no more: sync with --option id=A_NEW_ID")
+    if status is not None and status in (*REFUSED_STATUSES, *UNAVAILABLE_STATUSES):
+        return error_for_status(status, message)
+    if re.search(r"(?i)timed out|timeout|deadline", message):  # The SDK retries an outage until its timeout.
+        return UnavailableError(message)
+    return OSError(message)
+
+
+def as_dict(settings: Any) -> dict[str, Any]:
+    """Return what the user has set, in a mapping or a `wandb.Settings`."""
+    if isinstance(settings, Mapping):
+        return dict(settings)
+    if not hasattr(settings, "model_dump"):
+        raise RejectedError(f"settings must be a mapping or a wandb.Settings, not {type(settings).__name__}")
+    return dict(settings.model_dump(exclude_unset=True))
