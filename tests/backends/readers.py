@@ -2,6 +2,7 @@
 
 import html
 import json
+import os
 import re
 import subprocess
 import sys
@@ -118,7 +119,8 @@ def read_mlflow(uri, run, artifacts=False):
 
 
 def wandb_records(file):
-    command = [sys.executable, "-m", "wandb", "leet", "inspect", str(file), "--json"]
+    python = os.environ.get("PYTHON_WITH_NEW_WANDB", sys.executable)  # An older SDK has no such command.
+    command = [python, "-m", "wandb", "leet", "inspect", str(file), "--json"]
     return [json.loads(line) for line in subprocess.run(command, capture_output=True, check=True).stdout.splitlines()]
 
 

@@ -81,6 +81,7 @@ def test_log_audio_and_log_video_take_polyaxons_form_and_ours():
 
 
 def test_calls_that_bypass_the_run_folder_work_and_warn_once():
+    import wandb
     from torch.utils.tensorboard import SummaryWriter
 
     with pytest.warns(trackhub.TrackhubWarning) as caught:
@@ -92,6 +93,7 @@ def test_calls_that_bypass_the_run_folder_work_and_warn_once():
             logger.log({"loss": 3})
             logger.log({"loss": 4})
             assert logger.summary["loss"] == 4
+    wandb.teardown()  # It keeps the settings of its first use.
     said = [str(item.message) for item in caught if item.category is trackhub.TrackhubWarning]
     assert [message.rpartition("trackhub.compat import ")[2] for message in said] == ["SummaryWriter`.", "wandb`."]
     assert [point.value for point in read_tensorboard("events").scalars["loss"]] == [1, 2]

@@ -29,9 +29,9 @@ _VALUE_FIELDS = slice(3, None, 2)
 
 
 def new_event_file(folder: Path, label: str) -> BinaryIO:
-    """Create an event file that sorts after our others in the folder, even if this machine's clock is behind."""
+    """Create an event file that sorts after all others in the folder, even if this machine's clock is behind."""
     stamp = int(time.time())
-    for path in folder.glob("events.out.tfevents.*.trackhub*"):
+    for path in folder.glob("events.out.tfevents.*"):
         earlier = path.name.split(".")[3]
         if earlier.isdecimal():
             stamp = max(stamp, int(earlier) + 1)
