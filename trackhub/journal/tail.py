@@ -24,6 +24,8 @@ class Tail:
             self.active_time: float | None = None
             """When the latest point was logged, or the attempt began if that is later."""
             self.failure: Failure | None = None
+            self.began = 0.0
+            """When training last began or resumed, if that has been seen."""
             self.end: End | None = None
             self.new: list[Scalars] = []
             """The points that the last reading took in, since the last resume among them."""
@@ -59,7 +61,8 @@ class Tail:
         elif isinstance(record, Start | Restart | Rewind):
             self._take_in_points()
             self.new = []
-            self.failure, self.end, self.active_time = None, None, record.time
+            self.failure = self.end = None
+            self.began = self.active_time = record.time
             if isinstance(record, Rewind) and record.step is not None:
                 self.latest = {key: old for key, old in self.latest.items() if _survives(old, record.step)}
 
