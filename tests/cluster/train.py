@@ -19,7 +19,8 @@ torch.manual_seed(int(os.environ.get("SLURM_ARRAY_TASK_ID", "0")))
 points = torch.randn(400 * distributed.get_world_size(), 8)
 dataset = TensorDataset(points, points.sum(1, keepdim=True))
 loader = DataLoader(dataset, batch_size=4, sampler=DistributedSampler(dataset), num_workers=1)
-model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.1), nn.Linear(8, 1)))
+network = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.1), nn.Linear(8, 1))
+model = nn.parallel.DistributedDataParallel(network, find_unused_parameters=True)  # For a bit-equal resume.
 optimizer = torch.optim.Adam(model.parameters())
 trainer = trackhub.create_supervised_trainer(model, optimizer, nn.MSELoss(), deterministic=True)
 
