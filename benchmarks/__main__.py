@@ -15,6 +15,8 @@ stay_on_loopback()
 
 from benchmarks.drop_ins import drop_ins  # noqa: E402
 from benchmarks.harness import cleanup, measure, missed, options, scratch, show, url_of, versus  # noqa: E402
+from benchmarks.importing import importing  # noqa: E402
+from benchmarks.reading import reading  # noqa: E402
 from benchmarks.trackio_log import trackio  # noqa: E402
 from tests.servers import mlflow_server  # noqa: E402
 
@@ -154,7 +156,22 @@ def saves():
 
 GROUPS = {
     group.__name__: group
-    for group in (engine, trackers, trackio, drop_ins, engines, images, loop, overhead, scale, startup, opening, saves)
+    for group in (
+        engine,
+        trackers,
+        trackio,
+        drop_ins,
+        engines,
+        images,
+        loop,
+        overhead,
+        scale,
+        reading,
+        importing,
+        startup,
+        opening,
+        saves,
+    )
 }
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS, help="the groups of cases to run")

@@ -64,7 +64,7 @@ def describe(path, value):
 
 def public_api():
     from trackhub.backends.base import option_names
-    from trackhub.cli.main import COMMANDS
+    from trackhub.cli.main import COMMANDS, name_of
 
     for module in map(importlib.import_module, MODULES):
         for name in sorted(module.__all__):
@@ -75,7 +75,7 @@ def public_api():
     for command in COMMANDS:
         command.add_arguments(parser := argparse.ArgumentParser(add_help=False))
         flags = [flag for item in parser._actions if item.help != argparse.SUPPRESS for flag in item.option_strings]
-        yield " ".join(["trackhub", command.__name__.rpartition(".")[2], *flags])
+        yield " ".join(["trackhub", name_of(command), *flags])
 
 
 def test_the_public_api_is_the_pinned_one():

@@ -1,3 +1,5 @@
+from .analysis.collection import Runs as Runs
+from .analysis.collection import read_runs as read_runs
 from .backends.base import Backend as Backend
 from .backends.base import RunInfo as RunInfo
 from .backends.errors import RefusedError as RefusedError
@@ -20,8 +22,11 @@ from .engine.state import State as State
 from .experiment.model import Model as Model
 from .experiment.runner import Outcome as Outcome
 from .experiment.runner import run_experiment as run_experiment
+from .importing.importer import import_runs as import_runs
+from .importing.run_import import ImportedRun as ImportedRun
 from .journal.records import Artifact as Artifact
 from .journal.records import Audio as Audio
+from .journal.records import End as End
 from .journal.records import Histogram as Histogram
 from .journal.records import Image as Image
 from .journal.records import Labels as Labels
@@ -63,6 +68,8 @@ from .loggers.setup.helpers import setup_wandb_logging as setup_wandb_logging
 from .options.options import Options as Options
 from .provenance import env_info as env_info
 from .report.page import write_report as write_report
+from .sources.base import Source as Source
+from .sources.base import SourceRun as SourceRun
 from .support.notices import TrackhubWarning as TrackhubWarning
 from .training.common import setup_common_distrib_training_handlers as setup_common_distrib_training_handlers
 from .training.common import setup_common_training_handlers as setup_common_training_handlers

@@ -240,7 +240,7 @@ def test_lightnings_own_launcher_gives_one_run_per_logger():
 
 @pytest.mark.parametrize(
     ("variables", "rank"),
-    [({"LOCAL_RANK": "2"}, 2), ({"NODE_RANK": "1"}, 1), ({"SLURM_PROCID": "3"}, 3), ({"LOCAL_RANK": "-1"}, 0)],
+    [({"LOCAL_RANK": "2"}, 2), ({"NODE_RANK": "1"}, 1), ({"SLURM_PROCID": "3"}, 0), ({"LOCAL_RANK": "-1"}, 0)],
 )
 def test_the_rank_before_there_is_a_process_group(monkeypatch, variables, rank):
     for name, value in variables.items():

@@ -4,13 +4,19 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
-from trackhub.cli import backends, compare, export, label, ls, report, run, show, sync
+from trackhub.cli import backends, compare, export, import_, label, ls, prune, report, run, show, sync, watch
 from trackhub.support.notices import tell
 
-COMMANDS = (run, ls, show, label, report, compare, export, sync, backends)
+COMMANDS = (run, ls, watch, show, label, report, compare, export, import_, sync, prune, backends)
 MISTAKES = (ValueError, OSError, ImportError)
 """What a wrong command, file or installation raises. Anything else is a bug of ours, and keeps its traceback."""
+
+
+def name_of(command: ModuleType) -> str:
+    """Return what a command is typed as. A module cannot be called `import`."""
+    return command.__name__.rpartition(".")[2].removesuffix("_")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,9 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:
         summary = (command.__doc__ or "").partition("\n")[0]
-        subparser = subparsers.add_parser(
-            command.__name__.rpartition(".")[2], help=summary, description=command.__doc__
-        )
+        subparser = subparsers.add_parser(name_of(command), help=summary, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(command=command.run, parser=subparser)
     arguments, unknown = parser.parse_known_args(argv)

@@ -65,7 +65,7 @@ def _decode_one_by_one(lines: bytes) -> Decoded:
     records, unknown, damaged = [], [], 0
     for line in filter(bytes.strip, lines.split(b"\n")):
         try:
-            records.append(_decoder.decode(line))
+            records += _decoder.decode_lines(line)
         except UNREADABLE:
             if _is_of_unknown_kind(line):
                 unknown.append(line)

@@ -36,8 +36,16 @@ class JournalWriter:
     """
 
     def __init__(
-        self, path: StrPath, name: str | None, targets: Sequence[StoredTarget], run_id: str | None = None
+        self,
+        path: StrPath,
+        name: str | None,
+        targets: Sequence[StoredTarget],
+        run_id: str | None = None,
+        *,
+        start_time: float | None = None,
     ) -> None:
+        """`start_time` is for a run that took place earlier, and is being imported."""
+        self._start_time = start_time
         self.folder = RunFolder(path)
         self.unwritten = b""
         """What a failed write has left, which the next one begins with."""
@@ -166,7 +174,7 @@ class JournalWriter:
         if self.folder.is_run():
             before = replace(self.folder.read_manifest(), format=FORMAT)
         else:
-            before = Manifest(FORMAT, new_id, name or self.folder.path.name, time.time(), [])
+            before = Manifest(FORMAT, new_id, name or self.folder.path.name, self._start_time or time.time(), [])
             # Git must not change the line ends of an artifact.
             self.folder.inside("blobs").mkdir(exist_ok=True)
             self.folder.inside("blobs", ".gitattributes").write_text("* -text\n")
@@ -179,7 +187,7 @@ class JournalWriter:
     def _start_segment(self, number: int) -> None:
         self._segments[number] = self.folder.segment(number).open("x+b", buffering=0)
         self._number, self._size = number, 0
-        self.unwritten = encode([Start(time.time())]) + self.unwritten
+        self.unwritten = encode([Start(self._start_time or time.time())]) + self.unwritten
         self.append([])
 
     def _is_taken(self) -> bool:

@@ -1,0 +1,347 @@
+"""Each source on files that the real SDKs and frameworks write."""
+
+import csv
+import json
+import math
+import shutil
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+from tensorboard.compat.proto.event_pb2 import Event
+from torch.utils.tensorboard import SummaryWriter
+
+from tests.support import curve, everything_in, identity
+from trackhub import import_runs, read_run
+from trackhub.backends.tensorboard.events import framed
+from trackhub.sources.csv_logs import CsvSource
+from trackhub.sources.mlflow import MLflowSource
+from trackhub.sources.tensorboard import TensorboardSource
+from trackhub.sources.trackio import TrackioSource
+from trackhub.sources.trainer_state import TrainerStateSource
+from trackhub.sources.wandb import WandBSource
+from trackhub.testing import SourceContract
+
+SECRET = "ghp_" + "a1B2c3D4e5" * 4
+PIXELS = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3)
+
+
+def imported(location="source", **options):
+    (result,) = import_runs(location, **options)
+    assert result.error is None
+    return read_run(result.path), result
+
+
+def pixels_of(image):
+    return np.asarray(PIL.Image.open(image.path).convert("RGB")).tolist()
+
+
+class TestTensorboard(SourceContract):
+    source = TensorboardSource
+
+    def write(self, folder, steps):
+        with SummaryWriter(folder, filename_suffix=f".{steps[0]}") as writer:
+            for step in steps:
+                writer.add_scalar("loss", step / 4, step)
+
+    def test_all_that_torch_writes(self):
+        with SummaryWriter("source/exp") as writer:
+            for step in (-1, 0, 1, 2**40):
+                writer.add_scalar("loss", 0.5, step, walltime=1000.0)
+            writer.add_scalar("double", 0.1, 1, new_style=True, double_precision=True)
+            writer.add_text("note", f"*key* {SECRET}", 2)
+            writer.add_image("image", PIXELS, 3, dataformats="HWC")
+            writer.add_audio("sound", torch.zeros(10), 4, sample_rate=8000)
+            writer.add_histogram("spread", torch.tensor([1.0, 2.0, 2.0]), 5)
+            writer.add_pr_curve("pr", torch.tensor([0, 1]), torch.tensor([0.2, 0.7]))
+            writer.add_hparams({"lr": 0.1, "depth": 2, "api_key": SECRET}, {"loss": 9.0})
+        with pytest.warns(UserWarning, match="api_key"):
+            run, result = imported()
+        assert (run.name, run.params) == ("exp", {"lr": 0.1, "depth": 2, "api_key": "***"})
+        assert (curve(run, "loss"), set(run.scalars["loss"].times)) == ([(s, 0.5) for s in (-1, 0, 1, 2**40)], {1000})
+        assert (curve(run, "double"), curve(run, "hparams/loss")) == ([(1, 0.1)], [(0, 9)])
+        assert (run.texts["note"][0].text, run.texts["note"][0].markdown) == ("*key* ***", True)
+        assert (pixels_of(run.images["image"][0]), run.audio["sound"][0].sample_rate) == (PIXELS.tolist(), 8000)
+        spread = run.histograms["spread"][0]
+        assert (spread.edges[0], spread.edges[-1], sum(spread.counts), spread.sum) == (1, 2, 3, 5)
+        assert (run.status, run.status_is_guess, result.left_out) == ("finished", True, {"PR curves": 1})
+        assert SECRET.encode() not in everything_in("runs")
+
+    def test_a_later_file_supersedes_as_in_tensorboards_server(self):
+        self.write("source", range(6))
+        self.write("source", range(3, 5))
+        run, result = imported()
+        assert (run.scalars["loss"].steps.tolist(), result.repeats) == ([0, 1, 2, 3, 4], 2)
+        assert len(read_run(run.path, superseded=True).scalars["loss"]) == 8
+
+    def test_keras_folders_and_the_tensors_of_tensorflow_2(self):
+        from tensorboard.util.tensor_util import make_tensor_proto
+
+        PIL.Image.fromarray(PIXELS).save("image.png")
+        values = [
+            ("epoch_loss", "scalars", np.float32(0.5)),
+            ("epoch_loss", "", np.float32(0.25)),  # Only a tag's first value names its plugin.
+            ("weights", "histograms", np.array([[0.0, 1, 3], [1, 2, 4]])),
+            ("image", "images", [b"6", b"4", Path("image.png").read_bytes()]),
+            ("keras", "graph_keras_model", b"{}"),
+        ]
+        events = []
+        for step, (tag, plugin, content) in enumerate(values):
+            metadata = {"plugin_data": {"plugin_name": plugin}}
+            value = {"tag": tag, "metadata": metadata, "tensor": make_tensor_proto(content)}
+            events.append(Event(wall_time=1e9, step=step, summary={"value": [value]}).SerializeToString())
+        for split in ("train", "validation"):
+            Path("source/fit", split).mkdir(parents=True)
+            Path("source/fit", split, "events.out.tfevents.1.secret-host.v2").write_bytes(framed(events))
+        run, result = imported()
+        assert curve(run, "train/epoch_loss") == curve(run, "validation/epoch_loss") == [(0, 0.5), (1, 0.25)]
+        weights = run.histograms["train/weights"][0]
+        assert (weights.edges, weights.counts, result.left_out) == ([0, 1, 2], [3, 4], {"graphs": 2})
+        assert pixels_of(run.images["validation/image"][0]) == PIXELS.tolist()
+        assert b"secret-host" not in everything_in("runs")
+
+    def test_python_in_hparams_is_not_executed(self):
+        self.write("source", [1])
+        text = "lr: 0.1\nsizes: !!python/tuple [1, 2]\nevil: !!python/object/apply:os.mkdir [made]\n"
+        Path("source/hparams.yaml").write_text(text)
+        assert imported()[0].params == {"lr": 0.1, "sizes": [1, 2], "evil": "<os.mkdir>"}
+        assert not Path("made").exists()
+
+    def test_a_file_that_grows_inside_an_event(self):
+        self.write("whole", range(1, 30))
+        (whole,) = Path("whole").iterdir()
+        Path("source").mkdir()
+        for size in (500, 777, None):
+            Path("source", whole.name).write_bytes(whole.read_bytes()[:size])
+            run, result = imported()
+            assert bool(result.left_out) == bool(size)
+        assert read_run(run.path, superseded=True).scalars["loss"].steps.tolist() == list(range(1, 30))
+
+
+class TestWandB(SourceContract):
+    source = WandBSource
+
+    def write(self, folder, steps):
+        import wandb
+
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        if list(Path(folder).iterdir()):
+            time.sleep(1)  # The SDK names its folder by the second.
+        with wandb.init(dir=folder, id=Path(folder).name) as run:
+            for step in steps:
+                run.log({"loss": step / 4}, step)
+        wandb.teardown()
+
+    def test_all_that_the_sdk_writes(self):
+        import wandb
+
+        Path("source").mkdir()
+        labels = {"name": "first", "project": "lm", "group": "g", "tags": ["a"], "notes": "why"}
+        run = wandb.init(dir="source", config={"model": {"depth": 2}}, **labels)
+        print("console output")
+        run.define_metric("val/*", step_metric="tokens")
+        run.log({"loss": math.nan, "nested": {"a": 1}, "word": f"is {SECRET}", "list": [1, 2]})
+        run.log({"loss": 2.0, "image": wandb.Image(PIXELS, caption="c"), "two": [wandb.Image(PIXELS)] * 2}, step=5)
+        run.log({"spread": wandb.Histogram([1, 2], num_bins=2), "table": wandb.Table(["x"], [[1]])}, step=5)
+        run.config.update({"seed": 1})
+        run.summary["best"] = 0.5
+        Path(run.dir, "model.txt").write_text("weights")
+        run.save(str(Path(run.dir, "model.txt")), base_path=run.dir)
+        run.finish(1)
+        found, _ = imported()
+        assert {label: getattr(found, label) for label in labels} == labels
+        assert (found.params, found.summary, found.status) == ({"model.depth": 2, "seed": 1}, {"best": 0.5}, "failed")
+        np.testing.assert_equal(curve(found, "loss"), [(0, math.nan), (5, 2)])
+        assert (sorted(found.scalars), found.axis_of("val/loss")) == (
+            ["list/0", "list/1", "loss", "nested.a"],
+            "tokens",
+        )
+        assert (sorted(found.images), found.images["image"][0].caption) == (["image", "two/0", "two/1"], "c")
+        assert (found.histograms["spread"][0].counts, found.tables["table"][0].rows) == ([1, 1], [[1]])
+        assert Path(found.artifacts["model.txt"][0].path).read_text() == "weights"
+        assert not any(word in everything_in("runs") for word in (SECRET.encode(), b"console output"))
+
+
+@pytest.fixture(scope="module")
+def empty_database(tmp_path_factory):
+    from mlflow import MlflowClient
+
+    path = tmp_path_factory.mktemp("mlflow") / "mlflow.db"
+    MlflowClient(f"sqlite:///{path}").search_experiments()
+    return path
+
+
+class TestMLflowFolders(SourceContract):
+    source = MLflowSource
+
+    @pytest.fixture(autouse=True)
+    def allow_folders(self, monkeypatch):
+        monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+
+    def client(self, folder):
+        from mlflow import MlflowClient
+
+        return MlflowClient(Path(folder, "mlruns").absolute().as_uri())
+
+    def experiment(self, client, folder):
+        found = client.get_experiment_by_name("lm")
+        return found.experiment_id if found else client.create_experiment("lm")
+
+    def write(self, folder, steps):
+        from mlflow.entities import Metric
+
+        client = self.client(folder)
+        experiment = self.experiment(client, folder)
+        (run,) = client.search_runs([experiment]) or [client.create_run(experiment)]
+        client.log_batch(run.info.run_id, [Metric("loss", step / 4, 10**12 + step, step) for step in steps])
+
+    def test_all_that_the_sdk_writes(self):
+        client = self.client("source")
+        experiment = self.experiment(client, "source")
+        client.delete_run(client.create_run(experiment).info.run_id)
+        tags = {"team": "vision", "mlflow.note.content": "why", "mlflow.source.git.commit": "abc", "mlflow.user": "who"}
+        run_id = client.create_run(experiment, 10**12, tags, "first").info.run_id
+        for key, value in {"lr": 1e-05, "code": "007", "sizes": [1, 2], "on": True, "version": "1.10"}.items():
+            client.log_param(run_id, key, value)
+        for step, value in enumerate([math.nan, math.inf, 0.5]):
+            client.log_metric(run_id, "val/a b", value, 10**12 + 1000 * step, step)
+        client.log_text(run_id, "hello", "notes/a.txt")
+        client.log_image(run_id, PIXELS, key="val/image", step=3, synchronous=True)
+        client.set_terminated(run_id, "FAILED", 10**12 + 9000)
+        run, _ = imported(self.location(client))
+        assert (run.name, run.project, run.tags, run.notes) == ("first", "lm", ["team=vision"], "why")
+        assert run.params == {"lr": 1e-05, "code": "007", "sizes": [1, 2], "on": True, "version": "1.10"}
+        np.testing.assert_equal(curve(run, "val/a b"), [(0, math.nan), (1, math.inf), (2, 0.5)])
+        assert run.scalars["val/a b"].times.tolist() == [1e9, 1e9 + 1, 1e9 + 2]
+        assert (run.status, run.start_times, run.end_time) == ("failed", [1e9], 1e9 + 9)
+        assert (run.provenance, Path(run.artifacts["notes/a.txt"][0].path).read_text()) == (
+            [{"git": {"commit": "abc"}}],
+            "hello",
+        )
+        assert [(image.step, pixels_of(image)) for image in run.images["val/image"]] == [(3, PIXELS.tolist())]
+
+    def location(self, client):
+        return "source"
+
+
+class TestMLflowDatabase(TestMLflowFolders):
+    @pytest.fixture(autouse=True)
+    def database(self, empty_database):
+        self.empty = empty_database
+
+    def client(self, folder):
+        from mlflow import MlflowClient
+
+        path = Path(folder, "mlflow.db").absolute()
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(self.empty, path)
+        return MlflowClient(f"sqlite:///{path}")
+
+    def experiment(self, client, folder):
+        found = client.get_experiment_by_name("lm")
+        return found.experiment_id if found else client.create_experiment("lm", str(Path(folder, "files").absolute()))
+
+    def location(self, client):
+        return client.tracking_uri
+
+
+class TestTrackio(SourceContract):
+    source = TrackioSource
+
+    def write(self, folder, steps):
+        """The oldest layout, with no run ids, in WAL mode. The round trip has the newest, from the real SDK."""
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(Path(folder, "lm.db"))) as database, database:
+            database.execute("PRAGMA journal_mode = WAL")
+            database.execute("CREATE TABLE IF NOT EXISTS configs (run_name, config)")
+            database.execute(
+                "CREATE TABLE IF NOT EXISTS metrics (id INTEGER PRIMARY KEY, timestamp, run_name, step, metrics)"
+            )
+            rows = [("2025-01-01T00:00:00", "a", step, json.dumps({"loss": step / 4})) for step in steps]
+            database.executemany("INSERT INTO metrics VALUES (NULL, ?, ?, ?, ?)", rows)
+
+
+class TestTrainerState(SourceContract):
+    source = TrainerStateSource
+
+    def write(self, folder, steps):
+        from transformers import TrainerState
+
+        history = [{"step": step, "loss": step / 4} for step in range(1, steps[-1] + 1)]
+        Path(folder, f"checkpoint-{steps[-1]}").mkdir(parents=True)
+        state = TrainerState(global_step=steps[-1], max_steps=10, log_history=history)
+        state.save_to_json(Path(folder, f"checkpoint-{steps[-1]}", "trainer_state.json"))
+
+    def test_the_latest_checkpoint_tells_the_status(self):
+        self.write("source/out", range(1, 10))
+        assert (imported()[0].name, imported()[0].status) == ("out", "killed")
+        self.write("source/out", [10])
+        assert (imported()[0].status, len(imported()[0].scalars["loss"])) == ("finished", 10)
+
+
+class TestCsv(SourceContract):
+    source = CsvSource
+
+    def write(self, folder, steps):
+        from lightning.pytorch.loggers import CSVLogger
+
+        logger = CSVLogger(folder, version=0)
+        for step in range(1, steps[-1] + 1):
+            logger.log_metrics({"loss": step / 4} | ({"a new key": 1} if step > 3 else {}), step)
+        logger.save()
+
+    @pytest.mark.parametrize(
+        "text",
+        [
+            "epoch,loss,val_loss\n0,1.5,NA\n1,1200.25,0.125\n",
+            "\ufeffMy run\r\n\r\nEPOCH;loss;val_loss\r\n0;1,5;\r\n;;\r\n1;1.200,25;0,125",
+            "   epoch,   loss,  val_loss\n 0,  1.5,\n 1.0, 1200.25,  1.25E-01\n",
+            'epoch\tloss\tval_loss\t\n0\t1.5\t\t\nepoch\tloss\tval_loss\t\n1\t"1,200.25"\t0.125\t\n',
+        ],
+    )
+    def test_as_people_save_it(self, text):
+        Path("training.log").write_text(text, newline="")
+        run, result = imported(".")
+        assert (curve(run, "loss"), curve(run, "val_loss")) == ([(0, 1.5), (1, 1200.25)], [(1, 0.125)])
+        assert (run.name, sorted(run.scalars), result.left_out) == ("training", ["loss", "val_loss"], {})
+
+    @pytest.mark.parametrize(
+        ("content", "message"),
+        [
+            (b"step;loss\n1;1,200\n", "line 2: the comma in 1,200"),
+            (b"step,loss\n1,0,5\n", "line 2: there are 3 cells"),
+            (b"step,loss,loss\n1,1,2\n", "two columns named 'loss'"),
+            (b"step,pr\xe9cision\n1,1\n", "not UTF-8"),
+        ],
+    )
+    def test_what_is_ambiguous_is_named(self, content, message):
+        Path("log.csv").write_bytes(content)
+        assert message in import_runs("log.csv")[0].error
+
+    def test_ultralytics_keras_lists_and_a_data_set(self):
+        Path("source/train").mkdir(parents=True)
+        with open("source/train/results.csv", "w", newline="") as file:
+            csv.writer(file).writerows([["epoch", "time", "metrics/mAP50(B)", "f1"], [1, 7.5, 0.25, '"[0.5, 1.0]"']])
+        Path("source/train/args.yaml").write_text("imgsz: 640\n")
+        Path("source/payments.csv").write_text("step,amount\n1,9.5\n")
+        run, _ = imported()
+        assert (run.name, run.params) == ("train", {"imgsz": 640})
+        assert {key: curve(run, key)[0][1] for key in run.scalars} == {
+            "time": 7.5,
+            "metrics/mAP50(B)": 0.25,
+            "f1/0": 0.5,
+            "f1/1": 1,
+        }
+
+    def test_a_log_that_starts_over_supersedes(self):
+        Path("log.csv").write_text("epoch,loss\n0,9\n1,9\n2,9\n3,9\n1,1\n2,2\n")
+        assert curve(imported("log.csv")[0], "loss") == [(0, 9), (1, 1), (2, 2)]
+        Path("log.csv").write_text("epoch,loss\n0,0\n")
+        run, result = imported("log.csv")
+        assert (curve(run, "loss"), list(result.left_out.values())) == (identity([0]), [6])

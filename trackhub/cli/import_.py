@@ -1,0 +1,78 @@
+"""Import runs from another tracker's files or server. Importing again adds only what is new.
+
+Exit code: 0 when every run was read and delivered; 1 when one was not; 2 for a mistake in the command.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from trackhub.support.notices import printable, tell
+
+if TYPE_CHECKING:
+    from trackhub.importing.run_import import ImportedRun
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
+    add = parser.add_argument
+    add("locations", nargs="+", metavar="SOURCE", help="a folder with runs below it, a file, or an MLflow server's URL")
+    add("--into", metavar="FOLDER", help="where the run folders go (default: the root)")
+    add("--from", dest="source", metavar="NAME", help="look for this format alone, such as tensorboard, wandb or csv")
+    add("--rename", action="append", default=[], metavar="OLD=NEW", help="rename a key, or with OLD*=NEW* a beginning")
+    add("--to", action="append", default=[], metavar="BACKEND", help="deliver the runs there too; repeatable")
+    add("--follow", action="store_true", help="keep up with live runs and new ones, until Ctrl-C")
+    add("--dry-run", action="store_true", help="only show what would be imported")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Import the runs. Returns the exit code."""
+    from trackhub.importing.importer import Importer
+
+    importer = Importer(
+        arguments.locations,
+        arguments.into,
+        arguments.source,
+        _parse_renames(arguments.rename),
+        arguments.to,
+        dry_run=arguments.dry_run,
+        report=lambda result: print(printable(_describe(result)), flush=True),
+    )
+    if arguments.follow:
+        tell("following; stop with Ctrl-C")
+    results = importer.run(follow=arguments.follow)
+    failures = [result for result in results if result.error or result.is_delivered is False]
+    if failures and len(results) > 1:
+        tell(f"{len(failures)} of {len(results)} runs are incomplete")
+    if arguments.dry_run:
+        tell("this was a dry run, and nothing was written")
+    return 1 if failures else 0
+
+
+def _parse_renames(pairs: list[str]) -> dict[str, str]:
+    for pair in pairs:
+        if "=" not in pair:
+            raise ValueError(f"a --rename must have the form OLD=NEW, not {pair!r}")
+    return {old: new for old, _, new in (pair.rpartition("=") for pair in pairs)}
+
+
+def _describe(result: ImportedRun) -> str:
+    """Return one line about a run."""
+    parts = [_counts(result.added) or ("nothing new" if result.path else "no points")]
+    if result.repeats:
+        parts.append(f"{result.repeats:,} return to an earlier step (`trackhub export --all` has every point)")
+    if result.left_out:
+        parts.append(f"left out: {_counts(result.left_out)}")
+    if result.error:
+        parts.append(f"stopped: {result.error}")
+    if result.is_delivered is not None:
+        parts.append("delivered" if result.is_delivered else "not all delivered")
+    place = f" -> {os.path.relpath(result.path)}" if result.path else ""
+    return f"{result.name} ({result.source}){place}: {'; '.join(parts)}"
+
+
+def _counts(counts: Counter[str]) -> str:
+    return ", ".join(f"{kind} {count:,}" for kind, count in counts.items() if count)

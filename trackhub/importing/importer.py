@@ -1,0 +1,248 @@
+"""Finding the runs of some sources, importing each, and delivering them."""
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from trackhub.backends.base import check_installed
+from trackhub.capture.limits import MAX_KEY_LENGTH, storable_text
+from trackhub.capture.params import ParamCapture
+from trackhub.delivery.configured import configured_target
+from trackhub.delivery.replay import ExitCode, Replay
+from trackhub.importing.destination import Destination, NoDestination, read_ledger
+from trackhub.importing.renaming import check_renames
+from trackhub.importing.run_import import ImportedRun, RunImport
+from trackhub.journal.folder import RunFolder
+from trackhub.settings import read_settings
+from trackhub.sources.base import SOURCES, Source, SourceRun
+from trackhub.support.notices import warn
+from trackhub.support.paths import StrPath, user_path
+from trackhub.support.secrets import Masker, without_login
+
+POLL_SECONDS = 1.0
+IDLE_SECONDS = 1800.0
+"""While following, a run without a status counts as live until it has been silent for this long."""
+DELIVERY_TIMEOUT = 30.0
+DIGEST_LENGTH = 10
+LONGEST_NAME_IN_PATH = 100
+
+Report = Callable[[ImportedRun], object]
+
+
+def import_runs(
+    *locations: StrPath,
+    into: StrPath | None = None,
+    source: str | Source | None = None,
+    rename: Mapping[str, str] | None = None,
+    to: str | Iterable[str] = (),
+    follow: bool = False,
+    dry_run: bool = False,
+) -> list[ImportedRun]:
+    """Import the runs at or below folders, files or an MLflow server's URL, each into a run folder in `into`.
+
+    `source` names one format, where by default all are looked for. `rename` maps a key to its new name, or a beginning
+    that ends in `*` to a new one. `to` names backends to deliver to. With `follow` this goes on until Ctrl-C.
+    Importing again adds only what is new. A run that cannot be read has an `error`, and does not stop the others.
+    """
+    return Importer(locations, into, source, rename or {}, to, dry_run=dry_run).run(follow=follow)
+
+
+@dataclass
+class _Live:
+    """A run whose attempt is open, since its source may add to it."""
+
+    run_import: RunImport
+    replay: Replay | None = None
+
+
+class Importer:
+    """One import. `report` hears of each run when it is done, and of a live one also when it is found."""
+
+    def __init__(
+        self,
+        locations: Iterable[StrPath],
+        into: StrPath | None,
+        source: str | Source | None,
+        renames: Mapping[str, str],
+        to: str | Iterable[str],
+        *,
+        dry_run: bool,
+        report: Report = lambda result: None,
+    ) -> None:
+        self.locations = [_settled(location) for location in locations]
+        if not self.locations:
+            raise ValueError("name a folder, a file or a server to import from")
+        check_renames(renames)
+        self._renames = renames
+        self._into = read_settings().root_folder if into is None else user_path(into, "into")
+        self._sources = _chosen_sources(source)
+        self._backends = to.replace(",", " ").split() if isinstance(to, str) else list(to)
+        for name in self._backends:
+            configured_target(name, {}).build()
+        self._is_dry_run = dry_run
+        self._report = report
+        self._params = ParamCapture()
+        names = os.listdir(self._into) if self._into.is_dir() else []
+        self._folders = {name.rpartition("-")[2]: self._into / name for name in names}
+        """By the digest of their run in its source, since that may have been renamed."""
+        self._results: dict[str, ImportedRun] = {}
+        self._versions: dict[str, str | None] = {}
+        self._live: dict[str, _Live] = {}
+
+    def run(self, *, follow: bool) -> list[ImportedRun]:
+        """Import all that there is, and with `follow` all that comes until Ctrl-C."""
+        if follow and self._is_dry_run:
+            raise ValueError("a dry run cannot follow")
+        try:
+            if follow:
+                with suppress(KeyboardInterrupt):
+                    self._follow()
+            else:
+                self.poll(keeps_open=False)
+        finally:
+            for digest in list(self._live):
+                self._finish(digest)
+        return list(self._results.values())
+
+    def _follow(self) -> None:
+        while True:
+            started = time.monotonic()
+            self.poll(keeps_open=True)
+            # Looking through a large tree must leave the machine to the jobs.
+            time.sleep(min(max(POLL_SECONDS, time.monotonic() - started), 30 * POLL_SECONDS))
+
+    def poll(self, *, keeps_open: bool) -> None:
+        """Take what is new in each run."""
+        for digest, name, run in self._find(may_be_empty=keeps_open):
+            version = run.error or run.version
+            if version is None or version != self._versions.get(digest):
+                self._versions[digest] = version
+                self._take(digest, name, run)
+            if digest in self._live and not (keeps_open and _is_live(self._live[digest].run_import)):
+                self._finish(digest)
+            elif digest in self._live:
+                self._deliver_live(self._live[digest])
+
+    def _find(self, *, may_be_empty: bool) -> Iterator[tuple[str, str, SourceRun]]:
+        """Yield each run with its digest and its source's name. All are found first, so a mistake imports nothing."""
+        found: dict[str, tuple[str, SourceRun]] = {}
+        for location in self.locations:
+            runs = [(name, run) for name in self._sources for run in self._runs_of(name, location)]
+            if not runs and not may_be_empty:
+                raise FileNotFoundError(_nothing_found(location, self._sources))
+            for name, run in runs:
+                identity = storable_text(f"{name} {run.id}").encode()
+                found.setdefault(hashlib.sha256(identity).hexdigest()[:DIGEST_LENGTH], (name, run))
+        return ((digest, name, run) for digest, (name, run) in found.items())
+
+    def _runs_of(self, name: str, location: str) -> Iterator[SourceRun]:
+        try:
+            yield from self._sources[name].find(location)
+        except Exception as error:  # One source must not hide the runs of the others.
+            message = Masker().text(f"{without_login(location)} could not be searched for {name} runs: {error}")
+            if not os.path.exists(location) and not self._results:
+                raise OSError(message) from None
+            yield SourceRun(location, without_login(location), error=message)
+
+    def _take(self, digest: str, source_name: str, run: SourceRun) -> None:
+        name = Masker().text(storable_text(str(run.name)))[:MAX_KEY_LENGTH] or digest
+        path = self._folders.setdefault(digest, self._into / f"{_slug(name)}-{digest}")
+        result = self._results.setdefault(digest, ImportedRun(name, source_name))
+        result.error = None
+        try:
+            if run.error:
+                raise ValueError(run.error)
+            if digest not in self._live:
+                self._live[digest] = _Live(self._new_import(path, result))
+            run_import = self._live[digest].run_import
+            if run.version is None or run.version != run_import.ledger.version:
+                source = self._sources[source_name]
+                check_installed(type(source))  # type: ignore[arg-type]
+                run.state = run_import.ledger.state
+                run_import.take(run, source.read(run))
+        except Exception as error:  # One bad run must not stop the rest, even if the fault is a plugin's.
+            is_expected = isinstance(error, ValueError | OSError | ImportError)
+            result.error = Masker().text(str(error) if is_expected else repr(error))
+            if digest not in self._live:
+                self._report(result)
+        result.path = path if RunFolder(path).is_run() else None
+
+    def _new_import(self, path: Path, result: ImportedRun) -> RunImport:
+        ledger = read_ledger(path, result.source, self._renames)
+        kind = NoDestination if self._is_dry_run else Destination
+        destination = kind(path, result.name, [configured_target(name, {}) for name in self._backends])
+        return RunImport(destination, ledger, self._params, result)
+
+    def _deliver_live(self, live: _Live) -> None:
+        if live.replay is None:
+            live.replay = self._replay(live.run_import.destination.path)
+            live.replay.follow()
+            self._report(live.run_import.result)
+
+    def _replay(self, path: Path) -> Replay:
+        targets = [configured_target(name, {}) for name in self._backends]
+        return Replay(RunFolder(path), targets)
+
+    def _finish(self, digest: str) -> None:
+        live = self._live.pop(digest)
+        result = live.run_import.result
+        try:
+            live.run_import.close()
+            if self._backends and result.path is not None and not self._is_dry_run:
+                replay = live.replay or self._replay(result.path)
+                result.is_delivered = replay.finish(DELIVERY_TIMEOUT) is ExitCode.ARRIVED
+        except (ValueError, OSError) as error:
+            result.error = result.error or str(error)
+        self._report(result)
+
+
+def _is_live(run_import: RunImport) -> bool:
+    has_ended = run_import.end is not None and not run_import.end.guessed
+    is_recent = time.time() - run_import.ledger.last_time < IDLE_SECONDS
+    return run_import.destination.is_open and is_recent and not has_ended
+
+
+def _settled(location: StrPath) -> str:
+    """Return a server's URL as it is, and anything else as an absolute path that exists."""
+    text = os.fsdecode(location)
+    if text.startswith("sqlite:///"):
+        text = text.removeprefix("sqlite:///")
+    elif text.startswith("file:"):
+        text = unquote(urlsplit(text).path)
+    elif "://" in text or text == "databricks":
+        return text
+    path = os.path.abspath(user_path(text, "a source"))
+    if not os.path.exists(path):
+        raise FileNotFoundError(f"there is no file or folder {text}")
+    return path
+
+
+def _chosen_sources(choice: str | Source | None) -> dict[str, Source]:
+    if isinstance(choice, Source):
+        return {type(choice).__name__: choice}
+    if choice is not None:
+        return {choice: SOURCES.named(choice)()}
+    sources = {}
+    for name in SOURCES.offered():
+        try:
+            sources[name] = SOURCES.named(name)()
+        except (ImportError, TypeError, ValueError) as error:
+            warn(str(error))
+    return sources
+
+
+def _nothing_found(location: str, sources: Iterable[str]) -> str:
+    message = f"there is no run at or below {without_login(location)}; the formats looked for are {', '.join(sources)}"
+    if os.path.isfile(location):
+        message += ". A CSV log must be UTF-8 text, with a column named step or epoch"
+    return message
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.=]+", "-", name).strip("-.")[-LONGEST_NAME_IN_PATH:] or "run"

@@ -1,0 +1,209 @@
+"""Taking one run's records from its source."""
+
+import time
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from trackhub.capture.limits import MAX_KEY_LENGTH
+from trackhub.capture.params import ParamCapture
+from trackhub.importing.destination import Destination, Ledger
+from trackhub.importing.media import stored
+from trackhub.importing.renaming import KeyCollisionError, Names
+from trackhub.journal.labels import LabelChange
+from trackhub.journal.records import MAX_STEP, MAX_TIME, Axis, End, Entry, Labels, Params, Provenance, Scalars, Summary
+from trackhub.loggers.session.identity import label_change
+from trackhub.sources.base import SourceRun
+from trackhub.support.secrets import Masker
+
+RECORDS_PER_WRITE = 5_000
+COMMIT_SECONDS = 5.0
+
+
+@dataclass
+class ImportedRun:
+    """What an import did with one run."""
+
+    name: str
+    source: str
+    """The name of its format."""
+    path: Path | None = None
+    """Its run folder, or None if it has none: it held nothing, or this was a dry run."""
+    added: Counter[str] = field(default_factory=Counter)
+    """What was new, by kind: "points", "params", "images" and so on."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    """What could not be taken."""
+    repeats: int = 0
+    """The added points that return to an earlier step of their key. `read_run(superseded=True)` gives them all."""
+    error: str | None = None
+    """Why it could not be read to its end. What came before is kept."""
+    is_delivered: bool | None = None
+    """Whether every backend has it all; None if none was asked for."""
+
+
+class RunImport:
+    """Checks, renames and masks the records of one run, and writes those that are new."""
+
+    def __init__(self, destination: Destination, ledger: Ledger, params: ParamCapture, result: ImportedRun) -> None:
+        self.destination = destination
+        self.ledger = ledger
+        self.result = result
+        self.end: End | None = None
+        """The ending that the source gave in the last reading."""
+        self._params = params
+        self._names = Names(ledger.renames)
+        self._last_points: dict[str, Scalars] = {}
+        self._waiting: list[Entry] = []
+        self._labels: list[LabelChange] = []
+        self._committed_at = time.monotonic()
+
+    def take(self, run: SourceRun, records: Iterable[Entry]) -> None:
+        """Write the records. If the source fails, what it gave before is written, and then its error is raised."""
+        self._run = run
+        self.end = None
+        try:
+            for record in records:
+                if len(self._waiting) >= RECORDS_PER_WRITE:
+                    self._write(commits=time.monotonic() > self._committed_at + COMMIT_SECONDS)
+                if type(record) is Scalars:
+                    self._add_scalars(record)
+                else:
+                    self._add_other(record)
+            self.ledger.version = run.version
+        finally:
+            self.result.left_out += run.left_out
+            self._write(commits=True)
+
+    def close(self) -> None:
+        """Give the run its status, which is a guess unless the source has one."""
+        end = self.end or End(0, "finished", guessed=True)
+        has_changed = self.end is not None and self.ledger.ending not in (None, (end.status, end.guessed))
+        if self.destination.is_open or has_changed:
+            self.ledger.ending = end.status, end.guessed
+            self.destination.start_time = self.ledger.last_time
+            self.destination.close(replace(end, time=end.time or self.ledger.last_time), self.ledger)
+
+    def _add_scalars(self, record: Scalars) -> None:
+        if not self._names.unchanged.issuperset(record.values):
+            record.values = self._renamed(record.values)
+        if not -MAX_STEP <= record.step <= MAX_STEP:
+            self._run.left_out["points whose step does not fit in 64 bits"] += len(record.values)
+            return
+        last_points = self._last_points
+        for key, value in record.values.items():
+            last = last_points.get(key)
+            if last is None or record.step > last.step:
+                last_points[key] = record
+            elif record.step < last.step or repr(value) != repr(last.values[key]):
+                self.result.repeats += 1
+        if record.values:
+            self._waiting.append(record)
+
+    def _renamed(self, values: Mapping[str, float]) -> dict[str, float]:
+        renamed = {}
+        for key, value in values.items():
+            try:
+                renamed[self._names.of(key)] = value
+            except KeyCollisionError:
+                raise
+            except ValueError:
+                self._run.left_out[f"points whose key is empty or over {MAX_KEY_LENGTH:,} characters"] += 1
+        return renamed
+
+    def _add_other(self, record: Any) -> None:
+        if not 0 <= record.time <= MAX_TIME:
+            record.time = 0
+        match record:
+            case End():
+                self.end = record
+            case Labels():
+                self._add_labels(record)
+            case Params():
+                self._add_settings(replace(record, values=self._params.flatten(record.values)), "params")
+            case Summary():
+                self._add_settings(replace(record, values=self._renamed(record.values)), "final values")
+            case Axis():
+                pattern, axis = self._names.renamed(record.pattern), self._names.renamed(record.axis)
+                if self._changes("axis", {pattern: axis}):
+                    self._waiting.append(Axis(record.time, pattern, axis))
+            case Provenance():
+                self._waiting.append(Provenance(record.time, Masker().value(record.values)))
+            case _ if record.collection:
+                self._add_media(record)
+            case _ if record.has_values:
+                self._waiting.append(replace(record, values=self._renamed(record.values)))
+            case _:
+                self._waiting.append(record)
+
+    def _add_settings(self, record: Params | Summary, kind: str) -> None:
+        changes = self._changes(kind, record.values)
+        if changes:
+            self.result.added[kind] += len(changes)
+            self._waiting.append(replace(record, values=changes))
+
+    def _changes(self, kind: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the values that differ from those of earlier imports, and note them."""
+        changes = {}
+        for key, value in values.items():
+            checksum = zlib.crc32(ascii(value).encode())
+            if self.ledger.settings.get(f"{kind} {key}") != checksum:
+                self.ledger.settings[f"{kind} {key}"] = checksum
+                changes[key] = value
+        return changes
+
+    def _add_labels(self, labels: Labels) -> None:
+        texts = [labels.name or None, labels.project, labels.group]
+        tags = [str(tag)[:MAX_KEY_LENGTH] for tag in labels.tags]
+        name, project, group = (text and str(text)[:MAX_KEY_LENGTH] for text in texts)
+        change = label_change(name, project, group, labels.notes, tags)
+        self.result.name = change.name or self.result.name
+        if self._changes("labels", {"": change}):
+            self._labels.append(change)
+
+    def _add_media(self, record: Any) -> None:
+        self._begin(record.time)
+        try:
+            if not -MAX_STEP <= (record.step or 0) <= MAX_STEP:
+                raise ValueError("the step does not fit in 64 bits")
+            kept = stored(replace(record, key=self._names.of(record.key)), self._run, self.destination.add_blob)
+        except KeyCollisionError:
+            raise
+        except (ValueError, TypeError):
+            self._run.left_out[f"damaged, missing or oversized {record.collection}"] += 1
+            return
+        self.result.added[kept.collection] += 1
+        self._waiting.append(kept)
+
+    def _begin(self, next_time: float) -> None:
+        """Settle when the attempt began, before anything makes the folder."""
+        if not self.destination.is_open:
+            times = (record.time for record in self._waiting if 0 < record.time <= MAX_TIME)
+            first_time = next(times, next_time)
+            self.destination.start_time = self.ledger.last_time or self._run.start_time or first_time
+
+    def _write(self, *, commits: bool) -> None:
+        has_content = any(record.points for record in self._waiting)
+        if not (has_content or self.destination.is_open or self.ledger.last_time):
+            return
+        self._begin(0)
+        records, self._waiting = self._waiting, []
+        last_time = self.ledger.last_time or self.destination.start_time or time.time()
+        for record in records:
+            if not 0 < record.time <= MAX_TIME:
+                record.time = last_time
+            elif record.time > last_time:
+                last_time = record.time
+        self.ledger.last_time = last_time
+        self.result.added += Counter(points=sum(len(record.values) for record in records if type(record) is Scalars))
+        if records:
+            self.destination.append(records)
+        while self._labels:
+            self.destination.label(self._labels.pop(0))
+        if commits:
+            self.destination.commit(self.ledger)
+            self._committed_at = time.monotonic()

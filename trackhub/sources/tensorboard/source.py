@@ -1,0 +1,203 @@
+"""Finding runs of event files, and reading their events."""
+
+import hashlib
+import os
+import re
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trackhub.journal.records import End, Entry, Labels, Params, Restart, Scalars, Text
+from trackhub.sources.base import Source, SourceRun
+from trackhub.sources.files import folders_at, name_below, version_of
+from trackhub.sources.settings_files import params_beside, settings_files
+from trackhub.sources.tensorboard.framing import EventFile
+from trackhub.sources.tensorboard.summaries import own_hparams, records_in
+from trackhub.sources.values import own_params
+
+KERAS_FOLDERS = ("train", "validation")
+MAX_KNOWN_LAYOUTS = 100_000
+_OWN_FILE = ".trackhub-"
+_OWN_PARAMS_FILE = ".tfevents.0.trackhub-"
+_NAMED_BY_TIME = re.compile(r"[0-9]{9,}\.[0-9]+")
+_LABEL_LINE = re.compile(r"^(name|project|group|tags): (.*)$|^(notes): ((?s:.*))", re.MULTILINE)
+# An event with one plain scalar: its time, its step unless that is 0, the summary up to the value, and the value.
+_PLAIN_SCALAR = re.compile(rb"\x09(.{8})(\x10[\x80-\xff]{0,9}[\x00-\x7f]|)(\x2a.{4,200}\x15)(.{4})", re.DOTALL)
+_TIME_AND_VALUE = struct.Struct("<df")
+
+
+class Part(NamedTuple):
+    """An event file of a run, and what goes before its tags."""
+
+    path: Path
+    prefix: str = ""
+
+
+class TensorboardSource(Source):
+    """Event files of PyTorch, Lightning, Keras and TensorFlow. A folder is a run, and each file an attempt."""
+
+    requires = {"tensorboard": "tensorboard", "google_crc32c": "google-crc32c"}
+
+    def find(self, location: str) -> Iterator[SourceRun]:
+        files = {}
+        for folder, paths in folders_at(location):
+            event_files = [path for path in paths if "tfevents" in path.name]
+            if event_files:
+                files[folder] = event_files
+        runs: dict[Path, list[Part]] = {}
+        for folder, paths in files.items():
+            home, prefix = _home_of(folder, files)
+            runs.setdefault(home, []).extend(Part(path, prefix) for path in paths)
+        for home, parts in runs.items():
+            first = next((part.path for part in parts if _OWN_PARAMS_FILE not in part.path.name), parts[0].path)
+            version = version_of([*(part.path for part in parts), *settings_files(home)])
+            yield SourceRun(str(first.resolve()), name_below(home, location), home, version=version, details=parts)
+
+    def read(self, run: SourceRun) -> Iterator[Entry]:
+        assert run.path is not None
+        in_yaml: set[str] = set()
+        for params in params_beside(run.path, run):
+            in_yaml.update(params.values)
+            yield params
+        for part in run.details:
+            yield from _PartReader(run, part, in_yaml).records()
+        if run.state.get("ending"):
+            yield End(*run.state["ending"])
+
+
+def _home_of(folder: Path, files: dict[Path, list[Path]]) -> tuple[Path, str]:
+    """Return the run that a folder's events belong to, and the prefix of their tags."""
+    if folder.name in KERAS_FOLDERS and folder.parent not in files:
+        is_keras = all(path.name.endswith(".v2") for path in files[folder])
+        if is_keras or all(folder.parent / name in files for name in KERAS_FOLDERS):
+            return folder.parent, f"{folder.name}/"
+    if _NAMED_BY_TIME.fullmatch(folder.name) and folder.parent in files:  # As torch's `add_hparams` makes.
+        trials = [other for other in files if other.parent == folder.parent and _NAMED_BY_TIME.fullmatch(other.name)]
+        if len(trials) == 1:
+            return folder.parent, "hparams/"
+    return folder, ""
+
+
+class _PartReader:
+    """Reads what is new in one event file."""
+
+    def __init__(self, run: SourceRun, part: Part, in_yaml: set[str]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        self._event = Event
+        self._run = run
+        self._part = part
+        self._in_yaml = in_yaml
+        """The params that a YAML file has given in their own types."""
+        self._is_own = _OWN_FILE in part.path.name
+        self._has_own_params = _OWN_PARAMS_FILE in part.path.name
+        self._plugins: dict[str, str] = run.state.setdefault("plugins", {})
+        """Only the first value of a tag need name its plugin."""
+        self._keys: dict[bytes, str] = {}
+        """The key for the bytes before a plain scalar. Knowing them spares protobuf, which takes most of the time."""
+        self._steps: dict[bytes, int] = {}
+        self._replacing_step: int | None = None
+
+    def records(self) -> Iterator[Entry]:
+        offsets = self._run.state.setdefault("offsets", {}).setdefault(self._part.prefix, {})
+        # A file's name has its host in it, which stays behind.
+        name = hashlib.sha256(os.fsencode(self._part.path.name)).hexdigest()[:16]
+        if offsets and name not in offsets and not self._has_own_params:
+            yield Restart(0, keep=False)
+        file = EventFile(self._part.path, offsets.get(name, 0))
+        for events in file.batches():
+            yield from self._records_in(events)
+            if not self._has_own_params:  # That file is replaced as a whole.
+                offsets[name] = file.offset
+        if file.trouble:
+            self._run.left_out[f"{file.trouble} ends of event files"] += 1
+
+    def _records_in(self, events: list[bytes]) -> Iterator[Entry]:
+        keys, steps = self._keys, self._steps
+        steps.clear()
+        for data in events:
+            plain = _PLAIN_SCALAR.fullmatch(data)
+            if plain is None or plain[3] not in keys or self._replacing_step is not None:
+                yield from self._decode(data, plain)
+                continue
+            time_bytes, step_bytes, layout, value_bytes = plain.groups()
+            if step_bytes not in steps:
+                steps[step_bytes] = self._event.FromString(step_bytes).step
+            time, value = _TIME_AND_VALUE.unpack(time_bytes + value_bytes)
+            yield Scalars(time, steps[step_bytes], {keys[layout]: value})
+
+    def _decode(self, data: bytes, plain: re.Match[bytes] | None) -> Iterator[Entry]:
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+        try:
+            event = self._event.FromString(data)
+        except (DecodeError, ValueError):
+            self._run.left_out["damaged events"] += 1
+            return
+        kind, values = event.WhichOneof("what"), event.summary.value
+        if kind in ("graph_def", "meta_graph_def"):
+            self._run.left_out["graphs"] += 1
+        if self._is_own and kind == "summary":
+            yield from self._follow_steering(event)
+        numbers = {}
+        for value in values:
+            if value.WhichOneof("value") == "simple_value":
+                numbers[self._part.prefix + value.tag] = value.simple_value
+            else:
+                yield from self._others(value, event.wall_time, event.step)
+        if numbers:
+            self._run.state.pop("ending", None)
+            yield Scalars(event.wall_time, event.step, numbers)
+        if plain and len(values) == len(numbers) == 1 and len(self._keys) < MAX_KNOWN_LAYOUTS:
+            self._learn(plain[3], values[0].tag)
+
+    def _learn(self, layout: bytes, tag: str) -> None:
+        """Remember the bytes before a scalar, if the four after them are surely its value."""
+        usual = self._event(summary={"value": [{"tag": tag, "simple_value": 1.0}]}).SerializeToString()
+        if usual[:-4] == layout:
+            self._keys[layout] = self._part.prefix + tag
+
+    def _follow_steering(self, event: Any) -> Iterator[Entry]:
+        """Trackhub marks a point that replaces later ones by an empty summary one step ahead of it."""
+        values = event.summary.value
+        if event.step == self._replacing_step and values and values[0].WhichOneof("value") == "simple_value":
+            yield Restart(event.wall_time, keep=False)
+        self._replacing_step = None if values else event.step - 1
+
+    def _others(self, value: Any, time: float, step: int) -> Iterator[Entry]:
+        from google.protobuf.message import DecodeError
+
+        key = self._part.prefix + value.tag
+        plugin = value.metadata.plugin_data.plugin_name or self._plugins.get(key, "")
+        if plugin:
+            self._plugins[key] = plugin
+        try:
+            for record in records_in(value, plugin, key, time, step, self._run):
+                if self._is_own:
+                    yield from self._as_it_was_logged(record, value)
+                elif isinstance(record, Params):
+                    yield Params(time, {key: param for key, param in record.values.items() if key not in self._in_yaml})
+                else:
+                    yield record
+        except (DecodeError, ValueError, TypeError, IndexError, KeyError, OverflowError):
+            self._run.left_out["damaged values"] += 1
+
+    def _as_it_was_logged(self, record: Entry, value: Any) -> Iterator[Entry]:
+        """Undo the forms in which trackhub shows what TensorBoard has no place for."""
+        if isinstance(record, Params):
+            if self._has_own_params:  # The others are older.
+                yield from own_params(record.time, own_hparams(value))
+        elif not isinstance(record, Text) or not record.key.startswith("trackhub/"):
+            yield record
+        elif record.key == "trackhub/status" and record.text in ("finished", "failed", "killed"):
+            self._run.state["ending"] = record.time, record.text
+        elif record.key == "trackhub/labels":
+            lines = {found[1] or found[3]: found[2] or found[4] for found in _LABEL_LINE.finditer(record.text)}
+            tags = lines["tags"].split(", ") if "tags" in lines else []
+            name = lines.get("name", self._run.name)
+            yield Labels(record.time, name, lines.get("project"), lines.get("group"), tags, lines.get("notes"))
+        elif record.key.startswith("trackhub/artifacts/"):
+            self._run.left_out["artifacts that are kept elsewhere"] += 1
+        elif record.key != "trackhub/params":
+            yield record

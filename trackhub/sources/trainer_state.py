@@ -1,0 +1,72 @@
+"""The source for the `trainer_state.json` of Transformers."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trackhub.journal.records import End, Entry, Params, Scalars
+from trackhub.sources.base import Source, SourceRun
+from trackhub.sources.files import folders_at, name_below, version_of
+from trackhub.sources.values import new_rows
+
+FILE_NAME = "trainer_state.json"
+MAX_FILE_BYTES = 500_000_000
+SETTINGS = ("max_steps", "num_train_epochs", "train_batch_size", "logging_steps", "eval_steps", "save_steps")
+_CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
+
+
+class TrainerStateSource(Source):
+    """Each checkpoint has the history so far, so an output folder is one run, read from its latest state."""
+
+    def find(self, location: str) -> Iterator[SourceRun]:
+        states: dict[Path, list[Path]] = {}
+        for folder in folders_at(location):
+            if folder.path / FILE_NAME in folder.files:
+                home = folder.path.parent if _CHECKPOINT.fullmatch(folder.path.name) else folder.path
+                states.setdefault(home, []).append(folder.path / FILE_NAME)
+        for home, paths in states.items():
+            latest = max(paths, key=_place_in_training)
+            yield SourceRun(str(home.resolve()), name_below(home, location), latest, version=version_of([latest]))
+
+    def read(self, run: SourceRun) -> Iterator[Entry]:
+        assert run.path is not None
+        state, time = _load(run.path), run.path.stat().st_mtime
+        settings = {name: state[name] for name in SETTINGS if state.get(name) is not None}
+        yield Params(time, settings | (state.get("trial_params") or {}))
+        yield from new_rows(run, lambda: _rows(state["log_history"], time, run))
+        has_ended = state.get("global_step", 0) >= state.get("max_steps", 0)
+        has_summary = any("train_runtime" in entry for entry in state["log_history"] if isinstance(entry, dict))
+        yield End(time, "finished" if has_ended or has_summary else "killed", guessed=not has_summary)
+
+
+def _place_in_training(path: Path) -> float:
+    """The state that is saved beside the checkpoints comes after them all."""
+    checkpoint = _CHECKPOINT.fullmatch(path.parent.name)
+    return int(checkpoint[1]) if checkpoint else float("inf")
+
+
+def _load(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes")
+    try:
+        state = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(state, dict) or not isinstance(state.get("log_history"), list):
+        raise ValueError(f"{path} has no list named log_history")
+    return state
+
+
+def _rows(history: list[Any], time: float, run: SourceRun) -> Iterator[Scalars]:
+    for entry in history:
+        if not isinstance(entry, dict) or not isinstance(entry.get("step"), int):
+            run.left_out["entries without a step"] += 1
+            continue
+        numbers = {key: float(value) for key, value in entry.items() if isinstance(value, int | float)}
+        if len(numbers) < len(entry):
+            run.left_out["values that are not numbers"] += len(entry) - len(numbers)
+        del numbers["step"]
+        if numbers:
+            yield Scalars(time, entry["step"], numbers)

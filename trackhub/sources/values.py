@@ -1,0 +1,110 @@
+"""Values that several trackers store alike."""
+
+import html
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice, pairwise
+from typing import Any
+
+from trackhub.journal.records import Axis, Entry, Histogram, Params, Restart, Scalars, Summary, Table
+from trackhub.sources.base import SourceRun
+
+_ESCAPED_STAR = re.compile(r"__[0-9a-f]{8}\Z")  # What MLflow, which forbids a `*`, has for a final one.
+_PREFORMATTED = re.compile(r"<pre>([^<]*)</pre>")
+
+
+def flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the values of nested mappings under dotted keys. A mapping with a `_type` is media, and stays whole."""
+    for key, value in values.items():
+        if isinstance(value, dict) and "_type" not in value:
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def typed(text: str) -> Any:
+    """Return a param that was stored as text in its own type, where that gives the very same text again."""
+    if text in ("True", "False", "None"):
+        return {"True": True, "False": False, "None": None}[text]
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    is_same = isinstance(value, int | float | list) and json.dumps(value, ensure_ascii=False) == text
+    return value if is_same and not isinstance(value, bool) else text
+
+
+def histogram_of(time: float, key: str, step: int, edges: Any, counts: Any) -> Histogram:
+    """Return a histogram that was stored without its sums, which are estimated from the middles of its bins."""
+    edges = [float(edge) for edge in edges]
+    if any(count != int(count) for count in counts):
+        raise ValueError("its counts are not whole numbers")
+    counts = [int(count) for count in counts]
+    middles = [left / 2 + right / 2 for left, right in pairwise(edges)]
+    total = sum(middle * count for middle, count in zip(middles, counts, strict=True))
+    squares = sum(middle * middle * count for middle, count in zip(middles, counts, strict=True))
+    return Histogram(time, key, step, edges, counts, total, squares)
+
+
+def table_of(time: float, key: str, step: int, columns: Any, rows: Any) -> Table:
+    """Return a table. Media in a cell becomes the name of its kind. The importer writes the table's file."""
+
+    def plain(cell: Any) -> Any:
+        return f"<{cell['_type']}>" if isinstance(cell, dict) and "_type" in cell else cell
+
+    return Table(time, key, step, "", [str(name) for name in columns], [[plain(cell) for cell in row] for row in rows])
+
+
+def preformatted(markup: str) -> str | None:
+    """Return the plain text that trackhub wrapped for a tracker's page, or None if the markup is anything else."""
+    found = _PREFORMATTED.fullmatch(markup)
+    return html.unescape(found[1]) if found else None
+
+
+def own_params(time: float, params: Mapping[str, Any]) -> Iterator[Entry]:
+    """Yield the params of a run that trackhub delivered, with the summary and the axes that fell back to params."""
+    plain, summary = {}, {}
+    for key, value in params.items():
+        section, _, rest = key.partition(".")
+        if section == "summary" and rest and (type(value) in (int, float) or value in ("nan", "inf", "-inf")):
+            summary[rest] = float(value)
+        elif section == "axis" and rest and isinstance(value, str):
+            yield Axis(time, _ESCAPED_STAR.sub("*", rest), value)
+        elif section != "trackhub":
+            plain[key] = value
+    yield Params(time, plain)
+    yield Summary(time, summary)
+
+
+def new_rows(run: SourceRun, read_all: Callable[[], Iterator[Scalars]]) -> Iterator[Entry]:
+    """Yield the rows of a file that is written anew as it grows, less those that were taken before.
+
+    If those have changed, all rows are yielded again, and supersede them. A key that goes back in steps starts over.
+    """
+    count, checksum = run.state.get("rows", (0, 0))
+    rows = read_all()
+    last_steps: dict[str, int] = {}
+    found_checksum = 0
+    for row in islice(rows, count):
+        found_checksum = _with_row(found_checksum, row)
+        last_steps |= dict.fromkeys(row.values, row.step)
+    if found_checksum != checksum:
+        run.left_out["rows of an earlier version of the file, which are now superseded"] += count
+        count, checksum, rows, last_steps = 0, 0, read_all(), {}
+        yield Restart(0, keep=False)
+    else:
+        run.left_out.clear()  # It was told the last time.
+    for row in rows:
+        if any(row.step < last_steps.get(key, row.step) for key in row.values):
+            last_steps.clear()
+            yield Restart(row.time, keep=False)
+        last_steps |= dict.fromkeys(row.values, row.step)
+        count, checksum = count + 1, _with_row(checksum, row)
+        yield row
+        run.state["rows"] = count, checksum
+
+
+def _with_row(checksum: int, row: Scalars) -> int:
+    return zlib.crc32(ascii((row.step, sorted(row.values.items()))).encode(), checksum)

@@ -1,0 +1,180 @@
+"""Finding W&B's run folders, and reading their records."""
+
+import zlib
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from trackhub.journal.records import (
+    Artifact,
+    Axis,
+    End,
+    Entry,
+    Labels,
+    Params,
+    Restart,
+    Scalars,
+    Summary,
+    SystemMetrics,
+)
+from trackhub.sources.base import Source, SourceRun
+from trackhub.sources.files import file_within, folders_at, version_of
+from trackhub.sources.values import flattened
+from trackhub.sources.wandb.framing import RecordFile
+from trackhub.sources.wandb.history import is_number, records_in, values_of
+from trackhub.support.secrets import Masker
+
+OWN_STEP = "global_step"
+OWN_AGE = "system/seconds"
+KILLED_EXIT_CODE = 255
+_SDKS_OWN_FILES = ("media/", "wandb-", "output.log", "config.yaml", "requirements.txt", "conda-environment.yaml")
+_MAY_HOLD_SECRETS = ("code/", "diff", "upstream_diff")
+
+
+class WandBSource(Source):
+    """The folders that the SDK leaves in `wandb/`, online or offline. Those with one id are one run."""
+
+    requires = {"wandb": "wandb"}
+
+    def find(self, location: str) -> Iterator[SourceRun]:
+        files: dict[str, list[Path]] = {}
+        for folder in folders_at(location):
+            for path in folder.files:
+                if path.suffix == ".wandb":
+                    files.setdefault(path.stem.removeprefix("run-"), []).append(path)
+        for run_id, paths in files.items():
+            paths.sort(key=lambda path: path.parent.name.removeprefix("offline-"))  # By the time in the name.
+            home = paths[0].parent if len(paths) == 1 else paths[0].parent.parent
+            # People choose ids such as "baseline" in many projects, so the start time is part of ours.
+            identity = paths[0].parent.name if paths[0].parent.name.endswith(run_id) else str(paths[0].resolve())
+            yield SourceRun(identity, run_id, home, version=version_of(paths), details=paths)
+
+    def read(self, run: SourceRun) -> Iterator[Entry]:
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+        from wandb.proto.wandb_internal_pb2 import Record
+
+        offsets = run.state.setdefault("offsets", {})
+        for path in run.details:
+            if offsets and path.parent.name not in offsets:
+                run.state.pop("ending", None)
+                # W&B shows every row of a resumed run. Trackhub's own steps go back when training does.
+                yield Restart(0, keep=not run.state.get("is_own"))
+            file, reader = RecordFile(path, offsets.get(path.parent.name, 0)), _Reader(run, path.parent / "files")
+            for data in file.records():
+                try:
+                    yield from reader.records_in(Record.FromString(data))
+                except (DecodeError, ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+                    run.left_out["damaged records"] += 1
+                offsets[path.parent.name] = file.offset
+            if file.trouble:
+                run.left_out[f"{file.trouble} ends of run files"] += 1
+        summary = run.state.get("summary", {})
+        yield Summary(0, {key: float(text) for key, (kind, text) in summary.items() if kind == "number"})
+        yield Params(0, {f"summary.{key}": text for key, (kind, text) in summary.items() if kind == "text"})
+        time, status = run.state.get("ending", (0, "killed"))
+        yield End(time, status, guessed="ending" not in run.state)
+
+
+class _Reader:
+    """Turns the records of one of a run's files into ours. What it must remember is in the run's state."""
+
+    def __init__(self, run: SourceRun, files: Path) -> None:
+        self._run = run
+        self._state = run.state
+        self._files = files
+        self._summary = run.state.setdefault("summary", {})
+
+    def records_in(self, record: Any) -> Iterator[Entry]:
+        match record.WhichOneof("record_type"):
+            case "run":
+                yield from self._start(record.run)
+            case "config":
+                yield from self._config(record.config)
+            case "history":
+                yield from self._row(record.history)
+            case "summary":
+                self._note_summary(values_of(record.summary.update))
+            case "metric":
+                yield from self._definition(record.metric)
+            case "files":
+                self._note_saved_files(record.files.files)
+            case "exit":
+                yield from self._exit(record.exit)
+            case "stats":
+                self._run.left_out["readings of the machine"] += 1
+            case "artifact" if record.artifact.type != "run_table":
+                self._run.left_out["artifacts that are kept elsewhere"] += 1
+
+    def _start(self, run: Any) -> Iterator[Entry]:
+        if run.HasField("start_time"):
+            self._state["started"] = run.start_time.ToMicroseconds() / 1e6
+            self._run.start_time = self._run.start_time or self._state["started"]
+        tags = [*run.tags, *([f"job_type={run.job_type}"] if run.job_type else [])]
+        name, project = run.display_name or self._run.name, run.project or None
+        yield Labels(0, name, project, run.run_group or None, tags, run.notes or None)
+        yield from self._config(run.config)
+
+    def _config(self, config: Any) -> Iterator[Entry]:
+        values = values_of(config.update)
+        values.pop("_wandb", None)
+        moved = {label: values.pop(f"trackhub.{label}", None) for label in ("project", "group")}
+        if any(moved.values()):
+            yield Labels(0, "", moved["project"], moved["group"])
+        yield Params(0, values)
+
+    def _definition(self, metric: Any) -> Iterator[Entry]:
+        pattern = metric.name or metric.glob_name
+        if pattern == OWN_STEP and metric.options.hidden:  # How trackhub's adapter begins.
+            self._state["is_own"] = True
+        elif metric.step_metric and not (self._state.get("is_own") and metric.step_metric in (OWN_STEP, OWN_AGE)):
+            yield Axis(0, pattern, metric.step_metric)
+
+    def _row(self, history: Any) -> Iterator[Entry]:
+        row = values_of(history.item)
+        time = float(row.get("_timestamp", 0))
+        step = row.get("_step", history.step.num)
+        last_values = self._state.setdefault("last_values", {})
+        for key, value in flattened(row):
+            last_values[key] = _digest(value)
+            self._summary.pop(key, None)
+        is_system = False
+        if self._state.get("is_own"):
+            is_system = OWN_AGE in row
+            step = row.pop(OWN_AGE if is_system else OWN_STEP, step)
+        for record in records_in(row, time, int(step), self._files, self._run):
+            yield SystemMetrics(time, record.step, record.values) if is_system and type(record) is Scalars else record
+
+    def _note_summary(self, values: dict[str, Any]) -> None:
+        """Keep what the script has set itself. Some SDKs also store each row here, before or after its history."""
+        last_values = self._state.get("last_values", {})
+        for key, value in flattened(values):
+            if key == "trackhub/ended":
+                self._state["ended"] = datetime.fromisoformat(value).timestamp()
+            elif key.startswith(("_", "trackhub/")) or last_values.get(key) == _digest(value):
+                continue
+            elif is_number(value):
+                self._summary[key] = ["number", repr(float(value))]  # JSON has no NaN.
+            elif isinstance(value, str):
+                self._summary[key] = ["text", Masker().value(value, key)]
+
+    def _note_saved_files(self, items: Any) -> None:
+        """They may change until the run ends, so they are taken then."""
+        for name in (item.path for item in items if not item.path.startswith(_SDKS_OWN_FILES + _MAY_HOLD_SECRETS)):
+            if name not in self._state.setdefault("files", []):
+                self._state["files"].append(name)
+
+    def _exit(self, ending: Any) -> Iterator[Entry]:
+        for name in self._state.pop("files", ()):
+            try:
+                yield Artifact(0, name, None, str(file_within(self._files, name)))
+            except ValueError:
+                self._run.left_out["saved files that are missing, or links to elsewhere"] += 1
+        status = {0: "finished", KILLED_EXIT_CODE: "killed"}.get(ending.exit_code, "failed")
+        by_runtime = self._state.get("started", 0) + ending.runtime if ending.runtime else 0
+        self._state["ending"] = self._state.pop("ended", by_runtime), status
+
+
+def _digest(value: object) -> int:
+    """The state is not masked, so it must hold no value itself."""
+    return zlib.crc32(ascii(value).encode())
