@@ -339,6 +339,12 @@ class TestCsv(SourceContract):
             "f1/1": 1,
         }
 
+    @pytest.mark.parametrize("text", ["step,loss,acc\n11,2,1\n12,1", "loss,step\n2,11\n1.5,1"])
+    def test_a_torn_last_row_is_left_out(self, text):
+        Path("log.csv").write_text(text)
+        run, result = imported("log.csv")
+        assert (curve(run, "loss"), result.left_out) == ([(11, 2)], {"torn last rows": 1})
+
     def test_a_log_that_starts_over_supersedes(self):
         Path("log.csv").write_text("epoch,loss\n0,9\n1,9\n2,9\n3,9\n1,1\n2,2\n")
         assert curve(imported("log.csv")[0], "loss") == [(0, 9), (1, 1), (2, 2)]

@@ -1,6 +1,7 @@
 """The command's entry point. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -31,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:  # argparse would show the usage of `trackhub` itself, which names no flag.
         arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not end a command whose terminal cannot show it.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(arguments.command(arguments))
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.

@@ -1,5 +1,6 @@
 """The source for CSV logs: those of Lightning, Keras and Ultralytics, and trackhub's own export."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,7 +9,16 @@ from typing import NamedTuple
 
 from trackhub.journal.records import Entry, Scalars
 from trackhub.sources.base import Source, SourceRun
-from trackhub.sources.csv_table import MISSING, STEP_NAMES, Header, Numbers, find_header, parse_moment, rows_below
+from trackhub.sources.csv_table import (
+    MISSING,
+    STEP_NAMES,
+    Header,
+    Numbers,
+    find_header,
+    parse_moment,
+    rows_below,
+    unended_line,
+)
 from trackhub.sources.files import folders_at, name_below, unreadable, version_of
 from trackhub.sources.settings_files import params_beside, settings_files
 from trackhub.sources.values import new_rows
@@ -91,6 +101,8 @@ class _Reader:
 
     def rows(self) -> Iterator[Scalars]:
         width = len(self._header.names)
+        unended = unended_line(self._path)
+        last_step = -math.inf
         for line, cells in rows_below(self._path, self._header):
             if any(cells[width:]):
                 raise ValueError(f"{self._path}, line {line}: there are {len(cells)} cells under {width} headings")
@@ -101,6 +113,10 @@ class _Reader:
             if step is None or not step.is_integer():
                 self._run.left_out["rows without a whole number for their step"] += 1
                 continue
+            if line == unended and (len(cells) < width or (step < last_step and self._key_column is None)):
+                self._run.left_out["torn last rows"] += 1
+                continue
+            last_step = step
             time = self._take_time(row, line)
             values = self._values(row, line)
             if values:
@@ -118,7 +134,7 @@ class _Reader:
     def _values(self, row: dict[int, str], line: int) -> dict[str, float]:
         if self._key_column is not None and self._value_column is not None:
             cells = {_DEFUSED.sub("", row.pop(self._key_column, "")): row.pop(self._value_column, "")}
-            self._count_others(len(row))
+            self._count_others(sum(map(bool, row.values())))
         else:
             cells = {
                 self._header.names[column]: cell for column, cell in row.items() if column < len(self._header.names)

@@ -2,6 +2,8 @@
 
 import csv
 import re
+import unicodedata
+from collections import deque
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import islice
@@ -65,6 +67,13 @@ def rows_below(path: Path, header: Header) -> Iterator[tuple[int, list[str]]]:
             raise ValueError(f"{path}, line {header.line + 1 + reader.line_num}: {error}") from None
 
 
+def unended_line(path: Path) -> int | None:
+    """Return the number of the last line if it has no line end, which no logger leaves off unless it was cut short."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        last = deque(enumerate(file, 1), maxlen=1)
+    return next((number for number, line in last if not line.endswith("\n")), None)
+
+
 class Numbers:
     """Reads the numbers of one file, whose decimal mark its own cells tell."""
 
@@ -75,7 +84,7 @@ class Numbers:
 
     def parse(self, cell: str, line: int) -> float | None:
         """Return a cell's number, or None if it is something else. Raises `ValueError` if it could be two numbers."""
-        text = cell.replace("\u2212", "-")
+        text = unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
         if self._header.separator == "," and _is_float(text):
             return float(text)
         if _THOUSANDS.fullmatch(text):
