@@ -14,6 +14,7 @@ from tests.backends.readers import read_tensorboard
 from tests.support import curve, identity, log_steps, points, run_script, start_script
 from trackhub import HubLogger, TrackhubWarning, read_run
 from trackhub.capture import recorder
+from trackhub.journal.encoding import encode
 from trackhub.journal.writer import JournalWriter
 
 # A limit on file size makes real writes fail part of the way, as a full disk does, and needs no privileges.
@@ -154,9 +155,14 @@ def test_every_call_returns_on_a_mount_that_hangs(hung_mount, delivery, capsys):
 
 
 def test_an_interrupted_close_reports_what_is_lost(monkeypatch, capsys):
+    def append_when_moving(writer, records):
+        writer.unwritten += encode(records)  # As the real one has, by the time that it waits for the disk.
+        moving.wait()
+        append(writer, [])
+
     moving, append = threading.Event(), JournalWriter.append
-    logger = HubLogger(run_dir="run")
-    monkeypatch.setattr(JournalWriter, "append", lambda *given: moving.wait() and append(*given))
+    logger = HubLogger(run_dir="run", provenance=False)
+    monkeypatch.setattr(JournalWriter, "append", append_when_moving)
     monkeypatch.setattr(recorder, "wait_until", Mock(side_effect=KeyboardInterrupt))
     log_steps(logger, range(10))
     with pytest.raises(KeyboardInterrupt):
