@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint wheel extras bench soak cluster constraints
+.PHONY: demo test lint wheel extras oldest bench soak cluster constraints
 
 demo: .venv/demo
 	$(BIN)/python examples/quickstart.py
@@ -21,6 +21,9 @@ wheel: .venv/dev
 
 extras: .venv/dev
 	$(BIN)/python -m tests.installs extras git
+
+oldest: .venv/dev
+	$(BIN)/python -m tests.installs oldest
 
 bench: .venv/dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,10 +1,13 @@
 """Installs trackhub as a user would, each time in a new environment outside the checkout, and uses it there."""
 
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 import venv
+from importlib.metadata import version
 from pathlib import Path
 
 from tests.quiet import ROOT
@@ -21,6 +24,11 @@ with trackhub.HubLogger({name: options}, run_dir="run", params={"lr": 0.1}, clos
     assert logger.flush()
 """
 OPTIONS = {"clearml": ["offline=true"], "neptune": ["mode=offline"], "polyaxon": ["is_offline=true"]}
+OLDEST_EXTRAS = ("tensorboard", "mlflow", "wandb", "lightning")
+OLDEST_TESTS = (
+    *(f"tests/backends/test_{name}.py" for name in ("tensorboard", "mlflow", "wandb")),
+    *("tests/bindings/test_lightning.py", "tests/journal", "tests/options", "tests/capture", "tests/report"),
+)
 
 
 def run(folder, *command):
@@ -82,8 +90,28 @@ def extras(folder):
             print(f"the {name} extra works by itself", flush=True)
 
 
+def floors():
+    """Each dependency of the core and of some extras, pinned to the oldest version that is declared."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extra = [line for name in OLDEST_EXTRAS for line in project["optional-dependencies"][name]]
+    pins = [line.partition(",")[0].replace(">=", "==") for line in project["dependencies"] + extra]
+    # An older torch from the index is a CUDA build of several gigabytes.
+    return [pin for pin in pins if not pin.startswith("torch=")] + [f"torch=={version('torch').partition('+')[0]}"]
+
+
+def oldest(folder):
+    venv.create(folder / "env")
+    python = folder / "env/bin/python"
+    tools = ["pytest", "pytest-timeout", "hypothesis", "playwright", "torchmetrics"]
+    tools += ["sqlalchemy<2.1", "setuptools<81"]  # The servers of MLflow 2.22 and TensorBoard 2.20 need these.
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile"]
+    subprocess.run([*pip, build_wheel(folder), *floors(), *tools], check=True)
+    environment = os.environ | {"PYTHON_WITH_NEW_WANDB": sys.executable}
+    subprocess.run([python, "-m", "pytest", *OLDEST_TESTS], cwd=ROOT, env=environment, check=True)
+
+
 if __name__ == "__main__":
     for check in sys.argv[1:]:
         with tempfile.TemporaryDirectory() as scratch:
-            {"wheel": wheel, "git": git, "extras": extras}[check](Path(scratch))
+            {"wheel": wheel, "git": git, "extras": extras, "oldest": oldest}[check](Path(scratch))
         print(f"install from {check}: passed", flush=True)

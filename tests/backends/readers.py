@@ -9,6 +9,7 @@ import sys
 import tempfile
 from datetime import datetime
 from pathlib import Path
+from unittest import mock
 from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import urlopen
@@ -105,9 +106,10 @@ def read_mlflow(uri, run, artifacts=False):
     source = {"script": "name", "commit": "git.commit", "branch": "git.branch", "remote": "git.repoURL"}
     stored.source = {name: tags.get(f"mlflow.source.{tag}") for name, tag in source.items()}
     stored.failure = tags.get("trackhub.failure", "")
-    if artifacts and client.list_artifacts(remote.info.run_id):
-        with tempfile.TemporaryDirectory() as folder:
-            stored.files = files_below(client.download_artifacts(remote.info.run_id, "", folder))
+    if artifacts:  # Early versions find the artifact server by the variable alone.
+        with mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=uri), tempfile.TemporaryDirectory() as folder:
+            if client.list_artifacts(remote.info.run_id):
+                stored.files = files_below(client.download_artifacts(remote.info.run_id, "", folder))
     for path, content in stored.files.items():
         if path.startswith("text/"):
             stored.texts.append(content.decode())
@@ -197,7 +199,8 @@ def read_trackio(project, run_id):
             elif "file_path" in value:
                 stored.files[key] = (utils.MEDIA_DIR / value["file_path"]).read_bytes()
             else:
-                stored.texts.append(str(value["_value"]))
+                rows = value["_value"] if value["_type"] == "trackio.table" else [{"text": value["_value"]}]
+                stored.texts += [str(cell) for row in rows for cell in row.values()]
     for row in SQLiteStorage.get_system_logs(project, run_id=run_id):
         for key in row.keys() - {"timestamp"}:
             stored.system.setdefault(key, []).append(row[key])

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import mlflow
 import pytest
@@ -335,7 +336,8 @@ def test_a_replay_keeps_the_times_and_tells_nested_runs_apart_and_a_table_is_mlf
     client, remote = mlflow_run(mlflow_server.url, read_run("runs/lr0.1/seed0"))
     assert remote.info.run_name == "lr0.1/seed0" and "trackhub.failure" not in remote.data.tags
     assert remote.info.start_time < remote.info.end_time <= before_sync * 1000 + 1
-    table = client.load_table("0", "tables/answers/step_1.json", [remote.info.run_id])
+    with mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=mlflow_server.url):  # Early versions go by this alone.
+        table = client.load_table("0", "tables/answers/step_1.json", [remote.info.run_id])
     assert table.to_dict("records") == [{"question": "a", "score": 0.5}]
 
 

@@ -1,8 +1,11 @@
+import io
 import math
 import random
 import shutil
 from pathlib import Path
 
+import numpy as np
+import PIL.Image
 import pytest
 from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.compat.proto.event_pb2 import Event
@@ -176,3 +179,14 @@ def test_deleted_event_files_are_written_again_with_the_failure(log_dir, flags):
     stored = read_tensorboard(folder)
     assert ([point.value for point in stored.scalars["loss"]], stored.params) == ([1], {"lr": 0.1})
     assert stored.status == "failed" and any("ZeroDivisionError: no batch" in text for text in stored.texts)
+
+
+def test_a_video_plays_as_a_gif():
+    pytest.importorskip("av")
+    frames = np.arange(3).reshape(3, 1, 1) * np.full((16, 32), 0.5)
+    with TensorboardLogger("events") as logger:
+        logger.log_video("episode", frames, 1, fps=10)
+    stored = read_tensorboard("events")
+    (gif,) = [PIL.Image.open(io.BytesIO(image)) for image in stored.images]
+    assert (gif.format, gif.size, gif.n_frames, gif.info["duration"]) == ("GIF", (32, 16), 3, 100)
+    assert list(stored.files) == ["episode/step_1/video.mp4"]

@@ -2,6 +2,7 @@ import signal
 import subprocess
 import sys
 from contextlib import nullcontext
+from importlib.metadata import version
 from pathlib import Path
 
 import lightning
@@ -142,6 +143,8 @@ def test_two_optimizers_by_hand(task):
     ],
 )
 def test_a_resume_from_wherever_the_checkpoint_was_saved(task, when, done):
+    if "every_n_train_steps" in when and version("lightning").startswith("2.4."):
+        pytest.skip("this version trains on the checkpoint's last batch again")
     saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, **when)
     trainer = make_trainer(callbacks=[saver], enable_checkpointing=True)
     with setup(trainer):

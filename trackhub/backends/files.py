@@ -2,7 +2,6 @@
 
 import html
 import json
-import re
 import shutil
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -41,13 +40,6 @@ def reason_of(failure: Failure) -> str:
 def iso_time(seconds: float) -> str:
     """Return a time as ISO text, in UTC and of a fixed length."""
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")
-
-
-def fenced(text: str) -> str:
-    """Return Markdown that shows the text as it is."""
-    longest_run = max(map(len, re.findall("`+", text)), default=0)
-    fence = "`" * max(3, longest_run + 1)
-    return f"{fence}\n{text}\n{fence}"
 
 
 def histogram_json(histogram: Histogram) -> str:

@@ -38,7 +38,6 @@ class LightningBinding(Binding):
         self._test_names = ShortNames(_shorten_evaluation_name)
         self._callback = callback_for(
             engine,
-            self.on_load_checkpoint,
             self.on_train_start,
             self.on_train_epoch_start,
             self.on_train_batch_start,
@@ -47,6 +46,8 @@ class LightningBinding(Binding):
             self.on_exception,
         )
         engine.callbacks.append(self._callback)
+        # Early versions tell callbacks of a checkpoint only when training.
+        self.wrap(engine.strategy, "load_model_state_dict", self._load_weights)
         self.wrap(engine._logger_connector, "update_train_step_metrics", self._end_step)
         self.wrap(engine._logger_connector, "update_train_epoch_metrics", self._end_epoch)
         self.wrap(engine._logger_connector, "log_eval_end_metrics", self._end_evaluation)
@@ -61,7 +62,14 @@ class LightningBinding(Binding):
     def params(self) -> object:
         return hyperparameters(self.engine)
 
-    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: Mapping[str, Any]) -> None:
+    def _load_weights(
+        self, original: Callable[..., None], checkpoint: Mapping[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        original(checkpoint, *args, **kwargs)
+        if self._is_live():
+            self._note_checkpoint(checkpoint)
+
+    def _note_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         # A trainer that only evaluates restores no counter, and its results belong at the checkpoint's.
         loop = checkpoint.get("loops", {}).get("fit_loop")
         if loop and not self._batches_done():

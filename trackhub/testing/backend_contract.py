@@ -267,7 +267,8 @@ class BackendContract:
             _check_equal(self._curve(stored, "system/cpu"), [(5, 12.5)])
         _check_equal(float(stored.summary.get("best") or stored.params[self._name("summary.best")]), 0.75)
         _check_equal(stored.axes.get("loss") or stored.params[self._name("axis.loss")], "tokens")
-        contents = [*stored.files.values(), *(text.encode() for text in [*stored.texts, str(stored.labels)])]
+        texts = [text.encode() for text in [*stored.texts, str(stored.labels)]]
+        contents = [*stored.files.values(), *stored.images, *texts]
         for piece in (b"a caption", b"<b>a & b</b>", b"some notes", sound.read_bytes(), film.read_bytes()):
             _check(any(piece in content for content in contents), f"the tracker has nothing with {piece[:20]!r}")
 

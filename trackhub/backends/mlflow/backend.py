@@ -163,6 +163,7 @@ class MLflowBackend(Backend):
         self._run = run
         if run.is_replay:
             self._uri = noted_store(self.location["tracking_uri"], run.state.get("store"))
+        private.our_uri.set(self._uri)
         private.our_workspace.set(self.location["workspace"])
         if self._uri.startswith("databricks"):
             private.scope_databricks_retries()

@@ -12,6 +12,7 @@ from trackhub.backends.errors import UnavailableError
 API = "/api/2.0/mlflow/"
 NAMES = (
     "mlflow.environment_variables:MLFLOW_HTTP_REQUEST_MAX_RETRIES.get",
+    "mlflow.store.artifact:mlflow_artifacts_repo",
     "mlflow.tracking.default_experiment.registry:get_experiment_id",
     "mlflow.tracking.fluent:_active_run_stack.get",
     "mlflow.utils.credentials:get_default_host_creds",
@@ -24,6 +25,8 @@ in_our_call = ContextVar("in_our_call", default=False)
 """The changes that this module makes to the SDK have an effect only while this is set."""
 our_workspace: ContextVar[str | None] = ContextVar("our_workspace", default=None)
 """The workspace of the one backend that this thread delivers to."""
+our_uri = ContextVar("our_uri", default="")
+"""Its tracking URI."""
 
 
 def active_runs() -> list[Any] | None:
@@ -83,6 +86,16 @@ def scope_settings() -> None:
 
 
 @functools.cache
+def scope_artifact_server() -> None:
+    """Send our uploads to our server. Early versions look for it at the global tracking URI, whatever the client's."""
+    from mlflow.store.artifact import mlflow_artifacts_repo
+
+    usual = getattr(mlflow_artifacts_repo, "get_tracking_uri", None)
+    if usual is not None:
+        mlflow_artifacts_repo.get_tracking_uri = lambda: our_uri.get() if in_our_call.get() else usual()
+
+
+@functools.cache
 def scope_databricks_retries() -> None:
     """Switch off the retries of Databricks' own SDK within our calls, for the same reasons."""
     if not (importlib.util.find_spec("databricks") and importlib.util.find_spec("databricks.sdk._base_client")):
@@ -90,7 +103,24 @@ def scope_databricks_retries() -> None:
     client: Any = importlib.import_module("databricks.sdk._base_client")
     usual = getattr(client, "retried", None)
     if usual is not None:  # Without it, delivery still works.
-        client.retried = lambda **options: (lambda call: call) if in_our_call.get() else usual(**options)
+        client.retried = lambda **options: _once if in_our_call.get() else usual(**options)
+
+
+def _once(request: Callable[..., Any]) -> Callable[..., Any]:
+    """Stand in for Databricks' retries. MLflow drops the pause, and early versions fail on an error with no code."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return request(*args, **kwargs)
+        except OSError as error:  # Databricks' errors are of this class too.
+            pause = getattr(error, "retry_after_secs", None)
+            if pause is not None:
+                raise UnavailableError(f"Databricks is busy: {error}", pause) from error
+            if not getattr(error, "error_code", True):
+                raise OSError(f"Databricks: {error}") from error
+            raise
+
+    return call
 
 
 @functools.cache

@@ -38,6 +38,7 @@ def sdk_call(*, opening: bool = False) -> Iterator[None]:
     While `opening`, a run or experiment that does not exist is a wrong setting.
     """
     private.scope_settings()
+    private.scope_artifact_server()
     private.check_replies()
     token = private.in_our_call.set(True)
     try:

@@ -16,6 +16,7 @@ from trackhub.backends.errors import RejectedError
 from trackhub.backends.failures import rejecting
 from trackhub.backends.files import copy_artifact_to, table_html
 from trackhub.backends.options import settled_path
+from trackhub.backends.tensorboard.animations import as_animation
 from trackhub.backends.tensorboard.events import FILE_VERSION, framed, labels_in, new_event_file, scalar_encoder
 from trackhub.backends.tensorboard.hparams import as_hparams, replace_hparams_file, start_summary
 from trackhub.backends.tensorboard.purging import Steering, repair_after
@@ -32,6 +33,7 @@ from trackhub.journal.records import (
     Status,
     Table,
     Text,
+    Video,
 )
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import warn
@@ -51,7 +53,7 @@ class TensorboardBackend(Backend):
 
     requires = {"tensorboard": "tensorboard", "google_crc32c": "google-crc32c"}
     strict_errors = True
-    extra_kinds = ("start", "rewind", "restart", "table", "audio")
+    extra_kinds = ("start", "rewind", "restart", "table", "audio", "video")
 
     def __init__(self, log_dir: StrPath | None = None, **writer_options: Any) -> None:
         from tensorboard.compat.proto import event_pb2
@@ -215,6 +217,15 @@ class TensorboardBackend(Backend):
             "encoded_audio_string": path.read_bytes(),
         }
         self._write_summary({"value": [{"tag": audio.key, "audio": sound}]}, audio.step, audio.time)
+
+    def write_video(self, video: Video) -> None:
+        path = Path(video.path)
+        gif = as_animation(path)
+        if gif:
+            picture = {"width": gif.width, "height": gif.height, "encoded_image_string": gif.content}
+            self._write_summary({"value": [{"tag": video.key, "image": picture}]}, video.step, video.time)
+        if not gif or path.suffix.lower() != ".gif":  # A GIF has lost colours and sound.
+            self.write_artifact(Artifact(video.time, video.key, video.step, video.path))
 
     def write_histogram(self, histogram: Histogram) -> None:
         histo = {

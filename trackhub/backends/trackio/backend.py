@@ -12,7 +12,7 @@ import msgspec
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RefusedError, RejectedError
 from trackhub.backends.failures import rejecting, transport_errors
-from trackhub.backends.files import fenced, iso_time, reason_of, source_facts
+from trackhub.backends.files import iso_time, reason_of, source_facts
 from trackhub.backends.identity import project_of
 from trackhub.backends.names import safe_name
 from trackhub.backends.options import settled_path
@@ -136,7 +136,10 @@ class TrackioBackend(Backend):
         self._log_object(record, record.kind, file_path=path, caption=caption)
 
     def write_text(self, text: records.Text) -> None:
-        self._log_object(text, "markdown", _value=text.text if text.markdown else fenced(text.text))
+        if text.markdown:
+            self._log_object(text, "markdown", _value=text.text)
+        else:  # Trackio's Markdown has no way to escape text, and a cell is shown as it is.
+            self._log_object(text, "table", _value=[{"text": text.text}])
 
     def write_histogram(self, histogram: records.Histogram) -> None:
         self._log_object(histogram, "histogram", bins=histogram.edges, values=histogram.counts)

@@ -46,6 +46,7 @@ from trackhub.journal.records import (
 )
 from trackhub.support.paths import StrPath
 from trackhub.support.secrets import Masker
+from trackhub.support.waiting import wait_until
 
 STEP = "global_step"
 AGE = "system/seconds"
@@ -58,6 +59,7 @@ LONGEST_PROJECT = 128
 LONGEST_TAG = 64
 FORBIDDEN_IN_PROJECT = r"[/\\#?%:]"
 SAME_ROW_SECONDS = 0.01
+LAST_WRITE_WAIT = 3.0  # Early SDKs close an offline file only after `finish` has returned.
 LOCATION_VARIABLES = {
     "project": "WANDB_PROJECT",
     "entity": "WANDB_ENTITY",
@@ -396,7 +398,9 @@ class WandBBackend(Backend):
                 ending["failure"] = reason_of(run.failure) if run.failure else ""
             sdk_run.summary.update({f"trackhub/{name}": text for name, text in ending.items()})
         sdk_run.finish(EXIT_CODES[status])
-        if settings.mode == "offline" and not private.is_complete(Path(settings.sync_file)):
+        if settings.mode != "offline":
+            return
+        if not wait_until(lambda: private.is_complete(Path(settings.sync_file)), LAST_WRITE_WAIT):
             raise OSError(
                 f"W&B did not write all of {settings.sync_file}: if its disk is full, choose another with dir"
             )
