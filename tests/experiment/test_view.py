@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from trackhub import TrackhubWarning
-from trackhub.experiment.view import View
+from trackhub.experiment.view import FIRST_PAGE, View
 
 REPORT = """
 import os, sys, time
@@ -15,7 +15,7 @@ from pathlib import Path
 with open("events", "a", buffering=1) as events:
     print("start", file=events)
     deadline = time.monotonic() + 60
-    while not Path("ending").exists() and os.nice(0) != 19 and time.monotonic() < deadline:
+    while not Path("ending").exists() and os.nice(0) != 10 and time.monotonic() < deadline:
         time.sleep(0.01)
     Path(sys.argv[-2]).write_text(f"{os.nice(0)} {sys.argv[-1]}")
     print("end", file=events)
@@ -36,12 +36,12 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
-def test_one_child_at_a_time_gives_way_and_the_last_does_not(monkeypatch, tmp_path):
+def test_one_child_at_a_time_gives_way_and_the_last_does_not(monkeypatch, tmp_path, capsys):
     stand_in_for_the_report(monkeypatch, REPORT)
     page = tmp_path / "view.html"
     with View(tmp_path, [["a", "b"]], interval=0):
-        wait_for(page.exists)
-        assert page.read_text() == '19 [["a", "b"]]'
+        assert page.exists() and page.as_uri() in capsys.readouterr().err
+        wait_for(lambda: page.read_text() == '10 [["a", "b"]]')
         wait_for(lambda: Path("events").read_text().count("end") >= 2)
         assert Path("events").read_text().split()[:4] == ["start", "end"] * 2
         Path("ending").touch()
@@ -51,7 +51,7 @@ def test_one_child_at_a_time_gives_way_and_the_last_does_not(monkeypatch, tmp_pa
 
 def test_a_failing_refresh_warns_once_and_keeps_the_page(monkeypatch, tmp_path):
     stand_in_for_the_report(monkeypatch, "raise SystemExit('the disk is full')")
-    (page := tmp_path / "view.html").write_text("earlier")
+    page = tmp_path / "view.html"
     with pytest.warns(TrackhubWarning, match="the disk is full") as caught, View(tmp_path, [], interval=0):
         wait_for(lambda: len(caught))
-    assert (len(caught), page.read_text()) == (1, "earlier")
+    assert (len(caught), page.read_text()) == (1, FIRST_PAGE)

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -10,15 +11,17 @@ def browser():
         pytest.skip("needs chromium on PATH")
     playwright = pytest.importorskip("playwright.sync_api")
     playwright.expect.set_options(timeout=60_000)
-    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server"]
+    offline = ["--disable-background-networking", "--no-proxy-server"]
+    offline.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=path, args=offline)
 
 
 @pytest.fixture
-def show(browser):
-    """Opens a report. The test fails if the page makes a request, or meets an error or its own security policy."""
-    page = browser.new_page(viewport={"width": 1300, "height": 1400}, locale="en-US")
+def show(browser, request):
+    """Opens a file or a served page. The test fails if it asks elsewhere, or meets an error or its security policy."""
+    device = getattr(request, "param", {"viewport": {"width": 1300, "height": 1400}})
+    page = browser.new_page(locale="en-US", **device)
     page.set_default_timeout(60_000)
     opened, requests, errors = [], [], []
     page.on("request", lambda request: request.url.startswith("data:") or requests.append(request.url))
@@ -27,12 +30,13 @@ def show(browser):
     page.on("console", lambda message: message.type == "error" and errors.append(message.text))
 
     def show(path):
-        opened.append(path.as_uri())
-        page.goto(path.as_uri())
-        page.locator("main details, main .note").first.wait_for()
+        address = path if isinstance(path, str) else path.as_uri()
+        opened.append(address.partition("?")[0])
+        page.goto(address)
+        page.locator("main details, #empty:not(:empty)").first.wait_for()
         return page
 
     yield show
     page.close()
     assert errors == []
-    assert {url.partition("#")[0] for url in requests} == set(opened)
+    assert {re.sub(r"(state|curves|details)?[?#].*", "", url) for url in requests} == set(opened)

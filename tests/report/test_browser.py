@@ -26,7 +26,7 @@ def plotted(page, title, what="data"):
 
 
 def hover(page, title):
-    area = card(page, title).locator(".nsewdrag").first
+    area = card(page, title).locator(".frame")
     area.hover(force=True)
     expect(page.locator("#tooltip")).to_be_visible()
     return area.bounding_box()
@@ -62,7 +62,7 @@ def test_runs_side_by_side_under_every_control(show):
     assert [shape["x0"] for shape in plotted(page, "loss", "layout.shapes")] == [1]
 
     area = hover(page, "loss")
-    expect(page.locator("#tooltip tr")).to_contain_text(["value", "b · training/loss62", "a · training/loss42"])
+    expect(page.locator("#tooltip tr")).to_contain_text(["value", "a · training/loss42", "b · training/loss62"])
 
     middle = area["y"] + area["height"] / 2
     page.mouse.move(area["x"] + area["width"] * 0.4, middle)
@@ -84,13 +84,13 @@ def test_runs_side_by_side_under_every_control(show):
     assert np.diff(plotted(page, "loss")[0]["x"]) == pytest.approx([4, 2, 2], abs=0.01)
     assert plotted(page, "loss", "layout.xaxis.range")[1] >= 8
 
-    page.locator("#runs").get_by_label("b").uncheck()
+    page.locator("#runs").get_by_label("b", exact=True).uncheck()
     page.reload()
     assert len(plotted(page, "loss")) == 2
     assert plotted(page, "loss", "layout.yaxis.type") == "log"
     page.get_by_role("button", name="training/loss").click()
     assert [trace["y"] for trace in plotted(page, "loss")] == [[5, 4, 3, 2, 1]]
-    page.locator("#runs").get_by_label("a").uncheck()
+    page.locator("#runs").get_by_label("a", exact=True).uncheck()
     assert plotted(page, "loss") == []
 
 
@@ -139,8 +139,9 @@ def test_users_text_stays_text(show):
     page = show(write_report(["a", "b"], "report.html"))
 
     hover(page, HOSTILE)
-    expect(page.locator("#tooltip")).to_contain_text(f"{HOSTILE} · training/{HOSTILE}")
-    expect(card(page, HOSTILE).locator(".legend")).to_contain_text(f"validation/{HOSTILE}")
+    expect(page.locator("#tooltip")).to_contain_text(f"{HOSTILE[-15:]} · training/{HOSTILE}")
+    expect(page.get_by_title(HOSTILE, exact=True).first).to_contain_text(HOSTILE[:15])
+    expect(card(page, HOSTILE).locator(".legend").first).to_contain_text(f"validation/{HOSTILE}")
     expect(card(page, f"{HOSTILE} text").locator("pre")).to_have_text(f"{HOSTILE} 1")
     expect(page.locator(".params tbody")).to_contain_text(HOSTILE * 2)
     assert plotted(page, "__proto__")[0]["y"] == [1]

@@ -1,6 +1,7 @@
 """Tables, players, Markdown, axes, system metrics and a run's facts, as Chromium shows them."""
 
 import math
+import re
 import time
 import wave
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 
 from tests.report.made import HOSTILE, make_run
 from tests.report.test_browser import card, expect, hover, plotted
+from trackhub.cli.main import main
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange, change_labels
 from trackhub.journal.records import (
@@ -225,3 +227,5 @@ def test_what_a_run_is_and_how_it_ended(show):
     expect(page.locator(".summary div")).to_have_text([f"{HOSTILE}0.5", "gap-inf"])
     assert "unshown" not in Path("report.html").read_text()
     assert page.locator("a, img").count() == 0
+    assert main(["report", "run", "--private"]) == 0
+    assert re.findall(r"unshown-(\w+)", Path("report.html").read_text()) == ["command", "host", "traceback"]

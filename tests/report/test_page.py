@@ -14,18 +14,22 @@ from hypothesis import strategies as st
 
 from tests.report.made import make_run
 from trackhub.analysis.output import replace_file
+from trackhub.cli.main import main
 from trackhub.journal.records import Image, Scalars, Text
 from trackhub.journal.run import Series
 from trackhub.journal.run.thinning import MIN_POINTS, means_between, thin
 from trackhub.journal.writer import JournalWriter
-from trackhub.report.curves import Curve, pack_curves
+from trackhub.report.curves import curve_of, pack_to_fit
 from trackhub.report.media import IMAGE_ROOM
 from trackhub.report.page import write_report
 
 
 def content_of(*runs, **options):
-    page = write_report(runs, "report.html", **options).read_text()
-    return json.loads(re.search(r'id="content">(.*?)</script>', page, re.DOTALL)[1])
+    return content_in(write_report(runs, "report.html", **options))
+
+
+def content_in(page):
+    return json.loads(re.search(r'id="content">(.*?)</script>', page.read_text(), re.DOTALL)[1])
 
 
 def test_curves_are_grouped_by_name():
@@ -68,8 +72,8 @@ def test_thinning_keeps_the_outline(numbers, limit):
 def test_curves_that_compress_badly_still_fit():
     random = np.random.default_rng(0)
     steps, times = random.integers(1, 2**40, 5000).cumsum(), random.random(5000) * 1e9
-    curves = [Curve(str(key), Series(steps + key**9, random.normal(size=5000), times), [key]) for key in range(20)]
-    assert 50_000 < len(pack_curves(curves, {"0"}, 100_000)) <= 100_000
+    curves = [curve_of(0, key, Series(steps + key**9, random.normal(size=5000), times), [key]) for key in range(20)]
+    assert 50_000 < len(pack_to_fit(lambda: curves, [(key, 5000) for key in range(20)], 1, 100_000)) <= 100_000
 
 
 def test_media_share_their_room_and_keep_both_ends():
@@ -91,6 +95,24 @@ def test_media_share_their_room_and_keep_both_ends():
     [item] = content["texts"][0]["items"]
     assert item["clipped"]
     assert re.fullmatch(r"start\.+…\.+end", item["text"])
+
+
+def test_every_key_gets_media_and_more_room_brings_more():
+    def records(writer):
+        pixels = np.random.default_rng(0).integers(0, 256, (224, 224, 3), dtype=np.uint8)
+        path = writer.add_blob("a.png", PIL.Image.fromarray(pixels).save)
+        images = [Image(0, key, step, path, 224, 224) for key in "abcd" for step in range(3)]
+        return [*images, *(Text(0, "log", step, "a line") for step in range(50))]
+
+    def counts(kind, *flags):
+        assert main(["report", *flags]) == 0
+        return [len(series["items"]) for series in content_in(Path("report.html"))[kind]]
+
+    for number in range(6):
+        make_run(f"runs/{number}", more=records)
+    assert 0 < min(counts("images")) < 3
+    assert counts("images", "--room", "2") == [3] * 24
+    assert counts("texts") == [50] * 6
 
 
 def test_a_live_run():

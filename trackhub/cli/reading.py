@@ -1,4 +1,4 @@
-"""What `ls`, `compare`, `export` and `report` share: the arguments that choose runs, and reading those runs."""
+"""What the commands that read runs share: the arguments that choose runs, and reading those runs."""
 
 import argparse
 from dataclasses import dataclass, field
@@ -51,6 +51,20 @@ def add_metric_argument(parser: argparse.ArgumentParser) -> None:
         metavar="NAME:min|max|last",
         help="repeatable: the first ranks, and the others break ties (default: losses and scores, known by name)",
     )
+
+
+def add_view_argument(parser: argparse.ArgumentParser) -> None:
+    """Add `--view`."""
+    parser.add_argument(
+        "--view", action="append", metavar="KEY+KEY", help="a panel to show first, with these keys overlaid; repeatable"
+    )
+
+
+def views_of(arguments: argparse.Namespace) -> list[list[str]]:
+    """Return the keys of each `--view`."""
+    from trackhub.report.page import checked_views
+
+    return checked_views([view.split("+") for view in arguments.view or ()], "--view")
 
 
 def selection_of(arguments: argparse.Namespace) -> "Selection":

@@ -1,8 +1,9 @@
-"""Write one HTML page of runs' curves, params, text, images and histograms. It works offline."""
+"""Write one HTML page of runs' curves, params and media. It works offline."""
 
 import argparse
+import math
 
-from trackhub.cli.reading import add_selection_arguments, choose_runs
+from trackhub.cli.reading import add_metric_argument, add_selection_arguments, add_view_argument, choose_runs, views_of
 from trackhub.support.paths import user_path
 
 
@@ -10,18 +11,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     add_selection_arguments(parser)
     parser.add_argument("-o", "--output", default="report.html", metavar="FILE", help="default: %(default)s")
+    add_view_argument(parser)
+    add_metric_argument(parser)
     parser.add_argument(
-        "--view", action="append", metavar="KEY+KEY", help="a panel to show first, with these keys overlaid; repeatable"
+        "--room", type=float, default=1.0, metavar="FACTOR", help="let the page and its media be this many times larger"
     )
+    parser.add_argument("--private", action="store_true", help="also show each run's command, host and traceback")
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Write the page and print its path. Returns the exit code."""
+    from trackhub.analysis.goals import Goal
     from trackhub.analysis.output import replace_file
-    from trackhub.report.page import checked_views, render_page
+    from trackhub.report.page import PageOptions, render_page
 
     output = user_path(arguments.output, "--output")
-    views = checked_views([view.split("+") for view in arguments.view or ()], "--view")
-    chosen = choose_runs(arguments, warn=False)
-    print(replace_file(output, [render_page(chosen.runs, views)], "--output"))
+    if not 0 < arguments.room < math.inf:
+        raise ValueError("--room takes a factor above 0, such as 4")
+    goals = [Goal.parse(text) for text in arguments.metric or ()]
+    options = PageOptions(views_of(arguments), goals, arguments.room, arguments.private)
+    chosen = choose_runs(arguments, warn=False)  # Reading the media warns, and of missing files too.
+    print(replace_file(output, [render_page(chosen.runs, options)], "--output"))
     return chosen.exit_code

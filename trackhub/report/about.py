@@ -1,37 +1,53 @@
-"""What the page says of a run besides its points: its labels, final values, commit and error."""
+"""What the page says of a run besides its points: its labels, final values, provenance and error."""
 
 import json
+import os
 from typing import Any
 
 from trackhub.analysis.runs import clipped
 from trackhub.journal.run import Run
 
 LONGEST_FACT = 2000
+LONGEST_TRACEBACK = 20_000
+_PRIVATE_FACTS = {
+    "Command": "command",
+    "Directory": "directory",
+    "Host": "host",
+    "Platform": "platform",
+    "GPUs": "gpus",
+    "CUDA": "cuda",
+    "Job": "job",
+}
+_MAIN_PACKAGES = ("torch==", "numpy==", "trackhub")
 
 
-def describe_run(run: Run) -> dict[str, Any]:
-    """Return a run's facts for `tables.js`.
-
-    Pages get passed on, so this takes nothing from the provenance but the commit, and leaves out the traceback's paths.
-    """
+def describe_about(run: Run, private: bool) -> dict[str, Any]:
+    """Return the facts of a run and its last attempt. Pages get passed on, so paths and hosts need `private`."""
+    made = run.provenance[-1] if run.provenance else {}
+    git = made["git"] if isinstance(made.get("git"), dict) else {}
+    packages = made["packages"] if isinstance(made.get("packages"), list) else []
     facts = {
         "Project": run.project,
         "Group": run.group,
-        "Tags": ", ".join(run.tags),
+        "Tags": run.tags,
         "Notes": run.notes,
-        "Commit": _commit(run),
+        "Commit": git.get("commit") and f"{git['commit']}{', with uncommitted changes' if git.get('dirty') else ''}",
+        "Branch": git.get("branch"),
+        "Script": os.path.basename(_text(made.get("script") or "")),
+        "Python": made.get("python"),
+        "Packages": [name for name in map(str, packages) if name.lower().startswith(_MAIN_PACKAGES)],
+        **{title: made.get(name) for title, name in _PRIVATE_FACTS.items() if private},
         "Error": run.error and f"{run.error.type}: {run.error.message}",
     }
     return {
-        "facts": [(name, clipped(text, LONGEST_FACT)) for name, text in facts.items() if text],
+        "facts": [(name, clipped(_text(fact), LONGEST_FACT)) for name, fact in facts.items() if fact],
+        "traceback": clipped(run.error.traceback, LONGEST_TRACEBACK) if run.error and private else None,
         # As text, since JSON has no NaN or infinity.
         "summary": [(key, json.dumps(value)) for key, value in run.summary.items()],
-        "guessed": run.status_is_guess,
     }
 
 
-def _commit(run: Run) -> str | None:
-    git = run.provenance[-1].get("git") if run.provenance else None
-    if not isinstance(git, dict) or not git.get("commit"):
-        return None
-    return f"{git['commit']}, with uncommitted changes" if git.get("dirty") else str(git["commit"])
+def _text(fact: object) -> str:
+    if isinstance(fact, dict):
+        return ", ".join(f"{name} {_text(part)}" for name, part in fact.items() if part is not None)
+    return ", ".join(map(_text, fact)) if isinstance(fact, list) else str(fact)

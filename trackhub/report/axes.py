@@ -6,21 +6,18 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from trackhub.journal.run import Run, Series
+from trackhub.journal.run import Series, axis_among
+from trackhub.journal.run.overview import Outline, Overview
+from trackhub.support.keys import is_system_key
 
 MAX_STEP_RATIO = 3  # Curves whose steps are further apart than this, at the same moment, count different things.
 
 
-def is_system_key(key: str) -> bool:
-    """Return whether a key is a reading of the machine, whose steps count seconds and not training."""
-    return key.startswith("system/")
-
-
-def axis_for(key: str, runs: Collection[Run]) -> str | None:
+def axis_for(key: str, runs: Collection[Overview]) -> str | None:
     """Return the curve that most of the runs plot a key against, or None if none of them names one."""
     if is_system_key(key):
         return None
-    named = Counter(run.axis_of(key) for run in runs if run.axes and key in run.scalars)
+    named = Counter(axis_among(run.axes, key) for run in runs if run.axes and key in run.curves)
     return next((axis for axis, _ in named.most_common() if axis), None)
 
 
@@ -39,6 +36,13 @@ def is_far_ahead(series: Series, other: Series) -> bool:
     """Return whether a curve was at a far higher step than the other when that one ended."""
     step_by_then = series.steps[series.times < other.times[-1]].max(initial=0)
     return bool(step_by_then // MAX_STEP_RATIO > max(other.steps[-1], 0))
+
+
+def seems_far_ahead(curve: Outline, other: Outline) -> bool:
+    """Return what `is_far_ahead` would, if the curve went at an even pace."""
+    times, steps = [curve.first_time, curve.last_time], [curve.first_step, curve.last.step]
+    step_by_then = np.interp(other.last_time, times, steps, left=0)
+    return bool(step_by_then // MAX_STEP_RATIO > max(other.last.step, 0))
 
 
 def positions_on(axis: Series, series: Series) -> NDArray[np.float64]:

@@ -1,15 +1,16 @@
-"""The page's curves: thinned to fit the room that is left, and packed as `curves.js` unpacks them."""
+"""The page's curves: thinned to fit the room that is left, and packed as `source.js` unpacks them."""
 
 import base64
 import bisect
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trackhub.journal.run import Run, Series
+from trackhub.journal.run import Series
+from trackhub.journal.run.overview import Overview
 from trackhub.journal.run.thinning import MIN_POINTS, means_between, thin
 from trackhub.report.axes import points_at, positions_on, training_by_training
 
@@ -26,71 +27,96 @@ _VALUE_BITS = np.uint64(2**64 - 2**24)  # Eight digits, and all of a float32, in
 
 
 class Curve(NamedTuple):
-    """One key's points in one run, with that run's `start_times`."""
+    """Points of one key in one run, which are given by their numbers. `starts` are the run's `start_times`."""
 
-    key: str
+    run: int
+    key: int
     series: Series
     starts: Sequence[float]
+    last: float
+    """The last value of the whole curve."""
+    span: float
+    """How many steps the whole curve covers."""
     positions: NDArray[np.float64] | None = None
     """Each point's value of the curve that it is plotted against, if there is one."""
+    unplaced: int = 0
+    """How many points are left out for want of a position."""
 
 
-def curve_of(run: Run, key: str, starts: Sequence[float]) -> Curve:
-    """Return all the points of a key."""
-    return Curve(key, training_by_training(run.scalars[key]), starts)
+def curve_of(run: int, key: int, series: Series, starts: Sequence[float]) -> Curve:
+    """Return all the points of a series."""
+    in_order = training_by_training(series)
+    span = float(series.steps.max()) - float(series.steps.min())
+    return Curve(run, key, in_order, starts, float(in_order.values[-1]), span)
 
 
 def against(curve: Curve, axis: Series | None) -> Curve:
     """Return those of a curve's points that have a finite position on an axis. A run that lacks the axis has none."""
     positions = np.full(len(curve.series), np.nan) if axis is None else positions_on(axis, curve.series)
     is_placed = np.isfinite(positions)
-    return Curve(curve.key, points_at(curve.series, is_placed), curve.starts, positions[is_placed])
+    placed = points_at(curve.series, is_placed)
+    return curve._replace(series=placed, positions=positions[is_placed], unplaced=len(is_placed) - len(placed))
 
 
-def start_times(run: Run) -> list[float]:
+def within(curve: Curve, low: float, high: float, by_time: bool) -> Curve:
+    """Return the points in a range of the horizontal axis, and their neighbours, so that the line reaches the edges."""
+    along: NDArray[np.float64] | NDArray[np.int64] = curve.series.steps if curve.positions is None else curve.positions
+    if by_time:
+        along = curve.series.times - curve.starts[0]
+    is_kept = (along >= low) & (along <= high)
+    meets_range = (np.maximum(along[:-1], along[1:]) >= low) & (np.minimum(along[:-1], along[1:]) <= high)
+    is_kept[:-1] |= meets_range
+    is_kept[1:] |= meets_range
+    positions = None if curve.positions is None else curve.positions[is_kept]
+    return curve._replace(series=points_at(curve.series, is_kept), positions=positions)
+
+
+def start_times(run: Overview) -> list[float]:
     """Return when the run began, which is zero on the time axis, and each time that it was resumed."""
-    first_points = [float(series.times.min()) for series in run.scalars.values()]
-    origin = min(run.start_times[:1] + first_points, default=0.0)
+    origin = min(run.start_times[:1] + [curve.first_time for curve in run.curves.values()], default=0.0)
     return [origin, *run.start_times[1:]]
 
 
-def pack_curves(curves: Sequence[Curve], leading: Collection[str], room: int) -> str:
-    """Return the curves as text of about `room` characters at most.
+def pack_to_fit(
+    read: Callable[[], Iterable[Curve]], lengths: Sequence[tuple[int, int]], leading_keys: int, room: int
+) -> str:
+    """Return the curves that `read` yields as text of about `room` characters at most.
 
-    Short curves stay whole, and the `leading` keys get a larger share of the points.
+    `lengths` has each one's key and number of points. Short curves stay whole, and the first `leading_keys` keys get a
+    larger share of the points.
     """
-    lengths = np.array([min(len(curve.series), MAX_POINTS) for curve in curves], dtype=np.int64)
-    shares = np.array([LEADING_SHARE if curve.key in leading else 1 for curve in curves], dtype=np.int64)
+    keys, points = np.array(lengths, dtype=np.int64).reshape(-1, 2).T
 
-    def limits_at(points_per_share: int) -> NDArray[np.int64]:
-        return np.minimum(lengths, np.maximum(shares * points_per_share, MIN_POINTS))
+    def limits_at(points_per_share: int, key: NDArray[np.int64] | int) -> NDArray[np.int64]:
+        shares = np.where(key < leading_keys, LEADING_SHARE, 1)
+        return np.asarray(shares * points_per_share).clip(MIN_POINTS, MAX_POINTS)
+
+    def total_at(points_per_share: int) -> int:
+        return int(np.minimum(points, limits_at(points_per_share, keys)).sum())
 
     budget = room // USUAL_POINT_BYTES
     while True:
-        points_per_share = bisect.bisect(range(1, MAX_POINTS + 1), budget, key=lambda points: limits_at(points).sum())
-        limits = limits_at(points_per_share)
-        packed = _pack(curves, limits.tolist())
-        if len(packed) <= room or points_per_share == 0:
+        per_share = bisect.bisect(range(1, MAX_POINTS + 1), budget, key=total_at)
+        packed = base64.b64encode(pack((curve, int(limits_at(per_share, curve.key))) for curve in read())).decode()
+        if len(packed) <= room or per_share == 0:
             return packed
-        budget = int(SHRINK_MARGIN * limits.sum() * room / len(packed))
+        budget = int(SHRINK_MARGIN * total_at(per_share) * room / len(packed))
 
 
-def compressed(content: bytes) -> str:
-    """Return bytes deflated and in base64, as the page's script unpacks them."""
-    return base64.b64encode(zlib.compress(content)).decode()
-
-
-def _pack(curves: Sequence[Curve], limits: Sequence[int]) -> str:
-    """Pack each curve's numbers of logged and of kept points, and then one table of all the kept points."""
-    tables = [_table(curve, limit) for curve, limit in zip(curves, limits, strict=True)]
-    counts = [(len(curve.series), table.shape[1]) for curve, table in zip(curves, tables, strict=True)]
-    joined = np.hstack(tables) if tables else np.empty((_TABLE_ROWS, 0))
+def pack(curves_and_limits: Iterable[tuple[Curve, int]]) -> bytes:
+    """Return the number of curves, a header for each, and one table of all the points that are kept, deflated."""
+    headers, tables = [], [np.empty((_TABLE_ROWS, 0))]
+    for curve, limit in curves_and_limits:
+        tables.append(_table(curve, limit))
+        counts = (curve.unplaced, len(curve.series), tables[-1].shape[1])
+        headers.append((curve.run, curve.key, curve.positions is not None, curve.last, curve.span, *counts))
+    joined = np.hstack(tables)
     value_bits = joined[_VALUE_AND_MEAN_ROWS].view(np.uint64)
     value_bits &= _VALUE_BITS
-    numbers = np.concatenate([np.ravel(counts), joined.ravel()]).astype("<f8")
+    numbers = np.concatenate([[len(headers)], np.ravel(headers), joined.ravel()]).astype("<f8")
     # Every number's first byte, then every second byte, and so on: neighbours are alike, which compresses well.
     byte_planes = numbers.view(np.uint8).reshape(-1, numbers.itemsize).T
-    return compressed(byte_planes.tobytes())
+    return zlib.compress(byte_planes.tobytes())
 
 
 def _table(curve: Curve, limit: int) -> NDArray[np.float64]:

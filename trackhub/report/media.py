@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,10 +13,11 @@ import PIL.Image
 from trackhub.analysis.runs import clipped
 from trackhub.journal.records import Audio, Histogram, Image, Table, Text, Video
 from trackhub.journal.run import Run
+from trackhub.report.about import describe_about
 from trackhub.report.markdown import markdown_html
 from trackhub.support.keys import natural_order
 
-MAX_STEPS = 33
+MAX_STEPS = 1025
 MAX_CHARACTERS = 50_000
 MAX_ROWS = 200
 MAX_COLUMNS = 50
@@ -24,7 +26,9 @@ MAX_CAPTION_CHARACTERS = 2000
 MAX_MISFITS = 20  # After this many records that do not fit, no smaller one is looked for.
 MAX_SIDE = 800
 MAX_LOSSLESS_PIXELS = 256 * 256
-LOSSY_QUALITY = 85
+MAX_LOSSLESS_BYTES = 30_000
+LOSSY_QUALITY = 80
+REMEMBERED_IMAGES = 512
 EVEN_EDGE_TOLERANCE = 1e-6  # Of a histogram's range.
 
 # The bytes of the page that each kind may take.
@@ -57,43 +61,41 @@ MEDIA_TYPES = {
 Stepped = TypeVar("Stepped", Text, Histogram, Image, Table, Audio, Video)
 
 
-def describe_media(runs: Sequence[Run]) -> dict[str, list[dict[str, Any]]]:
-    """Return the runs' images, histograms, texts and tables in the form that `media.js` shows."""
-    return {
-        "images": _sample([run.images for run in runs], _describe_image, IMAGE_ROOM),
-        "histograms": _sample([run.histograms for run in runs], _describe_histogram, HISTOGRAM_ROOM),
-        "texts": _sample([run.texts for run in runs], _describe_text, TEXT_ROOM),
-        "tables": _sample([run.tables for run in runs], _describe_table, TABLE_ROOM),
-    }
+def describe_details(runs: Mapping[int, Run], room: float, private: bool) -> dict[str, list[dict[str, Any]]]:
+    """Return the media and the facts of runs, by their numbers. `room` is a factor on each kind's room."""
 
+    def sample(kind: str, describe: Callable[[Any], dict[str, Any]], size: int) -> list[dict[str, Any]]:
+        return _sample({number: getattr(run, kind) for number, run in runs.items()}, describe, int(size * room))
 
-def describe_recordings(runs: Sequence[Run]) -> dict[str, list[dict[str, Any]]]:
-    """Return the runs' audio and video in the form that `media.js` plays."""
     return {
-        "audio": _sample([run.audio for run in runs], _describe_recording, AUDIO_ROOM),
-        "videos": _sample([run.videos for run in runs], _describe_recording, VIDEO_ROOM),
+        "images": sample("images", _describe_image, IMAGE_ROOM),
+        "histograms": sample("histograms", _describe_histogram, HISTOGRAM_ROOM),
+        "texts": sample("texts", _describe_text, TEXT_ROOM),
+        "tables": sample("tables", _describe_table, TABLE_ROOM),
+        "audio": sample("audio", partial(_describe_recording, limit=MAX_AUDIO_BYTES * room), AUDIO_ROOM),
+        "videos": sample("videos", partial(_describe_recording, limit=MAX_VIDEO_BYTES * room), VIDEO_ROOM),
+        "about": [{"run": number, **describe_about(run, private)} for number, run in runs.items()],
     }
 
 
 def _sample(
-    runs: Sequence[Mapping[str, list[Stepped]]], describe: Callable[[Stepped], dict[str, Any]], room: int
+    runs: Mapping[int, Mapping[str, list[Stepped]]], describe: Callable[[Stepped], dict[str, Any]], room: int
 ) -> list[dict[str, Any]]:
     """Describe each key of each run, with as many of its records as fit in `room` bytes.
 
-    Every series gets its last step before any gets its first, and then ever finer steps between.
+    Every series gets its last step before any gets its first, and then ever finer steps between. At each of these,
+    every key gets one run before any gets two.
     """
-    keys = sorted({key for run in runs for key in run}, key=lambda key: (natural_order(key), key))
+    keys = sorted({key for run in runs.values() for key in run}, key=lambda key: (natural_order(key), key))
     all_series: list[dict[str, Any]] = []
     candidates = []
     for key in keys:
-        for run_number, run in enumerate(runs):
-            if key not in run:
-                continue
-            records = run[key]
+        owners = [(number, run[key]) for number, run in runs.items() if key in run]
+        for place, (run_number, records) in enumerate(owners):
             items: dict[int, dict[str, Any]] = {}
             all_series.append({"key": key, "run": run_number, "logged": len(records), "items": items})
             for turn, index in enumerate(_coarse_to_fine(len(records))):
-                candidates.append((turn, index, records[index], items))
+                candidates.append(((turn, place), index, records[index], items))
 
     misfits = 0
     for _, index, record, items in sorted(candidates, key=lambda candidate: candidate[0]):
@@ -151,16 +153,15 @@ def _cell_texts(row: Sequence[object]) -> list[str]:
     return ["" if cell is None else clipped(str(cell), MAX_CELL_CHARACTERS) for cell in row[:MAX_COLUMNS]]
 
 
-def _describe_recording(record: Audio | Video) -> dict[str, Any]:
+def _describe_recording(record: Audio | Video, limit: float) -> dict[str, Any]:
     """Describe a sound or a video by a data URL of its file, or by why it is left out."""
     path = Path(record.path)
     media_type = MEDIA_TYPES.get(path.suffix.lower())
     if media_type is None:
         return {"problem": f"{path.name} is left out: browsers do not play its format."}
-    limit = MAX_AUDIO_BYTES if isinstance(record, Audio) else MAX_VIDEO_BYTES
     try:
         if path.stat().st_size > limit:
-            return {"problem": f"{path.name} is left out: it is over {limit / 1e6} MB. The run folder has it."}
+            return {"problem": f"{path.name} is left out: it is over {limit / 1e6:g} MB. The run folder has it."}
         return {"source": _data_url(media_type, path.read_bytes())}
     except OSError as error:
         return {"problem": f"{path.name} cannot be read: {error.strerror}."}
@@ -183,12 +184,18 @@ def _describe_histogram(record: Histogram) -> dict[str, Any]:
 def _describe_image(record: Image) -> dict[str, Any]:
     """Describe an image by a data URL of a small copy, or by None if its file is damaged."""
     caption = {"caption": clipped(record.caption, MAX_CAPTION_CHARACTERS)} if record.caption else {}
-    encoded = io.BytesIO()
+    return {"source": _small_copy(record.path), **caption}
+
+
+@lru_cache(maxsize=REMEMBERED_IMAGES)  # The server is asked for the same ones again and again, and no blob changes.
+def _small_copy(path: str) -> str | None:
     try:
-        with PIL.Image.open(record.path, formats=["PNG"]) as picture:
+        with PIL.Image.open(path, formats=["PNG"]) as picture:
             picture.thumbnail((MAX_SIDE, MAX_SIDE))
             is_small = picture.width * picture.height <= MAX_LOSSLESS_PIXELS
-            picture.save(encoded, "WEBP", lossless=is_small, quality=LOSSY_QUALITY)
+            is_exact = is_small and Path(path).stat().st_size <= MAX_LOSSLESS_BYTES
+            encoded = io.BytesIO()
+            picture.save(encoded, "WEBP", lossless=is_exact, quality=LOSSY_QUALITY)
     except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError):
-        return {"source": None, **caption}
-    return {"source": _data_url("image/webp", encoded.getvalue()), **caption}
+        return None
+    return _data_url("image/webp", encoded.getvalue())

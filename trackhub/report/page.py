@@ -1,35 +1,38 @@
 """One HTML page of runs, which holds all that it needs."""
 
-import base64
-import hashlib
-import html
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from importlib.resources import files
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
-from trackhub.analysis.goals import best, guess_goals
+from trackhub.analysis.goals import Goal, best
 from trackhub.analysis.output import replace_file
-from trackhub.analysis.runs import differing_params, folders_at, param_text, read_overviews
-from trackhub.journal.run import Run
-from trackhub.journal.run.loading import read_run
+from trackhub.analysis.runs import folders_at, read_overviews
+from trackhub.journal.run.loading import read_curves, read_run
 from trackhub.journal.run.overview import Overview
-from trackhub.report.about import describe_run
-from trackhub.report.axes import axis_for, is_system_key
-from trackhub.report.curves import against, compressed, curve_of, pack_curves, start_times
-from trackhub.report.media import describe_media, describe_recordings, script_json
-from trackhub.report.panels import Panel, arrange
-from trackhub.support.keys import natural_order
+from trackhub.report.content import Layout, describe_run, lay_out, names_of
+from trackhub.report.curves import Curve, against, curve_of, pack_to_fit, start_times
+from trackhub.report.media import describe_details, script_json
+from trackhub.report.template import fill_template
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath, user_path
 
 MAX_BYTES = 9_500_000  # Audio and video come on top.
 MIN_CURVE_BYTES = 1_000_000
 LEADING_PANELS = 18  # The curves of this many panels after the views get more points.
-PARAM_WIDTH = 1000
-SCRIPTS = ("elements.js", "plots.js", "curves.js", "media.js", "tables.js", "page.js")
+
+
+class PageOptions(NamedTuple):
+    """What a page shows, besides its runs."""
+
+    views: Sequence[Sequence[str]] = ()
+    goals: Sequence[Goal] = ()
+    room: float = 1.0
+    """A factor on the sizes that the page and each kind of media may have."""
+    private: bool = False
+    """Whether to show commands, hosts and tracebacks."""
+    reload_seconds: float | None = None
+    """How often an open page reloads itself, as long as it shows a live run."""
 
 
 def write_report(
@@ -41,9 +44,8 @@ def write_report(
     runs, one that cannot be read is left out with a warning.
     """
     path = user_path(output, "output")
-    view_lists = checked_views(views, "views")
-    labelled = read_overviews(folders_at(runs), complain=WarnOnce())
-    return replace_file(path, [render_page(labelled, view_lists)])
+    options = PageOptions(checked_views(views, "views"))
+    return replace_file(path, [render_page(read_overviews(folders_at(runs), complain=WarnOnce()), options)])
 
 
 def checked_views(views: Any, option: str) -> list[list[str]]:
@@ -64,103 +66,46 @@ def _is_list_like(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str)
 
 
-def render_page(overviews: Mapping[str, Overview], views: Sequence[Sequence[str]]) -> str:
-    """Return the page's HTML. The curves get whatever room the rest leaves."""
-    labelled = {label: read_run(run.folder) for label, run in overviews.items()}
+def render_page(labelled: Mapping[str, Overview], options: PageOptions) -> str:
+    """Return the page's HTML. The curves get whatever room the rest leaves, and are read one run at a time."""
     runs = list(labelled.values())
-    panels = arrange(runs, views)
-    keys = _keys_of(panels)
-    starts = {run: start_times(run) for run in runs}
-    title = _valid_unicode(next(iter(labelled))) if len(runs) == 1 else f"{len(runs)} runs"
-    axes = {key: axis_for(key, runs) for key in keys}
-    recordings = describe_recordings(runs)
+    layout = lay_out(labelled, options.views, options.goals)
+    names = names_of(list(labelled))
+    without_curves = {number: read_run(runs[number].folder, keys=()) for number in _best_first(runs, layout)}
+    details = describe_details(without_curves, options.room, options.private)
     content = {
-        "title": title,
         "written": time.time(),
-        "runs": _describe_runs(labelled, overviews, keys, starts),
-        "params": _describe_params(list(overviews.values())),
-        "panels": panels,
-        # For each key, the runs that have it. The curves are packed in this order.
-        "owners": [[number for number, run in enumerate(runs) if key in run.scalars] for key in keys],
-        # For each key, the curve to plot it against. Each of its curves is then packed twice: whole, and placed.
-        "axes": list(axes.values()),
-        "system": [key for key in keys if is_system_key(key)],
-        **describe_media(runs),
-        **recordings,
+        "reload": options.reload_seconds,
+        "runs": [describe_run(number, names[number], run, layout) for number, run in enumerate(runs)],
+        **layout._asdict(),
+        **details,
     }
-    parts = {**_fixed_parts(), "title": html.escape(title), "content": script_json(content).decode()}
-    used = sum(len(part.encode()) for part in parts.values()) - len(script_json(recordings))
-    room = max(MAX_BYTES - used, MIN_CURVE_BYTES)
-    curves = []
-    for key, axis in axes.items():
-        for run in (run for run in runs if key in run.scalars):
-            whole = curve_of(run, key, starts[run])
-            curves += [whole, against(whole, run.scalars.get(axis))] if axis else [whole]
-    leading = set(_keys_of(panels[: len(views) + LEADING_PANELS]))
-    return Template(_asset("page.html")).substitute(parts, curves=pack_curves(curves, leading, room))
-
-
-def _keys_of(panels: Sequence[Panel]) -> list[str]:
-    """Return the panels' keys in order, each once."""
-    return list(dict.fromkeys(key for panel in panels for key in panel.keys))
-
-
-def _describe_runs(
-    runs: Mapping[str, Run], overviews: Mapping[str, Overview], keys: Sequence[str], starts: Mapping[Run, list[float]]
-) -> list[dict[str, Any]]:
-    """Return the rows of the table of runs."""
-    logged = [key for key in keys if any(key in run.scalars for run in runs.values())]
-    goals = guess_goals([key for key in logged if not is_system_key(key)])
-    return [
-        {
-            "label": _valid_unicode(label),
-            "status": run.status,
-            "starts": starts[run],
-            "end": run.end_time,
-            "step": _last_step(run),
-            "best": [best(overviews[label], goal) for goal in goals],
-            "lost": run.lost_points,
-            "damaged": run.damaged_lines,
-            **describe_run(run),
-        }
-        for label, run in runs.items()
+    text = script_json(content)
+    used = len(fill_template(layout.title, text).encode()) - len(script_json([details["audio"], details["videos"]]))
+    room = max(int(MAX_BYTES * options.room) - used, MIN_CURVE_BYTES)
+    lengths = [
+        (number, run.curves[key].points)
+        for number, (key, axis, _) in enumerate(layout.keys)
+        for run in runs
+        if key in run.curves
+        for _ in range(2 if axis else 1)
     ]
+    leading = {key for panel in layout.panels[: len(options.views) + LEADING_PANELS] for key in panel.keys}
+    return fill_template(layout.title, text, pack_to_fit(lambda: _curves(runs, layout), lengths, len(leading), room))
 
 
-def _last_step(run: Run) -> int | None:
-    return max((int(series.steps[-1]) for key, series in run.scalars.items() if not is_system_key(key)), default=None)
+def _best_first(runs: Sequence[Overview], layout: Layout) -> list[int]:
+    """Return the runs' numbers in the order in which their media get room."""
+    goals = [Goal(key, f"last:{direction}" if mode == "last" else mode) for key, mode, direction in layout.goals]
+    costs = [[goal.cost(best(run, goal)["value"]) for goal in goals] for run in runs]
+    return sorted(range(len(runs)), key=costs.__getitem__)
 
 
-def _describe_params(runs: Sequence[Overview]) -> list[dict[str, Any]]:
-    """Return the rows of the table of params. One that all runs agree on has a single value."""
-    differing = set(differing_params(runs))
-    names = sorted({name for run in runs for name in run.params}, key=lambda name: (natural_order(name), name))
-    rows = []
-    for name in names:
-        shown_runs = runs if name in differing else runs[:1]
-        values = [param_text(run.params[name], PARAM_WIDTH) if name in run.params else None for run in shown_runs]
-        rows.append({"name": name, "differs": name in differing, "values": values})
-    return rows
-
-
-def _fixed_parts() -> dict[str, str]:
-    """Return the parts of the template that every page shares. `allowed` names the only scripts that may run."""
-    script = "\n".join(map(_asset, SCRIPTS))
-    plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8").encode()
-    allowed = f"{_policy_hash(script.encode())} {_policy_hash(plotly)}"
-    return {"style": _asset("page.css"), "script": script, "plotly": compressed(plotly), "allowed": allowed}
-
-
-def _policy_hash(script: bytes) -> str:
-    """Return how a content security policy names a script."""
-    digest = base64.b64encode(hashlib.sha256(script).digest()).decode()
-    return f"'sha256-{digest}'"
-
-
-def _asset(name: str) -> str:
-    return (files("trackhub.report") / name).read_text("utf-8")
-
-
-def _valid_unicode(label: str) -> str:
-    """Return a label that can be encoded. It may hold a folder's name, which need not be valid Unicode."""
-    return label.encode(errors="replace").decode()
+def _curves(runs: Sequence[Overview], layout: Layout) -> Iterator[Curve]:
+    """Yield each curve whole, and if its key has an axis of its own, also as placed on that."""
+    for run_number, run in enumerate(runs):
+        scalars, starts = read_curves(run.folder, run.curves), start_times(run)
+        for key_number, (key, axis, _) in enumerate(layout.keys):
+            if key in scalars:
+                whole = curve_of(run_number, key_number, scalars[key], starts)
+                yield from [whole, against(whole, scalars.get(axis))] if axis else [whole]

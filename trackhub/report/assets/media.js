@@ -2,10 +2,12 @@
 
 // `show` gets each visible run's items at the slider's step, or at the last one before it. A step has several where
 // trainings repeat it.
-function steppedCard(series, body, show) {
+function steppedCard(id, series, body, show) {
   const steps = [...new Set(series.flatMap((one) => one.items.map((item) => item.step)))].sort((a, b) => a - b);
   const last = steps.length - 1;
-  const slider = element("input", { type: "range", max: last, value: last, ariaLabel: "Step", hidden: last < 1 });
+  const [picked = Infinity] = view.step.get(id) ?? [];
+  const value = Math.max(0, indexAtOrBefore(steps, picked));
+  const slider = element("input", { type: "range", max: last, value, ariaLabel: "Step", hidden: last < 1 });
   const label = element("span");
   const kept = series.reduce((sum, one) => sum + one.items.length, 0);
   const logged = series.reduce((sum, one) => sum + one.logged, 0);
@@ -15,33 +17,37 @@ function steppedCard(series, body, show) {
     const step = steps[slider.valueAsNumber];
     label.textContent = steps.length ? `step ${step.toLocaleString("en")}` : "";
     const shown = series
-      .filter(({ run }) => !hiddenRuns.has(run))
+      .filter(({ run }) => bundleOf.has(run))
+      .sort((one, other) => bundles.indexOf(bundleOf.get(one.run)) - bundles.indexOf(bundleOf.get(other.run)))
       .flatMap(({ run, items }) => {
         const reached = items.findLast((item) => item.step <= step)?.step;
         return items.filter((item) => item.step === reached).map((item) => ({ run, first: items[0], item }));
       });
     show(shown, step);
   }
-  slider.oninput = draw;
+  slider.oninput = () => {
+    if (slider.valueAsNumber === last) view.step.delete(id); // At the end, it follows a live run.
+    else view.step.set(id, [steps[slider.valueAsNumber]]);
+    saveView();
+    draw();
+  };
   const footer = element("div", { className: "legend" }, label, slider, note && element("small", {}, note));
-  return card(series[0].key, draw, body, footer);
+  return card(id, series[0].key, draw, body, footer);
 }
 
 function figureCard(series, kind, contentOf) {
   const body = element("div", { className: `figures ${kind}` });
   const figure = ({ run, item }, step) => {
-    const caption = [runs.length > 1 ? runTag(run) : [], item.step !== step && ` step ${item.step}`].flat();
+    const caption = [isSeveral() ? runTag(run) : [], item.step !== step && ` step ${item.step}`].flat();
     return element("figure", {}, element("figcaption", {}, caption), contentOf(item));
   };
   let drawn;
-  return steppedCard(series, body, (shown, step) => {
-    const wanted = JSON.stringify([step, shown.map(({ run }) => run)]);
+  return steppedCard(`${kind} ${series[0].key}`, series, body, (shown, step) => {
+    const wanted = JSON.stringify([step, shown.map(({ run }) => [run, bundleOf.get(run).color])]);
     if (wanted !== drawn) body.replaceChildren(...shown.map((one) => figure(one, step))); // Else a player would stop.
     drawn = wanted;
   });
 }
-
-const remark = (text) => element("p", { className: "note" }, text);
 
 function imageCard(series) {
   const onload = ({ target }) => target.classList.toggle("coarse", target.naturalWidth * 2 <= target.clientWidth);
@@ -101,23 +107,26 @@ function outline(item, line) {
 }
 
 function histogramCard(series) {
-  const [plot, legend] = [element("div", { className: "plot" }), element("div", { className: "legend" })];
-  return steppedCard(series, [plot, legend], (shown) => {
-    const traces = shown.map(({ run, item }) => outline(item, { color: colorOf(run), width: 1.5 }));
+  const id = `histogram ${series[0].key}`;
+  const [frame, legend] = [plotFrame(id, series[0].key), element("div", { className: "legend" })];
+  return steppedCard(id, series, [frame, legend], (shown) => {
+    const traces = shown.map(({ run, item }) => outline(item, { color: bundleOf.get(run).color, width: 1.5 }));
     const before = shown.length === 1 && shown[0].first !== shown[0].item && shown[0].first;
     if (shown.length === 1) traces[0].fill = "tozeroy";
     if (before) traces.unshift(outline(before, { color: MUTED, width: 1 }));
-    drawPlot(plot, traces, { yaxis: { rangemode: "tozero" }, uirevision: "kept" });
     const nonFinite = shown.reduce((sum, { item }) => sum + item.nonFinite, 0);
     const notes = ["density", before && [swatch(MUTED), `step ${before.step}`], nonFinite && `${nonFinite} not finite`];
     legend.replaceChildren(...notes.filter(Boolean).map((note) => element("span", { className: "note" }, note)));
-    onHover(plot, (at) => [
+    const rowsAt = (at) => [
       ["", "from", "to", "count"],
       ...shown.map(({ run, item }) => {
         const edges = edgesOf(item);
         const bin = Math.max(0, edges.slice(0, -1).findLastIndex((edge) => edge <= at));
-        return [runTag(run), ...[edges[bin], edges[bin + 1], item.counts[bin]].map(formatNumber)];
+        return [runTag(run), ...[edges[bin], edges[bin + 1], item.counts[bin]].map(formatExactly)];
       }),
-    ]);
+    ];
+    const middles = (edges) => edges.slice(1).map((edge, bin) => (edges[bin] + edge) / 2);
+    const stops = () => shown.flatMap(({ item }) => middles(edgesOf(item)));
+    drawPlot(frame, traces, { yaxis: { rangemode: "tozero" } }, { rowsAt, stops });
   });
 }

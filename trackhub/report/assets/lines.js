@@ -1,0 +1,148 @@
+// From curves to what is drawn: smoothing, groups' means, the vertical range, and plotly's traces.
+
+const MARKED_POINTS = 40;
+const LARGEST = 1e300; // Plotly's axes overflow beyond this.
+const GROUP_POINTS = 1000;
+const BLOW_UP = 20; // A loss that grows to this many times its first value has blown up.
+const DWARFS = 1000;
+const FLAT = 1e-7; // Values have eight digits, so a smaller share of their size is no difference.
+
+// Values that dwarf a curve's usual ones are left out of averages, or a blow-up would seem to begin long before it did.
+function outlierTest(values) {
+  const sizes = values.map(Math.abs).filter((size) => size > 0 && size < Infinity);
+  const usual = Math.max(sizes[0], sizes.toSorted()[sizes.length >> 2]);
+  return (value) => Math.abs(value) > DWARFS * usual;
+}
+
+// An exponential average over both sides of each point, so that it does not lag. Its reach is a share of the
+// curve's length, so that one setting suits a loss at every step and a score at every epoch.
+function smooth({ steps, means, counts, span }, amount) {
+  const reach = span * 0.05 * amount ** 2 || 1;
+  const [low, high] = extent(means);
+  const isTooLarge = outlierTest(means);
+  const [sums, weights] = [new Float64Array(steps.length), new Float64Array(steps.length)];
+  for (const direction of [1, -1]) {
+    let [sum, weight] = [0, 0];
+    for (let index = direction > 0 ? 0 : steps.length - 1; index in steps; index += direction) {
+      const gap = direction * (steps[index] - steps[index - direction]);
+      const decay = gap > 0 ? Math.exp(-gap / reach) : 0; // Nothing carries over from another training.
+      const count = Number.isFinite(means[index]) && !isTooLarge(means[index]) ? counts[index] : 0;
+      const own = count && count * means[index];
+      [sum, weight] = [sum * decay + own, weight * decay + count];
+      sums[index] += sum - own / 2; // Both passes meet the point itself.
+      weights[index] += weight - count / 2;
+    }
+  }
+  // Without the clamp, rounding would bend a constant.
+  return sums.map((sum, index) => (isTooLarge(means[index]) ? means[index] : clamp(sum / weights[index], low, high)));
+}
+
+// One line for several runs' curves of a key: their mean and deviation wherever each has begun and not yet ended.
+function groupLine(members) {
+  const paths = members.map(({ x, values, means, counts, smoothed }) => {
+    const order = [...x.keys()].sort((one, other) => x[one] - x[other]);
+    const valueAt = (index) => (Number.isFinite(values[index]) && counts[index] ? (smoothed || means)[index] : NaN);
+    return [order.map((index) => x[index]), order.map(valueAt)];
+  });
+  const places = [...new Set(paths.flatMap(([xs]) => xs))].sort((one, other) => one - other);
+  const stride = Math.ceil(places.length / GROUP_POINTS);
+  const x = places.filter((_, index) => index % stride === 0 || index === places.length - 1);
+  const spreads = x.map((at) => spreadOf(paths.map(([xs, ys]) => interpolate(xs, ys, at))));
+  const { key, bundle, color, dash } = members[0];
+  const hasDiverged = members.some((member) => member.hasDiverged);
+  return { key, bundle, color, dash, hasDiverged, x, steps: [], spreads, values: spreads.map(({ mean }) => mean) };
+}
+
+const bandEdge = ({ spreads }, sign) => spreads.map(({ mean, deviation }) => mean + sign * (deviation || 0));
+
+// The range of the values in the window. Runs that have diverged may leave it, unless all have.
+function verticalRange(lines, window, isLog) {
+  const isInWindow = (x, index) => !window || ((x[index + 1] ?? x[index]) >= window[0] && (x[index - 1] ?? x[index]) <= window[1]);
+  function valuesOf(line) {
+    const rows = line.spreads ? [line.values, bandEdge(line, -1), bandEdge(line, 1)] : [line.values];
+    const seen = rows.flatMap((row) => [...row].filter((_, index) => isInWindow(line.x, index)));
+    return isLog ? seen.map(Math.log10) : seen.map((value) => (Number.isFinite(value) ? clamp(value, -LARGEST, LARGEST) : NaN));
+  }
+  const hasBlownUp = ({ key, values }) =>
+    keyFacts.get(key).direction === "min" && extent(values)[1] > BLOW_UP * Math.abs(values.find((value) => value));
+  const wild = new Set(lines.filter((line) => line.hasDiverged || hasBlownUp(line)));
+  const tame = lines.filter((line) => !wild.has(line));
+  const all = lines.flatMap(valuesOf);
+  const [tameLow, tameHigh] = extent(tame.length && bundles.length > 1 ? tame.flatMap(valuesOf) : all);
+  const slack = (tameHigh - tameLow || Math.abs(tameHigh)) / 2;
+  const floor = tameLow >= 0 && !isLog ? Math.max(0, tameLow - slack) : tameLow - slack;
+  const isNear = (value) => !(value < floor || value > tameHigh + slack) || tameLow > tameHigh;
+  const [low, high] = extent(all.filter(isNear));
+  if (low > high) return {};
+  const isFlat = high - low <= FLAT * Math.abs(high);
+  const margin = isFlat ? Math.abs(high) / 10 || 1 : (high - low) / 20;
+  return { range: [low - margin, high + margin], isCut: !all.filter(Number.isFinite).every(isNear) };
+}
+
+function bandTrace(line, floor) {
+  const shown = [...line.x.keys()].filter((index) => Number.isFinite(line.values[index]));
+  const [lower, upper] = [bandEdge(line, -1), bandEdge(line, 1)];
+  const edge = (values, indices) => indices.map((index) => clamp(values[index], floor, LARGEST));
+  return {
+    x: [...shown, ...shown.toReversed()].map((index) => line.x[index]),
+    y: [...edge(upper, shown), ...edge(lower, shown.toReversed())],
+    ...{ fill: "toself", fillcolor: line.color, opacity: 0.16, line: { width: 0 } },
+  };
+}
+
+function lineTraces({ x, steps, values, smoothed, color, dash }, isLog, crowd) {
+  const trace = (all, style) => {
+    const shown = [...values.keys()].filter((index) => Number.isFinite(values[index]) && (!isLog || all[index] > 0));
+    // A null lifts the pen between two trainings.
+    const withGaps = (read) =>
+      shown.flatMap((index, place) => (steps[index] <= steps[shown[place - 1]] ? [null, read(index)] : [read(index)]));
+    return {
+      x: withGaps((index) => x[index]),
+      y: withGaps((index) => clamp(all[index], -LARGEST, LARGEST)),
+      mode: shown.length <= MARKED_POINTS && !style ? "lines+markers" : "lines",
+      line: { color, dash: dash === "dash" ? "5px,3px" : dash, width: shown.length > 500 && !smoothed ? 1 : 1.7 },
+      marker: { color, size: shown.length > 1 ? 4 : 8 },
+      ...style,
+    };
+  };
+  const faint = { opacity: 0.3 / Math.sqrt(crowd), line: { color, width: 1 } };
+  return smoothed ? [trace(values, faint), trace(smoothed)] : [trace(values)];
+}
+
+// The raw curve is faint behind a smoothed one, so points far outside its local noise get a dot.
+function spikeTrace({ x, steps, span, values, smoothed, color }) {
+  if (!smoothed) return { x: [] };
+  const gaps = values.map((value, index) => Math.abs(value - smoothed[index]));
+  const usual = smooth({ steps, span, means: gaps, counts: gaps.map(() => 1) }, 0.7);
+  const isSpike = (index) => gaps[index] < LARGEST && gaps[index] > 6 * usual[index] + 1e-6 * Math.abs(values[index]);
+  const spikes = [...gaps.keys()].filter(isSpike);
+  const marker = { color, size: 4 };
+  return { x: spikes.map((index) => x[index]), y: spikes.map((index) => values[index]), mode: "markers", marker };
+}
+
+function nonFiniteTrace({ x, values, color }) {
+  const marked = [...values.keys()].filter((index) => !Number.isFinite(values[index]));
+  const symbolOf = (value) => (Number.isNaN(value) ? "x" : value > 0 ? "triangle-up" : "triangle-down");
+  return {
+    x: marked.map((index) => x[index]),
+    y: marked.map((index) => (values[index] < 0 ? 0.03 : 0.97)),
+    yaxis: "y2",
+    mode: "markers",
+    marker: { color, size: 8, symbol: marked.map((index) => symbolOf(values[index])) },
+  };
+}
+
+function resumeShapes(lines) {
+  const shapes = new Map();
+  for (const { run, x, times, color } of lines) {
+    const [origin, ...resumes] = runsById.get(run).starts;
+    for (const resume of resumes) {
+      const first = times.findIndex((time) => time >= resume - origin);
+      const [name, at] = [`${run} ${resume}`, x[first]];
+      if (first < 1 || shapes.get(name)?.x0 <= at) continue;
+      const line = { color: isSeveral() ? color : MUTED, width: 1, dash: "2px,3px" };
+      shapes.set(name, { type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1, layer: "below", line });
+    }
+  }
+  return [...shapes.values()];
+}

@@ -1,0 +1,123 @@
+// Where the points and the media come from: this file, or the server. The rest of the page cannot tell.
+//
+// `curves(runs, keys, axis, window)` gives the curves that exist. `axis` has `byTime`, or a `key` to plot against, in
+// which case each curve has only the points that have `positions` on it. `details(runs)` gives media and facts.
+
+const HEADER = ["run", "key", "isPlaced", "last", "span", "unplaced", "logged", "kept"];
+const ROWS = ["steps", "times", "values", "means", "counts", "positions"];
+const MAX_STEP_RATIO = 3;
+
+const inflate = (stream) => new Response(stream.pipeThrough(new DecompressionStream("deflate")));
+
+function embedded(id) {
+  const text = atob(byId(id).textContent);
+  const bytes = new Uint8Array(text.length);
+  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
+  return new Blob([bytes]).stream();
+}
+
+// Undoes `pack` in curves.py.
+async function unpackCurves(stream, keys) {
+  const planes = new Uint8Array(await inflate(stream).arrayBuffer());
+  const numbers = new Float64Array(planes.length / 8);
+  const bytes = new Uint8Array(numbers.buffer);
+  for (let plane = 0, from = 0; plane < 8; plane++) {
+    for (let to = plane; to < bytes.length; to += 8) bytes[to] = planes[from++];
+  }
+  let offset = 1 + numbers[0] * HEADER.length;
+  const rowLength = (numbers.length - offset) / ROWS.length;
+  return Array.from({ length: numbers[0] }, (_, index) => {
+    const curve = Object.fromEntries(HEADER.map((name, place) => [name, numbers[1 + index * HEADER.length + place]]));
+    ROWS.forEach((name, row) => (curve[name] = numbers.subarray(offset + row * rowLength).subarray(0, curve.kept)));
+    offset += curve.kept;
+    return { ...curve, key: keys[curve.key] };
+  });
+}
+
+// Whether another training begins at this point.
+const startsOver = (steps, index) => steps[index] <= steps[index - 1];
+const repeatsSteps = ({ steps }) => steps.some((_, index) => startsOver(steps, index));
+
+// The index of the last of some rising numbers that is at most `value`, or -1.
+function indexAtOrBefore(numbers, value) {
+  let [low, high] = [0, numbers.length];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (numbers[middle] <= value) low = middle + 1;
+    else high = middle;
+  }
+  return low - 1;
+}
+
+// The value at `at` on the straight lines between some points, or NaN outside them.
+function interpolate(xs, ys, at) {
+  const before = indexAtOrBefore(xs, at);
+  if (xs[before] === at) return ys[before];
+  return ys[before] + ((ys[before + 1] - ys[before]) * (at - xs[before])) / (xs[before + 1] - xs[before]);
+}
+
+// Gives each point the axis's value at its step, by the rules of axes.py. A thinned axis has to be interpolated.
+function placeOn(axis, curve) {
+  const isEstimate = axis?.kept < axis?.logged;
+  const stepByThen = axis?.steps.findLast((_, index) => axis.times[index] < curve.times.at(-1));
+  const isFarAhead = Math.floor(stepByThen / MAX_STEP_RATIO) > Math.max(curve.steps.at(-1), 0);
+  const needsTimes = axis && (repeatsSteps(axis) || repeatsSteps(curve) || isFarAhead);
+  const positions = curve.steps.map((step, index) => {
+    if (!axis) return NaN;
+    if (isEstimate && !needsTimes) return interpolate(axis.steps, axis.values, step);
+    const near = needsTimes ? indexAtOrBefore(axis.times, curve.times[index]) : indexAtOrBefore(axis.steps, step);
+    return axis.values[[near, near + 1].find((place) => axis.steps[place] === step)] ?? NaN;
+  });
+  const placed = (row) => row.filter((_, index) => Number.isFinite(positions[index]));
+  const rows = Object.fromEntries(ROWS.map((name) => [name, placed(name === "positions" ? positions : curve[name])]));
+  const unplaced = curve.kept - rows.steps.length;
+  return { ...curve, ...rows, isEstimate, unplaced, logged: curve.logged - unplaced, kept: rows.steps.length };
+}
+
+async function fileSource() {
+  const all = await unpackCurves(embedded("curves"), content.keys.map(([key]) => key));
+  const byName = new Map(all.map((curve) => [`${curve.run} ${curve.isPlaced} ${curve.key}`, curve]));
+  function find({ id }, key, axis) {
+    const whole = byName.get(`${id} 0 ${key}`);
+    if (!whole || axis.key === undefined) return whole;
+    const isOwn = axis.key === keyFacts.get(key).axis;
+    return isOwn ? byName.get(`${id} 1 ${key}`) : placeOn(byName.get(`${id} 0 ${axis.key}`), whole);
+  }
+  return {
+    curves: async (runs, keys, axis) => keys.flatMap((key) => runs.map((run) => find(run, key, axis))).filter(Boolean),
+    details: async () => content,
+  };
+}
+
+function serverSource() {
+  const token = new URLSearchParams(location.search).get("token");
+  async function ask(path, question) {
+    const response = await fetch(`${path}?${new URLSearchParams({ token, ask: JSON.stringify(question) })}`);
+    if (!response.ok) throw new Error(await response.text());
+    return response;
+  }
+  // The last answer for each subject is used again while the question and the runs stay the same.
+  const answers = new Map();
+  async function remembered(subject, version, get) {
+    const text = JSON.stringify(version);
+    if (answers.get(subject)?.text !== text) answers.set(subject, { text, answer: get() });
+    const { answer } = answers.get(subject);
+    answer.catch(() => answers.delete(subject));
+    return answer;
+  }
+  return {
+    state: async (since) => (await ask("state", since)).json(),
+    async curves(runs, keys, axis, window) {
+      const question = [runs.map(({ id }) => id), keys, axis.key ?? null, Boolean(axis.byTime), window ?? null];
+      const get = async () => unpackCurves((await ask("curves", question)).body, keys);
+      const curves = await remembered(JSON.stringify([keys, axis]), [question, runs.map((run) => run.points)], get);
+      return curves.toSorted((one, other) => keys.indexOf(one.key) - keys.indexOf(other.key));
+    },
+    details(runs) {
+      const get = async () => (await ask("details", runs.map(({ id }) => id))).json();
+      return remembered("details", runs.map(({ id, records, project, group, tags }) => [id, records, project, group, tags]), get);
+    },
+  };
+}
+
+const source = content.served ? serverSource() : await fileSource();

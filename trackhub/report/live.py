@@ -1,0 +1,183 @@
+"""What the server knows of the runs below some folders, and its answers to the page."""
+
+import itertools
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trackhub.analysis.runs import by_label, left_out
+from trackhub.analysis.scanning import Scanner
+from trackhub.journal.run import Run, Series
+from trackhub.journal.run.loading import RunReader
+from trackhub.journal.run.overview import Overview, OverviewReader
+from trackhub.report.content import Layout, describe_run, lay_out, names_of, valid_unicode
+from trackhub.report.curves import Curve, against, curve_of, pack, start_times, within
+from trackhub.report.media import describe_details
+from trackhub.support.paths import StrPath
+
+FRESH_SECONDS = 0.4
+READING_SECONDS = 1.0
+"""After this long, runs that have never been read wait for the next refresh, so that the page fills as they come."""
+HELD_POINTS = 30_000_000
+HELD_READERS = 400
+DETAILED_RUNS = 24
+
+
+class Allowance(NamedTuple):
+    """How many points one answer may have: for each curve, and in all."""
+
+    each: int
+    total: int
+
+    def per_curve(self, curves: int) -> int:
+        return max(min(self.each, self.total // max(curves, 1)), 100)
+
+
+OUTLINE, ZOOMED = Allowance(2000, 40_000), Allowance(20_000, 200_000)
+
+
+class CurveRequest(NamedTuple):
+    """A panel's curves. `axis` is a key to plot them against, and `window` a range of the horizontal axis."""
+
+    runs: list[int]
+    keys: list[str]
+    axis: str | None = None
+    by_time: bool = False
+    window: tuple[float, float] | None = None
+
+
+@dataclass
+class _Entry:
+    number: int
+    reader: OverviewReader
+    is_stale: bool = True
+    overview: Overview | None = None
+    problem: str | None = None
+    row: dict[str, Any] = field(default_factory=dict)
+    row_sources: object = None
+    revision: int = 0
+    """The library's revision when `row` last changed."""
+
+
+class Library:
+    """Any thread may call it. It reads only when it is asked, and the page names runs by number, never by path."""
+
+    def __init__(self, paths: Sequence[StrPath], views: Sequence[Sequence[str]] = ()) -> None:
+        self._scanner = Scanner(paths)
+        self._views = views
+        self._numbers = itertools.count()
+        self._state_lock = threading.Lock()
+        self._entries: dict[Path, _Entry] = {}
+        self._shown: dict[int, _Entry] = {}
+        """Replaced whole, so it may be read without the lock."""
+        self._layout = lay_out({}, views, ())
+        self._revision = self._layout_revision = 1
+        self._fresh_until = 0.0
+        self._readers_lock = threading.Lock()
+        self._readers: OrderedDict[int, tuple[RunReader, int]] = OrderedDict()
+
+    def state(self, since: int) -> dict[str, Any]:
+        """Return the numbers of all the runs, and the rows and the layout if they have changed after a revision."""
+        with self._state_lock:
+            if time.monotonic() >= self._fresh_until:
+                self._refresh()
+                self._fresh_until = time.monotonic() + FRESH_SECONDS
+            entries = self._entries.values()
+            return {
+                "revision": self._revision,
+                "written": time.time(),
+                "ids": list(self._shown),
+                "changed": [entry.row for entry in self._shown.values() if entry.revision > since],
+                "layout": self._layout._asdict() if self._layout_revision > since else None,
+                "unread": sum(entry.is_stale for entry in entries),
+                "problems": [entry.problem for entry in entries if entry.problem],
+            }
+
+    def _refresh(self) -> None:
+        found = self._scanner.scan()
+        has_news = found.keys() != self._entries.keys()
+        known, self._entries = self._entries, {}
+        for path, (folder, has_changed) in found.items():
+            entry = self._entries[path] = known.get(path) or _Entry(next(self._numbers), OverviewReader(folder))
+            is_live = entry.overview is not None and entry.overview.status == "running"
+            entry.is_stale |= has_changed or is_live or entry.problem is not None
+        deadline = time.monotonic() + READING_SECONDS
+        for entry in sorted(self._entries.values(), key=lambda entry: -entry.number):
+            if entry.is_stale and (entry.overview or time.monotonic() < deadline):
+                has_news |= _read(entry)
+        if has_news:
+            self._describe()
+
+    def _describe(self) -> None:
+        self._revision += 1
+        readable = [(entry, entry.overview) for entry in self._entries.values() if entry.overview]
+        labelled = by_label([overview for _, overview in readable])
+        layout = lay_out(labelled, self._views, ())
+        if layout != self._layout:
+            self._layout, self._layout_revision = layout, self._revision
+        for (entry, overview), names in zip(readable, names_of(list(labelled)), strict=True):
+            sources = (names, overview, _columns(layout))
+            if sources != entry.row_sources:
+                entry.row, entry.row_sources = describe_run(entry.number, names, overview, layout), sources
+                entry.revision = self._revision
+        self._shown = {entry.number: entry for entry, _ in readable}
+
+    def curves(self, request: CurveRequest) -> bytes:
+        """Return a panel's curves, packed. They name a key by its place in the request."""
+        allowance = ZOOMED if request.window else OUTLINE
+        limit = allowance.per_curve(len(request.runs) * len(request.keys))
+        return pack((curve, limit) for number in request.runs for curve in self._curves_of(number, request))
+
+    def _curves_of(self, number: int, request: CurveRequest) -> Iterator[Curve]:
+        entry = self._shown.get(number)
+        overview = entry and entry.overview
+        if not overview or not any(key in overview.curves for key in request.keys):
+            return
+        run = self._read_run(number, {*request.keys, request.axis}, blobs=False)
+        scalars: dict[str, Series] = run.scalars if run else {}
+        for place, key in enumerate(request.keys):
+            if key in scalars:
+                curve = curve_of(number, place, scalars[key], start_times(overview))
+                if request.axis is not None:
+                    curve = against(curve, scalars.get(request.axis))
+                yield within(curve, *request.window, request.by_time) if request.window else curve
+
+    def details(self, numbers: Sequence[int]) -> dict[str, Any]:
+        """Return the media and the facts of the first `DETAILED_RUNS` of these runs."""
+        runs = {number: self._read_run(number, set(), blobs=True) for number in numbers[:DETAILED_RUNS]}
+        return describe_details({number: run for number, run in runs.items() if run}, room=1, private=True)
+
+    def _read_run(self, number: int, keys: set[str | None], blobs: bool) -> Run | None:
+        """Read a run, or return None if it is gone. The readers that were used last are kept."""
+        entry = self._shown.get(number)
+        overview = entry and entry.overview
+        if not entry or not overview:
+            return None
+        with self._readers_lock, suppress(ValueError, OSError):
+            reader = self._readers.pop(number)[0] if number in self._readers else RunReader(entry.reader.folder)
+            while len(self._readers) >= HELD_READERS or sum(size for _, size in self._readers.values()) > HELD_POINTS:
+                self._readers.popitem(last=False)
+            self._readers[number] = reader, sum(curve.points for curve in overview.curves.values())
+            return reader.read(keys.__contains__, blobs=blobs)
+        return None
+
+
+def _read(entry: _Entry) -> bool:
+    """Read a run's overview again, and return whether it has changed."""
+    before = entry.overview
+    try:
+        entry.overview, entry.problem = entry.reader.read(), None
+    except (ValueError, OSError) as error:
+        entry.overview, entry.problem = None, valid_unicode(left_out(entry.reader.folder.path, error))
+    entry.is_stale = False
+    return entry.overview != before
+
+
+def _columns(layout: Layout) -> object:
+    """Return the parts of a layout that a row depends on."""
+    return layout.metrics, layout.differing
