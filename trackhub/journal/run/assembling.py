@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from trackhub.journal.folder import RunFolder
+from trackhub.journal.folder import PrunedError, RunFolder
 from trackhub.journal.records import (
     KINDS,
     Axis,
@@ -84,6 +84,8 @@ class Assembler:
         if record.has_blob and self._folder:
             try:
                 record = msgspec.structs.replace(record, path=str(self._folder.blob(record.path)))
+            except PrunedError:
+                return
             except (ValueError, OSError):
                 self._run.damaged_lines += 1
                 return

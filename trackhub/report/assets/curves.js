@@ -31,7 +31,9 @@ function timeAxis(curves) {
 
 function keyAxis(curves, name) {
   const titleOf = ({ run, key }) => (isSeveral() ? `${runsById.get(run).short} · ${key}` : key);
-  const [absent, drawn] = [true, false].map((lacks) => curves.filter((one) => (!one.logged && one.unplaced > 0) === lacks));
+  const [absent, drawn] = [true, false].map((lacks) =>
+    curves.filter((one) => (!one.logged && one.unplaced > 0) === lacks),
+  );
   const unplaced = drawn.reduce((sum, curve) => sum + curve.unplaced, 0);
   const names = absent.length > LEGEND_ENTRIES ? plural(absent.length, "curve") : absent.map(titleOf).join(", ");
   const notes = [
@@ -86,14 +88,19 @@ function hoverRows(lines, [at, height], namesKeys, axis) {
   if (!lines.length) return [];
   const sign = keyFacts.get(lines[0].key).direction === "min" ? 1 : -1;
   const valueOf = ([line, index]) => (Number.isNaN(line.values[index]) ? null : line.values[index]);
-  const points = lines.flatMap((line) => nearestPoints(line, at).map((index) => [line, index])).sort(byValue(valueOf, sign));
+  const points = lines
+    .flatMap((line) => nearestPoints(line, at).map((index) => [line, index]))
+    .sort(byValue(valueOf, sign));
   const gapOf = ([line, index]) => Math.abs((line.smoothed || line.values)[index] - height);
   const nearest = points.reduce((found, point) => (gapOf(point) < gapOf(found) ? point : found));
   const shown = points.filter((point, place) => place < TOOLTIP_ROWS || point === nearest);
   const rows = shown.map((point) => {
     const [line, index] = point;
     const name = [isSeveral() && line.bundle.label, namesKeys && line.key].filter(Boolean).join(" · ");
-    const cells = [[swatch(line.color, line.dash), name], ...(line.spreads ? groupCells : pointCells)(line, index, axis)];
+    const cells = [
+      [swatch(line.color, line.dash), name],
+      ...(line.spreads ? groupCells : pointCells)(line, index, axis),
+    ];
     return Object.assign(cells, { isNearest: point === nearest && points.length > 1 });
   });
   if (shown.length < points.length) rows.push([`and ${points.length - shown.length} more`]);
@@ -150,7 +157,12 @@ function curveCard([section, title, keys]) {
       setMember(view.off, `${id}: ${key}`);
       redraw([made]);
     };
-    return button({ name: key, title: "Show or hide", ariaPressed: `${!isOff(key)}`, onclick }, swatch(color, dash), key, last);
+    return button(
+      { name: key, title: "Show or hide", ariaPressed: `${!isOff(key)}`, onclick },
+      swatch(color, dash),
+      key,
+      last,
+    );
   }
 
   function show(axis, window) {
@@ -163,8 +175,13 @@ function curveCard([section, title, keys]) {
       });
     const groups = Map.groupBy(curves, ({ key, bundle }) => `${bundles.indexOf(bundle)} ${key}`);
     const lines = isGrouped() ? [...groups.values()].map(groupLine) : curves;
-    const isLog = view.scale === "log" && lines.some(({ values }) => values.some((value) => value > 0 && value < Infinity));
-    const { range, isCut } = verticalRange(lines, window?.map((end) => end / (axis.unit ?? 1)), isLog);
+    const isLog =
+      view.scale === "log" && lines.some(({ values }) => values.some((value) => value > 0 && value < Infinity));
+    const { range, isCut } = verticalRange(
+      lines,
+      window?.map((end) => end / (axis.unit ?? 1)),
+      isLog,
+    );
     const traces = lines.map((line) => lineTraces(line, isLog, bundles.length));
     const bands = isGrouped() ? lines.map((line) => bandTrace(line, isLog ? 1 / LARGEST : -LARGEST)) : [];
     const marks = [...lines.map(spikeTrace), ...curves.map(nonFiniteTrace)].filter((trace) => trace.x.length);

@@ -57,11 +57,14 @@ const bandEdge = ({ spreads }, sign) => spreads.map(({ mean, deviation }) => mea
 
 // The range of the values in the window. Runs that have diverged may leave it, unless all have.
 function verticalRange(lines, window, isLog) {
-  const isInWindow = (x, index) => !window || ((x[index + 1] ?? x[index]) >= window[0] && (x[index - 1] ?? x[index]) <= window[1]);
+  const isInWindow = (x, index) =>
+    !window || ((x[index + 1] ?? x[index]) >= window[0] && (x[index - 1] ?? x[index]) <= window[1]);
   function valuesOf(line) {
     const rows = line.spreads ? [line.values, bandEdge(line, -1), bandEdge(line, 1)] : [line.values];
     const seen = rows.flatMap((row) => [...row].filter((_, index) => isInWindow(line.x, index)));
-    return isLog ? seen.map(Math.log10) : seen.map((value) => (Number.isFinite(value) ? clamp(value, -LARGEST, LARGEST) : NaN));
+    return isLog
+      ? seen.map(Math.log10)
+      : seen.map((value) => (Number.isFinite(value) ? clamp(value, -LARGEST, LARGEST) : NaN));
   }
   const hasBlownUp = ({ key, values }) =>
     keyFacts.get(key).direction === "min" && extent(values)[1] > BLOW_UP * Math.abs(values.find((value) => value));

@@ -26,7 +26,8 @@ function steppedCard(id, series, body, show) {
     show(shown, step);
   }
   slider.oninput = () => {
-    if (slider.valueAsNumber === last) view.step.delete(id); // At the end, it follows a live run.
+    if (slider.valueAsNumber === last)
+      view.step.delete(id); // At the end, it follows a live run.
     else view.step.set(id, [steps[slider.valueAsNumber]]);
     saveView();
     draw();
@@ -71,9 +72,18 @@ function textCard(series) {
 }
 
 function tableCard(series) {
-  const row = (tag, texts) => element("tr", {}, texts.map((text) => element(tag, {}, text)));
+  const row = (tag, texts) =>
+    element(
+      "tr",
+      {},
+      texts.map((text) => element(tag, {}, text)),
+    );
   return figureCard(series, "tables", ({ columns, rows, size: [allRows, allColumns] }) => {
-    const body = element("tbody", {}, rows.map((texts) => row("td", texts)));
+    const body = element(
+      "tbody",
+      {},
+      rows.map((texts) => row("td", texts)),
+    );
     return [
       rows.length < allRows && remark(`The first ${rows.length} of ${plural(allRows, "row")}.`),
       columns.length < allColumns && remark(`The first ${columns.length} of ${plural(allColumns, "column")}.`),
@@ -121,7 +131,10 @@ function histogramCard(series) {
       ["", "from", "to", "count"],
       ...shown.map(({ run, item }) => {
         const edges = edgesOf(item);
-        const bin = Math.max(0, edges.slice(0, -1).findLastIndex((edge) => edge <= at));
+        const bin = Math.max(
+          0,
+          edges.slice(0, -1).findLastIndex((edge) => edge <= at),
+        );
         return [runTag(run), ...[edges[bin], edges[bin + 1], item.counts[bin]].map(formatExactly)];
       }),
     ];

@@ -18,7 +18,8 @@ function grid(make) {
 
 function section([title, items, fill]) {
   const count = items.length > 1 && element("small", {}, items.length.toLocaleString("en"));
-  const ontoggle = ({ target }) => target.open === view.closed.has(title) && setMember(view.closed, title, !target.open);
+  const ontoggle = ({ target }) =>
+    target.open === view.closed.has(title) && setMember(view.closed, title, !target.open);
   const heading = element("summary", {}, element("h2", {}, title), count);
   return element("details", { open: !view.closed.has(title), ontoggle }, heading, fill(items, title));
 }
@@ -37,8 +38,16 @@ function showMain() {
   const drawn = drawnRuns().map(({ id }) => [id, bundleOf.get(id).color, nameOf(runsById.get(id))]);
   const panels = content.panels.filter(([, title, keys]) => matches(title) || keys.some(matches));
   const groups = isGrouped() ? bundles : [];
-  showSections("groups", [drawn, groups.map(({ label, spread }) => [label, spread])], [["Groups", groups, groupsTable]]);
-  showSections("panels", panels, [...Map.groupBy(panels, ([name]) => name)].map((named) => [...named, grid(curveCard)]));
+  showSections(
+    "groups",
+    [drawn, groups.map(({ label, spread }) => [label, spread])],
+    [["Groups", groups, groupsTable]],
+  );
+  showSections(
+    "panels",
+    panels,
+    [...Map.groupBy(panels, ([name]) => name)].map((named) => [...named, grid(curveCard)]),
+  );
 
   const hasSweep = content.differing.length > 0 && goals().length > 0 && matches("params");
   const toggle = (run) => update(() => choose(run, !chosen.has(run)));
@@ -47,14 +56,22 @@ function showMain() {
   if (details && !(content.served && isPlaying())) showMedia(matches);
   const about = (details?.about ?? [])
     .filter(({ run }) => bundleOf.has(run))
-    .map((one) => ({ ...one, facts: one.facts.filter(([name]) => matches(name)), summary: one.summary.filter(([key]) => matches(key)) }))
+    .map((one) => ({
+      ...one,
+      facts: one.facts.filter(([name]) => matches(name)),
+      summary: one.summary.filter(([key]) => matches(key)),
+    }))
     .filter(({ facts, summary }) => facts.length || summary.length);
   const [differing, common] = paramsOfDrawn().map((params) => params.filter(([name]) => matches(name)));
-  showSections("facts", [drawn, about, differing, common], [
-    [isSeveral() ? "About the runs" : "About the run", about, grid(aboutCard)],
-    ["Params that differ", differing, differingParams],
-    [isSeveral() ? "Params in common" : "Params", common, sharedParams],
-  ]);
+  showSections(
+    "facts",
+    [drawn, about, differing, common],
+    [
+      [isSeveral() ? "About the runs" : "About the run", about, grid(aboutCard)],
+      ["Params that differ", differing, differingParams],
+      [isSeveral() ? "Params in common" : "Params", common, sharedParams],
+    ],
+  );
   const isEmpty = details && !document.querySelector("main details");
   const nothing = content.runs.length ? "Nothing has been logged yet." : "Waiting for a run to start.";
   refill(byId("empty"), isEmpty && (view.filter ? "No name matches the filter." : nothing));
@@ -70,14 +87,23 @@ function showMedia(matches) {
     ["Video", details.videos, playerCard("video")],
   ];
   const byKey = (series) => [...Map.groupBy(series, ({ key }) => key).values()].filter(([{ key }]) => matches(key));
-  const outline = kinds.map(([, series]) => series.map(({ key, run, logged, items }) => [key, run, logged, items.at(-1)?.step]));
-  showSections("media", outline, kinds.map(([title, series, make]) => [title, byKey(series), grid(make)]));
+  const outline = kinds.map(([, series]) =>
+    series.map(({ key, run, logged, items }) => [key, run, logged, items.at(-1)?.step]),
+  );
+  showSections(
+    "media",
+    outline,
+    kinds.map(([title, series, make]) => [title, byKey(series), grid(make)]),
+  );
 }
 
 let isLoadingDetails = false;
 async function loadDetails() {
   if (isLoadingDetails) return;
-  const wanted = () => drawnRuns().slice(0, DETAILED_RUNS).sort((one, other) => one.id - other.id);
+  const wanted = () =>
+    drawnRuns()
+      .slice(0, DETAILED_RUNS)
+      .sort((one, other) => one.id - other.id);
   isLoadingDetails = true;
   const loaded = await source.details(wanted()).catch(() => details);
   isLoadingDetails = false;
@@ -95,21 +121,25 @@ function showChooser() {
   byId("chooser").hidden = !isSeveral();
   fillOptions(chooser.metric, [...(goal ? [] : [["", "no metric"]]), ...content.metrics.map(([key]) => [key, key])]);
   [chooser.metric.value, chooser.mode.value, chooser.mode.hidden] = [goal?.key ?? "", goal?.mode ?? "last", !goal];
-  const box = (name, value, checked, text) => element("label", {}, element("input", { type: "checkbox", name, value, checked }), text);
+  const box = (name, value, checked, text) =>
+    element("label", {}, element("input", { type: "checkbox", name, value, checked }), text);
   const hasGroups = content.runs.some((run) => run.group);
   if (isOutdated(byId("grouping"), [hasGroups, content.differing])) {
     const params = content.differing.map((name) => box("over", name, view.over.has(name), name));
     refill(byId("grouping"), params, hasGroups && box("by", "group", Boolean(view.by), "all runs of a group label"));
   }
   byId("grouping").parentElement.hidden = !hasGroups && !content.differing.length;
-  byId("grouped").textContent = view.by ? "each group" : content.differing.filter((name) => view.over.has(name)).join(", ") || "nothing";
+  byId("grouped").textContent = view.by
+    ? "each group"
+    : content.differing.filter((name) => view.over.has(name)).join(", ") || "nothing";
   const { unknown } = runFilter(view.find);
   const notes = [
     `${chosen.size.toLocaleString("en")} of ${plural(listed.length, "run")} chosen`,
     listed.length < content.runs.length && `${(content.runs.length - listed.length).toLocaleString("en")} filtered out`,
     bundleOf.size < chosen.size && `the best ${bundleOf.size} are drawn`,
     content.served && bundleOf.size > DETAILED_RUNS && `media are of the best ${DETAILED_RUNS}`,
-    content.differing.length > PARAM_COLUMNS && `${content.differing.length - PARAM_COLUMNS} more params differ: see below`,
+    content.differing.length > PARAM_COLUMNS &&
+      `${content.differing.length - PARAM_COLUMNS} more params differ: see below`,
     !listed.length && unknown.length && `no one param or metric is called ${unknown.join(" or ")}`,
   ];
   byId("count").textContent = notes.filter(Boolean).join(" · ");
@@ -117,7 +147,10 @@ function showChooser() {
 
 function showControls() {
   const choice = axisChoice();
-  const keys = content.keys.map(([key]) => key).filter((key) => !isSystemKey(key)).sort(naturally);
+  const keys = content.keys
+    .map(([key]) => key)
+    .filter((key) => !isSystemKey(key))
+    .sort(naturally);
   fillOptions(controls.along, [["", "Other key…"], ...keys.map((key) => [KEY_AXIS + key, key])]);
   controls.along.value = choice.startsWith(KEY_AXIS) ? choice : "";
   for (const radio of controls.axis) radio.checked = radio.value === choice;
@@ -168,7 +201,8 @@ const CHANGES = {
 function listen() {
   for (const form of document.forms) {
     form.onsubmit = (event) => event.preventDefault();
-    form.oninput = ({ target }) => update(() => (CHANGES[target.name] ?? (({ name, value }) => (view[name] = value)))(target));
+    form.oninput = ({ target }) =>
+      update(() => (CHANGES[target.name] ?? (({ name, value }) => (view[name] = value)))(target));
   }
   chooser.all.onclick = () => update(() => chooseOnly([], "all"));
   chooser.none.onclick = () => update(() => chooseOnly([]));
@@ -196,7 +230,8 @@ function takeIn({ written, ids, changed, layout, unread, problems }) {
   refill(byId("problems"), leftOut.filter(Boolean).map(remark));
   if (!hasNews) return loadDetails();
   show();
-  const isSame = `${pointsBefore}` === `${drawnRuns().map((run) => [run.id, run.points])}` && titleBefore === content.title;
+  const isSame =
+    `${pointsBefore}` === `${drawnRuns().map((run) => [run.id, run.points])}` && titleBefore === content.title;
   redraw(isSame ? byId("sweep").querySelectorAll(".card") : undefined);
 }
 

@@ -50,7 +50,11 @@ function drawPlot(frame, traces, { xaxis, yaxis, ...layout }, { rowsAt, stops, u
 
 // The axes as they are drawn: where they lie in the frame, and the value at a pixel. A log axis gives exponents.
 function axesOf({ plot }) {
-  const { xaxis, yaxis, _size: { l: left, t: top, w: width, h: height } } = plot._fullLayout;
+  const {
+    xaxis,
+    yaxis,
+    _size: { l: left, t: top, w: width, h: height },
+  } = plot._fullLayout;
   const along = ([start, end], share) => start + (end - start) * clamp(share, 0, 1);
   return {
     ...{ left, top, width, height, range: xaxis.range, isLog: yaxis.type === "log" },
@@ -83,7 +87,11 @@ function readAt(frame, pixelX, pixelY, above = false) {
   frame.reading = [pixelX, pixelY, above];
   mark(frame, clamp(pixelX, axes.left, axes.left + axes.width), axes.top, 0, axes.height);
   const row = (cells, index) =>
-    element("tr", { className: cells.isNearest ? "nearest" : "" }, cells.map((cell) => element(index ? "td" : "th", {}, cell)));
+    element(
+      "tr",
+      { className: cells.isNearest ? "nearest" : "" },
+      cells.map((cell) => element(index ? "td" : "th", {}, cell)),
+    );
   tooltip.replaceChildren(element("table", {}, rows.map(row)));
   tooltip.hidden = false;
   const [box, width, height] = [frame.getBoundingClientRect(), tooltip.offsetWidth, tooltip.offsetHeight];
@@ -143,7 +151,13 @@ function followPointer(frame) {
 
 function followKey(frame, event) {
   if (!frame.rowsAt || event.ctrlKey || event.metaKey || event.altKey) return;
-  const { range: [low, high], top, height, xAt, pixelOf } = axesOf(frame);
+  const {
+    range: [low, high],
+    top,
+    height,
+    xAt,
+    pixelOf,
+  } = axesOf(frame);
   const at = frame.reading ? xAt(frame.reading[0]) : null;
   const stops = [...new Set(frame.stops())].filter((x) => x >= low && x <= high).sort((one, other) => one - other);
   const stride = (high - low) / (event.shiftKey ? 1e9 : KEY_STRIDES);

@@ -1,7 +1,16 @@
 // Which runs are listed, in what order, which of them are drawn, and in what groups and colours.
 
 const PALETTE = [
-  "#2f6fed", "#f0731d", "#17a673", "#dc3a55", "#8b5cf6", "#0fb0cf", "#c99a06", "#e561b8", "#7a8699", "#7fa81c",
+  "#2f6fed",
+  "#f0731d",
+  "#17a673",
+  "#dc3a55",
+  "#8b5cf6",
+  "#0fb0cf",
+  "#c99a06",
+  "#e561b8",
+  "#7a8699",
+  "#7fa81c",
 ];
 const MODES = ["min", "max", "last"];
 const ALL_AT_FIRST = 50; // Of more runs than this, only the best and the live ones are chosen at first.
@@ -49,7 +58,11 @@ function readerOf(name) {
   if (name === "diverged") return (run) => run.diverged.length > 0;
   if (["status", "group", "project", "step"].includes(name)) return (run) => run[name];
   const places = [...content.differing.keys()].filter((place) => `.${content.differing[place]}`.endsWith(`.${name}`));
-  const place = content.differing.includes(name) ? content.differing.indexOf(name) : places.length === 1 ? places[0] : -1;
+  const place = content.differing.includes(name)
+    ? content.differing.indexOf(name)
+    : places.length === 1
+      ? places[0]
+      : -1;
   if (place >= 0) return (run) => run.params[place];
   const common = content.common.find(([param]) => param === name);
   return common ? () => common[1] : (namedGoal(name) ?? goalOf(name, "last"))?.value;
@@ -97,7 +110,9 @@ function grouping() {
   if (!isGrouped()) return (run) => ({ identity: run.id, label: nameOf(run) });
   if (view.by) return (run) => ({ identity: run.group ?? run.id, label: run.group ?? run.short });
   const varies = (place) => listed.some((run) => run.params[place] !== listed[0].params[place]);
-  const places = [...content.differing.keys()].filter((place) => !view.over.has(content.differing[place]) && varies(place));
+  const places = [...content.differing.keys()].filter(
+    (place) => !view.over.has(content.differing[place]) && varies(place),
+  );
   const ends = places.map((place) => content.differing[place].split(".").at(-1));
   const briefNames = new Set(ends).size === ends.length ? ends : places.map((place) => content.differing[place]);
   return (run) => {
@@ -145,7 +160,9 @@ function arrangeRuns(order) {
   listed = bestFirst(content.runs.filter(runFilter(view.find).passes)).sort(order);
   chosen = new Set(isSeveral() ? chosenAmong(listed) : content.runs);
   let drawn = 0; // Groups are drawn whole or not at all, or their means would be wrong.
-  bundles = inBundles(bestFirst([...chosen])).filter(({ members }) => (drawn += members.length) - members.length < MOST_DRAWN);
+  bundles = inBundles(bestFirst([...chosen])).filter(
+    ({ members }) => (drawn += members.length) - members.length < MOST_DRAWN,
+  );
   bundleOf = new Map(bundles.flatMap((bundle) => bundle.members.map(({ id }) => [id, bundle])));
   giveColors();
 }

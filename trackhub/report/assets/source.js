@@ -75,7 +75,10 @@ function placeOn(axis, curve) {
 }
 
 async function fileSource() {
-  const all = await unpackCurves(embedded("curves"), content.keys.map(([key]) => key));
+  const all = await unpackCurves(
+    embedded("curves"),
+    content.keys.map(([key]) => key),
+  );
   const byName = new Map(all.map((curve) => [`${curve.run} ${curve.isPlaced} ${curve.key}`, curve]));
   function find({ id }, key, axis) {
     const whole = byName.get(`${id} 0 ${key}`);
@@ -114,8 +117,18 @@ function serverSource() {
       return curves.toSorted((one, other) => keys.indexOf(one.key) - keys.indexOf(other.key));
     },
     details(runs) {
-      const get = async () => (await ask("details", runs.map(({ id }) => id))).json();
-      return remembered("details", runs.map(({ id, records, project, group, tags }) => [id, records, project, group, tags]), get);
+      const get = async () =>
+        (
+          await ask(
+            "details",
+            runs.map(({ id }) => id),
+          )
+        ).json();
+      return remembered(
+        "details",
+        runs.map(({ id, records, project, group, tags }) => [id, records, project, group, tags]),
+        get,
+      );
     },
   };
 }

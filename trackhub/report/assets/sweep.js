@@ -18,10 +18,14 @@ function scaleFor(values) {
   const distinct = [...new Set(values.filter((value) => value !== null))];
   const floor = values.includes(null) ? 0.1 : 0; // Runs that have no value go below all the others.
   const ticks = floor ? [null] : [];
-  const lifted = (share) => (value) => (value === null ? 0 : floor + (1 - floor) * (distinct.length > 1 ? share(value) : 0.5));
+  const lifted = (share) => (value) =>
+    value === null ? 0 : floor + (1 - floor) * (distinct.length > 1 ? share(value) : 0.5);
   if (!distinct.every((value) => Number.isFinite(numberIn(value)))) {
     distinct.sort(naturally);
-    return { ticks: [...ticks, ...distinct], heightOf: lifted((value) => distinct.indexOf(value) / (distinct.length - 1)) };
+    return {
+      ticks: [...ticks, ...distinct],
+      heightOf: lifted((value) => distinct.indexOf(value) / (distinct.length - 1)),
+    };
   }
   const [low, high] = extent(distinct.map(numberIn));
   const stretch = low > 0 && high / low >= 30 ? Math.log : (number) => number;
@@ -34,7 +38,9 @@ function scaleFor(values) {
 function spacedTicks({ ticks, heightOf }) {
   const kept = [];
   for (const tick of ticks) {
-    const hasRoom = !kept.length || (heightOf(tick) - heightOf(kept.at(-1)) >= 0.8 / MOST_TICKS && heightOf(tick) <= 1 - 0.8 / MOST_TICKS);
+    const hasRoom =
+      !kept.length ||
+      (heightOf(tick) - heightOf(kept.at(-1)) >= 0.8 / MOST_TICKS && heightOf(tick) <= 1 - 0.8 / MOST_TICKS);
     if (hasRoom || tick === ticks.at(-1)) kept.push(tick);
   }
   return kept;
@@ -48,9 +54,14 @@ function sweepPicture(goal, width, onChoice) {
   const params = paramColumns().filter(varies);
   const axes = [...params.slice(0, MOST_AXES), { title: goal.name, read: goal.value }];
   const gap = Math.max(AXIS_GAP, (width - SWEEP.left - SWEEP.right) / Math.max(axes.length - 1, 1));
-  const placed = axes.map((axis, place) => ({ ...axis, ...scaleFor(listed.map(axis.read)), x: SWEEP.left + place * gap }));
+  const placed = axes.map((axis, place) => ({
+    ...axis,
+    ...scaleFor(listed.map(axis.read)),
+    x: SWEEP.left + place * gap,
+  }));
   const yOf = ({ heightOf }, value) => SWEEP.bottom - heightOf(value) * (SWEEP.bottom - SWEEP.top);
-  const textOf = (value) => (value === null ? NOT_SET : typeof value === "number" ? formatNumber(value) : briefly(value));
+  const textOf = (value) =>
+    value === null ? NOT_SET : typeof value === "number" ? formatNumber(value) : briefly(value);
   const lines = bestFirst(listed).map((run, rank) => {
     const points = placed.map((axis) => `${axis.x},${yOf(axis, axis.read(run))}`).join(" ");
     const title = [nameOf(run), ...axes.map(({ title, read }) => `${title}: ${textOf(read(run))}`)].join("\n");
@@ -64,13 +75,23 @@ function sweepPicture(goal, width, onChoice) {
     shape("line", { x1: axis.x, x2: axis.x, y1: SWEEP.top, y2: SWEEP.bottom }),
     shape(
       "text",
-      { x: axis.x + (place < axes.length - 1 ? -8 : SWEEP.right - 4), y: place < axes.length - 1 ? 26 : 12, class: "title", "text-anchor": place < axes.length - 1 ? "start" : "end" },
+      {
+        x: axis.x + (place < axes.length - 1 ? -8 : SWEEP.right - 4),
+        y: place < axes.length - 1 ? 26 : 12,
+        class: "title",
+        "text-anchor": place < axes.length - 1 ? "start" : "end",
+      },
       place < axes.length - 1 ? cut(axis.title, Math.floor(gap / 7)) : axis.title,
     ),
     ...spacedTicks(axis).map((tick) => shape("text", { x: axis.x + 5, y: yOf(axis, tick) + 4 }, cut(textOf(tick), 15))),
   ]);
   const size = { width: placed.at(-1).x + SWEEP.right, height: SWEEP.height };
-  const picture = shape("svg", { ...size, role: "img", "aria-label": `Params against ${goal.name}` }, lines.reverse(), ...marks);
+  const picture = shape(
+    "svg",
+    { ...size, role: "img", "aria-label": `Params against ${goal.name}` },
+    lines.reverse(),
+    ...marks,
+  );
   return { picture, leftOut: params.slice(MOST_AXES).map(({ title }) => title) };
 }
 
@@ -89,7 +110,10 @@ function sweepCard(onChoice) {
       "pick a line to choose or drop its run",
       leftOut.length && `no room for ${leftOut.join(", ")}`,
     ];
-    refill(legend, notes.filter(Boolean).map((note) => element("span", { className: "note" }, note)));
+    refill(
+      legend,
+      notes.filter(Boolean).map((note) => element("span", { className: "note" }, note)),
+    );
   }
   return card("sweep", "Parallel coordinates", draw, holder, legend);
 }

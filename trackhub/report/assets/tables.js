@@ -39,7 +39,11 @@ function goalColumn(goal) {
   function show(run) {
     const [value, step] = goal.result(run);
     if (value === null) return "–";
-    const shown = element(isSeveral() && value * goal.sign === best ? "b" : "span", { title: value }, formatNumber(value));
+    const shown = element(
+      isSeveral() && value * goal.sign === best ? "b" : "span",
+      { title: value },
+      formatNumber(value),
+    );
     return [shown, step !== null && aside(`at ${step.toLocaleString("en")}`)];
   }
   return { id: goal.name, title: `${goal.mode} ${goal.key}`, read: goal.value, sign: goal.sign, show };
@@ -50,8 +54,18 @@ function paramColumns() {
   const columns = content.differing.map((name, place) => {
     const read = (run) => run.params[place];
     const values = new Set(content.runs.map(read));
-    const isNoise = values.size === content.runs.length && values.size > 2 && [...values].every((text) => Number.isNaN(numberIn(text)));
-    return { id: `param ${name}`, title: name, kind: "param", read, isNoise, show: (run) => paramText(read(run), briefly(read(run))) };
+    const isNoise =
+      values.size === content.runs.length &&
+      values.size > 2 &&
+      [...values].every((text) => Number.isNaN(numberIn(text)));
+    return {
+      id: `param ${name}`,
+      title: name,
+      kind: "param",
+      read,
+      isNoise,
+      show: (run) => paramText(read(run), briefly(read(run))),
+    };
   });
   return columns.sort((one, other) => one.isNoise - other.isNoise);
 }
@@ -66,11 +80,23 @@ function runColumns(onChange) {
   const shownBy = (read, format) => ({ read, sign: -1, show: (run) => (read(run) === null ? "–" : format(read(run))) });
   return [
     { id: "run", title: "Run", kind: "run", read: (run) => run.label, show: (run) => runToggle(run, onChange) },
-    { id: "status", title: "Status", read: (run) => `${run.diverged.length ? "diverged " : ""}${run.status}`, show: statusOf },
+    {
+      id: "status",
+      title: "Status",
+      read: (run) => `${run.diverged.length ? "diverged " : ""}${run.status}`,
+      show: statusOf,
+    },
     ...goals().map(goalColumn),
     ...paramColumns().slice(0, PARAM_COLUMNS),
     ...labels.filter(({ read }) => content.runs.some((run) => read(run) !== read(content.runs[0]))),
-    { id: "step", title: "Last step", ...shownBy((run) => run.step, (step) => step.toLocaleString("en")) },
+    {
+      id: "step",
+      title: "Last step",
+      ...shownBy(
+        (run) => run.step,
+        (step) => step.toLocaleString("en"),
+      ),
+    },
     { id: "duration", title: "Duration", ...shownBy(durationOf, formatDuration) },
     { id: "started", title: "Started", ...shownBy(started, formatDate) },
   ];
@@ -93,7 +119,12 @@ function runsTable(columns, onChange) {
     const title = isSeveral() ? button({ name: `sort ${column.id}`, onclick }, column.title) : column.title;
     return element("th", { className: column.kind ?? "", title: column.title, ariaSort }, title);
   }
-  const row = (run) => element("tr", {}, columns.map(({ kind, read, show }) => cell("td", kind ?? "", (show ?? read)(run) ?? "–")));
+  const row = (run) =>
+    element(
+      "tr",
+      {},
+      columns.map(({ kind, read, show }) => cell("td", kind ?? "", (show ?? read)(run) ?? "–")),
+    );
   const body = element("tbody");
   const table = element("table", {}, element("thead", {}, element("tr", {}, columns.map(heading))), body);
   return [table, paged(body, listed, row, 60, "runs")];
@@ -108,11 +139,27 @@ function groupsTable(groups) {
       spread?.count ? [formatNumber(spread.mean), spread.count < members.length && aside(`of ${spread.count}`)] : "–",
       spread?.count > 1 ? formatNumber(spread.deviation, 3) : "–",
     ];
-    return element("tr", { title: label }, cells.map((parts) => cell("td", "", parts)));
+    return element(
+      "tr",
+      { title: label },
+      cells.map((parts) => cell("td", "", parts)),
+    );
   };
   const titles = ["Group", "Chosen runs", `Mean of ${goals()[0]?.name ?? "no metric"}`, "Standard deviation"];
-  const head = element("thead", {}, element("tr", {}, titles.map((title) => cell("th", "", title))));
-  return element("div", { className: "sheet groups" }, element("table", {}, head, element("tbody", {}, groups.map(row))));
+  const head = element(
+    "thead",
+    {},
+    element(
+      "tr",
+      {},
+      titles.map((title) => cell("th", "", title)),
+    ),
+  );
+  return element(
+    "div",
+    { className: "sheet groups" },
+    element("table", {}, head, element("tbody", {}, groups.map(row))),
+  );
 }
 
 function aboutCard({ run, facts, traceback, summary }) {
@@ -142,8 +189,18 @@ function paramsOfDrawn() {
 function differingParams(params) {
   const runs = drawnRuns();
   const row = ([name, values]) =>
-    element("tr", {}, cell("td", "", name), values.slice(0, PARAM_RUNS).map((value) => cell("td", "", paramText(value))));
-  const head = element("tr", {}, element("th"), runs.slice(0, PARAM_RUNS).map(({ id }) => cell("th", "", runTag(id))));
+    element(
+      "tr",
+      {},
+      cell("td", "", name),
+      values.slice(0, PARAM_RUNS).map((value) => cell("td", "", paramText(value))),
+    );
+  const head = element(
+    "tr",
+    {},
+    element("th"),
+    runs.slice(0, PARAM_RUNS).map(({ id }) => cell("th", "", runTag(id))),
+  );
   const body = element("tbody");
   const table = element("table", {}, element("thead", {}, head), body);
   const note = runs.length > PARAM_RUNS && remark(`The best ${PARAM_RUNS} of the ${runs.length} runs that are drawn.`);
