@@ -26,6 +26,7 @@ from trackhub.loggers.session.identity import label_change
 from trackhub.support.notices import WarnOnce, tell
 from trackhub.support.paths import StrPath, user_path
 from trackhub.support.secrets import Masker
+from trackhub.support.shutdown import Ending
 
 FILES_FOLDER = "files"
 LABELS = ("name", "notes", "tags")
@@ -286,8 +287,9 @@ class Run:
 
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
         """End the run. With no exit code, the status is worked out as for any logger."""
+        status: Ending = "failed" if exit_code else "finished"
         try:
-            self.logger.close(status=None if exit_code is None else "failed" if exit_code else "finished")
+            self.logger.close(status=None if exit_code is None else status)
         finally:
             self._retire()
 
