@@ -77,7 +77,7 @@ def following(points):
     folder = RunFolder(write_runs(1, points, ended=False) / "run-0")
     readers = RunReader(folder).catch_up, OverviewReader(folder).read
     times = []
-    for first in range(points, points + 10 * NEW_STEPS, NEW_STEPS):
+    for first in range(points, points + 100 * NEW_STEPS, NEW_STEPS):
         with folder.segment(1).open("a") as file:
             file.writelines(lines(range(first, first + NEW_STEPS)))
         started = time.perf_counter()

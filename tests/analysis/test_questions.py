@@ -216,4 +216,5 @@ def test_runs_display_as_curves(sweep):
     assert len(figure.findall(".//polyline")) == 11
     figure = ElementTree.fromstring(read_run("runs/odd")._repr_html_())
     assert (figure[0].text, figure.find(".//img")) == (f"{HOSTILE}: finished, diverged", None)
-    assert figure.find(".//polyline").get("points") == "62.0,80.0 187.0,80.0 312.0,80.0"
+    lines = {panel[0].text: panel.find(".//polyline").get("points") for panel in figure[2]}
+    assert lines[HOSTILE] == "62.0,80.0 187.0,80.0 312.0,80.0"

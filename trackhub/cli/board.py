@@ -21,7 +21,7 @@ from trackhub.cli.tables import output_width, table_lines
 from trackhub.delivery.backlog import read_backlogs
 from trackhub.journal.labels import read_labels
 from trackhub.journal.reader import read_status
-from trackhub.support.keys import goal_direction, is_system_key, matches, natural_order
+from trackhub.support.keys import by_importance, goal_direction, is_system_key, matches, natural_order, parse_key
 
 SHOWN_KEYS = 2
 LOG_SECONDS = 60
@@ -100,9 +100,12 @@ class Board:
         counts = Counter(key for run in runs if run.tail for key in run.tail.latest)
         if self._patterns:
             return sorted((key for key in counts if matches(key, self._patterns)), key=natural_order)
-        keys = sorted(counts, key=lambda key: (is_system_key(key), -counts[key], natural_order(key)))
-        loss_and_score = [next((key for key in keys if goal_direction(key) == way), None) for way in ("min", "max")]
-        return list(dict.fromkeys(filter(None, [*loss_and_score, *keys[:SHOWN_KEYS]])))[:SHOWN_KEYS]
+        keys = sorted(counts, key=lambda key: (is_system_key(key), -counts[key], by_importance(key)))
+        losses = [key for key in keys if goal_direction(key) == "min"]
+        scores = [key for key in keys if goal_direction(key) == "max"]
+        # The training loss is the first to show trouble.
+        losses.sort(key=lambda key: (-counts[key], parse_key(key)[0]))
+        return list(dict.fromkeys([*losses[:1], *scores[:1], *keys[:SHOWN_KEYS]]))[:SHOWN_KEYS]
 
     def _cells(self, run: WatchedRun, keys: Sequence[str]) -> dict[str, str]:
         tail = run.tail

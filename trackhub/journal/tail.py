@@ -68,9 +68,10 @@ class Tail:
 
     def _take_in_points(self) -> None:
         newest: dict[str, Scalars] = {}
+        known = newest.keys()
         for record in reversed(self.new):
-            if not record.values.keys() <= newest.keys():
-                newest = dict.fromkeys(record.values, record) | newest
+            if not record.values.keys() <= known:
+                newest.update({key: record for key in record.values if key not in known})
         self.latest.update(newest)
         if self.new:
             self.active_time = self.new[-1].time

@@ -9,7 +9,7 @@ from trackhub.journal.run.overview import Overview
 from trackhub.report.axes import axis_for
 from trackhub.report.curves import start_times
 from trackhub.report.panels import Panel, arrange
-from trackhub.support.keys import goal_direction, is_system_key, natural_order
+from trackhub.support.keys import by_importance, goal_direction, is_system_key, natural_order
 
 MAX_METRICS = 100
 PARAM_WIDTH = 1000
@@ -39,7 +39,7 @@ def lay_out(labelled: Mapping[str, Overview], views: Sequence[Sequence[str]], as
     keys = list(dict.fromkeys(key for panel in panels for key in panel.keys))
     logged = keys_of(runs)
     goals = settle_goals(logged, asked)
-    candidates = sorted((key for key in logged if not is_system_key(key)), key=_metric_order)
+    candidates = sorted((key for key in sorted(logged) if not is_system_key(key)), key=by_importance)
     metrics = {meaning(key): key for key in reversed(candidates)}
     kept = [key for key in candidates if metrics[meaning(key)] == key][:MAX_METRICS]
     differing = sorted(differing_params(runs), key=natural_order) if runs else []
@@ -54,10 +54,6 @@ def lay_out(labelled: Mapping[str, Overview], views: Sequence[Sequence[str]], as
         differing=differing,
         common=[(name, param_text(runs[0].params[name], PARAM_WIDTH)) for name in common],
     )
-
-
-def _metric_order(key: str) -> tuple[bool, list[str], str]:
-    return not goal_direction(key), natural_order(key), key
 
 
 def names_of(labels: Sequence[str]) -> list[tuple[str, str]]:

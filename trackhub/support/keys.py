@@ -64,6 +64,12 @@ def goal_direction(key: str) -> Literal["min", "max"] | None:
     return better_direction(name.rpartition("/")[2])
 
 
+def by_importance(key: str) -> tuple[bool, bool, bool, int, list[str]]:
+    """Return a sort key that puts losses and scores first, held-out ones before the others, and readings last."""
+    split, name = parse_key(key)
+    return is_system_key(key), not goal_direction(key), "/" in name, -split, natural_order(key)
+
+
 def is_system_key(key: str) -> bool:
     """Return whether a key is a reading of the machine, whose steps count seconds and not training."""
     return key.startswith("system/")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trackhub.journal.run.thinning import thin
-from trackhub.support.keys import goal_direction, is_system_key, natural_order
+from trackhub.support.keys import by_importance
 
 COLORS = ("#2f6fed", "#f0731d", "#17a673", "#dc3a55", "#8b5cf6", "#0fb0cf", "#c99a06", "#e561b8", "#7a8699", "#7fa81c")
 MAX_PANELS = 9
@@ -48,13 +48,13 @@ def thinned(curve: Curve) -> Line:
 
 def leading_keys(keys: Iterable[str]) -> list[str]:
     """Return the keys that get a panel: losses and scores first, and the machine's readings last."""
-    return sorted(keys, key=lambda key: (is_system_key(key), not goal_direction(key), natural_order(key)))[:MAX_PANELS]
+    return sorted(keys, key=by_importance)[:MAX_PANELS]
 
 
 def figure(title: str, panels: Mapping[str, Lines], legend: Sequence[str], key_count: int) -> str:
     """Return HTML with a panel for each key. `legend` has the runs' names, by their numbers."""
     entries = (
-        f'<span style="margin-right:14px"><span style="color:{color}">■</span> {_text(name)}</span>'
+        f'<span style="margin-right:14px;white-space:nowrap"><span style="color:{color}">■</span> {_text(name)}</span>'
         for name, color in zip(legend, COLORS, strict=False)
     )
     pictures = "".join(_panel(key, lines) for key, lines in panels.items() if lines)

@@ -6,6 +6,7 @@
 const HEADER = ["run", "key", "isPlaced", "last", "span", "unplaced", "logged", "kept"];
 const ROWS = ["steps", "times", "values", "means", "counts", "positions"];
 const MAX_STEP_RATIO = 3;
+const DETAILS_MILLISECONDS = 3000;
 
 const inflate = (stream) => new Response(stream.pipeThrough(new DecompressionStream("deflate")));
 
@@ -101,6 +102,7 @@ function serverSource() {
   }
   // The last answer for each subject is used again while the question and the runs stay the same.
   const answers = new Map();
+  let detailed = { ids: null };
   async function remembered(subject, version, get) {
     const text = JSON.stringify(version);
     if (answers.get(subject)?.text !== text) answers.set(subject, { text, answer: get() });
@@ -116,19 +118,14 @@ function serverSource() {
       const curves = await remembered(JSON.stringify([keys, axis]), [question, runs.map((run) => run.points)], get);
       return curves.toSorted((one, other) => keys.indexOf(one.key) - keys.indexOf(other.key));
     },
+    // Media are large, so news of the same runs is fetched only now and then.
     details(runs) {
-      const get = async () =>
-        (
-          await ask(
-            "details",
-            runs.map(({ id }) => id),
-          )
-        ).json();
-      return remembered(
-        "details",
-        runs.map(({ id, records, project, group, tags }) => [id, records, project, group, tags]),
-        get,
-      );
+      const ids = runs.map(({ id }) => id);
+      if (`${ids}` !== `${detailed.ids}` || Date.now() > detailed.time + DETAILS_MILLISECONDS) {
+        const version = runs.map(({ id, records, project, group, tags }) => [id, records, project, group, tags]);
+        if (JSON.stringify(version) !== JSON.stringify(detailed.version)) detailed = { ids, version, time: Date.now() };
+      }
+      return remembered("details", detailed.version, async () => (await ask("details", ids)).json());
     },
   };
 }
