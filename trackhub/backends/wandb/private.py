@@ -48,7 +48,10 @@ def forget_run(run_id: str) -> None:
     """Free the id of a run that failed to start, which the SDK would refuse on every retry."""
     import wandb
 
-    wandb.setup().ensure_service().inform_finish(run_id)
+    service = wandb.setup().ensure_service()
+    if "finish_timeout" not in wandb.Settings.model_fields:  # Such an SDK would wait for the run's exit for ever.
+        service.make_interface(run_id).publish_exit(1)
+    service.inform_finish(run_id)
 
 
 def is_finished(sdk_run: Any) -> bool:

@@ -1,7 +1,9 @@
 """Starting a run of the SDK: its settings, and what a failure to start means."""
 
 import re
+import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
@@ -35,6 +37,8 @@ def settings_for(given: Any, *, is_replay: bool) -> dict[str, Any]:
     if is_replay:  # By default the Stop button interrupts this process, and with it delivery to every tracker.
         recent["stop_fn"] = lambda: warn("Stop was pressed in W&B, but training is another process, so all goes on")
     known = {name: value for name, value in recent.items() if name in wandb.Settings.model_fields}
+    if "finish_timeout" not in known:  # In an outage, such an SDK would hold up the exit for days.
+        known |= {"x_graphql_retry_max": 3, "x_file_stream_retry_max": 6, "x_file_transfer_retry_max": 6}
     return SETTINGS | known | as_dict(given or {})
 
 
@@ -59,6 +63,9 @@ def start_run(arguments: Mapping[str, Any]) -> Any:
 
     if arguments["mode"] in ONLINE_MODES:
         check_key(arguments["settings"])
+    # Early SDKs name a run's folder by the second, and overwrite one that is there.
+    if Path(arguments["dir"], "wandb", f"offline-run-{time.strftime('%Y%m%d_%H%M%S')}-{arguments['id']}").exists():
+        time.sleep(1)
     try:
         with rejecting("W&B", wandb.errors.UsageError):
             return wandb.init(**arguments)
