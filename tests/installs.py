@@ -24,7 +24,7 @@ with trackhub.HubLogger({name: options}, run_dir="run", params={"lr": 0.1}, clos
     assert logger.flush()
 """
 OPTIONS = {"clearml": ["offline=true"], "neptune": ["mode=offline"], "polyaxon": ["is_offline=true"]}
-OLDEST_EXTRAS = ("tensorboard", "mlflow", "wandb", "lightning")
+OLDEST_EXTRAS = ("tensorboard", "mlflow", "wandb", "lightning", "video")
 OLDEST_TESTS = (
     *(f"tests/backends/test_{name}.py" for name in ("tensorboard", "mlflow", "wandb")),
     *("tests/bindings/test_lightning.py", "tests/journal", "tests/options", "tests/capture", "tests/report"),

@@ -62,7 +62,7 @@ class WandBServer(ThreadingHTTPServer):
             return {"data": {"serverInfo": {"features": []}}}
         if "createRunFiles" in query:
             return {"data": {"createRunFiles": {"runID": "b", "uploadHeaders": [], "files": []}}}
-        viewer = {"id": "u", "entity": "team", "username": "user", "email": "", "teams": {"edges": []}}
+        viewer = {"id": "u", "entity": "team", "username": "user", "name": "", "email": "", "teams": {"edges": []}}
         return {"data": {"viewer": viewer}}
 
 

@@ -16,7 +16,7 @@ NAMES = (
 )
 RUN_ATTRIBUTES = ("_is_finished",)
 _AUTH_MODULE = "wandb.sdk.lib.wbauth"
-_UPLOADER_GAVE_UP = re.compile(rb"filestream: fatal error: (?:filestream: )?([^\n\"]{0,200})")
+_UPLOADER_GAVE_UP = re.compile(rb'filestream: fatal error: (?:filestream: )?((?:(?! url=| path=)[^\n"]){0,200})')
 
 # An offline run's file is a header and then blocks of chunks. A record that does not fit continues in the next block.
 FILE_HEADER_BYTES = 7
@@ -75,7 +75,7 @@ class UploaderLog:
                 news = file.read()
                 self._offset += news.rfind(b"\n") + 1
                 found = _UPLOADER_GAVE_UP.search(news)
-                self._failure = found[1].decode(errors="replace") if found else None
+                self._failure = (found[1] or found[0]).decode(errors="replace") if found else None
         return self._failure
 
 

@@ -64,7 +64,8 @@ def start_run(arguments: Mapping[str, Any]) -> Any:
     if arguments["mode"] in ONLINE_MODES:
         check_key(arguments["settings"])
     # Early SDKs name a run's folder by the second, and overwrite one that is there.
-    if Path(arguments["dir"], "wandb", f"offline-run-{time.strftime('%Y%m%d_%H%M%S')}-{arguments['id']}").exists():
+    folder = f"run-{time.strftime('%Y%m%d_%H%M%S')}-{arguments['id']}"
+    if any(Path(arguments["dir"], "wandb", name).exists() for name in (folder, f"offline-{folder}")):
         time.sleep(1)
     try:
         with rejecting("W&B", wandb.errors.UsageError):
