@@ -177,6 +177,7 @@ def test_disabled_mode_takes_everything_and_stores_nothing(monkeypatch):
         logger.log_artifact("model.pt")
         assert wandb.config.lr == 0.1 and logger.flush()
     assert main(["sync", "run"]) == 0 and not list(Path().rglob("*.wandb"))
+    wandb.teardown()  # The SDK keeps the variables that it first saw, though it has started no service.
 
 
 def test_online_two_loggers_are_open_at_once_and_write_no_settings(monkeypatch, tmp_path):

@@ -58,6 +58,8 @@ class WandBServer(ThreadingHTTPServer):
         if "query Run(" in query:
             run = {"id": "b", "name": name, "state": "finished", "projectId": "1", "config": "{}", "sweepName": None}
             return {"data": {"project": {"run": run if name in self.rows else None}}}
+        if "ProbeRunInput" in query:
+            return {"data": {"RunType": {"fields": [{"name": "projectId"}]}}}
         if "ServerFeaturesQuery" in query:
             return {"data": {"serverInfo": {"features": []}}}
         if "createRunFiles" in query:

@@ -1,7 +1,6 @@
 """All that the adapter uses of W&B beyond its documented API: the SDK tells its caller of few failures."""
 
 import importlib.util
-import os
 import pkgutil
 import re
 import struct
@@ -41,7 +40,7 @@ def has_key(host: str) -> bool:
     if find.__name__ == "authenticate_session":
         return find(host=host, source="trackhub", prompt=False, update_session=False) is not None
     settings = wandb.setup().settings.model_copy(update={"base_url": host})
-    return bool(os.environ.get("WANDB_API_KEY") or settings.identity_token_file or find(settings))
+    return bool(settings.identity_token_file or find(settings))
 
 
 def forget_run(run_id: str) -> None:
