@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from trackhub.cli import backends, compare, export, import_, label, ls, prune, report, run, show, sync, watch
+from trackhub.cli import backends, compare, export, import_, label, ls, prune, report, run, serve, show, sync, watch
 from trackhub.support.notices import tell
 
-COMMANDS = (run, ls, watch, show, label, report, compare, export, import_, sync, prune, backends)
+COMMANDS = (run, ls, watch, show, label, report, serve, compare, export, import_, sync, prune, backends)
 MISTAKES = (ValueError, OSError, ImportError)
 """What a wrong command, file or installation raises. Anything else is a bug of ours, and keeps its traceback."""
 
