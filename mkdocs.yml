@@ -32,10 +32,15 @@ plugins:
           options:
             allow_inspection: false  # Read the source without importing torch or an SDK.
             docstring_style: null
-            filters: ["!^_", "!^test_", "!^pytestmark$", "^__call__$"]
+            filters:
+              - "!^_"
+              - "^__call__$"
+              - "!^(test_|pytestmark$)"  # The contracts' own tests.
+              - "!^(lane|has_blob|has_values|collection|merge|shared)$"  # How the core handles a kind of record.
             heading_level: 3
             members_order: source
             merge_init_into_class: true
+            show_attribute_values: false
             show_if_no_docstring: true
             show_root_heading: true
             show_signature_annotations: true

@@ -1,9 +1,10 @@
 import importlib
 import re
+import subprocess
+import sys
 
 import pytest
 
-import trackhub
 from tests.quiet import ROOT
 from tests.support import run_script
 from trackhub.testing.backend_contract import CAPABILITIES
@@ -52,10 +53,13 @@ def test_the_table_of_capabilities_is_what_the_backends_declare():
     }
 
 
-def test_every_public_name_is_in_the_reference():
-    reference = (ROOT / "docs/reference.md").read_text()
-    modules = [
-        trackhub,
-        *(importlib.import_module(f"trackhub.{name}") for name in ("distributed", "testing", "integrations", "compat")),
-    ]
-    assert [name for module in modules for name in module.__all__ if f"`{name}`" not in reference] == []
+def test_the_site_builds_and_its_reference_has_every_public_name(tmp_path):
+    from tests.test_public_api import MODULES  # That module imports this one.
+
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+    reference = "".join(page.read_text() for page in (tmp_path / "api").glob("*.html"))
+    names = [f"{module}.{name}" for module in MODULES for name in importlib.import_module(module).__all__]
+    assert [name for name in names if f'id="{name}"' not in reference] == []
