@@ -35,6 +35,9 @@ def test_the_run_folder_opens_whole():
 
 
 def test_the_run_goes_on_and_so_does_its_cursor():
+    # The sample has no event file, and without one the run would rightly be sent again from its start.
+    Path("run/tensorboard").mkdir()
+    Path(f"run/tensorboard/events.out.tfevents.1.trackhub-{trackhub.read_run('run').id[:8]}").touch()
     with trackhub.HubLogger(run_dir="run") as logger:
         log_steps(logger, [4])
     assert main(["sync", "run"]) == 0

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import re
 import wave
 from dataclasses import astuple
 from pathlib import Path
@@ -194,6 +195,15 @@ def test_several_trials_on_one_writer_are_said_to_replace_each_other():
         writer.add_hparams({"lr": 1}, {"score": 1})
         with pytest.warns(TrackhubWarning, match="other values"):
             writer.add_hparams({"lr": 2}, {"score": 2})
+
+
+def test_a_table_of_settings_is_masked_and_the_host_is_no_part_of_the_name():
+    with SummaryWriter(comment="-lr") as writer:
+        writer.add_text("settings", "|password|value|\n|-|-|\n|db_password|hunter2hunter2|\n|token|the|\n|lr|0.1|")
+    run = read_run(writer.logger.run_dir)
+    writer.close()
+    assert run.texts["settings"][0].text == "|password|value|\n|-|-|\n|db_password|***|\n|token|the|\n|lr|0.1|"
+    assert re.fullmatch(r"\w{5}_[0-9-]{8}-lr", run.name)
 
 
 def test_a_wrong_format_is_named():

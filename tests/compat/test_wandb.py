@@ -191,11 +191,18 @@ def test_with_no_backend_configured_it_delivers_to_wandb(monkeypatch):
     ) as run:
         assert real_wandb.run.id == "r2" == run.settings.run_id
         run.log({"loss": 1.0, "page": wandb.Html("<pre>mine</pre>", inject=False)}, step=4)
+        table = wandb.Table(["x", "y"], [[1, 2]])
+        run.log(
+            {"plot": wandb.plot.line(table, "x", "y"), "table": table, "images": [wandb.Image(PIXELS, caption="c")]}
+        )
+        assert isinstance(wandb.Image(PIXELS), real_wandb.Image)
         Path("model.txt").write_text("weights")
         assert run.log_artifact("model.txt", name="model", type="model").type == "model"
     stored = read_wandb("runs/uncategorized/r2", "r2")
     assert (points(stored, "loss"), stored.labels["name"], stored.status) == ([(4, 1.0)], "second", "finished")
     assert list(Path().glob("runs/**/media/html/page*"))
+    found = read_run("runs/uncategorized/r2")
+    assert (found.tables["table"][0].rows, found.images["images"][0].caption) == ([[1, 2]], "c")
 
 
 def test_it_works_without_the_package_and_replaces_no_module():
@@ -233,6 +240,31 @@ def test_resuming_by_id():
     with wandb.init(resume_from="r4?_step=1") as run:
         run.log({"loss": 2})
     assert curve("runs/uncategorized/r4", "loss") == identity(range(3))
+
+
+def test_the_summary_is_never_stale():
+    with wandb.init(id="r5", config={"opt": {"name": "sgd", "momentum": 0.9}}, tags=["a"]) as run:
+        run.define_metric("val", summary="max")
+        run.summary["acc"] = 0
+        run.log({"acc": 0.7, "val": 0.9})
+        run.config.opt = {"name": "adam"}
+    wandb.config = {"opt": "assigned"}
+    with wandb.init(id="r5", resume="must") as run:
+        assert (run.summary["acc"], run.tags, wandb.config.opt) == (0.7, ("a",), {"name": "adam", "momentum": None})
+        run.log({"acc": 0.8, "val": 0.99})
+        assert pickle.loads(pickle.dumps(run)).id == "r5"
+    assert read_run("runs/uncategorized/r5").summary == {"acc": 0.8, "val.max": 0.99}
+
+
+def test_any_rank_that_starts_a_run_records_it(monkeypatch):
+    monkeypatch.setattr("trackhub.journal.writer.LOCK_WAIT", 0)
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    monkeypatch.setenv("RANK", "4")
+    with wandb.init(id="r6") as first:
+        first.log({"loss": 1})
+        with pytest.warns(TrackhubWarning, match="another rank"), wandb.init(id="r6", reinit="create_new") as second:
+            second.log({"loss": 2})
+    assert [curve(f"runs/uncategorized/{name}", "loss") for name in ("r6", "r6-rank4")] == [[(0, 1)], [(0, 2)]]
 
 
 def test_auto_resumes_only_a_run_that_died():

@@ -105,6 +105,15 @@ class TestTensorboard(SourceContract):
         assert pixels_of(run.images["validation/image"][0]) == PIXELS.tolist()
         assert b"secret-host" not in everything_in("runs")
 
+    def test_a_linked_folder_is_read_once_and_its_host_stays_behind(self):
+        self.write("scratch/Dec26_10-00-00_node-17.lab-lr", [1])
+        (file,) = Path("scratch").rglob("events*")
+        file.rename(file.with_name("events.out.tfevents.1.node-17.lab.123.0"))
+        Path("source").mkdir()
+        for name, target in {"a": "../scratch", "b": "../scratch", "up": ".."}.items():
+            Path("source", name).symlink_to(target)
+        assert imported()[0].name == "a/Dec26_10-00-00-lr"
+
     def test_python_in_hparams_is_not_executed(self):
         self.write("source", [1])
         text = "lr: 0.1\nsizes: !!python/tuple [1, 2]\nevil: !!python/object/apply:os.mkdir [made]\n"
@@ -136,6 +145,21 @@ class TestWandB(SourceContract):
             for step in steps:
                 run.log({"loss": step / 4}, step)
         wandb.teardown()
+
+    def test_one_id_in_two_projects_and_the_files_of_a_killed_run(self):
+        import wandb
+
+        for project in ("speech", "vision"):
+            Path("source", project).mkdir(parents=True)
+            with wandb.init(dir=f"source/{project}", id="baseline", project=project) as run:
+                Path(run.dir, "model.txt").write_text(project)
+                run.save(str(Path(run.dir, "model.txt")), base_path=run.dir)
+                run.log({"loss": len(project), "padding": "x" * 50_000})
+        for file in Path("source").glob("*/wandb/offline-*/*.wandb"):
+            file.write_bytes(file.read_bytes()[:40_000])
+        runs = [read_run(result.path) for result in import_runs("source")]
+        found = {run.project: (run.status, Path(run.artifacts["model.txt"][0].path).read_text()) for run in runs}
+        assert found == {"speech": ("killed", "speech"), "vision": ("killed", "vision")}
 
     def test_all_that_the_sdk_writes(self):
         import wandb
@@ -278,6 +302,12 @@ class TestTrainerState(SourceContract):
         state = TrainerState(global_step=steps[-1], max_steps=10, log_history=history)
         state.save_to_json(Path(folder, f"checkpoint-{steps[-1]}", "trainer_state.json"))
 
+    def test_an_earlier_final_state_hides_no_checkpoint(self):
+        self.write("source/out", [2])
+        Path("source/out/checkpoint-2/trainer_state.json").rename("source/out/trainer_state.json")
+        self.write("source/out", [4])
+        assert len(imported()[0].scalars["loss"]) == 4
+
     def test_the_latest_checkpoint_tells_the_status(self):
         self.write("source/out", range(1, 10))
         assert (imported()[0].name, imported()[0].status) == ("out", "killed")
@@ -316,6 +346,7 @@ class TestCsv(SourceContract):
         [
             (b"step;loss\n1;1,200\n", "line 2: the comma in 1,200"),
             (b"step,loss\n1,0,5\n", "line 2: there are 3 cells"),
+            (b"epoch,step,loss\n0,0,3\n0,1,2\n1,0,1\n", "line 4: the step starts over"),
             (b"step,loss,loss\n1,1,2\n", "two columns named 'loss'"),
             (b"step,pr\xe9cision\n1,1\n", "not UTF-8"),
         ],
@@ -348,6 +379,18 @@ class TestCsv(SourceContract):
     def test_a_log_that_starts_over_supersedes(self):
         Path("log.csv").write_text("epoch,loss\n0,9\n1,9\n2,9\n3,9\n1,1\n2,2\n")
         assert curve(imported("log.csv")[0], "loss") == [(0, 9), (1, 1), (2, 2)]
-        Path("log.csv").write_text("epoch,loss\n0,0\n")
+        Path("log.csv").write_text("epoch,loss\n0,9\n1,5\n")
         run, result = imported("log.csv")
-        assert (curve(run, "loss"), list(result.left_out.values())) == (identity([0]), [6])
+        assert (curve(run, "loss"), list(result.left_out.values())) == ([(0, 9), (1, 5)], [6])
+        Path("log.csv").write_text("epoch,other\n0,0\n")
+        another, _ = imported("log.csv")
+        assert (another.path != run.path, list(another.scalars), curve(another, "other")) == (
+            True,
+            ["other"],
+            identity([0]),
+        )
+
+    def test_a_later_header_and_a_column_of_splits(self):
+        Path("log.csv").write_text("epoch,phase,loss,acc\n0,train,9,1\n0,val,8,2\nacc,epoch,phase,loss\n3,1,val,7\n")
+        run, _ = imported("log.csv")
+        assert (curve(run, "train/loss"), curve(run, "val/loss")) == ([(0, 9)], [(0, 8), (1, 7)])

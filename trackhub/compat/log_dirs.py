@@ -1,6 +1,8 @@
 """Which run a `SummaryWriter` records. TensorBoard takes a folder for a run, so its `log_dir` decides."""
 
 import os
+import re
+import socket
 from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakSet
@@ -62,6 +64,7 @@ def _start(logger_class: type[DropInLogger], log_dir: str, *, is_remote: bool) -
     settings = read_settings()
     others = [name for name in chosen_backends(settings) if name != "tensorboard"]
     name = _run_name(log_dir, settings.root_folder)
+    name = re.sub(rf"(?<=-[0-9]{{2}})_{re.escape(socket.gethostname())}", "", name)  # As torch's default folder has it.
     if not is_remote:
         folder = user_path(os.path.abspath(log_dir), "log_dir")
         is_live = settings.delivery.value != "manual"

@@ -237,7 +237,9 @@ def _chosen_sources(choice: str | Source | None) -> dict[str, Source]:
     return sources
 
 
-def _nothing_found(location: str, sources: Iterable[str]) -> str:
+def _nothing_found(location: str, sources: Mapping[str, Source]) -> str:
+    if not sources:
+        return "no source is installed: install trackhub again, so that its entry points are found"
     message = f"there is no run at or below {without_login(location)}; the formats looked for are {', '.join(sources)}"
     if os.path.isfile(location):
         message += ". A CSV log must be UTF-8 text, with a column named step or epoch"

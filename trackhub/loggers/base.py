@@ -44,6 +44,7 @@ class BaseLogger:
 
     _is_pickled_copy = False
     _announces = True
+    _records_on_any_rank = False
 
     def __init__(
         self,
@@ -75,14 +76,14 @@ class BaseLogger:
         if if_exists not in (None, *get_args(IfExists)):
             raise ValueError(f"if_exists must be 'continue', 'append' or 'error', not {if_exists!r}")
         interval = arguments.check_system_metrics(system_metrics)
-        if get_rank() != 0:
+        if get_rank() != 0 and not self._records_on_any_rank:
             return
         path = arguments.choose_run_dir(run_dir)
         root = settings.root_folder
         delivery = arguments.choose_mode(delivery, settings, self._targets)
         timeout = arguments.check_timeout(close_timeout)
         plan = Plan(self._targets, path, root, labels, flat_params, delivery, timeout, if_exists, interval)
-        if not records_here(path):
+        if not (self._records_on_any_rank or records_here(path)):
             return
         self._session = Session(plan, self)
         self._attachments = self._session.trainers.attachments

@@ -15,6 +15,7 @@ from trackhub.sources.csv_table import (
     Header,
     Numbers,
     find_header,
+    is_header,
     parse_moment,
     rows_below,
     unended_line,
@@ -28,6 +29,8 @@ SUFFIXES = (".csv", ".tsv", ".log", ".txt")
 USUAL_STEMS = ("metrics", "results")
 """A file with such a name is called after its folder."""
 TIME_NAMES = ("time", "timestamp", "_timestamp", "wall_time")
+SPLIT_NAMES = ("split", "phase", "stage", "mode", "subset")
+"""A word in such a column goes before the keys of its row."""
 EARLIEST_CLOCK_TIME = 1e9
 """A smaller time counts seconds since the start, and is a curve like any other."""
 _DEFUSED = re.compile(r"\A'(?=\s*[-=+@])")
@@ -69,14 +72,18 @@ def _looks_like_a_log(path: Path, header: Header) -> bool:
 def _runs_in(path: Path, header: Header, location: str) -> Iterator[SourceRun]:
     version = version_of([path, *settings_files(path.parent)])
     run_column = header.column("run")
-    labels: dict[str | None, None] = {}
-    if run_column is not None:
-        with suppress(ValueError):  # `read` will say so.
-            for _, row in rows_below(path, header):
-                labels |= dict.fromkeys(row[run_column : run_column + 1])
+    first_rows: dict[str | None, list[str]] = {}
+    with suppress(ValueError):  # `read` will say so.
+        for _, row in rows_below(path, header):
+            if run_column is None:
+                first_rows[None] = row
+                break
+            first_rows.setdefault("".join(row[run_column : run_column + 1]), row)
     name = name_below(path.parent if path.stem.lower() in USUAL_STEMS else path.with_suffix(""), location)
-    for label in labels or [None]:
-        identity = f"{path.resolve()} {label or ''}"
+    for label, row in (first_rows or {None: []}).items():
+        # Another training that has overwritten the file begins otherwise, and is another run.
+        beginning = sorted((heading, cell) for heading, cell in zip(header.names, row, strict=False) if cell)
+        identity = f"{path.resolve()} {beginning}"
         yield SourceRun(identity, _DEFUSED.sub("", label or name), path, version=version, details=_Log(header, label))
 
 
@@ -87,42 +94,68 @@ class _Reader:
         assert run.path is not None
         self._run = run
         self._path = run.path
-        self._header, self._label = run.details
-        self._numbers = Numbers(run.path, self._header)
+        self._first_header, self._label = run.details
+        self._numbers = Numbers(run.path, self._first_header)
         self._changed_at = run.path.stat().st_mtime
-        self._step_column = self._header.column(*STEP_NAMES)
-        self._time_column = self._header.column(*TIME_NAMES)
-        self._run_column = self._header.column("run")
-        self._key_column = self._header.column("key", "metric", "tag")
-        self._value_column = self._header.column("value")
-        names = [name for name in self._header.names if name]
+        self._last_places: dict[str, tuple[float, float]] = {}
+        """The epoch and the step of each key's last value."""
+        self._use(self._first_header)
+
+    def _use(self, header: Header) -> None:
+        """Read the rows that follow by this header."""
+        names = [name for name in header.names if name]
         if len(set(names)) < len(names):
-            raise ValueError(f"{run.path} has two columns named {max(names, key=names.count)!r}")
+            raise ValueError(f"{self._path} has two columns named {max(names, key=names.count)!r}")
+        self._header = header
+        self._step_column = header.column(*STEP_NAMES)
+        self._time_column = header.column(*TIME_NAMES)
+        self._run_column = header.column("run")
+        self._split_column = header.column(*SPLIT_NAMES)
+        self._epoch_column = header.column("epoch")
+        self._key_column = header.column("key", "metric", "tag")
+        self._value_column = header.column("value")
 
     def rows(self) -> Iterator[Scalars]:
-        width = len(self._header.names)
         unended = unended_line(self._path)
         last_step = -math.inf
-        for line, cells in rows_below(self._path, self._header):
+        for line, cells in rows_below(self._path, self._first_header):
+            if is_header(cells):  # A logger that appends writes its header again.
+                self._use(self._header._replace(names=cells))
+                continue
+            width = len(self._header.names)
             if any(cells[width:]):
                 raise ValueError(f"{self._path}, line {line}: there are {len(cells)} cells under {width} headings")
-            row = dict(enumerate(cells))
+            row: dict[int | None, str] = dict(enumerate(cells[:width]))
             if self._run_column is not None and row.pop(self._run_column, None) != self._label:
                 continue
             step = self._numbers.parse(row.pop(self._step_column, ""), line)
             if step is None or not step.is_integer():
                 self._run.left_out["rows without a whole number for their step"] += 1
                 continue
-            if line == unended and (len(cells) < width or (step < last_step and self._key_column is None)):
+            goes_back = step < last_step and self._key_column is None
+            if line == unended and (len(cells) < width or goes_back):
                 self._run.left_out["torn last rows"] += 1
                 continue
             last_step = step
             time = self._take_time(row, line)
+            epoch = self._numbers.parse(row.get(self._epoch_column, ""), line)
             values = self._values(row, line)
+            if epoch is not None:
+                self._check_step_counts_on(values, epoch, step, line)
             if values:
                 yield Scalars(time, int(step), values)
 
-    def _take_time(self, row: dict[int, str], line: int) -> float:
+    def _check_step_counts_on(self, values: dict[str, float], epoch: float, step: float, line: int) -> None:
+        for key in (key for key in values if not key.lower().endswith("epoch")):
+            last_epoch, last_step = self._last_places.get(key, (epoch, step))
+            if epoch > last_epoch and step < last_step:
+                raise ValueError(
+                    f"{self._path}, line {line}: the step starts over in each epoch, so each epoch would replace the "
+                    "one before; give the file a column `step` that counts on"
+                )
+            self._last_places[key] = epoch, step
+
+    def _take_time(self, row: dict[int | None, str], line: int) -> float:
         """Remove a row's clock time and return it. A log without one has only the time at which it was last written."""
         cell = row.get(self._time_column, "")
         time = self._numbers.parse(cell, line) or parse_moment(cell)
@@ -131,14 +164,14 @@ class _Reader:
         del row[self._time_column]
         return time / 1000 if time > 100 * EARLIEST_CLOCK_TIME else time
 
-    def _values(self, row: dict[int, str], line: int) -> dict[str, float]:
+    def _values(self, row: dict[int | None, str], line: int) -> dict[str, float]:
+        split = row.get(self._split_column, "")
+        prefix = f"{row.pop(self._split_column)}/" if split[:1].isalpha() else ""
         if self._key_column is not None and self._value_column is not None:
             cells = {_DEFUSED.sub("", row.pop(self._key_column, "")): row.pop(self._value_column, "")}
             self._count_others(sum(map(bool, row.values())))
         else:
-            cells = {
-                self._header.names[column]: cell for column, cell in row.items() if column < len(self._header.names)
-            }
+            cells = {name: row[column] for column, name in enumerate(self._header.names) if column in row}
         values = {}
         for key, cell in cells.items():
             if cell.lower() in MISSING:
@@ -150,7 +183,7 @@ class _Reader:
                 if number is None or not key:
                     self._count_others(1)
                 else:
-                    values[f"{key}/{index}" if is_list else key] = number
+                    values[f"{prefix}{key}/{index}" if is_list else prefix + key] = number
         return values
 
     def _count_others(self, count: int) -> None:

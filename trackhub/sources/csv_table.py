@@ -45,6 +45,11 @@ def find_header(path: Path) -> Header | None:
     return None
 
 
+def is_header(cells: list[str]) -> bool:
+    """Return whether a row names a column of steps, and holds no number."""
+    return any(cell.lower() in STEP_NAMES for cell in cells) and not any(map(_is_float, cells))
+
+
 def _cells(line: str, separator: str) -> list[str]:
     try:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
@@ -53,13 +58,13 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def rows_below(path: Path, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """Yield each row that is neither empty nor the header again, with the number of its line."""
+    """Yield each row that is not empty, with the number of its line."""
     with path.open(encoding="utf-8-sig") as file:
         reader = csv.reader(islice(file, header.line + 1, None), delimiter=header.separator, skipinitialspace=True)
         try:
             for row in reader:
                 cells = [cell.strip() for cell in row]
-                if any(cells) and cells != header.names:
+                if any(cells):
                     yield header.line + 1 + reader.line_num, cells
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not UTF-8 text: save it as that") from None

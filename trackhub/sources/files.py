@@ -29,16 +29,24 @@ def folders_at(location: str) -> Iterator[Folder]:
     """Yield the folder at a location and all below it; for a file, its folder with that file alone.
 
     Left out below it are hidden folders, trackhub's own runs, and the copies that W&B and MLflow keep of a run's files.
+    A link to a folder is followed, unless that would visit a folder twice.
     """
     if os.path.isfile(location):
         yield Folder(Path(location).parent, [Path(location)])
-    for directory, children, names in os.walk(location):
+    visited = [Path(location).resolve()]
+    for directory, children, names in os.walk(location, followlinks=True):
         if directory != location and "run.json" in names and "journal" in children:
             children.clear()
             continue
         copies = {"files"} if any(name.endswith(".wandb") for name in names) else set()
         copies |= {"artifacts", "metrics", "params", "tags"} if "meta.yaml" in names else set()
         children[:] = sorted(child for child in children if not child.startswith(".") and child not in copies)
+        for link in [child for child in children if os.path.islink(os.path.join(directory, child))]:
+            target = Path(os.path.realpath(os.path.join(directory, link)))
+            if any(target.is_relative_to(tree) or tree.is_relative_to(target) for tree in visited):
+                children.remove(link)
+            else:
+                visited.append(target)
         paths = (Path(directory, name) for name in sorted(names, key=natural_order))
         yield Folder(Path(directory), [path for path in paths if path.is_file()])
 

@@ -14,7 +14,10 @@ from trackhub.sources.values import new_rows
 FILE_NAME = "trainer_state.json"
 MAX_FILE_BYTES = 500_000_000
 SETTINGS = ("max_steps", "num_train_epochs", "train_batch_size", "logging_steps", "eval_steps", "save_steps")
-_CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
+TOP_BYTES = 100_000
+_GLOBAL_STEP = re.compile(rb'"global_step":\s*([0-9]{1,19})')
+_FIRST_ENTRY = re.compile(rb'"log_history":\s*\[\s*(\{[^}]*\})')
+_CHECKPOINT = re.compile(r"checkpoint-[0-9]+")
 
 
 class TrainerStateSource(Source):
@@ -28,7 +31,9 @@ class TrainerStateSource(Source):
                 states.setdefault(home, []).append(folder.path / FILE_NAME)
         for home, paths in states.items():
             latest = max(paths, key=_place_in_training)
-            yield SourceRun(str(home.resolve()), name_below(home, location), latest, version=version_of([latest]))
+            # Another training in the same folder begins otherwise, and is another run.
+            identity = f"{home.resolve()} {_near_top(latest, _FIRST_ENTRY)}"
+            yield SourceRun(identity, name_below(home, location), latest, version=version_of([latest]))
 
     def read(self, run: SourceRun) -> Iterator[Entry]:
         assert run.path is not None
@@ -41,10 +46,17 @@ class TrainerStateSource(Source):
         yield End(time, "finished" if has_ended or has_summary else "killed", guessed=not has_summary)
 
 
-def _place_in_training(path: Path) -> float:
-    """The state that is saved beside the checkpoints comes after them all."""
-    checkpoint = _CHECKPOINT.fullmatch(path.parent.name)
-    return int(checkpoint[1]) if checkpoint else float("inf")
+def _place_in_training(path: Path) -> tuple[int, bool]:
+    """Of two states at one step, the one beside the checkpoints was saved later."""
+    is_checkpoint = _CHECKPOINT.fullmatch(path.parent.name) is not None
+    return int(_near_top(path, _GLOBAL_STEP) or 0), not is_checkpoint
+
+
+def _near_top(path: Path, pattern: re.Pattern[bytes]) -> str:
+    """Return a part of a file's beginning, without white space. Looking for runs must not parse whole histories."""
+    with path.open("rb") as file:
+        found = pattern.search(file.read(TOP_BYTES))
+    return b"".join(found[1].split()).decode(errors="replace") if found else ""
 
 
 def _load(path: Path) -> dict[str, Any]:

@@ -82,6 +82,8 @@ _ASSIGNS = re.compile(
     )[ \t]{0,120}+""",
     re.VERBOSE,
 )
+# A row of a Markdown table of settings, unless it is the header.
+_TABLE_ROW = re.compile(r"(?m)^\| ?(?P<name>[\w.-]{1,80}+) *+\|(?P<value>[^|\n]{1,500}+)\|\r?$(?!\n\|[ :]*-)")
 _BLANKS = re.compile(r"[ \t]{1,8}+")
 _LOOSE_SEPARATOR = re.compile(r"""(?:\\*+["'])?(?:[\s.,:=|>*`]|is\b){1,120}+""")
 _VALUE = re.compile(
@@ -144,7 +146,16 @@ class Masker:
         if "@" in text:
             text = _USERINFO.sub(_masked_login, text)
         text = _ISSUED_TOKEN.sub(lambda token: token[0] if _reads_as_words(token[0]) else MASK, text)
+        if "|" in text:
+            text = _TABLE_ROW.sub(self._masked_row, text)
         return self._mask_settings(text)
+
+    def _masked_row(self, row: re.Match[str]) -> str:
+        name, value = row["name"], row["value"].strip()
+        is_secret = self._names.risk_of(name) is Risk.ALWAYS and name.lower() not in _PROSE_NAMES
+        if is_secret and _is_secret(name, value, Risk.ALWAYS):
+            return f"|{name}|{MASK}|"
+        return row[0]
 
     def value(self, value: Any, name: str = "", *, secret: bool = False) -> Any:
         """Return a masked copy of a value, or of the mappings and lists that hold some. `name` may be a dotted path.

@@ -3,7 +3,6 @@
 The run goes to the backends of the settings. With none there, it goes to W&B if that package is installed.
 """
 
-import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,8 @@ from trackhub.compat.wandb.data_types import Audio, Histogram, Image, Table, Vid
 from trackhub.compat.wandb.errors import CommError, Error, UsageError, unsupported
 from trackhub.compat.wandb.mappings import Config, Summary
 from trackhub.compat.wandb.runs import AlertLevel, Run
-from trackhub.compat.wandb.starting import Settings, backend_names, init
+from trackhub.compat.wandb.sdk import real_package
+from trackhub.compat.wandb.starting import Settings, init
 
 __all__ = [
     "AlertLevel",
@@ -83,9 +83,8 @@ def finish(exit_code: int | None = None, quiet: bool | None = None) -> None:
 
 def login(*args: Any, **kwargs: Any) -> bool:
     """Log in to W&B, if runs go there. Otherwise there is nothing to do."""
-    if "wandb" not in backend_names():
-        return True
-    return bool(importlib.import_module("wandb").login(*args, **kwargs))
+    package = real_package()
+    return package is None or bool(package.login(*args, **kwargs))
 
 
 def __getattr__(name: str) -> Any:
@@ -94,6 +93,9 @@ def __getattr__(name: str) -> Any:
         return runs.current
     if name in ("config", "summary"):
         return getattr(_current_run(name), name)
-    if not name.startswith("_") and "wandb" in backend_names():
-        return getattr(importlib.import_module("wandb"), name)
+    package = real_package() if name == "__version__" or not name.startswith("_") else None
+    if package is not None:
+        return getattr(package, name)
+    if name == "require":  # It only switches on features of the real package.
+        return lambda *_, **__: None
     raise AttributeError(unsupported(f"wandb.{name}"))

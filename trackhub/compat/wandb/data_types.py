@@ -6,13 +6,14 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import PIL.Image
 
 from trackhub.capture.media.images import OVERSHOOT, copy_images, make_picture
 from trackhub.compat.logger import DropInLogger
+from trackhub.compat.wandb.sdk import real_package
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import user_path
 
@@ -29,7 +30,43 @@ class Media(ABC):
         """Log this under a key."""
 
 
-class Image(Media):
+class _SharedMedia(Media):
+    """Where runs go to W&B, making one gives the real class's object, which libraries and `wandb.plot` insist on."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        package = real_package() if args or kwargs else None
+        return getattr(package, cls.__name__)(*args, **kwargs) if package else super().__new__(cls)
+
+    @classmethod
+    def _own(cls, *args: Any, **kwargs: Any) -> Self:
+        """Make our own object, wherever runs go."""
+        media = object.__new__(cls)
+        cls.__init__(media, *args, **kwargs)
+        return media
+
+
+def as_ours(value: Any) -> Any:
+    """Return the real package's image, histogram or table as ours, also within a list, and any other value as it is."""
+    if isinstance(value, list | tuple):
+        return [as_ours(item) for item in value] if value and is_real(value[0]) else value
+    match type(value).__name__ if is_real(value) else None:
+        case "Image" if value.image is not None and not (
+            getattr(value, "_boxes", None) or getattr(value, "_masks", None)
+        ):
+            return Image._own(value.image, caption=getattr(value, "_caption", None))
+        case "Histogram":
+            return Histogram._own(np_histogram=(value.histogram, value.bins))
+        case "Table":
+            return Table._own(value.columns, value.data)
+    return value
+
+
+def is_real(value: Any) -> bool:
+    """Return whether this is an object of the real package."""
+    return type(value).__module__.partition(".")[0] == "wandb"
+
+
+class Image(_SharedMedia):
     """An array, tensor, PIL image, matplotlib figure or path. Floats span 0 to 1, or else 0 to 255."""
 
     def __init__(
@@ -79,7 +116,7 @@ def _warn_of_pixels(trouble: str) -> None:
     _warn(f"a wandb.Image {trouble.partition(';')[0]}; give it values from 0 to 1, or from 0 to 255", "pixels")
 
 
-class Histogram(Media):
+class Histogram(_SharedMedia):
     """The distribution of a sequence, or what `numpy.histogram` has returned."""
 
     def __init__(self, sequence: Any = None, np_histogram: Any = None, num_bins: int = 64) -> None:
@@ -97,7 +134,7 @@ class Histogram(Media):
         logger.log_counts(key, self.bins, self.histogram, step, self._sums)
 
 
-class Table(Media):
+class Table(_SharedMedia):
     """Rows under named columns. A column's images are logged beside the table, as a grid under `key/column`."""
 
     def __init__(
@@ -154,7 +191,7 @@ class Table(Media):
         return enumerate(self.data)
 
     def log_to(self, logger: DropInLogger, key: str, step: int) -> None:
-        rows = [list(row) for row in self.data]
+        rows = [[as_ours(cell) for cell in row] for row in self.data]
         for index, column in enumerate(self.columns):
             with_media = [row for row in rows if isinstance(row[index], Media)]
             if with_media:

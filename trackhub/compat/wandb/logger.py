@@ -14,9 +14,12 @@ from trackhub.loggers.session.session import Session
 class RunLogger(DropInLogger):
     """If it delivers to W&B, that run becomes the real package's current one, so that libraries log into it too."""
 
+    _records_on_any_rank = True  # As in W&B, the script chooses: a pipeline's loss is known on its last rank alone.
+
+    _wandb: WandBBackend | None = None
+
     def __init__(self, backends: Choices, config: dict[str, Any], **options: Unpack[RunOptions]) -> None:
         self._config = config
-        self._wandb: WandBBackend | None = None
         super().__init__(backends, **options)
 
     def _prepare(self, session: Session) -> None:
@@ -46,7 +49,7 @@ class DisabledLogger(RunLogger):
     """Records nothing."""
 
     def __init__(self) -> None:
-        self.__setstate__({"_is_pickled_copy": False, "_wandb": None, "_targets": []})
+        self.__setstate__({"_is_pickled_copy": False, "_targets": []})
 
     def _warn_if_closed(self) -> None:
         pass

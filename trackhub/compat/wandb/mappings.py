@@ -62,6 +62,16 @@ class _LoggedMapping(MutableMapping[str, Any]):
 class Config(_LoggedMapping):
     """The run's settings. Each change is logged as params."""
 
+    def update(self, values: Any = None, allow_val_change: bool | None = None) -> None:  # type: ignore[override]
+        """Set each entry of a mapping or a namespace. The params of a section that is replaced become None."""
+        changes = {} if values is None else dict(settings_in(values))
+        for key, new in changes.items():
+            old = self._values.get(key)
+            dropped = old.keys() - new.keys() if isinstance(old, Mapping) and isinstance(new, Mapping) else None
+            if dropped and self._on_change is not None:
+                self._on_change({key: dict.fromkeys(dropped)})
+        super().update(changes)
+
     def setdefaults(self, values: Any) -> None:
         """Set the entries that are not there yet."""
         self.update({key: value for key, value in settings_in(values).items() if key not in self})

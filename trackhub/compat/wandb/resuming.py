@@ -10,7 +10,9 @@ from trackhub.backends.wandb.config import nested
 from trackhub.compat.wandb.errors import Error
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import read_status
+from trackhub.journal.run import Run
 from trackhub.journal.run.loading import read_run
+from trackhub.support.secrets import MASK
 
 LONGEST_FOLDER_NAME = 200
 RESUME_CHOICES = ("allow", "must", "never", "auto")
@@ -28,10 +30,9 @@ class Moment(NamedTuple):
 class Earlier(NamedTuple):
     """What a run had when it stopped."""
 
-    name: str
+    run: Run
     next_step: int
     config: dict[str, Any]
-    summary: dict[str, Any]
 
 
 def parse_moment(text: str, option: str) -> Moment:
@@ -78,9 +79,14 @@ def read_earlier(run_dir: Path) -> Earlier:
     steps = [int(series.steps[-1]) for series in curves.values()]
     for kind in (run.texts, run.histograms, run.images, run.tables, run.audio, run.videos):
         steps += [records[-1].step for records in kind.values()]
-    last_values = {key: float(series.values[-1]) for key, series in curves.items()}
-    config = nested(run.params, ())
-    config.pop("artifacts", None)
-    texts = config.pop("summary", {})
-    summary = last_values | run.summary | (texts if isinstance(texts, dict) else {})
-    return Earlier(run.name, max(steps, default=-1) + 1, config, summary)
+    # The script must not be handed a mask for a secret.
+    params = {key: value for key, value in run.params.items() if MASK not in str(value)}
+    config = nested({key: value for key, value in params.items() if not key.startswith(("summary.", "artifacts."))}, ())
+    return Earlier(run, max(steps, default=-1) + 1, config)
+
+
+def summary_of(run: Run) -> dict[str, Any]:
+    """Return what W&B would have as a run's summary: each key's last value, and what the script has set."""
+    curves = {key: series for key, series in run.scalars.items() if not key.startswith("system/")}
+    texts = {key.removeprefix("summary."): text for key, text in run.params.items() if key.startswith("summary.")}
+    return {key: float(series.values[-1]) for key, series in curves.items()} | run.summary | texts

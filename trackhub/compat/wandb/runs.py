@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
@@ -18,8 +18,10 @@ from trackhub.compat.wandb.artifacts import Artifact, SavedFiles
 from trackhub.compat.wandb.errors import Error, unsupported
 from trackhub.compat.wandb.logger import RunLogger
 from trackhub.compat.wandb.mappings import Config, Summary
-from trackhub.compat.wandb.statistics import parse_statistics, statistics_of
+from trackhub.compat.wandb.resuming import summary_of
+from trackhub.compat.wandb.statistics import parse_statistics, statistics_in, statistics_of
 from trackhub.compat.wandb.watching import watch_model
+from trackhub.journal.run import Run as StoredRun
 from trackhub.journal.run.loading import read_run
 from trackhub.loggers.arguments import check_step
 from trackhub.loggers.session.identity import label_change
@@ -64,7 +66,8 @@ class Start:
     syncs_tensorboard: bool = False
     resumed: bool = False
     step: int = 0
-    summary: dict[str, Any] = field(default_factory=dict)
+    earlier: StoredRun | None = None
+    """What the run held, if it is resumed."""
 
 
 class Run:
@@ -86,13 +89,13 @@ class Run:
         self.start_time = time.time()
         self.step = self.starting_step = start.step
         self.config = config
-        self._last_values = start.summary
+        self._last_values = summary_of(start.earlier) if start.earlier else {}
         self.summary = Summary(self._last_values, self._log_summary)
         self._start = start
         self._is_finished = False
         self._step_lock = threading.RLock()
-        self._statistics: dict[str, list[str]] = {}
-        self._set_by_hand: set[str] = set()
+        self._statistics = statistics_in(start.earlier) if start.earlier else {}
+        self._set_by_hand = set(start.earlier.summary if start.earlier else ())
         self._files = SavedFiles(logger)
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._hooks: dict[int, list[Any]] = {}
@@ -113,6 +116,8 @@ class Run:
         if row_step is not None:
             numbers = self._log_media(data, row_step)
             self.logger.log_metrics(numbers, row_step)
+            if not self._set_by_hand.isdisjoint(numbers):  # As in W&B, a logged value replaces one that was set.
+                self.logger.log_summary({key: numbers[key] for key in self._set_by_hand.intersection(numbers)})
             for key, value in numbers.items():
                 self._last_values[key] = value if type(value) is float else values.kept_copy(value)
 
@@ -143,8 +148,8 @@ class Run:
         return numbers
 
     def _log_summary(self, changes: dict[str, Any]) -> None:
-        self._set_by_hand.update(changes)
         flat = dict(values.flattened(changes))
+        self._set_by_hand.update(flat)
         texts = {key: value for key, value in flat.items() if isinstance(value, str)}
         self.logger.log_params({"summary": texts} if texts else {})
         self.logger.log_summary(self._log_media({key: flat[key] for key in flat if key not in texts}, self.step))
@@ -318,8 +323,7 @@ class Run:
         self._files.log_all(self.step)
         if any(self._statistics.values()):
             self.logger.flush(0)
-            results = statistics_of(read_run(run_dir), self._statistics)
-            self.summary.update({key: result for key, result in results.items() if key not in self._set_by_hand})
+            self.summary.update(statistics_of(read_run(run_dir), self._statistics))
         if self._start.syncs_tensorboard and not self._prefixes:
             self._warn("sync_tensorboard saw no writer: after init, make one from `trackhub.compat.SummaryWriter`")
 
@@ -339,6 +343,13 @@ class Run:
         if name in ("log_code", "mark_preempting", "link_artifact", "link_model"):  # A script can go on without these.
             return lambda *_, **__: None if self.disabled else self._warn(unsupported(f"wandb.Run.{name}"))
         raise AttributeError(unsupported(f"wandb.Run.{name}"))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled copy warns if it is logged to, as a logger's does."""
+        return type(self), (self.logger, replace(self._start, earlier=None, step=self.step), self.config)
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r} of trackhub's wandb drop-in, in {self.logger.run_dir}>"

@@ -8,18 +8,18 @@ from typing import Any
 
 import yaml
 
-from trackhub.backends.base import missing_packages
 from trackhub.backends.options import tag_list
-from trackhub.backends.wandb import WandBBackend
 from trackhub.capture.configs import settings_in
 from trackhub.compat.wandb import resuming, runs
 from trackhub.compat.wandb.errors import Error, unsupported
 from trackhub.compat.wandb.logger import DisabledLogger, RunLogger
 from trackhub.compat.wandb.mappings import Config, SweepConfig
 from trackhub.compat.wandb.runs import Run, Start
+from trackhub.compat.wandb.sdk import backend_names
 from trackhub.compat.wandb.util import generate_id
-from trackhub.delivery.configured import chosen_backends
+from trackhub.distributed import get_rank, get_world_size
 from trackhub.journal.folder import RunFolder
+from trackhub.journal.writer import FolderInUseError
 from trackhub.provenance.attempt import users_script
 from trackhub.settings import DEFAULTS, read_settings
 from trackhub.support.notices import warn
@@ -33,14 +33,6 @@ FORMER_MODES = {"run": "online", "dryrun": "offline"}
 
 class Settings(dict[str, Any]):
     """Settings of the real package, by keyword. They matter only where runs go to W&B."""
-
-
-def backend_names() -> list[str]:
-    """Return the backends of the settings; where none is configured, W&B if its package is installed."""
-    settings = read_settings()
-    if settings.backends.source == "default" and not missing_packages(WandBBackend):
-        return ["wandb"]
-    return chosen_backends(settings)
 
 
 def init(
@@ -110,7 +102,16 @@ def init(
     else:
         sdk_options = {"dir": dir, "force": force, "monitor_gym": monitor_gym, "settings": settings}
         run_dir = project_folder / resuming.folder_name(id)
-        run = _open(start, run_dir, values, sdk_options, resume=resume, rewind=rewind, is_named=name is not None)
+        options: dict[str, Any] = {"resume": resume, "rewind": rewind, "is_named": name is not None}
+        try:
+            run = _open(start, run_dir, values, sdk_options, **options)
+        except FolderInUseError:
+            if get_world_size() == 1:
+                raise
+            start.id = f"{id}-rank{get_rank()}"
+            warn(f"another rank records the run {id}, so this one is {start.id}; call wandb.init on one rank alone")
+            options["resume"] = "allow"
+            run = _open(start, project_folder / resuming.folder_name(start.id), values, sdk_options, **options)
     if run.logger.is_recording:
         if resume == "auto":
             resuming.note_for_auto_resume(project_folder, id)
@@ -119,6 +120,8 @@ def init(
             run.logger.log_artifact(script, name=f"code/{os.path.basename(script)}")
     if reinit != "create_new":
         runs.current = run
+        for part in ("run", "config", "summary"):  # What a script has assigned would hide the new run's.
+            vars(sys.modules["trackhub.compat.wandb"]).pop(part, None)
     return run
 
 
@@ -141,8 +144,10 @@ def _open(
         raise Error(f"there is no run {start.id} to resume: {run_dir} holds none")
     if resume and exists:
         earlier = resuming.read_earlier(run_dir)
-        start.resumed, start.step, start.summary = True, earlier.next_step, earlier.summary
-        start.name = start.name if is_named else earlier.name
+        start.resumed, start.step, start.earlier = True, earlier.next_step, earlier.run
+        start.name = start.name if is_named else earlier.run.name
+        start.group, start.notes = start.group or earlier.run.group, start.notes or earlier.run.notes
+        start.tags = start.tags or tuple(earlier.run.tags)
         values = earlier.config | values
     if sdk_options["monitor_gym"] and "wandb" not in names:
         warn(unsupported("monitor_gym"))
@@ -165,9 +170,6 @@ def _open(
         if_exists="continue" if resume else None,
         system_metrics=not _setting(sdk_options["settings"], "x_disable_stats"),
     )
-    if not logger.is_recording:
-        warn("trackhub records on rank 0 alone, so wandb.init starts no run on this rank; reduce values before logging")
-
     sdk_run = logger.sdk_run
     if sdk_run is not None and sdk_run.resumed and not exists:  # It was begun with the real package.
         start.resumed, start.step = True, sdk_run.step

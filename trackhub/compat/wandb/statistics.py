@@ -35,3 +35,12 @@ def statistics_of(run: Run, wanted: Mapping[str, Sequence[str]]) -> dict[str, di
         if names and not np.isnan(series.values).all():
             results[key] = {name: float(STATISTICS[name](series.values)) for name in names}
     return results
+
+
+def statistics_in(run: Run) -> dict[str, list[str]]:
+    """Return the statistics that a run's summary has, so that a resume keeps them up to date."""
+    wanted: dict[str, list[str]] = {}
+    for key, _, name in (entry.rpartition(".") for entry in run.summary):
+        if key in run.scalars and name in STATISTICS:
+            wanted.setdefault(key, []).append(name)
+    return wanted

@@ -8,7 +8,7 @@ import PIL.Image
 
 from trackhub.capture.limits import MAX_NESTING
 from trackhub.compat.logger import DropInLogger
-from trackhub.compat.wandb.data_types import Media, Table, log_several
+from trackhub.compat.wandb.data_types import Media, as_ours, is_real, log_several
 
 LONGEST_LIST = 32
 """W&B makes a histogram of an array with more elements."""
@@ -39,7 +39,9 @@ def log_media(row: Mapping[Any, Any], logger: DropInLogger, step: int) -> Sorted
             key += "_2"
         if type(value) is float or type(value) is int:
             rest.numbers[key] = value
-        elif _is_sdk_object(value):
+            continue
+        value = as_ours(value)
+        if _is_sdk_object(value):
             rest.for_sdk[key] = value
         elif value is not None and not _log_if_media(value, logger, key, step):
             rest.numbers[key] = value
@@ -68,7 +70,7 @@ def _log_if_media(value: Any, logger: DropInLogger, key: str, step: int) -> bool
     elif isinstance(value, PIL.Image.Image):
         logger.log_image(key, value, step)
     elif hasattr(value, "itertuples"):
-        Table(dataframe=value).log_to(logger, key, step)
+        logger.log_table(key, value, step)
     elif math.prod(getattr(value, "shape", ())) > LONGEST_LIST:
         logger.log_histogram(key, value, step)
     else:
@@ -78,4 +80,4 @@ def _log_if_media(value: Any, logger: DropInLogger, key: str, step: int) -> bool
 
 def _is_sdk_object(value: Any) -> bool:
     first = value[0] if isinstance(value, list | tuple) and value else value
-    return type(first).__module__.partition(".")[0] in ("wandb", "plotly")
+    return is_real(first) or type(first).__module__.startswith("plotly")

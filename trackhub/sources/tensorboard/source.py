@@ -52,7 +52,8 @@ class TensorboardSource(Source):
         for home, parts in runs.items():
             first = next((part.path for part in parts if _OWN_PARAMS_FILE not in part.path.name), parts[0].path)
             version = version_of([*(part.path for part in parts), *settings_files(home)])
-            yield SourceRun(str(first.resolve()), name_below(home, location), home, version=version, details=parts)
+            name = _without_host(name_below(home, location), first.name)
+            yield SourceRun(f"{home.resolve()} {first.name}", name, home, version=version, details=parts)
 
     def read(self, run: SourceRun) -> Iterator[Entry]:
         assert run.path is not None
@@ -64,6 +65,14 @@ class TensorboardSource(Source):
             yield from _PartReader(run, part, in_yaml).records()
         if run.state.get("ending"):
             yield End(*run.state["ending"])
+
+
+def _without_host(name: str, file_name: str) -> str:
+    """Torch names a folder by the time and the host, which is also in the names of its files."""
+    parts = file_name.split(".")[4:]
+    for end in range(len(parts), 0, -1):
+        name = re.sub(rf"(?<=[0-9]{{2}}-[0-9]{{2}}-[0-9]{{2}})_{re.escape('.'.join(parts[:end]))}", "", name)
+    return name
 
 
 def _home_of(folder: Path, files: dict[Path, list[Path]]) -> tuple[Path, str]:

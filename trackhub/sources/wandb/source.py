@@ -1,10 +1,13 @@
 """Finding W&B's run folders, and reading their records."""
 
+import os
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trackhub.journal.records import (
     Artifact,
@@ -28,27 +31,51 @@ from trackhub.support.secrets import Masker
 OWN_STEP = "global_step"
 OWN_AGE = "system/seconds"
 KILLED_EXIT_CODE = 255
+RECORDS_BEFORE_RUN = 10
 _SDKS_OWN_FILES = ("media/", "wandb-", "output.log", "config.yaml", "requirements.txt", "conda-environment.yaml")
 _MAY_HOLD_SECRETS = ("code/", "diff", "upstream_diff")
 
 
+class _Origin(NamedTuple):
+    """When a run file was begun, in microseconds, and for which run. People use one id in several projects."""
+
+    start: int
+    run: str
+
+
+def _origin_of(path: Path) -> _Origin | None:
+    """Return what a file's first records say. If they cannot be read, `read` will say why."""
+    with suppress(Exception):
+        from wandb.proto.wandb_internal_pb2 import Record
+
+        for record in map(Record.FromString, islice(RecordFile(path, 0).records(), RECORDS_BEFORE_RUN)):
+            if record.HasField("run"):
+                return _Origin(record.run.start_time.ToMicroseconds(), f"{record.run.project}/{path.stem}")
+    return None
+
+
 class WandBSource(Source):
-    """The folders that the SDK leaves in `wandb/`, online or offline. Those with one id are one run."""
+    """The folders that the SDK leaves in `wandb/`, online or offline. Those with one project and id are one run."""
 
     requires = {"wandb": "wandb"}
 
+    def __init__(self) -> None:
+        self._origins: dict[Path, _Origin] = {}
+
     def find(self, location: str) -> Iterator[SourceRun]:
-        files: dict[str, list[Path]] = {}
-        for folder in folders_at(location):
-            for path in folder.files:
-                if path.suffix == ".wandb":
-                    files.setdefault(path.stem.removeprefix("run-"), []).append(path)
-        for run_id, paths in files.items():
-            paths.sort(key=lambda path: path.parent.name.removeprefix("offline-"))  # By the time in the name.
-            home = paths[0].parent if len(paths) == 1 else paths[0].parent.parent
-            # People choose ids such as "baseline" in many projects, so the start time is part of ours.
-            identity = paths[0].parent.name if paths[0].parent.name.endswith(run_id) else str(paths[0].resolve())
-            yield SourceRun(identity, run_id, home, version=version_of(paths), details=paths)
+        attempts: dict[str, dict[_Origin, Path]] = {}
+        for path in (path for folder in folders_at(location) for path in folder.files if path.suffix == ".wandb"):
+            origin = self._origins.get(path) or _origin_of(path)
+            if origin is not None:
+                self._origins[path] = origin
+            origin = origin or _Origin(0, str(path))
+            attempts.setdefault(origin.run, {})[origin] = path  # A copy of a folder counts once.
+        for by_origin in attempts.values():
+            paths = [by_origin[origin] for origin in sorted(by_origin)]
+            first = min(by_origin)
+            home = Path(os.path.commonpath([path.parent for path in paths]))
+            name = paths[0].stem.removeprefix("run-")
+            yield SourceRun(f"{first.run} {first.start}", name, home, version=version_of(paths), details=paths)
 
     def read(self, run: SourceRun) -> Iterator[Entry]:
         from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
@@ -67,6 +94,7 @@ class WandBSource(Source):
                 except (DecodeError, ValueError, TypeError, AttributeError, OverflowError, RecursionError):
                     run.left_out["damaged records"] += 1
                 offsets[path.parent.name] = file.offset
+            yield from reader.saved_files()
             if file.trouble:
                 run.left_out[f"{file.trouble} ends of run files"] += 1
         summary = run.state.get("summary", {})
@@ -83,6 +111,7 @@ class _Reader:
         self._run = run
         self._state = run.state
         self._files = files
+        self._saved = run.state.setdefault("files", {}).setdefault(files.parent.name, {})
         self._summary = run.state.setdefault("summary", {})
 
     def records_in(self, record: Any) -> Iterator[Entry]:
@@ -100,7 +129,7 @@ class _Reader:
             case "files":
                 self._note_saved_files(record.files.files)
             case "exit":
-                yield from self._exit(record.exit)
+                self._note_exit(record.exit)
             case "stats":
                 self._run.left_out["readings of the machine"] += 1
             case "artifact" if record.artifact.type != "run_table":
@@ -159,17 +188,22 @@ class _Reader:
                 self._summary[key] = ["text", Masker().value(value, key)]
 
     def _note_saved_files(self, items: Any) -> None:
-        """They may change until the run ends, so they are taken then."""
-        for name in (item.path for item in items if not item.path.startswith(_SDKS_OWN_FILES + _MAY_HOLD_SECRETS)):
-            if name not in self._state.setdefault("files", []):
-                self._state["files"].append(name)
+        for item in items:
+            if not item.path.startswith(_SDKS_OWN_FILES + _MAY_HOLD_SECRETS):
+                self._saved.setdefault(item.path, None)
 
-    def _exit(self, ending: Any) -> Iterator[Entry]:
-        for name in self._state.pop("files", ()):
-            try:
-                yield Artifact(0, name, None, str(file_within(self._files, name)))
-            except ValueError:
-                self._run.left_out["saved files that are missing, or links to elsewhere"] += 1
+    def saved_files(self) -> Iterator[Entry]:
+        """Yield the files that the script has saved, each again if it has changed."""
+        for name, taken in self._saved.items():
+            version = version_of([self._files / name])
+            if version != taken:
+                try:
+                    yield Artifact(0, name, None, str(file_within(self._files, name)))
+                except ValueError:
+                    self._run.left_out["saved files that are missing, or links to elsewhere"] += 1
+                self._saved[name] = version
+
+    def _note_exit(self, ending: Any) -> None:
         status = {0: "finished", KILLED_EXIT_CODE: "killed"}.get(ending.exit_code, "failed")
         by_runtime = self._state.get("started", 0) + ending.runtime if ending.runtime else 0
         self._state["ending"] = self._state.pop("ended", by_runtime), status

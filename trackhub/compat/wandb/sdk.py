@@ -1,0 +1,22 @@
+"""Whether runs go to W&B, and the real package where they do."""
+
+import importlib
+from typing import Any
+
+from trackhub.backends.base import missing_packages
+from trackhub.backends.wandb import WandBBackend
+from trackhub.delivery.configured import chosen_backends
+from trackhub.settings import read_settings
+
+
+def backend_names() -> list[str]:
+    """Return the backends of the settings; where none is configured, W&B if its package is installed."""
+    settings = read_settings()
+    if settings.backends.source == "default" and not missing_packages(WandBBackend):
+        return ["wandb"]
+    return chosen_backends(settings)
+
+
+def real_package() -> Any:
+    """Return the module `wandb` if runs go to W&B, and otherwise None."""
+    return importlib.import_module("wandb") if "wandb" in backend_names() else None
