@@ -69,7 +69,7 @@ class Translator:
                 yield replace(record, caption=None)
                 yield Text(record.time, f"{record.key}/caption", record.step, record.caption)
             elif type(record) is Provenance:  # A backend gets the facts, and the file as any other does.
-                yield replace(record.shared(), path=None)
+                yield Provenance(record.time, record.values | record.shared().private)
                 yield from self._forms(record.fallback())
             else:
                 yield record
