@@ -23,6 +23,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("COLUMNS", raising=False)  # xdist sets it, and tables would be wrapped to it.
     yield
     if "WANDB_SERVICE" in os.environ:  # Or later tests, and their children, would share this one's W&B service.
         sys.modules["wandb"].teardown()

@@ -2,6 +2,7 @@ import importlib
 import json
 import math
 import shutil
+import sys
 import warnings
 from pathlib import Path
 
@@ -91,9 +92,10 @@ ClearMLLogger(close_timeout=1).clearml_logger.report_scalar("never answered", "o
     def stored(self, run):
         return self.server.read(self.server.task_of(run))
 
-    def test_each_request_fits_the_schema_that_the_sdk_carries(self):
+    def test_each_request_fits_the_schema_that_the_sdk_carries(self, monkeypatch):
         import jsonschema
 
+        monkeypatch.setattr(sys.modules["__main__"], "__file__", str(Path("train.py").absolute()), raising=False)
         Path("model.pt").write_bytes(b"weights")
         for status in ("killed", "failed", "finished"):
             logger = ClearMLLogger("schemas", tags="tag", run_dir="run", params={"a": None, "b": [1]}, output_uri=True)

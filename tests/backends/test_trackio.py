@@ -21,12 +21,12 @@ class TestContract(BackendContract):
 
 
 def test_it_is_chosen_by_name_and_takes_the_project_from_the_label():
-    with HubLogger("trackio", run_dir="run", project="digits") as logger:
+    with HubLogger("trackio", run_dir="run", project="by-label") as logger:
         log_steps(logger, [1, 2])
     assert main(["label", "run", "--project", "other"]) == main(["sync", "run"]) == 0
-    (run,) = trackio.Api().runs("digits")
+    (run,) = trackio.Api().runs("by-label")
     assert (run.name, run.config["trackhub.project"]) == ("run", "other")
-    assert points(read_trackio("digits", run.id), "loss") == identity([1, 2])
+    assert points(read_trackio("by-label", run.id), "loss") == identity([1, 2])
 
 
 def test_wrong_settings_raise_at_the_call():

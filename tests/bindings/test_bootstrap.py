@@ -18,6 +18,8 @@ def fresh_singletons(monkeypatch):
     monkeypatch.setattr(Options, "_Options__instance", object.__new__(Options))
     monkeypatch.setattr(Logger, "_instance", None)
     monkeypatch.setattr(Logger, "values", {})
+    # For each line that it prints, it inspects the whole stack, which takes most of these tests' time.
+    monkeypatch.setattr(Logger, "log_message", lambda *_, **__: None)
     with torch.random.fork_rng():
         yield
 

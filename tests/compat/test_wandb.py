@@ -78,7 +78,7 @@ def script(wandb):
     }
     wandb.log(media)
     model = torch.nn.Linear(2, 1)
-    wandb.watch(model, log="all", log_freq=2)
+    wandb.watch(model, log="all", log_freq=2, idx=0)
     for _ in range(4):
         model(torch.ones(3, 2)).sum().backward()
         wandb.log({"watched": 1})

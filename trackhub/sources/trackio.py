@@ -1,7 +1,6 @@
 """The source for Trackio's databases."""
 
 import json
-import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,7 +11,6 @@ from trackhub.sources.base import Source, SourceRun
 from trackhub.sources.files import Database, Databases, file_within
 from trackhub.sources.values import flattened, histogram_of, own_params, table_of
 
-_FENCED = re.compile(r"(`{3,})\n(.*)\n\1", re.DOTALL)
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
@@ -89,10 +87,12 @@ def _media(value: Any, key: str, time: float, step: int, media: Path) -> Entry:
         case "histogram":
             return histogram_of(time, key, step, value["bins"], value["values"])
         case "markdown":
-            fenced = _FENCED.fullmatch(value["_value"])
-            return Text(time, key, step, fenced[2] if fenced else value["_value"], markdown=not fenced)
+            return Text(time, key, step, value["_value"], markdown=True)
         case "table":
             columns = list(dict.fromkeys(name for row in value["_value"] for name in row))
+            first = value["_value"][0] if len(value["_value"]) == 1 else {}
+            if columns == ["text"] and isinstance(first.get("text"), str):  # How trackhub stores plain text.
+                return Text(time, key, step, first["text"])
             return table_of(time, key, step, columns, [map(row.get, columns) for row in value["_value"]])
         case "image":
             return Image(time, key, step, str(file_within(media, value["file_path"])), 0, 0, value.get("caption"))
