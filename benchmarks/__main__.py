@@ -86,6 +86,14 @@ def overhead():
     added("Logging adds: TensorBoard, MLflow and W&B by process", results, 5)
 
 
+def paths():
+    """Whether the set-up's own path for plain floats is worth having beside `log_metrics`."""
+    arguments = {"samples": 5, "backends": ["tensorboard"]}
+    rounds = [[measure("overhead.logging", one_path=one, **arguments) for one in (False, True)] for _ in range(ROUNDS)]
+    for label, results in zip(("its own path", "log_metrics alone"), zip(*rounds, strict=True), strict=True):
+        added(f"Logging adds, by {label}", results)
+
+
 def life_of_a_run(steps, keys):
     run, page = scratch() / "run", scratch() / "report.html"
     return {
@@ -165,6 +173,7 @@ GROUPS = {
         images,
         loop,
         overhead,
+        paths,
         scale,
         reading,
         importing,

@@ -6,6 +6,7 @@ import sys
 import time
 from itertools import repeat
 from pathlib import Path
+from types import FunctionType
 
 from benchmarks.sides import check_arrived, libraries
 from benchmarks.workloads import SCALARS, mlp, mlp_step
@@ -77,10 +78,15 @@ def compare(bare, trainer, settle, samples, batch=None, device="cpu"):
     return results
 
 
-def logging(samples, backends, delivery="thread", url=""):
+def logging(samples, backends, delivery="thread", url="", one_path=False):
     """What logging adds to the engine's loop. With no backends there is no logger, which shows the method's error."""
     import trackhub
 
+    if one_path:  # The set-up skips `log_metrics` only if that is `BaseLogger`'s own, so it gets an equal copy.
+        original = trackhub.BaseLogger.log_metrics
+        trackhub.HubLogger.log_metrics = FunctionType(
+            original.__code__, original.__globals__, None, original.__defaults__
+        )
     step, cores = mlp_step(), sorted(os.sched_getaffinity(0))
     trainer, bare = trackhub.Engine(step), lambda batches: trackhub.Engine(step).run(batches)
     if not backends:
