@@ -35,7 +35,9 @@ class RunOptions(TypedDict, total=False):
 
 
 class HubLogger(BaseLogger):
-    """`backends` is a name, a mapping of name to options, a `Backend`, or a list of those.
+    """A logger that picks its backends by name, and takes the keyword arguments of `BaseLogger`.
+
+    `backends` is a name, a mapping of name to options, a `Backend`, or a list of those.
 
     With none given, those of the settings are used; with none there, the journal alone is the tracker.
     """
