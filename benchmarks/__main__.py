@@ -158,6 +158,7 @@ def saves():
     note = f"{background:.2f} against {blocking:.2f} s, for {rounds[0][0]['megabytes']:.0f} MB"
     ratios = [blocking["held"] / background["held"] for blocking, background in rounds]
     show("Training is held: a blocking save over a background one", ratios, "x", least=5, note=note)
+    show("  a process's first save", [blocking["first"] / background["first"] for blocking, background in rounds], "x")
     # One copy, and a fifth of one for the allocator and the check for NaN.
     show("A background save's peak memory, in copies", [pair[1]["copies"] for pair in rounds], "", most=1.2)
 

@@ -11,7 +11,7 @@ import trackhub
 LAYERS, WIDTH = 10, 2008  # With Adam's two moments, 484 MB.
 
 
-def save(background, count=3):
+def save(background, count=4):
     model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
     optimizer = torch.optim.Adam(model.parameters())
     model(torch.randn(2, WIDTH)).sum().backward()
@@ -31,7 +31,7 @@ def save(background, count=3):
     if not torch.equal(saved["model"]["0.weight"], model[0].weight):
         raise SystemExit("the checkpoint lacks the weights")
     checkpoint.last_checkpoint.unlink()
-    return {"held": median(held), "megabytes": size / 1e6, "copies": copies}
+    return {"first": held[0], "held": median(held[1:]), "megabytes": size / 1e6, "copies": copies}
 
 
 def peak_bytes():

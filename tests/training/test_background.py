@@ -128,3 +128,24 @@ def test_sigterm_and_the_exit_wait_for_a_save_in_flight():
     job = subprocess.run([sys.executable, "-c", ENDING], capture_output=True, text=True)
     assert job.returncode == -signal.SIGTERM, job.stderr
     assert os.listdir("exit") == os.listdir("signal") == ["model_0.pt"]
+
+
+def test_each_save_has_its_own_values_though_the_memory_is_used_again():
+    model, engine, kept = (
+        torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)),
+        trackhub.Engine(lambda *_: None),
+        [],
+    )
+    to_disk = Checkpoint({"model": model}, "saved", n_saved=None, background=True)
+    to_list = Checkpoint({"model": model}, lambda state, *_: kept.append(state), n_saved=None, background=True)
+    for engine.state.iteration in (1, 2, 3):
+        for number, layer in enumerate(model):
+            torch.nn.init.constant_(layer.weight, 10 * engine.state.iteration + number)
+        with torch.inference_mode(engine.state.iteration == 1):
+            to_disk(engine)
+        to_list(engine)
+    to_disk.wait()
+    to_list.wait()
+    for states in (kept, [torch.load(f"saved/model_{step}.pt") for step in (1, 2, 3)]):
+        values = [[state[f"{number}.weight"][0, 0].item() for number in (0, 1)] for state in states]
+        assert values == [[10, 11], [20, 21], [30, 31]]

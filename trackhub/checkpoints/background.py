@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -70,9 +71,50 @@ def _join(thread: threading.Thread | None, timeout: float | None = None) -> None
         thread.join(timeout)
 
 
-def copy_to_host(state: Any) -> Any:
+class CopyMemory:
+    """The tensors of the last copy, kept for the next: getting fresh memory can take far longer than filling it.
+
+    All handlers share one, which goes with the last of them.
+    """
+
+    _shared: ClassVar[Callable[[], "CopyMemory | None"]] = staticmethod(lambda: None)
+
+    def __init__(self) -> None:
+        self._spare: dict[Any, list[torch.Tensor]] = {}
+        self._lent: list[torch.Tensor] = []
+
+    @classmethod
+    def shared(cls) -> "CopyMemory":
+        """Return the process's memory for copies."""
+        memory = cls._shared() or cls()
+        cls._shared = weakref.ref(memory)
+        return memory
+
+    def take_back(self) -> None:
+        """Make the last copy's tensors spare. Its write must have ended."""
+        while self._lent:
+            tensor = self._lent.pop()
+            self._spare.setdefault((tensor.dtype, tensor.shape), []).append(tensor)
+
+    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a copy on the host, which is valid until `take_back`."""
+        spare = self._spare.get((tensor.dtype, tensor.shape))
+        with torch.inference_mode(False):  # A tensor that is made in that mode cannot be written to outside it.
+            if not spare:
+                self._spare.clear()  # So that there is never more than one state's worth.
+            copied = spare.pop() if spare else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        copied.copy_(tensor)
+        self._lent.append(copied)
+        return copied
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CopyMemory.shared, ()
+
+
+def copy_to_host(state: Any, memory: CopyMemory) -> Any:
     """Return a copy of the state in the host's memory, which training cannot change. Tied weights stay tied."""
     copies: dict[Any, torch.Tensor] = {}
+    memory.take_back()
 
     def copy_leaf(_: Keys, leaf: Any) -> Any:
         if is_sharded_tensor(leaf):
@@ -81,9 +123,12 @@ def copy_to_host(state: Any) -> Any:
         if not isinstance(leaf, torch.Tensor) or torch.nn.parameter.is_lazy(leaf) or leaf.is_meta:
             return copy.deepcopy(leaf)
         identity: Any = id(leaf)
-        if type(leaf) is torch.Tensor and leaf.layout == torch.strided:
+        is_plain = type(leaf) is torch.Tensor and leaf.layout == torch.strided
+        if is_plain:
             identity = (leaf.device, leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride())
-        if identity not in copies:
+        if identity not in copies and is_plain and leaf.is_contiguous() and not leaf.is_quantized:
+            copies[identity] = memory.copy_of(leaf.detach())
+        elif identity not in copies:
             copies[identity] = leaf.detach().to("cpu", copy=True)
         return copies[identity]
 

@@ -13,7 +13,7 @@ from typing import Any
 from trackhub import distributed
 from trackhub.checkpoints import retention, stateful
 from trackhub.checkpoints.agreement import WritersVerdict
-from trackhub.checkpoints.background import BackgroundWrite, copy_to_host
+from trackhub.checkpoints.background import BackgroundWrite, CopyMemory, copy_to_host
 from trackhub.checkpoints.files import discard_partial_files, read_checkpoint
 from trackhub.checkpoints.naming import SCORE_DECIMALS, Naming, default_pattern, format_score
 from trackhub.checkpoints.retention import Admission, Item
@@ -97,6 +97,7 @@ class Checkpoint:
         self.background = background
         self.ext = "pt"
         self._made_at = time.time()
+        self._memory = CopyMemory.shared()
         self._in_flight: tuple[BackgroundWrite, Engine] | None = None
         self._saved: list[Item] = []  # From worst to best, or without scores from oldest to newest.
         self._knows_folder = False  # Whether `_saved` has been checked against the folder.
@@ -145,7 +146,9 @@ class Checkpoint:
         if is_sharded:
             states = with_sums_taken(states)
         if self.background and store.writes_here:
-            states = copy_to_host(states)
+            # Another handler may keep the tensors that it is given, so those are not used again.
+            is_done_with_them = type(self.save_handler) in (DiskSaver, OptionDiskSaver, LoggerSaver)
+            states = copy_to_host(states, self._memory if is_done_with_them else CopyMemory())
         save = partial(self._save, store, states, admission, step, syncs_journals=bool(saved_engines))
         if self.background:
             self._in_flight = BackgroundWrite(admission.new.filename, save), engine

@@ -194,6 +194,8 @@ def _is_broken(tensor: torch.Tensor) -> torch.Tensor:
         values = values.to_local()  # type: ignore[attr-defined]
     if values.element_size() == 1:  # The 8-bit floats lack these tests.
         values = values.float()
+    if values.is_floating_point() and values.numel():  # The extremes show NaN too, and take no temporary tensor.
+        values = torch.stack(torch.aminmax(values))
     if isinstance(tensor, nn.Parameter):
         return ~values.isfinite().all()
     return values.isnan().any()  # Masks and quantization observers hold infinity in a healthy model.
