@@ -88,6 +88,9 @@ def overhead():
 
 def paths():
     """Whether the set-up's own path for plain floats is worth having beside `log_metrics`."""
+    pairs = [[measure("overhead.empty_steps", one_path=one) for one in (False, True)] for _ in range(5 * ROUNDS)]
+    for label, times in zip(("its own path", "log_metrics alone"), zip(*pairs, strict=True), strict=True):
+        show(f"An empty step, by {label}", [seconds * 1e6 for seconds in times], " µs")
     arguments = {"samples": 5, "backends": ["tensorboard"]}
     rounds = [[measure("overhead.logging", one_path=one, **arguments) for one in (False, True)] for _ in range(ROUNDS)]
     for label, results in zip(("its own path", "log_metrics alone"), zip(*rounds, strict=True), strict=True):

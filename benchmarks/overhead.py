@@ -78,15 +78,33 @@ def compare(bare, trainer, settle, samples, batch=None, device="cpu"):
     return results
 
 
+def use_one_path():
+    """The set-up skips `log_metrics` only if that is `BaseLogger`'s own, so `HubLogger` gets an equal copy."""
+    import trackhub
+
+    original = trackhub.BaseLogger.log_metrics
+    trackhub.HubLogger.log_metrics = FunctionType(original.__code__, original.__globals__, None, original.__defaults__)
+
+
+def empty_steps(one_path, steps=15_000):
+    """The training thread's CPU time for an empty step that the set-up logs."""
+    import trackhub
+
+    if one_path:
+        use_one_path()
+    trainer = trackhub.Engine(lambda engine, batch: SCALARS)
+    with trackhub.setup_logging(trainer, log_every_iters=1, backends=[], provenance=False):
+        started = time.thread_time()
+        trainer.run(range(steps))
+        return (time.thread_time() - started) / steps
+
+
 def logging(samples, backends, delivery="thread", url="", one_path=False):
     """What logging adds to the engine's loop. With no backends there is no logger, which shows the method's error."""
     import trackhub
 
-    if one_path:  # The set-up skips `log_metrics` only if that is `BaseLogger`'s own, so it gets an equal copy.
-        original = trackhub.BaseLogger.log_metrics
-        trackhub.HubLogger.log_metrics = FunctionType(
-            original.__code__, original.__globals__, None, original.__defaults__
-        )
+    if one_path:
+        use_one_path()
     step, cores = mlp_step(), sorted(os.sched_getaffinity(0))
     trainer, bare = trackhub.Engine(step), lambda batches: trackhub.Engine(step).run(batches)
     if not backends:
