@@ -7,8 +7,10 @@ import os
 import uuid
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
+
+import msgspec
 
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RejectedError
@@ -52,8 +54,8 @@ MODES = ("async", "sync", "offline", "debug")
 FORBIDDEN = r"[\x00-\x1f]|(?<![^/])/|/\Z"  # A control character, or a path with an empty part.
 
 
-class Entry(NamedTuple):
-    """One entry of a series."""
+class Entry(msgspec.Struct, gc=False):
+    """One entry of a series. Thousands are made at once, which must not set off the garbage collector."""
 
     key: str
     step: int

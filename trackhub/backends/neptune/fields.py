@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from trackhub.backends.errors import RejectedError
 from trackhub.support.notices import WarnOnce
@@ -13,7 +15,7 @@ ATOM = "atom"
 """The kind of a field that holds one value. The other kinds are the names of Neptune's series classes."""
 
 
-class Field(NamedTuple):
+class Field(msgspec.Struct, array_like=True, gc=False):
     """What has been written to a field."""
 
     kind: str
@@ -41,10 +43,14 @@ class Fields:
 
     def to_json(self) -> str:
         """Return the notes from which a later object can go on."""
-        return json.dumps(self._fields)
+        return json.dumps(msgspec.to_builtins(self._fields))
 
     def place(self, key: str, kind: str, step: int | None = None) -> tuple[str, bool]:
         """Choose the field for a record. Returns its path, and whether it has been written before."""
+        own = self._fields.get(key)
+        if own is not None and own.takes(kind, step) and key.partition("/")[0] not in RESERVED:  # Nearly every point.
+            own.last_step = step
+            return key, True
         path = self._first_that_takes(key, kind, step)
         is_known = path in self._fields
         self._fields[path] = Field(kind, step)
