@@ -1,6 +1,5 @@
 """What a tracker's adapter is."""
 
-import importlib.util
 import inspect
 import os
 from abc import ABC, abstractmethod
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from trackhub.journal.records import Artifact, Failure, Histogram, Image, Labels, Params, Scalars, Status, Text
+from trackhub.support.requirements import check_installed
 
 BASIC_KINDS = ("scalars", "params", "text", "histogram", "image", "artifact")
 """The kinds that every backend is offered. All others reach it as their fallback, unless it lists them."""
@@ -23,7 +23,9 @@ class RunInfo:
     id: str
     """32 hex digits, the same through every resume and every sync."""
     name: str
+    """The run's name at `open`. It may change, so find the run by its `id`."""
     start_time: float
+    """When the run first started, in seconds since the epoch."""
     directory: Path
     """A place in the run folder for this backend's own files. It may not exist yet."""
     state: dict[str, str] = field(default_factory=dict)
@@ -31,7 +33,7 @@ class RunInfo:
     from_start: bool = False
     """Delivery begins at the run's first record. `open` sets it to ask for that, if the tracker's run is a new one."""
     end_time: float | None = None
-    """Set before `close`, unless the run is still running."""
+    """When the run ended. It is set before `close`, unless the run is still running."""
     labels: Labels | None = None
     """The run's labels at `open`."""
     path: Path | None = None
@@ -39,7 +41,7 @@ class RunInfo:
     url: str | None = None
     """`open` sets it to the run's page on the tracker, if there is one. The user is shown it."""
     failure: Failure | None = None
-    """Set before `close`, if an exception has ended the run."""
+    """The `type`, `message` and `traceback` of the exception that ended the run, if any. It is set before `close`."""
     is_replay: bool = False
     """Whether another process than the one that trains delivers the run."""
 
@@ -70,22 +72,24 @@ class Backend(ABC):
     """Whether only `RejectedError` rejects a record. A plain `ValueError` or `TypeError` in a write is then a bug."""
     extra_kinds: ClassVar[Sequence[str]] = ()
     """Further kinds that have a `write_<kind>` method here, such as "table"; and "caption" if images show theirs."""
-    private_names: ClassVar[Sequence[str]] = ()
-    """The SDK's undocumented names in use, as `module:Class.method`. If one is gone, delivery parks before `open`."""
-    always_verify: bool = False
-    """Whether `has_run` is so cheap that every delivery asks it, and not only `sync --verify`."""
-    id_variable: ClassVar[str | None] = None
-    """The environment variable that names an existing run of the tracker. It serves the first run of a process."""
-    process_variables: ClassVar[Sequence[str]] = ()
-    """Environment variables that tie the SDK to this process, and that a delivering child must not inherit."""
 
     options: dict[str, Any]
     """The constructor's arguments by name."""
     location: dict[str, Any]
     """What `locate` made of them."""
 
+    # For the built-in adapters alone.
+    _private_names: ClassVar[Sequence[str]] = ()
+    """The SDK's undocumented names in use, as `module:Class.method`. If one is gone, delivery parks before `open`."""
+    _always_verify: bool = False
+    """Whether `has_run` is so cheap that every delivery asks it, and not only `sync --verify`."""
+    _id_variable: ClassVar[str | None] = None
+    """The environment variable that names an existing run of the tracker. It serves the first run of a process."""
+    _process_variables: ClassVar[Sequence[str]] = ()
+    """Environment variables that tie the SDK to this process, and that a delivering child must not inherit."""
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        check_installed(cls)
+        check_installed(cls.__name__, cls.requires)
         self = super().__new__(cls)
         self.options = dict(zip(option_names(cls), args, strict=False)) | kwargs
         self.location = cls.locate(self.options)
@@ -122,21 +126,27 @@ class Backend(ABC):
         """Start the tracker's run, or continue the one that it has for `run.id`."""
 
     @abstractmethod
-    def write_scalars(self, batch: Sequence[Scalars]) -> None: ...
+    def write_scalars(self, batch: Sequence[Scalars]) -> None:
+        """Write the points of several steps, in order. This is the only method that a backend must have."""
 
     def write_params(self, params: Params) -> None:
+        """Write params. A key may come again, with a new value."""
         raise NotImplementedError
 
     def write_text(self, text: Text) -> None:
+        """Write a text. Escape it if the tracker reads markup."""
         raise NotImplementedError
 
     def write_histogram(self, histogram: Histogram) -> None:
+        """Write a histogram that is already counted."""
         raise NotImplementedError
 
     def write_image(self, image: Image) -> None:
+        """Write an image, which is a PNG file in the run folder."""
         raise NotImplementedError
 
     def write_artifact(self, artifact: Artifact) -> None:
+        """Write a file or a folder, which is in the run folder."""
         raise NotImplementedError
 
     def flush(self) -> None:  # noqa: B027
@@ -150,14 +160,3 @@ def option_names(kind: type[Backend]) -> list[str]:
     """The options that a backend names, as opposed to those that it hands on to its SDK unseen."""
     parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
     return [item.name for item in parameters if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY)]
-
-
-def missing_packages(kind: type[Backend]) -> list[str]:
-    # A bare folder such as ./wandb looks like a package too, but has no origin.
-    found = {package: importlib.util.find_spec(module) for module, package in kind.requires.items()}
-    return [package for package, spec in found.items() if spec is None or spec.origin is None]
-
-
-def check_installed(kind: type[Backend]) -> None:
-    if missing := " ".join(missing_packages(kind)):
-        raise ModuleNotFoundError(f"{kind.__name__} needs a package that is not installed: pip install {missing}")

@@ -42,9 +42,11 @@ class Binding:
         EVALUATED,
         REPORTED,
     )
+    """The events that this binding fires."""
 
     def __init__(self, engine: Any) -> None:
         self.engine = engine
+        """The framework's own trainer object."""
         self._state = State()
         self._failure: BaseException | None = None
         self._callbacks: dict[str, list[Callback]] = {}

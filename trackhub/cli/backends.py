@@ -61,11 +61,11 @@ def _setting_rows() -> list[dict[str, object]]:
 
 def _state_of(name: str) -> str:
     """Return "ready", or what keeps the backend from working."""
-    from trackhub.backends.base import missing_packages
     from trackhub.backends.discovery import BACKENDS
+    from trackhub.support.requirements import missing_packages
 
     try:
-        missing = missing_packages(BACKENDS.named(name))
+        missing = missing_packages(BACKENDS.named(name).requires)
     except (ImportError, TypeError, ValueError) as error:
         return f"broken: {error}"
     return f"needs: pip install {' '.join(missing)}" if missing else "ready"

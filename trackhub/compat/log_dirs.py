@@ -50,8 +50,8 @@ def recording_for(log_dir: str, purge_step: int | None) -> Recording:
     recording = _recordings.get(place)
     syncing_run = wandb.runs.syncing_run()
     if syncing_run is not None:
-        prefix = syncing_run.prefix_for(place)
-        recording = Recording(syncing_run.logger, writes_events=False, is_wandb_run=True, prefix=prefix)
+        prefix = syncing_run._prefix_for(place)
+        recording = Recording(syncing_run._logger, writes_events=False, is_wandb_run=True, prefix=prefix)
     elif recording is None or not recording.logger.is_recording:
         logger_class = DropInLogger if recording is None else _QuietLogger
         recording = _recordings[place] = _start(logger_class, log_dir, is_remote=is_remote)

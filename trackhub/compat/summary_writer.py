@@ -17,6 +17,7 @@ from trackhub.capture.histograms import MAX_BINS
 from trackhub.compat.log_dirs import Recording, recording_for
 from trackhub.compat.logger import DropInLogger, logged_at
 from trackhub.compat.tiles import as_tensor, tiled, tiled_videos
+from trackhub.loggers.hub import HubLogger
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath
 from trackhub.support.secrets import Masker
@@ -33,7 +34,7 @@ def _journaled(method: _Method) -> _Method:
 
     @functools.wraps(method)
     def add(self: "SummaryWriter", /, *args: Any, **kwargs: Any) -> None:
-        recording = self._recording or self._open(None)
+        recording = self._open_recording()
         if not recording.writes_events:
             torchs_method(self, *args, **kwargs)
         if recording.logger.is_recording:
@@ -70,10 +71,14 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
         self._logger, self._prefix = recording.logger, recording.prefix
         return recording
 
+    def _open_recording(self) -> Recording:
+        """Return the recording. As with torch, a writer that is used after `close` opens again."""
+        return self._recording or self._open(None)
+
     @property
-    def logger(self) -> DropInLogger:
+    def logger(self) -> HubLogger:
         """The logger behind this writer, for what torch has no call for, such as `log_table`."""
-        return (self._recording or self._open(None)).logger
+        return self._open_recording().logger
 
     @_journaled
     def add_scalar(
@@ -93,7 +98,7 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
     ) -> None:
         """Log numbers as `main_tag/tag`. TensorBoard also gets torch's folder for each, to draw them in one chart."""
         super().add_scalars(main_tag, tag_scalar_dict, global_step, walltime)
-        if self.logger.is_recording:
+        if self._open_recording().logger.is_recording:
             self._logger.log_metrics({self._prefix + main_tag: dict(tag_scalar_dict)}, _step(global_step), walltime)
 
     def add_hparams(
@@ -107,7 +112,7 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
         """Log params, and the metrics as the summary. TensorBoard also gets torch's folder for each call."""
         masked = Masker().value(hparam_dict)
         super().add_hparams(masked, metric_dict, hparam_domain_discrete, run_name, global_step)
-        if not self.logger.is_recording:
+        if not self._open_recording().logger.is_recording:
             return
         if any(repr(self._hparams.get(key, value)) != repr(value) for key, value in hparam_dict.items()):
             self._warn(
@@ -244,7 +249,7 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
 
     def add_text(self, tag: str, text_string: str, global_step: Any = None, walltime: float | None = None) -> None:
         """Log Markdown text. Secrets are masked."""
-        recording = self._recording or self._open(None)
+        recording = self._open_recording()
         if not recording.writes_events:
             super().add_text(tag, Masker().text(text_string), global_step, walltime)
         if self._logger.is_recording:

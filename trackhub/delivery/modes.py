@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Literal
 
-from trackhub.backends.base import RunInfo, check_installed
+from trackhub.backends.base import RunInfo
 from trackhub.backends.identity import taker_of
 from trackhub.delivery.cursor import Cursor, CursorStore
 from trackhub.delivery.failures import Cause, cause_of, describe
@@ -22,6 +22,7 @@ from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import Position
 from trackhub.support import shutdown
 from trackhub.support.notices import tell, warn
+from trackhub.support.requirements import check_installed
 from trackhub.support.secrets import without_login
 from trackhub.support.waiting import StalledError, call_with_timeout, wait_until
 
@@ -164,7 +165,7 @@ class ProcessDelivery(Delivery):
         _check_registered(targets)
         self._backends = []
         for target in targets:
-            check_installed(target.kind)
+            check_installed(target.kind.__name__, target.kind.requires)
             try:
                 self._backends.append((target.name, as_json(target.options | target.location)))
             except TypeError as error:
@@ -175,12 +176,12 @@ class ProcessDelivery(Delivery):
         self.folder, self._run_id, self._timeout = folder, run_id, timeout
         self._child_path = folder.path
         # The child must outlive us, so it shares neither our terminal's signals nor our SDKs' helper processes.
-        withheld = {name for target in self.targets for name in target.kind.process_variables}
+        withheld = {name for target in self.targets for name in target.kind._process_variables}
         environment = {name: value for name, value in os.environ.items() if name not in withheld}
         command = [sys.executable, "-P", "-m", "trackhub.delivery.child", str(folder.path)]
         self._child = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
         order = {"run_id": run_id, "parent": os.getpid(), "timeout": timeout, "backends": self._backends}
-        variables = [target.kind.id_variable for target in self.targets]
+        variables = [target.kind._id_variable for target in self.targets]
         order["takers"] = {variable: taker_of(variable, run_id) for variable in variables if variable}
         assert self._child.stdin
         with self._child.stdin as pipe:  # Options can hold secrets, which a command line would show to all.

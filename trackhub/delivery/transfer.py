@@ -49,7 +49,7 @@ class Transfer:
         self.is_open = False
         self._run_id = run_id
         self._replay = replay
-        self._must_verify = self.backend.always_verify or (replay is not None and replay.verify)
+        self._must_verify = self.backend._always_verify or (replay is not None and replay.verify)
         self._lock: Lock | None = None
         self._has_let_go = False
         self._has_own_files = False
@@ -86,7 +86,7 @@ class Transfer:
     def verify(self) -> None:
         """Ask the tracker whether it still has the run, if that is wanted and not yet done. If not, start over."""
         if self._must_verify and not self._is_at_start:
-            check_private_names(self.backend.private_names)
+            check_private_names(self.backend._private_names)
             try:
                 if not self.backend.has_run(self._run_info()):
                     self._start_over()
@@ -100,7 +100,7 @@ class Transfer:
         """Open the backend, and return the run as the backend has left it."""
         self._run = self._run_info()
         directory = self._run.directory
-        check_private_names(self.backend.private_names)
+        check_private_names(self.backend._private_names)
         self.backend.open(self._run)
         if self._run.from_start and not self._is_at_start:
             self._start_over()

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from trackhub.backends.base import check_installed
 from trackhub.capture.limits import MAX_KEY_LENGTH, storable_text
 from trackhub.capture.params import ParamCapture
 from trackhub.delivery.configured import configured_target
@@ -23,6 +22,7 @@ from trackhub.settings import read_settings
 from trackhub.sources.base import SOURCES, Source, SourceRun
 from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath, user_path
+from trackhub.support.requirements import check_installed
 from trackhub.support.secrets import Masker, without_login
 
 POLL_SECONDS = 1.0
@@ -163,7 +163,7 @@ class Importer:
             run_import = self._live[digest].run_import
             if run.version is None or run.version != run_import.ledger.version:
                 source = self._sources[source_name]
-                check_installed(type(source))  # type: ignore[arg-type]
+                check_installed(type(source).__name__, source.requires)
                 run.state = run_import.ledger.state
                 run_import.take(run, source.read(run))
         except Exception as error:  # One bad run must not stop the rest, even if the fault is a plugin's.

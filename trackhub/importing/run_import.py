@@ -30,19 +30,20 @@ class ImportedRun:
     """What an import did with one run."""
 
     name: str
+    """The run's name."""
     source: str
     """The name of its format."""
-    path: Path | None = None
+    path: Path | None = field(default=None, init=False)
     """Its run folder, or None if it has none: it held nothing, or this was a dry run."""
-    added: Counter[str] = field(default_factory=Counter)
+    added: Counter[str] = field(default_factory=Counter, init=False)
     """What was new, by kind: "points", "params", "images" and so on."""
-    left_out: Counter[str] = field(default_factory=Counter)
+    left_out: Counter[str] = field(default_factory=Counter, init=False)
     """What could not be taken."""
-    repeats: int = 0
+    repeats: int = field(default=0, init=False)
     """The added points that return to an earlier step of their key. `read_run(superseded=True)` gives them all."""
-    error: str | None = None
+    error: str | None = field(default=None, init=False)
     """Why it could not be read to its end. What came before is kept."""
-    is_delivered: bool | None = None
+    is_delivered: bool | None = field(default=None, init=False)
     """Whether every backend has it all; None if none was asked for."""
 
 

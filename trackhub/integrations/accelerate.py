@@ -17,7 +17,9 @@ class AccelerateTracker(GeneralTracker):  # type: ignore[misc]
     """
 
     name = "trackhub"
+    """The name for `accelerator.get_tracker`."""
     requires_logging_directory = False
+    """The accelerator needs no `project_dir` for this tracker."""
 
     def __init__(self, backends: Choices = None, **options: Unpack[RunOptions]) -> None:
         super().__init__()

@@ -67,8 +67,10 @@ class LightningLogger(Logger):  # type: ignore[misc]
     The run opens when training starts, and stays open until `close`, a failure or the program's end.
     """
 
-    # With these, Lightning puts its checkpoints in `<run_dir>/checkpoints`.
-    name = version = ""
+    name = ""
+    """Empty, so that Lightning puts its checkpoints in `<run_dir>/checkpoints`."""
+    version = ""
+    """Empty, for the same reason."""
 
     def __init__(self, backends: Choices = None, **options: Unpack[RunOptions]) -> None:
         super().__init__()
@@ -91,7 +93,10 @@ class LightningLogger(Logger):  # type: ignore[misc]
         """The run folder, by Lightning's name for it."""
         return str(self.run_dir)
 
-    root_dir = log_dir = save_dir
+    root_dir = save_dir
+    """The run folder."""
+    log_dir = save_dir
+    """The run folder."""
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Log numbers as metrics and strings as text."""

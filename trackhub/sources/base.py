@@ -4,7 +4,7 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,19 +19,21 @@ class SourceRun:
     id: str
     """What tells it from all others of its format, the same at every import: the tracker's id, or else a path."""
     name: str
+    """The run's name, unless `read` yields `Labels`."""
     path: Path | None = None
     """Its folder or file. Its media must lie in or beside this; other files are refused."""
+    _: KW_ONLY
     start_time: float | None = None
-    """By default, the time of its first record."""
+    """When it started, in seconds since the epoch. By default, the time of its first record."""
     version: str | None = None
     """Anything that changes when the run does, such as its files' sizes. An unchanged run is not read again."""
     details: Any = None
     """Whatever `find` wants to tell `read`."""
     error: str | None = None
     """Why it cannot be read, if `find` knows that already. A damaged run must not end the search."""
-    state: dict[str, Any] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict, init=False)
     """How far `read` has got, as JSON values. It is stored, and handed to the next `read`."""
-    left_out: Counter[str] = field(default_factory=Counter)
+    left_out: Counter[str] = field(default_factory=Counter, init=False)
     """What `read` could not take, counted under a plural noun such as "graphs". The user is shown it."""
     _scratch: tempfile.TemporaryDirectory[str] | None = field(default=None, init=False, repr=False)
 

@@ -31,21 +31,29 @@ OPTIONAL_CAPABILITIES = {"rewind": "at STARTED, the counters say where the engin
 class TrainingTask(torch.nn.Module):
     """A small model that returns its loss: `task(batch)`. It notes the true loss and learning rate of every step.
 
-    Train it with `optimizer` for `epochs` passes over `batches`. `folder` is for checkpoints.
+    Train it with `optimizer` for `epochs` passes over `batches`.
     """
 
     def __init__(self, folder: Path, epochs: int = 2) -> None:
         super().__init__()
         self.folder = folder
+        """A folder for checkpoints."""
         self.epochs = epochs
+        """How many passes to make over `batches`."""
         rows = [torch.tensor([1 + index / 8]) for index in range(8)]
         self.batches = DataLoader[torch.Tensor](rows, batch_size=2)  # type: ignore[arg-type]
+        """The data, as a loader of four batches."""
         self.weight = torch.nn.Parameter(torch.tensor(3.0))
+        """The model's only parameter."""
         self.optimizer = torch.optim.SGD(self.parameters(), lr=0.05)
+        """The optimizer to train with."""
         self.optimizer.register_step_post_hook(self._after_step)
         self.losses: list[float] = []
+        """The loss of each training step so far."""
         self.rates: list[float] = []
+        """The learning rate of each step so far."""
         self.error_in_step_3: BaseException | None = None
+        """An exception for the third step to raise."""
 
     def forward(self, batch: torch.Tensor) -> torch.Tensor:
         """Return the batch's loss. In training it is noted, or the third step raises `error_in_step_3`."""
@@ -70,6 +78,7 @@ class BindingContract:
     """
 
     lacks: ClassVar[Set[str]] = frozenset()
+    """The basic capabilities that the engine does not have: "optimizers", "evaluation" or "resume"."""
     supports: ClassVar[Set[str]] = frozenset()
     """The optional capabilities that it has. The others are not tested."""
 

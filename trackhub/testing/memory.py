@@ -12,12 +12,19 @@ class MemoryBackend(Backend):
 
     def __init__(self) -> None:
         self.scalars: dict[str, list[Point]] = {}
+        """The points of each key."""
         self.params: dict[str, object] = {}
+        """The latest value of each param."""
         self.texts: list[Text] = []
+        """The texts."""
         self.histograms: list[Histogram] = []
+        """The histograms."""
         self.images: list[Image] = []
+        """The images."""
         self.artifacts: list[Artifact] = []
+        """The files and folders."""
         self.status: Status | None = None
+        """The run's status, once it has been opened."""
 
     def open(self, run: RunInfo) -> None:
         self.status = "running"

@@ -13,9 +13,10 @@ CUTS = 4
 
 
 class SourceContract:
-    """Subclass this as `Test...`, and give it `source` and `write`."""
+    """The tests that a source must pass. Subclass it as `Test...`, and give it `source` and `write`."""
 
     source: type[Source]
+    """The class to test."""
 
     def write(self, folder: Path, steps: Sequence[int]) -> None:
         """Log the curve `loss`, with the value `step / 4` at each step, in your format below `folder`.

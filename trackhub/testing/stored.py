@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 
 
 class Point(NamedTuple):
-    """One point of a curve. `time` is None on a tracker that keeps none."""
+    """One point of a curve."""
 
     step: int
+    """Its step."""
     value: float
+    """Its value."""
     time: float | None = None
+    """When it was logged, in seconds since the epoch; None on a tracker that keeps no times."""
 
 
 @dataclass
@@ -17,6 +20,7 @@ class Stored:
     """One run as the tracker's own reader gives it, under the tracker's names. Leave out what the tracker lacks."""
 
     scalars: dict[str, list[Point]] = field(default_factory=dict)
+    """The points of each key."""
     params: dict[str, Any] = field(default_factory=dict)
     """The current value of each."""
     texts: list[str] = field(default_factory=list)

@@ -80,7 +80,7 @@ class ClearMLBackend(Backend):
     open_wait = 15.0
     strict_errors = True
     extra_kinds = ("labels", "provenance", "summary", "systemmetrics", "table", "audio", "video")
-    private_names = private.NAMES
+    _private_names = private.NAMES
 
     def __init__(
         self,

@@ -66,8 +66,8 @@ class MLflowBackend(Backend):
     batch_points = 1000
     strict_errors = True
     extra_kinds = ("labels", "provenance", "summary", "table")
-    private_names = private.NAMES
-    id_variable = "MLFLOW_RUN_ID"
+    _private_names = private.NAMES
+    _id_variable = "MLFLOW_RUN_ID"
 
     def __init__(
         self,

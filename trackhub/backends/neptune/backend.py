@@ -72,7 +72,7 @@ class NeptuneBackend(Backend):
     requires = {"neptune": "neptune"}
     strict_errors = True
     extra_kinds = ("labels", "provenance", "summary", "systemmetrics")
-    private_names = private.NAMES
+    _private_names = private.NAMES
 
     def __init__(
         self,

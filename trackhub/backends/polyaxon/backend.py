@@ -65,7 +65,7 @@ class PolyaxonBackend(Backend):
     requires = {"polyaxon": "polyaxon", "traceml": "traceml", "requests": "requests"}
     strict_errors = True
     extra_kinds = ("labels", "provenance", "summary", "table", "audio", "video")
-    private_names = private.NAMES
+    _private_names = private.NAMES
 
     def __init__(
         self,

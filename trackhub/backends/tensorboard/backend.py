@@ -66,7 +66,7 @@ class TensorboardBackend(Backend):
         self._file: BinaryIO | None = None
         self._writer: Any = None
         self._has_opened = False
-        self.always_verify = not self.location  # A log_dir elsewhere may be on another machine.
+        self._always_verify = not self.location  # A log_dir elsewhere may be on another machine.
 
     @classmethod
     def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:

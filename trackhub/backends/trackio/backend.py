@@ -30,7 +30,7 @@ class TrackioBackend(Backend):
     """Writes to a project of the store that `trackio show` serves. `dir` can only be Trackio's own folder."""
 
     requires = {"trackio": "trackio"}
-    private_names = private.NAMES
+    _private_names = private.NAMES
     strict_errors = True
     extra_kinds = ("labels", "provenance", "failure", "systemmetrics", "caption", "table", "audio", "video")
 

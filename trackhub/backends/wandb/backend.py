@@ -79,14 +79,14 @@ class WandBBackend(Backend):
     """Delivers to a W&B run, and takes the arguments of `wandb.init`. A run that the user has started is adopted."""
 
     requires = {"wandb": "wandb"}
-    process_variables = ("WANDB_SERVICE",)
+    _process_variables = ("WANDB_SERVICE",)
     batch_points = 2000
     open_wait = 35.0
     settle_time = 60.0
     strict_errors = True
     extra_kinds = ("labels", "provenance", "summary", "axis", "systemmetrics", "caption", "table", "audio", "video")
-    private_names = private.NAMES
-    id_variable = "WANDB_RUN_ID"
+    _private_names = private.NAMES
+    _id_variable = "WANDB_RUN_ID"
 
     def __init__(
         self,

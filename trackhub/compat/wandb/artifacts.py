@@ -10,6 +10,7 @@ from typing import IO, Any, Self
 
 from trackhub.compat.logger import DropInLogger
 from trackhub.support.paths import StrPath, user_path
+from trackhub.support.secrets import Masker
 
 
 class Artifact:
@@ -24,15 +25,15 @@ class Artifact:
         **storage_options: Any,
     ) -> None:
         self.name = name
+        """What the artifact is logged as."""
         self.type = type
+        """Its kind in W&B, such as "model" or "dataset"."""
         self.description = description
+        """A text that W&B shows with it."""
         self.metadata = metadata or {}
+        """Facts about it, which are also logged as the params `artifacts.<name>.<key>`."""
         self._staging = tempfile.TemporaryDirectory(prefix="trackhub-artifact-")
-
-    @property
-    def folder(self) -> Path:
-        """Where the added files wait to be logged."""
-        return Path(self._staging.name)
+        self._folder = Path(self._staging.name)
 
     def add_file(self, local_path: StrPath, name: str | None = None, **storage_options: Any) -> None:
         """Add a file."""
@@ -56,9 +57,18 @@ class Artifact:
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"wandb.Artifact.{name} is not supported by trackhub's drop-in")
 
+    def _as_real(self) -> Any:
+        """Return the real package's artifact with the same content."""
+        import wandb
+
+        masker = Masker()
+        real = wandb.Artifact(self.name, self.type, masker.value(self.description), masker.value(self.metadata))
+        real.add_dir(str(self._folder))
+        return real
+
     def _place_for(self, name: str) -> Path:
-        path = Path(os.path.normpath(self.folder / name))
-        if not path.is_relative_to(self.folder):
+        path = Path(os.path.normpath(self._folder / name))
+        if not path.is_relative_to(self._folder):
             raise ValueError(f"the name {name!r} leads out of the artifact")
         path.parent.mkdir(parents=True, exist_ok=True)
         return path

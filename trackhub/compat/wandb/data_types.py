@@ -13,7 +13,7 @@ import PIL.Image
 
 from trackhub.capture.media.images import OVERSHOOT, copy_images, make_picture
 from trackhub.compat.logger import DropInLogger
-from trackhub.compat.wandb.sdk import real_package
+from trackhub.compat.wandb.real import real_package
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import user_path
 
@@ -26,7 +26,7 @@ class Media(ABC):
     """A value that is more than a number."""
 
     @abstractmethod
-    def log_to(self, logger: DropInLogger, key: str, step: int) -> None:
+    def _log_to(self, logger: DropInLogger, key: str, step: int) -> None:
         """Log this under a key."""
 
 
@@ -84,17 +84,18 @@ class Image(_SharedMedia):
         if boxes or masks:
             _warn("the boxes and masks of wandb.Image are not supported by trackhub's drop-in: draw them on the image")
         self.image = _picture(data_or_path)
+        """The picture, as a PIL image."""
         if mode is not None:
             self.image = self.image.convert(mode)
-        self.caption = None if caption is None else str(caption)
+        self._caption = None if caption is None else str(caption)
 
-    def log_to(self, logger: DropInLogger, key: str, step: int) -> None:
-        logger.log_image(key, self.image, step, self.caption)
+    def _log_to(self, logger: DropInLogger, key: str, step: int) -> None:
+        logger.log_image(key, self.image, step, self._caption)
 
 
 def log_images(images: Sequence[Image], logger: DropInLogger, key: str, step: int) -> None:
     """Log a list of images as one grid."""
-    captions = [image.caption or "" for image in images]
+    captions = [image._caption or "" for image in images]
     logger.log_image(key, [image.image for image in images], step, captions if any(captions) else None)
 
 
@@ -126,11 +127,15 @@ class Histogram(_SharedMedia):
             numbers = np.asarray(values, np.float64).reshape(-1)
             np_histogram = np.histogram(numbers, num_bins)
             self._sums = float(numbers.sum()), float(numbers @ numbers)
-        self.histogram, self.bins = (np.asarray(part).tolist() for part in np_histogram)
+        counts, edges = np_histogram
+        self.histogram = np.asarray(counts).tolist()
+        """The count of each bin."""
+        self.bins = np.asarray(edges).tolist()
+        """The bins' edges, one more than there are counts."""
         if len(self.bins) != len(self.histogram) + 1:
             raise ValueError("np_histogram must be the counts, and one more edge than counts")
 
-    def log_to(self, logger: DropInLogger, key: str, step: int) -> None:
+    def _log_to(self, logger: DropInLogger, key: str, step: int) -> None:
         logger.log_counts(key, self.bins, self.histogram, step, self._sums)
 
 
@@ -152,7 +157,9 @@ class Table(_SharedMedia):
         if hasattr(given, "itertuples"):
             columns, given = given.columns, given.itertuples(index=False)
         self.columns = ["Input", "Output", "Expected"] if columns is None else list(columns)
+        """The columns' names."""
         self.data: list[list[Any]] = []
+        """The rows."""
         for row in given:
             self.add_data(*row)
 
@@ -162,7 +169,9 @@ class Table(_SharedMedia):
             raise ValueError(f"the row has {len(data)} cells, and the columns are {self.columns}")
         self.data.append(list(data))
 
-    add_row = add_data
+    def add_row(self, *row: Any) -> None:
+        """Add a row. This is W&B's older name for `add_data`."""
+        self.add_data(*row)
 
     def add_column(self, name: Any, data: Any, optional: bool = False) -> None:
         """Add a column."""
@@ -190,7 +199,7 @@ class Table(_SharedMedia):
         """Yield each row with its number."""
         return enumerate(self.data)
 
-    def log_to(self, logger: DropInLogger, key: str, step: int) -> None:
+    def _log_to(self, logger: DropInLogger, key: str, step: int) -> None:
         rows = [[as_ours(cell) for cell in row] for row in self.data]
         for index, column in enumerate(self.columns):
             with_media = [row for row in rows if isinstance(row[index], Media)]
@@ -208,7 +217,7 @@ def log_several(items: Sequence[Media], logger: DropInLogger, key: str, step: in
         log_images(images, logger, key, step)
         return
     for number, item in enumerate(items):
-        item.log_to(logger, f"{key}/{number}", step)
+        item._log_to(logger, f"{key}/{number}", step)
 
 
 class Audio(Media):
@@ -224,7 +233,7 @@ class Audio(Media):
         self._sample_rate = sample_rate
         self._caption = caption
 
-    def log_to(self, logger: DropInLogger, key: str, step: int) -> None:
+    def _log_to(self, logger: DropInLogger, key: str, step: int) -> None:
         rate = {} if self._sample_rate is None else {"sample_rate": self._sample_rate}
         logger.log_audio(key, self._sound, step, **rate)
         _log_caption(self._caption, logger, key, step)
@@ -247,7 +256,7 @@ class Video(Media):
         else:
             self._video = _frames(data_or_path)
 
-    def log_to(self, logger: DropInLogger, key: str, step: int) -> None:
+    def _log_to(self, logger: DropInLogger, key: str, step: int) -> None:
         logger.log_video(key, self._video, step, self._fps, value_range=(0, BRIGHTEST_BYTE), channels="first")
         _log_caption(self._caption, logger, key, step)
 

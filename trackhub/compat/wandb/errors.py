@@ -1,14 +1,20 @@
-"""How the drop-in says what it cannot do."""
+"""`wandb.errors`. Where runs go to W&B these are the real package's classes, so one `except` catches both sides."""
+
+from typing import Any
+
+from trackhub.compat.wandb.real import real_package, unsupported
+
+NAMES = ("Error", "UsageError", "CommError")
 
 
-class Error(Exception):
+class _Error(Exception):
     """A call that W&B would refuse too."""
 
 
-UsageError = CommError = Error
-"""The other names that scripts catch it by. No outage reaches a script."""
-
-
-def unsupported(what: str) -> str:
-    """Return the message for a part of W&B that has no kind of record."""
-    return f"{what} is not supported by trackhub's drop-in; it works only where runs go to the backend 'wandb'"
+def __getattr__(name: str) -> Any:
+    package = None if name.startswith("_") else real_package()
+    if package is not None:
+        return getattr(package.errors, name)
+    if name in NAMES:
+        return _Error
+    raise AttributeError(unsupported(f"wandb.errors.{name}"))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from trackhub.backends.names import safe_name
 from trackhub.backends.wandb.config import nested
-from trackhub.compat.wandb.errors import Error
+from trackhub.compat.wandb import errors
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import read_status
 from trackhub.journal.run import Run
@@ -39,7 +39,7 @@ def parse_moment(text: str, option: str) -> Moment:
     """Parse W&B's `ID?_step=N`."""
     found = _MOMENT.fullmatch(text)
     if found is None:
-        raise Error(f"{option} must have the form 'ID?_step=N', not {text!r}")
+        raise errors.UsageError(f"{option} must have the form 'ID?_step=N', not {text!r}")
     return Moment(found["id"], int(found["step"]))
 
 
@@ -48,7 +48,7 @@ def parse_resume(resume: bool | str | None) -> str | None:
     if resume is True:
         return "auto"
     if resume and resume not in RESUME_CHOICES:
-        raise Error(f"resume must be one of {', '.join(RESUME_CHOICES)}, not {resume!r}")
+        raise errors.UsageError(f"resume must be one of {', '.join(RESUME_CHOICES)}, not {resume!r}")
     return resume or None
 
 

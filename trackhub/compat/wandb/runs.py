@@ -13,17 +13,18 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
 
-from trackhub.compat.wandb import values
+from trackhub.compat.wandb import errors, values
 from trackhub.compat.wandb.artifacts import Artifact, SavedFiles
-from trackhub.compat.wandb.errors import Error, unsupported
 from trackhub.compat.wandb.logger import RunLogger
 from trackhub.compat.wandb.mappings import Config, Summary
+from trackhub.compat.wandb.real import unsupported
 from trackhub.compat.wandb.resuming import summary_of
 from trackhub.compat.wandb.statistics import parse_statistics, statistics_in, statistics_of
 from trackhub.compat.wandb.watching import watch_model
 from trackhub.journal.run import Run as StoredRun
 from trackhub.journal.run.loading import read_run
 from trackhub.loggers.arguments import check_step
+from trackhub.loggers.hub import HubLogger
 from trackhub.loggers.session.identity import label_change
 from trackhub.support.notices import WarnOnce, tell
 from trackhub.support.paths import StrPath, user_path
@@ -46,8 +47,11 @@ class AlertLevel(StrEnum):
     """How grave an alert is."""
 
     INFO = "INFO"
+    """News."""
     WARN = "WARN"
+    """Something may be wrong."""
     ERROR = "ERROR"
+    """Something is wrong."""
 
 
 @dataclass
@@ -71,26 +75,45 @@ class Start:
 
 
 class Run:
-    """A run with W&B's methods and attributes, which `init` starts. Any thread may log to it.
-
-    `logger` is the trackhub logger behind it.
-    """
+    """A run with W&B's methods and attributes. Get one from `init`. Any thread may log to it."""
 
     name: str
+    """The run's name. Assigning to it renames the run."""
     notes: str | None
+    """Its notes, which you may assign to."""
     tags: tuple[str, ...]
+    """Its tags, which you may assign to."""
 
     def __init__(self, logger: RunLogger, start: Start, config: Config) -> None:
-        self.logger = logger
-        self.id, self.project, self.entity = start.id, start.project, start.entity
-        self.group, self.job_type, self.resumed = start.group, start.job_type, start.resumed
         vars(self).update(name=start.name, notes=start.notes, tags=start.tags)  # Assigning would log them.
-        self.disabled, self.offline = start.mode == "disabled", start.mode == "offline"
+        self.id = start.id
+        """The id by which `init` resumes the run."""
+        self.project = start.project
+        """Its project, if it has one."""
+        self.entity = start.entity
+        """The W&B user or team that `init` was given."""
+        self.group = start.group
+        """Its group, if it has one."""
+        self.job_type = start.job_type
+        """The job type that `init` was given."""
+        self.resumed = start.resumed
+        """Whether `init` continued an earlier run."""
+        self.disabled = start.mode == "disabled"
+        """Whether nothing is recorded."""
+        self.offline = start.mode == "offline"
+        """Whether W&B is in offline mode."""
         self.start_time = time.time()
-        self.step = self.starting_step = start.step
+        """When `init` was called, in seconds since the epoch."""
+        self.starting_step = start.step
+        """The first step after `init`: 0, unless the run was resumed."""
+        self.step = start.step
+        """The step that the next row joins."""
         self.config = config
+        """The run's settings, as a mapping whose keys are attributes too. Each change is logged."""
         self._last_values = summary_of(start.earlier) if start.earlier else {}
         self.summary = Summary(self._last_values, self._log_summary)
+        """The last value of each key. What you set here is logged as the run's summary."""
+        self._logger = logger
         self._start = start
         self._is_finished = False
         self._step_lock = threading.RLock()
@@ -111,13 +134,13 @@ class Run:
         if not isinstance(data, Mapping):
             raise TypeError(f"wandb.log takes a mapping, not {type(data).__name__}")
         if self._is_finished:
-            raise Error(f"the run {self.id} has finished: call wandb.init() for another")
+            raise errors.UsageError(f"the run {self.id} has finished: call wandb.init() for another")
         row_step = self._step_for(None if step is None else check_step(step), commit)
         if row_step is not None:
             numbers = self._log_media(data, row_step)
-            self.logger.log_metrics(numbers, row_step)
+            self._logger.log_metrics(numbers, row_step)
             if not self._set_by_hand.isdisjoint(numbers):  # As in W&B, a logged value replaces one that was set.
-                self.logger.log_summary({key: numbers[key] for key in self._set_by_hand.intersection(numbers)})
+                self._logger.log_summary({key: numbers[key] for key in self._set_by_hand.intersection(numbers)})
             for key, value in numbers.items():
                 self._last_values[key] = value if type(value) is float else values.kept_copy(value)
 
@@ -139,9 +162,9 @@ class Run:
 
     def _log_media(self, row: Mapping[str, Any], step: int) -> dict[str, Any]:
         """Log all in a row but its numbers, and return those."""
-        numbers, for_sdk = values.log_media(row, self.logger, step)
-        if for_sdk and self.logger.sdk_run is not None:
-            self.logger.sdk_run.log(for_sdk | {"global_step": step})
+        numbers, for_sdk = values.log_media(row, self._logger, step)
+        if for_sdk and self._logger.sdk_run is not None:
+            self._logger.sdk_run.log(for_sdk | {"global_step": step})
         elif not self.disabled:
             for key, value in for_sdk.items():
                 self._warn(f"{key!r} is left out: {unsupported(type(value).__name__)}")
@@ -151,8 +174,8 @@ class Run:
         flat = dict(values.flattened(changes))
         self._set_by_hand.update(flat)
         texts = {key: value for key, value in flat.items() if isinstance(value, str)}
-        self.logger.log_params({"summary": texts} if texts else {})
-        self.logger.log_summary(self._log_media({key: flat[key] for key in flat if key not in texts}, self.step))
+        self._logger.log_params({"summary": texts} if texts else {})
+        self._logger.log_summary(self._log_media({key: flat[key] for key in flat if key not in texts}, self.step))
 
     def define_metric(
         self,
@@ -166,7 +189,7 @@ class Run:
     ) -> str:
         """Plot the keys that match `name` against `step_metric`, and add statistics such as `name.max` at the end."""
         if step_metric is not None:
-            self.logger.set_axis(name, step_metric)
+            self._logger.set_axis(name, step_metric)
         if summary is not None:
             self._statistics[name] = parse_statistics(summary, goal)
         return name
@@ -181,7 +204,7 @@ class Run:
         base = Path(os.path.abspath(base_path or (pattern.parent if os.path.isabs(glob_str) else ".")))
         found = [Path(match) for match in sorted(globbing.glob(str(pattern)))] if glob else [pattern]
         paths = [file for path in found for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
-        files = SavedFiles(self.logger) if policy == "now" else self._files
+        files = SavedFiles(self._logger) if policy == "now" else self._files
         for path in paths or [pattern]:  # It may be written later.
             files.add(path, path.relative_to(base).as_posix() if base in path.parents else path.name)
             if policy != "end":
@@ -198,15 +221,20 @@ class Run:
     ) -> Any:
         """Log a file, a folder or an `Artifact`. W&B also gets it under its own name, type and aliases."""
         if isinstance(artifact_or_path, Artifact):
-            path, name, type = artifact_or_path.folder, artifact_or_path.name, artifact_or_path.type
-            if artifact_or_path.metadata:
-                self.logger.log_params({"artifacts": {name: artifact_or_path.metadata}})
-        else:
-            path = user_path(artifact_or_path, "the artifact")
-        self.logger.log_artifact(path, name=name, step=self.step)
-        if self.logger.sdk_run is not None:  # Other jobs ask W&B for it by that name.
-            return self.logger.sdk_run.log_artifact(path, name, type, aliases, tags)
-        return artifact_or_path
+            return self._log_assembled(artifact_or_path, aliases, tags)
+        path = user_path(artifact_or_path, "the artifact")
+        self._logger.log_artifact(path, name=name, step=self.step)
+        if self._logger.sdk_run is None:
+            return artifact_or_path
+        return self._logger.sdk_run.log_artifact(path, name, type, aliases, tags)
+
+    def _log_assembled(self, artifact: Artifact, aliases: Sequence[str] | None, tags: Sequence[str] | None) -> Any:
+        if artifact.metadata:
+            self._logger.log_params({"artifacts": {artifact.name: artifact.metadata}})
+        self._logger.log_artifact(artifact._folder, name=artifact.name, step=self.step)
+        if self._logger.sdk_run is None:
+            return artifact
+        return self._logger.sdk_run.log_artifact(artifact._as_real(), aliases=aliases, tags=tags)
 
     def log_model(self, path: StrPath, name: str | None = None, aliases: Sequence[str] | None = None) -> None:
         """Log a model's file or folder."""
@@ -224,7 +252,7 @@ class Run:
         """Log histograms of the "gradients", the "parameters" or "all", at every `log_freq`-th pass."""
         if log_graph:
             self._warn("wandb.watch(log_graph=True) is not supported by trackhub's drop-in: the graph is left out")
-        if not self.logger.is_recording:
+        if not self._logger.is_recording:
             return
         for model in models if isinstance(models, list | tuple) else [models]:
             self.unwatch(model)
@@ -233,7 +261,7 @@ class Run:
             self._hooks[id(model)] = watch_model(model, log, log_freq, prefix, self._log_histogram)
 
     def _log_histogram(self, key: str, tensor: Any) -> None:
-        self.logger.log_histogram(key, tensor, self.step)
+        self._logger.log_histogram(key, tensor, self.step)
 
     def unwatch(self, models: Any = None) -> None:
         """Stop watching these models, or all."""
@@ -245,13 +273,13 @@ class Run:
     def alert(self, title: str, text: str, level: Any = None, wait_duration: Any = None) -> None:
         """Log an alert as the text `alert`, and have W&B send it. Without W&B it is printed."""
         masker = Masker()
-        self.logger.log_text("alert", f"{title}\n{text}", self.step)
-        if self.logger.sdk_run is not None:
-            self.logger.sdk_run.alert(masker.text(title), masker.text(text), level, wait_duration)
+        self._logger.log_text("alert", f"{title}\n{text}", self.step)
+        if self._logger.sdk_run is not None:
+            self._logger.sdk_run.alert(masker.text(title), masker.text(text), level, wait_duration)
         elif not self.disabled:
             tell(masker.text(f"alert: {title}: {text}"))
 
-    def prefix_for(self, log_dir: str) -> str:
+    def _prefix_for(self, log_dir: str) -> str:
         """Return what goes before the tags of a synced writer: nothing for the first folder, and later its name."""
         if log_dir not in self._prefixes:
             names = (f"{os.path.basename(log_dir)}/", f"{log_dir.lstrip('/')}/")
@@ -259,19 +287,24 @@ class Run:
         return self._prefixes[log_dir]
 
     @property
+    def logger(self) -> HubLogger:
+        """The trackhub logger behind the run."""
+        return self._logger
+
+    @property
     def dir(self) -> str:
         """A folder whose files are logged when the run ends."""
-        if self.logger.run_dir is None:
+        if self._logger.run_dir is None:
             self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="trackhub-files-")
             return self._scratch.name
-        folder = self.logger.run_dir / FILES_FOLDER
+        folder = self._logger.run_dir / FILES_FOLDER
         folder.mkdir(exist_ok=True)
         return str(folder)
 
     @property
     def url(self) -> str | None:
         """The run's page on W&B, or else its folder as a `file:` URL."""
-        sdk_run, run_dir = self.logger.sdk_run, self.logger.run_dir
+        sdk_run, run_dir = self._logger.sdk_run, self._logger.run_dir
         if sdk_run is not None and not self.offline:
             return str(sdk_run.url)
         return None if run_dir is None else run_dir.as_uri()
@@ -288,13 +321,13 @@ class Run:
     @property
     def sweep_id(self) -> str | None:
         """The W&B sweep that the run is a trial of, or None."""
-        return getattr(self.logger.sdk_run, "sweep_id", None)
+        return getattr(self._logger.sdk_run, "sweep_id", None)
 
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
         """End the run. With no exit code, the status is worked out as for any logger."""
         status: Ending = "failed" if exit_code else "finished"
         try:
-            self.logger.close(status=None if exit_code is None else status)
+            self._logger.close(status=None if exit_code is None else status)
         finally:
             self._retire()
 
@@ -303,7 +336,7 @@ class Run:
 
     def __exit__(self, *exception: Any) -> None:
         try:
-            self.logger.__exit__(*exception)
+            self._logger.__exit__(*exception)
         finally:
             self._retire()
 
@@ -316,13 +349,13 @@ class Run:
     def _wrap_up(self) -> None:
         """Log what is due at the end: the saved files, and the statistics."""
         self.unwatch()
-        run_dir = self.logger.run_dir
+        run_dir = self._logger.run_dir
         assert run_dir is not None
         for path in sorted((run_dir / FILES_FOLDER).rglob("*")):
             self._files.add(path, path.relative_to(run_dir / FILES_FOLDER).as_posix())
         self._files.log_all(self.step)
         if any(self._statistics.values()):
-            self.logger.flush(0)
+            self._logger.flush(0)
             self.summary.update(statistics_of(read_run(run_dir), self._statistics))
         if self._start.syncs_tensorboard and not self._prefixes:
             self._warn("sync_tensorboard saw no writer: after init, make one from `trackhub.compat.SummaryWriter`")
@@ -330,14 +363,14 @@ class Run:
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "tags":
             value = tuple(value)
-            self.logger.relabel(label_change(tags=value, untag=[tag for tag in self.tags if tag not in value]))
+            self._logger.relabel(label_change(tags=value, untag=[tag for tag in self.tags if tag not in value]))
         elif name in LABELS:
-            self.logger.relabel(label_change(**{name: value}))
+            self._logger.relabel(label_change(**{name: value}))
         object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         """Any other name is the real run's, if this one goes to W&B."""
-        sdk_run = None if name.startswith("_") or name == "logger" else self.logger.sdk_run
+        sdk_run = None if name.startswith("_") else self._logger.sdk_run
         if sdk_run is not None:
             return getattr(sdk_run, name)
         if name in ("log_code", "mark_preempting", "link_artifact", "link_model"):  # A script can go on without these.
@@ -349,7 +382,7 @@ class Run:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled copy warns if it is logged to, as a logger's does."""
-        return type(self), (self.logger, replace(self._start, earlier=None, step=self.step), self.config)
+        return type(self), (self._logger, replace(self._start, earlier=None, step=self.step), self.config)
 
     def __repr__(self) -> str:
-        return f"<Run {self.name!r} of trackhub's wandb drop-in, in {self.logger.run_dir}>"
+        return f"<Run {self.name!r} of trackhub's wandb drop-in, in {self._logger.run_dir}>"

@@ -10,12 +10,11 @@ import yaml
 
 from trackhub.backends.options import tag_list
 from trackhub.capture.configs import settings_in
-from trackhub.compat.wandb import resuming, runs
-from trackhub.compat.wandb.errors import Error, unsupported
+from trackhub.compat.wandb import errors, resuming, runs
 from trackhub.compat.wandb.logger import DisabledLogger, RunLogger
 from trackhub.compat.wandb.mappings import Config, SweepConfig
+from trackhub.compat.wandb.real import backend_names, unsupported
 from trackhub.compat.wandb.runs import Run, Start
-from trackhub.compat.wandb.sdk import backend_names
 from trackhub.compat.wandb.util import generate_id
 from trackhub.distributed import get_rank, get_world_size
 from trackhub.journal.folder import RunFolder
@@ -112,12 +111,12 @@ def init(
             warn(f"another rank records the run {id}, so this one is {start.id}; call wandb.init on one rank alone")
             options["resume"] = "allow"
             run = _open(start, project_folder / resuming.folder_name(start.id), values, sdk_options, **options)
-    if run.logger.is_recording:
+    if run._logger.is_recording:
         if resume == "auto":
             resuming.note_for_auto_resume(project_folder, id)
         script = users_script() if save_code else None
         if script and os.path.isfile(script):
-            run.logger.log_artifact(script, name=f"code/{os.path.basename(script)}")
+            run._logger.log_artifact(script, name=f"code/{os.path.basename(script)}")
     if reinit != "create_new":
         runs.current = run
         for part in ("run", "config", "summary"):  # What a script has assigned would hide the new run's.
@@ -139,9 +138,9 @@ def _open(
     names = backend_names()
     exists = RunFolder(run_dir).is_run()
     if resume == "never" and exists:
-        raise Error(f"the run {start.id} exists already, in {run_dir}, and resume is 'never'")
+        raise errors.UsageError(f"the run {start.id} exists already, in {run_dir}, and resume is 'never'")
     if resume == "must" and not exists and "wandb" not in names:
-        raise Error(f"there is no run {start.id} to resume: {run_dir} holds none")
+        raise errors.UsageError(f"there is no run {start.id} to resume: {run_dir} holds none")
     if resume and exists:
         earlier = resuming.read_earlier(run_dir)
         start.resumed, start.step, start.earlier = True, earlier.next_step, earlier.run
@@ -212,7 +211,7 @@ def _mode(given: str | None, settings: Any) -> str:
     mode = _given(given or _setting(settings, "mode"), "MODE") or "online"
     mode = FORMER_MODES.get(mode, mode)
     if mode not in MODES:
-        raise Error(f"mode must be 'online', 'offline' or 'disabled', not {mode!r}")
+        raise errors.UsageError(f"mode must be 'online', 'offline' or 'disabled', not {mode!r}")
     return mode
 
 
@@ -241,8 +240,8 @@ def _read_config_file(path: StrPath) -> dict[str, Any]:
     try:
         document = yaml.safe_load(user_path(path, "config").read_bytes()) or {}
     except yaml.YAMLError as error:
-        raise Error(f"{path} is not valid YAML: {error}") from None
+        raise errors.UsageError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(document, dict):
-        raise Error(f"{path} must hold a mapping of settings")
+        raise errors.UsageError(f"{path} must hold a mapping of settings")
     document.pop("wandb_version", None)
     return {key: item.get("value", item) if isinstance(item, dict) else item for key, item in document.items()}

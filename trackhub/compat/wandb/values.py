@@ -58,7 +58,7 @@ def kept_copy(value: Any) -> Any:
 
 def _log_if_media(value: Any, logger: DropInLogger, key: str, step: int) -> bool:
     if isinstance(value, Media):
-        value.log_to(logger, key, step)
+        value._log_to(logger, key, step)
     elif isinstance(value, str):
         logger.log_text(key, value, step)
     elif isinstance(value, list | tuple) and value and all(isinstance(item, Media) for item in value):

@@ -3,16 +3,16 @@
 import importlib
 from typing import Any
 
-from trackhub.backends.base import missing_packages
 from trackhub.backends.wandb import WandBBackend
 from trackhub.delivery.configured import chosen_backends
 from trackhub.settings import read_settings
+from trackhub.support.requirements import missing_packages
 
 
 def backend_names() -> list[str]:
     """Return the backends of the settings; where none is configured, W&B if its package is installed."""
     settings = read_settings()
-    if settings.backends.source == "default" and not missing_packages(WandBBackend):
+    if settings.backends.source == "default" and not missing_packages(WandBBackend.requires):
         return ["wandb"]
     return chosen_backends(settings)
 
@@ -20,3 +20,8 @@ def backend_names() -> list[str]:
 def real_package() -> Any:
     """Return the module `wandb` if runs go to W&B, and otherwise None."""
     return importlib.import_module("wandb") if "wandb" in backend_names() else None
+
+
+def unsupported(what: str) -> str:
+    """Return the message for a part of W&B that has no kind of record."""
+    return f"{what} is not supported by trackhub's drop-in; it works only where runs go to the backend 'wandb'"
