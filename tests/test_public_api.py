@@ -1,12 +1,14 @@
-"""Pins the public names, their parameters and the command's flags."""
+"""Pins the public names, their parameters and attributes, and the command's flags."""
 
 import argparse
+import ast
 import enum
 import importlib
 import inspect
 import re
 import subprocess
 import sys
+import textwrap
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -39,14 +41,23 @@ class Plain(str):
     __repr__ = str.__str__
 
 
+def instance_attributes(kind):
+    """The names that the class's own methods assign on `self`."""
+    if not kind.__module__.startswith("trackhub"):
+        return set()
+    nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kind))))
+    assigned = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+    return {node.attr for node in assigned if ast.unparse(node.value) == "self"}
+
+
 def members(kind):
     """Inherited ones are listed under the public class that they come from."""
     public = {getattr(module, name) for module in map(importlib.import_module, MODULES) for name in module.__all__}
-    found = {}
+    found = set()
     for base in kind.__mro__:
         if base is not kind and (base in public or not base.__module__.startswith("trackhub")):
             break
-        found = {**dict.fromkeys(vars(base).get("__annotations__", ())), **vars(base), **found}
+        found |= {*vars(base), *vars(base).get("__annotations__", ()), *instance_attributes(base)}
     return sorted(name for name in found if not name.startswith(("_", "test_", "pytestmark")))
 
 
