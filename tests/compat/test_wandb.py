@@ -22,6 +22,7 @@ from tests.support import curve, everything_in, identity, points, run_script
 from trackhub import TrackhubWarning, read_run
 from trackhub.capture.params import flatten_params
 from trackhub.compat import SummaryWriter, wandb
+from trackhub.journal.run import axis_among
 
 PIXELS = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3)
 
@@ -178,7 +179,7 @@ def test_the_same_labels_config_files_and_status(both):
     assert [run.name, run.group, run.notes] == [labels[key] for key in ("display_name", "run_group", "notes")]
     assert set(run.tags) == {*labels["tags"], f"job_type={labels['job_type']}"}
     assert (run.status, bodies("exit")[0]["exit_code"]) == ("failed", 1)
-    assert (run.summary, run.axis_of("val/loss")) == ({"best": 0.75, "acc.max": 0.9}, "tokens")
+    assert (run.summary, axis_among(run.axes, "val/loss")) == ({"best": 0.75, "acc.max": 0.9}, "tokens")
     assert Path(run.artifacts["model.txt"][0].path).read_bytes() == (both.files / "model.txt").read_bytes()
     ((entry,),) = [body["manifest"]["contents"] for body in bodies("artifact") if body["name"] == "data"]
     assert Path(run.artifacts["data"][0].path, entry["path"]).read_bytes() == Path(entry["local_path"]).read_bytes()

@@ -69,7 +69,7 @@ def test_labels_and_the_summary_reach_the_run_and_a_backend_without_a_form_for_t
     run = read_run("run")
     assert (run.project, run.group, run.tags, run.notes) == ("lm", "baseline", ["paper", "v2"], "run with --token ***")
     assert run.summary == {"test/accuracy": 0.91, "odd": float("inf")}
-    assert (run.axis_of("validation/loss"), run.axis_of("loss"), run.params) == ("tokens", None, {})
+    assert (run.axes, run.params) == ({"validation/*": "tokens"}, {})
     assert backend.params == {"summary.test/accuracy": 0.91, "summary.odd": "inf", "axis.validation/*": "tokens"}
     assert ["tags: paper, v2" in text.text for text in backend.texts] == [True]
 

@@ -19,6 +19,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tests.support import curve, everything_in, identity
 from trackhub import import_runs, read_run
 from trackhub.backends.tensorboard.events import framed
+from trackhub.journal.run import axis_among
 from trackhub.sources.csv_logs import CsvSource
 from trackhub.sources.mlflow import MLflowSource
 from trackhub.sources.tensorboard import TensorboardSource
@@ -181,7 +182,7 @@ class TestWandB(SourceContract):
         assert {label: getattr(found, label) for label in labels} == labels
         assert (found.params, found.summary, found.status) == ({"model.depth": 2, "seed": 1}, {"best": 0.5}, "failed")
         np.testing.assert_equal(curve(found, "loss"), [(0, math.nan), (5, 2)])
-        assert (sorted(found.scalars), found.axis_of("val/loss")) == (
+        assert (sorted(found.scalars), axis_among(found.axes, "val/loss")) == (
             ["list/0", "list/1", "loss", "nested.a"],
             "tokens",
         )

@@ -11,6 +11,7 @@ import trackhub
 from tests.sources.test_formats import PIXELS, pixels_of
 from tests.support import curve, run_script
 from trackhub.cli.main import main
+from trackhub.journal.run import axis_among
 
 LABELS = {"name": "first", "project": "lm", "group": "g", "tags": ["a", "b=c"], "notes": "why\nnot"}
 PARAMS = {"lr": 0.1, "model.depth": 2, "name": "007", "sizes": [1, 2], "on": True, "none": None}
@@ -39,7 +40,7 @@ def assert_equal(result, original, status="failed"):
     np.testing.assert_equal(*({key: curve(one, key) for key in one.scalars} for one in (run, original)))
     assert run.scalars["tokens"].times == pytest.approx(original.scalars["tokens"].times, abs=0.002, rel=0)
     assert {label: getattr(run, label) for label in LABELS} == LABELS
-    assert (run.params, run.summary, run.status, run.axis_of("val/loss")) == (
+    assert (run.params, run.summary, run.status, axis_among(run.axes, "val/loss")) == (
         PARAMS,
         {"accuracy": 0.75},
         status,

@@ -157,10 +157,10 @@ def test_early_stopping_keeps_its_count_if_the_state_was_loaded_first():
 def test_a_finished_run_that_is_submitted_again_never_shows_iteration_0():
     common(output_path="saved", resume_from="auto").run([1.0, 1.0])
     again, seen = echo(), []
-    again.add_event_handler(Events.STARTED, lambda: seen.append((again.start_kind, again.state.iteration)))
+    again.add_event_handler(Events.STARTED, lambda: seen.append(again.state.iteration))
     trackhub.setup_common_training_handlers(again, to_save={"model": linear()}, output_path="saved", resume_from="auto")
     again.run([1.0, 1.0])
-    assert seen == [("loaded", 2)]
+    assert seen == [2]
 
 
 @pytest.mark.parametrize(

@@ -111,4 +111,4 @@ def test_an_evaluators_checkpoint_waits_for_its_trainers_late_verdict():
 def test_without_a_nan_stop_any_state_is_sound():
     engine = trackhub.Engine(lambda engine, batch: math.nan)
     engine.run([0])
-    assert engine.passes_save_checks()
+    assert engine._passes_save_checks()

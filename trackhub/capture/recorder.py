@@ -82,8 +82,8 @@ class Recorder:
     def put(self, item: Entry | Deferred) -> None:
         """Queue an item. This waits only when logging outruns a disk that is writing."""
         is_crowded = self._queued_bytes > CAPACITY or len(self._queue) > BACKLOG
-        if is_crowded and item.points and not self._make_room():
-            self.lost_points += item.points
+        if is_crowded and _points_in(item) and not self._make_room():
+            self.lost_points += _points_in(item)
             return
         # The recorder resets this sum, so a lost update between threads cannot add up.
         if type(item) is Scalars:
@@ -135,7 +135,7 @@ class Recorder:
         decoded = decode(unwritten)
         cut_lines = decoded.damaged + unwritten.startswith(b"\n")  # A line counts only with its end.
         waiting: list[Entry | Deferred] = [*self._queue.copy(), *self._in_hand.copy(), *self._resolved]
-        lost = self.lost_points + cut_lines + sum(item.points for item in [*waiting, *decoded.records])
+        lost = self.lost_points + cut_lines + sum(map(_points_in, [*waiting, *decoded.records]))
         has_status = self._has_written_end and not unwritten
         missing = [] if has_status else ["the run's status"]
         if lost:
@@ -256,4 +256,8 @@ class Recorder:
 
 
 def _size_of(item: Entry | Deferred) -> int:
-    return item.size if isinstance(item, Deferred) else RECORD_BYTES + POINT_BYTES * item.points
+    return item.size if isinstance(item, Deferred) else RECORD_BYTES + POINT_BYTES * item._points
+
+
+def _points_in(item: Entry | Deferred) -> int:
+    return item.points if isinstance(item, Deferred) else item._points

@@ -73,8 +73,8 @@ class ScalarCapture:
         snapshots = self._snapshot(record.values, on_device)
         return Deferred(
             partial(self._resolve, record, snapshots),
-            record.points,
-            SNAPSHOT_BYTES + POINT_BYTES * record.points,
+            record._points,
+            SNAPSHOT_BYTES + POINT_BYTES * record._points,
             lambda: all(snapshot.is_ready() for _, snapshot in snapshots),
         )
 

@@ -381,7 +381,7 @@ class Checkpoint:
 
 def _pass_save_checks(engines: list[Any]) -> bool:
     """Return whether all these engines allow a save. Other libraries' engines have no checks."""
-    verdicts = [engine.passes_save_checks() for engine in dict.fromkeys(engines) if isinstance(engine, Engine)]
+    verdicts = [engine._passes_save_checks() for engine in dict.fromkeys(engines) if isinstance(engine, Engine)]
     return all(verdicts)
 
 

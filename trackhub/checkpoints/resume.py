@@ -45,7 +45,7 @@ def keep_checkpoints(
     saves_at_end = any(event == end_event and getattr(event, "filter", None) is None for event in events)
     if is_resumable and not saves_at_end:
         events += members_of(end_event)
-    _save_on(events, trainer, checkpoint, repeat_after_epoch=is_resumable and not trainer.resumes_exactly)
+    _save_on(events, trainer, checkpoint, repeat_after_epoch=is_resumable and not trainer._resumes_exactly)
     if signals:
         save = partial(_save_and_wait, checkpoint)
         SaveOnSignal(signals, save, ready=lambda: not _resumes_inexactly(trainer)).attach(trainer)
@@ -110,9 +110,9 @@ def _save_on(events: list[Any], trainer: Engine, checkpoint: Checkpoint, repeat_
 
     # After the handlers, which change what is saved, and the loggers, which a resume does not call again.
     for event in events:
-        trainer.add_final_observer(event, save)
+        trainer._add_final_observer(event, save)
     if repeat_after_epoch:
-        trainer.add_final_observer(Events.EPOCH_COMPLETED, save_again)
+        trainer._add_final_observer(Events.EPOCH_COMPLETED, save_again)
 
 
 def _save_and_wait(checkpoint: Checkpoint, trainer: Engine) -> None:
@@ -122,7 +122,7 @@ def _save_and_wait(checkpoint: Checkpoint, trainer: Engine) -> None:
 
 def _resumes_inexactly(trainer: Engine) -> bool:
     """Return whether a trainer that promises an exact resume cannot keep that promise from this iteration."""
-    return trainer.resumes_exactly and not trainer.state_is_complete()
+    return trainer._resumes_exactly and not trainer._state_is_complete()
 
 
 def _find(resume_from: StrPath, checkpoint: Checkpoint) -> Path | None:
@@ -163,16 +163,16 @@ def _leave_finished(trainer: Engine, stopped_early: bool) -> None:
     """Make the next `run` train nothing if the loaded run is over: its command was merely submitted again."""
     if trainer.state.iteration == 0:
         return
-    usual_setting = trainer.start_over_when_finished
-    trainer.start_over_when_finished = False
+    usual_setting = trainer._start_over_when_finished
+    trainer._start_over_when_finished = False
 
     def at_first_start() -> None:
         first_start.remove()
-        trainer.start_over_when_finished = usual_setting
+        trainer._start_over_when_finished = usual_setting
         if stopped_early:
             mark_stopped_early(trainer)
             _end_at_once(trainer, "stopped early")
-        elif trainer.is_finished():
+        elif trainer._is_finished():
             _end_at_once(trainer, "finished")
         elif _resumes_inexactly(trainer) and get_rank() == 0:
             warn(

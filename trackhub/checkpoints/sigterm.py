@@ -64,9 +64,9 @@ class SaveOnSignal:
         holding = self._holding = ExitStack()
         # These come after the loggers, which get the last step before the process may die.
         ending = Events.TERMINATE | Events.INTERRUPT | Events.COMPLETED
-        holding.enter_context(engine.add_final_observer(Events.ITERATION_COMPLETED, self._after_step))
-        holding.enter_context(engine.add_final_observer(ending, self._at_end))
-        holding.enter_context(engine.add_final_observer(Events.EXCEPTION_RAISED, self._after_error))
+        holding.enter_context(engine._add_final_observer(Events.ITERATION_COMPLETED, self._after_step))
+        holding.enter_context(engine._add_final_observer(ending, self._at_end))
+        holding.enter_context(engine._add_final_observer(Events.EXCEPTION_RAISED, self._after_error))
         if threading.current_thread() is not threading.main_thread():
             self._warn("save_on_sigterm and save_on_signals have no effect: only the main thread can handle a signal")
             return

@@ -77,7 +77,7 @@ class Sender:
 
     def load_owed_lines(self, lines: list[str]) -> None:
         records, _, self._unknown_lines = decode("\n".join(lines).encode())
-        self.load(record for record in records if record.lane)
+        self.load(record for record in records if record._lane)
 
     def begin_round(self, *, retry_held: bool) -> None:
         """Try the oldest suspect before anything newer, so that the end of an outage keeps the points in order."""
@@ -171,9 +171,9 @@ class Sender:
 
     def _fall_back(self, records: list[Entry]) -> None:
         first = records[0]
-        fallback = self._translator.calls_for(first.fallback())
+        fallback = self._translator.calls_for(first._fallback())
         self._calls.extendleft(map(_Call, reversed(fallback)))
-        points = sum(record.points for record in records)
+        points = sum(record._points for record in records)
         if points and not fallback:
             self._cursor.unsupported += points
             name, folder = self._translator.name, self._translator.folder.path
@@ -204,7 +204,7 @@ class Sender:
 
 def _slots(record: Entry) -> list[tuple[str, str, object]]:
     """Return the places on the tracker that a record fills. Records with equal ones replace each other."""
-    if record.merge is Merge.APPEND:
+    if record._merge is Merge.APPEND:
         return []
     step = getattr(record, "step", None)
     return [(record.kind, key, step) for key in keys_of(record)]

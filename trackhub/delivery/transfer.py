@@ -227,7 +227,7 @@ class Transfer:
     def _deliver(self, lane: Lane, until: Position) -> Iterator[bool]:
         sender = self._senders[lane]
         chunks = read_chunks(self.folder, self._loaded[lane], scalars=lane == "values")
-        if lane == Labels.lane and not sender.has_calls and self.owes_labels():
+        if lane == Labels._lane and not sender.has_calls and self.owes_labels():
             self._loaded_labels = read_labels(self.folder, self._read_manifest())
             sender.load([self._as_shown(self._loaded_labels)])
         while True:
@@ -241,7 +241,7 @@ class Transfer:
 
     def _load(self, lane: Lane, chunk: Chunk) -> None:
         sender = self._senders[lane]
-        sender.load([record for record in chunk.records if record.lane == lane])
+        sender.load([record for record in chunk.records if record._lane == lane])
         self._loaded[lane] = chunk.end
         if lane != "values":
             return
@@ -260,7 +260,7 @@ class Transfer:
         cursor, before = self.cursor, replace(self.cursor)
         held = cursor.held | {lane: self._senders[lane].owed_lines()}
         cursor.held = {name: lines for name, lines in held.items() if lines}
-        if lane == Labels.lane:
+        if lane == Labels._lane:
             cursor.labels = self._loaded_labels
         setattr(cursor, lane, self._loaded[lane])  # Last, since other threads take it for the sign that all is done.
         if cursor != before:

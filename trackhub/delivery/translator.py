@@ -58,24 +58,24 @@ class Translator:
         if type(record) is Scalars:
             self.backend.write_scalars(call)
         else:
-            getattr(self.backend, f"write_{record.kind}")(self._with_full_path(record.shared()))
+            getattr(self.backend, f"write_{record.kind}")(self._with_full_path(record._shared()))
         self.backend.flush()
 
     def _forms(self, records: Iterable[Entry]) -> Iterator[Entry]:
         for record in records:
             if record.kind not in self._kinds:
-                yield from self._forms(record.fallback())
+                yield from self._forms(record._fallback())
             elif type(record) is Image and record.caption and "caption" not in self._kinds:
                 yield replace(record, caption=None)
                 yield Text(record.time, f"{record.key}/caption", record.step, record.caption)
             elif type(record) is Provenance:  # A backend gets the facts, and the file as any other does.
-                yield Provenance(record.time, record.values | record.shared().private)
-                yield from self._forms(record.fallback())
+                yield Provenance(record.time, record.values | record._shared().private)
+                yield from self._forms(record._fallback())
             else:
                 yield record
 
     def _with_full_path(self, record: Any) -> Any:
-        if not record.has_blob or record.path is None:
+        if not record._has_blob or record.path is None:
             return record
         try:
             return replace(record, path=str(self.folder.blob(record.path)))
@@ -85,11 +85,11 @@ class Translator:
             raise RejectedError(str(error)) from None
 
     def _renamed(self, record: Any) -> Any:
-        if record.has_values:
+        if record._has_values:
             known = self._names
             values = {known.get(key) or self._name_for(key): value for key, value in record.values.items()}
             return replace(record, values=values)
-        if record.collection:
+        if record._collection:
             return replace(record, key=self._name_for(record.key))
         return record
 
@@ -117,7 +117,7 @@ def halves(call: list[Any]) -> list[list[Entry]]:
         middle = len(call) // 2
         return [call[:middle], call[middle:]]
     record = call[0]
-    if record.has_values and len(record.values) > 1:
+    if record._has_values and len(record.values) > 1:
         return [[piece] for piece in pieces(record, (len(record.values) + 1) // 2)]
     return []
 
@@ -130,6 +130,6 @@ def pieces(record: Any, size: int) -> list[Entry]:
 
 def keys_of(record: Any) -> list[str]:
     """Return the keys that a record writes to; for a kind without keys, its name."""
-    if record.has_values:
+    if record._has_values:
         return list(record.values)
-    return [record.key if record.collection else record.kind]
+    return [record.key if record._collection else record.kind]

@@ -17,7 +17,9 @@ class Dispatcher(IgniteCompatible):
 
     def __init__(self) -> None:
         self.state = State()
+        """The counters, the current batch and output, and the metrics."""
         self.last_event_name: Any = None
+        """The event that is firing, or that fired last."""
         self._events: dict[str, EventHandlers] = {}
         self._own_counters: dict[Any, str] = {}  # Kept here too, since users may replace `state` with a new one.
         self._dispatch_hooks: list[DispatchHook] = []
@@ -58,11 +60,11 @@ class Dispatcher(IgniteCompatible):
         """
         return self._add(event_name, handler, args, kwargs, Turn.OBSERVER)
 
-    def add_final_observer(self, event_name: Any, handler: Handler, *args: Any, **kwargs: Any) -> RemovableEventHandle:
+    def _add_final_observer(self, event_name: Any, handler: Handler, *args: Any, **kwargs: Any) -> RemovableEventHandle:
         """Like `add_event_observer`, but it runs after the observers too: the place for a save that follows logging."""
         return self._add(event_name, handler, args, kwargs, Turn.FINAL_OBSERVER)
 
-    def add_dispatch_hook(self, hook: DispatchHook) -> None:
+    def _add_dispatch_hook(self, hook: DispatchHook) -> None:
         """Call `hook.before(engine, event)` and `hook.after(engine, event)` around each event that has handlers."""
         self._dispatch_hooks.append(hook)
 
@@ -75,7 +77,7 @@ class Dispatcher(IgniteCompatible):
 
         return add
 
-    def handlers_of(self, event: Any) -> EventHandlers:
+    def _handlers_of(self, event: Any) -> EventHandlers:
         """Return a live view of an event's handlers: `in_use` says whether it has any, and `functions()` lists them."""
         try:
             return self._events[getattr(event, "_name_", event)]
@@ -89,7 +91,7 @@ class Dispatcher(IgniteCompatible):
 
     def remove_event_handler(self, handler: Handler, event_name: Any) -> None:
         """Take the handler off this event, however often it was added. Raises ValueError if it is not on it."""
-        events = [self.handlers_of(event) for event in members_of(event_name)]
+        events = [self._handlers_of(event) for event in members_of(event_name)]
         if not any(handler in handlers.functions() for handlers in events):
             raise ValueError(f"{handler!r} is not a handler of {event_name}")
         for handlers in events:
@@ -97,7 +99,7 @@ class Dispatcher(IgniteCompatible):
 
     def fire_event(self, event_name: Any) -> None:
         """Run the handlers of a registered event."""
-        handlers = self.handlers_of(event_name)
+        handlers = self._handlers_of(event_name)
         if handlers.in_use:
             self._fire(handlers)
         else:
@@ -116,7 +118,7 @@ class Dispatcher(IgniteCompatible):
         counters = State.event_to_attr | self._own_counters
         # Every member of a union is checked before the handler is added to any.
         planned = [
-            (self.handlers_of(event), plan_call(event, counters.get(name_of(event)), handler, args, kwargs))
+            (self._handlers_of(event), plan_call(event, counters.get(name_of(event)), handler, args, kwargs))
             for event in members_of(event_name)
         ]
         for handlers, entry in planned:

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
-from typing import Any, Literal
+from typing import Any
 
 from trackhub.engine import plan
 from trackhub.engine.events import accepts
@@ -13,8 +13,6 @@ from trackhub.engine.extensions import SaveCheck, StatePart, StateParts
 from trackhub.engine.loop import SKIP_COMPLETED, SKIP_EPOCH_COMPLETED, Loop, Pausable
 from trackhub.engine.state import State
 from trackhub.support.arguments import refuse_text
-
-StartKind = Literal["fresh", "loaded", "continued"]
 
 _running: ContextVar[tuple["Engine", ...]] = ContextVar("trackhub_running_engines", default=())
 _after_run: ContextVar[ExitStack | None] = ContextVar("trackhub_after_run", default=None)
@@ -38,43 +36,25 @@ class Engine(Loop):
     One thread runs an engine and changes its handlers. Any thread may call `terminate` or `interrupt`.
     """
 
-    process_function: Callable[["Engine", Any], Any]
-    """The function that the engine was made with, for reading."""
-
     failure: BaseException | None
     """The exception that the last `run` raised, or one that a handler set to mark its stop as a failure."""
 
-    parent: "Engine | None"
-    """While this engine runs, the one whose handler or step called `run`, such as an evaluator's trainer."""
-
-    start_kind: StartKind | None
-    """How the latest run began, at `state.iteration`; None before any run or load.
-
-    "fresh": from zero. "loaded": from a state dict, even one at iteration 0, or from counters set by hand.
-    "continued": from where this same engine stopped. A handler of STARTED may still load a state, so read it in an
-    observer.
-    """
-
-    resumes_exactly = False
+    _resumes_exactly = False
     """Whether a run that is resumed from `state_dict` repeats an unbroken one, as `DeterministicEngine`'s does."""
 
-    start_over_when_finished = True
+    _start_over_when_finished = True
     """With False, `run` leaves a finished run where it is: it fires STARTED and COMPLETED, and no epoch."""
 
     def __init__(self, process_function: Callable[["Engine", Any], Any]) -> None:
         if process_function is None or not accepts(process_function, self, None):
             raise ValueError(f"an engine needs a function of (engine, batch), not {process_function!r}")
         super().__init__(process_function)
-        self.process_function = process_function
         self.failure = None
-        self.parent = None
-        self.start_kind = None
         self.state_dict_user_keys: list[str] = []
+        """The attributes of `state` that `state_dict` saves besides the position. Append your own."""
         self._state_parts = StateParts()
         self._save_checks: list[Callable[[Engine], bool]] = []
         self._interrupted_run: Pausable | None = None
-        self._was_loaded = False  # Since the last STARTED.
-        self._last_stop: int | None = None  # The iteration at which `run` last returned.
 
     def run(
         self,
@@ -95,7 +75,6 @@ class Engine(Loop):
         loop = self._interrupted_run or self._run()
         self._interrupted_run = None
         enclosing = _running.get()
-        self.parent = enclosing[-1] if enclosing else None
         token = _running.set((*enclosing, self))
         try:
             with ExitStack() as after_run:
@@ -111,10 +90,8 @@ class Engine(Loop):
             raise
         finally:
             _running.reset(token)
-            self.parent = None
-            self._last_stop = self.state.iteration
             if self._interrupted_run is None:
-                self.data_position.end_run(self)
+                self._data_position.end_run(self)
         return self.state
 
     def terminate(self, skip_completed: bool = False) -> None:
@@ -132,21 +109,21 @@ class Engine(Loop):
         self.logger.info("Asked to interrupt at iteration %d", self.state.iteration)
         self.should_interrupt = True
 
-    def is_finished(self) -> bool:
+    def _is_finished(self) -> bool:
         """Return whether the run has reached its `max_epochs` or `max_iters`."""
-        return self.data_position.is_finished(self)
+        return self._data_position.is_finished(self)
 
     def set_data(self, data: Iterable[Any]) -> None:
         """Take the next batch from the start of `data`. The epoch length stays as it is."""
         self.state.dataloader = data
-        self.data_position.change_data()
+        self._data_position.change_data()
 
     def state_dict(self) -> OrderedDict[str, Any]:
         """Return the run's position and limit, the attributes named in `state_dict_user_keys`, and the state parts."""
         limit = "max_epochs" if self.state.max_iters is None else "max_iters"
         keys = ("epoch_length", "iteration", limit, *self.state_dict_user_keys)
         saved = OrderedDict((key, getattr(self.state, key)) for key in keys)
-        saved.update(self.data_position.save(self))
+        saved.update(self._data_position.save(self))
         saved.update(self._state_parts.save())
         return saved
 
@@ -154,9 +131,7 @@ class Engine(Loop):
         """Set where the next `run` goes on; a STARTED handler may call it too. `epoch` may stand for `iteration`."""
         plan.restore(self.state, state_dict, self.state_dict_user_keys)
         self._drop_interrupted_run()
-        self._was_loaded = True
-        self.start_kind = "loaded"
-        self.data_position.load(self, state_dict)
+        self._data_position.load(self, state_dict)
         self._state_parts.load(state_dict)
 
     def add_state_part(
@@ -175,7 +150,7 @@ class Engine(Loop):
         """
         self._state_parts.add(key, StatePart(save, load, is_complete))
 
-    def state_is_complete(self) -> bool:
+    def _state_is_complete(self) -> bool:
         """Return whether `state_dict` would now capture all that every state part needs for an exact resume."""
         return self._state_parts.are_complete()
 
@@ -186,10 +161,10 @@ class Engine(Loop):
         """
         self._save_checks.append(check)
 
-    def passes_save_checks(self) -> bool:
+    def _passes_save_checks(self) -> bool:
         """Run the checks before a save, and return whether all allow it. Every rank must call this."""
         attached: list[object] = [function for handlers in self._events.values() for function in handlers.functions()]
-        from_handlers = [handler.allows_save for handler in attached if isinstance(handler, SaveCheck)]
+        from_handlers = [handler._allows_save for handler in attached if isinstance(handler, SaveCheck)]
         return all(check(self) for check in [*dict.fromkeys(from_handlers), *self._save_checks])
 
     def _plan_run(
@@ -197,14 +172,13 @@ class Engine(Loop):
     ) -> None:
         """Decide whether the run starts over or goes on, and set its data, limits and epoch length."""
         state = self.state
-        position = self.data_position
+        position = self._data_position
         self._give_counters_to_state()
-        is_where_it_stopped = state.iteration == self._last_stop
         position.prepare_run(self, data, is_interrupted=self._interrupted_run is not None)
         plan.move_limit(state, max_epochs, max_iters)
-        is_finished = self._interrupted_run is None and self.is_finished()
+        is_finished = self._interrupted_run is None and self._is_finished()
         has_limit = state.max_epochs is not None or state.max_iters is not None
-        starts_over = not has_limit or (is_finished and self.start_over_when_finished)
+        starts_over = not has_limit or (is_finished and self._start_over_when_finished)
         if starts_over:
             self._drop_interrupted_run()
 
@@ -219,32 +193,19 @@ class Engine(Loop):
             raise ValueError(f"epoch_length is {epoch_length}, but the run being resumed has {state.epoch_length}")
         state.dataloader = data
 
-        self.start_kind = self._find_start_kind(starts_over, is_where_it_stopped)
         if starts_over:
             plan.set_limit(state, max_epochs, max_iters)
             position.start_over(self)
         else:
             position.continue_run(self)
 
-    def _find_start_kind(self, starts_over: bool, is_where_it_stopped: bool) -> StartKind:
-        iteration = self.state.iteration
-        if starts_over:
-            # The state of an engine that has never run has no limit, and starting over loses nothing of it.
-            return "loaded" if self._was_loaded and iteration == 0 else "fresh"
-        if self._was_loaded:
-            return "loaded"
-        if is_where_it_stopped:
-            return "continued"
-        return "loaded" if iteration else "fresh"  # The counters were set by hand.
-
     def _after_started(self) -> None:
-        self._was_loaded = False
         self._state_parts.discard_unclaimed()
 
     def _drop_interrupted_run(self) -> None:
         if self._interrupted_run is not None:
             self._interrupted_run = None
-            self.data_position.end_run(self)
+            self._data_position.end_run(self)
 
 
 def _is_set(flag: object) -> bool:

@@ -60,5 +60,5 @@ class SaveCheck(ABC):
     """A handler that can veto checkpoints. It is one of an engine's save checks while it is on any of its events."""
 
     @abstractmethod
-    def allows_save(self, engine: Any) -> bool:
+    def _allows_save(self, engine: Any) -> bool:
         """Return whether the engine's state is fit to save. Called on every rank; may wait for a device."""

@@ -36,10 +36,14 @@ class Loop(Dispatcher):
     def __init__(self, process_function: Callable[[Any, Any], Any]) -> None:
         super().__init__()
         self.logger = logging.getLogger(f"trackhub.engine.engine.{type(self).__name__}")
+        """A standard logger, which reports starts, epochs and stops at level INFO."""
         self.should_terminate: bool | str = False
+        """True, or a text that counts as true, once `terminate` has been called in this run."""
         self.should_terminate_single_epoch: bool | str = False
+        """Likewise from `terminate_epoch` until the epoch has ended."""
         self.should_interrupt = False
-        self.data_position = Position()
+        """True from `interrupt` until the run has paused."""
+        self._data_position = Position()
         self._process_function = process_function
         self._data_ran_out = False  # In the epoch that ran last.
         self._error_was_offered = False  # The exception on its way out has been through EXCEPTION_RAISED.
@@ -72,7 +76,7 @@ class Loop(Dispatcher):
                 raise
 
     def _run_epochs(self) -> Pausable:
-        position = self.data_position
+        position = self._data_position
         lacks_epoch_completed = position.begin_epochs(self)
         if lacks_epoch_completed:
             self.state.epoch += 1
@@ -96,7 +100,7 @@ class Loop(Dispatcher):
             done = 0
 
     def _complete_epoch(self, started: float) -> Pausable:
-        self.data_position.complete_epoch(self)
+        self._data_position.complete_epoch(self)
         skip = self.should_terminate_single_epoch == SKIP_EPOCH_COMPLETED
         self._fire_timed(Events.EPOCH_COMPLETED, started, skip)
         self.should_terminate_single_epoch = False
@@ -107,13 +111,13 @@ class Loop(Dispatcher):
         """Run the rest of an epoch, of which `done` iterations lie behind."""
         # The hot path: the checks are written out, since a call would cost more than all of them together.
         state = self.state
-        position = self.data_position
+        position = self._data_position
         fire = self._fire
         process = self._process_function
-        get_batch_started = self.handlers_of(Events.GET_BATCH_STARTED)
-        get_batch_completed = self.handlers_of(Events.GET_BATCH_COMPLETED)
-        iteration_started = self.handlers_of(Events.ITERATION_STARTED)
-        iteration_completed = self.handlers_of(Events.ITERATION_COMPLETED)
+        get_batch_started = self._handlers_of(Events.GET_BATCH_STARTED)
+        get_batch_completed = self._handlers_of(Events.GET_BATCH_COMPLETED)
+        iteration_started = self._handlers_of(Events.ITERATION_STARTED)
+        iteration_completed = self._handlers_of(Events.ITERATION_COMPLETED)
         self._data_ran_out = False
         try:
             while True:
@@ -166,17 +170,17 @@ class Loop(Dispatcher):
                     position.stopped_inside_epoch = True
                     raise _Terminated
         except _EpochTerminated:
-            fire(self.handlers_of(Events.TERMINATE_SINGLE_EPOCH), details={"iter_counter": done})
+            fire(self._handlers_of(Events.TERMINATE_SINGLE_EPOCH), details={"iter_counter": done})
             position.batches = None
 
     def _begin_pass(self) -> Any:
         """Begin a pass over the data, and return its first batch."""
-        batches = self.data_position.batches = self.data_position.begin_pass(self)
+        batches = self._data_position.batches = self._data_position.begin_pass(self)
         return next(batches, _NO_BATCH)
 
     def _note_end_of_data(self) -> None:
         self._data_ran_out = True
-        if not self.data_position.is_finished(self):
+        if not self._data_position.is_finished(self):
             message = f"the data ran out at iteration {self.state.iteration}, before the run's end"
             # With a registry, Python shows the same text once, and not again in each of the empty epochs that follow.
             warnings.warn_explicit(message, UserWarning, *users_line(), module=__name__, registry=_shown_warnings)
@@ -205,7 +209,7 @@ class Loop(Dispatcher):
 
     def _offer_to_handlers(self, error: BaseException) -> bool:
         """Fire EXCEPTION_RAISED, and return whether a handler has taken the exception over."""
-        handlers = self.handlers_of(Events.EXCEPTION_RAISED)
+        handlers = self._handlers_of(Events.EXCEPTION_RAISED)
         is_handled = bool(handlers.by_turn[Turn.HANDLER])
         self._error_was_offered = True  # Also for an exception that a handler raises.
         if handlers.in_use:

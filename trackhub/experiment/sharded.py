@@ -39,4 +39,4 @@ def even_out(evaluator: Engine) -> None:
     def repeat_last() -> None:
         if evaluator.state.iteration == evaluator.state.epoch_length:
             for _ in range(missing):
-                evaluator.process_function(evaluator, evaluator.state.batch)
+                evaluator._process_function(evaluator, evaluator.state.batch)

@@ -34,7 +34,7 @@ def stored(record: Any, run: SourceRun, add_blob: AddBlob) -> Any:
         stamp = Stamp(record.time, record.key, record.step, None)
         table, content = table_job(stamp, record.rows, record.columns, _warn).encode(False)[:2]
         return replace(table, path=add_blob("table.csv", lambda path: path.write_bytes(content or b"")))
-    if not record.has_blob:
+    if not record._has_blob:
         return record
     source = _checked_path(record.path, run)
     try:

@@ -134,9 +134,9 @@ class RunImport:
                     self._waiting.append(Axis(record.time, pattern, axis))
             case Provenance():
                 self._waiting.append(Provenance(record.time, Masker().value(record.values)))
-            case _ if record.collection:
+            case _ if record._collection:
                 self._add_media(record)
-            case _ if record.has_values:
+            case _ if record._has_values:
                 self._waiting.append(replace(record, values=self._renamed(record.values)))
             case _:
                 self._waiting.append(record)
@@ -175,9 +175,9 @@ class RunImport:
         except KeyCollisionError:
             raise
         except (ValueError, TypeError):
-            self._run.left_out[f"damaged, missing or oversized {record.collection}"] += 1
+            self._run.left_out[f"damaged, missing or oversized {record._collection}"] += 1
             return
-        self.result.added[kept.collection] += 1
+        self.result.added[kept._collection] += 1
         self._waiting.append(kept)
 
     def _begin(self, next_time: float) -> None:
@@ -188,7 +188,7 @@ class RunImport:
             self.destination.start_time = self.ledger.last_time or self._run.start_time or first_time
 
     def _write(self, *, commits: bool) -> None:
-        has_content = any(record.points for record in self._waiting)
+        has_content = any(record._points for record in self._waiting)
         if not (has_content or self.destination.is_open or self.ledger.last_time):
             return
         self._begin(0)

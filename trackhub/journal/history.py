@@ -67,6 +67,6 @@ def steps_in(record: Any) -> list[tuple[SeriesName, int]]:
     """Return each series in which the record takes up a step, with that step."""
     if isinstance(record, Scalars):
         return [((record.kind, key), record.step) for key in record.values]
-    if record.collection and record.merge is Merge.BY_STEP:
+    if record._collection and record._merge is Merge.BY_STEP:
         return [((record.kind, record.key), record.step)]
     return []

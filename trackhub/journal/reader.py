@@ -124,7 +124,7 @@ def points_after(folder: RunFolder, start: Position, lane: Lane | None = None) -
     """
     points = 0
     for number, chunk in enumerate(read_chunks(folder, start), 1):
-        points += sum(record.points for record in chunk.records if lane in (None, record.lane))
+        points += sum(record._points for record in chunk.records if lane in (None, record._lane))
         if lane != "media":
             points += len(chunk.unknown)
         if number * CHUNK_BYTES >= EXACT_COUNT_BYTES:

@@ -1,7 +1,8 @@
 """The kinds of record.
 
 A kind is declared here alone: its fields, the facts that `Entry` lists, and its fallback. Reading, superseding and
-delivery go by those facts, so they need no change for a new kind.
+delivery go by those facts, so they need no change for a new kind. Their names begin with an underscore because the
+records are public and the facts are not; all of trackhub may read them.
 """
 
 from __future__ import annotations
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
     import pandas
 
 Status = Literal["running", "finished", "failed", "killed"]
+"""How a run stands: "running" while its logger is open, and then "finished", "failed" or "killed".
+
+A run has failed if an exception or a NaN ended it. It was killed if Ctrl-C, a signal or the loss of its machine did.
+"""
+
 MAX_STEP = 2**63 - 2
 MAX_TIME = 1e11
 Step = Annotated[int, msgspec.Meta(ge=-MAX_STEP, le=MAX_STEP)]
@@ -33,37 +39,38 @@ class Merge(Enum):
 
 
 class Entry(msgspec.Struct, tag_field="kind", tag=str.lower, gc=False, omit_defaults=True):
-    """A line of the journal. `time` is in seconds since the epoch."""
+    """A line of the journal."""
 
     time: Seconds
+    """When it was logged, in seconds since the epoch."""
 
     kind: ClassVar[str]
-    """The name in the journal. A backend that takes the kind has the method `write_<kind>`."""
-    lane: ClassVar[Lane | None] = None
+    """The name of the kind in the journal. A backend that takes the kind has the method `write_<kind>`."""
+    _lane: ClassVar[Lane | None] = None
     """Which of delivery's two queues carries it. With None it stays in the run folder."""
-    has_blob: ClassVar[bool] = False
+    _has_blob: ClassVar[bool] = False
     """Whether `path` names a file or folder among the run's blobs."""
-    has_values: ClassVar[bool] = False
+    _has_values: ClassVar[bool] = False
     """Whether `values` has a point under each of its keys, so that the record can be split."""
-    collection: ClassVar[str | None] = None
+    _collection: ClassVar[str | None] = None
     """For a kind with a `key` and a `step`: the attribute of `Run` that lists such records by key."""
-    merge: ClassVar[Merge] = Merge.BY_STEP
+    _merge: ClassVar[Merge] = Merge.BY_STEP
 
     def __init_subclass__(cls) -> None:
         cls.kind = cls.__name__.lower()
 
     @property
-    def points(self) -> int:
+    def _points(self) -> int:
         """How much the record counts for in messages: one for each value, or for a text or a file."""
-        if self.has_values:
+        if self._has_values:
             return len(self.values)  # type: ignore[attr-defined]
-        return 1 if self.collection else 0
+        return 1 if self._collection else 0
 
-    def shared(self) -> Self:
+    def _shared(self) -> Self:
         """Return the record as a tracker may see it."""
         return self
 
-    def fallback(self) -> list[Entry]:
+    def _fallback(self) -> list[Entry]:
         """Return what a backend gets that has no native form for this kind: a file, text, params or scalars."""
         return []
 
@@ -78,14 +85,16 @@ class Logged(Entry, kw_only=True):
 class Start(Entry):
     """A logger opened the run: an attempt begins."""
 
-    lane = "values"
+    _lane = "values"
 
 
 class End(Logged):
-    """A logger closed the run. `guessed` says that nothing showed how it went."""
+    """The end of an attempt: its logger closed the run."""
 
     status: Literal["finished", "failed", "killed"]
+    """How the attempt ended."""
     guessed: bool = False
+    """Whether the status is a guess, because nothing showed how it went."""
 
 
 class Lost(Entry):
@@ -101,7 +110,7 @@ class Rewind(Entry):
     report its rewinds, so none need be guessed.
     """
 
-    lane = "values"
+    _lane = "values"
 
     step: Step | None
     key: str | None = None
@@ -113,7 +122,7 @@ class Restart(Entry):
     Unless `keep`, each series that it logs is superseded from its first new step on.
     """
 
-    lane = "values"
+    _lane = "values"
 
     keep: bool
     announced: bool = False
@@ -121,46 +130,50 @@ class Restart(Entry):
 
 
 class Scalars(Logged):
-    """Numbers at one step, by key. `time` is in seconds since the epoch, as in every record."""
+    """Numbers at one step, as `log_metrics` logs them."""
 
-    lane = "values"
-    has_values = True
+    _lane = "values"
+    _has_values = True
 
     step: Step
+    """The step at which they were logged."""
     values: dict[str, float]
+    """A number for each key. It may be NaN or infinite."""
 
 
 class SystemMetrics(Entry):
     """Readings of the machine. `step` is the run's age in whole seconds, which no rewind turns back."""
 
-    lane = "values"
-    has_values = True
+    _lane = "values"
+    _has_values = True
 
     step: Step
     values: dict[str, float]
 
-    def fallback(self) -> list[Entry]:
+    def _fallback(self) -> list[Entry]:
         return [Scalars(self.time, self.step, self.values)]
 
 
 class Params(Entry):
-    """Settings under flat, dotted keys. Each value is None, a bool, a finite number, a string or a list."""
+    """Settings, as `log_params` logs them."""
 
-    lane = "values"
-    has_values = True
+    _lane = "values"
+    _has_values = True
 
     values: dict[str, Any]
+    """For each flat, dotted key: None, a bool, a finite number, a string or a list."""
 
 
 class Summary(Logged):
     """Final numbers, which belong to no step."""
 
-    lane = "values"
-    has_values = True
+    _lane = "values"
+    _has_values = True
 
     values: dict[str, float]
+    """A number for each key. It replaces an earlier one under that key."""
 
-    def fallback(self) -> list[Entry]:
+    def _fallback(self) -> list[Entry]:
         # A param holds no NaN or infinity, so those go as text.
         plain = _finite_or_text(self.values)
         return [Params(self.time, {f"summary.{key}": value for key, value in plain.items()})]
@@ -169,36 +182,41 @@ class Summary(Logged):
 class Axis(Entry):
     """The curves whose keys match the shell-style `pattern` are to be plotted against the curve `axis`."""
 
-    lane = "values"
-    merge = Merge.APPEND
+    _lane = "values"
+    _merge = Merge.APPEND
 
     pattern: str
     axis: str
 
     @property
-    def points(self) -> int:
+    def _points(self) -> int:
         return 1
 
-    def fallback(self) -> list[Entry]:
+    def _fallback(self) -> list[Entry]:
         return [Params(self.time, {f"axis.{self.pattern}": self.axis})]
 
 
 class Labels(Entry):
     """All that a run is called and filed under, as it stands now."""
 
-    lane = "media"
+    _lane = "media"
 
     name: str
+    """The run's name."""
     project: str | None = None
+    """The project that it belongs to, if any."""
     group: str | None = None
+    """The group of runs that it belongs to, if any, such as the seeds of one setting."""
     tags: list[str] = []
+    """Words to find it by."""
     notes: str | None = None
+    """Free text about the run, if any."""
 
     @property
-    def points(self) -> int:
+    def _points(self) -> int:
         return 1
 
-    def fallback(self) -> list[Entry]:
+    def _fallback(self) -> list[Entry]:
         shown = {"name": self.name, "project": self.project, "group": self.group}
         shown |= {"tags": ", ".join(self.tags), "notes": self.notes}
         listing = "\n".join(f"{label}: {value}" for label, value in shown.items() if value)
@@ -212,55 +230,69 @@ class Provenance(Entry):
     with all of it, which is there when the user asked for that.
     """
 
-    lane = "media"
-    has_blob = True
+    _lane = "media"
+    _has_blob = True
 
     values: dict[str, Any]
     private: dict[str, Any] = {}
     path: str | None = None
 
-    def shared(self) -> Self:
+    def _shared(self) -> Self:
         return self if self.path else msgspec.structs.replace(self, private={})
 
-    def fallback(self) -> list[Entry]:
+    def _fallback(self) -> list[Entry]:
         return [] if self.path is None else [Artifact(self.time, "trackhub/provenance", None, self.path)]
 
 
 class Failure(Entry):
     """The exception that ended an attempt, with secrets masked."""
 
-    lane = "values"
+    _lane = "values"
 
     type: str
+    """The name of the exception's class."""
     message: str
+    """Its text."""
     traceback: str
+    """The traceback, as Python prints it."""
 
 
 class Text(Logged):
-    """Text, which a tracker must not read as markup unless `markdown` says so."""
+    """A text at one step."""
 
-    lane = "media"
-    collection = "texts"
+    _lane = "media"
+    _collection = "texts"
 
     key: str
+    """The name that it was logged under."""
     step: Step
+    """The step at which it was logged."""
     text: str
+    """The text, with secrets masked."""
     markdown: bool = False
+    """Whether to render it as Markdown. Otherwise a tracker must show it as it is."""
 
 
 class Histogram(Logged):
-    """Counts between rising edges, and sums over the same values. NaN and infinities count in `non_finite` alone."""
+    """The distribution of some values at one step."""
 
-    lane = "media"
-    collection = "histograms"
+    _lane = "media"
+    _collection = "histograms"
 
     key: str
+    """The name that it was logged under."""
     step: Step
+    """The step at which it was logged."""
     edges: list[float]
+    """The rising borders of the bins: one more than there are counts."""
     counts: list[int]
+    """How many values fall into each bin."""
     sum: float
+    """The sum of the finite values."""
     sum_squares: float
+    """The sum of their squares."""
     non_finite: int = 0
+    """How many values were NaN or infinite. They are in no bin."""
 
     def __post_init__(self) -> None:
         if not self.counts or len(self.edges) != len(self.counts) + 1:
@@ -268,54 +300,68 @@ class Histogram(Logged):
 
 
 class Image(Logged):
-    """A PNG file at `path`."""
+    """A picture at one step."""
 
-    lane = "media"
-    has_blob = True
-    collection = "images"
+    _lane = "media"
+    _has_blob = True
+    _collection = "images"
 
     key: str
+    """The name that it was logged under."""
     step: Step
+    """The step at which it was logged."""
     path: str
+    """The PNG file."""
     width: int
+    """Its width in pixels."""
     height: int
+    """Its height in pixels."""
     caption: str | None = None
+    """The text that goes with it, if any."""
 
 
 class Artifact(Logged):
-    """A file or a folder at `path`."""
+    """A file or a folder that was logged, such as a checkpoint."""
 
-    lane = "media"
-    has_blob = True
-    collection = "artifacts"
-    merge = Merge.APPEND
+    _lane = "media"
+    _has_blob = True
+    _collection = "artifacts"
+    _merge = Merge.APPEND
 
     key: str
+    """The name that it was logged under."""
     step: Step | None
+    """The step at which it was logged, if one was given."""
     path: str
+    """The file or folder."""
 
 
 class FileMedia(Logged):
     """A record whose content is the file at `path`, and which falls back to that file."""
 
-    lane = "media"
-    has_blob = True
+    _lane = "media"
+    _has_blob = True
 
     key: str
+    """The name that it was logged under."""
     step: Step
+    """The step at which it was logged."""
     path: str
+    """The file: CSV for a table, and otherwise the sound or the video."""
 
-    def fallback(self) -> list[Entry]:
+    def _fallback(self) -> list[Entry]:
         return [Artifact(self.time, self.key, self.step, self.path)]
 
 
 class Table(FileMedia):
-    """Rows of cells, each None, a bool, a finite number or a string. The file at `path` has them as CSV."""
+    """A table at one step."""
 
-    collection = "tables"
+    _collection = "tables"
 
     columns: list[str]
+    """The names of the columns."""
     rows: list[list[bool | int | float | str | None]]
+    """For each row, a cell for each column: None, a bool, a finite number or a string."""
 
     def __post_init__(self) -> None:
         if any(len(row) != len(self.columns) for row in self.rows):
@@ -329,19 +375,21 @@ class Table(FileMedia):
 
 
 class Audio(FileMedia):
-    """A sound file at `path`. `sample_rate` is None for a file that was logged as it was."""
+    """A sound at one step."""
 
-    collection = "audio"
+    _collection = "audio"
 
     sample_rate: int | None = None
+    """Samples a second; None for a file that was logged as it was."""
 
 
 class Video(FileMedia):
-    """A video file at `path`. `fps` is None for a file that was logged as it was."""
+    """A video at one step."""
 
-    collection = "videos"
+    _collection = "videos"
 
     fps: float | None = None
+    """Frames a second; None for a file that was logged as it was."""
 
 
 KINDS: dict[str, type[Entry]] = {

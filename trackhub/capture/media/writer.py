@@ -163,7 +163,7 @@ class MediaWriter:
     def _write_blob(self, record: Any, content: bytes | None) -> Entry:
         if content is not None:
             record = replace(record, path=self._writer.add_blob(record.path, lambda path: path.write_bytes(content)))
-        if record.has_blob and record.path is not None:
+        if record._has_blob and record.path is not None:
             self._writer.sync_blob(record.path)
         stored: Entry = record
         return stored

@@ -19,11 +19,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """One curve: a step, a value and a wall time for each point, by step."""
+    """One curve, as three arrays with an element for each point. They are ordered by step."""
 
     steps: NDArray[np.int64]
+    """The step of each point."""
     values: NDArray[np.float64]
+    """Its value, which may be NaN or infinite."""
     times: NDArray[np.float64]
+    """When it was logged, in seconds since the epoch."""
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -34,39 +37,61 @@ class Run:
     """What a run folder holds, less the points that a resume or a repeated step has superseded."""
 
     path: Path
+    """The run folder."""
     id: str
+    """The identifier that the run keeps for life, also in a copy of its folder."""
     name: str
+    """Its name on the trackers, which by default is that of its folder."""
     status: Status
+    """Whether it is running, or how its last attempt ended."""
     end_time: float | None
+    """When it ended, in seconds since the epoch; None while it is running."""
     start_times: list[float] = field(default_factory=list)
-    """When each attempt began."""
+    """When each attempt began, in seconds since the epoch."""
     params: dict[str, Any] = field(default_factory=dict)
+    """The latest value of each param, by dotted key."""
     param_history: list[Params] = field(default_factory=list)
+    """Every record of params, the oldest first."""
     scalars: dict[str, Series] = field(default_factory=dict)
+    """The curve of each metric, by key."""
     texts: dict[str, list[Text]] = field(default_factory=dict)
+    """The texts under each key, by step."""
     histograms: dict[str, list[Histogram]] = field(default_factory=dict)
+    """The histograms under each key, by step."""
     images: dict[str, list[Image]] = field(default_factory=dict)
+    """The images under each key, by step."""
     artifacts: dict[str, list[Artifact]] = field(default_factory=dict)
+    """The files and folders under each name, the oldest first."""
     lost_points: int = 0
-    """Points that the logger had to drop."""
+    """How many points the logger had to drop, as on a full disk."""
     damaged_lines: int = 0
+    """How many lines of the journal could not be read, or name a file that is missing."""
     unknown_lines: int = 0
-    """Records of kinds that a later trackhub wrote."""
+    """How many records were left out because only a later trackhub can read them."""
     project: str | None = None
+    """The project that it belongs to, if any."""
     group: str | None = None
+    """The group of runs that it belongs to, if any."""
     tags: list[str] = field(default_factory=list)
+    """Words to find it by."""
     notes: str | None = None
+    """Free text about the run, if any."""
     summary: dict[str, float] = field(default_factory=dict)
+    """The final numbers that `log_summary` was given, by key."""
     provenance: list[dict[str, Any]] = field(default_factory=list)
     """What made each attempt that recorded it, the latest last."""
     error: Failure | None = None
-    """The exception that ended the last attempt, if one did."""
+    """The exception that ended the last attempt, if one did: its `type`, `message` and `traceback`, as text."""
     status_is_guess: bool = False
+    """Whether `status` is a guess, as it is for a logger that was left open without a trainer."""
     tables: dict[str, list[Table]] = field(default_factory=dict)
+    """The tables under each key, by step."""
     audio: dict[str, list[Audio]] = field(default_factory=dict)
+    """The sounds under each key, by step."""
     videos: dict[str, list[Video]] = field(default_factory=dict)
+    """The videos under each key, by step."""
     axes: dict[str, str] = field(default_factory=dict)
-    """What `set_axis` was told: for each pattern of keys, the key to plot them against."""
+    """What `set_axis` was told: for each pattern of keys, the key to plot them against. The last match counts."""
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r}, {self.status}: {len(self.scalars)} curves, {len(self.params)} params>"
@@ -76,10 +101,6 @@ class Run:
         title = f"{self.name}: {self.status}{', diverged' if has_diverged else ''}"
         panels = {key: [(0, sketch.thinned(self.scalars[key]))] for key in sketch.leading_keys(self.scalars)}
         return sketch.figure(title, panels, [], len(self.scalars))
-
-    def axis_of(self, key: str) -> str | None:
-        """Return the key that this one is to be plotted against, or None for the step. The latest pattern wins."""
-        return axis_among(self.axes, key)
 
     def to_pandas(self) -> pandas.DataFrame:
         """Return the scalars as a table with a row per point: `key`, `step`, `value`, `time`. Needs pandas."""

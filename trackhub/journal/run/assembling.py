@@ -77,11 +77,11 @@ class Assembler:
                 run.provenance.append(record.values | record.private)
             case Failure() if place >= self._last_attempt:
                 run.error = record
-            case _ if record.collection:
+            case _ if record._collection:
                 self._add_keyed(place, record)
 
     def _add_keyed(self, place: float, record: Any) -> None:
-        if record.has_blob and self._folder:
+        if record._has_blob and self._folder:
             try:
                 record = msgspec.structs.replace(record, path=str(self._folder.blob(record.path)))
             except PrunedError:
@@ -95,7 +95,7 @@ class Assembler:
         """Work out what is in force, and put the series into the run. Of the curves, it gets the wanted keys."""
         lists: dict[tuple[str, str], list[Placed]] = defaultdict(list)
         for placed in self._keyed if superseded else self._in_logged_order(self._keyed):
-            lists[placed.record.collection, placed.record.key].append(placed)
+            lists[placed.record._collection, placed.record.key].append(placed)
         list_tracks = {name: _track_of(name[1], placed) for name, placed in lists.items()}
         summary_track = _track_of("", self._summaries)
 
@@ -115,8 +115,8 @@ class Assembler:
         self._add_system_metrics(is_wanted)
 
         for record_class in KINDS.values():
-            if record_class.collection:
-                setattr(self._run, record_class.collection, {})
+            if record_class._collection:
+                setattr(self._run, record_class._collection, {})
         for (collection, key), placed_records in lists.items():
             kept = range(len(placed_records)) if superseded else in_force(list_tracks[collection, key], self._marks)
             if len(kept):
@@ -190,7 +190,7 @@ def _may_supersede(mark: Mark) -> bool:
 
 def _track_of(key: str, placed_records: list[Placed]) -> Track:
     records = [placed.record for placed in placed_records]
-    by_step = all(record.collection and record.merge is Merge.BY_STEP for record in records)
+    by_step = all(record._collection and record._merge is Merge.BY_STEP for record in records)
     return Track(
         key,
         np.array([placed.place for placed in placed_records], np.float64),

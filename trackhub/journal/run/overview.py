@@ -154,7 +154,7 @@ class OverviewReader:
         is_same_attempt = all(
             segment.length for segment in state.bookmark.segments if segment.number in news.attempts
         ) and len(bookmark.segments) == len(state.bookmark.segments)
-        if is_same_attempt and all(record.collection for _, record in news.others):
+        if is_same_attempt and all(record._collection for _, record in news.others):
             with suppress(LookupError):
                 return _State(bookmark, _lengthened(state.overview, news))
         return None

@@ -23,8 +23,8 @@ class DeterministicEngine(Engine):
     def __init__(self, process_function: Callable[[Engine, Any], Any]) -> None:
         super().__init__(process_function)
         position = SeededPosition()
-        self.data_position = position
-        self.resumes_exactly = True
+        self._data_position = position
+        self._resumes_exactly = True
         self.add_event_handler(Events.EPOCH_STARTED | Events.EPOCH_COMPLETED, position.seed_handlers)
         self.add_event_handler(Events.ITERATION_STARTED, position.enter_step)
         self.add_event_handler(Events.ITERATION_COMPLETED, position.leave_step)

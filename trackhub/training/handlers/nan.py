@@ -35,7 +35,7 @@ class TerminateOnNan(SaveCheck):
         if iteration is not None:
             _stop(engine, "the output", iteration)
 
-    def allows_save(self, engine: Engine) -> bool:
+    def _allows_save(self, engine: Engine) -> bool:
         """Return whether no NaN has been seen, after waiting for the checks that are under way."""
         if not _has_stopped(engine):
             self._settle(engine)

@@ -39,7 +39,7 @@ class BasicTimeProfiler:
         if self._engine is not None:
             raise ValueError("this profiler follows another engine already; make one for each")
         self._engine = engine
-        engine.add_dispatch_hook(self._clock)
+        engine._add_dispatch_hook(self._clock)
         engine.add_event_observer(Events.STARTED | EVERY_ITERATION, _make_it_fire)
 
     def get_results(self) -> dict[str, dict[str, Any]]:
@@ -76,7 +76,7 @@ class BasicTimeProfiler:
     def _name_handlers(self, event: str) -> list[str]:
         if self._engine is None:
             return []
-        handlers = [each for each in self._engine.handlers_of(event).functions() if each is not _make_it_fire]
+        handlers = [each for each in self._engine._handlers_of(event).functions() if each is not _make_it_fire]
         return [getattr(handler, "__qualname__", type(handler).__name__) for handler in handlers]
 
 

@@ -80,9 +80,9 @@ class TrainingStep:
     def attach(self, engine: Engine) -> None:
         """Give the engine that calls this step its events, counters and saved state."""
         engine.register_events(*StepEvents, event_to_attr=COUNTERS)
-        self._forward_handlers = engine.handlers_of(FORWARD)
-        self._backward_handlers = engine.handlers_of(BACKWARD)
-        self._update_handlers = engine.handlers_of(UPDATED)
+        self._forward_handlers = engine._handlers_of(FORWARD)
+        self._backward_handlers = engine._handlers_of(BACKWARD)
+        self._update_handlers = engine._handlers_of(UPDATED)
         engine.add_event_handler(Events.STARTED, self._count_updates)
         if self.windows.per_epoch:
             engine.add_event_handler(Events.TERMINATE_SINGLE_EPOCH | Events.EPOCH_COMPLETED, self._end_epoch)
@@ -380,5 +380,5 @@ def _copy_gradients(parameters: Iterable[Tensor]) -> None:
 
 def training_step_of(engine: Engine) -> TrainingStep | None:
     """Return the step of an engine that `create_supervised_trainer` made, or None for any other."""
-    step = engine.process_function if isinstance(engine, Engine) else None
+    step = engine._process_function if isinstance(engine, Engine) else None
     return step if isinstance(step, TrainingStep) else None
