@@ -34,10 +34,14 @@ def test_the_run_folder_opens_whole():
     assert Path(run.artifacts["notes.txt"][0].path).read_text() == "an artifact\n"
 
 
+def add_event_file(folder):
+    """The samples have none, and without one a run would rightly be sent again from its start."""
+    Path(folder, "tensorboard").mkdir()
+    Path(folder, f"tensorboard/events.out.tfevents.1.trackhub-{trackhub.read_run(folder).id[:8]}").touch()
+
+
 def test_the_run_goes_on_and_so_does_its_cursor():
-    # The sample has no event file, and without one the run would rightly be sent again from its start.
-    Path("run/tensorboard").mkdir()
-    Path(f"run/tensorboard/events.out.tfevents.1.trackhub-{trackhub.read_run('run').id[:8]}").touch()
+    add_event_file("run")
     with trackhub.HubLogger(run_dir="run") as logger:
         log_steps(logger, [4])
     assert main(["sync", "run"]) == 0
@@ -71,14 +75,16 @@ def test_format_2_opens_whole_and_syncs_on_from_its_cursor():
     assert (run.texts["note"][0].markdown, run.images["picture"][0].caption) == (True, "black")
     assert (run.tables["table"][0].rows, run.histograms["weights"][0].counts) == ([[1, "x"]], [1, 2])
     assert (run.audio["sound"][0].sample_rate, run.videos["clip"][0].fps) == (8000, 2)
+    add_event_file("second")
     assert main(["sync", "second"]) == 0
     events = EventAccumulator("second/tensorboard").Reload()
-    assert [(event.step, event.value) for event in events.Scalars("training/loss")][-2:] == [(3, 2), (4, 2)]
+    # Step 1 is before the cursor. A rewind writes the last point that it keeps again.
+    assert [(event.step, event.value) for event in events.Scalars("training/loss")] == [(2, 1), (3, 2), (4, 2)]
 
 
-def training(folder):
+def training(folder, wrap=lambda model: model):
     torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(2, 1))  # No dropout, whose draws differ between builds of torch.
+    model = wrap(torch.nn.Sequential(torch.nn.Linear(2, 1)))  # No dropout: its draws differ between builds of torch.
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     data = torch.utils.data.DataLoader([(torch.tensor([x / 4, 1.0]), torch.ones(1)) for x in range(4)], shuffle=True)
     trainer = trackhub.create_supervised_trainer(model, optimizer, torch.nn.MSELoss(), deterministic=True)
@@ -95,9 +101,11 @@ def training(folder):
     return trainer, model, data
 
 
-def test_the_checkpoint_resumes_to_the_end_of_an_unbroken_run():
+@pytest.mark.parametrize("sample_folder", ["format-1/checkpoints", "format-2/checkpoints", "format-2/sharded"])
+def test_the_checkpoint_resumes_to_the_end_of_an_unbroken_run(sample_folder):
+    shutil.copytree(SAMPLE.parent / sample_folder, "saved")
     ends = []
-    for folder, first in [("checkpoints", 6), ("unbroken", 0)]:
+    for folder, first in [("saved", 6), ("unbroken", 0)]:
         trainer, model, data = training(folder)
         assert trainer.state.iteration == first
         ends.append([trainer.run(data, max_epochs=2).metrics["loss"], *model[0].weight[0].tolist()])
