@@ -1,12 +1,16 @@
 """`make soak`: kill a real trainer at random moments while a real MLflow server stops and starts.
 
 The trainer resumes after its last journaled step, so each point is logged once, and one that MLflow holds twice is
-a duplicate. The trainer notes each step and its time in a file of its own, which shows what a kill costs.
+a duplicate. The trainer notes each step and its time in a file of its own, which shows what a kill costs. Its
+media are made from the step's number, so that a torn or mixed-up file shows.
 
 Then `tests.soak_checkpoints` kills ranks while they save.
 """
 
 import argparse
+import io
+import json
+import os
 import random
 import signal
 import subprocess
@@ -14,13 +18,18 @@ import sys
 import tempfile
 import threading
 import time
+import wave
 from collections import Counter
 from pathlib import Path
+
+import av
+import numpy as np
+from PIL import Image
 
 from tests.quiet import stay_on_loopback
 
 TRAINER = """
-import itertools, os, sys, time, trackhub
+import itertools, os, sys, time, numpy, trackhub
 url, delivery = sys.argv[1:]
 backends = {"mlflow": {"tracking_uri": url}, "tensorboard": {}}
 notes = os.open("logged", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -29,6 +38,12 @@ done = trackhub.read_run("run").scalars.get("loss")
 print(flush=True)
 for step in itertools.count(int(done.steps[-1]) + 1 if done else 1):
     logger.log_metrics({"loss": step, "life": os.getpid()}, step)
+    if step % 50 == 0:
+        life, noise = os.getpid(), numpy.random.default_rng(step).integers(256, size=(4, 64, 64, 3), dtype="uint8")
+        logger.log_image(f"image-{life}", noise[0], step)
+        logger.log_table(f"table-{life}", [{"step": step}], step)
+        logger.log_audio(f"audio-{life}", numpy.zeros(step % 1000 + 100), step)
+        logger.log_video(f"video-{life}", noise, step)
     os.write(notes, f"{os.getpid()} {step} {time.time()}\\n".encode())
     time.sleep(0.005)
 """
@@ -53,12 +68,54 @@ def kill_one(folder, url, rng):
         return trainer.pid, time.time()
 
 
+def is_whole(kind, item):
+    if kind == "images":
+        noise = np.random.default_rng(item.step).integers(256, size=(4, 64, 64, 3), dtype="uint8")
+        return np.array_equal(Image.open(item.path), noise[0])
+    if kind == "tables":
+        return item.rows == [[item.step]]
+    if kind == "audio":
+        with wave.open(str(item.path)) as sound:
+            return len(sound.readframes(2000)) == (item.step % 1000 + 100) * sound.getsampwidth()
+    with av.open(str(item.path)) as video:
+        return len(list(video.decode(video=0))) == 4
+
+
+def check_media(run, mlflow, tensorboard):
+    """Print what became of the media, and return whether all that the journal has is whole and arrived once."""
+    kinds = ("images", "tables", "audio", "videos")
+    kept = {kind: [item for items in getattr(run, kind).values() for item in items] for kind in kinds}
+    broken = sum(not is_whole(kind, item) for kind in kinds for item in kept[kind])
+    print("media in the journal:", *(f"{len(kept[kind]):,} {kind}," for kind in kinds), f"{broken} broken")
+
+    def contents(*kinds):
+        return Counter(Path(item.path).read_bytes() for kind in kinds for item in kept[kind])
+
+    def pixels(files):
+        return Counter(Image.open(io.BytesIO(file)).tobytes() for file in files)
+
+    tables = [json.loads(content)["data"] for path, content in mlflow.files.items() if path.startswith("tables/")]
+    files = Counter(content for path, content in mlflow.files.items() if path.startswith("files/"))
+    pngs = Counter(image for image in tensorboard.images if image.startswith(b"\x89PNG"))
+    arrived = {
+        "MLflow has each table once": sorted(tables) == sorted(table.rows for table in kept["tables"]),
+        "MLflow has each image once": pixels(mlflow.images) == pixels(contents("images").elements()),  # It re-encodes.
+        "MLflow has each sound and video once": files == contents("audio", "videos"),
+        "TensorBoard has each image once": pngs == contents("images"),
+        "TensorBoard has each video once": len(tensorboard.images) - pngs.total() == len(kept["videos"]),
+    }
+    for claim, holds in arrived.items():
+        print(f"{claim}: {holds}")
+    return all(kept.values()) and not broken and all(arrived.values())
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     stay_on_loopback()
+    os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
 
     from tests.backends.readers import read_mlflow, read_tensorboard
     from tests.servers import mlflow_server
@@ -76,7 +133,8 @@ def main():
             chaos.join()
         subprocess.run([sys.executable, "-m", "trackhub", "sync", "run", "--timeout=120"], cwd=folder, check=True)
         run = read_run(folder / "run")
-        trackers = {"MLflow": read_mlflow(server.url, run), "TensorBoard": read_tensorboard(run.path / "tensorboard")}
+        mlflow, tensorboard = read_mlflow(server.url, run, artifacts=True), read_tensorboard(run.path / "tensorboard")
+        sound = check_media(run, mlflow, tensorboard)
         notes = [line.split() for line in (folder / "logged").read_text().splitlines()]
 
     kept = {(key, *point) for key in run.scalars for point in curve(run, key)}
@@ -84,8 +142,8 @@ def main():
     print(f"{options.kills} kills, {len(stops)} server stops; the run says {run.status}")
     print(f"points logged: {2 * len(notes):,}; in the journal: {len(kept):,}; damaged lines: {run.damaged_lines}")
     print(f"the oldest lost point was logged {max(ages, default=0) * 1000:.0f} ms before its kill")
-    sound = max(ages, default=0) < 1
-    for label, stored in trackers.items():
+    sound &= max(ages, default=0) < 1
+    for label, stored in {"MLflow": mlflow, "TensorBoard": tensorboard}.items():
         held = Counter((key, *point) for key in stored.scalars for point in points(stored, key))
         missing, duplicated = len(kept - set(held)), held.total() - len(held)
         print(f"{label}: kept {len(held):,}, missing {missing}, duplicated {duplicated}, status {stored.status}")
