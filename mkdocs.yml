@@ -36,7 +36,6 @@ plugins:
               - "!^_"
               - "^__call__$"
               - "!^(test_|pytestmark$)"  # The contracts' own tests.
-              - "!^(lane|has_blob|has_values|collection|merge|shared)$"  # How the core handles a kind of record.
             heading_level: 3
             members_order: source
             merge_init_into_class: true
