@@ -97,21 +97,20 @@ def test_media_share_their_room_and_keep_both_ends():
     assert re.fullmatch(r"start\.+…\.+end", item["text"])
 
 
-def test_every_key_gets_media_and_more_room_brings_more():
+def test_every_key_gets_media_and_small_ones_are_all_kept():
     def records(writer):
         pixels = np.random.default_rng(0).integers(0, 256, (224, 224, 3), dtype=np.uint8)
         path = writer.add_blob("a.png", PIL.Image.fromarray(pixels).save)
         images = [Image(0, key, step, path, 224, 224) for key in "abcd" for step in range(3)]
         return [*images, *(Text(0, "log", step, "a line") for step in range(50))]
 
-    def counts(kind, *flags):
-        assert main(["report", *flags]) == 0
+    def counts(kind):
+        assert main(["report"]) == 0
         return [len(series["items"]) for series in content_in(Path("report.html"))[kind]]
 
     for number in range(6):
         make_run(f"runs/{number}", more=records)
     assert 0 < min(counts("images")) < 3
-    assert counts("images", "--room", "2") == [3] * 24
     assert counts("texts") == [50] * 6
 
 

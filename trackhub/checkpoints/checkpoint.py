@@ -47,6 +47,7 @@ class Checkpoint:
     """
 
     SAVED_CHECKPOINT = CheckpointEvents.SAVED_CHECKPOINT
+    """The event that fires after each save."""
 
     def __init__(
         self,
@@ -94,8 +95,9 @@ class Checkpoint:
         self.greater_or_equal = greater_or_equal
         self.save_on_rank = save_on_rank
         self.require_finite = require_finite
-        self.background = background
+        self._background = background
         self.ext = "pt"
+        """The suffix of the files' names."""
         self._made_at = time.time()
         self._memory = CopyMemory.shared()
         self._in_flight: tuple[BackgroundWrite, Engine] | None = None
@@ -117,6 +119,7 @@ class Checkpoint:
         return kept[-1].filename if folder is None else folder / kept[-1].filename
 
     def __call__(self, engine: Engine, *args: Any, **kwargs: Any) -> None:
+        """Save a checkpoint now, unless its score is too low or the state has diverged."""
         step, priority = self._step_and_priority(engine)
         self.wait()
         saved_engines = [item for item in stateful.objects_in(self.to_save) if isinstance(item, Engine)]
@@ -145,12 +148,12 @@ class Checkpoint:
             states = self._collect(as_shards=is_sharded)
         if is_sharded:
             states = with_sums_taken(states)
-        if self.background and store.writes_here:
+        if self._background and store.writes_here:
             # Another handler may keep the tensors that it is given, so those are not used again.
             is_done_with_them = type(self.save_handler) in (DiskSaver, OptionDiskSaver, LoggerSaver)
             states = copy_to_host(states, self._memory if is_done_with_them else CopyMemory())
         save = partial(self._save, store, states, admission, step, syncs_journals=bool(saved_engines))
-        if self.background:
+        if self._background:
             self._in_flight = BackgroundWrite(admission.new.filename, save), engine
             leave_after_run(self._waiting_at_exit())
         elif save():

@@ -53,6 +53,7 @@ class ModelCheckpoint(Checkpoint):
         )
 
     def __call__(self, engine: Engine, to_save: Mapping[str, Any]) -> None:
+        """Save these objects now, as `Checkpoint` would."""
         if not to_save:
             raise RuntimeError("ModelCheckpoint was given nothing to save")
         self._set_objects(to_save)

@@ -73,6 +73,7 @@ class DiskSaver(BaseSaveHandler):
             self._prepare_folder(create_dir, require_empty)
 
     def __call__(self, checkpoint: Mapping[str, Any], filename: str, metadata: Mapping[str, Any] | None = None) -> None:
+        """Write a checkpoint into the folder. On other ranks than `save_on_rank`, do nothing."""
         if distributed.get_rank() != self.save_on_rank:
             return
         note = metadata.note() if isinstance(metadata, SaveInfo) else None
@@ -140,9 +141,11 @@ class LoggerSaver(BaseSaveHandler):
         self.logger = logger
         self.kwargs = kwargs
         self.disk = None if dirname is None else DiskSaver(dirname, require_empty=False, **kwargs)
+        """The saver for `dirname`, if that was given."""
         self._warn = WarnOnce()
 
     def __call__(self, checkpoint: Mapping[str, Any], filename: str, metadata: Mapping[str, Any] | None = None) -> None:
+        """Log a checkpoint as an artifact, and write it into `dirname` if there is one."""
         if distributed.get_rank() != self.save_on_rank:
             return
         is_stored = False

@@ -1,7 +1,6 @@
 """Write one HTML page of runs' curves, params and media. It works offline."""
 
 import argparse
-import math
 
 from trackhub.cli.reading import add_metric_argument, add_selection_arguments, add_view_argument, choose_runs, views_of
 from trackhub.support.paths import user_path
@@ -13,9 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", default="report.html", metavar="FILE", help="default: %(default)s")
     add_view_argument(parser)
     add_metric_argument(parser)
-    parser.add_argument(
-        "--room", type=float, default=1.0, metavar="FACTOR", help="let the page and its media be this many times larger"
-    )
     parser.add_argument("--private", action="store_true", help="also show each run's command, host and traceback")
 
 
@@ -26,10 +22,8 @@ def run(arguments: argparse.Namespace) -> int:
     from trackhub.report.page import PageOptions, render_page
 
     output = user_path(arguments.output, "--output")
-    if not 0 < arguments.room < math.inf:
-        raise ValueError("--room takes a factor above 0, such as 4")
     goals = [Goal.parse(text) for text in arguments.metric or ()]
-    options = PageOptions(views_of(arguments), goals, arguments.room, arguments.private)
+    options = PageOptions(views_of(arguments), goals, arguments.private)
     chosen = choose_runs(arguments, warn=False)  # Reading the media warns, and of missing files too.
     print(replace_file(output, [render_page(chosen.runs, options)], "--output"))
     return chosen.exit_code

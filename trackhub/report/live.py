@@ -150,7 +150,7 @@ class Library:
     def details(self, numbers: Sequence[int]) -> dict[str, Any]:
         """Return the media and the facts of the first `DETAILED_RUNS` of these runs."""
         runs = {number: self._read_run(number, set(), blobs=True) for number in numbers[:DETAILED_RUNS]}
-        return describe_details({number: run for number, run in runs.items() if run}, room=1, private=True)
+        return describe_details({number: run for number, run in runs.items() if run}, private=True)
 
     def _read_run(self, number: int, keys: set[str | None], blobs: bool) -> Run | None:
         """Read a run, or return None if it is gone. The readers that were used last are kept."""

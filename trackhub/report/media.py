@@ -61,19 +61,19 @@ MEDIA_TYPES = {
 Stepped = TypeVar("Stepped", Text, Histogram, Image, Table, Audio, Video)
 
 
-def describe_details(runs: Mapping[int, Run], room: float, private: bool) -> dict[str, list[dict[str, Any]]]:
-    """Return the media and the facts of runs, by their numbers. `room` is a factor on each kind's room."""
+def describe_details(runs: Mapping[int, Run], private: bool) -> dict[str, list[dict[str, Any]]]:
+    """Return the media and the facts of runs, by their numbers."""
 
-    def sample(kind: str, describe: Callable[[Any], dict[str, Any]], size: int) -> list[dict[str, Any]]:
-        return _sample({number: getattr(run, kind) for number, run in runs.items()}, describe, int(size * room))
+    def sample(kind: str, describe: Callable[[Any], dict[str, Any]], room: int) -> list[dict[str, Any]]:
+        return _sample({number: getattr(run, kind) for number, run in runs.items()}, describe, room)
 
     return {
         "images": sample("images", _describe_image, IMAGE_ROOM),
         "histograms": sample("histograms", _describe_histogram, HISTOGRAM_ROOM),
         "texts": sample("texts", _describe_text, TEXT_ROOM),
         "tables": sample("tables", _describe_table, TABLE_ROOM),
-        "audio": sample("audio", partial(_describe_recording, limit=MAX_AUDIO_BYTES * room), AUDIO_ROOM),
-        "videos": sample("videos", partial(_describe_recording, limit=MAX_VIDEO_BYTES * room), VIDEO_ROOM),
+        "audio": sample("audio", partial(_describe_recording, limit=MAX_AUDIO_BYTES), AUDIO_ROOM),
+        "videos": sample("videos", partial(_describe_recording, limit=MAX_VIDEO_BYTES), VIDEO_ROOM),
         "about": [{"run": number, **describe_about(run, private)} for number, run in runs.items()],
     }
 
@@ -153,7 +153,7 @@ def _cell_texts(row: Sequence[object]) -> list[str]:
     return ["" if cell is None else clipped(str(cell), MAX_CELL_CHARACTERS) for cell in row[:MAX_COLUMNS]]
 
 
-def _describe_recording(record: Audio | Video, limit: float) -> dict[str, Any]:
+def _describe_recording(record: Audio | Video, limit: int) -> dict[str, Any]:
     """Describe a sound or a video by a data URL of its file, or by why it is left out."""
     path = Path(record.path)
     media_type = MEDIA_TYPES.get(path.suffix.lower())

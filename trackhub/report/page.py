@@ -27,8 +27,6 @@ class PageOptions(NamedTuple):
 
     views: Sequence[Sequence[str]] = ()
     goals: Sequence[Goal] = ()
-    room: float = 1.0
-    """A factor on the sizes that the page and each kind of media may have."""
     private: bool = False
     """Whether to show commands, hosts and tracebacks."""
     reload_seconds: float | None = None
@@ -72,7 +70,7 @@ def render_page(labelled: Mapping[str, Overview], options: PageOptions) -> str:
     layout = lay_out(labelled, options.views, options.goals)
     names = names_of(list(labelled))
     without_curves = {number: read_run(runs[number].folder, keys=()) for number in _best_first(runs, layout)}
-    details = describe_details(without_curves, options.room, options.private)
+    details = describe_details(without_curves, options.private)
     content = {
         "written": time.time(),
         "reload": options.reload_seconds,
@@ -82,7 +80,7 @@ def render_page(labelled: Mapping[str, Overview], options: PageOptions) -> str:
     }
     text = script_json(content)
     used = len(fill_template(layout.title, text).encode()) - len(script_json([details["audio"], details["videos"]]))
-    room = max(int(MAX_BYTES * options.room) - used, MIN_CURVE_BYTES)
+    room = max(MAX_BYTES - used, MIN_CURVE_BYTES)
     lengths = [
         (number, run.curves[key].points)
         for number, (key, axis, _) in enumerate(layout.keys)

@@ -120,6 +120,7 @@ def setup_common_training_handlers(
 
 
 setup_common_distrib_training_handlers = setup_common_training_handlers
+"""Another name for `setup_common_training_handlers`, which works on one rank or several."""
 
 
 def _set_epoch(trainer: Engine, given: Any) -> None:

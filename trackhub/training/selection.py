@@ -62,11 +62,15 @@ class EarlyStopping:
         self.trainer = trainer
         self.mode = mode
         self.counter = 0
+        """How many scores in a row have not been better."""
         self.best_score: float | None = None
+        """The score to beat, or None before the first."""
         self.logger = logging.getLogger(f"{__name__}.{type(self).__name__}")
+        """A standard logger, which reports the stop at level INFO."""
         self._read_score = ScoreReader(score_function, maximising=mode == "max")
 
     def __call__(self, engine: Engine) -> None:
+        """Score `engine`, and terminate the trainer if that uses up the patience."""
         self._count(self._read_score(self.score_function, engine))
         # Scores that are not reduced differ by rank, and a rank that stopped alone would hang the others.
         if distributed.all_reduce(int(self.counter >= self.patience), "MAX"):

@@ -29,6 +29,7 @@ class TerminateOnNan(SaveCheck):
         self._checked_at: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
 
     def __call__(self, engine: Engine) -> None:
+        """Check the output of the engine's last step."""
         level = nan_level(self._output_transform(engine.state.output))
         self._checked_at[engine] = engine.state.iteration
         iteration = self._check_for(engine).check(engine.state.iteration, level)

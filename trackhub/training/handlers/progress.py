@@ -32,6 +32,7 @@ class ProgressBar:
         self.bar_format = bar_format
         self.tqdm_kwargs = tqdm_kwargs
         self.pbar: Any = None
+        """The tqdm bar that is open, if any."""
 
     def log_message(self, message: str) -> None:
         """Print a line above the bar."""

@@ -80,6 +80,7 @@ class TimeLimit:
         self._last_iteration = 0
 
     def __call__(self, engine: Engine) -> None:
+        """Terminate the engine's run if the time is up."""
         iteration = engine.state.iteration
         is_over = monotonic() - self._start > self.limit_sec
         reached = self._time_is_up.check(iteration, float(is_over))

@@ -56,6 +56,7 @@ class Metric(ABC):
     """
 
     required_output_keys: tuple[str, ...] | None = ("y_pred", "y")
+    """The keys of an output that is a mapping, in the order in which `update` gets their values."""
     _state_dict_all_req_keys: tuple[str, ...] = ()
     _default_usage = "epoch_wise"
     _was_loaded = False  # Since the event that resets it last fired.

@@ -23,10 +23,12 @@ class Mean(Metric):
     _state_dict_all_req_keys = ("_sum", "_num_examples")
 
     def reset(self) -> None:
+        """Forget every batch."""
         self._sum: Any = 0.0
         self._num_examples: Any = 0
 
     def compute(self) -> Any:
+        """Return the mean over the examples of all ranks since `reset`. With none, raise `NotComputableError`."""
         total = _as_cpu_tensor(self._sum)
         count = _as_cpu_tensor(self._num_examples)
         if group_size() > 1:
@@ -70,6 +72,7 @@ class Average(Mean):
     required_output_keys = None
 
     def update(self, output: float | Tensor) -> None:
+        """Take in a number, a vector, or a batch of vectors."""
         if isinstance(output, Tensor) and output.ndim > 1:
             self._add(output.sum(0, dtype=widest_float(output.device)), len(output))
         elif isinstance(output, Tensor):
@@ -105,10 +108,12 @@ class Loss(Mean):
         self._batch_size = batch_size
 
     def iteration_completed(self, engine: Engine) -> None:
+        """The handler that takes in the step's output, under the evaluator's autocast if it has one."""
         with loss_contexts.get(engine, nullcontext)():
             super().iteration_completed(engine)
 
     def update(self, output: Sequence[Any]) -> None:
+        """Take in `(y_pred, y)`, or `(y_pred, y, kwargs)` with keywords for `loss_fn`."""
         y_pred, y, kwargs = output if len(output) == 3 else (*output, {})
         loss = self._loss_fn(y_pred, y, **kwargs)
         if loss.ndim:
@@ -143,11 +148,13 @@ class Accuracy(Mean):
         self._ignore_index = ignore_index
 
     def reset(self) -> None:
+        """Forget every batch, and the number of classes."""
         super().reset()
         self._classes: int | None = None
         self._not_binary: bool | Tensor = False
 
     def update(self, output: Sequence[Tensor]) -> None:
+        """Take in `(y_pred, y)`."""
         y_pred, y = output
         if self._is_multilabel and not (y_pred.shape == y.shape and y.ndim > 1 and y.shape[1] > 1):
             raise ValueError(f"multilabel y_pred and y must both be (batch, 2 or more labels, ...), {_shapes(output)}")
@@ -168,6 +175,7 @@ class Accuracy(Mean):
         self._add_hits(hits, counted)
 
     def compute(self) -> Any:
+        """Return the share of right predictions on all ranks since `reset`, from 0 to 1."""
         self._refuse_other_values()
         return super().compute()
 
@@ -219,6 +227,7 @@ class TopKCategoricalAccuracy(Mean):
         self._ignore_index = ignore_index
 
     def update(self, output: Sequence[Tensor]) -> None:
+        """Take in `(y_pred, y)`: scores of the shape (batch, classes, ...), and class indices."""
         y_pred, y = output
         y = y.squeeze(1) if y.ndim == y_pred.ndim else y
         if self._k > _count_classes(y_pred, y):

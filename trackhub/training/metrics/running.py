@@ -49,12 +49,14 @@ class RunningAverage(Metric):
         super().__init__(output_transform or unchanged, device or "cpu", skip_unrolling)
 
     def reset(self) -> None:
+        """Forget the average, and reset `src`."""
         self._value: Any = None
         self._ranks = 0  # Asked at the first update, since asking takes longer than averaging.
         if self.src is not None:
             self.src.reset()
 
     def update(self, output: Any) -> None:
+        """Blend one value into the average: that of `src` if there is one, and otherwise `output`."""
         if self.src is not None:
             value = _widened(self.src._compute_in_step())
             self.src.reset()
@@ -70,22 +72,27 @@ class RunningAverage(Metric):
             self._value = value if old is None else self.alpha * old + (1 - self.alpha) * value
 
     def compute(self) -> Any:
+        """Return the average, or None before the first value."""
         return self._value
 
     def attach(self, engine: Engine, name: str, usage: str | None = None) -> None:
+        """Keep `engine.state.metrics[name]` up to date, by default after each iteration. `src` is attached too."""
         if self.src is not None and not engine.has_event_handler(self.src.iteration_completed):
             engine.add_event_handler(Events.ITERATION_COMPLETED, self.src.iteration_completed)
         super().attach(engine, name, usage)
 
     def detach(self, engine: Engine, usage: str | None = None) -> None:
+        """Undo `attach`."""
         if self.src is not None and engine.has_event_handler(self.src.iteration_completed):
             engine.remove_event_handler(self.src.iteration_completed, Events.ITERATION_COMPLETED)
         super().detach(engine, usage)
 
     def iteration_completed(self, engine: Engine) -> None:
+        """The handler that blends in the step's value."""
         self.update(self._output_transform(engine.state.output))
 
     def completed(self, engine: Engine, name: str) -> None:
+        """The handler that puts the average in `engine.state.metrics`, once there is one."""
         if self._value is not None:
             engine.state.metrics[name] = self._value
 

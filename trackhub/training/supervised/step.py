@@ -27,8 +27,11 @@ class StepEvents(EventEnum):
     """What a supervised trainer fires inside its step. The last is counted by `state.optimizer_step`."""
 
     FORWARD_COMPLETED = "forward_completed"
+    """The loss is known, and its backward pass is yet to come."""
     BACKWARD_COMPLETED = "backward_completed"
+    """The batch's gradients have been added, and are not yet clipped."""
     OPTIMIZER_STEP_COMPLETED = "optimizer_step_completed"
+    """The weights have been updated. A skipped update fires nothing."""
 
 
 FORWARD, BACKWARD, UPDATED = StepEvents
