@@ -236,6 +236,19 @@ def test_a_folder_whose_line_ends_were_changed_syncs_on_from_its_cursor(capsys):
     assert points(read_tensorboard("tb"), "loss") == identity(range(2001))
 
 
+def test_a_run_that_names_no_backend_goes_on_only_to_where_it_was_sent(monkeypatch, capsys):
+    monkeypatch.setenv("TRACKHUB_BACKENDS", "tensorboard")
+    for name in ("private", "secret", "sent"):
+        record([1], run_dir=f"runs/{name}")
+    assert main(["sync", "runs/sent", "--to", "tensorboard"]) == 0
+    record([2], run_dir="runs/sent")
+    capsys.readouterr()
+    assert main(["sync"]) == 2
+    assert "runs/private and 1 more name no backend: choose one with --to" in capsys.readouterr().err
+    assert [path.parent.name for path in Path("runs").glob("*/tensorboard")] == ["sent"]
+    assert points(read_tensorboard("runs/sent/tensorboard"), "loss") == identity([1, 2])
+
+
 def test_a_read_only_folder_is_replayed_once_and_left_as_it_is(monkeypatch, tmp_path, capsys):
     record(range(10))
     before, access = everything_in("run"), os.access

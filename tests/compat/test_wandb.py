@@ -199,6 +199,16 @@ def test_with_no_backend_configured_it_delivers_to_wandb(monkeypatch):
         assert isinstance(wandb.Image(PIXELS), real_wandb.Image)
         Path("model.txt").write_text("weights")
         assert run.log_artifact("model.txt", name="model", type="model").type == "model"
+        artifact = wandb.Artifact("data", "dataset", "what it is", {"rows": 3, "password": "hunter2"})
+        artifact.add_file("model.txt")
+        with pytest.warns(TrackhubWarning, match="password"):
+            sent = run.log_artifact(artifact)
+        assert (sent.description, sent.metadata) == ("what it is", {"rows": 3, "password": "***"})
+        assert list(sent.manifest.entries) == ["model.txt"]
+    assert (wandb.CommError, wandb.errors.UsageError) == (real_wandb.CommError, real_wandb.UsageError)
+    assert wandb.sdk is real_wandb.sdk
+    with pytest.raises(real_wandb.Error, match="needs a run"):
+        wandb.log({})
     stored = read_wandb("runs/uncategorized/r2", "r2")
     assert (points(stored, "loss"), stored.labels["name"], stored.status) == ([(4, 1.0)], "second", "finished")
     assert list(Path().glob("runs/**/media/html/page*"))

@@ -26,6 +26,7 @@ from trackhub.sources.tensorboard import TensorboardSource
 from trackhub.sources.trackio import TrackioSource
 from trackhub.sources.trainer_state import TrainerStateSource
 from trackhub.sources.wandb import WandBSource
+from trackhub.sources.wandb.framing import RecordFile
 from trackhub.testing import SourceContract
 
 SECRET = "ghp_" + "a1B2c3D4e5" * 4
@@ -79,6 +80,22 @@ class TestTensorboard(SourceContract):
         run, result = imported()
         assert (run.scalars["loss"].steps.tolist(), result.repeats) == ([0, 1, 2, 3, 4], 2)
         assert len(read_run(run.path, superseded=True).scalars["loss"]) == 8
+
+    def test_the_folders_of_add_scalars_are_curves_of_their_run(self):
+        for first, last in ((0, 4), (2, 3)):
+            with SummaryWriter("source/exp", filename_suffix=f".{first}x") as writer:
+                for step in range(first, last):
+                    writer.add_scalars("Loss/total", {"train": step, "val_a": -step}, step)
+                    writer.add_scalars("Acc", {"train": first}, step)
+            time.sleep(0 if first else 1)  # Torch gives these files no suffix, and they are ordered by their second.
+        run, _ = imported()
+        assert {key: curve(run, key) for key in run.scalars} == {
+            "Loss/total/train": identity(range(3)),
+            "Loss/total/val_a": [(0, 0), (1, -1), (2, -2)],
+            "Acc/train": [(0, 0), (1, 0), (2, 2)],
+        }
+        self.write("source/exp/fold_1", [1])
+        assert [result.name for result in import_runs("source")] == ["exp", "exp/fold_1"]
 
     def test_keras_folders_and_the_tensors_of_tensorflow_2(self):
         from tensorboard.util.tensor_util import make_tensor_proto
@@ -146,6 +163,35 @@ class TestWandB(SourceContract):
             for step in steps:
                 run.log({"loss": step / 4}, step)
         wandb.teardown()
+
+    def test_a_run_that_was_resumed_offline_goes_on_after_its_last_step(self):
+        import wandb
+
+        Path("source").mkdir()
+        for losses in ([3, 1], [4, 2]):
+            with wandb.init(dir="source", id="a1", name="resumed", resume="allow") as run:
+                run.define_metric("loss", summary="min")
+                for loss in losses:
+                    run.log({"loss": loss})
+                Path(run.dir, "model.txt").write_text(str(losses))
+            found, result = imported()
+            time.sleep(0 if 4 in losses else 1)
+        assert (curve(found, "loss"), found.summary) == ([(0, 3), (1, 1), (2, 4), (3, 2)], {"loss.min": 1})
+        assert Path(found.artifacts["model.txt"][-1].path).read_text() == "[4, 2]"
+        assert result.path.name.startswith("resumed-") and imported()[1].name == "resumed"
+
+    def test_a_cut_at_any_record_makes_no_row_a_final_value(self):
+        from tests.sources.test_importing import wandb_framed
+
+        self.write("whole", range(1, 4))
+        (whole,) = Path("whole").glob("wandb/offline-*/*.wandb")
+        records = list(RecordFile(whole, 0).records())
+        for count in range(1, len(records)):
+            Path(f"source/{count}").mkdir(parents=True)
+            Path(f"source/{count}/run-{count}.wandb").write_bytes(wandb_framed(records[:count]))
+        runs = [read_run(result.path) for result in import_runs("source") if result.path]
+        assert {len(run.scalars.get("loss", ())) for run in runs} >= {1, 2, 3}
+        assert [run.summary for run in runs if run.summary] == []
 
     def test_one_id_in_two_projects_and_the_files_of_a_killed_run(self):
         import wandb

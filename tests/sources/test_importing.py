@@ -41,7 +41,16 @@ def test_the_command_reports_each_run_and_goes_on_after_a_bad_one(capsys):
     )
     assert "b (transformers): no points; stopped:" in second and "not valid JSON" in second
     assert main(["import", "logs", "--into", "here", "--from", "csv"]) == 0
-    assert "nothing new" in capsys.readouterr().out
+    assert capsys.readouterr() == ("", "trackhub: found 1 run: 1 with nothing new\n")
+
+
+def test_the_project_of_the_settings_labels_new_runs_alone(monkeypatch):
+    for name in ("first", "second"):
+        monkeypatch.setenv("TRACKHUB_PROJECT", name)
+        write_log(f"logs/{name}/metrics.csv")
+        write_log("logs/first/metrics.csv", "step,val_loss,acc\n1,1,1\n" + "2,2,2\n" * (name == "second"))
+        results = trackhub.import_runs("logs")
+    assert [trackhub.read_run(result.path).project for result in results] == ["first", "second"]
 
 
 @pytest.mark.parametrize(

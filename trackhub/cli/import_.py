@@ -39,17 +39,44 @@ def run(arguments: argparse.Namespace) -> int:
         _parse_renames(arguments.rename),
         arguments.to,
         dry_run=arguments.dry_run,
-        report=lambda result: print(printable(_describe(result)), flush=True),
+        report=_report,
     )
     if arguments.follow:
         tell("following; stop with Ctrl-C")
     results = importer.run(follow=arguments.follow)
-    failures = [result for result in results if result.error or result.is_delivered is False]
-    if failures and len(results) > 1:
-        tell(f"{len(failures)} of {len(results)} runs are incomplete")
+    tell(_sum_up(results, arguments.to))
     if arguments.dry_run:
         tell("this was a dry run, and nothing was written")
-    return 1 if failures else 0
+    return 1 if any(map(_is_incomplete, results)) else 0
+
+
+def _is_incomplete(result: ImportedRun) -> bool:
+    return bool(result.error) or result.is_delivered is False
+
+
+def _report(result: ImportedRun) -> None:
+    """Print a line for a run with news. A lab's second import would else bury those among thousands."""
+    if result.added or result.left_out or _is_incomplete(result):
+        print(printable(_describe(result)), flush=True)
+
+
+def _sum_up(results: list[ImportedRun], backends: list[str]) -> str:
+    """Return one line about the whole import."""
+    outcomes = Counter(map(_outcome, results))
+    parts = [f"{count:,} {outcome}" for outcome, count in sorted(outcomes.items())]
+    delivered = sum(bool(result.is_delivered) for result in results)
+    if delivered:
+        parts.append(f"{delivered:,} up to date in {' and '.join(backends)}")
+    noun = "run" if len(results) == 1 else "runs"
+    return f"found {len(results):,} {noun}: {', '.join(parts)}".removesuffix(": ")
+
+
+def _outcome(result: ImportedRun) -> str:
+    if _is_incomplete(result):
+        return "incomplete"
+    if result.added:
+        return "with new data"
+    return "with nothing new" if result.path else "empty"
 
 
 def _parse_renames(pairs: list[str]) -> dict[str, str]:
@@ -63,7 +90,7 @@ def _describe(result: ImportedRun) -> str:
     """Return one line about a run."""
     parts = [_counts(result.added) or ("nothing new" if result.path else "no points")]
     if result.repeats:
-        parts.append(f"{result.repeats:,} return to an earlier step (`trackhub export --all` has every point)")
+        parts.append(f"points that repeat an earlier step {result.repeats:,} (`trackhub export --all` has every point)")
     if result.left_out:
         parts.append(f"left out: {_counts(result.left_out)}")
     if result.error:

@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,13 +23,18 @@ from trackhub.support.notices import BackgroundThread, printable, tell
 if TYPE_CHECKING:
     from trackhub.delivery.replay import ExitCode, Replay
     from trackhub.delivery.target import Target
-    from trackhub.journal.folder import RunFolder
+    from trackhub.journal.folder import RunFolder, StoredTarget
 
 TERMINAL_REFRESH = 0.2
 LOG_REFRESH = 10.0
 
 
+class _NoBackendError(Exception):
+    """Neither the command nor the run says where to send it."""
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     add = parser.add_argument
     add("runs", nargs="*", metavar="RUN", help="run folders, or folders that hold some (default: the root)")
     add("--to", action="append", default=[], metavar="NAME", help="a backend; by default those that the run names")
@@ -45,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Send the runs. Returns the exit code."""
     from trackhub.backends.discovery import BACKENDS
     from trackhub.delivery.replay import FOLLOW_POLL, ExitCode
 
@@ -57,10 +63,15 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--timeout must be a number of seconds, 0 or more, not {arguments.timeout}")
     codes: list[tuple[Path, ExitCode]] = []
     followed: list[Replay] = []
+    without_backend: list[Path] = []
     folders = runs_at(arguments.runs)
     for folder in folders:
         try:
             replay, has_every_target = _prepare(folder, arguments)
+        except _NoBackendError:
+            without_backend.append(folder.path)
+            codes.append((folder.path, ExitCode.MISTAKE))
+            continue
         except (ValueError, TypeError, ImportError, OSError) as error:  # One bad run must not hold up the others.
             tell(str(error))
             codes.append((folder.path, ExitCode.MISTAKE))
@@ -74,6 +85,8 @@ def run(arguments: argparse.Namespace) -> int:
             followed.append(replay)
         else:
             codes.append((folder.path, _finish(replay, arguments.timeout, has_every_target)))
+    if without_backend:
+        _tell_of_no_backend(without_backend)
     while followed:
         time.sleep(FOLLOW_POLL)
         for replay in [replay for replay in followed if not replay.folder.has_writer()]:
@@ -111,13 +124,29 @@ def _targets(folder: RunFolder, arguments: argparse.Namespace) -> tuple[list[Tar
     chosen = []
     for name in arguments.to:
         chosen += [item for item in stored if item.backend == name] or [StoredTarget(name, {})]
-    chosen = chosen or stored
-    if not chosen:
-        raise ValueError(f"{folder.path} names no backend: choose one with --to")
-    options = _parse_options(arguments.option, {item.backend for item in chosen})
     begun = CursorStore(folder, manifest.id).read_all()
+    chosen = chosen or stored or _begun_in_settings(begun)
+    if not chosen:
+        raise _NoBackendError
+    options = _parse_options(arguments.option, {item.backend for item in chosen})
     targets = [configured_stored_target(item, options[item.backend], begun) for item in chosen]
     return list({target.id: target for target in targets}.values()), options
+
+
+def _begun_in_settings(begun: Collection[str]) -> list[StoredTarget]:
+    """Return the backends of the settings that an earlier `--to` has sent the run to. It is never sent to others."""
+    from trackhub.delivery.configured import chosen_backends, configured_stored_target
+    from trackhub.journal.folder import StoredTarget
+    from trackhub.settings import read_settings
+
+    configured = [StoredTarget(name, {}) for name in chosen_backends(read_settings())] if begun else []
+    return [item for item in configured if configured_stored_target(item, {}, begun).id in begun]
+
+
+def _tell_of_no_backend(paths: list[Path]) -> None:
+    first, *others = map(os.path.relpath, paths)
+    subject = f"{first} and {len(others):,} more name" if others else f"{first} names"
+    tell(f"{subject} no backend: choose one with --to")
 
 
 def _is_trusted(target: Target, overrides: dict[str, Any], folder: RunFolder) -> bool:

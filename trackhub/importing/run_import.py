@@ -18,6 +18,7 @@ from trackhub.importing.renaming import KeyCollisionError, Names
 from trackhub.journal.labels import LabelChange
 from trackhub.journal.records import MAX_STEP, MAX_TIME, Axis, End, Entry, Labels, Params, Provenance, Scalars, Summary
 from trackhub.loggers.session.identity import label_change
+from trackhub.settings import read_settings
 from trackhub.sources.base import SourceRun
 from trackhub.support.secrets import Masker
 
@@ -62,6 +63,8 @@ class RunImport:
         self._waiting: list[Entry] = []
         self._labels: list[LabelChange] = []
         self._committed_at = time.monotonic()
+        is_new = not ledger.last_time
+        self._default_project = read_settings().project.value if is_new else None
 
     def take(self, run: SourceRun, records: Iterable[Entry]) -> None:
         """Write the records. If the source fails, what it gave before is written, and then its error is raised."""
@@ -187,6 +190,13 @@ class RunImport:
             first_time = next(times, next_time)
             self.destination.start_time = self.ledger.last_time or self._run.start_time or first_time
 
+    def _write_labels(self) -> None:
+        if self._default_project and not any(change.project for change in self._labels):
+            self._labels.append(label_change(project=self._default_project))
+        self._default_project = None
+        while self._labels:
+            self.destination.label(self._labels.pop(0))
+
     def _write(self, *, commits: bool) -> None:
         has_content = any(record._points for record in self._waiting)
         if not (has_content or self.destination.is_open or self.ledger.last_time):
@@ -203,8 +213,7 @@ class RunImport:
         self.result.added += Counter(points=sum(len(record.values) for record in records if type(record) is Scalars))
         if records:
             self.destination.append(records)
-        while self._labels:
-            self.destination.label(self._labels.pop(0))
+        self._write_labels()
         if commits:
             self.destination.commit(self.ledger)
             self._committed_at = time.monotonic()

@@ -5,33 +5,23 @@ import os
 import re
 import struct
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from trackhub.journal.records import End, Entry, Labels, Params, Restart, Scalars, Text
 from trackhub.sources.base import Source, SourceRun
 from trackhub.sources.files import folders_at, name_below, version_of
 from trackhub.sources.settings_files import params_beside, settings_files
+from trackhub.sources.tensorboard.folders import OWN_FILE, Part, RunFolders
 from trackhub.sources.tensorboard.framing import EventFile
 from trackhub.sources.tensorboard.summaries import own_hparams, records_in
 from trackhub.sources.values import own_params
 
-KERAS_FOLDERS = ("train", "validation")
 MAX_KNOWN_LAYOUTS = 100_000
-_OWN_FILE = ".trackhub-"
 _OWN_PARAMS_FILE = ".tfevents.0.trackhub-"
-_NAMED_BY_TIME = re.compile(r"[0-9]{9,}\.[0-9]+")
 _LABEL_LINE = re.compile(r"^(name|project|group|tags): (.*)$|^(notes): ((?s:.*))", re.MULTILINE)
 # An event with one plain scalar: its time, its step unless that is 0, the summary up to the value, and the value.
 _PLAIN_SCALAR = re.compile(rb"\x09(.{8})(\x10[\x80-\xff]{0,9}[\x00-\x7f]|)(\x2a.{4,200}\x15)(.{4})", re.DOTALL)
 _TIME_AND_VALUE = struct.Struct("<df")
-
-
-class Part(NamedTuple):
-    """An event file of a run, and what goes before its tags."""
-
-    path: Path
-    prefix: str = ""
 
 
 class TensorboardSource(Source):
@@ -39,17 +29,16 @@ class TensorboardSource(Source):
 
     requires = {"tensorboard": "tensorboard", "google_crc32c": "google-crc32c"}
 
+    def __init__(self) -> None:
+        self._folders = RunFolders()
+
     def find(self, location: str) -> Iterator[SourceRun]:
         files = {}
         for folder, paths in folders_at(location):
             event_files = [path for path in paths if "tfevents" in path.name]
             if event_files:
                 files[folder] = event_files
-        runs: dict[Path, list[Part]] = {}
-        for folder, paths in files.items():
-            home, prefix = _home_of(folder, files)
-            runs.setdefault(home, []).extend(Part(path, prefix) for path in paths)
-        for home, parts in runs.items():
+        for home, parts in self._folders.runs_among(files).items():
             first = next((part.path for part in parts if _OWN_PARAMS_FILE not in part.path.name), parts[0].path)
             version = version_of([*(part.path for part in parts), *settings_files(home)])
             name = _without_host(name_below(home, location), first.name)
@@ -75,19 +64,6 @@ def _without_host(name: str, file_name: str) -> str:
     return name
 
 
-def _home_of(folder: Path, files: dict[Path, list[Path]]) -> tuple[Path, str]:
-    """Return the run that a folder's events belong to, and the prefix of their tags."""
-    if folder.name in KERAS_FOLDERS and folder.parent not in files:
-        is_keras = all(path.name.endswith(".v2") for path in files[folder])
-        if is_keras or all(folder.parent / name in files for name in KERAS_FOLDERS):
-            return folder.parent, f"{folder.name}/"
-    if _NAMED_BY_TIME.fullmatch(folder.name) and folder.parent in files:  # As torch's `add_hparams` makes.
-        trials = [other for other in files if other.parent == folder.parent and _NAMED_BY_TIME.fullmatch(other.name)]
-        if len(trials) == 1:
-            return folder.parent, "hparams/"
-    return folder, ""
-
-
 class _PartReader:
     """Reads what is new in one event file."""
 
@@ -99,7 +75,7 @@ class _PartReader:
         self._part = part
         self._in_yaml = in_yaml
         """The params that a YAML file has given in their own types."""
-        self._is_own = _OWN_FILE in part.path.name
+        self._is_own = OWN_FILE in part.path.name
         self._has_own_params = _OWN_PARAMS_FILE in part.path.name
         self._plugins: dict[str, str] = run.state.setdefault("plugins", {})
         """Only the first value of a tag need name its plugin."""
@@ -109,7 +85,7 @@ class _PartReader:
         self._replacing_step: int | None = None
 
     def records(self) -> Iterator[Entry]:
-        offsets = self._run.state.setdefault("offsets", {}).setdefault(self._part.prefix, {})
+        offsets = self._run.state.setdefault("offsets", {}).setdefault(self._part.series, {})
         # A file's name has its host in it, which stays behind.
         name = hashlib.sha256(os.fsencode(self._part.path.name)).hexdigest()[:16]
         if offsets and name not in offsets and not self._has_own_params:
@@ -152,7 +128,7 @@ class _PartReader:
         numbers = {}
         for value in values:
             if value.WhichOneof("value") == "simple_value":
-                numbers[self._part.prefix + value.tag] = value.simple_value
+                numbers[self._part.key_for(value.tag)] = value.simple_value
             else:
                 yield from self._others(value, event.wall_time, event.step)
         if numbers:
@@ -165,7 +141,7 @@ class _PartReader:
         """Remember the bytes before a scalar, if the four after them are surely its value."""
         usual = self._event(summary={"value": [{"tag": tag, "simple_value": 1.0}]}).SerializeToString()
         if usual[:-4] == layout:
-            self._keys[layout] = self._part.prefix + tag
+            self._keys[layout] = self._part.key_for(tag)
 
     def _follow_steering(self, event: Any) -> Iterator[Entry]:
         """Trackhub marks a point that replaces later ones by an empty summary one step ahead of it."""
@@ -177,7 +153,7 @@ class _PartReader:
     def _others(self, value: Any, time: float, step: int) -> Iterator[Entry]:
         from google.protobuf.message import DecodeError
 
-        key = self._part.prefix + value.tag
+        key = self._part.key_for(value.tag)
         plugin = value.metadata.plugin_data.plugin_name or self._plugins.get(key, "")
         if plugin:
             self._plugins[key] = plugin

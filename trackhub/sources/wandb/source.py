@@ -2,12 +2,14 @@
 
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from trackhub.journal.records import (
     Artifact,
@@ -33,6 +35,7 @@ OWN_AGE = "system/seconds"
 KILLED_EXIT_CODE = 255
 RECORDS_BEFORE_RUN = 10
 _SDKS_OWN_FILES = ("media/", "wandb-", "output.log", "config.yaml", "requirements.txt", "conda-environment.yaml")
+_EXTREMES = {"min": np.fmin, "max": np.fmax}
 _MAY_HOLD_SECRETS = ("code/", "diff", "upstream_diff")
 
 
@@ -41,6 +44,7 @@ class _Origin(NamedTuple):
 
     start: int
     run: str
+    name: str
 
 
 def _origin_of(path: Path) -> _Origin | None:
@@ -50,7 +54,8 @@ def _origin_of(path: Path) -> _Origin | None:
 
         for record in map(Record.FromString, islice(RecordFile(path, 0).records(), RECORDS_BEFORE_RUN)):
             if record.HasField("run"):
-                return _Origin(record.run.start_time.ToMicroseconds(), f"{record.run.project}/{path.stem}")
+                run = record.run
+                return _Origin(run.start_time.ToMicroseconds(), f"{run.project}/{path.stem}", run.display_name)
     return None
 
 
@@ -68,13 +73,13 @@ class WandBSource(Source):
             origin = self._origins.get(path) or _origin_of(path)
             if origin is not None:
                 self._origins[path] = origin
-            origin = origin or _Origin(0, str(path))
+            origin = origin or _Origin(0, str(path), "")
             attempts.setdefault(origin.run, {})[origin] = path  # A copy of a folder counts once.
         for by_origin in attempts.values():
             paths = [by_origin[origin] for origin in sorted(by_origin)]
             first = min(by_origin)
             home = Path(os.path.commonpath([path.parent for path in paths]))
-            name = paths[0].stem.removeprefix("run-")
+            name = first.name or paths[0].stem.removeprefix("run-")
             yield SourceRun(f"{first.run} {first.start}", name, home, version=version_of(paths), details=paths)
 
     def read(self, run: SourceRun) -> Iterator[Entry]:
@@ -85,9 +90,9 @@ class WandBSource(Source):
         for path in run.details:
             if offsets and path.parent.name not in offsets:
                 run.state.pop("ending", None)
-                # W&B shows every row of a resumed run. Trackhub's own steps go back when training does.
-                yield Restart(0, keep=not run.state.get("is_own"))
-            file, reader = RecordFile(path, offsets.get(path.parent.name, 0)), _Reader(run, path.parent / "files")
+                yield Restart(0, keep=False)
+            file = RecordFile(path, offsets.get(path.parent.name, 0))
+            reader = _Reader(run, path.parent / "files")
             for data in file.records():
                 try:
                     yield from reader.records_in(Record.FromString(data))
@@ -113,6 +118,8 @@ class _Reader:
         self._files = files
         self._saved = run.state.setdefault("files", {}).setdefault(files.parent.name, {})
         self._summary = run.state.setdefault("summary", {})
+        new_counter = {"first_step": run.state.get("next_step", 0), "rows": 0}
+        self._counter = run.state.setdefault("counters", {}).setdefault(files.parent.name, new_counter)
 
     def records_in(self, record: Any) -> Iterator[Entry]:
         match record.WhichOneof("record_type"):
@@ -123,15 +130,17 @@ class _Reader:
             case "history":
                 yield from self._row(record.history)
             case "summary":
-                self._note_summary(values_of(record.summary.update))
+                # Such a copy of a row comes before the row, and would outlast it in a file that was cut between them.
+                items = [item for item in record.summary.update if not getattr(item, "latest_from_history", False)]
+                self._note_summary(values_of(items))
             case "metric":
                 yield from self._definition(record.metric)
             case "files":
-                self._note_saved_files(record.files.files)
+                self._note_saved_files(item.path for item in record.files.files)
             case "exit":
                 self._note_exit(record.exit)
             case "stats":
-                self._run.left_out["readings of the machine"] += 1
+                self._run.left_out["system metric readings"] += 1
             case "artifact" if record.artifact.type != "run_table":
                 self._run.left_out["artifacts that are kept elsewhere"] += 1
 
@@ -162,7 +171,7 @@ class _Reader:
     def _row(self, history: Any) -> Iterator[Entry]:
         row = values_of(history.item)
         time = float(row.get("_timestamp", 0))
-        step = row.get("_step", history.step.num)
+        step = self._continued(int(row.get("_step", history.step.num)))
         last_values = self._state.setdefault("last_values", {})
         for key, value in flattened(row):
             last_values[key] = _digest(value)
@@ -174,6 +183,15 @@ class _Reader:
         for record in records_in(row, time, int(step), self._files, self._run):
             yield SystemMetrics(time, record.step, record.values) if is_system and type(record) is Scalars else record
 
+    def _continued(self, step: int) -> int:
+        """Return a row's step in the whole run. Offline, a resumed run counts its rows from 0 again."""
+        is_counted_by_sdk = step == self._counter["rows"]
+        if is_counted_by_sdk:
+            self._counter["rows"] += 1
+            step += self._counter["first_step"]
+        self._state["next_step"] = step + 1
+        return step
+
     def _note_summary(self, values: dict[str, Any]) -> None:
         """Keep what the script has set itself. Some SDKs also store each row here, before or after its history."""
         last_values = self._state.get("last_values", {})
@@ -183,17 +201,27 @@ class _Reader:
             elif key.startswith(("_", "trackhub/")) or last_values.get(key) == _digest(value):
                 continue
             elif is_number(value):
-                self._summary[key] = ["number", repr(float(value))]  # JSON has no NaN.
+                self._summary[key] = ["number", repr(self._over_all_attempts(key, float(value)))]  # JSON has no NaN.
             elif isinstance(value, str):
                 self._summary[key] = ["text", Masker().value(value, key)]
 
-    def _note_saved_files(self, items: Any) -> None:
-        for item in items:
-            if not item.path.startswith(_SDKS_OWN_FILES + _MAY_HOLD_SECRETS):
-                self._saved.setdefault(item.path, None)
+    def _over_all_attempts(self, key: str, value: float) -> float:
+        """Offline, the `loss.min` that `define_metric` asks for starts over when the run is resumed."""
+        curve, _, statistic = key.rpartition(".")
+        kind, earlier = self._summary.get(key, (None, None))
+        if kind == "number" and statistic in _EXTREMES and curve in self._state.get("last_values", {}):
+            return float(_EXTREMES[statistic](float(earlier), value))
+        return value
+
+    def _note_saved_files(self, names: Iterable[str]) -> None:
+        for name in names:
+            if not name.startswith(_SDKS_OWN_FILES + _MAY_HOLD_SECRETS):
+                self._saved.setdefault(name, None)
 
     def saved_files(self) -> Iterator[Entry]:
-        """Yield the files that the script has saved, each again if it has changed."""
+        """Yield the files that the script has saved or written to `run.dir`, each again if it has changed."""
+        written = sorted(path for path in self._files.rglob("*") if path.is_file())
+        self._note_saved_files(path.relative_to(self._files).as_posix() for path in written)
         for name, taken in self._saved.items():
             version = version_of([self._files / name])
             if version != taken:
