@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from trackhub import HubLogger, TrackhubWarning, read_run
-from trackhub.capture.params import flatten_params
+from trackhub.capture.params import ParamCapture
 
 
 def flattened(params):
     """The params, and the warnings about them."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        return flatten_params(params), [str(item.message) for item in caught]
+        return ParamCapture().flatten(params), [str(item.message) for item in caught]
 
 
 class Plain:
@@ -76,7 +76,7 @@ def test_inside_params_only_configs_are_taken_apart():
 @pytest.mark.parametrize("params", [1, 0.5, "lr=1", None, [1], Path("a.yaml"), torch.ones(2), object(), print])
 def test_what_is_plainly_not_settings_raises(params):
     with pytest.raises(TypeError, match="params must be"):
-        flatten_params(params)
+        ParamCapture().flatten(params)
 
 
 def test_two_values_never_share_a_key():

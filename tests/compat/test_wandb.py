@@ -20,7 +20,7 @@ from tests.backends.readers import read_wandb, wandb_records
 from tests.stand_in import OnDevice, reads_on_this_thread
 from tests.support import curve, everything_in, identity, points, run_script
 from trackhub import TrackhubWarning, read_run
-from trackhub.capture.params import flatten_params
+from trackhub.capture.params import ParamCapture
 from trackhub.compat import SummaryWriter, wandb
 from trackhub.journal.run import axis_among
 
@@ -174,7 +174,9 @@ def test_the_same_labels_config_files_and_status(both):
     config = bodies("run")[0]["config"]["update"]
     for change in bodies("config"):
         config |= change.get("update", {})
-    assert run.params == flatten_params({key: value for key, value in config.items() if not key.startswith("_wandb")})
+    assert run.params == ParamCapture().flatten(
+        {key: value for key, value in config.items() if not key.startswith("_wandb")}
+    )
     assert run.params == {"lr": 0.2, "model.depth": 2, "seed": 1, "batch": 8, "decay": 0.5}
     assert [run.name, run.group, run.notes] == [labels[key] for key in ("display_name", "run_group", "notes")]
     assert set(run.tags) == {*labels["tags"], f"job_type={labels['job_type']}"}

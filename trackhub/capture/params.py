@@ -24,11 +24,6 @@ _MOST_REFUNDS = 10  # Each one allows the work of another full-sized copy.
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-def flatten_params(params: object) -> dict[str, Any]:
-    """Return the params of one call. A logger has a `ParamCapture` instead, so that it does not repeat warnings."""
-    return ParamCapture().flatten(params)
-
-
 class ParamCapture:
     """Flattens one logger's params, and tells the user once of each key that it masks, renames or leaves out."""
 

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import inspect
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -12,7 +11,7 @@ from typing import Any
 
 from trackhub.backends.base import Backend, option_names
 from trackhub.backends.discovery import BACKENDS
-from trackhub.delivery.target import Target
+from trackhub.delivery.target import Target, takes_any_option
 from trackhub.journal.folder import RunFolder, StoredTarget
 from trackhub.settings import DEFAULTS, Settings, read_settings
 from trackhub.support.notices import WarnOnce
@@ -147,5 +146,4 @@ def _is_mistyped(option: str, kind: type[Backend]) -> bool:
     known = option_names(kind)
     if option in known:
         return False
-    hands_on_to_sdk = kind.__init__ is not object.__init__ and inspect.getfullargspec(kind.__init__).varkw
-    return not hands_on_to_sdk or option in DEFAULTS or nearest(option, known, SURELY_A_SLIP) is not None
+    return not takes_any_option(kind) or option in DEFAULTS or nearest(option, known, SURELY_A_SLIP) is not None

@@ -1,7 +1,7 @@
 """A location as a target's id hashes it.
 
 The id names a cursor in stored run folders, so this is part of their format and must never change. It leaves out
-secrets, so that a new password is no new target, by the rules of version 0.1.0. `support/secrets.py` cannot serve: its
+secrets, so that a new password is no new target, by the rules of version 0.1.0. `support/secrets` cannot serve: its
 rules improve, and users can add to them. The result is only ever hashed or compared, never shown.
 """
 

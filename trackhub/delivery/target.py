@@ -37,9 +37,8 @@ class Target:
         """Make a target for an installed backend. Checks the name and the options' names, and needs no SDK."""
         kind = BACKENDS.named(name)
         known = option_names(kind)
-        takes_any = kind.__init__ is not object.__init__ and inspect.getfullargspec(kind.__init__).varkw
         for option in options:
-            if option not in known and not takes_any:
+            if option not in known and not takes_any_option(kind):
                 raise TypeError(f"the backend {name!r} has no option {option!r}. {suggest(option, known)}")
         return cls(name, kind, dict(options), kind.locate(options))
 
@@ -90,6 +89,11 @@ class Target:
 
     def __str__(self) -> str:
         return f"{self.name} ({self.place})" if self.place else self.name
+
+
+def takes_any_option(kind: type[Backend]) -> bool:
+    """Return whether a backend takes options that it does not name, to hand them on to its SDK."""
+    return kind.__init__ is not object.__init__ and inspect.getfullargspec(kind.__init__).varkw is not None
 
 
 def as_json(value: Any) -> Any:

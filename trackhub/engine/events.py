@@ -112,16 +112,19 @@ class CallableEventWithFilter:
 
     def __init__(self, value: str, event_filter: EventFilter | None = None, name: str | None = None) -> None:
         self.filter = event_filter
+        """The function of `(engine, count)` that says when the event fires; None for always."""
         if not isinstance(self, Enum):
             self._value_ = value
             self._name_ = value if name is None else name
 
     @DynamicClassAttribute
     def name(self) -> str:
+        """The name by which the event is matched, such as "EPOCH_COMPLETED"."""
         return self._name_
 
     @DynamicClassAttribute
     def value(self) -> str:
+        """The value that its `EventEnum` gives it."""
         return self._value_
 
     def __call__(
@@ -231,7 +234,9 @@ class RemovableEventHandle:
 
     def __init__(self, event_name: Any, handler: Callable[..., Any], engine: _HasHandlers) -> None:
         self.event_name = event_name
+        """The event, or the union, that the handler is on."""
         self.engine = weakref.ref(engine)
+        """A weak reference to the engine."""
         self._handler = handler
 
     def remove(self) -> None:

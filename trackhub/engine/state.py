@@ -27,16 +27,27 @@ class State:
 
     def __init__(self, **kwargs: Any) -> None:
         self.iteration = 0
+        """The number of the current iteration, counted from 1 across all epochs; 0 before the first."""
         self.epoch = 0
+        """The number of the current epoch, counted from 1; 0 before the first."""
         self.epoch_length: int | None = None
+        """The iterations in an epoch; None while that is not known."""
         self.max_epochs: int | None = None
+        """The epoch after which the run ends, unless it is limited by `max_iters`."""
         self.max_iters: int | None = None
+        """The iteration after which the run ends, unless it is limited by `max_epochs`."""
         self.output: Any = None
+        """What the engine's function returned for the latest batch."""
         self.batch: Any = None
+        """The current batch."""
         self.metrics: dict[str, Any] = {}
+        """The latest value of each attached metric, by name."""
         self.dataloader: Any = None
+        """The data that the run goes through."""
         self.seed: int | None = None
+        """A place for the run's seed, as in ignite. trackhub neither sets nor reads it."""
         self.times: dict[str, float | None] = {Events.EPOCH_COMPLETED.name: None, Events.COMPLETED.name: None}
+        """The seconds that the last epoch and the run took, under "EPOCH_COMPLETED" and "COMPLETED"."""
         for name, value in kwargs.items():
             setattr(self, name, value)
         self._add_counters({})

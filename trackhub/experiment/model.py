@@ -32,11 +32,15 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self.network = network
+        """The module that makes the predictions."""
         self.input_key = input_key
+        """The item of a batch that the network gets, if batches are mappings; None for the whole batch."""
         self.criterions = {
             mode: Loss(part) if _is_torch_loss(part) else part for mode, part in _per_mode(criterions).items()
         }
+        """The criterion of each mode that has one."""
         self.metrics = _per_mode(metrics)
+        """The metric of each mode that has one."""
         # A ModuleDict cannot have the keys "train" and "eval".
         for kind, parts in (("criterion", self.criterions), ("metric", self.metrics)):
             for mode, part in parts.items():

@@ -36,11 +36,14 @@ _OFFERED_TO_HOOKS = ("trainer", "evaluator", "model", "optimizer", "scheduler", 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What `run_experiment` returns. `metrics` are those of the last evaluation that the call made."""
+    """What `run_experiment` returns."""
 
     run_dir: Path
+    """The folder that the run was recorded in."""
     model: nn.Module
+    """The model as the run left it, which need not be the best one that was saved."""
     metrics: dict[str, Any]
+    """Those of the last evaluation that the call made, by name; empty if it made none."""
 
 
 def run_experiment(

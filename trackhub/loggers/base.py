@@ -1,43 +1,49 @@
 """The one interface that every logger has."""
 
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 from time import time as now
 from types import TracebackType
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self, get_args
 
 from trackhub.backends.base import Backend
-from trackhub.capture.limits import check_key, shortened, storable_text
-from trackhub.capture.media.artifacts import Copier, MissingSourceError
-from trackhub.capture.media.jobs import Stamp, file_job, image_job, queue_text, stored_job
+from trackhub.capture.limits import check_key
 from trackhub.capture.params import ParamCapture
 from trackhub.capture.scalars import ScalarCapture
 from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
 from trackhub.distributed import get_rank, learn_from_engine
 from trackhub.engine.events import RemovableEventHandle
-from trackhub.journal.records import MAX_STEP, Artifact, Audio, Axis, Params, Scalars, Summary, Video
+from trackhub.journal.records import MAX_STEP, Axis, Params, Scalars, Summary
 from trackhub.loggers import arguments
 from trackhub.loggers.handlers.attach import attach
 from trackhub.loggers.handlers.output import OptimizerParamsHandler, OutputHandler
+from trackhub.loggers.media import MediaMethods
 from trackhub.loggers.session.identity import IfExists, Tags, label_change
 from trackhub.loggers.session.session import Plan, Session
 from trackhub.loggers.session.tasks import records_here
 from trackhub.provenance.attempt import ProvenanceChoice, scope_of
 from trackhub.settings import read_settings
 from trackhub.support.notices import WarnOnce
-from trackhub.support.paths import StrPath, user_path
+from trackhub.support.paths import StrPath
 from trackhub.support.shutdown import Ending
 
 
-class BaseLogger:
+class BaseLogger(MediaMethods):
     """Records a run in a folder, and delivers it from there to each backend.
 
-    A run folder that exists is continued; `if_exists` may instead be "append", which supersedes nothing, or "error".
-    `provenance` records what made each attempt; "shared" also sends that to the trackers, with the diff and the host.
+    `run_dir` is the folder: by default `TRACKHUB_RUN_DIR`, or else a new one. A run that is there is continued;
+    `if_exists` may instead be "append", which supersedes nothing, or "error". `name`, `project`, `group`, `tags` and
+    `notes` label the run, and `params` go to `log_params`.
+
+    `delivery` is "thread", "process" for a child that outlives a crash, or "manual" for a later `trackhub sync`.
+    `close_timeout` is the seconds without progress after which `flush` and `close` stop waiting.
+
+    `system_metrics` samples the machine every 10 s, or every so many seconds. `provenance` records what made each
+    attempt; "shared" also sends that to the trackers, with the diff and the host.
+
     On ranks other than 0 a logger does nothing. The `log_*` methods raise for misuse; a value that cannot be logged
     costs itself and one warning. Any thread may call them.
     """
@@ -149,13 +155,14 @@ class BaseLogger:
         if session is None or not session.is_open:
             self._warn_if_closed()
             return
-        highest = session.trainers.highest_step
+        trainers = session.trainers
+        highest = trainers.highest_step
         if step is None:
             step = 0 if highest is None else arguments.check_step(highest + 1)
         if highest is None or step > highest:
-            session.trainers.highest_step = step
+            trainers.highest_step = step
         session.last_logged_at = logged_at = now()
-        record = Scalars(logged_at if wall_time is None else wall_time, step, {}, at=session.trainers.iteration())
+        record = Scalars(logged_at if wall_time is None else wall_time, step, {}, at=trainers.iteration())
         item = self._scalars.fill(record, metrics)
         if item is not None:
             session.recorder.put(item)
@@ -172,138 +179,12 @@ class BaseLogger:
     def log_params(self, params: object) -> None:
         """Log a mapping, or any object with settings in it, under dotted keys. Secrets are masked."""
         values = self._params.flatten(params)
-        if values and self._session is not None and self._session.is_open:
+        if not values:
+            return
+        if self._session is not None and self._session.is_open:  # Params are no sign that a job is still at work.
             self._session.recorder.put(Params(now(), values))
-        elif values:
+        else:
             self._warn_if_closed()
-
-    def log_text(self, key: str, text: str, step: int, *, markdown: bool = False) -> None:
-        """Log text, which is shown as it is unless `markdown`. Secrets are masked."""
-        step = arguments.check_step(step)
-        if not isinstance(text, str):
-            raise TypeError(f"text must be a string, not {type(text).__name__}")
-        with self._capturing("text", key) as session:
-            if session is not None:
-                queue_text(self._stamp(session, key, step), text, bool(markdown), session.recorder, session.media)
-
-    def log_histogram(self, key: str, values: Any, step: int, *, bins: int = 64) -> None:
-        """Log the distribution of a tensor, array or sequence. It is counted on its own device."""
-        self._log_histograms({key: values}, step, bins)
-
-    def _log_histograms(self, tensors: Mapping[str, Any], step: int, bins: int = 64) -> None:
-        from trackhub.capture.histograms import MAX_BINS, count_values, read_later
-
-        step = arguments.check_step(step)
-        if not isinstance(bins, int) or not 1 <= bins <= MAX_BINS:
-            raise ValueError(f"bins must be an integer from 1 to {MAX_BINS}, not {bins!r}")
-        counted = {}
-        for key, values in tensors.items():
-            with self._capturing("histogram", key) as session:
-                if session is not None:
-                    counted[check_key(key)] = count_values(values, bins)
-        with self._capturing("histogram", ", ".join(counted)) as session:
-            if session is not None and counted:
-                session.recorder.put(read_later(counted, step, now(), session.trainers.iteration()))
-
-    def log_image(
-        self,
-        key: str,
-        image: Any,
-        step: int,
-        caption: str | Sequence[str] | None = None,
-        value_range: tuple[float, float] | None = None,
-        *,
-        channels: Literal["first", "last"] | None = None,
-    ) -> None:
-        """Log a tensor, array, PIL image or matplotlib figure; or a batch or a list of them, as a grid.
-
-        `caption` is one text, or one for each image. `value_range` gives the values of black and white: by default 0
-        to 1 for floats, and 0 to 255 for integers. `channels` is needed only where the shape is unclear.
-        """
-        step = arguments.check_step(step)
-        arguments.check_channels(channels)
-        value_range = arguments.check_value_range(value_range)
-        with self._capturing("image", key) as session:
-            if session is not None and session.media.has_room(key):
-                stamp = self._stamp(session, key, step)
-                session.media.put(image_job(stamp, image, channels, caption, value_range, self._warn_of_value))
-
-    def log_table(self, key: str, table: Any, step: int, *, columns: Sequence[str] | None = None) -> None:
-        """Log a DataFrame, a list of mappings, a mapping of columns, or a list of lists with their `columns`."""
-        from trackhub.capture.media.tables import table_job
-
-        step = arguments.check_step(step)
-        with self._capturing("table", key) as session:
-            if session is not None and session.media.has_room(key):
-                session.media.put(table_job(self._stamp(session, key, step), table, columns, self._warn_of_value))
-
-    def log_audio(self, key: str, audio: Any, step: int, sample_rate: int = 16_000) -> None:
-        """Log samples from -1 to 1, or integer ones, of one or several channels; or the path of a sound file."""
-        from trackhub.capture.media.recordings import audio_job
-
-        step = arguments.check_step(step)
-        rate = round(arguments.check_rate("sample_rate", sample_rate, arguments.MAX_SAMPLE_RATE))
-        if isinstance(audio, str | os.PathLike):
-            self._log_file(Audio, key, audio, step)
-            return
-        with self._capturing("audio", key) as session:
-            if session is not None and session.media.has_room(key):
-                session.media.put(audio_job(self._stamp(session, key, step), audio, rate, self._warn_of_value))
-
-    def log_video(
-        self,
-        key: str,
-        video: Any,
-        step: int,
-        fps: float = 30,
-        *,
-        value_range: tuple[float, float] | None = None,
-        channels: Literal["first", "last"] | None = None,
-    ) -> None:
-        """Log frames, each an image as `log_image` takes it, with time first; or the path of a video file.
-
-        Frames need the `video` extra.
-        """
-        from trackhub.capture.media.recordings import video_job
-
-        step = arguments.check_step(step)
-        fps = arguments.check_rate("fps", fps, arguments.MAX_FPS)
-        arguments.check_channels(channels)
-        value_range = arguments.check_value_range(value_range)
-        if isinstance(video, str | os.PathLike):
-            self._log_file(Video, key, video, step)
-            return
-        with self._capturing("video", key) as session:
-            if session is not None and session.media.has_room(key):
-                stamp = self._stamp(session, key, step)
-                session.media.put(video_job(stamp, video, fps, channels, value_range, self._warn_of_value))
-
-    def log_artifact(self, path: StrPath, *, name: str | None = None, step: int | None = None) -> None:
-        """Log a file or folder. It is copied before this returns, so it may then be changed or deleted."""
-        step = None if step is None else arguments.check_step(step)
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"log_artifact takes a path, not a {type(path).__name__}; give that to the SDK's own run")
-        self._log_file(Artifact, name, path, step)
-
-    def _log_stored(self, name: str, step: int | None, store: Callable[[Copier], str]) -> None:
-        """Log as an artifact the blob that `store` puts into the run folder. What that raises is not caught."""
-        step = None if step is None else arguments.check_step(step)
-        session = self._open_session()
-        if session is not None:
-            record = Artifact(now(), check_key(name), step, "", at=session.trainers.iteration())
-            try:
-                session.media.put(stored_job(record, store(session.copier)))
-            except OSError:
-                session.recorder.lost_points += 1
-                raise
-
-    def _log_file(self, record_class: Any, key: str | None, path: StrPath, step: int | None) -> None:
-        source = Path(os.path.abspath(user_path(path, f"the {record_class.kind}")))
-        key = key or source.name
-        with self._capturing(record_class.kind, key) as session:
-            if session is not None:
-                record = record_class(now(), check_key(key), step, "", at=session.trainers.iteration())
-                session.media.put(file_job(record, source, session.copier))
 
     def set_axis(self, keys: str, axis: str) -> None:
         """Have the curves whose keys match `keys`, such as "validation/*", plotted against the curve `axis`."""
@@ -386,20 +267,3 @@ class BaseLogger:
         is_copy = self._is_pickled_copy and get_rank() == 0
         if is_closed or is_copy:
             self._warn("nothing is logged: this logger is closed, or is a copy made by pickle or fork")
-
-    def _stamp(self, session: Session, key: str, step: int) -> Stamp:
-        return Stamp(now(), check_key(key), step, session.trainers.iteration())
-
-    @contextmanager
-    def _capturing(self, kind: str, key: object) -> Iterator[Session | None]:
-        """Give the open session, and turn what the block raises into one warning. A disk's error counts as a loss."""
-        session = self._open_session()
-        try:
-            yield session
-        except MissingSourceError as error:
-            raise FileNotFoundError(str(error)) from None
-        except Exception as error:
-            if session is not None and isinstance(error, OSError):
-                session.recorder.lost_points += 1
-            message = storable_text(f"the {kind} {shortened(key)} cannot be logged: {error}")
-            self._warn_of_value(message, (kind, shortened(key)))

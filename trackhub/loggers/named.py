@@ -208,10 +208,12 @@ class ClearMLLogger(NamedLogger):
     _sdk_labels = ("tags",)
 
     def get_task(self) -> Any:
+        """Return the `clearml.Task` that the run is delivered to."""
         return self._native
 
     @property
     def clearml_logger(self) -> Any:
+        """That task's `clearml.Logger`. What it reports goes to ClearML alone, and not to the run folder."""
         return self._native.get_logger()
 
     def __getattr__(self, name: str) -> Any:

@@ -42,7 +42,7 @@ class RunLogger(DropInLogger):
     def relabel(self, change: LabelChange) -> None:
         """Change the run's labels."""
         if self._session is not None:
-            self._session._label(change)
+            self._session.label(change)
 
 
 class DisabledLogger(RunLogger):

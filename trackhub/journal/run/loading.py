@@ -28,7 +28,9 @@ def read_run(path: StrPath, superseded: bool = False, *, keys: str | Iterable[st
     With `superseded`, each series has every point ever logged, in journal order. With `keys`, which are names or
     shell-style patterns, only those curves are read.
     """
-    patterns = [keys] if isinstance(keys, str) else list(["*"] if keys is None else keys)
+    if keys is None:
+        keys = "*"
+    patterns = [keys] if isinstance(keys, str) else list(keys)
     run = RunReader(RunFolder(path)).read(partial(matches, patterns=patterns), superseded=superseded)
     warn_of_skipped_lines(run.path, run.damaged_lines, run.unknown_lines)
     return run
@@ -82,21 +84,13 @@ class RunReader:
     def read(self, is_wanted: Callable[[str], bool], *, superseded: bool = False, blobs: bool = True) -> Run:
         """Return the run as it is now, with the wanted curves. Without `blobs`, only the journal is checked."""
         header = read_header(self.folder)
-
-        def assembled() -> Run:
-            self._save()
-            run = copy.deepcopy(header)
-            Assembler(run, self.contents, self.folder if blobs else None).finish(superseded, is_wanted)
-            run.damaged_lines += blobs and has_torn_end(self.folder, header)
-            return run
-
         self.catch_up()
         try:
-            return assembled()
+            return self._assemble(header, is_wanted, superseded, blobs)
         except DamagedCacheError:
             self._forget()
             self._read_on()
-            return assembled()
+            return self._assemble(header, is_wanted, superseded, blobs)
 
     def catch_up(self) -> None:
         """Take in what has been written since the last call."""
@@ -105,6 +99,14 @@ class RunReader:
         elif not self.bookmark.holds(self.folder, following=True):
             self._forget()
         self._read_on()
+
+    def _assemble(self, header: Run, is_wanted: Callable[[str], bool], superseded: bool, blobs: bool) -> Run:
+        self._save()
+        run = copy.deepcopy(header)
+        Assembler(run, self.contents, self.folder if blobs else None).finish(superseded, is_wanted)
+        if blobs and has_torn_end(self.folder, header):
+            run.damaged_lines += 1
+        return run
 
     def _read_on(self) -> None:
         try:

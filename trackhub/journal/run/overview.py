@@ -131,7 +131,10 @@ class OverviewReader:
         header = read_header(self.folder)
         is_following = self._state is not None
         before = self._state or self._cache.load(_CACHED, _State)
-        state = self._state = (before and self._continued(before, is_following)) or self._from_whole_run()
+        state = None if before is None else self._continued(before, is_following)
+        if state is None:
+            state = self._from_whole_run()
+        self._state = state
         is_worth_saving = not is_following or header.status != "running"
         is_news = before is None or state.bookmark != before.bookmark
         if is_worth_saving and is_news and state.bookmark.size >= cache.MIN_JOURNAL_BYTES:
@@ -144,6 +147,7 @@ class OverviewReader:
         )
 
     def _continued(self, state: _State, is_following: bool) -> _State | None:
+        """Return the state with what is new in the journal, or None if the whole run has to be read again."""
         bookmark = Bookmark(list(map(copy.copy, state.bookmark.segments)))
         if not bookmark.holds(self.folder, following=is_following):
             return None
@@ -151,9 +155,10 @@ class OverviewReader:
         news.extend(bookmark.read_on(self.folder))
         if not news.attempts:
             return _State(bookmark, state.overview)
-        is_same_attempt = all(
-            segment.length for segment in state.bookmark.segments if segment.number in news.attempts
-        ) and len(bookmark.segments) == len(state.bookmark.segments)
+        known = state.bookmark.segments
+        has_new_segment = len(bookmark.segments) > len(known)
+        has_filled_empty_segment = any(segment.number in news.attempts and not segment.length for segment in known)
+        is_same_attempt = not (has_new_segment or has_filled_empty_segment)
         if is_same_attempt and all(record._collection for _, record in news.others):
             with suppress(LookupError):
                 return _State(bookmark, _lengthened(state.overview, news))

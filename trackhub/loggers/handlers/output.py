@@ -74,6 +74,7 @@ class OutputHandler:
     """
 
     every_rank = False
+    """Whether the handler runs on all ranks, and not on rank 0 alone."""
 
     def __init__(
         self,
@@ -107,8 +108,12 @@ class OutputHandler:
         values = pick(state.metrics, self.metric_names, self.tag, self._warn) if self.metric_names else {}
         if self.output_transform:
             output = self.output_transform(state.output)
-            is_mapping = type(output) is dict or isinstance(output, Mapping)
-            self._add(values, output if is_mapping else {"output": output}, "output")
+            if type(output) is not dict and not isinstance(output, Mapping):
+                output = {"output": output}
+            if values:
+                self._add(values, output, "output")
+            else:
+                values.update(output)
         if self.state_attributes:
             self._add(values, pick(vars(state), self.state_attributes, self.tag, self._warn), "state")
         if self.every_rank:
@@ -119,9 +124,6 @@ class OutputHandler:
 
     def _add(self, values: dict[str, Any], more: Mapping[str, Any], source: str) -> None:
         """Add values from another source. Where a name is taken by another value, they go under the source's."""
-        if not values:
-            values.update(more)
-            return
         for name, value in more.items():
             if name in values and values[name] is not value:
                 self._warn(f"{self.tag!r} has two values named {name!r}, so that of the {source} is '{source}/{name}'")

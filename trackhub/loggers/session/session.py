@@ -139,7 +139,7 @@ class Session:
     def offer_name(self, name: str) -> None:
         """Name the run, unless its logger was given a name."""
         if self._plan.labels.name is None:
-            self._label(LabelChange(name=name, by_logger=True))
+            self.label(LabelChange(name=name, by_logger=True))
 
     def flush(self, timeout: float) -> bool:
         """Return whether the journal and every tracker have all that was logged."""
@@ -207,11 +207,12 @@ class Session:
 
     def _relabel(self) -> None:
         before = self.writer.labels
-        self._label(replace(self._plan.labels, by_logger=True))
+        self.label(replace(self._plan.labels, by_logger=True))
         if self._plan.if_exists is None:
             warn_if_another_run(self.writer, before, self._history, self._plan.params, users_script())
 
-    def _label(self, change: LabelChange) -> None:
+    def label(self, change: LabelChange) -> None:
+        """Store a change of the labels, or say that the disk would not take it."""
         try:
             call_with_timeout(lambda: self.writer.label(change), LEAST_DISK_TIMEOUT)
         except (OSError, ValueError) as error:
@@ -251,7 +252,7 @@ class Session:
 
     def _note_reason(self, verdict: Verdict) -> None:
         if verdict.is_pruned:
-            self._label(LabelChange(add_tags=["pruned"]))
+            self.label(LabelChange(add_tags=["pruned"]))
         elif verdict.status == "failed" and verdict.error is not None:
             self.recorder.put(failure_record(verdict.error))
 

@@ -1,9 +1,6 @@
 """The one-line set-up, for any backends and for each tracker.
 
-Each helper logs the trainer's scalar output, metrics and learning rates every `log_every_iters` iterations and at the
-last one, and each evaluator's metrics when it completes. Optimizers and evaluators are one object, or a mapping of tag
-to object. With `mean_over_ranks` the output is averaged over the ranks, all of which must then make the call. Other
-keyword arguments go to the logger.
+Each helper spells out the same arguments, so that editors and `help` show them, in the order that ignite has.
 """
 
 import warnings
@@ -37,11 +34,19 @@ def setup_logging(
     mean_over_ranks: bool = False,
     **options: Unpack[RunOptions],
 ) -> HubLogger:
-    """Log to any backends, chosen as `HubLogger` chooses them."""
+    """Make a `HubLogger` for `backends`, attach the usual handlers to a trainer, and return it. Close it at the end.
+
+    It logs the trainer's scalar output, its metrics and the learning rates every `log_every_iters` iterations and at
+    the last one; None means every iteration. It logs an evaluator's metrics when that completes, at the trainer's
+    iteration, or at its epoch with `evaluator_axis="epoch"`.
+
+    `optimizers` and `evaluators` are each one object, or a mapping of tag to object. `trainer_metric_names` and
+    `evaluator_metric_names` list the metrics to log. With `mean_over_ranks` the output is averaged over the ranks, all
+    of which must then make this call. Other keyword arguments go to the logger.
+    """
     selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
-    return StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection).attach(
-        HubLogger(backends, **options)
-    )
+    handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
+    return handlers.attach(HubLogger(backends, **options))
 
 
 def setup_tb_logging(
@@ -57,11 +62,13 @@ def setup_tb_logging(
     mean_over_ranks: bool = False,
     **options: Any,
 ) -> TensorboardLogger:
-    """Log to TensorBoard event files in `output_path`; with None, inside the run folder."""
+    """Do what `setup_logging` does, with a `TensorboardLogger` that gets the other keyword arguments.
+
+    The event files go to `output_path`; with None, into the run folder.
+    """
     selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
-    return StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection).attach(
-        TensorboardLogger(output_path, **options)
-    )
+    handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
+    return handlers.attach(TensorboardLogger(output_path, **options))
 
 
 def setup_mlflow_logging(
@@ -76,9 +83,10 @@ def setup_mlflow_logging(
     mean_over_ranks: bool = False,
     **options: Any,
 ) -> MLflowLogger:
-    """Log to MLflow."""
+    """Do what `setup_logging` does, with an `MLflowLogger` that gets the other keyword arguments."""
     selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
-    return StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection).attach(MLflowLogger(**options))
+    handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
+    return handlers.attach(MLflowLogger(**options))
 
 
 def setup_wandb_logging(
@@ -93,9 +101,10 @@ def setup_wandb_logging(
     mean_over_ranks: bool = False,
     **options: Any,
 ) -> WandBLogger:
-    """Log to Weights & Biases."""
+    """Do what `setup_logging` does, with a `WandBLogger` that gets the other keyword arguments."""
     selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
-    return StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection).attach(WandBLogger(**options))
+    handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
+    return handlers.attach(WandBLogger(**options))
 
 
 def setup_clearml_logging(
@@ -110,11 +119,10 @@ def setup_clearml_logging(
     mean_over_ranks: bool = False,
     **options: Any,
 ) -> ClearMLLogger:
-    """Log to ClearML."""
+    """Do what `setup_logging` does, with a `ClearMLLogger` that gets the other keyword arguments."""
     selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
-    return StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection).attach(
-        ClearMLLogger(**options)
-    )
+    handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
+    return handlers.attach(ClearMLLogger(**options))
 
 
 def setup_neptune_logging(
@@ -129,11 +137,10 @@ def setup_neptune_logging(
     mean_over_ranks: bool = False,
     **options: Any,
 ) -> NeptuneLogger:
-    """Log to Neptune."""
+    """Do what `setup_logging` does, with a `NeptuneLogger` that gets the other keyword arguments."""
     selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
-    return StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection).attach(
-        NeptuneLogger(**options)
-    )
+    handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
+    return handlers.attach(NeptuneLogger(**options))
 
 
 def setup_visdom_logging(
@@ -148,9 +155,10 @@ def setup_visdom_logging(
     mean_over_ranks: bool = False,
     **options: Any,
 ) -> VisdomLogger:
-    """Log to Visdom."""
+    """Do what `setup_logging` does, with a `VisdomLogger` that gets the other keyword arguments."""
     selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
-    return StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection).attach(VisdomLogger(**options))
+    handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
+    return handlers.attach(VisdomLogger(**options))
 
 
 def setup_plx_logging(
@@ -165,11 +173,10 @@ def setup_plx_logging(
     mean_over_ranks: bool = False,
     **options: Any,
 ) -> PolyaxonLogger:
-    """Log to Polyaxon."""
+    """Do what `setup_logging` does, with a `PolyaxonLogger` that gets the other keyword arguments."""
     selection = Selection(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
-    return StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection).attach(
-        PolyaxonLogger(**options)
-    )
+    handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
+    return handlers.attach(PolyaxonLogger(**options))
 
 
 def setup_trains_logging(

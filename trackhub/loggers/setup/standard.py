@@ -40,14 +40,14 @@ class StandardHandlers:
     def __init__(
         self, trainer: Any, optimizers: Optimizers, evaluators: Any, log_every_iters: int | None, selection: Selection
     ) -> None:
-        trainer_metric_names, evaluator_metric_names, evaluator_axis, _ = selection
+        evaluator_axis = selection.evaluator_axis
         self._every = 1 if log_every_iters is None else log_every_iters
         if not isinstance(self._every, int) or self._every < 1:
             raise ValueError(f"log_every_iters must be a positive integer or None, not {log_every_iters!r}")
         if evaluator_axis not in ("iteration", "epoch"):
             raise ValueError(f"evaluator_axis must be 'iteration' or 'epoch', not {evaluator_axis!r}")
-        check_metric_names(trainer_metric_names)
-        check_metric_names(evaluator_metric_names)
+        check_metric_names(selection.trainer_metric_names)
+        check_metric_names(selection.evaluator_metric_names)
         self._selection = selection
         self._optimizers = [OptimizerParamsHandler(item, tag=tag) for tag, item in _tagged(optimizers, "").items()]
         self._trainer = bind(trainer)
