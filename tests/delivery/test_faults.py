@@ -239,3 +239,20 @@ def test_a_method_that_happens_to_have_a_new_kinds_name_is_not_called():
     with BaseLogger(plugin, opted_in) as logger:
         logger.log_summary({"best": 1})
     assert (called, plugin.params, opted_in.params) == ([{"best": 1}], {"summary.best": 1}, {})
+
+
+def test_a_sweep_hears_once_of_a_renamed_key_and_never_of_a_renamed_axis():
+    class Strict(MemoryBackend):
+        def name_for(self, key):
+            return key.replace("@", "_").replace("*", "_")
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default", TrackhubWarning)
+        for backend in (Strict(), Strict()):
+            with BaseLogger(backend, provenance=False) as logger:
+                logger.set_axis("val/*", "epoch")
+                logger.log_metrics({"hits@1": 1}, 1)
+            assert backend.params == {"axis.val/_": "epoch"}
+    assert [str(item.message) for item in caught] == [
+        "Strict does not allow some names, so there 'hits@1' is 'hits_1'. To choose the name, change the key."
+    ]

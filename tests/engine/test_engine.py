@@ -213,6 +213,24 @@ def test_times_include_handlers_and_the_log_tells_of_epochs(monkeypatch, caplog)
     assert "Epoch 2 took 13.000 s" in caplog.messages
 
 
+def test_the_log_has_no_lines_of_an_evaluator_and_no_error_for_a_pruned_trial(caplog):
+    from optuna import TrialPruned
+
+    trainer, evaluator = Engine(lambda engine, batch: None), Engine(lambda engine, batch: None)
+
+    @trainer.on(Events.EPOCH_COMPLETED)
+    def evaluate():
+        evaluator.run([0])
+        raise TrialPruned
+
+    with caplog.at_level(logging.INFO, trainer.logger.name), pytest.raises(TrialPruned):
+        trainer.run([0, 0])
+    assert [(record.levelname, record.message) for record in caplog.records] == [
+        ("INFO", "Run starts at iteration 0"),
+        ("INFO", "Run ended at iteration 2 by TrialPruned()"),
+    ]
+
+
 def test_a_batch_is_let_go_before_the_next_one_loads():
     def batches():
         for _ in range(3):

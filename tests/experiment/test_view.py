@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from trackhub import TrackhubWarning
+from trackhub import HubLogger, TrackhubWarning
 from trackhub.experiment.view import FIRST_PAGE, View
 
 REPORT = """
@@ -55,3 +55,12 @@ def test_a_failing_refresh_warns_once_and_keeps_the_page(monkeypatch, tmp_path):
     with pytest.warns(TrackhubWarning, match="the disk is full") as caught, View(tmp_path, [], interval=0):
         wait_for(lambda: len(caught))
     assert (len(caught), page.read_text()) == (1, FIRST_PAGE)
+
+
+def test_a_module_in_the_working_directory_cannot_stand_in_for_pythons_own():
+    Path("html.py").write_text("raise SystemExit('the project has a module of this name')")
+    with HubLogger(run_dir="run", name="first") as logger:
+        logger.log_metrics({"loss": 1}, 1)
+    with View(logger.run_dir, [], interval=60):
+        pass
+    assert "first" in Path("run/view.html").read_text()

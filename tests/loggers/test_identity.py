@@ -25,9 +25,11 @@ def test_one_line_says_where_the_run_is_and_the_link_follows(capsys):
         assert repr(logger) == f"<BaseLogger 'a' in {logger.run_dir}, for Linked: open>"
     assert capsys.readouterr().err.splitlines() == [
         "trackhub: recording a new run in runs/a",
-        "trackhub: continuing the run 'a' in runs/a, which was finished",
+        "trackhub: continuing the run 'a' in runs/a, which had finished",
         "trackhub: see 'a' at http://127.0.0.1/runs/7",
     ]
+    BaseLogger(Linked(), run_dir="runs/a").close()
+    assert "runs/7" not in capsys.readouterr().err
 
 
 def test_if_exists_error_leaves_the_run_untouched():

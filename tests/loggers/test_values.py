@@ -283,6 +283,20 @@ def test_image_shapes_and_figures(logger):
     assert sizes == {"figure": (50, 100), "grey": (5, 7), "unclear": (3, 5)}
 
 
+def test_a_linked_folder_in_an_artifact_is_left_out_with_a_warning_and_can_be_logged_itself(logger):
+    for folder in ("model", "shared"):
+        Path(folder).mkdir()
+    Path("shared/vocab.txt").write_text("words")
+    Path("model/tokenizer").symlink_to("../shared")
+    Path("model/vocab.txt").symlink_to("../shared/vocab.txt")
+    with pytest.warns(TrackhubWarning, match=r"leaves out its links to folders \(tokenizer\)"):
+        logger.log_artifact("model")
+    logger.log_artifact("model/tokenizer")
+    logger.close()
+    copies = {name: os.listdir(artifact.path) for name, (artifact,) in read_run("run").artifacts.items()}
+    assert copies == {"model": ["vocab.txt"], "tokenizer": ["vocab.txt"]}
+
+
 def test_an_artifact_may_go_as_soon_as_it_is_logged(logger):
     Path("folder").mkdir()
     for step in (1, 2):

@@ -31,6 +31,9 @@ STATUS_WAIT = 2.0  # A tracker that has the curves can still be told the status.
 STOP_WAIT = 0.2
 CURSOR_TIMEOUT = 2.0
 
+_shown_links: set[tuple[str, str]] = set()
+"""Run ids and URLs. A process that opens a run many times shows its link once."""
+
 
 class Delivery(ABC):
     """Delivers a logger's run to its targets. The constructor raises for mistakes that show without a run folder.
@@ -80,7 +83,6 @@ class ThreadDelivery(Delivery):
     def __init__(self, targets: Sequence[Target]) -> None:
         super().__init__(targets)
         self.workers: list[Worker] = []
-        self._links: set[str] = set()
         for target in targets:
             target.build()
 
@@ -88,7 +90,7 @@ class ThreadDelivery(Delivery):
         """Make the workers without starting them. `close` starts those that have not been."""
         self.folder = folder
         transfers = [Transfer(folder, run_id, target, replay) for target in self.targets]
-        self.workers = [Worker(transfer, self._on_open) for transfer in transfers]
+        self.workers = [Worker(transfer, _on_open) for transfer in transfers]
 
     def start(self, folder: RunFolder, run_id: str, timeout: float) -> None:
         """Start the workers, wait briefly for each one's first answer, and raise if it met a wrong setting."""
@@ -126,12 +128,6 @@ class ThreadDelivery(Delivery):
     def owes_anything(self) -> bool:
         """After `close`: whether a later `sync` has something to send."""
         return any(map(_owes_anything, self.workers))
-
-    def _on_open(self, run: RunInfo) -> None:
-        shutdown.run_first_at_exit()
-        if run.url and run.url not in self._links:
-            self._links.add(run.url)
-            tell(f"see {run.name!r} at {without_login(run.url)}")
 
     def _stop_workers(self) -> None:
         for worker in self.workers:
@@ -233,6 +229,13 @@ def choose_delivery(mode: Mode, targets: Sequence[Target]) -> Delivery:
     if mode not in _MODES:
         raise ValueError(f"delivery must be 'thread', 'process' or 'manual', not {mode!r}")
     return _MODES[mode](targets) if targets else ManualDelivery(targets)
+
+
+def _on_open(run: RunInfo) -> None:
+    shutdown.run_first_at_exit()
+    if run.url and (run.id, run.url) not in _shown_links:
+        _shown_links.add((run.id, run.url))
+        tell(f"see {run.name!r} at {without_login(run.url)}")
 
 
 def _check_registered(targets: Sequence[Target]) -> None:

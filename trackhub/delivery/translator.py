@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from trackhub.backends.base import BASIC_KINDS, Backend
 from trackhub.backends.errors import RejectedError, UnavailableError
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.records import Entry, Image, Provenance, Scalars, Text
+from trackhub.journal.records import Axis, Entry, Image, Provenance, Scalars, Text
 from trackhub.support.notices import WarnOnce
 
 RENAMES_SHOWN = 10
@@ -25,7 +25,9 @@ class Translator:
         self._renames = type(backend).name_for is not Backend.name_for
         self._names: dict[str, str] = {}
         self._unreported: list[str] = []
-        self._warn = WarnOnce()
+        self._axis_params: set[str] = set()
+        """Keys that the user did not choose, so renaming them is no news."""
+        self._warn = WarnOnce(repeat=False)
 
     def calls_for(self, records: Iterable[Entry]) -> list[list[Entry]]:
         """Group records into calls, in order, each in a form that the backend takes."""
@@ -64,7 +66,10 @@ class Translator:
     def _forms(self, records: Iterable[Entry]) -> Iterator[Entry]:
         for record in records:
             if record.kind not in self._kinds:
-                yield from self._forms(record._fallback())
+                fallback = record._fallback()
+                if type(record) is Axis:
+                    self._axis_params.update(*map(keys_of, fallback))
+                yield from self._forms(fallback)
             elif type(record) is Image and record.caption and "caption" not in self._kinds:
                 yield replace(record, caption=None)
                 yield Text(record.time, f"{record.key}/caption", record.step, record.caption)
@@ -97,7 +102,7 @@ class Translator:
         if key not in self._names:
             name = self.backend.name_for(key)
             self._names[key] = name
-            if name != key:
+            if name != key and key not in self._axis_params:
                 self._unreported.append(f"{key!r} is {name!r}")
         return self._names[key]
 
@@ -107,7 +112,7 @@ class Translator:
         listing = ", ".join(self._unreported[:RENAMES_SHOWN])
         if len(self._unreported) > RENAMES_SHOWN:
             listing += f" and {len(self._unreported) - RENAMES_SHOWN} more"
-        self._warn(f"{self.name} needs other names: {listing}")
+        self._warn(f"{self.name} does not allow some names, so there {listing}. To choose the name, change the key.")
         self._unreported.clear()
 
 

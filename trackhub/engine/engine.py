@@ -13,6 +13,7 @@ from trackhub.engine.extensions import SaveCheck, StatePart, StateParts
 from trackhub.engine.loop import SKIP_COMPLETED, SKIP_EPOCH_COMPLETED, Loop, Pausable
 from trackhub.engine.state import State
 from trackhub.support.arguments import refuse_text
+from trackhub.support.shutdown import is_pruning
 
 _running: ContextVar[tuple["Engine", ...]] = ContextVar("trackhub_running_engines", default=())
 _after_run: ContextVar[ExitStack | None] = ContextVar("trackhub_after_run", default=None)
@@ -75,6 +76,8 @@ class Engine(Loop):
         loop = self._interrupted_run or self._run()
         self._interrupted_run = None
         enclosing = _running.get()
+        # An evaluator's lines could not be told from its trainer's.
+        self._progress_level = logging.DEBUG if enclosing else logging.INFO
         token = _running.set((*enclosing, self))
         try:
             with ExitStack() as after_run:
@@ -85,7 +88,8 @@ class Engine(Loop):
                     break
         except BaseException as error:
             self.failure = error
-            level = logging.ERROR if isinstance(error, Exception) else logging.INFO
+            is_fault = isinstance(error, Exception) and not is_pruning(error)
+            level = logging.ERROR if is_fault else self._progress_level
             self.logger.log(level, "Run ended at iteration %d by %r", self.state.iteration, error)
             raise
         finally:

@@ -36,7 +36,7 @@ class Loop(Dispatcher):
     def __init__(self, process_function: Callable[[Any, Any], Any]) -> None:
         super().__init__()
         self.logger = logging.getLogger(f"trackhub.engine.engine.{type(self).__name__}")
-        """A standard logger, which reports starts, epochs and stops at level INFO."""
+        """A standard logger, which reports starts, epochs and stops: at INFO, or inside another run at DEBUG."""
         self.should_terminate: bool | str = False
         """True, or a text that counts as true, once `terminate` has been called in this run."""
         self.should_terminate_single_epoch: bool | str = False
@@ -44,6 +44,7 @@ class Loop(Dispatcher):
         self.should_interrupt = False
         """True from `interrupt` until the run has paused."""
         self._data_position = Position()
+        self._progress_level = logging.INFO
         self._process_function = process_function
         self._data_ran_out = False  # In the epoch that ran last.
         self._error_was_offered = False  # The exception on its way out has been through EXCEPTION_RAISED.
@@ -55,7 +56,7 @@ class Loop(Dispatcher):
         self._forget_stop_requests()
         self._error_was_offered = False
         self.state.times.update({Events.EPOCH_COMPLETED.name: 0.0, Events.COMPLETED.name: 0.0})
-        self.logger.info("Run starts at iteration %d", self.state.iteration)
+        self.logger.log(self._progress_level, "Run starts at iteration %d", self.state.iteration)
         started = perf_counter()
         try:
             try:
@@ -68,7 +69,7 @@ class Loop(Dispatcher):
             except _EpochTerminated:
                 raise RuntimeError("terminate_epoch() needs a running epoch: call it after EPOCH_STARTED") from None
             self._fire_timed(Events.COMPLETED, started, skip=self.should_terminate == SKIP_COMPLETED)
-            self.logger.info("Run ended after %.3f s", perf_counter() - started)
+            self.logger.log(self._progress_level, "Run ended after %.3f s", perf_counter() - started)
         except GeneratorExit:  # An interrupted run was dropped.
             raise
         except BaseException as error:
@@ -104,7 +105,7 @@ class Loop(Dispatcher):
         skip = self.should_terminate_single_epoch == SKIP_EPOCH_COMPLETED
         self._fire_timed(Events.EPOCH_COMPLETED, started, skip)
         self.should_terminate_single_epoch = False
-        self.logger.info("Epoch %d took %.3f s", self.state.epoch, perf_counter() - started)
+        self.logger.log(self._progress_level, "Epoch %d took %.3f s", self.state.epoch, perf_counter() - started)
         yield from self._apply_stop_request()
 
     def _run_iterations(self, done: int) -> Pausable:

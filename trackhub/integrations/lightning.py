@@ -14,8 +14,7 @@ from trackhub.engine.events import Events
 from trackhub.engine.state import State
 from trackhub.integrations.lazy_logger import LazyLogger
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
-from trackhub.loggers.session.endings import is_pruning
-from trackhub.support.shutdown import status_after_abort
+from trackhub.support.shutdown import is_pruning, status_after_abort
 
 
 def _uses_standalone_package() -> bool:

@@ -104,7 +104,7 @@ class BaseLogger(MediaMethods):
 
     @property
     def run_dir(self) -> Path | None:
-        """The run folder; None on ranks other than 0."""
+        """The run folder. It is None on ranks other than 0, so build no path from it that every rank needs."""
         return self._session.writer.folder.path if self._session else None
 
     def attach(

@@ -9,12 +9,13 @@ import traceback
 import warnings
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trackhub.support.secrets import Masker
 
 MAX_WARNINGS = 20
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_shown_warnings: dict[Any, Any] = {}
 
 
 class TrackhubWarning(UserWarning):
@@ -49,14 +50,18 @@ def tell(message: str) -> None:
         print(f"trackhub: {printable(message)}", file=sys.stderr, flush=True)
 
 
-def warn(message: str) -> None:
-    """Issue a `TrackhubWarning` that points at the user's line. For any thread; never raises, even under `-W error`."""
+def warn(message: str, *, repeat: bool = True) -> None:
+    """Issue a `TrackhubWarning` that points at the user's line. For any thread; never raises, even under `-W error`.
+
+    Without `repeat`, Python shows the same text for the same line once, as when each run of a sweep has the trouble.
+    """
     filename, number = users_line()
     source = linecache.getline(filename, number)
     if Masker().text(source) != source:
         number = 0  # Python prints the line with the warning, and this one holds a secret.
+    registry = None if repeat else _shown_warnings
     try:
-        warnings.warn_explicit(printable(message), TrackhubWarning, filename, number, module="trackhub")
+        warnings.warn_explicit(printable(message), TrackhubWarning, filename, number, "trackhub", registry)
     except (TrackhubWarning, OSError, ValueError):
         tell(message)
 
@@ -78,9 +83,13 @@ class WarnOnce:
     """Warns the first time that each subject comes up, for at most `MAX_WARNINGS` subjects.
 
     By default the subject is the message. Give each kind of trouble its own object, so that one cannot hide another.
+    `repeat` is as for `warn`.
     """
 
-    def __init__(self) -> None:
+    _repeat = True  # Version 0.1.0 pickled objects without it.
+
+    def __init__(self, *, repeat: bool = True) -> None:
+        self._repeat = repeat
         self._subjects: set[Hashable] = set()
 
     def __call__(self, message: str, subject: Hashable = None) -> None:
@@ -91,4 +100,4 @@ class WarnOnce:
         self._subjects.add(subject)
         if len(self._subjects) == MAX_WARNINGS:
             message += f" (After {MAX_WARNINGS} warnings of this kind, no more are shown.)"
-        warn(message)
+        warn(message, repeat=self._repeat)

@@ -91,6 +91,12 @@ def status_after(error: BaseException | None) -> Ending:
     return "failed"
 
 
+def is_pruning(error: BaseException | None) -> bool:
+    """Return whether this is how Optuna ends a trial early, which is no failure."""
+    optuna = sys.modules.get("optuna.exceptions")
+    return optuna is not None and isinstance(error, optuna.TrialPruned)
+
+
 def sigterm_exit() -> SystemExit:
     """Return the exception that stands for an ending by SIGTERM."""
     return SystemExit(128 + signal.SIGTERM)

@@ -8,9 +8,11 @@ from typing import Any, BinaryIO
 
 from trackhub.capture.limits import MAX_ARTIFACT_BYTES, storable_text
 from trackhub.journal.writer import JournalWriter
+from trackhub.support.notices import WarnOnce
 from trackhub.support.waiting import StalledError, call_with_timeout
 
 BLOCK_BYTES = 1 << 22
+LINKS_SHOWN = 5
 
 
 class MissingSourceError(FileNotFoundError):
@@ -27,13 +29,19 @@ class Copier:
         self._writer = writer
         self._timeout = timeout
         self._stalled: _Job | None = None
+        self._warn = WarnOnce()
 
     def copy(self, source: Path, *, may_link: bool = False) -> str:
         """Return the copy's path within the run folder. Links to files are followed; links to folders are not.
 
         With `may_link`, for a file that is never changed in place, the copy is a hard link where there can be one.
         """
-        return self._wait_for(_Copy(source, self._writer, may_link))
+        job = _Copy(source, self._writer, may_link)
+        blob = self._wait_for(job)
+        if job.linked_folders:
+            names = ", ".join(str(path.relative_to(source)) for path in sorted(job.linked_folders)[:LINKS_SHOWN])
+            self._warn(f"the copy of {source} leaves out its links to folders ({names}); log each by itself", names)
+        return blob
 
     def write(self, filename: str, write: Callable[[Any], object]) -> str:
         """Have `write` fill a new file, which it is given open, and return that file's path within the run folder."""
@@ -107,6 +115,7 @@ class _Copy(_Job):
 
     def __init__(self, source: Path, writer: JournalWriter, may_link: bool) -> None:
         super().__init__(writer)
+        self.linked_folders: list[Path] = []
         self._source = source
         self._may_link = may_link
 
@@ -130,6 +139,8 @@ class _Copy(_Job):
                 files.append(path)
                 size += path.stat().st_size
                 _check_size(size)
+            elif path.is_symlink() and path.is_dir():
+                self.linked_folders.append(path)
         return files
 
     def _copy_all(self, files: list[Path], destination: Path) -> None:

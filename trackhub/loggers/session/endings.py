@@ -1,6 +1,5 @@
 """Working out how an attempt ended."""
 
-import sys
 import time
 import traceback
 from collections.abc import Iterable
@@ -9,7 +8,7 @@ from typing import NamedTuple
 from trackhub.capture.limits import storable_text
 from trackhub.journal.records import Failure
 from trackhub.support.secrets import Masker
-from trackhub.support.shutdown import Ending, status_after
+from trackhub.support.shutdown import Ending, is_pruning, status_after
 
 LONGEST_MESSAGE = 10_000
 LONGEST_TRACEBACK = 100_000
@@ -25,12 +24,6 @@ class Verdict(NamedTuple):
     @property
     def is_pruned(self) -> bool:
         return is_pruning(self.error)
-
-
-def is_pruning(error: BaseException | None) -> bool:
-    """Return whether this is how Optuna ends a trial early, which is no failure."""
-    optuna = sys.modules.get("optuna.exceptions")
-    return optuna is not None and isinstance(error, optuna.TrialPruned)
 
 
 def verdict_after(errors: Iterable[BaseException | None]) -> Verdict:

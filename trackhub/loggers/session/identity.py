@@ -75,7 +75,8 @@ def announce(writer: JournalWriter) -> None:
     if writer.earlier_status is None:
         tell(f"recording a new run in {shown}")
     else:
-        tell(f"continuing the run {writer.labels.name!r} in {shown}, which was {writer.earlier_status}")
+        verb = "had" if writer.earlier_status in ("finished", "failed") else "was"
+        tell(f"continuing the run {writer.labels.name!r} in {shown}, which {verb} {writer.earlier_status}")
 
 
 def warn_if_another_run(
