@@ -225,14 +225,14 @@ def test_it_works_without_the_package_and_replaces_no_module():
         sys.modules["wandb"] = None
         from trackhub.compat import wandb
         assert wandb.login() and wandb.init(id="r3").url.startswith("file:")
-        wandb.log({"loss": 1})
+        wandb.log({"loss": 1, "chart": wandb.plot.line(wandb.Table(), "x", "y")})
         assert sys.modules["wandb"] is None and "torch" not in sys.modules
         wandb.Api()
         """,
         env={name: value for name, value in os.environ.items() if name != "TRACKHUB_BACKENDS"},
     )
     run = read_run("runs/uncategorized/r3")
-    assert "wandb.Api is not supported" in result.stderr
+    assert "wandb.Api is not supported" in result.stderr and "'chart' is left out: wandb.plot" in result.stderr
     assert (curve(run, "loss"), run.status, run.error.type) == ([(0, 1)], "failed", "AttributeError")
 
 
@@ -352,14 +352,26 @@ def test_a_value_on_a_device_is_not_waited_for():
     assert curve(run.logger.run_dir, "loss") == [(0, 1.5)]
 
 
+@pytest.mark.filterwarnings("error::trackhub.TrackhubWarning")
+def test_without_wandb_a_chart_keeps_its_table_and_a_page_its_markup():
+    with wandb.init() as run:
+        line = wandb.plot.line(wandb.Table(["x", "y"], [[1, 2]]), "x", "y")
+        matrix = wandb.plot.confusion_matrix(y_true=[0, 0], preds=[0, 0], class_names=["cat"])
+        run.log({"line": line, "matrix": matrix, "page": wandb.Html("<b>bold</b>", inject=False)})
+    found = read_run(run.logger.run_dir)
+    rows = {key: tables[0].rows for key, tables in found.tables.items()}
+    assert rows == {"line_table": [[1, 2]], "matrix_table": [["cat", "cat", 2]]}
+    assert found.texts["page"][0].text == "<b>bold</b>"
+
+
 def test_what_is_unsupported_says_so_by_name():
     with pytest.raises(wandb.Error, match=r"wandb\.log needs a run"):
         wandb.log({})
     with wandb.init() as run:
         with pytest.raises(AttributeError, match="use_artifact is not supported"):
             run.use_artifact("data:latest")
-        with pytest.warns(TrackhubWarning, match="'page' is left out: Html"):
-            run.log({"page": real_wandb.Html("<b>", data_is_not_path=True), "loss": 1})
+        with pytest.warns(TrackhubWarning, match="'cloud' is left out: Object3D"):
+            run.log({"cloud": wandb.Object3D(np.ones((2, 3))), "loss": 1})
         with pytest.warns(TrackhubWarning, match="log_code"):
             run.log_code()
     assert curve(run.logger.run_dir, "loss") == [(0, 1)]

@@ -18,6 +18,7 @@ class TransformersBinding(Binding):
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
+        self._logs_of_step: dict[str, Any] = {}
         self._catch_up(engine.state)
         self._loss: Any = None
         self._has_best_weights = False
@@ -72,6 +73,7 @@ class TransformersBinding(Binding):
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         self._catch_up(state)
         self._has_best_weights = False
+        self._logs_of_step.clear()
         self.fire(Events.STARTED)
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
@@ -87,6 +89,7 @@ class TransformersBinding(Binding):
         self.state.iteration = state.global_step
         self.state.output = {"loss": self._loss}
         self._loss = None
+        self._logs_of_step.clear()
         self.fire(Events.ITERATION_COMPLETED)
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
@@ -99,7 +102,19 @@ class TransformersBinding(Binding):
 
     def on_log(self, *_: Any, logs: Mapping[str, Any], **__: Any) -> None:
         others = self._report_evaluation(logs)
-        self.report("training", others)
+        is_closing_summary = _evaluation_name(logs) == "train" and not self._is_evaluating
+        self.report("training", self._without_repeats(others, is_closing_summary))
+
+    def _without_repeats(self, logs: Mapping[str, Any], is_closing_summary: bool) -> dict[str, Any]:
+        """Leave out what this step has already, such as `epoch`, which every log of the trainer holds."""
+        fresh = {}
+        for name, value in logs.items():
+            if name not in self._logs_of_step:
+                fresh[name] = value
+            elif repr(value) != repr(self._logs_of_step[name]):
+                fresh[f"final/{name}" if is_closing_summary else name] = value
+        self._logs_of_step.update(logs)
+        return fresh
 
     def on_predict(self, *_: Any, metrics: Mapping[str, Any], **__: Any) -> None:
         self._report_evaluation(metrics)

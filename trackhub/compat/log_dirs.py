@@ -33,7 +33,13 @@ class Recording:
     writers: WeakSet[object] = field(default_factory=WeakSet)
 
 
-class _QuietLogger(DropInLogger):
+class _WriterLogger(DropInLogger):
+    """The logger of a `log_dir`."""
+
+    _resume_advice = "To resume, give the writer purge_step=N; for a new run, choose another log_dir."
+
+
+class _QuietLogger(_WriterLogger):
     """Continues a run that this program has announced already."""
 
     _announces = False
@@ -53,7 +59,7 @@ def recording_for(log_dir: str, purge_step: int | None) -> Recording:
         prefix = syncing_run._prefix_for(place)
         recording = Recording(syncing_run._logger, writes_events=False, is_wandb_run=True, prefix=prefix)
     elif recording is None or not recording.logger.is_recording:
-        logger_class = DropInLogger if recording is None else _QuietLogger
+        logger_class = _WriterLogger if recording is None else _QuietLogger
         recording = _recordings[place] = _start(logger_class, log_dir, is_remote=is_remote)
     if purge_step is not None:
         recording.logger.rewind(purge_step - 1)

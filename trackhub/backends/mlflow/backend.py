@@ -239,7 +239,9 @@ class MLflowBackend(Backend):
             elif text != self._stored_params[key] or tag in self._stored_tag_names:
                 changes[tag] = text
                 self._warn_of_change(
-                    "MLflow cannot change a param: the first value stays, and the tag current.<name> has the latest"
+                    f"MLflow cannot change a param, so {key!r} keeps its first value there. Look for the latest in the "
+                    f"tag {tag!r}, and likewise for any other param that changes.",
+                    subject="change",
                 )
         self._log_batch(params=new_params, tags=changes)
         self._stored_params.update(new_params)

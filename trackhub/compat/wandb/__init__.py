@@ -6,7 +6,7 @@ The run goes to the backends of the settings. With none there, it goes to W&B if
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from trackhub.compat.wandb import errors, runs, util
+from trackhub.compat.wandb import charts, errors, runs, util
 from trackhub.compat.wandb.artifacts import Artifact
 from trackhub.compat.wandb.data_types import Audio, Histogram, Image, Table, Video
 from trackhub.compat.wandb.mappings import Config, Summary
@@ -135,6 +135,8 @@ def __getattr__(name: str) -> Any:
     package = real_package() if name == "__version__" or not name.startswith("_") else None
     if package is not None:
         return getattr(package, name)
+    if name in charts.NAMES:
+        return charts.Maker(name)
     if name == "require":  # It only switches on features of the real package.
         return lambda *_, **__: None
     raise AttributeError(unsupported(f"wandb.{name}"))

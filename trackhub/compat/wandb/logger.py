@@ -15,6 +15,7 @@ class RunLogger(DropInLogger):
     """If it delivers to W&B, that run becomes the real package's current one, so that libraries log into it too."""
 
     _records_on_any_rank = True  # As in W&B, the script chooses: a pipeline's loss is known on its last rank alone.
+    _resume_advice = "To resume, pass resume='allow' or resume_from to wandb.init; for a new run, choose another id."
 
     _wandb: WandBBackend | None = None
 

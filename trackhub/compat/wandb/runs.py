@@ -13,7 +13,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
 
-from trackhub.compat.wandb import errors, values
+from trackhub.compat.wandb import charts, errors, values
 from trackhub.compat.wandb.artifacts import Artifact, SavedFiles
 from trackhub.compat.wandb.logger import RunLogger
 from trackhub.compat.wandb.mappings import Config, Summary
@@ -167,7 +167,8 @@ class Run:
             self._logger.sdk_run.log(for_sdk | {"global_step": step})
         elif not self.disabled:
             for key, value in for_sdk.items():
-                self._warn(f"{key!r} is left out: {unsupported(type(value).__name__)}")
+                if not charts.log_nearest_form(value, self._logger, key, step):
+                    self._warn(f"{key!r} is left out: {unsupported(charts.kind_of(value))}")
         return numbers
 
     def _log_summary(self, changes: dict[str, Any]) -> None:

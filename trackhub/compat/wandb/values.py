@@ -8,6 +8,7 @@ import PIL.Image
 
 from trackhub.capture.limits import MAX_NESTING
 from trackhub.compat.logger import DropInLogger
+from trackhub.compat.wandb.charts import Maker
 from trackhub.compat.wandb.data_types import Media, as_ours, is_real, log_several
 
 LONGEST_LIST = 32
@@ -80,4 +81,4 @@ def _log_if_media(value: Any, logger: DropInLogger, key: str, step: int) -> bool
 
 def _is_sdk_object(value: Any) -> bool:
     first = value[0] if isinstance(value, list | tuple) and value else value
-    return is_real(first) or type(first).__module__.startswith("plotly")
+    return is_real(first) or isinstance(first, Maker) or type(first).__module__.startswith("plotly")
