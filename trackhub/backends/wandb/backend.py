@@ -1,23 +1,18 @@
 """Weights & Biases, through a `wandb.Run`."""
 
 import html
-import json
 import os
 import re
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RefusedError, RejectedError
-from trackhub.backends.failures import (
-    rejecting,
-    transport_errors,
-)
+from trackhub.backends.failures import rejecting, transport_errors
 from trackhub.backends.files import iso_time, reason_of, source_facts
 from trackhub.backends.identity import id_to_continue, keep_trackers_name, project_of, wanted_labels, warn_if_shared
 from trackhub.backends.names import safe_name
@@ -25,6 +20,8 @@ from trackhub.backends.options import settled_path, tag_list
 from trackhub.backends.private_names import check_private_attributes, check_private_names
 from trackhub.backends.wandb import private
 from trackhub.backends.wandb.config import changes_for
+from trackhub.backends.wandb.history import AGE, STEP, History, joined_rows
+from trackhub.backends.wandb.labels import apply_labels, project_name
 from trackhub.backends.wandb.modes import stored_mode
 from trackhub.backends.wandb.start import ONLINE_MODES, check_key, continue_run, meaning_of, settings_for, start_run
 from trackhub.journal.records import (
@@ -48,17 +45,11 @@ from trackhub.support.paths import StrPath
 from trackhub.support.secrets import Masker
 from trackhub.support.waiting import wait_until
 
-STEP = "global_step"
-AGE = "system/seconds"
 VIDEO_FORMATS = ("gif", "mp4", "webm", "ogg")
 # W&B's own names start with `_`, and it reads a final `*` as a pattern.
 FORBIDDEN = rf"^_|^(?={STEP}\Z)|\*\Z"
 LONGEST_KEY = 2000
 LONGEST_ARTIFACT_NAME = 128
-LONGEST_PROJECT = 128
-LONGEST_TAG = 64
-FORBIDDEN_IN_PROJECT = r"[/\\#?%:]"
-SAME_ROW_SECONDS = 0.01
 LAST_WRITE_WAIT = 3.0  # Early SDKs close an offline file only after `finish` has returned.
 LOCATION_VARIABLES = {
     "project": "WANDB_PROJECT",
@@ -165,13 +156,13 @@ class WandBBackend(Backend):
     def open(self, run: RunInfo) -> None:
         check_private_names([private.key_lookup()])
         self._run = run
-        self._defined_keys: set[str] = set()
+        self._history = History(run.state)
         if self._adopted or self._labels["name"] or os.environ.get("WANDB_NAME"):
             keep_trackers_name(run)
         is_placed = self._adopted or "id" in run.state or self.location.keys() & {"project", "id"}
         project = project_of(run)
         if project and not is_placed:  # It is noted, since a later label must not lead to another W&B run.
-            run.state["project"] = _project_name(project)
+            run.state["project"] = project_name(project)
         with _opening:
             sdk_run = self._adopted or start_run(self._init_arguments(run))
             if not self._adopted:
@@ -223,45 +214,19 @@ class WandBBackend(Backend):
 
     @transport_errors("W&B")
     def write_scalars(self, batch: Sequence[Scalars]) -> None:
-        # A row costs the same whatever it holds, so what was logged together for one step shares one.
-        first = batch[0]
-        row: dict[str, float] = {}
-        for record in batch:
-            is_same_moment = record.step == first.step and record.time - first.time <= SAME_ROW_SECONDS
-            if not (is_same_moment and row.keys().isdisjoint(record.values)):
-                self._log(row, first.step, first.time)
-                first = record
-                row = {}
-            row.update(record.values)
-        self._log(row, first.step, first.time)
+        for row in joined_rows(batch):
+            self._log(row.values, row.step, row.time)
 
     def _log(self, values: Mapping[str, Any], step: int, time: float, axis: str = STEP) -> None:
-        # W&B drops a row whose own `step` goes back, so the step travels as a value and each key is plotted on it.
         sdk_run = self._live_run()
-        new_keys = values.keys() - self._defined_keys
-        row = {**values, axis: step, "_timestamp": time}
-        with rejecting("W&B"):
-            for key in new_keys:
-                sdk_run.define_metric(key, step_metric=self._axis_of(key) or axis)
-                self._defined_keys.add(key)
-            sdk_run.log(row)
-
-    def _axis_of(self, key: str) -> str | None:
-        """Return the curve that `set_axis` has last chosen for a key. W&B's own patterns know only a final `*`."""
-        chosen = json.loads(self._run.state.get("axes", "[]"))
-        return next((axis for pattern, axis in reversed(chosen) if fnmatchcase(key, pattern) and key != axis), None)
+        self._history.log(sdk_run, values, step, time, axis)
 
     @transport_errors("W&B")
     def write_axis(self, axis: Axis) -> None:
         sdk_run = self._live_run()
-        choice = [axis.pattern, self.name_for(axis.axis)]
-        others = [earlier for earlier in json.loads(self._run.state.get("axes", "[]")) if earlier[0] != axis.pattern]
-        self._run.state["axes"] = json.dumps([*others, choice])
-        plain_key = set() if re.search(r"[*?\[]", axis.pattern) else {self.name_for(axis.pattern)}
-        with rejecting("W&B"):
-            for key in self._defined_keys | plain_key:
-                if self._axis_of(key):
-                    sdk_run.define_metric(key, step_metric=self._axis_of(key), overwrite=True)
+        is_pattern = re.search(r"[*?\[]", axis.pattern)
+        plain_key = None if is_pattern else self.name_for(axis.pattern)
+        self._history.set_axis(sdk_run, axis.pattern, self.name_for(axis.axis), plain_key)
 
     @transport_errors("W&B")
     def write_systemmetrics(self, readings: SystemMetrics) -> None:
@@ -301,23 +266,8 @@ class WandBBackend(Backend):
     @transport_errors("W&B")
     def write_labels(self, labels: Labels) -> None:
         sdk_run = self._live_run()
-        if sdk_run.disabled:
-            return
-        wanted = wanted_labels(self._run, labels)
-        wanted = wanted._replace(tags=_tag_names(wanted.tags), removed_tags=_tag_names(wanted.removed_tags))
-        with rejecting("W&B"):
-            if wanted.name:
-                sdk_run.name = wanted.name
-            if wanted.notes is not None:
-                sdk_run.notes = wanted.notes
-            if wanted.tags or wanted.removed_tags:
-                sdk_run.tags = wanted.tags_after(sdk_run.tags or ())
-            # The SDK cannot move a run that has started to another project or group.
-            for label in ("project", "group"):
-                text = getattr(wanted, label)
-                key = f"trackhub.{label}"
-                if text is not None and (text != getattr(sdk_run, label) or key in sdk_run.config):
-                    sdk_run.config.update({key: text}, allow_val_change=True)
+        if not sdk_run.disabled:
+            apply_labels(sdk_run, wanted_labels(self._run, labels))
 
     @transport_errors("W&B")
     def write_text(self, text: Text) -> None:
@@ -404,11 +354,3 @@ class WandBBackend(Backend):
             raise OSError(
                 f"W&B did not write all of {settings.sync_file}: if its disk is full, choose another with dir"
             )
-
-
-def _project_name(project: str) -> str:
-    return safe_name(project, FORBIDDEN_IN_PROJECT, LONGEST_PROJECT)
-
-
-def _tag_names(tags: Sequence[str]) -> list[str]:
-    return [safe_name(tag, r"[\x00-\x1f]", LONGEST_TAG) for tag in tags]

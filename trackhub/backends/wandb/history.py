@@ -1,0 +1,64 @@
+"""The rows of a W&B run, and the axis that each key is plotted on.
+
+W&B drops a row whose own step goes back. So the step travels as a value, and each key is plotted on that.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from trackhub.backends.failures import rejecting
+from trackhub.journal.records import Scalars
+
+STEP = "global_step"
+AGE = "system/seconds"
+SAME_ROW_SECONDS = 0.01
+
+
+def joined_rows(batch: Sequence[Scalars]) -> Iterator[Scalars]:
+    """Join what was logged together for one step, since a row costs the same whatever it holds."""
+    row = Scalars(batch[0].time, batch[0].step, {})
+    for record in batch:
+        is_same_moment = record.step == row.step and record.time - row.time <= SAME_ROW_SECONDS
+        if not (is_same_moment and row.values.keys().isdisjoint(record.values)):
+            yield row
+            row = Scalars(record.time, record.step, {})
+        row.values.update(record.values)
+    yield row
+
+
+class History:
+    """Writes the rows of one run of the SDK. The chosen axes are kept in the backend's notes, for the next one."""
+
+    def __init__(self, notes: dict[str, str]) -> None:
+        self._notes = notes
+        self._defined_keys: set[str] = set()
+
+    def log(self, sdk_run: Any, values: Mapping[str, Any], step: int, time: float, step_key: str) -> None:
+        """Write a row, with its step under `step_key`."""
+        with rejecting("W&B"):
+            for key in values.keys() - self._defined_keys:
+                sdk_run.define_metric(key, step_metric=self._axis_of(key) or step_key)
+                self._defined_keys.add(key)
+            sdk_run.log({**values, step_key: step, "_timestamp": time})
+
+    def set_axis(self, sdk_run: Any, pattern: str, axis: str, plain_key: str | None) -> None:
+        """Plot the keys that match a pattern on another curve. `plain_key` is the key, if the pattern names one."""
+        others = [choice for choice in self._choices() if choice[0] != pattern]
+        self._notes["axes"] = json.dumps([*others, [pattern, axis]])
+        keys = self._defined_keys if plain_key is None else {*self._defined_keys, plain_key}
+        with rejecting("W&B"):
+            for key in keys:
+                if self._axis_of(key):
+                    sdk_run.define_metric(key, step_metric=self._axis_of(key), overwrite=True)
+
+    def _choices(self) -> list[list[str]]:
+        return list(json.loads(self._notes.get("axes", "[]")))
+
+    def _axis_of(self, key: str) -> str | None:
+        """Return the curve that was last chosen for a key. W&B's own patterns know only a final `*`."""
+        for pattern, axis in reversed(self._choices()):
+            if fnmatchcase(key, pattern) and key != axis:
+                return axis
+        return None

@@ -1,0 +1,40 @@
+"""A run's labels, in W&B's own fields."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trackhub.backends.failures import rejecting
+from trackhub.backends.identity import WantedLabels
+from trackhub.backends.names import safe_name
+
+LONGEST_PROJECT = 128
+LONGEST_TAG = 64
+FORBIDDEN_IN_PROJECT = r"[/\\#?%:]"
+FORBIDDEN_IN_TAG = r"[\x00-\x1f]"
+
+
+def project_name(project: str) -> str:
+    """Return W&B's name for a project."""
+    return safe_name(project, FORBIDDEN_IN_PROJECT, LONGEST_PROJECT)
+
+
+def apply_labels(sdk_run: Any, wanted: WantedLabels) -> None:
+    """Change the labels of a run of the SDK."""
+    wanted = wanted._replace(tags=_tag_names(wanted.tags), removed_tags=_tag_names(wanted.removed_tags))
+    with rejecting("W&B"):
+        if wanted.name:
+            sdk_run.name = wanted.name
+        if wanted.notes is not None:
+            sdk_run.notes = wanted.notes
+        if wanted.tags or wanted.removed_tags:
+            sdk_run.tags = wanted.tags_after(sdk_run.tags or ())
+        # The SDK cannot move a run that has started to another project or group.
+        for label in ("project", "group"):
+            text = getattr(wanted, label)
+            key = f"trackhub.{label}"
+            if text is not None and (text != getattr(sdk_run, label) or key in sdk_run.config):
+                sdk_run.config.update({key: text}, allow_val_change=True)
+
+
+def _tag_names(tags: Sequence[str]) -> list[str]:
+    return [safe_name(tag, FORBIDDEN_IN_TAG, LONGEST_TAG) for tag in tags]
