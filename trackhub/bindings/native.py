@@ -9,6 +9,8 @@ from trackhub.engine.state import State
 
 
 class NativeBinding(Binding):
+    """Hands on the events and the state of trackhub's own `Engine`."""
+
     engine: Engine
 
     @classmethod

@@ -67,6 +67,8 @@ class StoredRun(ABC):
 
 @dataclass
 class _RunInFolder(StoredRun):
+    """A run in an `mlruns` folder."""
+
     folder: Path
 
     def _files(self, kind: str) -> dict[str, Path]:
@@ -119,6 +121,8 @@ def run_in_folder(folder: Path) -> Iterator[StoredRun]:
 
 @dataclass
 class _RunInDatabase(StoredRun):
+    """A run in an SQLite database."""
+
     database: Database
 
     def texts(self, kind: str) -> dict[str, str]:
@@ -168,6 +172,8 @@ def _artifact_folder(project: Path, uri: str, usual: Path) -> Path | None:
 
 @dataclass
 class _RunOnServer(StoredRun):
+    """A run on a server."""
+
     client: Any
     data: Any
 
