@@ -50,6 +50,8 @@ def test_a_resume_after_a_kill_leaves_one_point_and_one_table_at_each_step(monke
     assert result.returncode == -signal.SIGKILL, result.stderr
     killed = trackhub.read_run("runs/fine-tune")
     assert (killed.status, [table.step for table in killed.tables["samples"]]) == ("killed", [2, 4, 6])
+    (imported,) = trackhub.import_runs("checkpoints", into="imported")
+    assert trackhub.read_run(imported.path).status == "killed"
 
     monkeypatch.setattr(sys, "argv", COMMAND)
     with torch.random.fork_rng():

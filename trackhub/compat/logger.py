@@ -4,14 +4,13 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import pairwise
 
 from trackhub.capture.limits import check_key
 from trackhub.capture.media.jobs import Stamp
-from trackhub.journal.records import Histogram
 from trackhub.loggers import arguments
 from trackhub.loggers.hub import HubLogger
 from trackhub.loggers.session.session import Session
+from trackhub.sources.values import histogram_of
 
 _given_time: ContextVar[float | None] = ContextVar("given_time", default=None)
 
@@ -47,19 +46,11 @@ class DropInLogger(HubLogger):
         with self._capturing("histogram", key) as session:
             if session is None:
                 return
-            if any(count != int(count) for count in counts):
-                raise ValueError("its counts are not whole numbers, as with density=True")
-            edges, whole_counts = [float(edge) for edge in edges], [int(count) for count in counts]
-            total, squares = sums or _sums_of_middles(edges, whole_counts)
-            wall_time = _given_time.get() or time.time()
-            record = Histogram(wall_time, check_key(key), step, edges, whole_counts, float(total), float(squares))
+            record = histogram_of(_given_time.get() or time.time(), check_key(key), step, edges, counts)
+            if sums is not None:
+                record.sum, record.sum_squares = map(float, sums)
             session.recorder.put(record)
 
     def _stamp(self, session: Session, key: str, step: int) -> Stamp:
         stamp = super()._stamp(session, key, step)
         return stamp._replace(time=_given_time.get() or stamp.time)
-
-
-def _sums_of_middles(edges: list[float], counts: list[int]) -> tuple[float, float]:
-    bins = [((left + right) / 2, count) for (left, right), count in zip(pairwise(edges), counts, strict=False)]
-    return sum(middle * count for middle, count in bins), sum(middle * middle * count for middle, count in bins)

@@ -42,7 +42,8 @@ class TrainerStateSource(Source):
         yield Params(time, settings | (state.get("trial_params") or {}))
         yield from new_rows(run, lambda: _rows(state["log_history"], time, run))
         has_ended = state.get("global_step", 0) >= state.get("max_steps", 0)
-        has_summary = any("train_runtime" in entry for entry in state["log_history"] if isinstance(entry, dict))
+        # With token counts, every entry has `train_runtime`, so that does not mark the closing one.
+        has_summary = any("total_flos" in entry for entry in state["log_history"] if isinstance(entry, dict))
         yield End(time, "finished" if has_ended or has_summary else "killed", guessed=not has_summary)
 
 
