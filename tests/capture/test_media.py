@@ -274,3 +274,10 @@ def test_a_tables_vocabulary_and_index_are_kept(logger):
     tokens = ["##ization", "covid-19", "1,000,000"]
     logger.log_table("table", pandas.DataFrame({"token": tokens}, index=[3, 7, 9]), 0)
     assert stored(logger).tables["table"][0].rows == [[3, "##ization"], [7, "covid-19"], [9, "1,000,000"]]
+
+
+def test_a_table_read_back_has_numbers_where_nan_and_infinity_were_logged():
+    columns = {"loss": [1.5, math.nan, -math.inf, None], "word": ["nan", "inf", "nan", "inf"], "n": [1, 2, 3, 4]}
+    with HubLogger(run_dir="run") as logger:
+        logger.log_table("samples", columns, 1)
+    pandas.testing.assert_frame_equal(read_run("run").tables["samples"][0].to_pandas(), pandas.DataFrame(columns))

@@ -7,7 +7,7 @@ import weakref
 import ignite.engine
 import pytest
 
-from trackhub import Engine, Events
+from trackhub import Engine, Events, TrackhubWarning
 
 
 class Recorded(Engine):
@@ -260,3 +260,10 @@ def test_a_stop_method_added_as_a_handler_skips_nothing(method, event):
     engine.add_event_handler(Events.ITERATION_COMPLETED, getattr(engine, method))
     engine.add_event_handler(event, fired.append, event)
     assert (engine.run("abc").iteration, fired) == (1, [event])
+
+
+def test_an_epoch_length_with_a_fraction_is_rounded_up_so_that_the_epoch_ends():
+    engine = Engine(lambda engine, batch: None)
+    engine.add_event_handler(Events.ITERATION_COMPLETED(once=9), engine.terminate)
+    with pytest.warns(TrackhubWarning, match="is taken as 3"):
+        assert engine.run(range(5), epoch_length=5 / 2).iteration == 3

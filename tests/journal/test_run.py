@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import curve, identity, log_steps
 from trackhub import HubLogger, TrackhubWarning, read_run
-from trackhub.journal.folder import RunFolder
+from trackhub.journal.folder import RunFolder, find_runs
 from trackhub.journal.reader import Position, end_position, points_after, read_chunks
 
 JOURNAL = Path("run/journal/0001.jsonl")
@@ -190,3 +190,9 @@ def test_a_journal_cannot_be_a_link_to_elsewhere():
     os.symlink(Path("elsewhere").resolve(), JOURNAL)
     with pytest.raises(ValueError, match="inside the run folder"):
         read_run("run")
+
+
+def test_numbered_runs_are_found_in_the_order_of_their_numbers():
+    for name in ("10", "2", "1"):
+        HubLogger(run_dir=f"sweep/{name}", provenance=False).close()
+    assert [folder.path.name for folder in find_runs("sweep")] == ["1", "2", "10"]

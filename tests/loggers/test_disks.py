@@ -21,6 +21,7 @@ from trackhub.journal.writer import JournalWriter
 FULL_DISK = """
 import resource, trackhub
 from trackhub.capture import recorder
+from trackhub.loggers.session import session
 
 def allow(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
@@ -107,7 +108,8 @@ def test_a_stall_may_fill_more_than_the_backlog_without_a_wait_or_a_warning(monk
 
 
 def test_close_uses_its_timeout_on_a_full_disk():
-    freeing = "import threading\nthreading.Timer(3, allow, [resource.RLIM_INFINITY]).start()\n"
+    freeing = "import threading\nthreading.Timer(1, allow, [resource.RLIM_INFINITY]).start()\n"
+    freeing += "session.LEAST_DISK_TIMEOUT = 0.1\n"
     result = run_script(FULL_DISK + "log(range(51, 601))\n" + freeing + "logger.close()")
     run = read_run("run")
     assert (run.status, curve(run, "loss")) == ("finished", identity(range(1, 601)))
@@ -130,18 +132,29 @@ def hung_mount(monkeypatch):
     answering.set()
     monkeypatch.setattr(os.path, "realpath", hanging(realpath))
     monkeypatch.setattr(os, "stat", hanging(stat))
-    for name in ("session.session.LEAST_DISK_TIMEOUT", "session.session.LEAST_OPEN_TIMEOUT"):
-        monkeypatch.setattr(f"trackhub.loggers.{name}", 1)
     yield answering
     answering.set()
 
 
+LEAST_WAITS = (
+    "loggers.session.session.LEAST_DISK_TIMEOUT",
+    "loggers.session.session.LEAST_OPEN_TIMEOUT",
+    "capture.provenance.SHORT_WAIT",
+    "delivery.leftovers.COUNT_TIMEOUT",
+    "delivery.modes.CURSOR_TIMEOUT",
+    "delivery.modes.STATUS_WAIT",
+    "journal.lock.RELEASE_WAIT",
+)
+
+
 @pytest.mark.timeout(120)
 @pytest.mark.parametrize("delivery", ["thread", "process"])
-def test_every_call_returns_on_a_mount_that_hangs(hung_mount, delivery, capsys):
+def test_every_call_returns_on_a_mount_that_hangs(hung_mount, delivery, capsys, monkeypatch):
     Path("file").write_text("content")
     logger = HubLogger({"tensorboard": {"log_dir": "tb"}}, run_dir="run", delivery=delivery)
     logger._session.copier._timeout = 0.2
+    for name in LEAST_WAITS:
+        monkeypatch.setattr(f"trackhub.{name}", 0.2)
     hung_mount.clear()
     with pytest.warns(TrackhubWarning, match="did not answer"):
         for _ in range(1000):  # Only the first waits.
@@ -199,14 +212,14 @@ def test_a_folder_that_vanishes_under_a_live_logger_is_made_again(mishap, delive
 
 WITHOUT_FLOCK = """
 import errno, fcntl, os, socket, sys
-from trackhub.journal import lock
+from trackhub.journal import lock, writer
 
 def flock(*_):
     if sys.argv[1] != "local":  # A lock that is local to each machine is always free.
         raise OSError(getattr(errno, sys.argv[1]), "no locks here")
 
 fcntl.flock, socket.gethostname = flock, lambda: sys.argv[2]
-lock.RENEW_INTERVAL, lock.TAKEOVER_SECONDS = 0.05, 2
+lock.RENEW_INTERVAL, lock.TAKEOVER_SECONDS, writer.LOCK_WAIT = 0.05, 2, 0.1
 import trackhub
 print(trackhub.read_run("run").status if os.path.exists("run") else "new", flush=True)
 logger = trackhub.HubLogger(run_dir="run")

@@ -126,6 +126,8 @@ def test_a_forked_child_does_not_keep_a_killed_run_alive():
 def test_a_tracker_that_never_answers_cannot_hold_the_exit(ending):
     result = run_script(f"""
         import os, signal, threading, trackhub
+        from trackhub.support import shutdown
+        shutdown.FLUSH_SECONDS = 0.2
         class Hung(trackhub.Backend):
             def write_scalars(self, batch):
                 threading.Event().wait()

@@ -21,7 +21,7 @@ from omegaconf import OmegaConf
 
 from tests.stand_in import OnDevice, reads, reads_on_this_thread
 from tests.support import curve, everything_in, identity, log_steps
-from trackhub import HubLogger, TrackhubWarning, read_run
+from trackhub import Engine, HubLogger, TrackhubWarning, read_run, setup_logging
 
 
 @pytest.fixture
@@ -321,3 +321,13 @@ def test_an_interpolation_that_cannot_be_resolved_stays_as_it_is_written(logger)
     logger.log_params(OmegaConf.create({"a": {"lr": 1, "b": "${oc.env:NO_SUCH_VARIABLE}"}, "c": ["${a.lr}", "???"]}))
     logger.close()
     assert read_run("run").params == {"a.lr": 1, "a.b": "${oc.env:NO_SUCH_VARIABLE}", "c": [1, "???"]}
+
+
+def test_counts_and_timeouts_may_be_numpys_numbers():
+    trainer = Engine(lambda engine, batch: batch)
+    options = {"close_timeout": np.float32(30), "system_metrics": np.int64(60)}
+    with setup_logging(trainer, log_every_iters=np.int64(2), run_dir="run", **options) as logger:
+        trainer.run([1, 2, 3, 4])
+        logger.log_histogram("values", [1, 2], 4, bins=np.int64(3))
+    assert curve("run", "training/loss") == identity([2, 4])
+    assert read_run("run").histograms["values"][0].counts == [1, 0, 1]

@@ -10,12 +10,17 @@ from trackhub.support.notices import WarnOnce
 from trackhub.support.suggestions import hint
 
 SEE_ALL = "read_run(superseded=True) and `trackhub export --all` still give every point"
+RESUME_ADVICE = (
+    "To resume, call logger.rewind(step); to keep everything, pass if_exists='append'; for a new run, choose another "
+    "run_dir."
+)
 
 
 class OverwriteCheck:
     """Watches the records that an attempt writes, on the recorder's thread. It keeps one record for each series."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, resume_advice: str = RESUME_ADVICE) -> None:
+        self._resume_advice = resume_advice
         self._earlier_steps = dict(history.highest_steps)
         self._known_keys = {key for _, key in self._earlier_steps}
         self._is_guessing = True
@@ -89,8 +94,7 @@ class OverwriteCheck:
         if self._is_guessing:
             self._warn(
                 f"{key} goes on from step {step}, and the run already has it up to step {highest}, so each series is "
-                f"taken to be superseded from its first new step on; {SEE_ALL}. To resume, call logger.rewind(step); "
-                "to keep everything, pass if_exists='append'; for a new run, choose another run_dir.",
+                f"taken to be superseded from its first new step on; {SEE_ALL}. {self._resume_advice}",
                 subject="guess",
             )
         elif step == highest:

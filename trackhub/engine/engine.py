@@ -71,7 +71,7 @@ class Engine(Loop):
         if data is not None and not isinstance(data, Iterable):
             raise TypeError(f"data must be iterable, not {type(data).__name__}")
         refuse_text(max_epochs=max_epochs, max_iters=max_iters, epoch_length=epoch_length)
-        self._plan_run(data, max_epochs, max_iters, epoch_length)
+        self._plan_run(data, max_epochs, max_iters, plan.whole_epoch_length(epoch_length))
         self.failure = None
         loop = self._interrupted_run or self._run()
         self._interrupted_run = None

@@ -1,9 +1,11 @@
 """How far a run goes and where it stands: the arithmetic on `State`, and its checks."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trackhub.engine.state import State
+from trackhub.support.notices import warn
 
 
 def length_of(data: Any) -> int | None:
@@ -72,6 +74,14 @@ def _check_limit(name: str, limit: int | None, reached: int) -> None:
         raise ValueError(
             f"{name} is {limit}, but the run has reached {reached}; to start over, set engine.state.{name} = None"
         )
+
+
+def whole_epoch_length(given: int | None) -> int | None:
+    """Round up a length such as `len(data) / 2`, which no count of iterations would ever equal."""
+    if given is None or not given % 1 > 0:
+        return given
+    warn(f"epoch_length is {given}, and is taken as {math.ceil(given)}; give a whole number, as // does")
+    return math.ceil(given)
 
 
 def choose_epoch_length(data: Iterable[Any] | None, given: int | None, known: int | None) -> int | None:

@@ -15,6 +15,7 @@ from trackhub.journal.encoding import UNREADABLE
 from trackhub.journal.lock import is_locked
 from trackhub.journal.records import Seconds
 from trackhub.support.files import atomic_write
+from trackhub.support.keys import natural_order
 from trackhub.support.paths import StrPath, user_path
 
 FORMAT = 2
@@ -133,9 +134,9 @@ def new_run_dir(run_id: str = "", root: StrPath = "runs") -> str:
 
 
 def find_runs(path: StrPath) -> Iterator[RunFolder]:
-    """Yield the run at this path, and all the runs below it."""
+    """Yield the run at this path, and all the runs below it. Folders go by their numbers, so `2` comes before `10`."""
     for directory, children, files in os.walk(user_path(path, "a folder of runs")):
-        children.sort()
+        children.sort(key=lambda name: (natural_order(name), name))
         if "run.json" in files and "journal" in children:
             children[:] = [child for child in children if child not in RECORD_PARTS]
             yield RunFolder(directory)

@@ -361,17 +361,24 @@ class Table(FileMedia):
     columns: list[str]
     """The names of the columns."""
     rows: list[list[bool | int | float | str | None]]
-    """For each row, a cell for each column: None, a bool, a finite number or a string."""
+    """For each row, a cell for each column: None, a bool, a finite number or a string.
+
+    Other numbers are the strings "nan", "inf" and "-inf".
+    """
 
     def __post_init__(self) -> None:
         if any(len(row) != len(self.columns) for row in self.rows):
             raise ValueError("each row of a table has a cell for each column")
 
     def to_pandas(self) -> pandas.DataFrame:
-        """Return the table as a DataFrame. Needs pandas."""
+        """Return the table as a DataFrame, with NaN and infinities as numbers again. Needs pandas."""
         import pandas
 
-        return pandas.DataFrame(self.rows, columns=self.columns)
+        frame = pandas.DataFrame(self.rows, columns=self.columns)
+        for index, cells in enumerate(zip(*self.rows, strict=True)):
+            if _is_numbers_with_gaps(cells):
+                frame.isetitem(index, [math.nan if cell is None else float(cell) for cell in cells])
+        return frame
 
 
 class Audio(FileMedia):
@@ -405,3 +412,10 @@ KINDS: dict[str, type[Entry]] = {
 
 def _finite_or_text(numbers: dict[str, float]) -> dict[str, float | str]:
     return {key: number if math.isfinite(number) else str(number) for key, number in numbers.items()}
+
+
+def _is_numbers_with_gaps(cells: tuple[object, ...]) -> bool:
+    """Return whether a column holds numbers, some of which are text because they are not finite."""
+    texts = {cell for cell in cells if isinstance(cell, str)}
+    has_numbers = any(type(cell) in (int, float) for cell in cells)
+    return has_numbers and bool(texts) and texts <= {"nan", "inf", "-inf"}

@@ -82,19 +82,28 @@ def check_time(time: float | datetime) -> float:
     return float(seconds)
 
 
-def check_timeout(timeout: float) -> float:
-    if not isinstance(timeout, int | float) or not timeout >= 0:
+def check_count(name: str, count: Any, highest: float = math.inf) -> int:
+    """Return a whole number from 1 up, of any type, as an int."""
+    whole = _whole_number(count)
+    if whole is None or not 1 <= whole <= highest:
+        wanted = "a positive integer" if highest == math.inf else f"an integer from 1 to {highest}"
+        raise ValueError(f"{name} must be {wanted}, not {count!r}")
+    return whole
+
+
+def check_timeout(timeout: object) -> float:
+    if not isinstance(timeout, Real) or not float(timeout) >= 0:
         raise ValueError(f"a timeout must be a number of seconds, 0 or more, not {timeout!r}")
-    return timeout
+    return float(timeout)
 
 
-def check_system_metrics(system_metrics: bool | float) -> float | None:
+def check_system_metrics(system_metrics: object) -> float | None:
     """Return the seconds between samples of the machine, or None for no samples."""
     if isinstance(system_metrics, bool):
         return SYSTEM_INTERVAL if system_metrics else None
-    if not isinstance(system_metrics, int | float) or not 1 <= system_metrics <= MAX_TIME:
+    if not isinstance(system_metrics, Real) or not 1 <= float(system_metrics) <= MAX_TIME:
         raise ValueError(f"system_metrics must be True, False or 1 second or more, not {system_metrics!r}")
-    return system_metrics
+    return float(system_metrics)
 
 
 def check_rate(name: str, rate: Any, highest: int) -> float:

@@ -10,6 +10,7 @@ from typing import Any, Self, get_args
 
 from trackhub.backends.base import Backend
 from trackhub.capture.limits import check_key
+from trackhub.capture.overwrites import RESUME_ADVICE
 from trackhub.capture.params import ParamCapture
 from trackhub.capture.scalars import ScalarCapture
 from trackhub.delivery.modes import Mode
@@ -49,8 +50,11 @@ class BaseLogger(MediaMethods):
     """
 
     _is_pickled_copy = False
+
+    # For trackhub's subclasses, which stand in for other libraries' loggers.
     _announces = True
     _records_on_any_rank = False
+    _resume_advice = RESUME_ADVICE
 
     def __init__(
         self,
@@ -88,7 +92,9 @@ class BaseLogger(MediaMethods):
         root = settings.root_folder
         delivery = arguments.choose_mode(delivery, settings, self._targets)
         timeout = arguments.check_timeout(close_timeout)
-        plan = Plan(self._targets, path, root, labels, flat_params, delivery, timeout, if_exists, interval)
+        plan = Plan(
+            self._targets, path, root, labels, flat_params, delivery, timeout, if_exists, interval, self._resume_advice
+        )
         if not (self._records_on_any_rank or records_here(path)):
             return
         self._session = Session(plan, self)

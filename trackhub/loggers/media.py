@@ -46,8 +46,7 @@ class MediaMethods:
         from trackhub.capture.histograms import MAX_BINS, count_values, read_later
 
         step = arguments.check_step(step)
-        if not isinstance(bins, int) or not 1 <= bins <= MAX_BINS:
-            raise ValueError(f"bins must be an integer from 1 to {MAX_BINS}, not {bins!r}")
+        bins = arguments.check_count("bins", bins, MAX_BINS)
         counted = {}
         for key, values in tensors.items():
             with self._capturing("histogram", key) as session:

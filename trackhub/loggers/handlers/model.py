@@ -43,6 +43,7 @@ class _HistHandler:
                 part.reshard()  # type: ignore[operator]
         self._flat_parts = _fsdp1_parts(model)
         self.weights = {} if self._flat_parts else self._chosen(model.named_parameters())
+        """The parameters that `whitelist` has chosen: a list of name prefixes, or a function of name and parameter."""
         if not (self.weights or self._flat_parts):
             raise ValueError(f"no parameter is chosen among {[name for name, _ in model.named_parameters()]}")
         if self._subject == "grads" and not all(part._use_orig_params for part in self._flat_parts.values()):
@@ -98,6 +99,7 @@ class _ScalarHandler(_HistHandler):
         if not callable(reduction) or not is_scalar(reduction(torch.ones(2, 2))):
             raise TypeError(f"reduction must be a function from a tensor to one number, which {reduction!r} is not")
         self.reduction = reduction
+        """The function from a tensor to the one number that is logged."""
 
     def __call__(self, engine: Any, logger: ModelLogger, event_name: Any) -> None:
         values: dict[str, Any] = {}

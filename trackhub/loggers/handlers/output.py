@@ -69,8 +69,12 @@ def pick(values: Mapping[str, Any], names: MetricNames, tag: str, warn: WarnOnce
 class OutputHandler:
     """Logs an engine's metrics, transformed output and state attributes as `<tag>/<name>`.
 
-    An `output_transform` that gives no mapping is logged as `<tag>/output`. With `every_rank` the handler runs on all
-    ranks, so the transform may reduce over them and a `DTensor` is logged whole; attach it on all of them.
+    `metric_names` picks from `state.metrics`: a list, or "all". `output_transform` gets `state.output`, and returns a
+    mapping, or one value that is logged as `<tag>/output`. `state_attributes` lists other attributes of the state. The
+    step is the event's counter, or what `global_step_transform(engine, event_name)` returns.
+
+    With `every_rank` the handler runs on all ranks, so the transform may reduce over them and a `DTensor` is logged
+    whole; attach it on all of them.
     """
 
     every_rank = False
@@ -155,7 +159,10 @@ def read_groups(optimizer: HasParamGroups, param_name: str, tag: str | None) -> 
 
 
 class OptimizerParamsHandler:
-    """Logs one setting of each parameter group as `<tag>/<param_name>/group_<index>`."""
+    """Logs one setting of each parameter group as `<tag>/<param_name>/group_<index>`.
+
+    `optimizer` is anything with `param_groups`. Without a `tag`, the key begins with `param_name`.
+    """
 
     def __init__(self, optimizer: HasParamGroups, param_name: str = "lr", tag: str | None = None) -> None:
         if not isinstance(getattr(optimizer, "param_groups", None), Sequence):

@@ -62,6 +62,7 @@ class Plan:
     if_exists: IfExists | None
     system_interval: float | None
     """The seconds between samples of the machine; None for no samples."""
+    resume_advice: str
 
 
 class Session:
@@ -94,7 +95,8 @@ class Session:
         self._delivery = choose_delivery(plan.delivery, plan.targets)
 
         self.writer, self._history = self._open_folder()
-        self.recorder = Recorder(self.writer, OverwriteCheck(self._history), self._delivery.follow_rebuilt_folder)
+        overwrites = OverwriteCheck(self._history, plan.resume_advice)
+        self.recorder = Recorder(self.writer, overwrites, self._delivery.follow_rebuilt_folder)
         self.media = MediaWriter(self.writer, self.recorder)
         self.copier = Copier(self.writer, max(self.timeout, LEAST_DISK_TIMEOUT))
         appends = plan.if_exists == "append"

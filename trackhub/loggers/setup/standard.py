@@ -7,6 +7,7 @@ from trackhub.bindings.base import Binding
 from trackhub.bindings.discovery import bind
 from trackhub.distributed import learn_from_engine
 from trackhub.engine.events import Events
+from trackhub.loggers.arguments import check_count
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.handlers.output import (
     HasParamGroups,
@@ -41,9 +42,7 @@ class StandardHandlers:
         self, trainer: Any, optimizers: Optimizers, evaluators: Any, log_every_iters: int | None, selection: Selection
     ) -> None:
         evaluator_axis = selection.evaluator_axis
-        self._every = 1 if log_every_iters is None else log_every_iters
-        if not isinstance(self._every, int) or self._every < 1:
-            raise ValueError(f"log_every_iters must be a positive integer or None, not {log_every_iters!r}")
+        self._every = 1 if log_every_iters is None else check_count("log_every_iters", log_every_iters)
         if evaluator_axis not in ("iteration", "epoch"):
             raise ValueError(f"evaluator_axis must be 'iteration' or 'epoch', not {evaluator_axis!r}")
         check_metric_names(selection.trainer_metric_names)
