@@ -139,6 +139,9 @@ def test_unfit_signals_are_named(model, signals, message):
 def test_a_real_job_saves_logs_its_last_step_and_dies_by_the_signal():
     job = subprocess.run([sys.executable, "-c", JOB], capture_output=True, text=True)
     assert job.returncode == -signal.SIGTERM, job.stderr
+    notice = "stopping on a signal at iteration 33; the checkpoint to resume from is saved/training_checkpoint_33.pt"
+    assert f"trackhub: {notice}" in job.stderr.splitlines()
+    assert "\x1b" not in job.stderr  # The two bars are not stacked in a log.
     assert saved() == ["training_checkpoint_33.pt"]
     assert torch.load("saved/training_checkpoint_33.pt", weights_only=True)["trainer"]["iteration"] == 33
     run = trackhub.read_run("run")

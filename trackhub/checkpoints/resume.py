@@ -1,10 +1,13 @@
 """A trainer's own checkpoints: when they are written, and going on from one."""
 
 import os
+import sys
 from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from trackhub.checkpoints.checkpoint import Checkpoint
 from trackhub.checkpoints.files import main_file, read_checkpoint
@@ -47,7 +50,7 @@ def keep_checkpoints(
         events += members_of(end_event)
     _save_on(events, trainer, checkpoint, repeat_after_epoch=is_resumable and not trainer._resumes_exactly)
     if signals:
-        save = partial(_save_and_wait, checkpoint)
+        save = partial(_save_before_stopping, checkpoint)
         SaveOnSignal(signals, save, ready=lambda: not _resumes_inexactly(trainer)).attach(trainer)
     _remember_early_stop(trainer)
 
@@ -115,9 +118,15 @@ def _save_on(events: list[Any], trainer: Engine, checkpoint: Checkpoint, repeat_
         trainer._add_final_observer(Events.EPOCH_COMPLETED, save_again)
 
 
-def _save_and_wait(checkpoint: Checkpoint, trainer: Engine) -> None:
+def _save_before_stopping(checkpoint: Checkpoint, trainer: Engine) -> None:
+    """Save, and say so: what a scheduler and torchrun print next reads like a crash."""
     checkpoint(trainer)
     checkpoint.wait()
+    if get_rank() == 0:
+        latest = checkpoint.last_checkpoint
+        outcome = "there is no checkpoint" if latest is None else f"the checkpoint to resume from is {latest}"
+        with tqdm.external_write_mode(sys.stderr, nolock=True):  # Or the message would begin at the end of a bar.
+            tell(f"stopping on a signal at iteration {trainer.state.iteration}; {outcome}")
 
 
 def _resumes_inexactly(trainer: Engine) -> bool:

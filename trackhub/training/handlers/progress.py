@@ -1,6 +1,7 @@
 """A progress bar that redraws by the clock and never waits for the device."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Number
 from time import monotonic
@@ -103,6 +104,7 @@ class _Display:
             "leave": self._owner.persist,
             "bar_format": self._owner.bar_format,
             "unit": "epoch" if self._counts_epochs else "it",
+            "position": None if self._is_in_terminal() else 0,  # Stacking bars would fill a log with cursor moves.
             **self._owner.tqdm_kwargs,
             "desc": f"{self._label(state)}: ",
             "initial": self._position(state),
@@ -133,6 +135,10 @@ class _Display:
         if self._bar is not None:
             self._bar.close()
             self._bar = self._owner.pbar = None
+
+    def _is_in_terminal(self) -> bool:
+        stream = self._owner.tqdm_kwargs.get("file") or sys.stderr
+        return hasattr(stream, "isatty") and stream.isatty()
 
     def _draw(self, state: State, final: bool) -> None:
         self._bar.set_postfix(self._values.read(state, final), refresh=False)
