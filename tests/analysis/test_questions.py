@@ -7,6 +7,7 @@ import tracemalloc
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy
 import pytest
 from rich.cells import cell_len
 
@@ -60,6 +61,9 @@ def test_conditions(sweep):
         "group=none and diverged=false": "a2",
         "accuracy:max>0.85": "a2 b1",
         "validation/accuracy<0.7": "a2 b1",
+        "tag=paper": "a1 b1",
+        "tag!=v2": "a2 b1 b2",
+        "tag~V and tag=paper": "a1",
         "test/f1>0": "a2",
         "params.seed>1 and step=1 and status=finished": "a2 b2",
     }
@@ -126,6 +130,32 @@ def test_groups_are_ranked_by_their_mean(sweep, command):
     ]
     command("compare", "--over", "seed")
     assert "each group has only one run" in command.notices
+
+
+def test_a_pruned_trial_does_not_pass_for_a_whole_one(sweep, command):
+    change_labels(RunFolder("runs/a2"), LabelChange(add_tags=["pruned"]))
+    assert re.search(r"a2 +finished +pruned ", command("compare"))
+    assert re.search(r"2, 1 pruned +0.85 ", command("compare", "--over", "seed,aug,betas"))
+    assert re.search(r"\n1 +1 +0.8 ", command("compare", "--over", "seed,aug,betas", "--where", "tag!=pruned"))
+
+
+def test_label_takes_a_condition(sweep, command):
+    command("label", "runs", "--where", "lr=0.1", "--tag", "fast")
+    assert [run.name for run in read_runs(tags="fast")] == ["b1", "b2"]
+    command("label", "runs", "--where", "lr=7", "--tag", "none", code=2)
+    assert "none of the 4 run(s)" in command.notices
+    Path("runs/b2/run.json").write_text("")
+    command("label", "runs", "--where", "seed=2", "--name", "second", code=2)
+    assert ("b2 is left out" in command.notices, read_run("runs/a2").name) == (True, "second")
+
+
+def test_runs_are_looked_up_by_name_or_number(sweep):
+    runs = read_runs()
+    assert ("a1" in runs, "a3" in runs, runs[numpy.int64(1)].name) == (True, False, "a2")
+    with pytest.raises(IndexError, match="no run number 4 among 4"):
+        runs[4]
+    with pytest.raises(TypeError, match="not a Series; to filter"):
+        runs[runs.to_pandas()["diverged"]]
 
 
 def test_the_last_value_and_the_summary_rank(sweep, command):

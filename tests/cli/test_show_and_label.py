@@ -56,6 +56,22 @@ def test_show_takes_provenance_of_any_form_and_names_what_is_missing(capsys):
     assert "holds 2 runs" in capsys.readouterr().err
 
 
+def test_in_a_pipe_no_line_is_wrapped_and_no_column_is_empty(capsys):
+    HubLogger(run_dir="run", params={"data": "/a/long/path" * 20}, provenance=False).close()
+    assert "/a/long/path" * 20 in printed(capsys, "show", "run")
+    assert printed(capsys, "ls", "run").split("\n")[0].split() == ["run", "status", "started"]
+
+
+def test_a_command_prints_each_warning_once_as_one_line():
+    script = """
+        from trackhub.cli import ls, main
+        from trackhub.support.notices import warn
+        ls.run = lambda arguments: warn("twice") or warn("twice") or warn("other") or 0
+        main.main(["ls"])
+    """
+    assert run_script(script).stderr == "trackhub: twice\ntrackhub: other\n"
+
+
 def test_a_guessed_status_is_shown_as_one(capsys):
     run_script("import sys, trackhub\nlogger = trackhub.HubLogger(run_dir='run')\nsys.exit(1)")
     for command in ("show", "ls"):

@@ -110,7 +110,7 @@ def test_new_runs_and_points_come_and_the_zoom_stays(address, show):
     writer.append([Failure(now, "OSError", "full", "the traceback"), End(now, "failed")])
     writer.close()
     expect(page.locator("#runs tbody tr")).to_contain_text(["livefailed", "otherfinished"])
-    expect(page.locator(".about")).to_contain_text("OSError: fullthe traceback")
+    expect(page.locator(".about").first).to_contain_text("OSError: fullthe traceback")
     assert plotted(page, "loss", "layout.xaxis.range") == zoom
 
     page.get_by_label("Key to plot against").select_option("tokens")

@@ -2,12 +2,14 @@
 
 import itertools
 import math
+from pathlib import Path
 
 import pytest
 
 from tests.report.made import make_run
 from tests.report.test_browser import card, expect, hover, plotted
 from trackhub import write_report
+from trackhub.cli.main import main
 
 PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
 
@@ -65,6 +67,26 @@ def test_a_sweep(show):
     assert len(plotted(page, "val/loss")) == 4 and zoom[0] > 0
 
 
+def test_the_page_leads_from_a_sweep_to_its_best_run(show):
+    for number, (rate, seed) in enumerate(itertools.product([1, 2], [1, 2])):
+        params = {"lr": rate, "seed": seed, "out": f"out/{number}"}
+        make_run(f"runs/{number}", {"loss": [9 - number]}, params=params, status="finished" if number else "failed")
+    assert main(["label", "runs/2", "--tag", "pruned"]) == main(["report", "--private"]) == 0
+    page = show(Path("report.html").resolve())
+
+    expect(page.locator(".about h3")).to_have_text(["3", "2", "1", "0"])
+    expect(page.locator(".about").first).to_contain_text(f"Folder{Path('runs/3').resolve()}")
+    page.get_by_text("Average over").click()
+    page.locator("#grouping").get_by_label("seed").check()
+    expect(page.locator("#groups .note")).to_contain_text("may need ticking too: out")
+    page.locator("#grouping").get_by_label("out").check()
+    expect(page.locator(".groups td:nth-child(2)")).to_have_text(["21 pruned", "21 unfinished"])
+    expect(page.locator("#groups .note")).to_have_count(0)
+    page.keyboard.press("Escape")
+    page.get_by_label("Find runs").fill("tag!=pruned")
+    expect(names(page)).to_have_text(["3", "1", "0"])
+
+
 @pytest.mark.parametrize("show", [PHONE], indirect=True)
 def test_a_phone_and_a_keyboard(show):
     make_run("run", {"count": [123_456.7 + step for step in range(11)], "lr": [0.003] * 11})
@@ -76,6 +98,7 @@ def test_a_phone_and_a_keyboard(show):
     expect(tooltip).to_contain_text("123,46")
     box, finger = frame.bounding_box(), page.context.new_cdp_session(page)
     for kind, shares in ("touchStart", [0.5]), ("touchMove", [0.6]), ("touchMove", [0.8]), ("touchEnd", []):
+        page.wait_for_timeout(150)  # A quick swipe is a fling, and the browser takes the next tap as its end.
         points = [{"x": box["x"] + box["width"] * share, "y": box["y"] + 100} for share in shares]
         finger.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
     reset = page.get_by_role("button", name="Reset zoom")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, overload
 
 from trackhub.analysis.export import chosen_keys
@@ -11,7 +13,7 @@ from trackhub.analysis.runs import folders_at, read_overviews, short_names, warn
 from trackhub.analysis.selection import Selection, Texts
 from trackhub.journal.run import Run, sketch
 from trackhub.journal.run.loading import read_curves, read_run
-from trackhub.journal.run.overview import Overview
+from trackhub.journal.run.overview import Overview, Point
 from trackhub.settings import read_settings
 from trackhub.support.keys import goal_direction
 from trackhub.support.notices import WarnOnce
@@ -40,7 +42,10 @@ def read_runs(
 
 
 class Runs:
-    """What `read_runs` returns. Iterating, or indexing by number or by name, reads a whole `Run` each time."""
+    """What `read_runs` returns. Iterating, or indexing by number or by name, reads a whole `Run` each time.
+
+    `name in runs` says whether a run is among them, and a slice gives a smaller `Runs`.
+    """
 
     def __init__(self, overviews: Mapping[str, Overview]) -> None:
         self._overviews = dict(overviews)
@@ -51,6 +56,9 @@ class Runs:
     def __iter__(self) -> Iterator[Run]:
         return (read_run(run.folder) for run in self._overviews.values())
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._overviews
+
     @overload
     def __getitem__(self, which: int | str) -> Run: ...
     @overload
@@ -58,10 +66,16 @@ class Runs:
     def __getitem__(self, which: int | str | slice) -> Run | Runs:
         if isinstance(which, slice):
             return Runs(dict(list(self._overviews.items())[which]))
-        label = which if isinstance(which, str) else list(self._overviews)[which]
-        if label not in self._overviews:
-            raise KeyError(f"there is no run {label!r}{hint(label, self._overviews)}")
-        return read_run(self._overviews[label].folder)
+        if isinstance(which, Integral):
+            if not -len(self) <= which < len(self):
+                raise IndexError(f"there is no run number {which} among {len(self):,}; a name is given as text")
+            which = list(self._overviews)[which]
+        if not isinstance(which, str):
+            kind = type(which).__name__
+            raise TypeError(f"runs take a number, a name or a slice, not a {kind}; to filter, use read_runs(where=...)")
+        if which not in self._overviews:
+            raise KeyError(f"there is no run {which!r}{hint(which, self._overviews)}")
+        return read_run(self._overviews[which].folder)
 
     def __repr__(self) -> str:
         return f"<Runs: {len(self)}>"
@@ -75,8 +89,7 @@ class Runs:
 
         rows = [_row(label, run) for label, run in self._overviews.items()]
         names = dict.fromkeys(name for row in rows for name in row if name not in _FIRST_COLUMNS)
-        in_order = sorted(names, key=lambda name: (not name.startswith("params."), not name.startswith("summary.")))
-        table = pandas.DataFrame(rows, columns=[*_FIRST_COLUMNS, *in_order])
+        table = pandas.DataFrame(rows, columns=[*_FIRST_COLUMNS, *sorted(names, key=_column_group)])
         return table.assign(started=pandas.to_datetime(table["started"], unit="s", utc=True))
 
     def curves(self, keys: str | Iterable[str] | None = None) -> pandas.DataFrame:
@@ -84,44 +97,75 @@ class Runs:
         import pandas
 
         known = {key for run in self._overviews.values() for key in run.curves}
-        wanted = chosen_keys(known, [keys] if isinstance(keys, str) else keys) if known else known
-        tables = [
-            pandas.DataFrame({"run": label, "key": key, "step": one.steps, "value": one.values, "time": one.times})
-            for label, run in self._overviews.items()
-            for key, one in read_curves(run.folder, wanted).items()
-        ]
-        empty = pandas.DataFrame(columns=["run", "key", "step", "value", "time"])
-        return pandas.concat(tables or [empty], ignore_index=True)
+        patterns = [keys] if isinstance(keys, str) else keys
+        wanted = chosen_keys(known, patterns) if known else set()
+        tables = []
+        for label, run in self._overviews.items():
+            for key, series in read_curves(run.folder, wanted).items():
+                points = {"step": series.steps, "value": series.values, "time": series.times}
+                tables.append(pandas.DataFrame({"run": label, "key": key, **points}))
+        if not tables:
+            return pandas.DataFrame(columns=["run", "key", "step", "value", "time"])
+        return pandas.concat(tables, ignore_index=True)
 
     def _repr_html_(self) -> str:
-        runs, title = self._overviews, f"{len(self):,} run(s)"
-        labels = list(runs)
-        for goal in guess_goals(keys_of(runs.values()))[:1]:
-            labels = sorted(labels, key=lambda label: goal.cost(best(runs[label], goal)["value"]))
+        title = f"{len(self):,} run(s)"
+        labels = list(self._overviews)
+        goals = guess_goals(keys_of(self._overviews.values()))
+        if goals:
+            goal = goals[0]
+            labels.sort(key=lambda label: goal.cost(best(self._overviews[label], goal)["value"]))
             title += f", best first by {goal}"
-        shown = [runs[label] for label in labels[: len(sketch.COLORS)]]
-        if len(shown) < len(runs):
-            title += f"; the first {len(shown)} are drawn"
-        spellings = {meaning(key): key for run in reversed(shown) for key in run.curves}
-        panels: dict[str, sketch.Lines] = {key: [] for key in sketch.leading_keys(spellings.values())}
-        for number, run in enumerate(shown):
-            wanted = {key for key in run.curves if spellings[meaning(key)] in panels}
-            for key, series in read_curves(run.folder, wanted).items():
-                panels[spellings[meaning(key)]].append((number, sketch.thinned(series)))
-        names = short_names(labels[: len(shown)], sketch.NAME_WIDTH)
-        legend = [name + " (diverged)" * bool(run.diverged) for name, run in zip(names, shown, strict=True)]
-        return sketch.figure(title, panels, legend, len(spellings))
+        if len(labels) > len(sketch.COLORS):
+            labels = labels[: len(sketch.COLORS)]
+            title += f"; the first {len(labels)} are drawn"
+        return _figure(title, labels, [self._overviews[label] for label in labels])
+
+
+def _figure(title: str, labels: list[str], runs: list[Overview]) -> str:
+    """Draw runs together. Keys that differ only in spelling share a panel, under the first run's spelling."""
+    spellings = {meaning(key): key for run in reversed(runs) for key in run.curves}
+    panels: dict[str, sketch.Lines] = {key: [] for key in sketch.leading_keys(spellings.values())}
+    legend = []
+    for number, (name, run) in enumerate(zip(short_names(labels, sketch.NAME_WIDTH), runs, strict=True)):
+        legend.append(f"{name} (diverged)" if run.diverged else name)
+        wanted = {key for key in run.curves if spellings[meaning(key)] in panels}
+        for key, series in read_curves(run.folder, wanted).items():
+            panels[spellings[meaning(key)]].append((number, sketch.thinned(series)))
+    return sketch.figure(title, panels, legend, len(spellings))
 
 
 def _row(label: str, run: Overview) -> dict[str, Any]:
-    started = run.start_times[0] if run.start_times else None
-    first = (label, run.folder, run.status, bool(run.diverged), run.project, run.group, run.tags, run.notes)
-    row: dict[str, Any] = dict(zip(_FIRST_COLUMNS, (*first, started, run.step), strict=True))
+    row: dict[str, Any] = {
+        "run": label,
+        "path": run.folder,
+        "status": run.status,
+        "diverged": bool(run.diverged),
+        "project": run.project,
+        "group": run.group,
+        "tags": run.tags,
+        "notes": run.notes,
+        "started": run.start_times[0] if run.start_times else None,
+        "step": run.step,
+    }
     row |= {f"params.{name}": value for name, value in run.params.items()}
     row |= {f"summary.{key}": value for key, value in run.summary.items()}
     for key, curve in run.curves.items():
         extremes = {"min": curve.lowest, "max": curve.highest}
+        row[f"{key}:last"] = curve.last.value
         direction = goal_direction(key)
-        points = {"last": curve.last, **({"best": extremes[direction]} if direction else {}), **extremes}
-        row |= {f"{key}:{mode}": point.value if point else float("nan") for mode, point in points.items()}
+        if direction:
+            row[f"{key}:best"] = _value_at(extremes[direction])
+        row |= {f"{key}:{mode}": _value_at(point) for mode, point in extremes.items()}
     return row
+
+
+def _value_at(point: Point | None) -> float:
+    return math.nan if point is None else point.value
+
+
+def _column_group(name: str) -> int:
+    """Return a sort key that puts params first, then the summary, then the curves."""
+    if name.startswith("params."):
+        return 0
+    return 1 if name.startswith("summary.") else 2

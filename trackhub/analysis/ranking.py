@@ -21,6 +21,7 @@ class RankedRun(TypedDict):
     path: str
     status: str
     diverged: bool
+    tags: list[str]
     metrics: list[Best]
     params: dict[str, Any]
 
@@ -36,12 +37,13 @@ class Spread(TypedDict):
 
 
 class RankedGroup(TypedDict):
-    """A row of the ranking of groups. `diverged` and `unfinished` name some of its `runs`."""
+    """A row of the ranking of groups. `diverged`, `unfinished` and `pruned` name some of its `runs`."""
 
     rank: int | None
     runs: list[str]
     diverged: list[str]
     unfinished: list[str]
+    pruned: list[str]
     metrics: list[Spread]
     params: dict[str, Any]
 
@@ -59,6 +61,7 @@ def rank(runs: Mapping[str, Overview], goals: Sequence[Goal]) -> list[RankedRun]
             path=run.folder,
             status=run.status,
             diverged=bool(run.diverged),
+            tags=run.tags,
             metrics=[best(run, goal) for goal in goals],
             params={name: run.params[name] for name in differing if name in run.params},
         )
@@ -80,6 +83,7 @@ def rank_groups(runs: Mapping[str, Overview], goals: Sequence[Goal], over: Seque
             runs=[row["run"] for row in rows],
             diverged=[row["run"] for row in rows if row["diverged"]],
             unfinished=[row["run"] for row in rows if row["status"] != "finished"],
+            pruned=[row["run"] for row in rows if "pruned" in row["tags"]],
             metrics=[_spread(goal, [row["metrics"][index] for row in rows]) for index, goal in enumerate(goals)],
             params=rows[0]["params"],
         )

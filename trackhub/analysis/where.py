@@ -75,7 +75,11 @@ class _Parser:
         name = _unquoted(self._word("a name"))
         if not self._tokens or self._tokens[0] not in _OPERATORS:
             raise ValueError(f"{name!r} must be followed by one of {' '.join(_OPERATORS)} and a value, as in 'lr<0.1'")
-        holds = _comparison(self._tokens.popleft(), self._word("a value"))
+        sign = self._tokens.popleft()
+        word = self._word("a value")
+        if name == "tag":
+            return _tag_test(sign, word)
+        holds = _comparison(sign, word)
         look_up = self._lookup(name)
         return lambda run: holds(look_up(run))
 
@@ -104,7 +108,14 @@ class _Parser:
             with suppress(ValueError):
                 key, mode = Goal.parse(text)
                 return _value_of(Goal(full_key(key, self._keys), mode))
-        raise no_such_name(name, "label, param or key", [*FIELDS, *self._params, *self._keys])
+        raise no_such_name(name, "label, param or key", ["tag", *FIELDS, *self._params, *self._keys])
+
+
+def _tag_test(sign: str, word: str) -> Test:
+    """Return whether any of a run's tags meets a comparison, or for `!=` whether all do."""
+    holds = _comparison(sign, word)
+    quantifier = all if sign == "!=" else any
+    return lambda run: quantifier(map(holds, run.tags))
 
 
 def _value_of(goal: Goal) -> Lookup:

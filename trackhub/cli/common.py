@@ -1,7 +1,6 @@
 """What the subcommands share: finding runs, and printing tables."""
 
 import json
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -31,9 +30,8 @@ def print_table(rows: Sequence[Mapping[str, object]], name_column: str | None = 
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    """Print lines, and escape what the output's encoding lacks."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    """Print lines at once, also into a pipe."""
+    print("\n".join(lines), flush=True)
 
 
 def print_json(value: object) -> None:

@@ -46,7 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
         rows = [_group_row(group, goals) for group in groups]
     else:
         ranking = runs = rank(chosen.runs, goals)
-        rows = [_run_row(ranked, goals) for ranked in runs]
+        has_tags = any(ranked["tags"] for ranked in runs)
+        rows = [_run_row(ranked, goals, has_tags) for ranked in runs]
     if arguments.json:
         print_json(ranking)
     else:
@@ -74,10 +75,11 @@ def _tell_if_nothing_is_grouped(groups: Sequence["RankedGroup"]) -> None:
         tell(f"each group has only one run{advice}")
 
 
-def _run_row(ranked: "RankedRun", goals: Sequence["Goal"]) -> dict[str, object]:
+def _run_row(ranked: "RankedRun", goals: Sequence["Goal"], with_tags: bool) -> dict[str, object]:
     status = status_text(ranked["status"], is_guess=False, has_diverged=ranked["diverged"])
     values = {str(goal): _best_text(best) for goal, best in zip(goals, ranked["metrics"], strict=True)}
-    return {"rank": ranked["rank"] or "-", "run": ranked["run"], "status": status, **values}
+    tags = {"tags": ", ".join(ranked["tags"])} if with_tags else {}
+    return {"rank": ranked["rank"] or "-", "run": ranked["run"], "status": status, **tags, **values}
 
 
 def _best_text(best: "Best") -> str:
@@ -88,7 +90,7 @@ def _best_text(best: "Best") -> str:
 
 def _group_row(group: "RankedGroup", goals: Sequence["Goal"]) -> dict[str, object]:
     size = len(group["runs"])
-    troubled = {"diverged": group["diverged"], "unfinished": group["unfinished"]}
+    troubled = {"diverged": group["diverged"], "unfinished": group["unfinished"], "pruned": group["pruned"]}
     runs = ", ".join([str(size), *(f"{len(names)} {trouble}" for trouble, names in troubled.items() if names)])
     values = {str(goal): _spread_text(spread, size) for goal, spread in zip(goals, group["metrics"], strict=True)}
     return {"rank": group["rank"] or "-", "runs": runs, **values}

@@ -6,6 +6,7 @@ Exit code: 0 when every run is labelled, and 2 otherwise.
 import argparse
 import os
 import shlex
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from trackhub.cli.common import runs_at
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     add = parser.add_argument
     add("runs", nargs="+", metavar="RUN", help="run folders, or folders that hold some")
+    add("--where", action="append", metavar="CONDITION", help="only the runs that meet it, as in 'lr=0.1'; repeatable")
     add("--name", help="the name of one run")
     add("--project", help="the project")
     add("--group", help="the group")
@@ -36,9 +38,14 @@ def run(arguments: argparse.Namespace) -> int:
     folders = runs_at(arguments.runs)
     if change.name is not None and len(arguments.runs) == 1 and RunFolder(arguments.runs[0]).is_run():
         folders = folders[:1]  # Not the evaluations below it.
+    unreadable: list[str] = []
+    if arguments.where:
+        folders = _meeting(arguments.where, folders, unreadable.append)
     if change.name is not None and len(folders) > 1:
         raise ValueError(f"--name would give {len(folders)} runs one name: give it one run, or use --group")
-    exit_code = 0
+    for problem in unreadable:
+        tell(problem)
+    exit_code = 2 if unreadable else 0
     for folder in folders:
         try:
             tell(_label(folder, change))
@@ -49,6 +56,18 @@ def run(arguments: argparse.Namespace) -> int:
             tell(str(error))
             exit_code = 2
     return exit_code
+
+
+def _meeting(conditions: list[str], folders: list["RunFolder"], complain: Callable[[str], object]) -> list["RunFolder"]:
+    """Return the runs that meet every condition. `complain` hears of each that cannot be read."""
+    from trackhub.analysis.runs import read_overviews
+    from trackhub.analysis.selection import Selection
+
+    chosen = Selection(conditions).apply(read_overviews(folders, complain))
+    if not chosen:
+        raise ValueError(f"none of the {len(folders):,} run(s) is as --where asks")
+    paths = {run.path for run in chosen.values()}
+    return [folder for folder in folders if folder.path in paths]
 
 
 def _change_from(arguments: argparse.Namespace) -> "LabelChange":

@@ -1,17 +1,16 @@
 """A run's description as lines of text. All of it comes from the folder, so nothing is assumed of its form."""
 
 import json
-import shutil
 import textwrap
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trackhub.cli.common import delivery_text, status_text
+from trackhub.cli.tables import output_width
 from trackhub.journal.records import MAX_TIME
 from trackhub.support.notices import printable
 
-NARROWEST = 40
 WIDEST_NAME = 28
 LONGEST_VALUE = 2_000
 NAMES_SHOWN = 10
@@ -133,7 +132,6 @@ def _rows(rows: Mapping[str, str], indent: str) -> Iterator[str]:
 
 
 def _wrapped(line: str, head: str, margin: str) -> list[str]:
-    width = max(shutil.get_terminal_size().columns, NARROWEST)
     text = printable(line.expandtabs())
-    lines = textwrap.wrap(text, width, initial_indent=head, subsequent_indent=margin, break_on_hyphens=False)
+    lines = textwrap.wrap(text, output_width(), initial_indent=head, subsequent_indent=margin, break_on_hyphens=False)
     return lines or [head.rstrip()]

@@ -12,7 +12,7 @@ from trackhub.support.notices import tell
 if TYPE_CHECKING:
     from trackhub.journal.folder import RunFolder
 
-_COLUMNS_THAT_STAY = ("run", "status", "started", "delivery")
+_COLUMNS_THAT_STAY = ("run", "status", "started")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

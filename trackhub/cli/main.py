@@ -4,11 +4,14 @@ import argparse
 import io
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
+from typing import Any
 
 from trackhub.cli import backends, compare, export, import_, label, ls, prune, report, run, serve, show, sync, watch
-from trackhub.support.notices import tell
+from trackhub.support.notices import TrackhubWarning, tell
 
 COMMANDS = (run, ls, watch, show, label, report, serve, compare, export, import_, sync, prune, backends)
 MISTAKES = (ValueError, OSError, ImportError)
@@ -35,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not end a command whose terminal cannot show it.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return int(arguments.command(arguments))
+        with nullcontext() if arguments.command is run.run else _plain_warnings():
+            return int(arguments.command(arguments))
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -44,3 +48,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Print each of our warnings once, and without a line of code: only `run` has any of the user's to point at."""
+    usual_format = warnings.formatwarning
+    seen: set[str] = set()
+
+    def format_warning(message: Warning | str, category: type[Warning], *place: Any, **options: Any) -> str:
+        if not issubclass(category, TrackhubWarning):
+            return usual_format(message, category, *place, **options)
+        if str(message) in seen:
+            return ""
+        seen.add(str(message))
+        return f"trackhub: {message}\n"
+
+    warnings.formatwarning = format_warning
+    try:
+        yield
+    finally:
+        warnings.formatwarning = usual_format

@@ -5,7 +5,7 @@ import math
 import sys
 from typing import TYPE_CHECKING, Any
 
-from trackhub.cli.common import print_json, runs_at
+from trackhub.cli.common import print_json, print_lines, runs_at
 from trackhub.support.notices import printable, tell
 
 if TYPE_CHECKING:
@@ -41,9 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         print_json(_describe(shown, folder))
     else:
         facts = _describe(shown, folder)
-        text = "\n".join([*run_lines(facts), *_pruned_lines(facts["pruned"])])
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        print_lines([*run_lines(facts), *_pruned_lines(facts["pruned"])])
     return 0
 
 

@@ -27,6 +27,7 @@ def describe_about(run: Run, private: bool) -> dict[str, Any]:
     git = made["git"] if isinstance(made.get("git"), dict) else {}
     packages = made["packages"] if isinstance(made.get("packages"), list) else []
     facts = {
+        "Folder": private and os.fsencode(run.path).decode(errors="replace"),
         "Project": run.project,
         "Group": run.group,
         "Tags": run.tags,

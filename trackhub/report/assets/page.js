@@ -40,7 +40,7 @@ function showMain() {
   const groups = isGrouped() ? bundles : [];
   showSections(
     "groups",
-    [drawn, groups.map(({ label, spread }) => [label, spread])],
+    [drawn, groups.map(({ label, spread, members }) => [label, spread, troublesOf(members)])],
     [["Groups", groups, groupsTable]],
   );
   showSections(
@@ -54,8 +54,9 @@ function showMain() {
   showSections("sweep", hasSweep, [["Params against the metric", hasSweep ? [toggle] : [], () => sweepCard(toggle)]]);
 
   if (details && !(content.served && isPlaying())) showMedia(matches);
-  const about = (details?.about ?? [])
-    .filter(({ run }) => bundleOf.has(run))
+  const aboutOf = new Map((details?.about ?? []).map((one) => [one.run, one]));
+  const about = drawnRuns()
+    .flatMap(({ id }) => aboutOf.get(id) ?? [])
     .map((one) => ({
       ...one,
       facts: one.facts.filter(([name]) => matches(name)),

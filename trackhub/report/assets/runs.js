@@ -80,8 +80,10 @@ function runFilter(text) {
   const unknown = [];
   const tests = [...text.matchAll(CONDITION)].map(([word, name, sign, value]) => {
     if (word === "and" || value === "") return () => true;
+    const holds = (found) => compares(found, sign, value.replace(/^(["'])(.*)\1$/, "$2"));
+    if (name === "tag") return (run) => (sign === "!=" ? run.tags.every(holds) : run.tags.some(holds));
     const read = name && readerOf(name);
-    if (read) return (run) => compares(read(run), sign, value.replace(/^(["'])(.*)\1$/, "$2"));
+    if (read) return (run) => holds(read(run));
     if (name) unknown.push(name);
     const matches = matcher(word);
     const wordsOf = (run) => [run.label, run.status, run.group, run.project, run.diverged.length && "diverged"];

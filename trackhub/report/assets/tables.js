@@ -130,12 +130,36 @@ function runsTable(columns, onChange) {
   return [table, paged(body, listed, row, 60, "runs")];
 }
 
+// How many of a group's runs may make its mean misleading, and why.
+function troublesOf(members) {
+  const count = (test) => members.filter(test).length;
+  return {
+    diverged: count((run) => run.diverged.length),
+    unfinished: count((run) => run.status !== "finished"),
+    pruned: count((run) => run.tags.includes("pruned")),
+  };
+}
+
+// Says why averaging changed nothing, if it did not: often a param such as an output folder differs too.
+function ungroupedRemark(groups) {
+  if (view.by || groups.length < 2 || groups.some(({ members }) => members.length > 1)) return null;
+  const differsInAll = (place) => new Set(groups.map(({ members }) => members[0].params[place])).size === groups.length;
+  const names = content.differing.filter((name, place) => !view.over.has(name) && differsInAll(place));
+  const advice = names.length ? ` These differ in every run, and may need ticking too: ${names.join(", ")}` : "";
+  return remark(`Each group has only one run.${advice}`);
+}
+
 function groupsTable(groups) {
   const row = ({ label, color, members, spread }) => {
-    const diverged = members.filter((run) => run.diverged.length).length;
+    const { diverged, unfinished, pruned } = troublesOf(members);
     const cells = [
       [swatch(color), label],
-      [members.length, diverged > 0 && element("span", { className: "status diverged" }, `${diverged} diverged`)],
+      [
+        members.length,
+        diverged > 0 && element("span", { className: "status diverged" }, `${diverged} diverged`),
+        unfinished > 0 && aside(`${unfinished} unfinished`),
+        pruned > 0 && aside(`${pruned} pruned`),
+      ],
       spread?.count ? [formatNumber(spread.mean), spread.count < members.length && aside(`of ${spread.count}`)] : "–",
       spread?.count > 1 ? formatNumber(spread.deviation, 3) : "–",
     ];
@@ -155,11 +179,8 @@ function groupsTable(groups) {
       titles.map((title) => cell("th", "", title)),
     ),
   );
-  return element(
-    "div",
-    { className: "sheet groups" },
-    element("table", {}, head, element("tbody", {}, groups.map(row))),
-  );
+  const table = element("table", {}, head, element("tbody", {}, groups.map(row)));
+  return [ungroupedRemark(groups), element("div", { className: "sheet groups" }, table)];
 }
 
 function aboutCard({ run, facts, traceback, summary }) {
