@@ -44,6 +44,14 @@ def test_the_command_reports_each_run_and_goes_on_after_a_bad_one(capsys):
     assert capsys.readouterr() == ("", "trackhub: found 1 run: 1 with nothing new\n")
 
 
+def test_runs_of_one_name_in_several_locations_are_told_apart():
+    for folder in ("jan/baseline", "jan/other", "feb/baseline", "mar/baseline"):
+        write_log(f"logs/{folder}/metrics.csv")
+    results = trackhub.import_runs("logs/jan", "logs/feb", "logs/mar/baseline")
+    names = [trackhub.read_run(result.path).name for result in results]
+    assert names == ["jan/baseline", "other", "feb/baseline", "mar/baseline"]
+
+
 def test_the_project_of_the_settings_labels_new_runs_alone(monkeypatch):
     for name in ("first", "second"):
         monkeypatch.setenv("TRACKHUB_PROJECT", name)

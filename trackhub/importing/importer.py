@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -132,13 +133,16 @@ class Importer:
     def _find(self, *, may_be_empty: bool) -> Iterator[tuple[str, str, SourceRun]]:
         """Yield each run with its digest and its source's name. All are found first, so a mistake imports nothing."""
         found: dict[str, tuple[str, SourceRun]] = {}
+        locations: dict[str, list[SourceRun]] = {}
         for location in self.locations:
             runs = [(name, run) for name in self._sources for run in self._runs_of(name, location)]
             if not runs and not may_be_empty:
                 raise FileNotFoundError(_nothing_found(location, self._sources))
+            locations[location] = [run for _, run in runs]
             for name, run in runs:
                 identity = storable_text(f"{name} {run.id}").encode()
                 found.setdefault(hashlib.sha256(identity).hexdigest()[:DIGEST_LENGTH], (name, run))
+        _tell_names_apart(locations)
         return ((digest, name, run) for digest, (name, run) in found.items())
 
     def _runs_of(self, name: str, location: str) -> Iterator[SourceRun]:
@@ -200,6 +204,17 @@ class Importer:
         except (ValueError, OSError) as error:
             result.error = result.error or str(error)
         self._report(result)
+
+
+def _tell_names_apart(runs_by_location: Mapping[str, list[SourceRun]]) -> None:
+    """Put the location before a name that several have, as `jan/baseline` and `feb/baseline` do in `import *`."""
+    folders = {Path(location): runs for location, runs in runs_by_location.items() if os.path.isabs(location)}
+    counts = Counter(name for runs in folders.values() for name in {run.name for run in runs})
+    for folder, runs in folders.items():
+        for run in runs:
+            if counts[run.name] > 1:
+                below = folder.relative_to(os.path.commonpath(list(folders)))
+                run.name = (below if below.name == run.name else below / run.name).as_posix()
 
 
 def _is_live(run_import: RunImport) -> bool:
