@@ -209,3 +209,11 @@ def test_a_table_of_settings_is_masked_and_the_host_is_no_part_of_the_name():
 def test_a_wrong_format_is_named():
     with SummaryWriter("logs") as writer, pytest.raises(ValueError, match=r"'CHW'.*\(4, 4\)"):
         writer.add_image("image", torch.ones(4, 4))
+
+
+def test_a_writer_that_repeats_steps_is_told_of_its_own_remedy():
+    with pytest.warns(TrackhubWarning, match="purge_step=N; for a new run, choose another log_dir"):
+        for _ in range(2):
+            with SummaryWriter("again") as writer:
+                writer.add_scalar("loss", 1.0, 1)
+                writer.add_scalar("loss", 0.5, 2)

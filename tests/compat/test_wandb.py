@@ -390,3 +390,11 @@ def test_the_environment_a_config_file_and_copies(monkeypatch, recwarn):
     (found,) = [read_run(path.parent) for path in Path("scratch/runs").glob("*/*/run.json")]
     assert (found.project, found.name, found.tags, found.group) == ("../p", "n", ["a", "b"], "g")
     assert (found.params, list(recwarn)) == ({"epochs": 3, "lr": 0.1}, [])
+
+
+def test_an_id_that_is_used_again_is_told_of_resume():
+    with pytest.warns(TrackhubWarning, match="pass resume='allow'"):
+        for _ in range(2):
+            with wandb.init(id="again") as run:
+                run.log({"loss": 1.0})
+                run.log({"loss": 0.5})
