@@ -1,5 +1,7 @@
 """Values across ranks. The cases run on two real gloo ranks, all in one launch of this file."""
 
+import signal
+import sys
 import time
 import warnings
 from functools import partial
@@ -143,11 +145,20 @@ def what_cannot_be_averaged_does_not_pass_for_a_mean():
     assert curves("uneven") == {"training/rank_0/a": [(2, 2), (3, 3)]}
 
 
+def a_killed_run_gets_no_curve_of_one_ranks_values():
+    engine = trackhub.Engine(lambda engine, batch: batch or sys.exit(128 + signal.SIGTERM))
+    logging = partial(trackhub.setup_logging, engine, log_every_iters=2, mean_over_ranks=True, run_dir="killed")
+    with pytest.raises(SystemExit), logging():
+        engine.run([1.0, 2.0, 3.0, None])
+    assert curves("killed") == {"training/loss": [(2, 2)]}
+
+
 CASES = {
     **{
         case.__name__: case
         for case in (
             a_dtensor_is_logged_whole_or_refused,
+            a_killed_run_gets_no_curve_of_one_ranks_values,
             the_helpers_never_log_one_ranks_part_of_a_loss,
             a_transform_on_every_rank_may_reduce,
             a_reduction_on_rank_0_alone_raises,

@@ -239,7 +239,7 @@ class Session:
         has_all = False
         try:
             try:
-                self.trainers.detach()
+                self.trainers.detach(killed=verdict.status == "killed")
                 self.on_close.close()
                 self._note_reason(verdict)
             finally:

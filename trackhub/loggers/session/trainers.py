@@ -51,6 +51,8 @@ class TrainerWatch:
         self.before_ending: Callable[[], None] = lambda: None
         """Logs what the handlers still hold of the training."""
         self.is_attached = True
+        self.was_killed = False
+        """Whether a signal is ending the session, which is known by the time of `before_ending`."""
         self.reached = 0
         """The highest iteration at which anything was logged, since the trainer last went back."""
         self._writer = writer
@@ -110,8 +112,9 @@ class TrainerWatch:
             self.before_ending()
             self._failures_before_successor = self.failures()
 
-    def detach(self) -> None:
+    def detach(self, *, killed: bool) -> None:
         """Log what is left of the training, and end all that is attached."""
+        self.was_killed = killed
         try:
             if self.is_attached:
                 self.before_ending()

@@ -48,6 +48,8 @@ class MeanIterationLog(IterationLog):
         others = dict(values)
         self._add_metrics(others, metrics)
         self._logger.log_metrics({key: value for key, value in others.items() if key not in values} | rates, step)
+        if self._session is not None and self._session.trainers.was_killed:
+            return  # Rank 0's own values would be a curve of one point for each requeue. They help only with a failure.
         if self._is_alone or not self._roll_call.all_came():
             self._logger.log_metrics({_own_name(key): value for key, value in outputs.items()}, step)
         else:
