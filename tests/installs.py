@@ -7,11 +7,14 @@ import sys
 import tempfile
 import tomllib
 import venv
+from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
-from tests.quiet import ROOT
+from tests.quiet import GUARD, ROOT, SWITCHES
 
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 USE_TRACKER = """
 import sys, warnings, numpy, trackhub
 warnings.simplefilter("error", trackhub.TrackhubWarning)
@@ -21,8 +24,33 @@ with trackhub.HubLogger({name: options}, run_dir="run", params={"lr": 0.1}, clos
     logger.log_text("note", "text", 1)
     logger.log_histogram("weights", [1, 2], 1)
     logger.log_image("sample", numpy.zeros((4, 4)), 1)
+    logger.log_table("samples", [{"text": "a"}], 1)
+    logger.log_audio("sound", numpy.zeros(100), 1)
     assert logger.flush()
 """
+USE_FEATURE = {
+    "video": """
+import numpy, trackhub
+with trackhub.HubLogger(run_dir="run") as logger:
+    logger.log_video("clip", numpy.zeros((4, 16, 16, 3), "uint8"), 1)
+assert b"ftyp" in open(trackhub.read_run("run").videos["clip"][0].path, "rb").read()
+""",
+    "serve": """
+import subprocess, sys, urllib.request, trackhub
+trackhub.HubLogger(name="served").close()
+server = subprocess.Popen([sys.executable, "-m", "trackhub", "serve", "runs", "--port=0"], stdout=subprocess.PIPE)
+try:
+    assert b"Plotly" in urllib.request.urlopen(server.stdout.readline().decode().strip(), timeout=120).read()
+finally:
+    server.kill()
+""",
+    "lightning": f"""
+import runpy, trackhub
+runpy.run_path({str(ROOT / "examples/engines/with_lightning.py")!r}, run_name="__main__")
+assert len(trackhub.read_runs("runs")[0].scalars["training/loss"].steps)
+""",
+}
+TRACKERS = ("tensorboard", "mlflow", "wandb", "clearml", "neptune", "visdom", "polyaxon", "trackio")
 OPTIONS = {"clearml": ["offline=true"], "neptune": ["mode=offline"], "polyaxon": ["is_offline=true"]}
 OLDEST_EXTRAS = ("tensorboard", "mlflow", "wandb", "lightning", "video")
 OLDEST_TESTS = (
@@ -79,22 +107,28 @@ def git(folder):
 
 def extras(folder):
     from tests.backends.visdom_server import visdom_server
+    from tests.servers import mlflow_server
 
     built = build_wheel(folder)
-    with visdom_server(folder) as server:
-        options = OPTIONS | {"visdom": [f"server={server.url}"]}
-        for name in ("tensorboard", "mlflow", "wandb", "clearml", "neptune", "visdom", "polyaxon", "trackio"):
+    with ExitStack() as servers:
+        with mock.patch.dict(os.environ, SWITCHES, PYTHONPATH=str(GUARD)):  # Only the servers: pip needs its index.
+            visdom, mlflow = (servers.enter_context(server(folder)) for server in (visdom_server, mlflow_server))
+        options = OPTIONS | {"visdom": [f"server={visdom.url}"]}
+        uses = {name: [USE_TRACKER, name, *options.get(name, [])] for name in TRACKERS}
+        uses["mlflow-skinny"] = [USE_TRACKER, "mlflow", f"tracking_uri={mlflow.url}"]
+        uses |= {name: [script] for name, script in USE_FEATURE.items()}
+        assert {*uses, "all", "demo", "dev"} == set(PROJECT["optional-dependencies"]), "an extra has no check"
+        for name, arguments in uses.items():
             programs = install(folder / name, f"{built}[{name}]")
-            run(folder / name, programs / "python", "-c", USE_TRACKER, name, *options.get(name, []))
+            run(folder / name, programs / "python", "-c", *arguments)
             shutil.rmtree(folder / name)
             print(f"the {name} extra works by itself", flush=True)
 
 
 def floors():
     """Each dependency of the core and of some extras, pinned to the oldest version that is declared."""
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extra = [line for name in OLDEST_EXTRAS for line in project["optional-dependencies"][name]]
-    pins = [line.partition(",")[0].replace(">=", "==") for line in project["dependencies"] + extra]
+    extra = [line for name in OLDEST_EXTRAS for line in PROJECT["optional-dependencies"][name]]
+    pins = [line.partition(",")[0].replace(">=", "==") for line in PROJECT["dependencies"] + extra]
     # An older torch from the index is a CUDA build of several gigabytes.
     return [pin for pin in pins if not pin.startswith("torch=")] + [f"torch=={version('torch').partition('+')[0]}"]
 
