@@ -60,6 +60,8 @@ def test_in_a_pipe_no_line_is_wrapped_and_no_column_is_empty(capsys):
     HubLogger(run_dir="run", params={"data": "/a/long/path" * 20}, provenance=False).close()
     assert "/a/long/path" * 20 in printed(capsys, "show", "run")
     assert printed(capsys, "ls", "run").split("\n")[0].split() == ["run", "status", "started"]
+    assert main(["label", "run", "--name", "wide"]) == 0
+    assert printed(capsys, "ls", "run").split("\n")[1].split()[:3] == ["run", "wide", "finished"]
 
 
 def test_a_command_prints_each_warning_once_as_one_line():

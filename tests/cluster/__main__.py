@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tests.cluster.slurm import HOSTS, enter_private_network, running, shell, slurm, two_hosts, wait_for
 from tests.quiet import ROOT, stay_on_loopback
+from tests.support import curve
 from trackhub import read_run
 
 STEPS = list(range(1, 301))
@@ -112,6 +113,36 @@ def time_limit():
     return f"saved at step {stopped}; submitted again, {check_as_unbroken(training.check_finished(starts=2))}"
 
 
+def sharded():
+    """The example, through a requeue, with an alert set."""
+    script = Path("job.sh").read_text().replace("--nproc-per-node=4 train.py", '--nproc-per-node=2 "$@"')
+    Path("sharded.sh").write_text(script)
+    folder, alerts = Path("runs/sharded-0"), Path("alerts")
+    folder.mkdir(parents=True)
+
+    def start(name):
+        return shell("sbatch", "--parsable", f"--job-name={name}", "sharded.sh", ROOT / "examples/lab/sharded.py")
+
+    alert = f'echo "$WATCH_EVENT $WATCH_STEP" >> {alerts}'
+    with running("trackhub", "watch", folder, "--exec", alert, stdout=subprocess.DEVNULL):
+        job = start("sharded")
+        wait_for(lambda: (folder / "run.json").exists() and read_run(folder).scalars, "the job to train")
+        shell("scontrol", "requeue", job)
+        wait_for(lambda: state_of(job) == {"PENDING"} and alerts.exists(), "the job to be queued again")
+        stopped = max(int(series.steps[-1]) for series in read_run(folder).scalars.values())
+        assert (folder / f"checkpoints/training_checkpoint_{stopped}.pt").is_dir()
+        shell("scontrol", "update", f"JobId={job}", "StartTime=now")
+        assert wait_for_end(job) == {"COMPLETED"}
+        wait_for(lambda: "finished" in alerts.read_text(), "the second alert", 30)
+    assert alerts.read_text().splitlines() == [f"killed {stopped}", "finished 640"]
+    assert f"stopping on a signal at iteration {stopped}" in Path(f"slurm-{job}.out").read_text()
+
+    assert wait_for_end(start("unbroken")) == {"COMPLETED"}
+    for key in "training/loss", "validation/accuracy":
+        assert set(curve(folder, key)) >= set(curve("runs/unbroken-0", key)), key
+    return f"saved at step {stopped}, with an alert then and at the end; the curves equal the unbroken run's"
+
+
 def plain_srun():
     for folder in ("runs/shared", "runs/own{}"):
         shell("srun", "--ntasks=3", "--output=srun.out", sys.executable, "-c", TASK, folder)
@@ -143,7 +174,7 @@ def hosts():
     return f"a signal to the second host alone saved at step {stopped}; {outcome}"
 
 
-CASES = {case.__name__: case for case in (array, requeue, time_limit, plain_srun, hosts)}
+CASES = {case.__name__: case for case in (array, requeue, time_limit, sharded, plain_srun, hosts)}
 
 
 def main():

@@ -84,8 +84,10 @@ def _describe(folder: "RunFolder") -> dict[str, Any]:
 
 
 def _row(run: dict[str, Any]) -> dict[str, str]:
+    has_own_name = run.get("name") not in (None, os.path.basename(run["path"]))
     return {
         "run": os.path.relpath(run["path"]),
+        "name": run["name"] if has_own_name else "",
         "status": status_text(run["status"], run.get("status_is_guess", False), run.get("diverged", False)),
         "started": time.strftime("%Y-%m-%d %H:%M", time.localtime(run["started"])) if "started" in run else "",
         "step": "" if run.get("step") is None else f"{run['step']:,}",
