@@ -118,13 +118,13 @@ def sharded():
     script = Path("job.sh").read_text().replace("--nproc-per-node=4 train.py", '--nproc-per-node=2 "$@"')
     Path("sharded.sh").write_text(script)
     folder, alerts = Path("runs/sharded-0"), Path("alerts")
-    folder.mkdir(parents=True)
+    folder.parent.mkdir(exist_ok=True)
 
     def start(name):
         return shell("sbatch", "--parsable", f"--job-name={name}", "sharded.sh", ROOT / "examples/lab/sharded.py")
 
     alert = f'echo "$WATCH_EVENT $WATCH_STEP" >> {alerts}'
-    with running("trackhub", "watch", folder, "--exec", alert, stdout=subprocess.DEVNULL):
+    with running("trackhub", "watch", "runs", "--exec", alert, stdout=subprocess.DEVNULL):
         job = start("sharded")
         wait_for(lambda: (folder / "run.json").exists() and read_run(folder).scalars, "the job to train")
         shell("scontrol", "requeue", job)

@@ -227,5 +227,5 @@ def test_what_a_run_is_and_how_it_ended(show):
     expect(page.locator(".summary div")).to_have_text([f"{HOSTILE}0.5", "gap-inf"])
     assert "unshown" not in Path("report.html").read_text()
     assert page.locator("a, img").count() == 0
-    assert main(["report", "run", "--private"]) == 0
+    assert main(["report", "run", "--include-private"]) == 0
     assert re.findall(r"unshown-(\w+)", Path("report.html").read_text()) == ["command", "host", "traceback"]

@@ -71,7 +71,7 @@ def test_the_page_leads_from_a_sweep_to_its_best_run(show):
     for number, (rate, seed) in enumerate(itertools.product([1, 2], [1, 2])):
         params = {"lr": rate, "seed": seed, "out": f"out/{number}"}
         make_run(f"runs/{number}", {"loss": [9 - number]}, params=params, status="finished" if number else "failed")
-    assert main(["label", "runs/2", "--tag", "pruned"]) == main(["report", "--private"]) == 0
+    assert main(["label", "runs/2", "--tag", "pruned"]) == main(["report", "--include-private"]) == 0
     page = show(Path("report.html").resolve())
 
     expect(page.locator(".about h3")).to_have_text(["3", "2", "1", "0"])

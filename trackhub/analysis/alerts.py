@@ -37,6 +37,7 @@ class Alerts:
         self._thread.start()
 
     def put(self, event: Event) -> None:
+        """Queue an event, without waiting for it to be sent."""
         self._events.put(event)
 
     def close(self) -> None:

@@ -42,12 +42,13 @@ def read_runs(
 
 
 class Runs:
-    """What `read_runs` returns. Iterating, or indexing by number or by name, reads a whole `Run` each time.
+    """A set of runs. Get one from `read_runs`, not from the constructor.
 
-    `name in runs` says whether a run is among them, and a slice gives a smaller `Runs`.
+    Iterating, or indexing by number or by name, reads a whole `Run` each time. A slice gives a smaller `Runs`, and
+    `name in runs` says whether a run is among them.
     """
 
-    def __init__(self, overviews: Mapping[str, Overview]) -> None:
+    def __init__(self, overviews: Mapping[str, Overview], /) -> None:
         self._overviews = dict(overviews)
 
     def __len__(self) -> int:

@@ -17,8 +17,9 @@ class Selection:
         self.where = _listed(where)
         self.tags = set(between_commas(tags))
         self.statuses = {word.lower() for word in between_commas(status)}
-        for unknown in self.statuses.difference(STATUSES):
-            raise ValueError(f"there is no status {unknown!r}{hint(unknown, STATUSES)}")
+        for word in sorted(self.statuses):
+            if word not in STATUSES:
+                raise ValueError(f"there is no status {word!r}{hint(word, STATUSES)}")
 
     def __bool__(self) -> bool:
         return bool(self.where or self.tags or self.statuses)

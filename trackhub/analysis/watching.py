@@ -116,7 +116,10 @@ class WatchedRun:
             self._samples.clear()
         leading = next((key for key, record in tail.latest.items() if record.step == tail.step), None)
         points = [record for record in tail.new if leading in record.values]
-        for record in points[-1:] if self._samples else points[:1] + points[-1:]:
+        sampled = points[-1:]
+        if not self._samples:  # With the first point too, one reading is enough for a pace.
+            sampled = points[:1] + sampled
+        for record in sampled:
             if self._samples and record.step < self._samples[-1][1]:
                 self._samples.clear()
             self._samples.append((record.time, record.step))
@@ -131,9 +134,11 @@ class WatchedRun:
                 continue
             losses = diverged_keys(healthy | record.values)
             others = [key for key, value in record.values.items() if math.isnan(value) and not is_system_key(key)]
-            for key in (losses or others)[:1]:
-                words = f"logged {record.values[key]} for {key}"
-                yield from self._once(("diverged" if losses else "nan", attempt), "nan", words, record.step)
+            broken = losses or others
+            if broken:
+                subject = "diverged" if losses else "nan"
+                words = f"logged {record.values[broken[0]]} for {broken[0]}"
+                yield from self._once((subject, attempt), "nan", words, record.step)
 
     def stall(self, patience: float) -> Iterator[Event]:
         """Yield an event if the run is live and has been silent for too long, once for each silence."""

@@ -41,7 +41,10 @@ class WritersVerdict:
                 )
             self._wait = 0
             return False, own
-        if is_writer or verdict == "null":
-            return True, own if is_writer else None
-        new, ranked = json.loads(verdict)
+        if is_writer:
+            return True, own
+        admission = json.loads(verdict)
+        if admission is None:
+            return True, None
+        new, ranked = admission
         return True, Admission(Item(*new), [Item(*item) for item in ranked])

@@ -77,7 +77,7 @@ class CopyMemory:
     All handlers share one, which goes with the last of them.
     """
 
-    _shared: ClassVar[Callable[[], "CopyMemory | None"]] = staticmethod(lambda: None)
+    _shared: ClassVar["weakref.ref[CopyMemory] | None"] = None
 
     def __init__(self) -> None:
         self._spare: dict[Any, list[torch.Tensor]] = {}
@@ -86,8 +86,10 @@ class CopyMemory:
     @classmethod
     def shared(cls) -> "CopyMemory":
         """Return the process's memory for copies."""
-        memory = cls._shared() or cls()
-        cls._shared = weakref.ref(memory)
+        memory = None if cls._shared is None else cls._shared()
+        if memory is None:
+            memory = cls()
+            cls._shared = weakref.ref(memory)
         return memory
 
     def take_back(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from trackhub.cli.common import delivery_text, status_text
 from trackhub.cli.tables import output_width
 from trackhub.journal.records import MAX_TIME
+from trackhub.provenance.machine import main_packages
 from trackhub.support.notices import printable
 
 WIDEST_NAME = 28
@@ -95,7 +96,7 @@ def _listing(name: str, items: list[str]) -> str:
         return "; ".join(items)
     shown = items[:NAMES_SHOWN]
     if name == "packages":
-        shown = [item for item in items if item.lower().startswith(("torch==", "numpy==", "trackhub"))]
+        shown = main_packages(items)
     return "; ".join([*shown, f"{len(items) - len(shown):,} more: see --json"])
 
 

@@ -23,6 +23,7 @@ class Chosen:
     exit_code: int = 0
 
     def leave_out(self, message: str) -> None:
+        """Say why a run is left out, and let the exit code show it."""
         tell(message)
         self.exit_code = SOME_LEFT_OUT
 

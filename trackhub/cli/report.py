@@ -12,7 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", default="report.html", metavar="FILE", help="default: %(default)s")
     add_view_argument(parser)
     add_metric_argument(parser)
-    parser.add_argument("--private", action="store_true", help="also show each run's command, host and traceback")
+    parser.add_argument(
+        "--include-private", action="store_true", help="also show each run's folder, command, host and traceback"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -23,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     output = user_path(arguments.output, "--output")
     goals = [Goal.parse(text) for text in arguments.metric or ()]
-    options = PageOptions(views_of(arguments), goals, arguments.private)
+    options = PageOptions(views_of(arguments), goals, arguments.include_private)
     chosen = choose_runs(arguments, warn=False)  # Reading the media warns, and of missing files too.
     print(replace_file(output, [render_page(chosen.runs, options)], "--output"))
     return chosen.exit_code

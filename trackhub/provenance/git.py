@@ -37,9 +37,11 @@ class Repository(NamedTuple):
         return cls(root, environment) if root else None
 
     def commit(self) -> str | None:
+        """Return the hash of the commit that is checked out."""
         return self._git("rev-parse", "--verify", "HEAD")
 
     def branch(self) -> str | None:
+        """Return the branch's name. A detached head has none."""
         return self._git("symbolic-ref", "--short", "HEAD")
 
     def remote(self) -> str | None:
@@ -51,6 +53,7 @@ class Repository(NamedTuple):
         return url and without_login(url)
 
     def changes(self) -> Changes | None:
+        """Return how the working tree differs from the commit."""
         status = self._git("-c", "core.quotePath=false", "status", "--porcelain", "--untracked-files=normal")
         if status is None:
             return None

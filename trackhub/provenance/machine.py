@@ -73,6 +73,11 @@ def packages(search_path: Iterable[str]) -> list[str]:
     return [f"{name}=={versions[name]}" for name in sorted(versions, key=str.lower)]
 
 
+def main_packages(listed: Iterable[str]) -> list[str]:
+    """Return those of `packages`' lines that a short description of a run names."""
+    return [line for line in listed if line.lower().startswith(("torch==", "numpy==", "trackhub"))]
+
+
 @functools.lru_cache(maxsize=64)
 def _packages_in(folder: str, changed_at: int) -> dict[str, str]:
     versions: dict[str, str] = {}

@@ -6,6 +6,8 @@ from typing import Any
 
 from trackhub.analysis.runs import clipped
 from trackhub.journal.run import Run
+from trackhub.provenance.machine import main_packages
+from trackhub.report.content import valid_unicode
 
 LONGEST_FACT = 2000
 LONGEST_TRACEBACK = 20_000
@@ -18,7 +20,6 @@ _PRIVATE_FACTS = {
     "CUDA": "cuda",
     "Job": "job",
 }
-_MAIN_PACKAGES = ("torch==", "numpy==", "trackhub")
 
 
 def describe_about(run: Run, private: bool) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def describe_about(run: Run, private: bool) -> dict[str, Any]:
     git = made["git"] if isinstance(made.get("git"), dict) else {}
     packages = made["packages"] if isinstance(made.get("packages"), list) else []
     facts = {
-        "Folder": private and os.fsencode(run.path).decode(errors="replace"),
+        "Folder": valid_unicode(str(run.path)) if private else None,
         "Project": run.project,
         "Group": run.group,
         "Tags": run.tags,
@@ -36,7 +37,7 @@ def describe_about(run: Run, private: bool) -> dict[str, Any]:
         "Branch": git.get("branch"),
         "Script": os.path.basename(_text(made.get("script") or "")),
         "Python": made.get("python"),
-        "Packages": [name for name in map(str, packages) if name.lower().startswith(_MAIN_PACKAGES)],
+        "Packages": main_packages(map(str, packages)),
         **{title: made.get(name) for title, name in _PRIVATE_FACTS.items() if private},
         "Error": run.error and f"{run.error.type}: {run.error.message}",
     }

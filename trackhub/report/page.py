@@ -81,13 +81,7 @@ def render_page(labelled: Mapping[str, Overview], options: PageOptions) -> str:
     text = script_json(content)
     used = len(fill_template(layout.title, text).encode()) - len(script_json([details["audio"], details["videos"]]))
     room = max(MAX_BYTES - used, MIN_CURVE_BYTES)
-    lengths = [
-        (number, run.curves[key].points)
-        for number, (key, axis, _) in enumerate(layout.keys)
-        for run in runs
-        if key in run.curves
-        for _ in range(2 if axis else 1)
-    ]
+    lengths = list(_lengths(runs, layout))
     leading = {key for panel in layout.panels[: len(options.views) + LEADING_PANELS] for key in panel.keys}
     return fill_template(layout.title, text, pack_to_fit(lambda: _curves(runs, layout), lengths, len(leading), room))
 
@@ -99,6 +93,15 @@ def _best_first(runs: Sequence[Overview], layout: Layout) -> list[int]:
     return sorted(range(len(runs)), key=costs.__getitem__)
 
 
+def _lengths(runs: Sequence[Overview], layout: Layout) -> Iterator[tuple[int, int]]:
+    """Yield the key's number and the most points of each curve that `_curves` yields, without reading any."""
+    for key_number, (key, axis, _) in enumerate(layout.keys):
+        lengths = [(key_number, run.curves[key].points) for run in runs if key in run.curves]
+        yield from lengths
+        if axis:
+            yield from lengths
+
+
 def _curves(runs: Sequence[Overview], layout: Layout) -> Iterator[Curve]:
     """Yield each curve whole, and if its key has an axis of its own, also as placed on that."""
     for run_number, run in enumerate(runs):
@@ -106,4 +109,6 @@ def _curves(runs: Sequence[Overview], layout: Layout) -> Iterator[Curve]:
         for key_number, (key, axis, _) in enumerate(layout.keys):
             if key in scalars:
                 whole = curve_of(run_number, key_number, scalars[key], starts)
-                yield from [whole, against(whole, scalars.get(axis))] if axis else [whole]
+                yield whole
+                if axis:
+                    yield against(whole, scalars.get(axis))

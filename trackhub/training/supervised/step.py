@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
-from trackhub.checkpoints.sharding import is_sharded_object, uses_fsdp1
+from trackhub.checkpoints.sharding import is_sharded_object, parameters_of, uses_fsdp1
 from trackhub.checkpoints.shards import split_like
 from trackhub.distributed import all_reduce, group_size, is_dtensor
 from trackhub.engine.engine import Engine
@@ -72,11 +72,9 @@ class TrainingStep:
         # FSDP1's gradients are plain tensors that hold one shard, so only the model can find their whole norm.
         self._clip_shards = getattr(model, "clip_grad_norm_", None) if uses_fsdp1(model) else None
         # Should an epoch end early, only DDP's gradients can be exchanged after the backward pass.
-        self._ddp = (
-            next((part for part in model.modules() if isinstance(part, DistributedDataParallel)), None)
-            if self.windows.per_epoch
-            else None
-        )
+        self._ddp = None
+        if self.windows.per_epoch:
+            self._ddp = next((part for part in model.modules() if isinstance(part, DistributedDataParallel)), None)
         self._defers_exchange = hasattr(model, "no_sync") and (not self.windows.per_epoch or self._ddp is not None)
         self._length = self.windows.size  # Of the window under way.
 
@@ -124,8 +122,10 @@ class TrainingStep:
     def _announce_update(self, engine: Engine, updated: bool | Tensor) -> None:
         if updated is True:
             self.skipped_in_a_row = 0
+        elif updated is False:
+            self._count_skip(True)
         else:
-            self._count_skip(True if updated is False else ~updated)
+            self._count_skip(~updated)
         engine.state.optimizer_step = self.windows.ended(engine.state.iteration) - self.skipped
         if self._update_handlers.in_use and updated:
             self._read_counts(engine)
@@ -302,7 +302,7 @@ class TrainingStep:
         return closure
 
     def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        return parameters_of(self.optimizer)
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self._parameters() if parameter.grad is not None]
