@@ -6,7 +6,7 @@ import math
 import shutil
 import sqlite3
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +97,27 @@ class TestTensorboard(SourceContract):
         self.write("source/exp/fold_1", [1])
         assert [result.name for result in import_runs("source")] == ["exp", "exp/fold_1"]
 
+    def test_add_scalars_merges_no_two_curves_and_takes_no_real_run(self):
+        with SummaryWriter("source") as writer, SummaryWriter("source/loss_ablation") as other:
+            writer.add_scalar("Loss/val", 1, 0)
+            writer.add_scalars("Loss", {"val": 2}, 0)
+            writer.add_scalars("Acc", {"top_1": 3}, 0)
+            writer.add_scalars("Acc/top", {"1": 4}, 0)  # Torch puts this in the same folder.
+            other.add_scalar("loss", 5, 0)
+            other.add_scalar("accuracy", 6, 0)
+        with pytest.warns(UserWarning, match="two folders of the run 'source' give the key 'Loss/val'"):
+            runs = [read_run(result.path) for result in import_runs("source")]
+        assert [{key: series.values.tolist() for key, series in run.scalars.items()} for run in runs] == [
+            {"Loss/val": [1], "Loss/val (Loss_val)": [2], "Acc/top_1": [3], "Acc/top/1": [4]},
+            {"loss": [5], "accuracy": [6]},
+        ]
+
+    def test_a_later_import_says_when_it_supersedes_an_earlier_one(self):
+        self.write("source", range(6))
+        assert imported()[1].repeats == 0
+        self.write("source", range(3, 5))
+        assert imported()[1].repeats == 2
+
     def test_keras_folders_and_the_tensors_of_tensorflow_2(self):
         from tensorboard.util.tensor_util import make_tensor_proto
 
@@ -174,11 +195,30 @@ class TestWandB(SourceContract):
                 for loss in losses:
                     run.log({"loss": loss})
                 Path(run.dir, "model.txt").write_text(str(losses))
-            found, result = imported()
-            time.sleep(0 if 4 in losses else 1)
+            with pytest.warns(UserWarning, match="go on from step 2") if 4 in losses else nullcontext():
+                found, result = imported()
         assert (curve(found, "loss"), found.summary) == ([(0, 3), (1, 1), (2, 4), (3, 2)], {"loss.min": 1})
         assert Path(found.artifacts["model.txt"][-1].path).read_text() == "[4, 2]"
         assert result.path.name.startswith("resumed-") and imported()[1].name == "resumed"
+
+    @pytest.mark.parametrize(
+        ("first", "second", "expected"),
+        [
+            ([0, 10, 20], [0, 10], [(0, 2), (10, 2)]),
+            ([0, 1, 2], [0, 1, 2], [(0, 2), (1, 2), (2, 2)]),
+            ([0, 1, 2], [2, 3], [(0, 1), (1, 1), (2, 2), (3, 2)]),
+        ],
+    )
+    def test_the_steps_that_a_restarted_script_gave_are_kept(self, first, second, expected):
+        import wandb
+
+        Path("source").mkdir()
+        for attempt, steps in ((1, first), (2, second)):
+            with wandb.init(dir="source", id="a1", resume="allow") as run:
+                for step in steps:
+                    run.log({"loss": attempt}, step)
+        found, result = imported()
+        assert curve(found, "loss") == expected and result.repeats
 
     def test_a_cut_at_any_record_makes_no_row_a_final_value(self):
         from tests.sources.test_importing import wandb_framed

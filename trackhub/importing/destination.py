@@ -27,6 +27,8 @@ class Ledger(msgspec.Struct):
     """The source's own."""
     settings: dict[str, int] = {}
     """A checksum of each param, final value, axis and label, so that only changes are written."""
+    last_steps: dict[str, int] = {}
+    """The highest step of each curve, so that a later import can say when it goes back."""
     last_time: float = 0.0
     ending: tuple[str, bool] | None = None
 

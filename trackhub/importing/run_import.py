@@ -59,7 +59,8 @@ class RunImport:
         """The ending that the source gave in the last reading."""
         self._params = params
         self._names = Names(ledger.renames)
-        self._last_points: dict[str, Scalars] = {}
+        self._last_points = {key: Scalars(0, step, {}) for key, step in ledger.last_steps.items()}
+        """The record with each key's highest step. Of earlier imports, only the step is known."""
         self._waiting: list[Entry] = []
         self._labels: list[LabelChange] = []
         self._committed_at = time.monotonic()
@@ -103,7 +104,7 @@ class RunImport:
             last = last_points.get(key)
             if last is None or record.step > last.step:
                 last_points[key] = record
-            elif record.step < last.step or repr(value) != repr(last.values[key]):
+            elif record.step < last.step or repr(value) != repr(last.values.get(key)):
                 self.result.repeats += 1
         if record.values:
             self._waiting.append(record)
@@ -215,5 +216,6 @@ class RunImport:
             self.destination.append(records)
         self._write_labels()
         if commits:
+            self.ledger.last_steps = {key: record.step for key, record in self._last_points.items()}
             self.destination.commit(self.ledger)
             self._committed_at = time.monotonic()

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from trackhub.sources.tensorboard.framing import EventFile
 
 KERAS_FOLDERS = ("train", "validation")
 OWN_FILE = ".trackhub-"
+EVENTS_TO_JUDGE_BY = 1_000
 _NAMED_BY_TIME = re.compile(r"[0-9]{9,}\.[0-9]+")
 _HOST_AND_PROCESS = re.compile(r"tfevents\.[0-9]+\.(.+?\.[0-9]+)\.[0-9]+")
 
@@ -17,49 +19,46 @@ EventFiles = dict[Path, list[Path]]
 
 
 class Part(NamedTuple):
-    """An event file of a run, and what goes before and after its tags."""
+    """An event file of a run, and how its tags become the run's keys."""
 
     path: Path
     prefix: str = ""
-    suffix: str = ""
+    is_from_add_scalars: bool = False
 
     def key_for(self, tag: str) -> str:
         """Return the run's key for a tag in this file."""
-        return f"{self.prefix}{tag}{self.suffix}"
+        if not self.is_from_add_scalars:
+            return self.prefix + tag
+        folder = self.path.parent
+        return _add_scalars_key(folder, tag) or f"{folder.name}/{tag}"
 
     @property
     def series(self) -> str:
         """What the files have in common that follow one another, as a run's attempts."""
-        return self.path.parent.name if self.suffix else self.prefix
+        return self.path.parent.name if self.is_from_add_scalars else self.prefix
 
 
 class RunFolders:
     """Groups folders into runs. It remembers what it had to read for that, since `--follow` asks every second."""
 
     def __init__(self) -> None:
-        self._first_tags: dict[Path, str] = {}
+        self._first_tags: dict[Path, set[str]] = {}
 
     def runs_among(self, files: EventFiles) -> dict[Path, list[Part]]:
         """Return the parts of each run, by the run's own folder."""
         runs: dict[Path, list[Part]] = {}
         for folder, paths in files.items():
             prefix = _prefix_in_parent(folder, files)
-            suffix = ""
+            is_from_add_scalars = False
             if not prefix and _may_be_from_add_scalars(folder, files):
-                tag = self._first_tag(folder, paths)
-                if tag is None:  # It holds nothing yet, so it can wait until it shows what it is.
+                tags = self._first_tags.get(folder) or _read_first_tags(paths)
+                if not tags:  # It holds nothing yet, so it can wait until it shows what it is.
                     continue
-                suffix = _suffix_in_parent(folder, tag)
-            home = folder.parent if prefix or suffix else folder
-            runs.setdefault(home, []).extend(Part(path, prefix, suffix) for path in paths)
+                self._first_tags[folder] = tags
+                is_from_add_scalars = all(_add_scalars_key(folder, tag) for tag in tags)
+            home = folder.parent if prefix or is_from_add_scalars else folder
+            runs.setdefault(home, []).extend(Part(path, prefix, is_from_add_scalars) for path in paths)
         return runs
-
-    def _first_tag(self, folder: Path, paths: list[Path]) -> str | None:
-        if folder not in self._first_tags:
-            tag = _read_first_tag(paths)
-            if tag is not None:
-                self._first_tags[folder] = tag
-        return self._first_tags.get(folder)
 
 
 def _prefix_in_parent(folder: Path, files: EventFiles) -> str:
@@ -87,24 +86,24 @@ def _writers_of(paths: list[Path]) -> set[str]:
     return {writer for path in paths for writer in _HOST_AND_PROCESS.findall(path.name)}
 
 
-def _suffix_in_parent(folder: Path, tag: str) -> str:
-    """`add_scalars("Loss", {"val": x})` writes the tag `Loss` in `Loss_val`. Return "/val" for that, or else ""."""
+def _add_scalars_key(folder: Path, tag: str) -> str | None:
+    """`add_scalars("Loss", {"val": x})` writes the tag `Loss` in `Loss_val`. Return `Loss/val` for that, else None."""
     beginning = tag.replace("/", "_") + "_"
-    return "/" + folder.name.removeprefix(beginning) if tag and folder.name.startswith(beginning) else ""
+    if not tag or not folder.name.startswith(beginning):
+        return None
+    return f"{tag}/{folder.name.removeprefix(beginning)}"
 
 
-def _read_first_tag(paths: list[Path]) -> str | None:
-    """Return None if there is no tag yet, and "" if the files cannot be read: `read` will say why."""
+def _read_first_tags(paths: list[Path]) -> set[str]:
+    """Return the tags of a folder's first events. It is "" if the files cannot be read: `read` will say why."""
     with suppress(Exception):
         from tensorboard.compat.proto.event_pb2 import Event
 
         for path in paths:
             file = EventFile(path, 0)
-            for events in file.batches():
-                for event in map(Event.FromString, events):
-                    if event.summary.value:
-                        return str(event.summary.value[0].tag)
-            if file.trouble == "damaged":
-                return ""
-        return None
-    return ""
+            events = map(Event.FromString, islice(chain.from_iterable(file.batches()), EVENTS_TO_JUDGE_BY))
+            tags = {value.tag for event in events for value in event.summary.value}
+            if tags or file.trouble == "damaged":
+                return tags or {""}
+        return set()
+    return {""}

@@ -15,6 +15,8 @@ from trackhub.sources.tensorboard.folders import OWN_FILE, Part, RunFolders
 from trackhub.sources.tensorboard.framing import EventFile
 from trackhub.sources.tensorboard.summaries import own_hparams, records_in
 from trackhub.sources.values import own_params
+from trackhub.support.notices import warn
+from trackhub.support.secrets import Masker
 
 MAX_KNOWN_LAYOUTS = 100_000
 _OWN_PARAMS_FILE = ".tfevents.0.trackhub-"
@@ -79,6 +81,8 @@ class _PartReader:
         self._has_own_params = _OWN_PARAMS_FILE in part.path.name
         self._plugins: dict[str, str] = run.state.setdefault("plugins", {})
         """Only the first value of a tag need name its plugin."""
+        self._owners: dict[str, str] = run.state.setdefault("owners", {})
+        """The series of files that each key belongs to."""
         self._keys: dict[bytes, str] = {}
         """The key for the bytes before a plain scalar. Knowing them spares protobuf, which takes most of the time."""
         self._steps: dict[bytes, int] = {}
@@ -128,7 +132,7 @@ class _PartReader:
         numbers = {}
         for value in values:
             if value.WhichOneof("value") == "simple_value":
-                numbers[self._part.key_for(value.tag)] = value.simple_value
+                numbers[self._key_for(value.tag)] = value.simple_value
             else:
                 yield from self._others(value, event.wall_time, event.step)
         if numbers:
@@ -137,11 +141,23 @@ class _PartReader:
         if plain and len(values) == len(numbers) == 1 and len(self._keys) < MAX_KNOWN_LAYOUTS:
             self._learn(plain[3], values[0].tag)
 
+    def _key_for(self, tag: str) -> str:
+        """Return a tag's key. Two folders' curves are two in TensorBoard, so they never get one key."""
+        key, series = self._part.key_for(tag), self._part.series
+        if self._owners.setdefault(key, series) == series:
+            return key
+        other_key = f"{key} ({self._part.path.parent.name})"
+        if other_key not in self._owners:
+            self._owners[other_key] = series
+            message = f"two folders of the run {self._run.name!r} give the key {key!r}, so one is now {other_key!r}"
+            warn(Masker().text(f"{message}; --rename can give it another name"))
+        return other_key
+
     def _learn(self, layout: bytes, tag: str) -> None:
         """Remember the bytes before a scalar, if the four after them are surely its value."""
         usual = self._event(summary={"value": [{"tag": tag, "simple_value": 1.0}]}).SerializeToString()
         if usual[:-4] == layout:
-            self._keys[layout] = self._part.key_for(tag)
+            self._keys[layout] = self._key_for(tag)
 
     def _follow_steering(self, event: Any) -> Iterator[Entry]:
         """Trackhub marks a point that replaces later ones by an empty summary one step ahead of it."""
@@ -153,7 +169,7 @@ class _PartReader:
     def _others(self, value: Any, time: float, step: int) -> Iterator[Entry]:
         from google.protobuf.message import DecodeError
 
-        key = self._part.key_for(value.tag)
+        key = self._key_for(value.tag)
         plugin = value.metadata.plugin_data.plugin_name or self._plugins.get(key, "")
         if plugin:
             self._plugins[key] = plugin

@@ -28,6 +28,7 @@ from trackhub.sources.files import file_within, folders_at, version_of
 from trackhub.sources.values import flattened
 from trackhub.sources.wandb.framing import RecordFile
 from trackhub.sources.wandb.history import is_number, records_in, values_of
+from trackhub.sources.wandb.steps import Steps
 from trackhub.support.secrets import Masker
 
 OWN_STEP = "global_step"
@@ -118,8 +119,7 @@ class _Reader:
         self._files = files
         self._saved = run.state.setdefault("files", {}).setdefault(files.parent.name, {})
         self._summary = run.state.setdefault("summary", {})
-        new_counter = {"first_step": run.state.get("next_step", 0), "rows": 0}
-        self._counter = run.state.setdefault("counters", {}).setdefault(files.parent.name, new_counter)
+        self._steps = Steps(run, files.parent.name)
 
     def records_in(self, record: Any) -> Iterator[Entry]:
         match record.WhichOneof("record_type"):
@@ -129,6 +129,8 @@ class _Reader:
                 yield from self._config(record.config)
             case "history":
                 yield from self._row(record.history)
+            case "telemetry" if record.telemetry.feature.set_step_log:
+                self._steps.note_given_step()
             case "summary":
                 # Such a copy of a row comes before the row, and would outlast it in a file that was cut between them.
                 items = [item for item in record.summary.update if not getattr(item, "latest_from_history", False)]
@@ -171,7 +173,7 @@ class _Reader:
     def _row(self, history: Any) -> Iterator[Entry]:
         row = values_of(history.item)
         time = float(row.get("_timestamp", 0))
-        step = self._continued(int(row.get("_step", history.step.num)))
+        step = row.get("_step", history.step.num)
         last_values = self._state.setdefault("last_values", {})
         for key, value in flattened(row):
             last_values[key] = _digest(value)
@@ -180,17 +182,10 @@ class _Reader:
         if self._state.get("is_own"):
             is_system = OWN_AGE in row
             step = row.pop(OWN_AGE if is_system else OWN_STEP, step)
+        else:
+            step = self._steps.in_whole_run(int(step))
         for record in records_in(row, time, int(step), self._files, self._run):
             yield SystemMetrics(time, record.step, record.values) if is_system and type(record) is Scalars else record
-
-    def _continued(self, step: int) -> int:
-        """Return a row's step in the whole run. Offline, a resumed run counts its rows from 0 again."""
-        is_counted_by_sdk = step == self._counter["rows"]
-        if is_counted_by_sdk:
-            self._counter["rows"] += 1
-            step += self._counter["first_step"]
-        self._state["next_step"] = step + 1
-        return step
 
     def _note_summary(self, values: dict[str, Any]) -> None:
         """Keep what the script has set itself. Some SDKs also store each row here, before or after its history."""
