@@ -15,6 +15,7 @@ from tests.report.made import HOSTILE, make_run
 from trackhub import TrackhubWarning, read_run
 from trackhub.analysis.collection import read_runs
 from trackhub.analysis.goals import guess_goals
+from trackhub.analysis.runs import short_names
 from trackhub.cli.main import main
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange, change_labels
@@ -210,6 +211,11 @@ def test_tables_fit_80_columns_and_drop_nothing(command, monkeypatch):
         assert all(f"trial{number}" in table for number in range(4))
     assert {"lr", *params} <= set(table.split())
     assert {len(block.splitlines()) for block in table.split("\n\n")} == {5}
+
+
+def test_hydras_names_are_shortened_without_cutting_a_value():
+    names = ["optimizer.lr=0.1,model.hidden=64,seed=1", "optimizer.lr=0.15,model.hidden=8,seed=2"]
+    assert short_names(names, 32) == ["…lr=0.1,…hidden=64,seed=1", "…lr=0.15,…hidden=8,seed=2"]
 
 
 def test_comparing_holds_one_runs_points_at_a_time(command):

@@ -14,7 +14,8 @@ from trackhub.journal.run.overview import Overview, OverviewReader
 from trackhub.support.paths import StrPath
 from trackhub.support.suggestions import hint
 
-_WORD_OF_A_NAME = re.compile(r"[^-_/,\s]+[-_/,\s]*|[-_/,\s]+")
+# A word includes its separator. A dot is one in `optimizer.lr`, but not in `0.1`.
+_WORD_OF_A_NAME = re.compile(r".+?(?:[-_/,\s]+|\.(?=[a-zA-Z])|\Z)", re.DOTALL)
 
 
 def folders_at(paths: StrPath | Iterable[StrPath]) -> list[RunFolder]:
