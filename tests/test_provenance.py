@@ -4,6 +4,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import sysconfig
 import threading
 import warnings
 from pathlib import Path
@@ -187,6 +188,13 @@ def test_packages_are_read_off_the_callers_thread_and_again_only_after_an_instal
     assert reads == ["trackhub-provenance"]
     write({"site/late-1.0.dist-info/METADATA": "Name: late\nVersion: 1.0\n"})
     assert "late==1.0" in recorded()["packages"]
+
+
+def test_a_launcher_that_is_started_through_a_link_leaves_the_choice_to_the_working_directory(monkeypatch):
+    commit({"train.py": ""})
+    Path("linked").symlink_to(sysconfig.get_path("scripts"))
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", os.path.abspath("linked/launcher"), raising=False)
+    assert (recorded()["git"] or {}).get("branch") == "trial"
 
 
 def test_another_script_in_the_same_folder_is_warned_of():

@@ -53,7 +53,11 @@ def main_script() -> str | None:
 def users_script() -> str | None:
     """Return the main script, unless it is an installed launcher, such as `pytest` or `python -m trackhub`."""
     script = main_script()
-    return None if script is None or script.startswith(_installed_folders()) else script
+    if script is None:
+        return None
+    # An environment may be reached through a link. The launcher itself may be one too, to anywhere.
+    folder = os.path.realpath(os.path.dirname(script)) + os.sep
+    return None if folder.startswith(_installed_folders()) else script
 
 
 @functools.cache
@@ -61,13 +65,13 @@ def _installed_folders() -> tuple[str, ...]:
     folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")]
     folders += [site.getusersitepackages(), os.path.join(site.getuserbase(), "bin")]
     folders.append(os.path.dirname(os.path.dirname(__file__)))
-    return tuple(folder + os.sep for folder in folders)
+    return tuple(os.path.realpath(folder) + os.sep for folder in folders)
 
 
 class Facts:
     """What made an attempt, with secrets masked. `values` may go to trackers, and `private` may not.
 
-    The constructor notes what the program could change, and does no I/O. Each of `lookups` may block, may run on a
+    The constructor notes what the program could change, and reads no file. Each of `lookups` may block, may run on a
     thread of its own, and adds its facts as it finds them.
     """
 
