@@ -121,6 +121,13 @@ def test_init_takes_every_keyword():
     assert list(inspect.signature(wandb.init).parameters) == list(inspect.signature(real_wandb.init).parameters)
 
 
+def test_a_run_comes_from_init_alone():
+    with pytest.raises(TypeError, match=r"call wandb\.init"):
+        wandb.Run()
+    with wandb.init(mode="disabled") as run:
+        assert type(run) is wandb.Run
+
+
 def test_the_script_sees_the_same(both):
     assert both.seen[1] == both.seen[0]
 

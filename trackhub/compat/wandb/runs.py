@@ -83,36 +83,58 @@ class Run:
     """Its notes, which you may assign to."""
     tags: tuple[str, ...]
     """Its tags, which you may assign to."""
+    id: str
+    """The id by which `init` resumes the run."""
+    project: str | None
+    """Its project, if it has one."""
+    entity: str | None
+    """The W&B user or team that `init` was given."""
+    group: str | None
+    """Its group, if it has one."""
+    job_type: str | None
+    """The job type that `init` was given."""
+    resumed: bool
+    """Whether `init` continued an earlier run."""
+    disabled: bool
+    """Whether nothing is recorded."""
+    offline: bool
+    """Whether W&B is in offline mode."""
+    start_time: float
+    """When `init` was called, in seconds since the epoch."""
+    starting_step: int
+    """The first step after `init`: 0, unless the run was resumed."""
+    step: int
+    """The step that the next row joins."""
+    config: Config
+    """The run's settings, as a mapping whose keys are attributes too. Each change is logged."""
+    summary: Summary
+    """The last value of each key. What you set here is logged as the run's summary."""
 
-    def __init__(self, logger: RunLogger, start: Start, config: Config) -> None:
+    def __init__(self) -> None:
+        raise TypeError("a Run is not made directly: call wandb.init()")
+
+    @classmethod
+    def _started(cls, logger: RunLogger, start: Start, config: Config) -> Self:
+        run = cls.__new__(cls)
+        run._set_up(logger, start, config)
+        return run
+
+    def _set_up(self, logger: RunLogger, start: Start, config: Config) -> None:
         vars(self).update(name=start.name, notes=start.notes, tags=start.tags)  # Assigning would log them.
         self.id = start.id
-        """The id by which `init` resumes the run."""
         self.project = start.project
-        """Its project, if it has one."""
         self.entity = start.entity
-        """The W&B user or team that `init` was given."""
         self.group = start.group
-        """Its group, if it has one."""
         self.job_type = start.job_type
-        """The job type that `init` was given."""
         self.resumed = start.resumed
-        """Whether `init` continued an earlier run."""
         self.disabled = start.mode == "disabled"
-        """Whether nothing is recorded."""
         self.offline = start.mode == "offline"
-        """Whether W&B is in offline mode."""
         self.start_time = time.time()
-        """When `init` was called, in seconds since the epoch."""
         self.starting_step = start.step
-        """The first step after `init`: 0, unless the run was resumed."""
         self.step = start.step
-        """The step that the next row joins."""
         self.config = config
-        """The run's settings, as a mapping whose keys are attributes too. Each change is logged."""
         self._last_values = summary_of(start.earlier) if start.earlier else {}
         self.summary = Summary(self._last_values, self._log_summary)
-        """The last value of each key. What you set here is logged as the run's summary."""
         self._logger = logger
         self._start = start
         self._is_finished = False
@@ -383,7 +405,7 @@ class Run:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled copy warns if it is logged to, as a logger's does."""
-        return type(self), (self._logger, replace(self._start, earlier=None, step=self.step), self.config)
+        return self._started, (self._logger, replace(self._start, earlier=None, step=self.step), self.config)
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r} of trackhub's wandb drop-in, in {self._logger.run_dir}>"

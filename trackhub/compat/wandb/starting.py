@@ -97,7 +97,7 @@ def init(
         )
 
     if start.mode == "disabled":
-        run = Run(DisabledLogger(), start, Config(values))
+        run = Run._started(DisabledLogger(), start, Config(values))
     else:
         sdk_options = {"dir": dir, "force": force, "monitor_gym": monitor_gym, "settings": settings}
         run_dir = project_folder / resuming.folder_name(id)
@@ -176,7 +176,7 @@ def _open(
     if rewind is not None:
         logger.rewind(rewind.step)
         start.step = rewind.step + 1
-    return Run(logger, start, _logged_config(logger, values))
+    return Run._started(logger, start, _logged_config(logger, values))
 
 
 def _logged_config(logger: RunLogger, values: dict[str, Any]) -> Config:
