@@ -413,6 +413,13 @@ class TestCsv(SourceContract):
             logger.log_metrics({"loss": step / 4} | ({"a new key": 1} if step > 3 else {}), step)
         logger.save()
 
+    def test_a_date_is_read_if_it_begins_with_its_year_and_else_reported(self):
+        Path("log.csv").write_text("step,time,loss\n1,2026-03-01 10:00,1\n2,2026/03/02 10:00,2\n3,03/04/2026,3\n")
+        run, result = imported("log.csv")
+        assert run.scalars["loss"].times.tolist()[:2] == [1772359200, 1772445600]
+        assert curve(run, "loss") == identity([1, 2, 3])
+        assert result.left_out == {"times that are neither seconds nor like 2026-03-01 14:00": 1}
+
     @pytest.mark.parametrize(
         "text",
         [

@@ -158,7 +158,11 @@ class _Reader:
     def _take_time(self, row: dict[int | None, str], line: int) -> float:
         """Remove a row's clock time and return it. A log without one has only the time at which it was last written."""
         cell = row.get(self._time_column, "")
-        time = self._numbers.parse(cell, line) or parse_moment(cell)
+        number = self._numbers.parse(cell, line)
+        time = parse_moment(cell) if number is None else number
+        if time is None and cell.lower() not in MISSING:
+            self._run.left_out["times that are neither seconds nor like 2026-03-01 14:00"] += 1
+            del row[self._time_column]
         if time is None or time < EARLIEST_CLOCK_TIME:
             return self._changed_at
         del row[self._time_column]

@@ -127,9 +127,9 @@ def _is_float(text: str) -> bool:
 
 
 def parse_moment(cell: str) -> float | None:
-    """Return a date in ISO form as seconds since the epoch, or None. One without a zone is taken for UTC."""
+    """Return a date that begins with its year as seconds since the epoch, or None. Without a zone it is in UTC."""
     try:
-        moment = datetime.fromisoformat(cell)
+        moment = datetime.fromisoformat(cell.replace("/", "-"))
     except ValueError:
         return None
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
