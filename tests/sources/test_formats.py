@@ -220,6 +220,21 @@ class TestWandB(SourceContract):
         found, result = imported()
         assert curve(found, "loss") == expected and result.repeats
 
+    def test_an_older_sdks_given_steps_are_kept_too(self):
+        from wandb.proto.wandb_internal_pb2 import Record
+
+        from tests.sources.test_importing import wandb_framed
+
+        for attempt in (1, 2):  # As 0.15 writes them: no telemetry of given steps, and no step field.
+            records = [Record(run={"run_id": "a1", "start_time": {"seconds": attempt}})]
+            for step in (0, 10):
+                items = [{"key": "_step", "value_json": str(step)}, {"key": "loss", "value_json": str(attempt)}]
+                records.append(Record(history={"item": items}))
+            Path(f"source/{attempt}").mkdir(parents=True)
+            data = wandb_framed([record.SerializeToString() for record in records])
+            Path(f"source/{attempt}/run-a1.wandb").write_bytes(data)
+        assert curve(imported()[0], "loss") == [(0, 2), (10, 2)]
+
     def test_a_cut_at_any_record_makes_no_row_a_final_value(self):
         from tests.sources.test_importing import wandb_framed
 

@@ -183,7 +183,7 @@ class _Reader:
             is_system = OWN_AGE in row
             step = row.pop(OWN_AGE if is_system else OWN_STEP, step)
         else:
-            step = self._steps.in_whole_run(int(step))
+            step = self._steps.in_whole_run(int(step), has_step_field=history.HasField("step"))
         for record in records_in(row, time, int(step), self._files, self._run):
             yield SystemMetrics(time, record.step, record.values) if is_system and type(record) is Scalars else record
 

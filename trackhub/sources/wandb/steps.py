@@ -21,10 +21,13 @@ class Steps:
         """Note that the script has passed a `step`. The SDK records that once, ahead of the row."""
         self._attempt["is_counted"] = False
 
-    def in_whole_run(self, step: int) -> int:
+    def in_whole_run(self, step: int, *, has_step_field: bool) -> int:
         """Return where the next row belongs, given its step in the file."""
         attempt = self._attempt
-        if step != attempt["rows"]:  # It was resumed online, or its SDK is too old to record that steps were given.
+        # Older SDKs have no such note, but leave out the step field of a row that was not committed, as one with a
+        # given step is by default.
+        begins_with_given_step = not has_step_field and not attempt["rows"]
+        if begins_with_given_step or step != attempt["rows"]:
             attempt["is_counted"] = False
         if attempt["is_counted"]:
             if attempt["first_step"] and not attempt["rows"]:
