@@ -27,6 +27,18 @@ def fail_at(iteration):
     return lambda trainer: trainer.add_event_handler(Events.ITERATION_STARTED(once=iteration), lambda: 1 / 0)
 
 
+@pytest.mark.parametrize(
+    ("typed", "tags"), [("paper", ["paper"]), ("paper,2026", ["paper", "2026"]), ("[a,1]", ["a", "1"])]
+)
+def test_the_options_label_the_run(options, typed, tags):
+    run(
+        options,
+        f"--engine.nb_epochs 1 --tracking.project lm --tracking.group 7 --tracking.notes new --tracking.tags {typed}",
+    )
+    record = read_run("run")
+    assert (record.project, record.group, record.notes, record.tags) == ("lm", "7", "new", tags)
+
+
 def test_what_a_run_records(options, capsys):
     outcome = run(options, "--optimizer.lr 1e-2 --engine.print_freq 5 --tracking.backends tensorboard")
     record = read_run("run")

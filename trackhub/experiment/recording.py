@@ -25,6 +25,10 @@ def open_logger(options: CheckedOptions, run_dir: Path, code_folder: Path) -> Hu
             tracking.backends,
             run_dir=run_dir,
             name=tracking.name,
+            project=tracking.project,
+            group=tracking.group,
+            tags=",".join(map(str, tracking.tags or ())),  # A flag gives one text, and YAML may give numbers.
+            notes=tracking.notes,
             params=masker.value(options.values),
             delivery=tracking.delivery,
             close_timeout=tracking.close_timeout,

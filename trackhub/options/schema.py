@@ -116,6 +116,10 @@ class Tracking(Section, frozen=True):
 
     backends: Any = None
     name: str | None = None
+    project: str | None = None
+    group: str | None = None
+    tags: list[Any] | None = None
+    notes: str | None = None
     delivery: Literal["thread", "process", "manual"] | None = None
     log_every_iters: Positive = 1
     close_timeout: NonNegative = 30.0
