@@ -284,11 +284,11 @@ def test_image_shapes_and_figures(logger):
 
 
 def test_a_linked_folder_in_an_artifact_is_left_out_with_a_warning_and_can_be_logged_itself(logger):
-    for folder in ("model", "shared"):
+    for folder in ("model", "common"):
         Path(folder).mkdir()
-    Path("shared/vocab.txt").write_text("words")
-    Path("model/tokenizer").symlink_to("../shared")
-    Path("model/vocab.txt").symlink_to("../shared/vocab.txt")
+    Path("common/vocab.txt").write_text("words")
+    Path("model/tokenizer").symlink_to("../common")
+    Path("model/vocab.txt").symlink_to("../common/vocab.txt")
     with pytest.warns(TrackhubWarning, match=r"leaves out its links to folders \(tokenizer\)"):
         logger.log_artifact("model")
     logger.log_artifact("model/tokenizer")
