@@ -75,6 +75,19 @@ def test_a_script_records_its_own_repository_and_the_facts_at_the_call(tmp_path,
     assert not (run.params or run.texts or run.artifacts)
 
 
+def test_no_lookup_reads_a_pipe_that_a_forked_worker_could_hold_open():
+    commit({"train.py": ""})
+    source = """
+        import os, trackhub
+        os.pipe = None
+        trackhub.BaseLogger(run_dir="run").close()
+    """
+    assert "could not be recorded" not in run_script(source).stderr
+    [facts] = read_run("run").provenance
+    assert facts["platform"].startswith(f"{platform.system()}-{platform.release()}-{platform.machine()}")
+    assert facts["git"]["commit"] == git("rev-parse", "HEAD")
+
+
 def test_the_lookups_may_begin_after_the_script_has_ended(tmp_path, monkeypatch):
     commit({"train.py": ""})
     head = git("rev-parse", "HEAD")

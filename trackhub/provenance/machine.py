@@ -40,12 +40,18 @@ def host_facts(environment: Mapping[str, str]) -> dict[str, Any]:
     """Return the machine's details. Neither torch nor CUDA is started."""
     return {
         "executable": sys.executable,
-        "platform": platform.platform(),
+        "platform": _platform_name(),
         "host": platform.node(),
         "cpus": os.cpu_count(),
         "cuda": getattr(sys.modules.get("torch.version"), "cuda", None),
         "visible_gpus": environment.get("CUDA_VISIBLE_DEVICES"),
     }
+
+
+def _platform_name() -> str:
+    # `platform.platform()` reads `uname -p` through a pipe, which a loader that forks just then would hold open.
+    parts = platform.system(), platform.release(), platform.machine(), "".join(platform.libc_ver())
+    return "-".join(part for part in parts if part)
 
 
 def gpus() -> list[str]:

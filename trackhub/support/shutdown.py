@@ -18,6 +18,7 @@ from enum import Enum, auto
 from types import FrameType
 from typing import Any, Literal, Self
 
+from trackhub.support.forks import free_orphaned_locks
 from trackhub.support.notices import BackgroundThread
 
 Ending = Literal["finished", "failed", "killed"]
@@ -217,6 +218,7 @@ def _on_exit() -> None:
 
 
 def _on_fork() -> None:
+    free_orphaned_locks()
     for action in _actions(Stage.FORK):
         action()
     _participants.clear()
