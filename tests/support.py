@@ -1,5 +1,7 @@
 """What many tests share."""
 
+import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -35,10 +37,17 @@ def start_script(source, *arguments, **options):
     return subprocess.Popen([sys.executable, path, *arguments], text=True, **pipes | options)
 
 
-def run_script(source, *arguments, **options):
-    with start_script(source, *arguments, **options) as process:
+def run_script(source, *arguments, timeout=300, **options):
+    """Run a script to its end. If it hangs, fail with the stacks of its threads and of its workers' threads."""
+    options["env"] = {"PYTHONFAULTHANDLER": "1", **options.get("env", os.environ)}
+    with start_script(source, *arguments, process_group=0, **options) as process:
         try:
-            output, errors = process.communicate(timeout=300)
+            output, errors = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            code = process.poll()
+            os.killpg(process.pid, signal.SIGABRT)
+            _, errors = process.communicate(timeout=10)
+            raise AssertionError(f"the script hung (exit code so far: {code}):\n{errors}") from None
         finally:
             process.kill()
     return subprocess.CompletedProcess(process.args, process.returncode, output, errors)

@@ -1,6 +1,4 @@
 import signal
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -8,6 +6,7 @@ import pytest
 import torch
 
 import trackhub
+from tests.support import run_script
 from tests.training.toys import batches, linear, trainer_for, weights
 from trackhub import Events, StepEvents
 
@@ -137,7 +136,7 @@ def test_unfit_signals_are_named(model, signals, message):
 
 
 def test_a_real_job_saves_logs_its_last_step_and_dies_by_the_signal():
-    job = subprocess.run([sys.executable, "-c", JOB], capture_output=True, text=True)
+    job = run_script(JOB, timeout=120)
     assert job.returncode == -signal.SIGTERM, job.stderr
     notice = "stopping on a signal at iteration 33; the checkpoint to resume from is saved/training_checkpoint_33.pt"
     assert f"trackhub: {notice}" in job.stderr.splitlines()
