@@ -71,8 +71,8 @@ def release_code():
 def following(points):
     """Return the seconds that it takes to take in `NEW_STEPS` more steps of a run, at best."""
     from trackhub.journal.folder import RunFolder
-    from trackhub.journal.run.loading import RunReader
-    from trackhub.journal.run.overview import OverviewReader
+    from trackhub.runs.loading import RunReader
+    from trackhub.runs.overview import OverviewReader
 
     folder = RunFolder(write_runs(1, points, ended=False) / "run-0")
     readers = RunReader(folder).catch_up, OverviewReader(folder).read

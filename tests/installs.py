@@ -55,7 +55,14 @@ OPTIONS = {"clearml": ["offline=true"], "neptune": ["mode=offline"], "polyaxon":
 OLDEST_EXTRAS = ("tensorboard", "mlflow", "wandb", "lightning", "video")
 OLDEST_TESTS = (
     *(f"tests/backends/test_{name}.py" for name in ("tensorboard", "mlflow", "wandb")),
-    *("tests/bindings/test_lightning.py", "tests/journal", "tests/options", "tests/capture", "tests/report"),
+    *(
+        "tests/bindings/test_lightning.py",
+        "tests/journal",
+        "tests/runs",
+        "tests/options",
+        "tests/capture",
+        "tests/report",
+    ),
 )
 
 

@@ -118,8 +118,8 @@ def main():
     os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
 
     from tests.backends.readers import read_mlflow, read_tensorboard
+    from tests.helpers import curve, points
     from tests.servers import mlflow_server
-    from tests.support import curve, points
     from trackhub import read_run
 
     rng, done, stops = random.Random(options.seed), threading.Event(), []

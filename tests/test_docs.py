@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from tests.helpers import run_script
 from tests.quiet import ROOT
-from tests.support import run_script
 from trackhub.testing.backend_contract import CAPABILITIES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -8,9 +8,9 @@ from sklearn.datasets import load_digits
 
 import trackhub
 from tests.backends.readers import read_mlflow, read_tensorboard, read_wandb, served_by_tensorboard
+from tests.helpers import curve, points
 from tests.quiet import ROOT
 from tests.servers import tensorboard_server, wait_for
-from tests.support import curve, points
 
 
 def test_one_training_is_the_same_in_the_journal_and_three_trackers(mlflow_server, tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import everything_in
+from tests.helpers import everything_in
 from trackhub import HubLogger, env_info, read_run
 
 SECRET = "made-up-marker"

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.support import run_script
+from tests.helpers import run_script
 
 
 def test_importing_loads_no_torch_and_no_sdk_starts_no_thread_and_creates_no_file():

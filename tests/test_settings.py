@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import everything_in
+from tests.helpers import everything_in
 from trackhub import BaseLogger, HubLogger, TensorboardLogger, TrackhubWarning, read_run, settings
 from trackhub.cli.main import main
 from trackhub.delivery.configured import configured_stored_target, configured_target

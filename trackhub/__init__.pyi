@@ -37,9 +37,6 @@ from .journal.records import Summary as Summary
 from .journal.records import Table as Table
 from .journal.records import Text as Text
 from .journal.records import Video as Video
-from .journal.run import Run as Run
-from .journal.run import Series as Series
-from .journal.run.loading import read_run as read_run
 from .loggers.base import BaseLogger as BaseLogger
 from .loggers.handlers.model import GradsHistHandler as GradsHistHandler
 from .loggers.handlers.model import GradsScalarHandler as GradsScalarHandler
@@ -68,6 +65,9 @@ from .loggers.setup.helpers import setup_wandb_logging as setup_wandb_logging
 from .options.options import Options as Options
 from .provenance import env_info as env_info
 from .report.page import write_report as write_report
+from .runs import Run as Run
+from .runs import Series as Series
+from .runs.loading import read_run as read_run
 from .sources.base import Source as Source
 from .sources.base import SourceRun as SourceRun
 from .support.notices import TrackhubWarning as TrackhubWarning

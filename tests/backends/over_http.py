@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import trackhub
+from tests.helpers import everything_in, identity, log_steps, points
 from tests.servers import wait_for
-from tests.support import everything_in, identity, log_steps, points
 from trackhub import BaseLogger, HubLogger, TrackhubWarning, read_run
 from trackhub.cli.main import main
 

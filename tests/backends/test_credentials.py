@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.backends.readers import read_mlflow
-from tests.support import log_steps, points
+from tests.helpers import log_steps, points
 from trackhub import HubLogger, read_run
 from trackhub.cli.main import main
 

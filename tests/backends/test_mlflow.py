@@ -13,7 +13,7 @@ import mlflow
 import pytest
 
 from tests.backends.readers import mlflow_run, read_mlflow
-from tests.support import everything_in, identity, log_steps, points, run_script
+from tests.helpers import everything_in, identity, log_steps, points, run_script
 from trackhub import HubLogger, MLflowLogger, TrackhubWarning, read_run
 from trackhub.backends.mlflow import MLflowBackend
 from trackhub.cli.main import main

@@ -12,8 +12,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from tests.backends.readers import files_below, read_tensorboard, served_by_tensorboard, sessions_in_tensorboard
+from tests.helpers import curve, log_steps, points
 from tests.servers import tensorboard_server, wait_for
-from tests.support import curve, log_steps, points
 from trackhub import Engine, Scalars, TensorboardLogger, TrackhubWarning, setup_tb_logging
 from trackhub.backends.tensorboard import TensorboardBackend
 from trackhub.backends.tensorboard.events import scalar_encoder

@@ -2,7 +2,7 @@ import pytest
 import trackio
 
 from tests.backends.readers import read_trackio
-from tests.support import identity, log_steps, points
+from tests.helpers import identity, log_steps, points
 from trackhub import HubLogger, TrackhubWarning, read_run
 from trackhub.backends.trackio import TrackioBackend
 from trackhub.cli.main import main

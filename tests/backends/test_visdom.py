@@ -7,8 +7,8 @@ import pytest
 
 from tests.backends.over_http import TRAINED, OverHttp, curve, line, log_line, train
 from tests.backends.visdom_server import ask, panes_of, read_visdom, stored_in, visdom_server
+from tests.helpers import everything_in
 from tests.servers import FaultyProxy, wait_for
-from tests.support import everything_in
 from trackhub import TrackhubWarning, VisdomLogger, read_run, setup_visdom_logging
 from trackhub.backends.visdom import VisdomBackend
 from trackhub.cli.main import main

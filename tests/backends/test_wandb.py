@@ -11,8 +11,8 @@ import wandb
 
 from tests.backends.readers import read_wandb, wandb_records
 from tests.backends.wandb_server import WandBServer
+from tests.helpers import everything_in, identity, log_steps, points, run_script, start_script
 from tests.servers import wait_for
-from tests.support import everything_in, identity, log_steps, points, run_script, start_script
 from trackhub import TrackhubWarning, WandBLogger, read_run
 from trackhub.backends.wandb import WandBBackend
 from trackhub.cli.main import main

@@ -17,9 +17,9 @@ import PIL.Image
 import pytest
 import torch
 
+from tests.helpers import curve, everything_in, identity, log_steps
 from tests.servers import wait_for
 from tests.stand_in import OnDevice, reads, reads_on_this_thread
-from tests.support import curve, everything_in, identity, log_steps
 from trackhub import BaseLogger, HubLogger, TrackhubWarning, read_run
 from trackhub.capture.media import images
 from trackhub.capture.media import writer as media

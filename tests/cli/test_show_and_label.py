@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import log_steps, run_script
+from tests.helpers import log_steps, run_script
 from trackhub import BaseLogger, HubLogger, read_run, write_report
 from trackhub.cli.main import main
 from trackhub.journal import labels

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.backends.readers import mlflow_run, read_mlflow, read_tensorboard
+from tests.helpers import everything_in, identity, log_steps, points, run_script
 from tests.servers import wait_for
-from tests.support import everything_in, identity, log_steps, points, run_script
 from trackhub import HubLogger, read_run
 from trackhub.cli.main import main
 

@@ -12,8 +12,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests.cluster.slurm import HOSTS, enter_private_network, running, shell, slurm, two_hosts, wait_for
+from tests.helpers import curve
 from tests.quiet import ROOT, stay_on_loopback
-from tests.support import curve
 from trackhub import read_run
 
 STEPS = list(range(1, 301))

@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import STORE_EVERYTHING_SIZE_GUIDANCE, EventAccumulator
 from torch.utils.tensorboard.summary import hparams
 
+from tests.helpers import curve, everything_in, identity
 from tests.stand_in import OnDevice, reads_on_this_thread
-from tests.support import curve, everything_in, identity
 from trackhub import TrackhubWarning, read_run
 from trackhub.compat import SummaryWriter
 from trackhub.journal.writer import JournalWriter

@@ -17,12 +17,12 @@ import torch
 import wandb as real_wandb
 
 from tests.backends.readers import read_wandb, wandb_records
+from tests.helpers import curve, everything_in, identity, points, run_script
 from tests.stand_in import OnDevice, reads_on_this_thread
-from tests.support import curve, everything_in, identity, points, run_script
 from trackhub import TrackhubWarning, read_run
 from trackhub.capture.params import ParamCapture
 from trackhub.compat import SummaryWriter, wandb
-from trackhub.journal.run import axis_among
+from trackhub.runs import axis_among
 
 PIXELS = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import Faulty, identity, log_steps, points
 from tests.servers import wait_for
-from tests.support import Faulty, identity, log_steps, points
 from trackhub import Backend, BaseLogger, RejectedError, TrackhubWarning, read_run
 from trackhub.backends.errors import UnavailableError
 from trackhub.cli.main import main

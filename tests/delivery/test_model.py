@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import curve
+from tests.helpers import curve
 from trackhub import Backend, RejectedError, read_run
 from trackhub.delivery.target import Target
 from trackhub.delivery.transfer import Transfer

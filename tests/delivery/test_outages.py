@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.backends.readers import read_mlflow, read_tensorboard
+from tests.helpers import identity, log_steps, points
 from tests.servers import FaultyProxy, wait_for
-from tests.support import identity, log_steps, points
 from trackhub import HubLogger, MLflowLogger, TrackhubWarning, read_run
 from trackhub.cli.main import main
 

@@ -9,8 +9,8 @@ import torch
 import trackhub
 from tests import stand_in
 from tests.experiment.project import OPTIONS, assert_same_run, checkpoint
+from tests.helpers import curve, everything_in
 from tests.quiet import ROOT
-from tests.support import curve, everything_in
 from trackhub import Events, Options, read_run, run_experiment
 from trackhub.cli.main import main
 

@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 import trackhub.integrations.accelerate
 import trackhub.integrations.transformers
 from tests.bindings.test_transformers import ROWS, bert, history
-from tests.support import curve
+from tests.helpers import curve
 
 
 def runs():

@@ -12,15 +12,15 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 import trackhub
+from tests.helpers import curve, run_script
 from tests.quiet import ROOT
-from tests.support import curve, run_script
 
 COMMAND = [str(ROOT / "examples" / "lab" / "fine_tune.py"), "text.txt", "--model", "tiny", "--steps", "8"]
 WORDS = ["The", "run", "A", "tracker", "goes", "on", "<end>"]
 KILLED_AT_STEP_7 = """
     import os, runpy, signal, sys
     import transformers.trainer
-    from trackhub.loggers.session.session import sync_journals
+    from trackhub.session.session import sync_journals
 
     class Kill(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import trackhub
+from tests.helpers import curve
 from tests.quiet import ROOT
-from tests.support import curve
 from trackhub.cli.main import main
 
 EXAMPLE = ROOT / "examples" / "lab" / "move_in"

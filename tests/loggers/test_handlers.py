@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import trackhub
+from tests.helpers import curve, identity
 from tests.stand_in import OnDevice, move_model, reads, reads_on_this_thread
-from tests.support import curve, identity
 from trackhub import Engine, Events, HubLogger, TrackhubWarning, global_step_from_engine, read_run, setup_logging
 
 

@@ -15,9 +15,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import trackhub
-from tests.support import curve
+from tests.checkpoints.test_sharded import build, data
+from tests.helpers import curve
 from tests.training.forked_ranks import launch, run_on_ranks
-from tests.training.test_sharded import build, data
 from tests.training.toys import echo
 from trackhub import Events, TrackhubWarning, distributed
 from trackhub.distributed import all_reduce, barrier, get_rank

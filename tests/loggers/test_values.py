@@ -19,8 +19,8 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
+from tests.helpers import curve, everything_in, identity, log_steps
 from tests.stand_in import OnDevice, reads, reads_on_this_thread
-from tests.support import curve, everything_in, identity, log_steps
 from trackhub import Engine, HubLogger, TrackhubWarning, read_run, setup_logging
 
 

@@ -30,10 +30,10 @@ from trackhub.journal.records import (
     Text,
     Video,
 )
-from trackhub.journal.run import Series
 from trackhub.report.axes import positions_on
 from trackhub.report.media import AUDIO_ROOM
 from trackhub.report.page import write_report
+from trackhub.runs import Series
 
 # Has the browser film a canvas, so that the test needs no encoder.
 FILM = """async () => {

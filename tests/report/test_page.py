@@ -16,12 +16,12 @@ from tests.report.made import make_run
 from trackhub.analysis.output import replace_file
 from trackhub.cli.main import main
 from trackhub.journal.records import Image, Scalars, Text
-from trackhub.journal.run import Series
-from trackhub.journal.run.thinning import MIN_POINTS, means_between, thin
 from trackhub.journal.writer import JournalWriter
 from trackhub.report.curves import curve_of, pack_to_fit
 from trackhub.report.media import IMAGE_ROOM
 from trackhub.report.page import write_report
+from trackhub.report.thinning import MIN_POINTS, means_between, thin
+from trackhub.runs import Series
 
 
 def content_of(*runs, **options):

@@ -16,10 +16,10 @@ import torch
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import SummaryWriter
 
-from tests.support import curve, everything_in, identity
+from tests.helpers import curve, everything_in, identity
 from trackhub import import_runs, read_run
 from trackhub.backends.tensorboard.events import framed
-from trackhub.journal.run import axis_among
+from trackhub.runs import axis_among
 from trackhub.sources.csv_logs import CsvSource
 from trackhub.sources.mlflow import MLflowSource
 from trackhub.sources.tensorboard import TensorboardSource
@@ -223,7 +223,7 @@ class TestWandB(SourceContract):
     def test_an_older_sdks_given_steps_are_kept_too(self):
         from wandb.proto.wandb_internal_pb2 import Record
 
-        from tests.sources.test_importing import wandb_framed
+        from tests.importing.test_importing import wandb_framed
 
         for attempt in (1, 2):  # As 0.15 writes them: no telemetry of given steps, and no step field.
             records = [Record(run={"run_id": "a1", "start_time": {"seconds": attempt}})]
@@ -236,7 +236,7 @@ class TestWandB(SourceContract):
         assert curve(imported()[0], "loss") == [(0, 2), (10, 2)]
 
     def test_a_cut_at_any_record_makes_no_row_a_final_value(self):
-        from tests.sources.test_importing import wandb_framed
+        from tests.importing.test_importing import wandb_framed
 
         self.write("whole", range(1, 4))
         (whole,) = Path("whole").glob("wandb/offline-*/*.wandb")

@@ -8,8 +8,8 @@ import torch
 
 import trackhub
 from tests import stand_in
+from tests.helpers import curve
 from tests.stand_in import OnDevice
-from tests.support import curve
 from tests.training.toys import echo
 from trackhub import Checkpoint, Events, device
 from trackhub.training.deterministic import randomness

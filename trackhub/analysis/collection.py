@@ -8,12 +8,11 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, overload
 
 from trackhub.analysis.export import chosen_keys
-from trackhub.analysis.goals import best, guess_goals, keys_of, meaning
-from trackhub.analysis.runs import folders_at, read_overviews, short_names, warn_of_damage
+from trackhub.analysis.runs import folders_at, read_overviews, warn_of_damage
 from trackhub.analysis.selection import Selection, Texts
-from trackhub.journal.run import Run, sketch
-from trackhub.journal.run.loading import read_curves, read_run
-from trackhub.journal.run.overview import Overview, Point
+from trackhub.runs import Run
+from trackhub.runs.loading import read_curves, read_run
+from trackhub.runs.overview import Overview, Point
 from trackhub.settings import read_settings
 from trackhub.support.keys import goal_direction
 from trackhub.support.notices import WarnOnce
@@ -110,30 +109,9 @@ class Runs:
         return pandas.concat(tables, ignore_index=True)
 
     def _repr_html_(self) -> str:
-        title = f"{len(self):,} run(s)"
-        labels = list(self._overviews)
-        goals = guess_goals(keys_of(self._overviews.values()))
-        if goals:
-            goal = goals[0]
-            labels.sort(key=lambda label: goal.cost(best(self._overviews[label], goal)["value"]))
-            title += f", best first by {goal}"
-        if len(labels) > len(sketch.COLORS):
-            labels = labels[: len(sketch.COLORS)]
-            title += f"; the first {len(labels)} are drawn"
-        return _figure(title, labels, [self._overviews[label] for label in labels])
+        from trackhub.report.notebook import runs_figure
 
-
-def _figure(title: str, labels: list[str], runs: list[Overview]) -> str:
-    """Draw runs together. Keys that differ only in spelling share a panel, under the first run's spelling."""
-    spellings = {meaning(key): key for run in reversed(runs) for key in run.curves}
-    panels: dict[str, sketch.Lines] = {key: [] for key in sketch.leading_keys(spellings.values())}
-    legend = []
-    for number, (name, run) in enumerate(zip(short_names(labels, sketch.NAME_WIDTH), runs, strict=True)):
-        legend.append(f"{name} (diverged)" if run.diverged else name)
-        wanted = {key for key in run.curves if spellings[meaning(key)] in panels}
-        for key, series in read_curves(run.folder, wanted).items():
-            panels[spellings[meaning(key)]].append((number, sketch.thinned(series)))
-    return sketch.figure(title, panels, legend, len(spellings))
+        return runs_figure(self._overviews)
 
 
 def _row(label: str, run: Overview) -> dict[str, Any]:

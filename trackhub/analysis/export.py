@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from trackhub.analysis.runs import left_out
-from trackhub.journal.run import Series
-from trackhub.journal.run.loading import read_curves
-from trackhub.journal.run.overview import Overview
+from trackhub.runs import Series
+from trackhub.runs.loading import read_curves
+from trackhub.runs.overview import Overview
 from trackhub.support.keys import no_such_key
 from trackhub.support.spreadsheets import csv_text
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Self, TypedDict
 
-from trackhub.journal.run.overview import Overview
+from trackhub.runs.overview import Overview
 from trackhub.support.keys import Split, goal_direction, no_such_key, parse_key
 
 MAX_GUESSES = 3

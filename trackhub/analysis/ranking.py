@@ -9,7 +9,7 @@ from typing import Any, TypedDict, TypeVar
 
 from trackhub.analysis.goals import Best, Goal, best
 from trackhub.analysis.runs import differing_params, no_such_name, params_named
-from trackhub.journal.run.overview import Overview
+from trackhub.runs.overview import Overview
 from trackhub.support.keys import matches
 
 

@@ -9,8 +9,8 @@ from itertools import groupby
 from pathlib import Path
 
 from trackhub.journal.folder import RunFolder, find_runs
-from trackhub.journal.run.loading import warn_of_skipped_lines
-from trackhub.journal.run.overview import Overview, OverviewReader
+from trackhub.runs.loading import warn_of_skipped_lines
+from trackhub.runs.overview import Overview, OverviewReader
 from trackhub.support.paths import StrPath
 from trackhub.support.suggestions import hint
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 
 from trackhub.analysis.where import parse_where
-from trackhub.journal.run.overview import Overview
+from trackhub.runs.overview import Overview
 from trackhub.support.suggestions import hint
 
 STATUSES = ("running", "finished", "failed", "killed", "diverged")

@@ -10,7 +10,7 @@ from typing import Any
 
 from trackhub.analysis.goals import Goal, best, full_key, keys_of
 from trackhub.analysis.runs import no_such_name, params_named
-from trackhub.journal.run.overview import Overview
+from trackhub.runs.overview import Overview
 from trackhub.support.keys import matches
 
 Test = Callable[[Overview], bool]

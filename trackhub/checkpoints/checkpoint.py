@@ -24,7 +24,7 @@ from trackhub.checkpoints.shards import with_sums_taken
 from trackhub.checkpoints.stores import FileStore, FolderStore, Store, require_disk_saver
 from trackhub.engine.engine import Engine, leave_after_run, running_engines
 from trackhub.engine.events import EventEnum
-from trackhub.loggers.session.session import sync_journals
+from trackhub.session.session import sync_journals
 from trackhub.support.arguments import refuse_text
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath

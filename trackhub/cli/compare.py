@@ -11,7 +11,7 @@ from trackhub.support.notices import tell
 if TYPE_CHECKING:
     from trackhub.analysis.goals import Best, Goal
     from trackhub.analysis.ranking import RankedGroup, RankedRun, Spread
-    from trackhub.journal.run.overview import Overview
+    from trackhub.runs.overview import Overview
 
 PARAM_WIDTH = 40
 

@@ -72,7 +72,7 @@ def _meeting(conditions: list[str], folders: list["RunFolder"], complain: Callab
 
 def _change_from(arguments: argparse.Namespace) -> "LabelChange":
     from trackhub.journal.labels import LabelChange
-    from trackhub.loggers.session.identity import label_change
+    from trackhub.session.identity import label_change
 
     tags, untag = ",".join(arguments.tag), ",".join(arguments.untag)
     change = label_change(arguments.name, arguments.project, arguments.group, arguments.notes, tags, untag)

@@ -70,7 +70,7 @@ def _prune(folder: "RunFolder", keep: int, dry_run: bool) -> None:
 def _older_artifacts(folder: "RunFolder", keep: int) -> list["Artifact"]:
     """Return the artifacts whose files are there, apart from the latest of those that no resume has superseded."""
     from trackhub.journal.reader import Position
-    from trackhub.journal.run.loading import read_run
+    from trackhub.runs.loading import read_run
 
     # In this order, what a live run adds meanwhile is left alone.
     logged = [artifact for artifact in _artifacts_after(folder, Position()) if folder.inside(artifact.path).exists()]

@@ -10,7 +10,7 @@ from trackhub.support.paths import user_path
 
 if TYPE_CHECKING:
     from trackhub.analysis.selection import Selection
-    from trackhub.journal.run.overview import Overview
+    from trackhub.runs.overview import Overview
 
 SOME_LEFT_OUT = 1
 

@@ -10,7 +10,7 @@ from trackhub.support.notices import printable, tell
 
 if TYPE_CHECKING:
     from trackhub.journal.folder import RunFolder
-    from trackhub.journal.run import Run
+    from trackhub.runs import Run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Print the run. Returns the exit code."""
     from trackhub.cli.layout import run_lines
-    from trackhub.journal.run.loading import read_run
+    from trackhub.runs.loading import read_run
 
     folder = _only_run_at(arguments.run)
     shown = read_run(folder.path)

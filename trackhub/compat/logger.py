@@ -9,7 +9,7 @@ from trackhub.capture.limits import check_key
 from trackhub.capture.media.jobs import Stamp
 from trackhub.loggers import arguments
 from trackhub.loggers.hub import HubLogger
-from trackhub.loggers.session.session import Session
+from trackhub.session.session import Session
 from trackhub.sources.values import histogram_of
 
 _given_time: ContextVar[float | None] = ContextVar("given_time", default=None)

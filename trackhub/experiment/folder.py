@@ -11,12 +11,12 @@ from typing import Any
 
 from trackhub.distributed import get_rank
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.run.loading import read_run
 from trackhub.options import files
 from trackhub.options.checks import CheckedOptions
 from trackhub.options.criteria import file_stem
 from trackhub.options.errors import OptionsError
 from trackhub.options.trees import leaves
+from trackhub.runs.loading import read_run
 from trackhub.support.files import atomic_write, explain_disk_errors
 from trackhub.support.notices import tell
 from trackhub.support.secrets import MASK

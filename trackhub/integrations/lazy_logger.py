@@ -10,8 +10,8 @@ from trackhub.bindings.base import Binding
 from trackhub.distributed import get_rank
 from trackhub.journal.folder import RunFolder, new_run_dir
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
-from trackhub.loggers.session.session import sync_journals
-from trackhub.loggers.session.trainers import Evidence
+from trackhub.session.session import sync_journals
+from trackhub.session.trainers import Evidence
 from trackhub.settings import read_settings
 from trackhub.support.paths import user_path
 from trackhub.support.suggestions import suggest

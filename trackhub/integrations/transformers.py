@@ -12,8 +12,8 @@ from trackhub.bindings.transformers import TransformersBinding
 from trackhub.integrations.lazy_logger import ReopenedLogger
 from trackhub.journal.folder import RunFolder
 from trackhub.loggers.hub import HubLogger
-from trackhub.loggers.session.session import sync_journals
 from trackhub.loggers.setup.standard import Selection, StandardHandlers
+from trackhub.session.session import sync_journals
 from trackhub.support import shutdown
 
 

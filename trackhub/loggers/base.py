@@ -22,10 +22,10 @@ from trackhub.loggers import arguments
 from trackhub.loggers.handlers.attach import attach
 from trackhub.loggers.handlers.output import OptimizerParamsHandler, OutputHandler
 from trackhub.loggers.media import MediaMethods
-from trackhub.loggers.session.identity import IfExists, Tags, label_change
-from trackhub.loggers.session.session import Plan, Session
-from trackhub.loggers.session.tasks import records_here
 from trackhub.provenance.attempt import ProvenanceChoice, scope_of
+from trackhub.session.identity import IfExists, Tags, label_change
+from trackhub.session.session import Plan, Session
+from trackhub.session.tasks import records_here
 from trackhub.settings import read_settings
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath

@@ -8,8 +8,8 @@ from trackhub.delivery.configured import chosen_backends, configured_target
 from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
 from trackhub.loggers.base import BaseLogger
-from trackhub.loggers.session.identity import IfExists, Tags
 from trackhub.provenance.attempt import ProvenanceChoice
+from trackhub.session.identity import IfExists, Tags
 from trackhub.settings import read_settings
 from trackhub.support.paths import StrPath
 

@@ -13,7 +13,7 @@ from trackhub.capture.media.jobs import Stamp, file_job, image_job, queue_text, 
 from trackhub.capture.media.writer import MediaJob
 from trackhub.journal.records import Artifact, Audio, Video
 from trackhub.loggers import arguments
-from trackhub.loggers.session.session import Session
+from trackhub.session.session import Session
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath, user_path
 

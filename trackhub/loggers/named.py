@@ -11,7 +11,7 @@ from trackhub.capture.limits import MAX_KEY_LENGTH
 from trackhub.delivery.configured import configured_target
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.hub import RunOptions
-from trackhub.loggers.session.session import Session
+from trackhub.session.session import Session
 from trackhub.support.secrets import Masker
 
 

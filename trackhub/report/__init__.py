@@ -1,1 +1,1 @@
-"""The HTML page that shows runs with no server."""
+"""All drawing: the HTML page, its server, and the pictures in notebooks."""

@@ -5,9 +5,9 @@ import os
 from typing import Any
 
 from trackhub.analysis.runs import clipped
-from trackhub.journal.run import Run
 from trackhub.provenance.machine import main_packages
 from trackhub.report.content import valid_unicode
+from trackhub.runs import Run
 
 LONGEST_FACT = 2000
 LONGEST_TRACEBACK = 20_000

@@ -6,8 +6,8 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from trackhub.journal.run import Series, axis_among
-from trackhub.journal.run.overview import Outline, Overview
+from trackhub.runs import Series, axis_among
+from trackhub.runs.overview import Outline, Overview
 from trackhub.support.keys import is_system_key
 
 MAX_STEP_RATIO = 3  # Curves whose steps are further apart than this, at the same moment, count different things.

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from trackhub.analysis.goals import Goal, best, keys_of, meaning, own_key, settle_goals
 from trackhub.analysis.runs import differing_params, param_text, short_names
-from trackhub.journal.run.overview import Overview
 from trackhub.report.axes import axis_for
 from trackhub.report.curves import start_times
 from trackhub.report.panels import Panel, arrange
+from trackhub.runs.overview import Overview
 from trackhub.support.keys import by_importance, goal_direction, is_system_key, natural_order
 
 MAX_METRICS = 100

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trackhub.journal.run import Series
-from trackhub.journal.run.overview import Overview
-from trackhub.journal.run.thinning import MIN_POINTS, means_between, thin
 from trackhub.report.axes import points_at, positions_on, training_by_training
+from trackhub.report.thinning import MIN_POINTS, means_between, thin
+from trackhub.runs import Series
+from trackhub.runs.overview import Overview
 
 MAX_POINTS = 4000
 LEADING_SHARE = 100  # How many times more points a curve of the first panels gets than the others.

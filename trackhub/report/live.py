@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from trackhub.analysis.runs import by_label, left_out
 from trackhub.analysis.scanning import Scanner
-from trackhub.journal.run import Run, Series
-from trackhub.journal.run.loading import RunReader
-from trackhub.journal.run.overview import Overview, OverviewReader
 from trackhub.report.content import Layout, describe_run, lay_out, names_of, valid_unicode
 from trackhub.report.curves import Curve, against, curve_of, pack, start_times, within
 from trackhub.report.media import describe_details
+from trackhub.runs import Run, Series
+from trackhub.runs.loading import RunReader
+from trackhub.runs.overview import Overview, OverviewReader
 from trackhub.support.paths import StrPath
 
 FRESH_SECONDS = 0.4

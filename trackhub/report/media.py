@@ -12,9 +12,9 @@ import PIL.Image
 
 from trackhub.analysis.runs import clipped
 from trackhub.journal.records import Audio, Histogram, Image, Table, Text, Video
-from trackhub.journal.run import Run
 from trackhub.report.about import describe_about
 from trackhub.report.markdown import markdown_html
+from trackhub.runs import Run
 from trackhub.support.keys import natural_order
 
 MAX_STEPS = 1025

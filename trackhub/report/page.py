@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from trackhub.analysis.goals import Goal, best
 from trackhub.analysis.output import replace_file
 from trackhub.analysis.runs import folders_at, read_overviews
-from trackhub.journal.run.loading import read_curves, read_run
-from trackhub.journal.run.overview import Overview
 from trackhub.report.content import Layout, describe_run, lay_out, names_of
 from trackhub.report.curves import Curve, against, curve_of, pack_to_fit, start_times
 from trackhub.report.media import describe_details, script_json
 from trackhub.report.template import fill_template
+from trackhub.runs.loading import read_curves, read_run
+from trackhub.runs.overview import Overview
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath, user_path
 

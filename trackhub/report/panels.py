@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from trackhub.journal.run.overview import Overview
 from trackhub.report.axes import axis_for, seems_far_ahead
+from trackhub.runs.overview import Overview
 from trackhub.support.keys import is_system_key, natural_order, parse_key
 
 MIN_SECTION_NAMES = 4

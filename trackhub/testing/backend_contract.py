@@ -23,9 +23,9 @@ from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange, change_labels
 from trackhub.journal.records import Provenance, SystemMetrics
-from trackhub.journal.run import Run
-from trackhub.journal.run.loading import read_run
 from trackhub.loggers.base import BaseLogger
+from trackhub.runs import Run
+from trackhub.runs.loading import read_run
 from trackhub.support.notices import TrackhubWarning
 from trackhub.support.shutdown import Ending
 from trackhub.testing.stored import Stored

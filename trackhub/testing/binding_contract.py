@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader
 
 from trackhub.bindings.discovery import bind
 from trackhub.engine.events import Events
-from trackhub.journal.run.loading import read_run
 from trackhub.loggers.handlers.output import global_step_from_engine
 from trackhub.loggers.hub import HubLogger
 from trackhub.loggers.setup.helpers import setup_logging
+from trackhub.runs.loading import read_run
 from trackhub.support.notices import TrackhubWarning
 
 CAPABILITIES = {

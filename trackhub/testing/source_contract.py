@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trackhub.importing.importer import import_runs
 from trackhub.importing.run_import import ImportedRun
-from trackhub.journal.run.loading import read_run
+from trackhub.runs.loading import read_run
 from trackhub.sources.base import Source
 
 CUTS = 4

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trackhub.journal.records import Rewind, Scalars
-from trackhub.journal.run.loading import read_run
+from trackhub.runs.loading import read_run
 
 
 class Steering:

@@ -8,7 +8,7 @@ from trackhub.backends.wandb.config import nested
 from trackhub.compat.logger import DropInLogger
 from trackhub.journal.labels import LabelChange
 from trackhub.loggers.hub import Choices, RunOptions
-from trackhub.loggers.session.session import Session
+from trackhub.session.session import Session
 
 
 class RunLogger(DropInLogger):

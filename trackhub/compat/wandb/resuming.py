@@ -10,8 +10,8 @@ from trackhub.backends.wandb.config import nested
 from trackhub.compat.wandb import errors
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import read_status
-from trackhub.journal.run import Run
-from trackhub.journal.run.loading import read_run
+from trackhub.runs import Run
+from trackhub.runs.loading import read_run
 from trackhub.support.secrets import MASK
 
 LONGEST_FOLDER_NAME = 200

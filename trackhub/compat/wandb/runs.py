@@ -21,11 +21,11 @@ from trackhub.compat.wandb.real import unsupported
 from trackhub.compat.wandb.resuming import summary_of
 from trackhub.compat.wandb.statistics import parse_statistics, statistics_in, statistics_of
 from trackhub.compat.wandb.watching import watch_model
-from trackhub.journal.run import Run as StoredRun
-from trackhub.journal.run.loading import read_run
 from trackhub.loggers.arguments import check_step
 from trackhub.loggers.hub import HubLogger
-from trackhub.loggers.session.identity import label_change
+from trackhub.runs import Run as StoredRun
+from trackhub.runs.loading import read_run
+from trackhub.session.identity import label_change
 from trackhub.support.notices import WarnOnce, tell
 from trackhub.support.paths import StrPath, user_path
 from trackhub.support.secrets import Masker

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trackhub.journal.run import Run
+from trackhub.runs import Run
 
 STATISTICS: dict[str, Callable[[Any], Any]] = {
     "min": np.nanmin,

@@ -12,8 +12,8 @@ from trackhub.bindings.discovery import bind
 from trackhub.distributed import RollCall, on_one_rank_alone
 from trackhub.engine.events import RemovableEventHandle, accepts, members_of, name_of
 from trackhub.loggers.handlers.output import OptimizerParamsHandler, OutputHandler, StepFromEngine
-from trackhub.loggers.session.session import Session
-from trackhub.loggers.session.trainers import Evidence
+from trackhub.session.session import Session
+from trackhub.session.trainers import Evidence
 
 
 class _Subscriptions(RemovableEventHandle):

@@ -16,7 +16,7 @@ from trackhub.engine.events import Events
 from trackhub.journal.records import MAX_STEP
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.handlers.output import MetricNames, OptimizerParamsHandler, pick, read_groups
-from trackhub.loggers.session.session import Session
+from trackhub.session.session import Session
 from trackhub.support.notices import WarnOnce
 
 

@@ -16,9 +16,9 @@ from trackhub.loggers.handlers.output import (
     check_metric_names,
     pick,
 )
-from trackhub.loggers.session.identity import label_change
-from trackhub.loggers.session.trainers import Evidence
 from trackhub.loggers.setup.iteration import IterationLog, scalars_of
+from trackhub.session.identity import label_change
+from trackhub.session.trainers import Evidence
 from trackhub.support.notices import WarnOnce
 
 Optimizers = HasParamGroups | Mapping[str, HasParamGroups] | None

@@ -322,7 +322,7 @@ CASES = {
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
-    return types.SimpleNamespace(folder=folder, outcomes=launch("tests.training.test_sharded", folder))
+    return types.SimpleNamespace(folder=folder, outcomes=launch("tests.checkpoints.test_sharded", folder))
 
 
 @pytest.mark.parametrize(("ranks", "case"), [(ranks, case) for ranks, cases in CASES.items() for case in cases])

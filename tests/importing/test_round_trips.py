@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import trackhub
+from tests.helpers import curve, run_script
 from tests.sources.test_formats import PIXELS, pixels_of
-from tests.support import curve, run_script
 from trackhub.cli.main import main
-from trackhub.journal.run import axis_among
+from trackhub.runs import axis_among
 
 LABELS = {"name": "first", "project": "lm", "group": "g", "tags": ["a", "b=c"], "notes": "why\nnot"}
 PARAMS = {"lr": 0.1, "model.depth": 2, "name": "007", "sizes": [1, 2], "on": True, "none": None}

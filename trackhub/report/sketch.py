@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from trackhub.journal.run.thinning import thin
+from trackhub.report.thinning import thin
 from trackhub.support.keys import by_importance
 
 COLORS = ("#2f6fed", "#f0731d", "#17a673", "#dc3a55", "#8b5cf6", "#0fb0cf", "#c99a06", "#e561b8", "#7a8699", "#7fa81c")

@@ -12,11 +12,11 @@ import numpy as np
 from trackhub.journal.bookmark import Bookmark
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.records import Failure, Status
-from trackhub.journal.run import Run, Series, cache
-from trackhub.journal.run.cache import Cache
-from trackhub.journal.run.columns import Columns
-from trackhub.journal.run.contents import Contents
-from trackhub.journal.run.loading import RunReader, has_torn_end, read_header
+from trackhub.runs import Run, Series, cache
+from trackhub.runs.cache import Cache
+from trackhub.runs.columns import Columns
+from trackhub.runs.contents import Contents
+from trackhub.runs.loading import RunReader, has_torn_end, read_header
 from trackhub.support.keys import diverged_keys, is_system_key
 
 _CACHED = "overview"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import curve, identity, log_steps
+from tests.helpers import curve, identity, log_steps
 from trackhub import HubLogger, TrackhubWarning, read_run
 from trackhub.journal.folder import RunFolder, find_runs
 from trackhub.journal.reader import Position, end_position, points_after, read_chunks

@@ -13,8 +13,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 import trackhub
 import trackhub.testing
 from tests.backends.readers import read_mlflow
+from tests.helpers import curve, identity, points, start_script
 from tests.sources.test_formats import PIXELS
-from tests.support import curve, identity, points, start_script
 from trackhub.backends.tensorboard.events import framed
 from trackhub.cli.main import main
 from trackhub.sources.wandb.framing import FILE_HEADER

@@ -11,10 +11,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import trackhub
 from tests.backends.readers import read_tensorboard
-from tests.support import curve, log_steps, points
+from tests.helpers import curve, log_steps, points
 from trackhub.cli.main import main
 
-SAMPLE = Path(__file__).parent / "samples" / "format-1"
+SAMPLE = Path(__file__).parent.parent / "samples" / "format-1"
 
 
 @pytest.fixture(autouse=True)

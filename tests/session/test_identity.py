@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import curve, everything_in, log_steps, run_script
+from tests.helpers import curve, everything_in, log_steps, run_script
 from trackhub import BaseLogger, Engine, HubLogger, TrackhubWarning, read_run, setup_logging
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange, change_labels

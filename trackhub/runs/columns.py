@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trackhub.journal.records import Scalars, SystemMetrics
-from trackhub.journal.run.cache import Block, BlockWriter, Cache, DamagedCacheError
+from trackhub.runs.cache import Block, BlockWriter, Cache, DamagedCacheError
 
 NO_ITERATION = -1
 

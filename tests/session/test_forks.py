@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import curve, run_script
+from tests.helpers import curve, run_script
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 JOB = """
 import multiprocessing, os, sys, tempfile, threading, trackhub
-from tests.support import Faulty
+from tests.helpers import Faulty
 
 parent, is_paused, may_go_on = os.getpid(), threading.Event(), threading.Event()
 

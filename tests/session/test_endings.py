@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from tests.backends.readers import read_mlflow, read_tensorboard, read_wandb
+from tests.helpers import curve, identity, points, run_script, start_script
 from tests.servers import wait_for
-from tests.support import curve, identity, points, run_script, start_script
 from trackhub import HubLogger, read_run
 from trackhub.cli.main import main
 

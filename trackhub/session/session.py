@@ -28,10 +28,10 @@ from trackhub.journal.labels import LabelChange
 from trackhub.journal.lock import TAKEOVER_SECONDS
 from trackhub.journal.records import End, Scalars
 from trackhub.journal.writer import JournalWriter
-from trackhub.loggers.session.endings import Verdict, failure_record, verdict_after
-from trackhub.loggers.session.identity import IfExists, announce, warn_if_another_run
-from trackhub.loggers.session.trainers import TrainerWatch
 from trackhub.provenance.attempt import Scope, users_script
+from trackhub.session.endings import Verdict, failure_record, verdict_after
+from trackhub.session.identity import IfExists, announce, warn_if_another_run
+from trackhub.session.trainers import TrainerWatch
 from trackhub.support import shutdown
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import tell

@@ -9,8 +9,8 @@ import numpy as np
 from trackhub.journal.encoding import decode, encode
 from trackhub.journal.reader import Chunk
 from trackhub.journal.records import Scalars, SystemMetrics
-from trackhub.journal.run.cache import Block, BlockWriter, Cache
-from trackhub.journal.run.columns import Columns, StoredColumns
+from trackhub.runs.cache import Block, BlockWriter, Cache
+from trackhub.runs.columns import Columns, StoredColumns
 
 
 class Placed(NamedTuple):

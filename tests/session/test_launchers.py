@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import trackhub
-from tests.support import curve, run_script
+from tests.helpers import curve, run_script
 from tests.training.toys import echo
 from trackhub import distributed
-from trackhub.loggers.session import tasks
+from trackhub.session import tasks
 
 LAUNCHERS = {
     "srun": ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_JOB_ID"),
@@ -83,7 +83,7 @@ def test_a_task_that_turns_out_to_be_a_rank_goes_on_recording_only_in_a_folder_t
 def test_spawned_processes_share_a_run_or_have_their_own():
     run_script("""
         import time, torch.multiprocessing, trackhub
-        from trackhub.loggers.session import tasks
+        from trackhub.session import tasks
 
         def main(index, launch):
             time.sleep(0.2 * (index == 0))

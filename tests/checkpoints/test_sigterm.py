@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import trackhub
-from tests.support import run_script
+from tests.helpers import run_script
 from tests.training.toys import batches, linear, trainer_for, weights
 from trackhub import Events, StepEvents
 

@@ -10,10 +10,10 @@ from trackhub.journal.bookmark import Bookmark
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import read_labels
 from trackhub.journal.reader import bytes_after, end_position, read_status
-from trackhub.journal.run import Run, Series, cache
-from trackhub.journal.run.assembling import Assembler
-from trackhub.journal.run.cache import Cache, DamagedCacheError
-from trackhub.journal.run.contents import Contents, StoredContents
+from trackhub.runs import Run, Series, cache
+from trackhub.runs.assembling import Assembler
+from trackhub.runs.cache import Cache, DamagedCacheError
+from trackhub.runs.contents import Contents, StoredContents
 from trackhub.support.keys import matches
 from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath

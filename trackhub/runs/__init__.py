@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trackhub.journal.records import Artifact, Audio, Failure, Histogram, Image, Params, Status, Table, Text, Video
-from trackhub.journal.run import sketch
-from trackhub.support.keys import diverged_keys, matches
+from trackhub.support.keys import matches
 
 if TYPE_CHECKING:
     import pandas
@@ -97,10 +96,9 @@ class Run:
         return f"<Run {self.name!r}, {self.status}: {len(self.scalars)} curves, {len(self.params)} params>"
 
     def _repr_html_(self) -> str:
-        has_diverged = diverged_keys({key: series.values[-1] for key, series in self.scalars.items()})
-        title = f"{self.name}: {self.status}{', diverged' if has_diverged else ''}"
-        panels = {key: [(0, sketch.thinned(self.scalars[key]))] for key in sketch.leading_keys(self.scalars)}
-        return sketch.figure(title, panels, [], len(self.scalars))
+        from trackhub.report.notebook import run_figure
+
+        return run_figure(self)
 
     def to_pandas(self) -> pandas.DataFrame:
         """Return the scalars as a table with a row per point: `key`, `step`, `value`, `time`. Needs pandas."""

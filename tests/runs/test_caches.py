@@ -16,10 +16,10 @@ from trackhub.journal import bookmark
 from trackhub.journal.encoding import encode
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.records import End, Params, Restart, Rewind, Scalars, Start, Summary, SystemMetrics, Text
-from trackhub.journal.run import cache
-from trackhub.journal.run.loading import RunReader
-from trackhub.journal.run.overview import OverviewReader
 from trackhub.journal.tail import Tail
+from trackhub.runs import cache
+from trackhub.runs.loading import RunReader
+from trackhub.runs.overview import OverviewReader
 
 CACHE = Path("run", cache.FOLDER)
 JOURNAL = Path("run/journal/0001.jsonl")

@@ -25,11 +25,11 @@ from trackhub.journal.records import (
     Start,
     Summary,
 )
-from trackhub.journal.run import Run, Series
-from trackhub.journal.run.columns import NO_ITERATION, Columns
-from trackhub.journal.run.contents import Contents, Placed
-from trackhub.journal.run.progress import Progress
-from trackhub.journal.run.superseding import Mark, Track, in_force, supersede
+from trackhub.runs import Run, Series
+from trackhub.runs.columns import NO_ITERATION, Columns
+from trackhub.runs.contents import Contents, Placed
+from trackhub.runs.progress import Progress
+from trackhub.runs.superseding import Mark, Track, in_force, supersede
 
 _JUST_BEFORE = 0.5
 

@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 
-from tests.support import curve, identity, log_steps
+from tests.helpers import curve, identity, log_steps
 from trackhub import Engine, Events, HubLogger, TrackhubWarning, global_step_from_engine, read_run, setup_logging
 from trackhub.capture.media import images
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tests.backends.readers import read_tensorboard
-from tests.support import curve, identity, log_steps, points, run_script, start_script
+from tests.helpers import curve, identity, log_steps, points, run_script, start_script
 from trackhub import HubLogger, TrackhubWarning, read_run
 from trackhub.capture import recorder
 from trackhub.journal.encoding import encode
@@ -21,7 +21,7 @@ from trackhub.journal.writer import JournalWriter
 FULL_DISK = """
 import resource, trackhub
 from trackhub.capture import recorder
-from trackhub.loggers.session import session
+from trackhub.session import session
 
 def allow(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trackhub.journal.records import Restart, Rewind, Start
-from trackhub.journal.run.progress import END, Branch, Progress, find_cut
+from trackhub.runs.progress import END, Branch, Progress, find_cut
 
 
 class Mark(NamedTuple):

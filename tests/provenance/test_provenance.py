@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import everything_in, run_script
+from tests.helpers import everything_in, run_script
 from tests.test_environment import git
 from trackhub import BaseLogger, HubLogger, read_run
 from trackhub.cli.main import main
