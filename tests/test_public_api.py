@@ -75,7 +75,7 @@ def describe(path, value):
 
 def public_api():
     from trackhub.backends.base import option_names
-    from trackhub.cli.main import COMMANDS, name_of
+    from trackhub.cli.main import COMMANDS, command_parser
 
     for module in map(importlib.import_module, MODULES):
         for name in sorted(module.__all__):
@@ -84,9 +84,9 @@ def public_api():
         options = f"({', '.join(option_names(entry.load()))})" if entry.group == "trackhub.backends" else ""
         yield f"[{entry.group}] {entry.name}{options}"
     for command in COMMANDS:
-        command.add_arguments(parser := argparse.ArgumentParser(add_help=False))
-        flags = [flag for item in parser._actions if item.help != argparse.SUPPRESS for flag in item.option_strings]
-        yield " ".join(["trackhub", name_of(command), *flags])
+        actions = [item for item in command_parser(command)._actions if item.dest != "help"]
+        flags = [flag for item in actions if item.help != argparse.SUPPRESS for flag in item.option_strings]
+        yield " ".join(["trackhub", command, *flags])
 
 
 def test_the_public_api_is_the_pinned_one():

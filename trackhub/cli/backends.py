@@ -2,7 +2,14 @@
 
 import argparse
 
-from trackhub.cli.common import print_json, print_table
+from trackhub.backends.discovery import BACKENDS
+from trackhub.cli.common import print_json
+from trackhub.cli.tables import print_table
+from trackhub.delivery.configured import check_options, chosen_backends, warn_of_unknown_backends
+from trackhub.settings import Setting, read_settings
+from trackhub.support.plugins import provider
+from trackhub.support.requirements import missing_packages
+from trackhub.support.secrets import Masker
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,9 +32,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _backend_rows() -> list[dict[str, str]]:
-    from trackhub.backends.discovery import BACKENDS
-    from trackhub.support.plugins import provider
-
     rows = []
     for name, entries in BACKENDS.offered().items():
         rows.append({"backend": name, "package": ", ".join(map(provider, entries)), "state": _state_of(name)})
@@ -36,11 +40,6 @@ def _backend_rows() -> list[dict[str, str]]:
 
 def _setting_rows() -> list[dict[str, object]]:
     """Return each setting in force, masked, with its source. A mistake in one raises."""
-    from trackhub.backends.discovery import BACKENDS
-    from trackhub.delivery.configured import check_options, chosen_backends, warn_of_unknown_backends
-    from trackhub.settings import Setting, read_settings
-    from trackhub.support.secrets import Masker
-
     settings = read_settings()
     listed = {
         "root": settings.root,
@@ -61,9 +60,6 @@ def _setting_rows() -> list[dict[str, object]]:
 
 def _state_of(name: str) -> str:
     """Return "ready", or what keeps the backend from working."""
-    from trackhub.backends.discovery import BACKENDS
-    from trackhub.support.requirements import missing_packages
-
     try:
         missing = missing_packages(BACKENDS.named(name).requires)
     except (ImportError, TypeError, ValueError) as error:

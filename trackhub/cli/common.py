@@ -1,18 +1,15 @@
-"""What the subcommands share: finding runs, and printing tables."""
+"""What the subcommands share: finding runs, and printing."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-if TYPE_CHECKING:
-    from trackhub.journal.folder import RunFolder
+from trackhub.journal.folder import RunFolder, find_runs
+from trackhub.settings import read_settings
 
 
-def runs_at(paths: Iterable[str]) -> list["RunFolder"]:
+def runs_at(paths: Iterable[str]) -> list[RunFolder]:
     """Return the runs at or below these paths, each once; with no paths, in the root. A path with none is a mistake."""
-    from trackhub.journal.folder import find_runs
-    from trackhub.settings import read_settings
-
     folders = {}
     for path in list(paths) or [read_settings().root.value]:
         found = {folder.path: folder for folder in find_runs(path)}
@@ -20,13 +17,6 @@ def runs_at(paths: Iterable[str]) -> list["RunFolder"]:
             raise FileNotFoundError(f"there is no run folder at or below {path}")
         folders.update(found)
     return list(folders.values())
-
-
-def print_table(rows: Sequence[Mapping[str, object]], name_column: str | None = None) -> None:
-    """Print rows under the headings of the first, as `table_lines` lays them out."""
-    from trackhub.cli.tables import output_width, table_lines
-
-    print_lines(table_lines(rows, output_width(), name_column))
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -2,16 +2,17 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from trackhub.cli.common import print_json, print_table, status_text
+from trackhub.analysis.goals import Best, Goal, keys_of, own_key, settle_goals
+from trackhub.analysis.ranking import RankedGroup, RankedRun, Spread, rank, rank_groups
+from trackhub.analysis.runs import param_text
+from trackhub.analysis.selection import between_commas
+from trackhub.cli.common import print_json, status_text
 from trackhub.cli.reading import add_metric_argument, add_selection_arguments, choose_runs
+from trackhub.cli.tables import print_table
+from trackhub.runs.overview import Overview
 from trackhub.support.notices import tell
-
-if TYPE_CHECKING:
-    from trackhub.analysis.goals import Best, Goal
-    from trackhub.analysis.ranking import RankedGroup, RankedRun, Spread
-    from trackhub.runs.overview import Overview
 
 PARAM_WIDTH = 40
 
@@ -28,10 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Print the ranking. Returns the exit code."""
-    from trackhub.analysis.goals import Goal, keys_of, settle_goals
-    from trackhub.analysis.ranking import rank, rank_groups
-    from trackhub.analysis.selection import between_commas
-
     asked = [Goal.parse(text) for text in arguments.metric or ()]
     chosen = choose_runs(arguments)
     keys = keys_of(chosen.runs.values())
@@ -56,9 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     return chosen.exit_code
 
 
-def _tell_of_assumptions(runs: Mapping[str, "Overview"], goals: Sequence["Goal"]) -> None:
-    from trackhub.analysis.goals import own_key
-
+def _tell_of_assumptions(runs: Mapping[str, Overview], goals: Sequence[Goal]) -> None:
     for goal in goals:
         others = sorted({own_key(run, goal.key) for run in runs.values()} - {goal.key})
         if others:
@@ -67,7 +62,7 @@ def _tell_of_assumptions(runs: Mapping[str, "Overview"], goals: Sequence["Goal"]
             tell(f"the highest {goal} comes first; for the lowest, give --metric {goal}:min")
 
 
-def _tell_if_nothing_is_grouped(groups: Sequence["RankedGroup"]) -> None:
+def _tell_if_nothing_is_grouped(groups: Sequence[RankedGroup]) -> None:
     if len(groups) > 1 and all(len(group["runs"]) == 1 for group in groups):
         names = groups[0]["params"]
         unique = [name for name in names if len({repr(group["params"].get(name)) for group in groups}) == len(groups)]
@@ -75,20 +70,20 @@ def _tell_if_nothing_is_grouped(groups: Sequence["RankedGroup"]) -> None:
         tell(f"each group has only one run{advice}")
 
 
-def _run_row(ranked: "RankedRun", goals: Sequence["Goal"], with_tags: bool) -> dict[str, object]:
+def _run_row(ranked: RankedRun, goals: Sequence[Goal], with_tags: bool) -> dict[str, object]:
     status = status_text(ranked["status"], is_guess=False, has_diverged=ranked["diverged"])
     values = {str(goal): _best_text(best) for goal, best in zip(goals, ranked["metrics"], strict=True)}
     tags = {"tags": ", ".join(ranked["tags"])} if with_tags else {}
     return {"rank": ranked["rank"] or "-", "run": ranked["run"], "status": status, **tags, **values}
 
 
-def _best_text(best: "Best") -> str:
+def _best_text(best: Best) -> str:
     if best["value"] is None:
         return "-"
     return f"{best['value']:.6g}" if best["step"] is None else f"{best['value']:.6g} at step {best['step']}"
 
 
-def _group_row(group: "RankedGroup", goals: Sequence["Goal"]) -> dict[str, object]:
+def _group_row(group: RankedGroup, goals: Sequence[Goal]) -> dict[str, object]:
     size = len(group["runs"])
     troubled = {"diverged": group["diverged"], "unfinished": group["unfinished"], "pruned": group["pruned"]}
     runs = ", ".join([str(size), *(f"{len(names)} {trouble}" for trouble, names in troubled.items() if names)])
@@ -96,7 +91,7 @@ def _group_row(group: "RankedGroup", goals: Sequence["Goal"]) -> dict[str, objec
     return {"rank": group["rank"] or "-", "runs": runs, **values}
 
 
-def _spread_text(spread: "Spread", size: int) -> str:
+def _spread_text(spread: Spread, size: int) -> str:
     if spread["mean"] is None:
         return "-"
     deviation = "" if spread["deviation"] is None else f" ± {spread['deviation']:.2g}"
@@ -105,8 +100,6 @@ def _spread_text(spread: "Spread", size: int) -> str:
 
 
 def _add_params(rows: list[dict[str, object]], params: Sequence[Mapping[str, Any]]) -> None:
-    from trackhub.analysis.runs import param_text
-
     for name in sorted({name for values in params for name in values}):
         heading = f"{name} (param)" if name in rows[0] else name
         for row, values in zip(rows, params, strict=True):

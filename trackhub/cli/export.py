@@ -3,6 +3,8 @@
 import argparse
 import sys
 
+from trackhub.analysis.export import csv_lines, json_lines, select
+from trackhub.analysis.output import replace_file
 from trackhub.cli.reading import add_selection_arguments, choose_runs
 from trackhub.support.paths import user_path
 
@@ -23,9 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Write the points. Returns the exit code."""
-    from trackhub.analysis.export import csv_lines, json_lines, select
-    from trackhub.analysis.output import replace_file
-
     output = user_path(arguments.output, "--output") if arguments.output else None
     file_format = arguments.format or _format_for(arguments.output or "")
     chosen = choose_runs(arguments)

@@ -3,17 +3,13 @@
 Exit code: 0 when every run was read and delivered; 1 when one was not; 2 for a mistake in the command.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 from collections import Counter
-from typing import TYPE_CHECKING
 
+from trackhub.importing.importer import Importer
+from trackhub.importing.run_import import ImportedRun
 from trackhub.support.notices import printable, tell
-
-if TYPE_CHECKING:
-    from trackhub.importing.run_import import ImportedRun
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Import the runs. Returns the exit code."""
-    from trackhub.importing.importer import Importer
-
     importer = Importer(
         arguments.locations,
         arguments.into,

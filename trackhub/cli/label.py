@@ -7,14 +7,16 @@ import argparse
 import os
 import shlex
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from trackhub.analysis.runs import read_overviews
+from trackhub.analysis.selection import Selection
 from trackhub.cli.common import runs_at
+from trackhub.delivery.backlog import read_backlogs
+from trackhub.journal.folder import RunFolder
+from trackhub.journal.labels import LabelChange, change_labels, read_labels
+from trackhub.journal.reader import read_status
+from trackhub.session.identity import label_change
 from trackhub.support.notices import tell
-
-if TYPE_CHECKING:
-    from trackhub.journal.folder import RunFolder
-    from trackhub.journal.labels import LabelChange
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Label the runs. Returns the exit code."""
-    from trackhub.journal.folder import RunFolder
-
     change = _change_from(arguments)
     folders = runs_at(arguments.runs)
     if change.name is not None and len(arguments.runs) == 1 and RunFolder(arguments.runs[0]).is_run():
@@ -58,11 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
     return exit_code
 
 
-def _meeting(conditions: list[str], folders: list["RunFolder"], complain: Callable[[str], object]) -> list["RunFolder"]:
+def _meeting(conditions: list[str], folders: list[RunFolder], complain: Callable[[str], object]) -> list[RunFolder]:
     """Return the runs that meet every condition. `complain` hears of each that cannot be read."""
-    from trackhub.analysis.runs import read_overviews
-    from trackhub.analysis.selection import Selection
-
     chosen = Selection(conditions).apply(read_overviews(folders, complain))
     if not chosen:
         raise ValueError(f"none of the {len(folders):,} run(s) is as --where asks")
@@ -70,10 +67,7 @@ def _meeting(conditions: list[str], folders: list["RunFolder"], complain: Callab
     return [folder for folder in folders if folder.path in paths]
 
 
-def _change_from(arguments: argparse.Namespace) -> "LabelChange":
-    from trackhub.journal.labels import LabelChange
-    from trackhub.session.identity import label_change
-
+def _change_from(arguments: argparse.Namespace) -> LabelChange:
     tags, untag = ",".join(arguments.tag), ",".join(arguments.untag)
     change = label_change(arguments.name, arguments.project, arguments.group, arguments.notes, tags, untag)
     change.remove_tags += [tag for tag in arguments.untag if "," in tag]  # A logger can give a tag with a comma.
@@ -85,12 +79,8 @@ def _change_from(arguments: argparse.Namespace) -> "LabelChange":
     return change
 
 
-def _label(folder: "RunFolder", change: "LabelChange") -> str:
+def _label(folder: RunFolder, change: LabelChange) -> str:
     """Store the change, and return what to tell the user."""
-    from trackhub.delivery.backlog import read_backlogs
-    from trackhub.journal.labels import change_labels, read_labels
-    from trackhub.journal.reader import read_status
-
     path = os.path.relpath(folder.path)
     manifest = folder.read_manifest()
     before = read_labels(folder, manifest)

@@ -3,14 +3,18 @@
 import argparse
 import os
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from trackhub.cli.common import delivery_text, print_json, print_table, runs_at, status_text
+from trackhub.analysis.runs import read_overviews
+from trackhub.cli.common import delivery_text, print_json, runs_at, status_text
 from trackhub.cli.reading import add_selection_arguments, none_chosen, selection_of
+from trackhub.cli.tables import print_table
+from trackhub.delivery.backlog import read_backlogs
+from trackhub.journal.folder import RunFolder
+from trackhub.journal.labels import read_labels
+from trackhub.journal.reader import read_status
+from trackhub.journal.tail import Tail
 from trackhub.support.notices import tell
-
-if TYPE_CHECKING:
-    from trackhub.journal.folder import RunFolder
 
 _COLUMNS_THAT_STAY = ("run", "status", "started")
 
@@ -37,10 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _chosen(folders: list["RunFolder"], arguments: argparse.Namespace) -> list[dict[str, Any]]:
+def _chosen(folders: list[RunFolder], arguments: argparse.Namespace) -> list[dict[str, Any]]:
     """Describe the runs that the flags choose. Only `--where` needs more of a run than its end."""
-    from trackhub.analysis.runs import read_overviews
-
     selection = selection_of(arguments)
     if selection.where:
         paths = {run.path for run in selection.apply(read_overviews(folders, complain=tell)).values()}
@@ -54,12 +56,7 @@ def _chosen(folders: list["RunFolder"], arguments: argparse.Namespace) -> list[d
     return runs
 
 
-def _describe(folder: "RunFolder") -> dict[str, Any]:
-    from trackhub.delivery.backlog import read_backlogs
-    from trackhub.journal.labels import read_labels
-    from trackhub.journal.reader import read_status
-    from trackhub.journal.tail import Tail
-
+def _describe(folder: RunFolder) -> dict[str, Any]:
     try:
         manifest = folder.read_manifest()
         labels = read_labels(folder, manifest)

@@ -1,4 +1,4 @@
-"""The command's entry point. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+"""The command's entry point. Only the module of the chosen subcommand is imported, so that `--help` is quick."""
 
 import argparse
 import io
@@ -7,38 +7,40 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from types import ModuleType
+from importlib import import_module
 from typing import Any
 
-from trackhub.cli import backends, compare, export, import_, label, ls, prune, report, run, serve, show, sync, watch
 from trackhub.support.notices import TrackhubWarning, tell
 
-COMMANDS = (run, ls, watch, show, label, report, serve, compare, export, import_, sync, prune, backends)
+COMMANDS = {
+    "run": "Train or evaluate the experiment that an options file describes.",
+    "ls": "List runs, with each one's status, step, labels and delivery.",
+    "watch": "Show a live table of runs, and report it when one diverges, stalls or ends.",
+    "show": "Show a run's labels, status, origin, params and delivery.",
+    "label": "Change runs' names, projects, groups, notes and tags.",
+    "report": "Write one HTML page of runs' curves, params and media.",
+    "serve": "Show runs live in a browser.",
+    "compare": "Rank runs, or groups of runs, by their best or last values.",
+    "export": "Write the points of runs' curves as CSV or JSON Lines.",
+    "import": "Import runs from another tracker's files or server.",
+    "sync": "Send trackers what they are missing of a run, or replay the run into a new one.",
+    "prune": "Free the space of older artifacts that every tracker has received.",
+    "backends": "List the backends, what each lacks to work, and where each setting comes from.",
+}
+"""What `trackhub --help` lists. A command's module has `add_arguments` and `run`, and its docstring is its help."""
 MISTAKES = (ValueError, OSError, ImportError)
 """What a wrong command, file or installation raises. Anything else is a bug of ours, and keeps its traceback."""
 
 
-def name_of(command: ModuleType) -> str:
-    """Return what a command is typed as. A module cannot be called `import`."""
-    return command.__name__.rpartition(".")[2].removesuffix("_")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
-    parser = argparse.ArgumentParser(prog="trackhub", description="Log once, deliver anywhere.")
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in COMMANDS:
-        summary = (command.__doc__ or "").partition("\n")[0]
-        subparser = subparsers.add_parser(name_of(command), help=summary, description=command.__doc__)
-        command.add_arguments(subparser)
-        subparser.set_defaults(command=command.run, parser=subparser)
-    arguments, unknown = parser.parse_known_args(argv)
-    if unknown:  # argparse would show the usage of `trackhub` itself, which names no flag.
-        arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    words = sys.argv[1:] if argv is None else argv
+    name = _main_parser().parse_args(words[:1]).command
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not end a command whose terminal cannot show it.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with nullcontext() if arguments.command is run.run else _plain_warnings():
+        arguments = command_parser(name).parse_args(words[1:])
+        with nullcontext() if name == "run" else _plain_warnings():
             return int(arguments.command(arguments))
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -48,6 +50,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _main_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="trackhub", description="Log once, deliver anywhere.")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        subparsers.add_parser(name, help=summary)
+    return parser
+
+
+def command_parser(name: str) -> argparse.ArgumentParser:
+    """Import a command's module, and return the parser of its arguments."""
+    module = import_module("trackhub.cli.import_" if name == "import" else f"trackhub.cli.{name}")
+    parser = argparse.ArgumentParser(prog=f"trackhub {name}", description=module.__doc__)
+    module.add_arguments(parser)
+    parser.set_defaults(command=module.run, parser=parser)
+    return parser
 
 
 @contextmanager

@@ -8,15 +8,17 @@ import argparse
 import os
 import re
 from collections import defaultdict
-from typing import TYPE_CHECKING
 
 from trackhub.cli.common import runs_at
+from trackhub.delivery.backlog import read_backlogs
+from trackhub.delivery.cursor import CursorStore
+from trackhub.journal.folder import RunFolder
+from trackhub.journal.labels import read_labels
+from trackhub.journal.pruning import prune_blob, size_of_blob
+from trackhub.journal.reader import Position, read_chunks
+from trackhub.journal.records import Artifact
+from trackhub.runs.loading import read_run
 from trackhub.support.notices import printable, tell
-
-if TYPE_CHECKING:
-    from trackhub.journal.folder import RunFolder
-    from trackhub.journal.reader import Position
-    from trackhub.journal.records import Artifact
 
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 KEEPS_NO_FILES = "tensorboard"
@@ -46,9 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     return exit_code
 
 
-def _prune(folder: "RunFolder", keep: int, dry_run: bool) -> None:
-    from trackhub.journal.pruning import prune_blob, size_of_blob
-
+def _prune(folder: RunFolder, keep: int, dry_run: bool) -> None:
     older = _older_artifacts(folder, keep)
     needed = _reasons_to_stay(folder, older) if older else {}
     going = [artifact for artifact in older if artifact.path not in needed]
@@ -67,11 +67,8 @@ def _prune(folder: "RunFolder", keep: int, dry_run: bool) -> None:
     print(printable(summary))
 
 
-def _older_artifacts(folder: "RunFolder", keep: int) -> list["Artifact"]:
+def _older_artifacts(folder: RunFolder, keep: int) -> list[Artifact]:
     """Return the artifacts whose files are there, apart from the latest of those that no resume has superseded."""
-    from trackhub.journal.reader import Position
-    from trackhub.runs.loading import read_run
-
     # In this order, what a live run adds meanwhile is left alone.
     logged = [artifact for artifact in _artifacts_after(folder, Position()) if folder.inside(artifact.path).exists()]
     in_force = {artifact.path for versions in read_run(folder.path).artifacts.values() for artifact in versions}
@@ -84,12 +81,8 @@ def _older_artifacts(folder: "RunFolder", keep: int) -> list["Artifact"]:
     return [artifact for artifact in logged if artifact.path not in latest]
 
 
-def _reasons_to_stay(folder: "RunFolder", artifacts: list["Artifact"]) -> dict[str, str]:
+def _reasons_to_stay(folder: RunFolder, artifacts: list[Artifact]) -> dict[str, str]:
     """Return, by path, why each of these artifacts that must stay does."""
-    from trackhub.delivery.backlog import read_backlogs
-    from trackhub.delivery.cursor import CursorStore
-    from trackhub.journal.labels import read_labels
-
     manifest = folder.read_manifest()
     cursors = CursorStore(folder, manifest.id).read_all()
     paths = {artifact.path for artifact in artifacts}
@@ -107,9 +100,6 @@ def _reasons_to_stay(folder: "RunFolder", artifacts: list["Artifact"]) -> dict[s
     return reasons
 
 
-def _artifacts_after(folder: "RunFolder", start: "Position") -> list["Artifact"]:
-    from trackhub.journal.reader import read_chunks
-    from trackhub.journal.records import Artifact
-
+def _artifacts_after(folder: RunFolder, start: Position) -> list[Artifact]:
     chunks = read_chunks(folder, start, scalars=False)
     return [record for chunk in chunks for record in chunk.records if isinstance(record, Artifact)]

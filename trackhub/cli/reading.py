@@ -2,15 +2,13 @@
 
 import argparse
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+from trackhub.analysis.runs import read_overviews, warn_of_damage
+from trackhub.analysis.selection import Selection
 from trackhub.cli.common import runs_at
+from trackhub.runs.overview import Overview
 from trackhub.support.notices import tell
 from trackhub.support.paths import user_path
-
-if TYPE_CHECKING:
-    from trackhub.analysis.selection import Selection
-    from trackhub.runs.overview import Overview
 
 SOME_LEFT_OUT = 1
 
@@ -19,7 +17,7 @@ SOME_LEFT_OUT = 1
 class Chosen:
     """The runs by label, and the exit code, which says whether any had to be left out."""
 
-    runs: dict[str, "Overview"] = field(default_factory=dict)
+    runs: dict[str, Overview] = field(default_factory=dict)
     exit_code: int = 0
 
     def leave_out(self, message: str) -> None:
@@ -54,30 +52,13 @@ def add_metric_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_view_argument(parser: argparse.ArgumentParser) -> None:
-    """Add `--view`."""
-    parser.add_argument(
-        "--view", action="append", metavar="KEY+KEY", help="a panel to show first, with these keys overlaid; repeatable"
-    )
-
-
-def views_of(arguments: argparse.Namespace) -> list[list[str]]:
-    """Return the keys of each `--view`."""
-    from trackhub.report.page import checked_views
-
-    return checked_views([view.split("+") for view in arguments.view or ()], "--view")
-
-
-def selection_of(arguments: argparse.Namespace) -> "Selection":
+def selection_of(arguments: argparse.Namespace) -> Selection:
     """Return what the flags ask for."""
-    from trackhub.analysis.selection import Selection
-
     return Selection(arguments.where, arguments.tag, arguments.status)
 
 
 def choose_runs(arguments: argparse.Namespace, *, warn: bool = True) -> Chosen:
     """Read the overviews of the runs that the arguments choose. One that cannot be read is named on standard error."""
-    from trackhub.analysis.runs import read_overviews, warn_of_damage
 
     selection, chosen = selection_of(arguments), Chosen()
     folders = runs_at(str(user_path(path, "RUN")) for path in arguments.runs)

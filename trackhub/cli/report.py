@@ -2,7 +2,10 @@
 
 import argparse
 
-from trackhub.cli.reading import add_metric_argument, add_selection_arguments, add_view_argument, choose_runs, views_of
+from trackhub.analysis.goals import Goal
+from trackhub.analysis.output import replace_file
+from trackhub.cli.reading import add_metric_argument, add_selection_arguments, choose_runs
+from trackhub.report.page import PageOptions, checked_views, render_page
 from trackhub.support.paths import user_path
 
 
@@ -17,12 +20,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_view_argument(parser: argparse.ArgumentParser) -> None:
+    """Add `--view`."""
+    parser.add_argument(
+        "--view", action="append", metavar="KEY+KEY", help="a panel to show first, with these keys overlaid; repeatable"
+    )
+
+
+def views_of(arguments: argparse.Namespace) -> list[list[str]]:
+    """Return the keys of each `--view`."""
+    return checked_views([view.split("+") for view in arguments.view or ()], "--view")
+
+
 def run(arguments: argparse.Namespace) -> int:
     """Write the page and print its path. Returns the exit code."""
-    from trackhub.analysis.goals import Goal
-    from trackhub.analysis.output import replace_file
-    from trackhub.report.page import PageOptions, render_page
-
     output = user_path(arguments.output, "--output")
     goals = [Goal.parse(text) for text in arguments.metric or ()]
     options = PageOptions(views_of(arguments), goals, arguments.include_private)

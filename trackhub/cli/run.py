@@ -9,6 +9,7 @@ import signal
 import sys
 import traceback
 
+from trackhub.options.errors import OptionsError
 from trackhub.support.notices import tell
 from trackhub.support.shutdown import Participant, Stage
 
@@ -26,8 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.parser.print_help()
         return 0
 
-    from trackhub.experiment.runner import run_experiment
-    from trackhub.options.errors import OptionsError
+    from trackhub.experiment.runner import run_experiment  # It loads torch, which `--help` need not wait for.
 
     try:
         with Participant(Stage.UNWIND, _exit_as_terminated):

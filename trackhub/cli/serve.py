@@ -4,7 +4,9 @@ import argparse
 import secrets
 import socket
 
-from trackhub.cli.reading import add_runs_argument, add_view_argument, views_of
+from trackhub.cli.reading import add_runs_argument
+from trackhub.cli.report import add_view_argument, views_of
+from trackhub.report.live import Library
 from trackhub.support.notices import tell
 
 DEFAULT_PORT = 6116
@@ -24,7 +26,6 @@ def run(arguments: argparse.Namespace) -> int:
         from trackhub.report import server
     except ModuleNotFoundError as error:
         raise ImportError(f"serve needs {error.name}: pip install 'trackhub-ml[serve]'") from None
-    from trackhub.report.live import Library
 
     library = Library(arguments.runs, views_of(arguments))
     token = secrets.token_urlsafe(24)

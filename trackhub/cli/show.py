@@ -3,14 +3,19 @@
 import argparse
 import math
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from msgspec.structs import asdict
 
 from trackhub.cli.common import print_json, print_lines, runs_at
+from trackhub.cli.layout import numbered_attempts, run_lines
+from trackhub.delivery.backlog import read_backlogs
+from trackhub.journal.folder import RunFolder
+from trackhub.journal.labels import read_labels
+from trackhub.journal.pruning import read_pruned
+from trackhub.runs import Run
+from trackhub.runs.loading import read_run
 from trackhub.support.notices import printable, tell
-
-if TYPE_CHECKING:
-    from trackhub.journal.folder import RunFolder
-    from trackhub.runs import Run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,9 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Print the run. Returns the exit code."""
-    from trackhub.cli.layout import run_lines
-    from trackhub.runs.loading import read_run
-
     folder = _only_run_at(arguments.run)
     shown = read_run(folder.path)
     if arguments.diff is not None:
@@ -45,22 +47,14 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _only_run_at(path: str) -> "RunFolder":
-    from trackhub.journal.folder import RunFolder
-
+def _only_run_at(path: str) -> RunFolder:
     folders = [RunFolder(path)] if RunFolder(path).is_run() else runs_at([path])
     if len(folders) > 1:
         raise ValueError(f"{path} holds {len(folders)} runs: name one of those that `trackhub ls` lists")
     return folders[0]
 
 
-def _describe(run: "Run", folder: "RunFolder") -> dict[str, Any]:
-    from msgspec.structs import asdict
-
-    from trackhub.delivery.backlog import read_backlogs
-    from trackhub.journal.labels import read_labels
-    from trackhub.journal.pruning import read_pruned
-
+def _describe(run: Run, folder: RunFolder) -> dict[str, Any]:
     manifest = folder.read_manifest()
     backlogs = read_backlogs(folder, manifest, read_labels(folder, manifest), run.status)
     error = run.error
@@ -97,9 +91,7 @@ def _pruned_lines(notes: list[dict[str, Any]]) -> list[str]:
     return lines
 
 
-def _print_diff(run: "Run", attempt: int) -> None:
-    from trackhub.cli.layout import numbered_attempts
-
+def _print_diff(run: Run, attempt: int) -> None:
     attempts = numbered_attempts(run.provenance, run.start_times)
     if not attempts:
         raise ValueError(f"{run.path} has no provenance")

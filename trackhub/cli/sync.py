@@ -4,8 +4,6 @@ Exit code: 0 when all has arrived; 1 when something is left to send; 2 for a mis
 but some points were rejected, damaged, or of a kind that the tracker has no form for.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import os
@@ -15,15 +13,19 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tqdm import tqdm
+
+from trackhub.backends.discovery import BACKENDS
 from trackhub.cli.common import runs_at
+from trackhub.delivery.configured import chosen_backends, configured_stored_target, reason_to_distrust
+from trackhub.delivery.cursor import CursorStore
+from trackhub.delivery.replay import FOLLOW_POLL, ExitCode, Replay
+from trackhub.delivery.target import Target
+from trackhub.journal.folder import RunFolder, StoredTarget
+from trackhub.settings import read_settings
 from trackhub.support.notices import BackgroundThread, printable, tell
-
-if TYPE_CHECKING:
-    from trackhub.delivery.replay import ExitCode, Replay
-    from trackhub.delivery.target import Target
-    from trackhub.journal.folder import RunFolder, StoredTarget
 
 TERMINAL_REFRESH = 0.2
 LOG_REFRESH = 10.0
@@ -51,9 +53,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Send the runs. Returns the exit code."""
-    from trackhub.backends.discovery import BACKENDS
-    from trackhub.delivery.replay import FOLLOW_POLL, ExitCode
-
     for name in arguments.to:
         try:
             BACKENDS.named(name)
@@ -100,8 +99,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Replay | None, bool]:
     """Print where the run goes. Returns its replay, if there is one to do, and whether every target could be built."""
-    from trackhub.delivery.replay import Replay
-
     targets, options = _targets(folder, arguments)
     for target in targets:
         tell(f"{os.path.relpath(folder.path)} -> {target}")
@@ -115,10 +112,6 @@ def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Replay |
 
 def _targets(folder: RunFolder, arguments: argparse.Namespace) -> tuple[list[Target], dict[str, dict[str, Any]]]:
     """Return where the run goes, and by backend the options that the command gives."""
-    from trackhub.delivery.configured import configured_stored_target
-    from trackhub.delivery.cursor import CursorStore
-    from trackhub.journal.folder import StoredTarget
-
     manifest = folder.read_manifest()
     stored = manifest.backends
     chosen = []
@@ -135,10 +128,6 @@ def _targets(folder: RunFolder, arguments: argparse.Namespace) -> tuple[list[Tar
 
 def _begun_in_settings(begun: Collection[str]) -> list[StoredTarget]:
     """Return the backends of the settings that an earlier `--to` has sent the run to. It is never sent to others."""
-    from trackhub.delivery.configured import chosen_backends, configured_stored_target
-    from trackhub.journal.folder import StoredTarget
-    from trackhub.settings import read_settings
-
     configured = [StoredTarget(name, {}) for name in chosen_backends(read_settings())] if begun else []
     return [item for item in configured if configured_stored_target(item, {}, begun).id in begun]
 
@@ -150,8 +139,6 @@ def _tell_of_no_backend(paths: list[Path]) -> None:
 
 
 def _is_trusted(target: Target, overrides: dict[str, Any], folder: RunFolder) -> bool:
-    from trackhub.delivery.configured import reason_to_distrust
-
     reason = reason_to_distrust(target, overrides, folder)
     if reason:
         tell(
@@ -193,8 +180,6 @@ def _parse_value(text: str) -> Any:
 
 
 def _finish(replay: Replay, timeout: float, has_every_target: bool) -> ExitCode:
-    from trackhub.delivery.replay import ExitCode
-
     with _progress_bar(replay):
         code = replay.finish(timeout)
     if code is ExitCode.ARRIVED and has_every_target:
@@ -205,8 +190,6 @@ def _finish(replay: Replay, timeout: float, has_every_target: bool) -> ExitCode:
 @contextmanager
 def _progress_bar(replay: Replay) -> Iterator[None]:
     """Show how far a replay has got, once it has taken a while. In a log file, that is a line now and then."""
-    from tqdm import tqdm
-
     interval = TERMINAL_REFRESH if sys.stderr.isatty() else LOG_REFRESH
     ended = threading.Event()
 

@@ -9,6 +9,8 @@ from itertools import zip_longest
 
 from rich.cells import cell_len
 
+from trackhub.analysis.runs import short_names
+from trackhub.cli.common import print_lines
 from trackhub.support.notices import printable
 
 GAP = "  "
@@ -25,6 +27,11 @@ def output_width() -> int:
     if not sys.stdout.isatty() and "COLUMNS" not in os.environ:
         return UNLIMITED
     return max(shutil.get_terminal_size().columns, NARROWEST)
+
+
+def print_table(rows: Sequence[Mapping[str, object]], name_column: str | None = None) -> None:
+    """Print rows under the headings of the first, as `table_lines` lays them out."""
+    print_lines(table_lines(rows, output_width(), name_column))
 
 
 def table_lines(rows: Sequence[Mapping[str, object]], width: int, name_column: str | None = None) -> Iterator[str]:
@@ -60,8 +67,6 @@ def _width(*columns: Column) -> int:
 
 
 def _shortened(column: Column, width: int) -> Column:
-    from trackhub.analysis.runs import short_names
-
     heading, *cells = column
     return [heading, *([name] for name in short_names([" ".join(cell) for cell in cells], width))]
 

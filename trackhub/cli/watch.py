@@ -3,12 +3,11 @@
 import argparse
 import math
 import time
-from typing import TYPE_CHECKING
 
+from trackhub.analysis.alerts import Alerts, command_sender, webhook_sender
+from trackhub.analysis.watching import DEFAULT_EVENTS, Triggers, Watch
+from trackhub.cli.board import Board
 from trackhub.cli.reading import add_runs_argument
-
-if TYPE_CHECKING:
-    from trackhub.analysis.alerts import Alerts
 
 SOME_NOT_REPORTED = 1
 
@@ -33,9 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Watch until the named runs have ended, or for a folder of runs until Ctrl-C. Returns the exit code."""
-    from trackhub.analysis.watching import DEFAULT_EVENTS, Triggers, Watch
-    from trackhub.cli.board import Board
-
     if not 0 < arguments.interval < math.inf:
         raise ValueError("--interval takes a number of seconds above 0")
     watch = Watch(arguments.runs, Triggers.parse(arguments.on or [DEFAULT_EVENTS]))
@@ -55,8 +51,6 @@ def run(arguments: argparse.Namespace) -> int:
     return SOME_NOT_REPORTED if any(alerts.failures for alerts in all_alerts) else 0
 
 
-def _alerts_for(arguments: argparse.Namespace) -> list["Alerts"]:
-    from trackhub.analysis.alerts import Alerts, command_sender, webhook_sender
-
+def _alerts_for(arguments: argparse.Namespace) -> list[Alerts]:
     senders = [*map(command_sender, arguments.exec or ()), *map(webhook_sender, arguments.webhook or ())]
     return list(map(Alerts, senders))
