@@ -86,8 +86,6 @@ class WarnOnce:
     `repeat` is as for `warn`.
     """
 
-    _repeat = True  # Version 0.1.0 pickled objects without it.
-
     def __init__(self, *, repeat: bool = True) -> None:
         self._repeat = repeat
         self._subjects: set[Hashable] = set()
