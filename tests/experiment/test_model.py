@@ -5,7 +5,7 @@ from torch import nn
 from tests import stand_in
 from trackhub import Model
 from trackhub.experiment.meter import size_of
-from trackhub.experiment.model import Loss, TopK
+from trackhub.experiment.model import LossCriterion, TopK
 
 SCORES, LABELS = torch.tensor([[3.0, 2, 1], [1, 3, 2], [1, 2, 3], [3, 2, 1]]), torch.tensor([0, 2, 0, 0])
 
@@ -32,7 +32,7 @@ def test_dicts_as_bootstrap_has_them():
 
 
 def test_a_column_is_not_broadcast_against_a_row():
-    assert Loss(nn.MSELoss())(LABELS[:, None].float(), (None, LABELS))["loss"] == 0
+    assert LossCriterion(nn.MSELoss())(LABELS[:, None].float(), (None, LABELS))["loss"] == 0
     assert TopK()({}, torch.tensor([2.0, -1, 1]), (None, torch.tensor([1, 0, 0])))["accuracy_top1"] == 2 / 3
     assert TopK(ignore_index=2)({}, SCORES, (None, LABELS))["accuracy_top1"] == 2 / 3
 

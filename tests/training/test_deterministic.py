@@ -91,7 +91,7 @@ def test_augmentation_in_workers_resumes_exactly_even_with_other_workers():
     assert_goes_on_exactly(training(2, num_workers=1).load(7).run(), unbroken, 7)
 
 
-def test_a_loader_with_its_own_state_is_not_replayed():
+def test_a_loader_with_its_own_state_is_not_read_again():
     Training(OwnState()).save_on(Events.ITERATION_COMPLETED).run()
     assert Training(OwnState(seed=5)).load(6).run().data.loaded == 6
 

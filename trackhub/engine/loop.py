@@ -9,7 +9,7 @@ from typing import Any
 from trackhub.engine.dispatch import Dispatcher
 from trackhub.engine.events import Events
 from trackhub.engine.handlers import Turn
-from trackhub.engine.position import Position
+from trackhub.engine.position import DataPosition
 from trackhub.support.notices import users_line
 
 Pausable = Generator[None, None, None]
@@ -43,7 +43,7 @@ class Loop(Dispatcher):
         """Likewise from `terminate_epoch` until the epoch has ended."""
         self.should_interrupt = False
         """True from `interrupt` until the run has paused."""
-        self._data_position = Position()
+        self._data_position = DataPosition()
         self._progress_level = logging.INFO
         self._process_function = process_function
         self._data_ran_out = False  # In the epoch that ran last.

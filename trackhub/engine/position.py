@@ -17,7 +17,7 @@ class Run(Protocol):
     should_terminate_single_epoch: bool | str
 
 
-class Position:
+class DataPosition:
     """The plain position: the counters in `State`, and the iterator of the pass under way.
 
     A *pass* is one `iter(data)`; with `epoch_length` it may be longer or shorter than an epoch. A resume reads past

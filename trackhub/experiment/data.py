@@ -11,7 +11,7 @@ from trackhub.experiment.factories import BoundFactory
 from trackhub.experiment.imports import import_factory
 from trackhub.options.checks import CheckedOptions
 from trackhub.support.notices import warn
-from trackhub.training.deterministic.replay import samplers_of
+from trackhub.training.deterministic.passes import samplers_of
 
 
 def make_datasets(options: CheckedOptions) -> dict[str, Any]:

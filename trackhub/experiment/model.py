@@ -36,7 +36,7 @@ class Model(nn.Module):
         self.input_key = input_key
         """The item of a batch that the network gets, if batches are mappings; None for the whole batch."""
         self.criterions = {
-            mode: Loss(part) if _is_torch_loss(part) else part for mode, part in _per_mode(criterions).items()
+            mode: LossCriterion(part) if _is_torch_loss(part) else part for mode, part in _per_mode(criterions).items()
         }
         """The criterion of each mode that has one."""
         self.metrics = _per_mode(metrics)
@@ -84,7 +84,7 @@ class Model(nn.Module):
         return batch
 
 
-class Loss(nn.Module):
+class LossCriterion(nn.Module):
     """A torch loss as a criterion. `prediction` and `target` are keys in the network's output and in the batch."""
 
     def __init__(self, loss: Part, prediction: str | None = None, target: str | None = None) -> None:

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from trackhub.experiment.factories import BoundFactory, built_in
 from trackhub.experiment.imports import Factory, import_factory
-from trackhub.experiment.model import MODES, Loss, Model, TopK
+from trackhub.experiment.model import MODES, LossCriterion, Model, TopK
 from trackhub.options.checks import CheckedOptions
 from trackhub.options.conversion import NotUnderstood, convert, to_numbers
 from trackhub.options.criteria import SCHEDULING, criteria_at
@@ -91,7 +91,7 @@ def _make_criterion(options: CheckedOptions, **offers: Any) -> Any:
         if given.get(name) is not None
     }
     loss = _call_built_in(factory, options, section, taken=("prediction", "target"), **tensors)
-    return Loss(loss, given.get("prediction"), given.get("target"))
+    return LossCriterion(loss, given.get("prediction"), given.get("target"))
 
 
 def _tensor_at(options: CheckedOptions, key: str) -> Tensor:

@@ -20,7 +20,7 @@ from trackhub.sources.csv_table import (
     rows_below,
     unended_line,
 )
-from trackhub.sources.files import folders_at, name_below, unreadable, version_of
+from trackhub.sources.files import name_below, unreadable, version_of, walk_folders
 from trackhub.sources.settings_files import params_beside, settings_files
 from trackhub.sources.values import new_rows
 from trackhub.support.keys import better_direction
@@ -47,7 +47,7 @@ class CsvSource(Source):
     """A file with a column of steps or epochs, and either a column for each key or the columns `key` and `value`."""
 
     def find(self, location: str) -> Iterator[SourceRun]:
-        for folder in folders_at(location):
+        for folder in walk_folders(location):
             for path in folder.files:
                 is_named = str(path) == location
                 try:

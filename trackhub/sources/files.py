@@ -25,7 +25,7 @@ class Folder(NamedTuple):
     files: list[Path]
 
 
-def folders_at(location: str) -> Iterator[Folder]:
+def walk_folders(location: str) -> Iterator[Folder]:
     """Yield the folder at a location and all below it; for a file, its folder with that file alone.
 
     Left out below it are hidden folders, trackhub's own runs, and the copies that W&B and MLflow keep of a run's files.
@@ -142,7 +142,7 @@ class Databases:
 
     def runs_at(self, location: str, runs_in: Callable[[Database], Iterable[SourceRun]]) -> Iterator[SourceRun]:
         """Yield the runs of each database at or below a location that has the wanted tables."""
-        for path in (path for folder in folders_at(location) for path in folder.files):
+        for path in (path for folder in walk_folders(location) for path in folder.files):
             try:
                 if is_sqlite(path) and all(map(self._copy_of(path).columns, self._tables)):
                     yield from runs_in(self._copies[path])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from trackhub.journal.records import Artifact, Audio, Entry, Image, Labels, Params, Scalars, Text, Video
 from trackhub.sources.base import Source, SourceRun
 from trackhub.sources.files import Database, Databases, file_within
-from trackhub.sources.values import flattened, histogram_of, own_params, table_of
+from trackhub.sources.values import dotted_items, histogram_of, own_params, table_of
 
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
@@ -66,7 +66,7 @@ def _settings(config: dict[str, Any], run: SourceRun, project: str) -> Iterator[
 
 
 def _row(row: dict[str, Any], time: float, step: int, media: Path, run: SourceRun) -> Iterator[Entry]:
-    values = {key: value for key, value in flattened(row) if value is not None}
+    values = {key: value for key, value in dotted_items(row) if value is not None}
     numbers = {
         key: float(value) for key, value in values.items() if isinstance(value, int | float) or value in _NOT_FINITE
     }

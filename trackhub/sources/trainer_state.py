@@ -8,7 +8,7 @@ from typing import Any
 
 from trackhub.journal.records import End, Entry, Params, Scalars
 from trackhub.sources.base import Source, SourceRun
-from trackhub.sources.files import folders_at, name_below, version_of
+from trackhub.sources.files import name_below, version_of, walk_folders
 from trackhub.sources.values import new_rows
 
 FILE_NAME = "trainer_state.json"
@@ -25,7 +25,7 @@ class TrainerStateSource(Source):
 
     def find(self, location: str) -> Iterator[SourceRun]:
         states: dict[Path, list[Path]] = {}
-        for folder in folders_at(location):
+        for folder in walk_folders(location):
             if folder.path / FILE_NAME in folder.files:
                 home = folder.path.parent if _CHECKPOINT.fullmatch(folder.path.name) else folder.path
                 states.setdefault(home, []).append(folder.path / FILE_NAME)

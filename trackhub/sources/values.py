@@ -15,11 +15,11 @@ _ESCAPED_STAR = re.compile(r"__[0-9a-f]{8}\Z")  # What MLflow, which forbids a `
 _PREFORMATTED = re.compile(r"<pre>([^<]*)</pre>")
 
 
-def flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted_items(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield the values of nested mappings under dotted keys. A mapping with a `_type` is media, and stays whole."""
     for key, value in values.items():
         if isinstance(value, dict) and "_type" not in value:
-            yield from flattened(value, f"{prefix}{key}.")
+            yield from dotted_items(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 

@@ -18,7 +18,7 @@ from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 from trackhub.support.arguments import refuse_text
 from trackhub.support.paths import user_path
-from trackhub.training.deterministic.replay import samplers_of
+from trackhub.training.deterministic.passes import samplers_of
 from trackhub.training.handlers.gpu import GpuInfo, empty_cuda_cache
 from trackhub.training.handlers.nan import TerminateOnNan
 from trackhub.training.handlers.profiler import BasicTimeProfiler, format_results

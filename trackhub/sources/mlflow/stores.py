@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from trackhub.sources.files import Database, file_within, folders_at, small_text, version_of
+from trackhub.sources.files import Database, file_within, small_text, version_of, walk_folders
 from trackhub.sources.settings_files import load_mapping
 
 STATUS_NUMBERS = {1: "RUNNING", 2: "SCHEDULED", 3: "FINISHED", 4: "FAILED", 5: "KILLED"}
@@ -95,7 +95,7 @@ class _RunInFolder(StoredRun):
 
 def run_folders(location: str) -> Iterator[Path]:
     """Yield the folders of runs in the `mlruns` folders at or below a location. Git keeps none of their empty parts."""
-    for folder, files in folders_at(location):
+    for folder, files in walk_folders(location):
         if folder / "meta.yaml" in files and any((folder / kind).is_dir() for kind in ("metrics", "params")):
             yield folder
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from trackhub.journal.records import End, Entry, Labels, Params, Restart, Scalars, Text
 from trackhub.sources.base import Source, SourceRun
-from trackhub.sources.files import folders_at, name_below, version_of
+from trackhub.sources.files import name_below, version_of, walk_folders
 from trackhub.sources.settings_files import params_beside, settings_files
 from trackhub.sources.tensorboard.folders import OWN_FILE, Part, RunFolders
 from trackhub.sources.tensorboard.framing import EventFile
@@ -36,7 +36,7 @@ class TensorboardSource(Source):
 
     def find(self, location: str) -> Iterator[SourceRun]:
         files = {}
-        for folder, paths in folders_at(location):
+        for folder, paths in walk_folders(location):
             event_files = [path for path in paths if "tfevents" in path.name]
             if event_files:
                 files[folder] = event_files

@@ -8,7 +8,7 @@ from typing import Any
 from trackhub.journal.records import Artifact, Audio, Entry, Image, Scalars, Text, Video
 from trackhub.sources.base import SourceRun
 from trackhub.sources.files import file_within, small_text
-from trackhub.sources.values import flattened, histogram_of, preformatted, table_of
+from trackhub.sources.values import dotted_items, histogram_of, preformatted, table_of
 
 _LISTS_OF_MEDIA = ("audio", "videos")
 
@@ -27,7 +27,7 @@ def values_of(items: Iterable[Any]) -> dict[str, Any]:
 
 def records_in(row: dict[str, Any], time: float, step: int, files: Path, run: SourceRun) -> Iterator[Entry]:
     """Yield the numbers of a row, and then its texts and media, which lie below `files`."""
-    values = {key: value for key, value in flattened(row) if not key.startswith("_") and value is not None}
+    values = {key: value for key, value in dotted_items(row) if not key.startswith("_") and value is not None}
     numbers = {key: float(value) for key, value in values.items() if is_number(value)}
     if numbers:
         yield Scalars(time, step, numbers)

@@ -24,8 +24,8 @@ from trackhub.journal.records import (
     SystemMetrics,
 )
 from trackhub.sources.base import Source, SourceRun
-from trackhub.sources.files import file_within, folders_at, version_of
-from trackhub.sources.values import flattened
+from trackhub.sources.files import file_within, version_of, walk_folders
+from trackhub.sources.values import dotted_items
 from trackhub.sources.wandb.framing import RecordFile
 from trackhub.sources.wandb.history import is_number, records_in, values_of
 from trackhub.sources.wandb.steps import Steps
@@ -70,7 +70,7 @@ class WandBSource(Source):
 
     def find(self, location: str) -> Iterator[SourceRun]:
         attempts: dict[str, dict[_Origin, Path]] = {}
-        for path in (path for folder in folders_at(location) for path in folder.files if path.suffix == ".wandb"):
+        for path in (path for folder in walk_folders(location) for path in folder.files if path.suffix == ".wandb"):
             origin = self._origins.get(path) or _origin_of(path)
             if origin is not None:
                 self._origins[path] = origin
@@ -175,7 +175,7 @@ class _Reader:
         time = float(row.get("_timestamp", 0))
         step = row.get("_step", history.step.num)
         last_values = self._state.setdefault("last_values", {})
-        for key, value in flattened(row):
+        for key, value in dotted_items(row):
             last_values[key] = _digest(value)
             self._summary.pop(key, None)
         is_system = False
@@ -190,7 +190,7 @@ class _Reader:
     def _note_summary(self, values: dict[str, Any]) -> None:
         """Keep what the script has set itself. Some SDKs also store each row here, before or after its history."""
         last_values = self._state.get("last_values", {})
-        for key, value in flattened(values):
+        for key, value in dotted_items(values):
             if key == "trackhub/ended":
                 self._state["ended"] = datetime.fromisoformat(value).timestamp()
             elif key.startswith(("_", "trackhub/")) or last_values.get(key) == _digest(value):

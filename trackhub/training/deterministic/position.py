@@ -13,17 +13,17 @@ from trackhub.checkpoints.stateful import portable_part
 from trackhub.engine import plan
 from trackhub.engine.engine import Engine
 from trackhub.engine.loop import SKIP_EPOCH_COMPLETED
-from trackhub.engine.position import Position, Run
+from trackhub.engine.position import DataPosition, Run
 from trackhub.engine.state import State
 from trackhub.training.deterministic.kernels import use_deterministic_kernels
+from trackhub.training.deterministic.passes import Pass, SeededPasses, samplers_of
 from trackhub.training.deterministic.randomness import derive_seed, get_random_state, manual_seed, set_random_state
-from trackhub.training.deterministic.replay import Pass, Replay, samplers_of
 
 SEED_LIMIT = 2**62
 
 
 @dataclass
-class Progress:
+class EpochProgress:
     """What a resume needs besides the iteration. Checkpoints store these fields by name, under "position"."""
 
     seeds: list[int] | None = None  # One per rank, since only one rank's state is saved.
@@ -35,17 +35,17 @@ class Progress:
     loader_states: list[Any] | None = None  # One per rank, until the loader takes it.
 
 
-class SeededPosition(Position):
+class SeededPosition(DataPosition):
     """A position that seeds every pass, batch and step from its number, and knows where epochs and passes began."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._progress = Progress()
+        self._progress = EpochProgress()
         self._seed = 0  # This rank's.
         self._in_step = False
         self._stopped_at: tuple[int, int] | None = None  # The epoch and iteration at which the last run ended.
         self._has_only_counters = False  # Then where the pass began has to be worked out from the data's length.
-        self._replay: Replay | None = None
+        self._passes: SeededPasses | None = None
         self._used_iterator: object = None  # Data that is an iterator, and has moved on with this run.
 
     def seed_handlers(self, engine: Engine) -> None:
@@ -86,7 +86,7 @@ class SeededPosition(Position):
         self._used_iterator = None
         self._has_only_counters = "position" not in state_dict
         if "position" in state_dict:
-            self._progress = Progress(**state_dict["position"])
+            self._progress = EpochProgress(**state_dict["position"])
             state.epoch = self._progress.epochs_done
             if "output" in state_dict:
                 state.output = state_dict["output"]
@@ -113,7 +113,7 @@ class SeededPosition(Position):
 
     def start_over(self, run: Run) -> None:
         super().start_over(run)
-        self._progress = Progress()
+        self._progress = EpochProgress()
         self._in_step = False
 
     def begin_epochs(self, run: Run) -> bool:
@@ -164,14 +164,14 @@ class SeededPosition(Position):
     def end_run(self, run: Run) -> None:
         super().end_run(run)
         self._stopped_at = run.state.epoch, run.state.iteration
-        self._replay = None
+        self._passes = None
 
     def _whole_steps(self, state: State) -> int:
         # A step that has set its output has made its update, even if it is still firing events of its own.
         is_unfinished = self._in_step and state.output is None
         return state.iteration - 1 if is_unfinished else state.iteration
 
-    def _current_progress(self, run: Run) -> Progress:
+    def _current_progress(self, run: Run) -> EpochProgress:
         """Return a copy of the progress as it will be once a request to end the epoch has been carried out."""
         progress = replace(self._progress)
         done = self._whole_steps(run.state) - progress.epoch_start
@@ -212,21 +212,21 @@ class SeededPosition(Position):
         if current.skip and current.skip == plan.length_of(data):
             return iter(())
         self._used_iterator = data if isinstance(data, Iterator) else None
-        if self._replay is None or self._replay.data is not data:
-            self._replay = Replay(data)
-        return self._replay_in_first_order(self._replay, current)
+        if self._passes is None or self._passes.data is not data:
+            self._passes = SeededPasses(data)
+        return self._batches_in_first_order(self._passes, current)
 
-    def _replay_in_first_order(self, replay: Replay, current: Pass) -> Iterator[Any]:
-        """Replay a pass in the order of the epoch that it began in, even if it has gone on into a later one."""
-        samplers = [each for each in samplers_of(replay.data) if hasattr(each, "set_epoch") and hasattr(each, "epoch")]
+    def _batches_in_first_order(self, passes: SeededPasses, current: Pass) -> Iterator[Any]:
+        """Return a pass's batches in the order of the epoch that it began in, even if it has gone on into a later one."""
+        samplers = [each for each in samplers_of(passes.data) if hasattr(each, "set_epoch") and hasattr(each, "epoch")]
         if not samplers:
-            return replay.batches(current)
+            return passes.batches(current)
         sampler = samplers[0]
         epoch_now = sampler.epoch
         if self._progress.sampler_epoch is None:
             self._progress.sampler_epoch = epoch_now
         sampler.set_epoch(self._progress.sampler_epoch)
-        batches = replay.batches(current)
+        batches = passes.batches(current)
         first = list(islice(batches, 1))  # Samplers read their epoch when the first batch is drawn.
         sampler.set_epoch(epoch_now)
         return chain(first, batches)
@@ -241,9 +241,9 @@ class SeededPosition(Position):
         return batch
 
 
-def _progress_from_counters(state: State, seeds: list[int] | None) -> Progress:
+def _progress_from_counters(state: State, seeds: list[int] | None) -> EpochProgress:
     epoch_start = state.iteration - plan.done_in_next_epoch(state)
-    return Progress(seeds, epochs_done=state.epoch, epoch_start=epoch_start, pass_start=epoch_start)
+    return EpochProgress(seeds, epochs_done=state.epoch, epoch_start=epoch_start, pass_start=epoch_start)
 
 
 def _has_own_state(data: Any) -> bool:

@@ -179,7 +179,7 @@ class _Values:
 
     def read(self, state: State, final: bool) -> dict[str, Any]:
         """Return the values to show. Those on a device are from the last redraw, unless this is the final one."""
-        values = dict(_flatten(self._select(state)))
+        values = dict(_showable_items(self._select(state)))
         on_device = {name: value for name, value in values.items() if isinstance(value, Tensor) and not value.is_cpu}
         self._receive(final)
         if on_device and not self._reads:
@@ -215,7 +215,7 @@ class _Values:
         return values | {name: getattr(state, name, None) for name in self._attributes or ()}
 
 
-def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _showable_items(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield what fits on a line: numbers, text and short vectors."""
     for key, value in values.items():
         if isinstance(value, list | tuple) and len(value) <= LONGEST_VECTOR:
@@ -223,7 +223,7 @@ def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
         if is_dtensor(value):  # This rank's part would pass for the whole.
             value = None if is_split(value) else held_here(value)
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}_")
+            yield from _showable_items(value, f"{prefix}{key}_")
         elif isinstance(value, Number | str) or (isinstance(value, Tensor) and value.numel() <= LONGEST_VECTOR):
             yield f"{prefix}{key}", value
 

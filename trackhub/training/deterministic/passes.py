@@ -83,7 +83,7 @@ def samplers_of(data: Any) -> list[Any]:
     return [sampler for sampler in found if sampler is not None]
 
 
-class Replay:
+class SeededPasses:
     """Makes the passes over one source of data. A map-style DataLoader skips indices, and loads no skipped batch."""
 
     def __init__(self, data: Iterable[Any]) -> None:
