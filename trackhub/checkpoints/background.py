@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from trackhub.checkpoints.sharding import is_sharded_tensor
+from trackhub.checkpoints.shard_detection import is_sharded_tensor
 from trackhub.checkpoints.trees import Keys, map_leaves
 from trackhub.support.notices import BackgroundThread, tell
 from trackhub.support.shutdown import Participant, Stage

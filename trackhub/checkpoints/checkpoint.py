@@ -19,8 +19,8 @@ from trackhub.checkpoints.naming import SCORE_DECIMALS, Naming, default_pattern,
 from trackhub.checkpoints.retention import Admission, Item
 from trackhub.checkpoints.savers import DiskSaver, LoggerSaver, OptionDiskSaver, SaveInfo, folder_of
 from trackhub.checkpoints.scores import MetricScore, ScoreFunction, ScoreReader
-from trackhub.checkpoints.sharding import holds_shards, is_sharded_object
-from trackhub.checkpoints.shards import with_sums_taken
+from trackhub.checkpoints.shard_detection import holds_shards, is_sharded_object
+from trackhub.checkpoints.shard_files import with_sums_taken
 from trackhub.checkpoints.stores import FileStore, FolderStore, Store, require_disk_saver
 from trackhub.engine.engine import Engine, leave_after_run, running_engines
 from trackhub.engine.events import EventEnum

@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 import torch
 
 from trackhub import distributed
-from trackhub.checkpoints.shards import with_stored_tensors
+from trackhub.checkpoints.shard_files import with_stored_tensors
 from trackhub.support.files import PARTIAL_SUFFIX, atomic_write, sync_folder
 from trackhub.support.paths import StrPath, user_path
 

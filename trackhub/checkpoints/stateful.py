@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from trackhub.checkpoints import sharded_state
-from trackhub.checkpoints.sharding import fsdp1_shards, uses_fsdp1
-from trackhub.checkpoints.shards import has_stored_tensors
+from trackhub.checkpoints import resharding
+from trackhub.checkpoints.shard_detection import fsdp1_shards, uses_fsdp1
+from trackhub.checkpoints.shard_files import has_stored_tensors
 from trackhub.device import Snapshot
 from trackhub.distributed import is_dtensor
 
@@ -73,7 +73,7 @@ def collect(tree: Any, writer_rank: int, is_writer: bool, as_shards: bool = Fals
         if isinstance(node, nn.Module):
             with fsdp1_shards(node):
                 return _state_of(node, writer_rank, is_writer)
-        return _without_numpy_scalars(sharded_state.fsdp1_optimizer_state(node, objects))
+        return _without_numpy_scalars(resharding.fsdp1_optimizer_state(node, objects))
 
     return state_of(tree)
 
@@ -94,14 +94,14 @@ def restore(tree: Any, states: Any, **module_options: Any) -> None:
     pairs = list(_paired(tree, states, ""))
     objects = [item for item, _ in pairs]
     for item, state in pairs:
-        sharded_state.require_loadable(item, state, objects)
+        resharding.require_loadable(item, state, objects)
     for item, state in pairs:
         if isinstance(item, nn.Module):
             _load_module(_unwrapped(item), state, module_options)
         elif isinstance(item, torch.optim.Optimizer):
-            item.load_state_dict(sharded_state.for_optimizer(item, state, objects))
+            item.load_state_dict(resharding.for_optimizer(item, state, objects))
         else:
-            item.load_state_dict(sharded_state.for_object(item, state))
+            item.load_state_dict(resharding.for_object(item, state))
 
 
 def _paired(tree: Any, states: Any, path: str) -> Iterator[tuple[Any, Any]]:
@@ -144,7 +144,7 @@ def _load_module(module: nn.Module, state: Mapping[str, Any], options: dict[str,
         if any(_COMPILED in name for name in (*layers, *state)):
             own_names = {_plain_name(name): name for name in (*layers, *module.state_dict())}
             state = _renamed(state, lambda name: own_names.get(_plain_name(name), name))
-        module.load_state_dict(sharded_state.for_object(module, state), **options)
+        module.load_state_dict(resharding.for_object(module, state), **options)
 
 
 def _without_numpy_scalars(value: Any) -> Any:

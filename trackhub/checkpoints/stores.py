@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from trackhub import distributed
-from trackhub.checkpoints import files, shards
+from trackhub.checkpoints import files, shard_files
 from trackhub.checkpoints.savers import DiskSaver, SaveInfo
 from trackhub.engine.events import accepts
 from trackhub.support.files import explain_disk_errors, sync_folder
@@ -64,7 +64,7 @@ class FolderStore:
         with explain_disk_errors(path, self._saver._option):
             folder: Path = self._on_writer(lambda: _new_shards_folder(path))
             try:
-                written = shards.write_shards(folder, content, self._group)
+                written = shard_files.write_shards(folder, content, self._group)
             except Exception:
                 self._on_writer(lambda: _discard(folder, path))
                 raise
@@ -76,7 +76,7 @@ class FolderStore:
             raise OSError("some ranks' shards are missing: all ranks must share this folder")
         sync_folder(folder)
         home = folder.parent
-        files.write_index(home, shards.without_shards(content), folder.name, info.note(), self._saver.kwargs)
+        files.write_index(home, shard_files.without_shards(content), folder.name, info.note(), self._saver.kwargs)
         if home != path:
             path.unlink(missing_ok=True)  # An unsharded checkpoint of this name.
             home.rename(path)

@@ -4,7 +4,7 @@ import sys
 
 from torch import nn
 
-from trackhub.checkpoints.sharding import uses_fsdp1
+from trackhub.checkpoints.shard_detection import uses_fsdp1
 from trackhub.distributed import all_reduce, group_size, is_dtensor
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
-from trackhub.checkpoints.sharding import is_sharded_object, parameters_of, uses_fsdp1
-from trackhub.checkpoints.shards import split_like
+from trackhub.checkpoints.shard_detection import is_sharded_object, parameters_of, uses_fsdp1
+from trackhub.checkpoints.shard_files import split_like
 from trackhub.distributed import all_reduce, group_size, is_dtensor
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import EventEnum, Events

@@ -7,22 +7,22 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trackhub.checkpoints import sharding
-from trackhub.checkpoints.shards import has_stored_tensors, laid_out
+from trackhub.checkpoints import shard_detection
+from trackhub.checkpoints.shard_files import has_stored_tensors, laid_out
 from trackhub.checkpoints.trees import Keys, leaves
 from trackhub.distributed import is_dtensor
 
 
 def fsdp1_optimizer_state(optimizer: Optimizer, objects: list[Any]) -> Any:
     """Return this rank's shards of an FSDP1 optimizer's state, by the names of the parameters before flattening."""
-    model = sharding.fsdp1_model_of(optimizer, objects)
-    with sharding.fsdp1_shards(model) as fsdp:
+    model = shard_detection.fsdp1_model_of(optimizer, objects)
+    with shard_detection.fsdp1_shards(model) as fsdp:
         return fsdp.optim_state_dict(model, optimizer)
 
 
 def require_loadable(item: Any, state: Any, objects: list[Any]) -> None:
     """Raise `ValueError` for state that would load without an error and be wrong."""
-    if sharding.holds_shards(state):
+    if shard_detection.holds_shards(state):
         raise ValueError(
             f"cannot load this {type(item).__name__}: its state was sharded over the ranks, and this checkpoint holds "
             "only one rank's part of it; the rest was never saved"
@@ -30,9 +30,9 @@ def require_loadable(item: Any, state: Any, objects: list[Any]) -> None:
     if not isinstance(item, Optimizer):
         return
     is_named = _is_by_name(state)
-    if sharding.uses_fsdp1(item) and is_named:
-        sharding.fsdp1_model_of(item, objects)
-    elif sharding.uses_fsdp1(item) and sharding.is_sharded_object(item):
+    if shard_detection.uses_fsdp1(item) and is_named:
+        shard_detection.fsdp1_model_of(item, objects)
+    elif shard_detection.uses_fsdp1(item) and shard_detection.is_sharded_object(item):
         raise ValueError(
             f"cannot load this {type(item).__name__}: it is sharded over the ranks by FullyShardedDataParallel, and "
             "this checkpoint holds only one rank's part of it, or was saved without such sharding; load the model alone"
@@ -55,16 +55,16 @@ def for_object(item: Any, state: Any) -> Any:
 
 def for_optimizer(optimizer: Optimizer, state: Any, objects: list[Any]) -> Any:
     """Return an optimizer's state with each tensor split as its parameter is. A new optimizer has none to go by."""
-    if sharding.uses_fsdp1(optimizer) and _is_by_name(state):
-        return _for_fsdp1_optimizer(optimizer, state, sharding.fsdp1_model_of(optimizer, objects))
-    parameters = sharding.parameters_of(optimizer)
+    if shard_detection.uses_fsdp1(optimizer) and _is_by_name(state):
+        return _for_fsdp1_optimizer(optimizer, state, shard_detection.fsdp1_model_of(optimizer, objects))
+    parameters = shard_detection.parameters_of(optimizer)
     if not (any(map(is_dtensor, parameters)) or has_stored_tensors(state)):
         return state
     return _like_parameters(state, dict(zip(_parameter_keys(state), parameters, strict=False)))
 
 
 def _for_fsdp1_optimizer(optimizer: Optimizer, state: Any, model: nn.Module) -> Any:
-    with sharding.fsdp1_shards(model) as fsdp:
+    with shard_detection.fsdp1_shards(model) as fsdp:
         return fsdp.optim_state_dict_to_load(model, optimizer, _like_parameters(state, model.state_dict()))
 
 
