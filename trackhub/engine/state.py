@@ -45,7 +45,7 @@ class State:
         self.dataloader: Any = None
         """The data that the run goes through."""
         self.seed: int | None = None
-        """A place for the run's seed, as in ignite. trackhub neither sets nor reads it."""
+        """This rank's seed, which a `DeterministicEngine` sets as its epochs begin. Setting it seeds nothing."""
         self.times: dict[str, float | None] = {Events.EPOCH_COMPLETED.name: None, Events.COMPLETED.name: None}
         """The seconds that the last epoch and the run took, under "EPOCH_COMPLETED" and "COMPLETED"."""
         for name, value in kwargs.items():
