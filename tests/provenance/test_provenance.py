@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import everything_in, run_script
-from tests.test_environment import git
+from tests.provenance.test_environment import git
 from trackhub import BaseLogger, HubLogger, read_run
 from trackhub.cli.main import main
 from trackhub.provenance import machine, programs
