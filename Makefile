@@ -14,6 +14,7 @@ lint: .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/python -m tests.public_types
 	$(BIN)/lint-imports
 
 wheel: .venv/dev

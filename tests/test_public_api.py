@@ -6,14 +6,9 @@ import enum
 import importlib
 import inspect
 import re
-import subprocess
-import sys
 import textwrap
 from importlib.metadata import distribution
 from pathlib import Path
-
-from tests.quiet import ROOT
-from tests.test_docs import samples_in
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = [
@@ -91,21 +86,6 @@ def public_api():
 
 def test_the_public_api_is_the_pinned_one():
     assert list(public_api()) == PINNED.read_text().splitlines()
-
-
-def test_a_users_script_type_checks_and_sees_every_public_name():
-    lines = [f"import {name}" for name in MODULES]
-    names = [f"{module}.{name}" for module in MODULES for name in importlib.import_module(module).__all__]
-    lines += [f"reveal_type({name})" for name in names]
-    Path("script.py").write_text("\n".join([*lines, *samples_in(ROOT / "README.md")]))
-    # With the same settings as `make lint`, its cache spares analysing torch again.
-    flags = ["--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache"]
-    result = subprocess.run(
-        [sys.executable, "-m", "mypy", *flags, Path("script.py").resolve()], cwd=ROOT, capture_output=True, text=True
-    )
-    revealed = re.findall(r'Revealed type is "(.*)"', result.stdout)
-    assert len(revealed) == len(names) and "Any" not in revealed
-    assert result.returncode == 0, [line for line in result.stdout.splitlines() if "error" in line]
 
 
 if __name__ == "__main__":
