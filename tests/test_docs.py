@@ -7,6 +7,7 @@ import pytest
 
 from tests.helpers import run_script
 from tests.quiet import ROOT
+from tests.test_public_api import MODULES
 from trackhub.testing.backend_contract import CAPABILITIES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -54,8 +55,6 @@ def test_the_table_of_capabilities_is_what_the_backends_declare():
 
 
 def test_the_site_builds_and_its_reference_has_every_public_name(tmp_path):
-    from tests.test_public_api import MODULES  # That module imports this one.
-
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

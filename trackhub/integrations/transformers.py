@@ -12,7 +12,7 @@ from trackhub.bindings.transformers import TransformersBinding
 from trackhub.integrations.lazy_logger import ReopenedLogger
 from trackhub.journal.folder import RunFolder
 from trackhub.loggers.hub import HubLogger
-from trackhub.loggers.setup.standard import Selection, StandardHandlers
+from trackhub.loggers.setup.standard import StandardHandlers, WhatToLog
 from trackhub.session.session import sync_journals
 from trackhub.support import shutdown
 
@@ -120,7 +120,7 @@ class TrackhubCallback(TrainerCallback, ExportableState):  # type: ignore[misc]
         trainer = _Trainer(args, state, model, state.train_batch_size)
         if self._binding is None or logger_class is HubLogger:
             self._binding = _CallbackBinding(trainer)
-        handlers = StandardHandlers(self._binding, None, None, 1, Selection("all", "all", "iteration"))
+        handlers = StandardHandlers(self._binding, None, None, 1, WhatToLog("all", "all", "iteration"))
         logger = logger_class(run_dir=self._run_dir, if_exists="continue" if self._run_dir else None)
         self._logger = handlers.attach(logger)
         self._run_dir = None if self._logger.run_dir is None else str(self._logger.run_dir)

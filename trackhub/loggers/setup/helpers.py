@@ -17,7 +17,7 @@ from trackhub.loggers.named import (
     VisdomLogger,
     WandBLogger,
 )
-from trackhub.loggers.setup.standard import Axis, MetricOptions, Optimizers, StandardHandlers
+from trackhub.loggers.setup.standard import Axis, Optimizers, StandardHandlers, WhatToLog
 from trackhub.support.paths import StrPath
 
 
@@ -44,7 +44,7 @@ def setup_logging(
     `evaluator_metric_names` list the metrics to log. With `mean_over_ranks` the output is averaged over the ranks, all
     of which must then make this call. Other keyword arguments go to the logger.
     """
-    selection = MetricOptions(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
+    selection = WhatToLog(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
     return handlers.attach(HubLogger(backends, **options))
 
@@ -66,7 +66,7 @@ def setup_tb_logging(
 
     The event files go to `output_path`; with None, into the run folder.
     """
-    selection = MetricOptions(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
+    selection = WhatToLog(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
     return handlers.attach(TensorboardLogger(output_path, **options))
 
@@ -84,7 +84,7 @@ def setup_mlflow_logging(
     **options: Any,
 ) -> MLflowLogger:
     """Do what `setup_logging` does, with an `MLflowLogger` that gets the other keyword arguments."""
-    selection = MetricOptions(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
+    selection = WhatToLog(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
     return handlers.attach(MLflowLogger(**options))
 
@@ -102,7 +102,7 @@ def setup_wandb_logging(
     **options: Any,
 ) -> WandBLogger:
     """Do what `setup_logging` does, with a `WandBLogger` that gets the other keyword arguments."""
-    selection = MetricOptions(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
+    selection = WhatToLog(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
     return handlers.attach(WandBLogger(**options))
 
@@ -120,7 +120,7 @@ def setup_clearml_logging(
     **options: Any,
 ) -> ClearMLLogger:
     """Do what `setup_logging` does, with a `ClearMLLogger` that gets the other keyword arguments."""
-    selection = MetricOptions(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
+    selection = WhatToLog(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
     return handlers.attach(ClearMLLogger(**options))
 
@@ -138,7 +138,7 @@ def setup_neptune_logging(
     **options: Any,
 ) -> NeptuneLogger:
     """Do what `setup_logging` does, with a `NeptuneLogger` that gets the other keyword arguments."""
-    selection = MetricOptions(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
+    selection = WhatToLog(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
     return handlers.attach(NeptuneLogger(**options))
 
@@ -156,7 +156,7 @@ def setup_visdom_logging(
     **options: Any,
 ) -> VisdomLogger:
     """Do what `setup_logging` does, with a `VisdomLogger` that gets the other keyword arguments."""
-    selection = MetricOptions(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
+    selection = WhatToLog(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
     return handlers.attach(VisdomLogger(**options))
 
@@ -174,7 +174,7 @@ def setup_plx_logging(
     **options: Any,
 ) -> PolyaxonLogger:
     """Do what `setup_logging` does, with a `PolyaxonLogger` that gets the other keyword arguments."""
-    selection = MetricOptions(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
+    selection = WhatToLog(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
     return handlers.attach(PolyaxonLogger(**options))
 

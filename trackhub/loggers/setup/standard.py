@@ -26,7 +26,7 @@ Axis = Literal["iteration", "epoch"]
 Logger = TypeVar("Logger", bound=BaseLogger)
 
 
-class MetricOptions(NamedTuple):
+class WhatToLog(NamedTuple):
     """Which metrics to log, which counter is the step of an evaluation, and whether outputs are averaged."""
 
     trainer_metric_names: MetricNames
@@ -39,12 +39,7 @@ class StandardHandlers:
     """The handlers of one set-up. Its arguments are checked at once, so a mistake raises before any run exists."""
 
     def __init__(
-        self,
-        trainer: Any,
-        optimizers: Optimizers,
-        evaluators: Any,
-        log_every_iters: int | None,
-        selection: MetricOptions,
+        self, trainer: Any, optimizers: Optimizers, evaluators: Any, log_every_iters: int | None, selection: WhatToLog
     ) -> None:
         evaluator_axis = selection.evaluator_axis
         self._every = 1 if log_every_iters is None else check_count("log_every_iters", log_every_iters)

@@ -217,7 +217,7 @@ class SeededPosition(DataPosition):
         return self._batches_in_first_order(self._passes, current)
 
     def _batches_in_first_order(self, passes: SeededPasses, current: Pass) -> Iterator[Any]:
-        """Return a pass's batches in the order of the epoch that it began in, even if it has gone on into a later one."""
+        """Draw a pass in the order of the epoch that it began in, even if it has gone on into a later one."""
         samplers = [each for each in samplers_of(passes.data) if hasattr(each, "set_epoch") and hasattr(each, "epoch")]
         if not samplers:
             return passes.batches(current)
