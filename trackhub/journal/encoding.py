@@ -1,29 +1,25 @@
 """Records as lines of JSON."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple, Union
+from collections.abc import Iterator, Sequence
+from typing import Union
 
 import msgspec
 
-from trackhub.journal.records import KINDS, Entry
+from trackhub.journal.records import KINDS, Entry, Scalars
+from trackhub.journal.rows import Packed, Rows
 
 UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
 """What decoding a damaged file can raise."""
+SCALAR_LINES = (b'{"kind":"scalars"', b'{"kind":"rows"')
+"""How the lines of scalars begin."""
+FEWEST_PACKED = 32
+"""Fewer points than this are as small, and as quick to read, in lines that people can read too."""
+POINTS_PER_LINE = 50_000
 
-_SCALARS_START = b'{"kind":"scalars"'
 _encoder = msgspec.json.Encoder()
 # Lax decoding is what turns the strings "nan", "inf" and "-inf" back into floats.
-_decoder: msgspec.json.Decoder[Entry] = msgspec.json.Decoder(Union[*KINDS.values()], strict=False)
-
-
-class Decoded(NamedTuple):
-    """What some lines hold."""
-
-    records: list[Entry]
-    damaged: int
-    unknown: list[bytes]
-    """Whole lines of kinds that a later trackhub wrote."""
+_decoder: msgspec.json.Decoder[Entry | Packed] = msgspec.json.Decoder(Union[Packed, *KINDS.values()], strict=False)
 
 
 class _AnyKind(msgspec.Struct):
@@ -31,24 +27,55 @@ class _AnyKind(msgspec.Struct):
 
 
 def encode(records: Sequence[Entry]) -> bytes:
-    """Return a line for each record. Numbers that are not finite become the strings "nan", "inf" and "-inf"."""
+    """Return the lines of some records. Scalars share lines, and may overtake media, whose `seq` has their place."""
+    return b"".join(_lines(records))
+
+
+def decode(line: bytes) -> Entry | Rows:
+    """Return what a line holds. Raises one of `UNREADABLE`."""
+    record = _decoder.decode(line)
+    return Rows.unpacked(record) if type(record) is Packed else record  # type: ignore[return-value]
+
+
+def is_of_unknown_kind(line: bytes) -> bool:
+    """Return whether a line that cannot be decoded is whole, and of a kind that a later trackhub wrote."""
+    try:
+        return msgspec.json.decode(line, type=_AnyKind).kind not in (*KINDS, "rows")
+    except UNREADABLE:
+        return False
+
+
+def _lines(records: Sequence[Entry]) -> Iterator[bytes]:
+    scalars: list[Scalars] = []
+    points = 0
+    for record in records:
+        if type(record) is Scalars:
+            scalars.append(record)
+            points += len(record.values)
+            if points < POINTS_PER_LINE:
+                continue
+        elif record._collection:
+            yield _plain_lines([record])
+            continue
+        yield _scalar_lines(scalars, points)
+        scalars, points = [], 0
+        if type(record) is not Scalars:
+            yield _plain_lines([record])
+    yield _scalar_lines(scalars, points)
+
+
+def _scalar_lines(records: list[Scalars], points: int) -> bytes:
+    if points < FEWEST_PACKED:
+        return _plain_lines(records)
+    return _encoder.encode(Rows.of(records).packed()) + b"\n"
+
+
+def _plain_lines(records: Sequence[Entry]) -> bytes:
+    """Numbers that are not finite become the strings "nan", "inf" and "-inf"."""
     lines = _encoder.encode_lines(records)
     if b"null" in lines:  # msgspec's spelling of every float that is not finite
         lines = _encoder.encode_lines([_spell_out(msgspec.to_builtins(record)) for record in records])
     return lines
-
-
-def decode(lines: bytes) -> Decoded:
-    """Decode whole lines. One that cannot be read costs only itself."""
-    try:
-        return Decoded(_decoder.decode_lines(lines), 0, [])
-    except UNREADABLE:
-        return _decode_one_by_one(lines)
-
-
-def holds_only_scalars(lines: bytes) -> bool:
-    """Return whether every line is a scalar record, without decoding any."""
-    return lines.startswith(_SCALARS_START) and lines.count(b"\n" + _SCALARS_START) == lines.count(b"\n", 0, -1)
 
 
 def _spell_out(value: object) -> object:
@@ -59,23 +86,3 @@ def _spell_out(value: object) -> object:
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return value
-
-
-def _decode_one_by_one(lines: bytes) -> Decoded:
-    records, unknown, damaged = [], [], 0
-    for line in filter(bytes.strip, lines.split(b"\n")):
-        try:
-            records += _decoder.decode_lines(line)
-        except UNREADABLE:
-            if _is_of_unknown_kind(line):
-                unknown.append(line)
-            else:
-                damaged += 1
-    return Decoded(records, damaged, unknown)
-
-
-def _is_of_unknown_kind(line: bytes) -> bool:
-    try:
-        return msgspec.json.decode(line, type=_AnyKind).kind not in KINDS
-    except UNREADABLE:
-        return False

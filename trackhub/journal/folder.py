@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import stat
 import time
 import uuid
 from collections.abc import Iterator
@@ -13,12 +14,14 @@ import msgspec
 
 from trackhub.journal.encoding import UNREADABLE
 from trackhub.journal.lock import is_locked
-from trackhub.journal.records import Seconds
+from trackhub.journal.records import Seconds, Table
 from trackhub.support.files import atomic_write
 from trackhub.support.keys import natural_order
 from trackhub.support.paths import StrPath, user_path
 
-FORMAT = 2
+FORMAT = 3
+CACHE_FOLDER = ".trackhub-cache"
+MOVE_NOTE = "moving.json"
 RECORD_PARTS = (
     "run.json",
     "writer.lock",
@@ -28,11 +31,12 @@ RECORD_PARTS = (
     "labels",
     "delivery",
     "tasks",
-    ".trackhub-cache",
+    CACHE_FOLDER,
+    MOVE_NOTE,
 )
 """The names in a run folder that are trackhub's own."""
 PRUNED_SUFFIX = ".pruned"
-"""`blobs/<id>.pruned` is the note that `blobs/<id>/` was deleted on purpose."""
+"""A blob's folder with this suffix is the note that it was deleted on purpose."""
 
 _SEGMENT_NAME = re.compile(r"([0-9]{4}|[1-9][0-9]{4,})\.jsonl")
 _LONGEST_FIRST_LINE = 1000
@@ -57,6 +61,8 @@ class Manifest(msgspec.Struct):
     name: str
     created: Seconds
     backends: list[StoredTarget]
+    old_segments: int = 0
+    """In a run that began in an earlier format: the number of the last segment that has it."""
 
 
 class _Version(msgspec.Struct):
@@ -79,17 +85,39 @@ class RunFolder:
 
     def blob(self, name: str) -> Path:
         """Return the file or folder that a record names. Raises `ValueError` if it is missing or holds a link."""
-        path = self.inside(name)
-        if not path.exists() and os.path.lexists(f"{path.parent}{PRUNED_SUFFIX}"):
-            raise PrunedError(f"{name!r} was deleted from {self.path} by trackhub prune")
-        if not path.exists() or self.inside("blobs") not in path.parents:
-            raise ValueError(f"{name!r} is missing from the blobs of {self.path}")
-        if any(item.is_symlink() or not _is_plain(item) for item in path.rglob("*")):
-            raise ValueError(f"{path} holds something that is not a plain file or folder")
+        parts = name.replace(os.sep, "/").split("/")
+        if len(parts) < 2 or parts[0] != "blobs" or {"", ".", ".."} & set(parts):
+            raise ValueError(f"{name!r} is not among the blobs of {self.path}")
+        path = self.path
+        for part in parts:
+            path /= part
+            try:
+                mode = _plain_mode(path)
+            except (FileNotFoundError, NotADirectoryError):
+                if os.path.lexists(f"{(self.path / name).parent}{PRUNED_SUFFIX}"):
+                    raise PrunedError(f"{name!r} was deleted from {self.path} by trackhub prune") from None
+                raise ValueError(f"{name!r} is missing from the blobs of {self.path}") from None
+        for item in path.rglob("*") if stat.S_ISDIR(mode) else ():
+            _plain_mode(item)
         return path
 
+    def whole(self, record: Any) -> Any:
+        """Return a record as users and backends get it: with an absolute path, and a table with its rows.
+
+        Raises `ValueError` if its file is missing or damaged.
+        """
+        if not record._has_blob or record.path is None:
+            return record
+        record = msgspec.structs.replace(record, path=str(self.blob(record.path)))
+        if isinstance(record, Table) and record._rows_path is not None:
+            try:
+                return msgspec.structs.replace(record, rows=_read_rows(self.blob(record._rows_path), record), _rows_path=None)
+            except (IsADirectoryError, *UNREADABLE) as error:
+                raise ValueError(f"the rows of {record.path} cannot be read: {error}") from None
+        return record
+
     def segment(self, number: int) -> Path:
-        return self.inside("journal", f"{number:04d}.jsonl")
+        return self.inside(segment_name(number))
 
     def segments(self) -> list[int]:
         """Return the numbers of the journal's segments, in order."""
@@ -127,6 +155,11 @@ class RunFolder:
         return is_locked(self.inside("writer.lock"))
 
 
+def segment_name(number: int) -> str:
+    """Return a segment's path within the run folder."""
+    return f"journal/{number:04d}.jsonl"
+
+
 def new_run_dir(run_id: str = "", root: StrPath = "runs") -> str:
     """Return a path for a run that was given none."""
     suffix = (run_id or uuid.uuid4().hex)[:8]
@@ -148,5 +181,15 @@ def write_json(path: Path, value: object) -> None:
         file.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
-def _is_plain(path: Path) -> bool:
-    return path.is_file() or path.is_dir()
+def _plain_mode(path: Path) -> int:
+    mode = path.lstat().st_mode
+    if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+        raise ValueError(f"{path} is not a plain file or folder")
+    return mode
+
+
+def _read_rows(path: Path, table: Table) -> list[list[Any]]:
+    rows = msgspec.json.decode(path.read_bytes(), type=list[list[bool | int | float | str | None]])
+    if any(len(row) != len(table.columns) for row in rows):
+        raise ValueError("a row lacks a cell for each column")
+    return rows

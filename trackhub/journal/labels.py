@@ -12,10 +12,12 @@ from pathlib import Path
 import msgspec
 
 from trackhub.journal.encoding import UNREADABLE
-from trackhub.journal.folder import FORMAT, Manifest, RunFolder, write_json
+from trackhub.journal.folder import Manifest, RunFolder, write_json
 from trackhub.journal.records import Labels, Seconds
 from trackhub.support.notices import WarnOnce
 
+_FIRST_FORMAT = 2
+"""The first format that has labels."""
 _TEXT_LABELS = ("name", "project", "group", "notes")
 _warn = WarnOnce()
 
@@ -60,8 +62,8 @@ def change_labels(folder: RunFolder, change: LabelChange) -> Labels:
         change = _news_in(change, read_labels(folder, manifest, only_by_loggers=True))
     if _changed(before, msgspec.structs.replace(change, time=before.time)) == before:
         return before
-    if manifest.format < FORMAT:  # An older trackhub would show the old labels as if they were current.
-        write_json(folder.inside("run.json"), msgspec.structs.replace(manifest, format=FORMAT))
+    if manifest.format < _FIRST_FORMAT:  # An older trackhub would show the old labels as if they were current.
+        write_json(folder.inside("run.json"), msgspec.structs.replace(manifest, format=_FIRST_FORMAT))
     change = msgspec.structs.replace(change, time=time.time())
     number = len(_change_files(folder)) + 1
     folder.inside("labels").mkdir(exist_ok=True)

@@ -1,5 +1,6 @@
 """Deleting an artifact's files, with a note in their place that says so."""
 
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -9,6 +10,9 @@ import msgspec
 from trackhub.journal.encoding import UNREADABLE
 from trackhub.journal.folder import PRUNED_SUFFIX, RunFolder, write_json
 from trackhub.journal.records import Artifact
+
+_HOME = re.compile("[0-9a-f]{16}")
+"""The name of a folder that holds one blob."""
 
 
 class Pruned(msgspec.Struct):
@@ -29,17 +33,18 @@ def size_of_blob(folder: RunFolder, name: str) -> int:
 def prune_blob(folder: RunFolder, artifact: Artifact) -> None:
     """Delete an artifact's files. The note comes first, so that a kill never makes the run look damaged."""
     home = folder.blob(artifact.path).parent
-    if home.parent != folder.inside("blobs"):
+    if not _HOME.fullmatch(home.name):
         raise ValueError(f"{artifact.path!r} is not where a logger puts an artifact")
     note = Pruned(artifact.key, artifact.step, size_of_blob(folder, artifact.path), time.time())
-    write_json(folder.inside("blobs", home.name + PRUNED_SUFFIX), note)
+    write_json(home.with_suffix(PRUNED_SUFFIX), note)
     shutil.rmtree(home)
 
 
 def read_pruned(folder: RunFolder) -> list[Pruned]:
     """Return the notes of all pruned artifacts, in the order in which they went."""
     notes = []
-    for path in folder.inside("blobs").glob(f"*{PRUNED_SUFFIX}"):
+    blobs = folder.inside("blobs")
+    for path in [*blobs.glob(f"*{PRUNED_SUFFIX}"), *blobs.glob(f"*/*{PRUNED_SUFFIX}")]:
         with suppress(OSError, ValueError, *UNREADABLE):
-            notes.append(msgspec.json.decode(folder.inside("blobs", path.name).read_bytes(), type=Pruned))
+            notes.append(msgspec.json.decode(folder.inside(str(path)).read_bytes(), type=Pruned))
     return sorted(notes, key=lambda note: note.time)

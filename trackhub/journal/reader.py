@@ -1,70 +1,137 @@
 """Reading a journal piece by piece, also while it is written."""
 
 import os
-from collections.abc import Iterator
-from typing import Annotated, BinaryIO, NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from typing import Annotated, Any, BinaryIO, NamedTuple
 
 import msgspec
 
-from trackhub.journal.encoding import decode, holds_only_scalars
+from trackhub.journal.encoding import SCALAR_LINES, UNREADABLE, decode, is_of_unknown_kind
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.records import End, Entry, Lane, Status
+from trackhub.journal.records import Entry, Lane, Scalars
+from trackhub.journal.rows import Rows
 
 CHUNK_BYTES = 1 << 18
+CHUNK_POINTS = 20_000
 MAX_LINE_BYTES = 1 << 28
-TAIL_BYTES = 1 << 16
-EXACT_COUNT_BYTES = 1 << 24
+EXACT_COUNT_CHUNKS = 64
 
 
 class Position(NamedTuple):
-    """A place in the journal: a segment's number, and a byte in it at which a line starts."""
+    """A byte of the journal at which a line starts, and its segment's number."""
 
     segment: int = 0
     offset: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = 0
 
 
-class Chunk(NamedTuple):
-    """Some consecutive lines of one segment, decoded, and the position after them."""
+@dataclass
+class Chunk:
+    """Some consecutive lines of one segment, decoded, and the position after them. A bad line costs only itself."""
 
-    records: list[Entry]
-    damaged: int
-    unknown: list[bytes]
-    end: Position
+    end: Position = Position()  # noqa: RUF009
+    lines: list[Any] = field(default_factory=list)
+    """An `Entry` or `Rows` for each line."""
+    damaged: int = 0
+    unknown: list[bytes] = field(default_factory=list)
+    """Whole lines of kinds that a later trackhub wrote."""
+    packed_points: int = 0
+
+    def add(self, line: bytes) -> None:
+        """Decode one more line."""
+        try:
+            content = decode(line)
+        except UNREADABLE:
+            if is_of_unknown_kind(line):
+                self.unknown.append(line.rstrip())
+            elif line.strip():
+                self.damaged += 1
+            return
+        self.lines.append(content)
+        if type(content) is Rows:
+            self.packed_points += len(content.values)
+
+    @property
+    def records(self) -> list[Entry]:
+        """The records, in order."""
+        return [record for line in self.lines for record in (line.records() if type(line) is Rows else [line])]
+
+    @property
+    def others(self) -> list[Any]:
+        """The records that are not scalars."""
+        return [line for line in self.lines if type(line) not in (Rows, Scalars)]
+
+    @property
+    def rows(self) -> list[Rows]:
+        """The scalars, in order."""
+        rows: list[Rows] = []
+        for kind, lines in groupby((line for line in self.lines if type(line) in (Rows, Scalars)), type):
+            rows += lines if kind is Rows else [Rows.of(list(lines))]
+        return rows
 
 
-def read_chunks(folder: RunFolder, start: Position, *, scalars: bool = True) -> Iterator[Chunk]:
-    """Yield the whole lines from `start` on. Without `scalars`, chunks that hold nothing else are not decoded.
+def chunk_of(lines: Iterable[bytes]) -> Chunk:
+    """Decode lines that are not in a segment."""
+    chunk = Chunk()
+    for line in lines:
+        chunk.add(line)
+    return chunk
+
+
+def read_chunks(
+    folder: RunFolder, start: Position, end: Position | None = None, *, scalars: bool = True
+) -> Iterator[Chunk]:
+    """Yield the whole lines from `start` on, up to `end` if there is one. Without `scalars`, those are passed over.
 
     The last segment's unfinished line is left for later: its writer may be alive, here or where this was copied.
     """
     segments = folder.segments()
     for number in segments:
-        if number < start.segment:
+        if number < start.segment or (end is not None and number > end.segment):
             continue
         with folder.open_segment(number) as file:
-            file.seek(start.offset if number == start.segment else 0)
-            yield from _chunks_in(file, number, may_grow=number == segments[-1], scalars=scalars)
+            offset = file.seek(start.offset if number == start.segment else 0)
+            limit = end.offset if end is not None and number == end.segment else None
+            lines = _lines_in(file, limit, may_grow=number == segments[-1])
+            yield from _chunks(lines, Position(number, offset), skipped=() if scalars else SCALAR_LINES)
 
 
-def _chunks_in(file: BinaryIO, segment: int, *, may_grow: bool, scalars: bool = True) -> Iterator[Chunk]:
+def _lines_in(file: BinaryIO, limit: int | None, *, may_grow: bool) -> Iterator[bytes]:
     offset = file.tell()
-    for lines in read_lines(file, may_grow=may_grow):
-        offset += len(lines)
-        is_wanted = scalars or not holds_only_scalars(lines)
-        yield Chunk(*decode(lines if is_wanted else b""), Position(segment, offset))
+    for line in iter(partial(file.readline, MAX_LINE_BYTES), b""):
+        offset += len(line)
+        is_unfinished = may_grow and not line.endswith(b"\n") and len(line) < MAX_LINE_BYTES
+        if is_unfinished or (limit is not None and offset > limit):
+            return
+        yield line
 
 
-def read_lines(file: BinaryIO, *, may_grow: bool) -> Iterator[bytes]:
-    """Yield the rest of a file in pieces of whole lines. If it `may_grow`, an unfinished last line is left."""
-    while lines := file.read(CHUNK_BYTES) + file.readline(MAX_LINE_BYTES):
-        is_unfinished = may_grow and not lines.endswith(b"\n") and len(lines) < MAX_LINE_BYTES
-        if not is_unfinished:
-            yield lines
-            continue
-        whole_lines = lines[: lines.rfind(b"\n") + 1]
-        if whole_lines:
-            yield whole_lines
-        return
+def _chunks(lines: Iterable[bytes], start: Position, skipped: tuple[bytes, ...]) -> Iterator[Chunk]:
+    chunk, size = Chunk(), 0
+    for line in lines:
+        size += len(line)
+        if not line.startswith(skipped):
+            chunk.add(line)
+        if size >= CHUNK_BYTES or chunk.packed_points >= CHUNK_POINTS:
+            chunk.end = start = Position(start.segment, start.offset + size)
+            yield chunk
+            chunk, size = Chunk(), 0
+    if size:
+        chunk.end = Position(start.segment, start.offset + size)
+        yield chunk
+
+
+def read_backwards(folder: RunFolder, number: int) -> Iterator[Any]:
+    """Yield what each line of a segment holds, from the last to the first."""
+    with folder.open_segment(number) as file:
+        end = file.seek(0, os.SEEK_END)
+        while end:
+            start = file.seek(_last_line_end(file, max(end - CHUNK_BYTES, 0)))
+            for line in reversed(file.read(end - start).split(b"\n")):
+                yield from chunk_of([line]).lines
+            end = start
 
 
 def end_position(folder: RunFolder) -> Position:
@@ -78,32 +145,6 @@ def end_position(folder: RunFolder) -> Position:
         if size:
             return Position(number, size)
     return Position()
-
-
-def position_before_end(folder: RunFolder, size: int) -> Position:
-    """Return the start of a line that has about `size` bytes of journal after it, or else the journal's start."""
-    for number in reversed(folder.segments()):
-        with folder.open_segment(number) as file:
-            length = file.seek(0, os.SEEK_END)
-            if length > size:
-                return Position(number, _last_line_end(file, length - size))
-        size -= length
-    return Position()
-
-
-def read_last_chunks(folder: RunFolder, size: int) -> list[Chunk]:
-    """Return what `read_chunks` gives from `position_before_end`, with one look at each segment."""
-    segments = folder.segments()
-    chunks: list[Chunk] = []
-    for number in reversed(segments):
-        with folder.open_segment(number) as file:
-            length = file.seek(0, os.SEEK_END)
-            file.seek(_last_line_end(file, max(length - size, 0)))
-            chunks[:0] = _chunks_in(file, number, may_grow=number == segments[-1])
-        size -= length
-        if size < 0:
-            break
-    return chunks
 
 
 def bytes_after(folder: RunFolder, start: Position) -> int:
@@ -120,53 +161,26 @@ def bytes_after(folder: RunFolder, start: Position) -> int:
 def points_after(folder: RunFolder, start: Position, lane: Lane | None = None) -> int:
     """Count the points from `start` on, in one lane or both. Lines of unknown kinds count as values.
 
-    The count is exact for up to 16 MiB of journal, and estimated from those beyond, so that it is always quick.
+    The count is exact for about a million points, and estimated from those beyond, so that it is always quick.
     """
     points = 0
     for number, chunk in enumerate(read_chunks(folder, start), 1):
-        points += sum(record._points for record in chunk.records if lane in (None, record._lane))
+        points += sum(line._points for line in chunk.lines if lane in (None, line._lane))
         if lane != "media":
             points += len(chunk.unknown)
-        if number * CHUNK_BYTES >= EXACT_COUNT_BYTES:
+        if number >= EXACT_COUNT_CHUNKS:
             total = bytes_after(folder, start)
             counted = total - bytes_after(folder, chunk.end)
             return points * total // max(1, counted)
     return points
 
 
-def read_status(folder: RunFolder) -> tuple[Status, float | None]:
-    """Return the run's status, and the time at which it ended."""
-    # In this order, a writer that comes or goes meanwhile cannot make the run look killed.
-    segments = folder.segments()
-    is_live = folder.has_writer()
-    last = _last_record(folder, segments[-1]) if segments else None
-    if isinstance(last, End):
-        return last.status, last.time
-    if is_live:
-        return "running", None
-    if last is not None:
-        return "killed", last.time
-    return "killed", folder.segment(segments[-1]).stat().st_mtime if segments else None
-
-
-def _last_record(folder: RunFolder, segment: int) -> Entry | None:
-    with folder.open_segment(segment) as file:
-        tail = _bytes_before(file, file.seek(0, os.SEEK_END))
-    last_line = tail[tail.rfind(b"\n", 0, -1) + 1 :]
-    records = decode(last_line).records or decode(tail).records
-    return records[-1] if records else None
-
-
 def _last_line_end(file: BinaryIO, end: int) -> int:
     """Return the offset after the last line end before `end`, or 0."""
     while end:
-        tail = _bytes_before(file, end)
-        end -= len(tail)
-        if b"\n" in tail:
-            return end + tail.rfind(b"\n") + 1
+        start = file.seek(max(0, end - (1 << 16)))
+        found = file.read(end - start).rfind(b"\n")
+        if found >= 0:
+            return start + found + 1
+        end = start
     return 0
-
-
-def _bytes_before(file: BinaryIO, end: int) -> bytes:
-    start = file.seek(max(0, end - TAIL_BYTES))
-    return file.read(end - start)

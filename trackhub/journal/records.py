@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import msgspec
 
@@ -26,16 +26,24 @@ MAX_STEP = 2**63 - 2
 MAX_TIME = 1e11
 Step = Annotated[int, msgspec.Meta(ge=-MAX_STEP, le=MAX_STEP)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_TIME)]
+Seq = Annotated[int, msgspec.Meta(ge=-1, le=2**62)]
 Lane = Literal["values", "media"]
 
 
+class Place(NamedTuple):
+    """A point in a run's past: an attempt, by the number of its segment, and a number that its records get."""
+
+    attempt: int
+    seq: Seq
+
+
 class Merge(Enum):
-    """What a record does to earlier ones of its kind under the same key."""
+    """How the records of a kind under one key are ordered."""
 
     BY_STEP = auto()
-    """It replaces the one at the same step."""
+    """They are a series, with steps as a curve has."""
     APPEND = auto()
-    """It replaces none."""
+    """They are a list, the oldest first."""
 
 
 class Entry(msgspec.Struct, tag_field="kind", tag=str.lower, gc=False, omit_defaults=True):
@@ -76,16 +84,40 @@ class Entry(msgspec.Struct, tag_field="kind", tag=str.lower, gc=False, omit_defa
 
 
 class Logged(Entry, kw_only=True):
-    """A record of training, which a rewind can supersede."""
+    """A record of training, which a resume can supersede."""
 
     at: Step | None = None
     """The trainer's iteration when it was logged, if the logger follows a trainer."""
+    seq: Seq = -1
+    """Its number in its attempt, which it got at the call. A record without one is not in force."""
 
 
 class Start(Entry):
     """A logger opened the run: an attempt begins."""
 
     _lane = "values"
+
+    id: str = ""
+    """What checkpoints know the attempt by, wherever its folder goes."""
+    script: int | None = None
+    """A checksum of the script's file name."""
+
+    def _fallback(self) -> list[Entry]:
+        return [] if self.id else _unnumbered_resume(self)
+
+
+class Resume(Entry):
+    """From `start` on, training goes on from where it was at `to`, so what lies between the two is superseded.
+
+    With the two equal, it says only that the attempt trains. A later one with the same `start` corrects it.
+    """
+
+    _lane = "values"
+
+    start: Place
+    to: Place
+    step: Step
+    """The step that training had reached at `to`."""
 
 
 class End(Logged):
@@ -104,29 +136,26 @@ class Lost(Entry):
 
 
 class Rewind(Entry):
-    """Training resumed after `step`, so what was logged after that step is superseded.
-
-    `key` is a curve whose axis `step` is on. A `step` of None supersedes nothing: it says only that this attempt will
-    report its rewinds, so none need be guessed.
-    """
+    """In format 2: training resumed after `step`, on the axis of `key`."""
 
     _lane = "values"
 
     step: Step | None
     key: str | None = None
 
+    def _fallback(self) -> list[Entry]:
+        return _unnumbered_resume(self)
+
 
 class Restart(Entry):
-    """Another training begins, and no later rewind reaches back past it.
-
-    Unless `keep`, each series that it logs is superseded from its first new step on.
-    """
+    """In format 2: another training begins, which unless `keep` replaces the steps that it logs."""
 
     _lane = "values"
 
     keep: bool
-    announced: bool = False
-    """Whether the user was warned of it when it began."""
+
+    def _fallback(self) -> list[Entry]:
+        return _unnumbered_resume(self)
 
 
 class Scalars(Logged):
@@ -142,7 +171,7 @@ class Scalars(Logged):
 
 
 class SystemMetrics(Entry):
-    """Readings of the machine. `step` is the run's age in whole seconds, which no rewind turns back."""
+    """Readings of the machine. `step` is the run's age in whole seconds, which no resume turns back."""
 
     _lane = "values"
     _has_values = True
@@ -365,6 +394,8 @@ class Table(FileMedia):
 
     Other numbers are the strings "nan", "inf" and "-inf".
     """
+    _rows_path: str | None = msgspec.field(default=None, name="rows_path")
+    """In the journal, the file that has the rows in their place, so that readers of curves need not pass them."""
 
     def __post_init__(self) -> None:
         if any(len(row) != len(self.columns) for row in self.rows):
@@ -402,12 +433,17 @@ class Video(FileMedia):
 KINDS: dict[str, type[Entry]] = {
     record_class.kind: record_class
     for record_class in (
-        *(Start, End, Lost, Rewind, Restart, Provenance, Failure, Labels),
+        *(Start, Resume, End, Lost, Rewind, Restart, Provenance, Failure, Labels),
         *(Scalars, SystemMetrics, Params, Summary, Axis),
         *(Text, Histogram, Image, Artifact, Table, Audio, Video),
     )
 }
 """Every kind, by the name that it has in the journal."""
+
+
+def _unnumbered_resume(record: Entry) -> list[Entry]:
+    """Return what tells a backend that formats 1 and 2 may have superseded something here."""
+    return [Resume(record.time, Place(0, -1), Place(0, -1), 0)]
 
 
 def _finite_or_text(numbers: dict[str, float]) -> dict[str, float | str]:

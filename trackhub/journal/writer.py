@@ -2,23 +2,23 @@
 
 import os
 import shutil
-import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import msgspec
 from msgspec.structs import replace
 
+from trackhub.journal import moving
 from trackhub.journal.encoding import encode
-from trackhub.journal.folder import FORMAT, Manifest, RunFolder, StoredTarget, write_json
+from trackhub.journal.folder import FORMAT, Manifest, RunFolder, StoredTarget, segment_name, write_json
 from trackhub.journal.labels import LabelChange, change_labels, read_labels
 from trackhub.journal.lock import Lock, is_same_file
-from trackhub.journal.reader import Position, read_status
-from trackhub.journal.records import Entry, Start
+from trackhub.journal.reader import Position
+from trackhub.journal.records import Entry, Start, Table
 from trackhub.support.files import atomic_write
-from trackhub.support.paths import StrPath
 
 LOCK_WAIT = 2.0  # Readers hold the lock for an instant, to see whether a writer does.
 SEGMENTS_KEPT_OPEN = 32
@@ -32,40 +32,29 @@ class FolderInUseError(RuntimeError):
 class JournalWriter:
     """Creates or continues a run folder, and appends to a new segment of its journal.
 
-    One thread calls the methods, except for `add_blob` and `sync_blob`. Any thread may read the attributes.
+    One thread calls the methods, except for those on blobs. Any thread may read the attributes.
     """
 
-    def __init__(
-        self,
-        path: StrPath,
-        name: str | None,
-        targets: Sequence[StoredTarget],
-        run_id: str | None = None,
-        *,
-        start_time: float | None = None,
-    ) -> None:
-        """`start_time` is for a run that took place earlier, and is being imported."""
-        self._start_time = start_time
-        self.folder = RunFolder(path)
+    def __init__(self, folder: RunFolder, start: Start, name: str | None, targets: Sequence[StoredTarget]) -> None:
+        """A new run gets `name`, and the id and the time of `start`."""
+        self.folder = folder
+        self.start = start
         self.unwritten = b""
         """What a failed write has left, which the next one begins with."""
+        self._name = name or folder.path.name
+        self._targets = targets
         self._segments: dict[int, BinaryIO] = {}
         self._folder_descriptor: int | None = None
+        self._blob_folder = f"blobs/{start.id[:8]}"
         self._blobs: list[str] = []
         self._labels_changed_at = 0.0
-        self.earlier_status = None
-        """The run's status before this attempt; None for a new run."""
-        if self.folder.is_run():
-            self.folder.read_manifest()  # Refuse a folder that we cannot read before touching it.
-            self.earlier_status, _ = read_status(self.folder)
+        if folder.is_run():
+            folder.read_manifest()  # Refuse a folder that we cannot read before touching it.
         self._lock_folder()
         try:
-            self._write_manifest(run_id or uuid.uuid4().hex, name, targets)
-            self.labels = read_labels(self.folder, self.manifest)
-            earlier = self.folder.segments()
-            for number in earlier[-SEGMENTS_KEPT_OPEN:]:
-                self._segments[number] = self.folder.segment(number).open("rb", buffering=0)
-            self._start_segment(max(earlier, default=0) + 1)
+            moving.end_interrupted_move(folder)
+            self._take_up_run()
+            self._start_segment(max(folder.segments(), default=0) + 1)
         except BaseException:
             self.close()
             raise
@@ -91,30 +80,64 @@ class JournalWriter:
 
     def add_blob(self, filename: str, write: Callable[[Path], object]) -> str:
         """Have `write` fill a new file or folder, and return its path within the run folder."""
-        home = self.folder.inside("blobs", uuid.uuid4().hex[:16])
+        name = f"{self._blob_folder}/{uuid.uuid4().hex[:16]}"
+        home = self.folder.inside(name)
         try:
             home.mkdir(parents=True)
             write(home / filename)
         except BaseException:
             shutil.rmtree(home, ignore_errors=True)
             raise
-        self._blobs.append(home.name)
-        return f"blobs/{home.name}/{filename}"
+        self._blobs.append(name)
+        return f"{name}/{filename}"
 
-    def sync_blob(self, name: str) -> None:
-        for path in (self.folder.path / name).parent.rglob("*"):
+    def seal_blob(self, record: Any) -> Entry:
+        """Put a record's files on disk, and return it as the journal has it: a table's rows are a file too."""
+        home = (self.folder.path / record.path).parent
+        if isinstance(record, Table):
+            (home / "rows.json").write_bytes(msgspec.json.encode(record.rows))
+            record = replace(record, rows=[], _rows_path=f"{record.path.rpartition('/')[0]}/rows.json")
+        for path in home.rglob("*"):
             if path.is_file():
                 with path.open("r+b") as file:
                     os.fsync(file.fileno())
+        sealed: Entry = record
+        return sealed
 
-    def restore_manifest(self) -> None:
-        """Forget this writer's targets."""
-        self.manifest = self._manifest_before
+    def name_targets(self) -> None:
+        """Add this writer's targets to those that the run names."""
+        named = {target.backend for target in self._targets}
+        others = [old for old in self.manifest.backends if old.backend not in named]
+        self.manifest = replace(self.manifest, backends=[*others, *self._targets])
         write_json(self.folder.inside("run.json"), self.manifest)
+
+    def replace_run(self, returning: RunFolder | None) -> RunFolder | None:
+        """Set the folder's run aside, and make this attempt the first of a new one, or the next of `returning`.
+
+        Returns where the run went, unless it held nothing but this attempt. After an OSError, call it again.
+        """
+        own_segment = segment_name(self._number)
+        staying = (own_segment, self._blob_folder)
+        moving.end_interrupted_move(self.folder, staying)
+        aside = moving.set_aside(self.folder, staying) if self.folder.is_run() else None
+        if aside is not None and not aside.segments():
+            shutil.rmtree(aside.path)
+            aside = None
+        if aside is not None:  # A cursor may have entered this segment, so that run must not use its number again.
+            aside.segment(self._number).touch()
+        number = max(returning.segments(), default=0) + 1 if returning else 1
+        self.folder.inside(own_segment).rename(self.folder.segment(number))
+        file = self._segments.pop(self._number)
+        self._close_segments()
+        self._segments, self._number = {number: file}, number
+        if returning is not None:
+            moving.bring_back(self.folder, returning)
+        self._take_up_run()
+        return aside
 
     def is_in_place(self) -> bool:
         """Return whether the folder still holds this run, which it does not once it is deleted or moved."""
-        path = self.folder.path / "journal" / f"{self._number:04d}.jsonl"
+        path = self.folder.path / segment_name(self._number)
         file = self._segments.get(self._number)
         return file is not None and is_same_file(file, path) and self.folder.is_run()
 
@@ -147,18 +170,21 @@ class JournalWriter:
         if self._number not in self._segments:
             self.unwritten = self.unwritten.partition(b"\n")[2]
             self._start_segment(self._number + 1)
-        gone = {name for name in self._blobs.copy() if not (self.folder.path / "blobs" / name).exists()}
+        gone = {name for name in self._blobs.copy() if not (self.folder.path / name).exists()}
         self._blobs = [name for name in self._blobs if name not in gone]
         return len(gone)
 
     def close(self) -> None:
-        for file in self._segments.values():
-            with suppress(OSError):
-                file.close()
+        self._close_segments()
         if self._folder_descriptor is not None:
             os.close(self._folder_descriptor)
             self._folder_descriptor = None
         self._lock.release()
+
+    def _close_segments(self) -> None:
+        for file in self._segments.values():
+            with suppress(OSError):
+                file.close()
 
     def _lock_folder(self) -> None:
         self.folder.inside("journal").mkdir(parents=True, exist_ok=True)
@@ -170,24 +196,28 @@ class JournalWriter:
         with suppress(OSError):  # Windows opens no folder.
             self._folder_descriptor = os.open(self.folder.path, os.O_RDONLY)
 
-    def _write_manifest(self, new_id: str, name: str | None, targets: Sequence[StoredTarget]) -> None:
-        if self.folder.is_run():
-            before = replace(self.folder.read_manifest(), format=FORMAT)
+    def _take_up_run(self) -> None:
+        """Make the run in the folder the one that is written, or a new one if there is none."""
+        folder = self.folder
+        earlier = [number for number in folder.segments() if number not in self._segments]
+        if folder.is_run():
+            self.manifest = folder.read_manifest()
         else:
-            before = Manifest(FORMAT, new_id, name or self.folder.path.name, self._start_time or time.time(), [])
+            self.manifest = Manifest(FORMAT, self.start.id, self._name, self.start.time, list(self._targets))
             # Git must not change the line ends of an artifact.
-            self.folder.inside("blobs").mkdir(exist_ok=True)
-            self.folder.inside("blobs", ".gitattributes").write_text("* -text\n")
-        named = {target.backend for target in targets}
-        others = [old for old in before.backends if old.backend not in named]
-        self._manifest_before = before
-        self.manifest = replace(before, backends=[*others, *targets])
-        write_json(self.folder.inside("run.json"), self.manifest)
+            folder.inside("blobs").mkdir(exist_ok=True)
+            folder.inside("blobs", ".gitattributes").write_text("* -text\n")
+        if self.manifest.format < FORMAT:
+            self.manifest = replace(self.manifest, format=FORMAT, old_segments=max(earlier, default=0))
+        write_json(folder.inside("run.json"), self.manifest)
+        self.labels = read_labels(folder, self.manifest)
+        for number in earlier[-SEGMENTS_KEPT_OPEN:]:
+            self._segments[number] = folder.segment(number).open("rb", buffering=0)
 
     def _start_segment(self, number: int) -> None:
         self._segments[number] = self.folder.segment(number).open("x+b", buffering=0)
         self._number, self._size = number, 0
-        self.unwritten = encode([Start(self._start_time or time.time())]) + self.unwritten
+        self.unwritten = encode([self.start]) + self.unwritten
         self.append([])
 
     def _is_taken(self) -> bool:

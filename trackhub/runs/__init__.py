@@ -1,7 +1,8 @@
-"""A whole run, as users read it. The modules beside this one load it, and work out what is superseded."""
+"""A whole run, as users read it. The modules beside this one load it, and keep up its overview."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,16 +10,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trackhub.journal.records import Artifact, Audio, Failure, Histogram, Image, Params, Status, Table, Text, Video
+from trackhub.journal.records import KINDS, Artifact, Audio, Failure, Histogram, Image, Params, Status, Table, Text, Video
 from trackhub.support.keys import matches
 
 if TYPE_CHECKING:
     import pandas
 
+LISTED: dict[str, Callable[[], object]] = {
+    "param_history": list,
+    "provenance": list,
+    **{kind._collection: dict for kind in KINDS.values() if kind._collection},
+}
+"""The fields of `Run` that list records, each with what makes an empty one."""
+
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """One curve, as three arrays with an element for each point. They are ordered by step."""
+    """One curve, as three arrays with an element for each point. They are ordered by step, which may repeat."""
 
     steps: NDArray[np.int64]
     """The step of each point."""
@@ -26,6 +34,8 @@ class Series:
     """Its value, which may be NaN or infinite."""
     times: NDArray[np.float64]
     """When it was logged, in seconds since the epoch."""
+    _ranks: NDArray[np.intp] | None = field(default=None, repr=False)
+    """If the steps ever went back: for each point, how many of the others were logged before it."""
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -33,7 +43,7 @@ class Series:
 
 @dataclass(eq=False, repr=False)
 class Run:
-    """What a run folder holds, less the points that a resume or a repeated step has superseded."""
+    """What a run folder holds, less what a resume has superseded."""
 
     path: Path
     """The run folder."""
@@ -42,7 +52,7 @@ class Run:
     name: str
     """Its name on the trackers, which by default is that of its folder."""
     status: Status
-    """Whether it is running, or how its last attempt ended."""
+    """Whether it is running, or how its training ended."""
     end_time: float | None
     """When it ended, in seconds since the epoch; None while it is running."""
     start_times: list[float] = field(default_factory=list)
@@ -80,7 +90,7 @@ class Run:
     provenance: list[dict[str, Any]] = field(default_factory=list)
     """What made each attempt that recorded it, the latest last."""
     error: Failure | None = None
-    """The exception that ended the last attempt, if one did: its `type`, `message` and `traceback`, as text."""
+    """The exception that ended the training, if one did: its `type`, `message` and `traceback`, as text."""
     status_is_guess: bool = False
     """Whether `status` is a guess, as it is for a logger that was left open without a trainer."""
     tables: dict[str, list[Table]] = field(default_factory=dict)
@@ -91,6 +101,23 @@ class Run:
     """The videos under each key, by step."""
     axes: dict[str, str] = field(default_factory=dict)
     """What `set_axis` was told: for each pattern of keys, the key to plot them against. The last match counts."""
+
+    def _read_lists_later(self, read: Callable[[Run], None]) -> None:
+        """Have `read` fill the fields that list records, when one of them is first used."""
+        for name in LISTED:
+            vars(self).pop(name, None)
+        self._unread = [read]
+
+    def _read_lists(self) -> None:
+        while self._unread:
+            self._unread.pop()(self)
+
+    if not TYPE_CHECKING:  # Or a type checker would take any name for a field.
+
+        def __getattr__(self, name):
+            if name in LISTED:
+                self._read_lists()
+            return object.__getattribute__(self, name)
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r}, {self.status}: {len(self.scalars)} curves, {len(self.params)} params>"

@@ -1,44 +1,55 @@
 """Reading a whole run, once or as it grows."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
-from contextlib import suppress
-from functools import partial
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any
 
-from trackhub.journal.bookmark import Bookmark
-from trackhub.journal.folder import RunFolder
-from trackhub.journal.labels import read_labels
-from trackhub.journal.reader import bytes_after, end_position, read_status
-from trackhub.runs import Run, Series, cache
-from trackhub.runs.assembling import Assembler
-from trackhub.runs.cache import Cache, DamagedCacheError
-from trackhub.runs.contents import Contents, StoredContents
+import numpy as np
+from numpy.typing import NDArray
+
+from trackhub.journal.folder import PrunedError, RunFolder
+from trackhub.journal.lineage import Lineage
+from trackhub.journal.reader import Position, read_chunks
+from trackhub.journal.records import Merge, Params, Provenance
+from trackhub.journal.rows import Rows
+from trackhub.runs import LISTED, Run, Series
+from trackhub.runs.batches import batches_of
+from trackhub.runs.bookmark import Bookmark, NumberedFolder
+from trackhub.runs.overview import Overview
+from trackhub.runs.overview_reader import OverviewReader
 from trackhub.support.keys import matches
 from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath
 
-_INDEX = "columns.index"
-_GROWTH_WORTH_SAVING = 1.25
+_FROM_OVERVIEW = (
+    *("id", "name", "project", "group", "tags", "notes", "status", "status_is_guess", "error"),
+    *("start_times", "end_time", "params", "summary", "axes", "lost_points", "damaged_lines", "unknown_lines"),
+)
+
+_Piece = tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64]]
+"""Steps, values and times."""
 
 
 def read_run(path: StrPath, superseded: bool = False, *, keys: str | Iterable[str] | None = None) -> Run:
     """Read a run folder, whether the run is live, finished or dead. Damage costs the lines that it hit, and warns.
 
     With `superseded`, each series has every point ever logged, in journal order. With `keys`, which are names or
-    shell-style patterns, only those curves are read.
+    shell-style patterns, only those curves are read, and media only when they are first used.
     """
+    patterns = [keys] if isinstance(keys, str) else list(["*"] if keys is None else keys)
+    reader = RunReader(RunFolder(path), partial(matches, patterns=patterns), superseded=superseded)
+    run = reader.read()
     if keys is None:
-        keys = "*"
-    patterns = [keys] if isinstance(keys, str) else list(keys)
-    run = RunReader(RunFolder(path)).read(partial(matches, patterns=patterns), superseded=superseded)
+        run._read_lists()
     warn_of_skipped_lines(run.path, run.damaged_lines, run.unknown_lines)
     return run
 
 
 def read_curves(path: StrPath, keys: Container[str], superseded: bool = False) -> dict[str, Series]:
-    """Return some of a run's curves. Unlike `read_run`, this looks at no blob and warns of nothing."""
-    return RunReader(RunFolder(path)).read(keys.__contains__, superseded=superseded, blobs=False).scalars
+    """Return some of a run's curves. Unlike `read_run`, this warns of nothing."""
+    return RunReader(RunFolder(path), keys.__contains__, superseded=superseded).read().scalars
 
 
 def warn_of_skipped_lines(path: StrPath, damaged: int, unknown: int) -> None:
@@ -49,101 +60,91 @@ def warn_of_skipped_lines(path: StrPath, damaged: int, unknown: int) -> None:
         warn(f"{path}: skipped {unknown} record(s) that a later trackhub wrote; upgrade to read them")
 
 
-def read_header(folder: RunFolder) -> Run:
-    """Return a run with its labels and status, and nothing of what was logged."""
-    manifest = folder.read_manifest()
-    labels = read_labels(folder, manifest)
-    run = Run(folder.path, manifest.id, labels.name, *read_status(folder))
-    run.project, run.group, run.tags, run.notes = labels.project, labels.group, labels.tags, labels.notes
-    return run
-
-
-def has_torn_end(folder: RunFolder, header: Run) -> bool:
-    """Return whether the run was killed in the middle of a line."""
-    return header.status == "killed" and bytes_after(folder, end_position(folder)) > 0
-
-
-class _Index(NamedTuple):
-    bookmark: Bookmark
-    contents: StoredContents
-
-
 class RunReader:
-    """Reads a run again and again, and decodes each line once. It starts from the cache, and keeps that up to date.
+    """Reads a run again and again, and holds the wanted curves so that it decodes each line once.
 
-    The runs that it returns may share arrays with it. One thread uses it at a time.
+    The runs that it returns share arrays with it. One thread uses it at a time.
     """
 
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
-        self.bookmark = Bookmark()
-        self.contents = Contents()
-        self._cache = Cache(folder)
-        self._saved: _Index | None = None
+    def __init__(self, folder: RunFolder, is_wanted: Callable[[str], bool], *, superseded: bool = False) -> None:
+        self._overviews = OverviewReader(folder)
+        self._is_wanted = cache(is_wanted)
+        self._superseded = superseded
+        self._bookmark = Bookmark()
+        self._lineage: Lineage | None = None
+        self._pieces: dict[str, list[_Piece]] = defaultdict(list)
+        self._keys_of_readings: list[str] = []
 
-    def read(self, is_wanted: Callable[[str], bool], *, superseded: bool = False, blobs: bool = True) -> Run:
-        """Return the run as it is now, with the wanted curves. Without `blobs`, only the journal is checked."""
-        header = read_header(self.folder)
-        self.catch_up()
-        try:
-            return self._assemble(header, is_wanted, superseded, blobs)
-        except DamagedCacheError:
-            self._forget()
-            self._read_on()
-            return self._assemble(header, is_wanted, superseded, blobs)
-
-    def catch_up(self) -> None:
-        """Take in what has been written since the last call."""
-        if not self.bookmark.segments:
-            self._restore()
-        elif not self.bookmark.holds(self.folder, following=True):
-            self._forget()
-        self._read_on()
-
-    def _assemble(self, header: Run, is_wanted: Callable[[str], bool], superseded: bool, blobs: bool) -> Run:
-        self._save()
-        run = copy.deepcopy(header)
-        Assembler(run, self.contents, self.folder if blobs else None).finish(superseded, is_wanted)
-        if blobs and has_torn_end(self.folder, header):
-            run.damaged_lines += 1
+    def read(self, keys: Container[str | None] | None = None) -> Run:
+        """Return the run as it is now, with the wanted curves or those of them that are among `keys`."""
+        overview = self._overviews.read()
+        lineage = None if self._superseded else overview.lineage()
+        end = self._overviews.bookmark.position
+        self._read_on(overview, lineage)
+        run = Run(overview.path, **{name: getattr(overview, name) for name in _FROM_OVERVIEW})
+        run._read_lists_later(partial(_read_lists, copy.copy(self._overviews.folder), end, lineage))
+        for key in [*overview.keys_ever_logged, *self._keys_of_readings]:
+            if key in self._pieces and (keys is None or key in keys):
+                run.scalars[key] = self._series(key)
         return run
 
-    def _read_on(self) -> None:
-        try:
-            self.contents.extend(self.bookmark.read_on(self.folder))
-        except BaseException:  # The bookmark may be ahead of the contents.
-            self._forget()
-            raise
+    def _read_on(self, overview: Overview, lineage: Lineage | None) -> None:
+        folder, new = self._overviews.folder, self._overviews.bookmark
+        old, self._bookmark = self._bookmark, Bookmark()  # After an error the pieces would be ahead of it.
+        keys_of_readings = list(map(overview.key_of_reading, overview.readings))
+        is_same_lineage = lineage is None or self._lineage is None or lineage.ancestry == self._lineage.ancestry
+        is_same_naming = keys_of_readings[: len(self._keys_of_readings)] == self._keys_of_readings
+        if not (is_same_lineage and is_same_naming and old.holds(folder, overview.id)):
+            old = Bookmark()
+            self._pieces.clear()
+        wants_any = any(map(self._is_wanted, [*overview.keys_ever_logged, *keys_of_readings]))
+        for batch in batches_of(read_chunks(folder, old.position, new.position) if wants_any else ()):
+            rows = batch.rows
+            self._add(rows, None if lineage is None else lineage.keeps(batch.attempt, rows.seq, rows.step), str)
+            self._add(batch.readings, None, overview.key_of_reading)
+        self._bookmark, self._lineage, self._keys_of_readings = new, lineage, keys_of_readings
 
-    def _forget(self) -> None:
-        self.bookmark, self.contents, self._saved = Bookmark(), Contents(), None
+    def _add(self, rows: Rows, kept: NDArray[np.bool_] | None, shown_key: Callable[[str], str]) -> None:
+        points = rows.points(kept, lambda key: self._is_wanted(shown_key(key)))
+        steps, times = rows.step[points.rows], rows.time[points.rows]
+        for key, span in points.by_key():
+            self._pieces[shown_key(key)].append((steps[span], points.values[span], times[span]))
 
-    def _restore(self) -> None:
-        index = self._cache.load(_INDEX, _Index)
-        if index is None:
-            return
-        bookmark = copy.deepcopy(index.bookmark)
-        with suppress(ValueError):
-            if bookmark.holds(self.folder):
-                self.contents = Contents.restore(index.contents, self._cache)
-                self.bookmark, self._saved = bookmark, index
+    def _series(self, key: str) -> Series:
+        pieces = self._pieces[key]
+        if len(pieces) > 1:
+            steps, values, times = map(np.concatenate, zip(*pieces, strict=True))
+            pieces[:] = [(steps, values, times)]
+        steps, values, times = pieces[0]
+        if self._superseded or (steps[1:] >= steps[:-1]).all():
+            return Series(steps, values, times)
+        order = steps.argsort(kind="stable")
+        return Series(steps[order], values[order], times[order], order)
 
-    def _save(self) -> None:
-        """Bring the cache up to date. While the run is live, that is done ever more seldom."""
-        size, saved = self.bookmark.size, self._saved
-        if size < cache.MIN_JOURNAL_BYTES or (saved and saved.bookmark == self.bookmark):
-            return
-        if saved and size < saved.bookmark.size * _GROWTH_WORTH_SAVING and self.folder.has_writer():
-            return
-        if saved and size == saved.bookmark.size:  # Only the stamps are new.
-            stored = saved.contents
-        else:
-            try:
-                with self._cache.writing_blocks() as writer:
-                    stored = self.contents.store(writer)
-            except DamagedCacheError:
-                raise
-            except (OSError, ValueError):
-                return
-        self._saved = _Index(copy.deepcopy(self.bookmark), stored)
-        self._cache.save(_INDEX, self._saved)
+
+def _read_lists(folder: NumberedFolder, end: Position, lineage: Lineage | None, run: Run) -> None:
+    """Give a run the fields that list records."""
+    for name, empty in LISTED.items():
+        setattr(run, name, empty())
+    for chunk in read_chunks(folder, Position(), end, scalars=False):
+        run.param_history += [record for record in chunk.lines if type(record) is Params]
+        run.provenance += [record.values | record.private for record in chunk.lines if type(record) is Provenance]
+        media = [record for record in chunk.others if record._collection]
+        for record in media if lineage is None else lineage.kept(chunk.end.segment, media):
+            _add_media(run, folder, record)
+    if lineage is not None:
+        for name in LISTED.keys() - {"param_history", "provenance"}:
+            for records in getattr(run, name).values():
+                if records[0]._merge is Merge.BY_STEP:
+                    records.sort(key=lambda record: record.step)
+
+
+def _add_media(run: Run, folder: RunFolder, record: Any) -> None:
+    try:
+        whole = folder.whole(record)
+    except PrunedError:
+        return
+    except (ValueError, OSError):
+        run.damaged_lines += 1
+        return
+    getattr(run, record._collection).setdefault(record.key, []).append(whole)

@@ -1,69 +1,33 @@
-"""A run without its points: what it takes to list, choose and rank runs."""
+"""A run without its points: what it takes to list, watch, rank and continue runs."""
 
-import copy
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import msgspec
-import numpy as np
 
-from trackhub.journal.bookmark import Bookmark
-from trackhub.journal.folder import RunFolder
-from trackhub.journal.records import Failure, Status
-from trackhub.runs import Run, Series, cache
-from trackhub.runs.cache import Cache
-from trackhub.runs.columns import Columns
-from trackhub.runs.contents import Contents
-from trackhub.runs.loading import RunReader, has_torn_end, read_header
+from trackhub.journal.lineage import END, Lineage
+from trackhub.journal.records import End, Failure, Place, Resume, Status
+from trackhub.runs.outlines import Outline, Point
 from trackhub.support.keys import diverged_keys, is_system_key
 
-_CACHED = "overview"
-_HEADER_FIELDS = ("id", "name", "status", "end_time", "project", "group", "tags", "notes")
 
+class Attempt(msgspec.Struct):
+    """One opening of a run, and how it ended."""
 
-class Point(NamedTuple):
-    """A value, and the step at which it was logged."""
-
-    value: float
-    step: int
-
-
-class Outline(NamedTuple):
-    """A curve's ends and extremes. An extreme is the first point that reached it, and is finite or else None."""
-
-    points: int
-    first_step: int
-    first_time: float
-    last: Point
-    last_time: float
-    lowest: Point | None
-    highest: Point | None
-
-    @classmethod
-    def of(cls, series: Series) -> Self:
-        def point(index: Any) -> Point:
-            return Point(float(series.values[index]), int(series.steps[index]))
-
-        finite = np.isfinite(series.values)
-        lowest = highest = None
-        if finite.any():
-            lowest = point(np.where(finite, series.values, np.inf).argmin())
-            highest = point(np.where(finite, series.values, -np.inf).argmax())
-        first_time, last_time = float(series.times.min()), float(series.times.max())
-        return cls(len(series), int(series.steps[0]), first_time, point(-1), last_time, lowest, highest)
-
-    def followed_by(self, later: "Outline") -> "Outline":
-        return Outline(
-            self.points + later.points,
-            self.first_step,
-            min(self.first_time, later.first_time),
-            later.last,
-            max(self.last_time, later.last_time),
-            min(filter(None, [self.lowest, later.lowest]), key=lambda point: point.value, default=None),
-            max(filter(None, [self.highest, later.highest]), key=lambda point: point.value, default=None),
-        )
+    number: int
+    trains: bool
+    """Whether it began or resumed the training, or carried it further. Only then has it a say in the run's status."""
+    id: str = ""
+    script: int | None = None
+    start_time: float | None = None
+    last_time: float | None = None
+    """The time of its last record."""
+    point_time: float | None = None
+    """The time of its last point."""
+    end: End | None = None
+    failure: Failure | None = None
+    not_finite: dict[str, Point] = {}
+    """The first NaN or infinity that it logged under each key, if that is in force."""
 
 
 class Overview(msgspec.Struct, kw_only=True):
@@ -72,23 +36,25 @@ class Overview(msgspec.Struct, kw_only=True):
     folder: str = ""
     id: str = ""
     name: str = ""
-    status: Status = "running"
-    end_time: float | None = None
     project: str | None = None
     group: str | None = None
     tags: list[str] = []
     notes: str | None = None
-    status_is_guess: bool = False
-    error: Failure | None = None
-    start_times: list[float] = []
+    is_live: bool = False
+    """Whether a logger has the run open."""
+    attempts: list[Attempt] = []
+    resumes: list[Resume] = []
     params: dict[str, Any] = {}
     summary: dict[str, float] = {}
     axes: dict[str, str] = {}
-    curves: dict[str, Outline] = {}
-    sampled: list[str] = []
+    logged: dict[str, Outline] = {}
+    readings: dict[str, Outline] = {}
     """The curves that are trackhub's readings of the machine."""
-    superseded_keys: list[str] = []
-    """The keys of which no point is left."""
+    curves: dict[str, Outline] = {}
+    """Both together, by the keys that `Run` has."""
+    keys_ever_logged: dict[str, None] = {}
+    media: int = 0
+    """How many texts, histograms and files were logged."""
     other_records: int = 0
     """How many records are not curves' points. It changes when there are new media."""
     lost_points: int = 0
@@ -100,114 +66,60 @@ class Overview(msgspec.Struct, kw_only=True):
         return Path(self.folder)
 
     @property
+    def training(self) -> Attempt:
+        """The latest attempt that trains."""
+        return next((attempt for attempt in reversed(self.attempts) if attempt.trains), Attempt(0, trains=True))
+
+    @property
+    def status(self) -> Status:
+        training = self.training
+        if training.end is not None:
+            return training.end.status
+        is_open = self.is_live and (not self.attempts or training is self.attempts[-1])
+        return "running" if is_open else "killed"
+
+    @property
+    def status_is_guess(self) -> bool:
+        return self.training.end is not None and self.training.end.guessed
+
+    @property
+    def end_time(self) -> float | None:
+        if self.training.end is not None:
+            return self.training.end.time
+        return None if self.status == "running" else self.training.last_time
+
+    @property
+    def error(self) -> Failure | None:
+        return self.training.failure
+
+    @property
+    def start_times(self) -> list[float]:
+        return [attempt.start_time for attempt in self.attempts if attempt.start_time is not None]
+
+    @property
     def step(self) -> int | None:
         """The highest step of training."""
-        return max((curve.last.step for key, curve in self.curves.items() if not is_system_key(key)), default=None)
+        return max((curve.last.step for key, curve in self.logged.items() if not is_system_key(key)), default=None)
 
     @property
     def diverged(self) -> list[str]:
-        """The keys which show that the run has diverged."""
-        return diverged_keys({key: curve.last.value for key, curve in self.curves.items()})
+        """The keys which show that the run has diverged: at their highest step, or in what was logged last."""
+        at_the_end = diverged_keys({key: curve.last.value for key, curve in self.logged.items()})
+        return at_the_end or diverged_keys({key: curve.latest.value for key, curve in self.logged.items()})
 
+    @property
+    def superseded_keys(self) -> list[str]:
+        """The keys of which no point is left."""
+        return [key for key in self.keys_ever_logged if key not in self.logged]
 
-class _State(NamedTuple):
-    bookmark: Bookmark
-    overview: Overview
+    def key_of_reading(self, key: str) -> str:
+        """Return the key under which a reading of the machine is shown: the user may have logged a curve under its own."""
+        while key in self.keys_ever_logged:
+            key = f"{key} (sampled)"
+        return key
 
-
-class OverviewReader:
-    """Reads a run's overview again and again, and holds no points in between.
-
-    Points that only lengthen their curves are added to the outlines. Anything else has the whole run read again.
-    """
-
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
-        self._cache = Cache(folder)
-        self._state: _State | None = None
-
-    def read(self) -> Overview:
-        """Return the overview as it is now. Raises `ValueError` or `OSError` if the run cannot be read."""
-        header = read_header(self.folder)
-        is_following = self._state is not None
-        before = self._state or self._cache.load(_CACHED, _State)
-        state = None if before is None else self._continued(before, is_following)
-        if state is None:
-            state = self._from_whole_run()
-        self._state = state
-        is_worth_saving = not is_following or header.status != "running"
-        is_news = before is None or state.bookmark != before.bookmark
-        if is_worth_saving and is_news and state.bookmark.size >= cache.MIN_JOURNAL_BYTES:
-            self._cache.save(_CACHED, state)
-        return msgspec.structs.replace(
-            state.overview,
-            folder=str(self.folder.path),
-            damaged_lines=state.overview.damaged_lines + has_torn_end(self.folder, header),
-            **{name: getattr(header, name) for name in _HEADER_FIELDS},
-        )
-
-    def _continued(self, state: _State, is_following: bool) -> _State | None:
-        """Return the state with what is new in the journal, or None if the whole run has to be read again."""
-        bookmark = Bookmark(list(map(copy.copy, state.bookmark.segments)))
-        if not bookmark.holds(self.folder, following=is_following):
-            return None
-        news = Contents()
-        news.extend(bookmark.read_on(self.folder))
-        if not news.attempts:
-            return _State(bookmark, state.overview)
-        known = state.bookmark.segments
-        has_new_segment = len(bookmark.segments) > len(known)
-        has_filled_empty_segment = any(segment.number in news.attempts and not segment.length for segment in known)
-        is_same_attempt = not (has_new_segment or has_filled_empty_segment)
-        if is_same_attempt and all(record._collection for _, record in news.others):
-            with suppress(LookupError):
-                return _State(bookmark, _lengthened(state.overview, news))
-        return None
-
-    def _from_whole_run(self) -> _State:
-        reader = RunReader(self.folder)
-        run = reader.read(lambda key: True, blobs=False)
-        return _State(reader.bookmark, _overview_of(run, reader.contents))
-
-
-def _overview_of(run: Run, contents: Contents) -> Overview:
-    return Overview(
-        status_is_guess=run.status_is_guess,
-        error=run.error,
-        start_times=run.start_times,
-        params=run.params,
-        summary=run.summary,
-        axes=run.axes,
-        curves={key: Outline.of(series) for key, series in run.scalars.items()},
-        sampled=[key for key in run.scalars if key not in contents.scalars.rows],
-        superseded_keys=[key for key in contents.scalars.rows if key not in run.scalars],
-        other_records=len(contents.others),
-        lost_points=run.lost_points,
-        damaged_lines=run.damaged_lines,
-        unknown_lines=run.unknown_lines,
-    )
-
-
-def _lengthened(overview: Overview, news: Contents) -> Overview:
-    """Return the overview with new points. Raises `LookupError` unless each goes on the end of a known curve."""
-    curves = dict(overview.curves)
-    for columns in (news.scalars, news.system_metrics):
-        for key, series in _curves_in(columns):
-            is_same_source = (key in overview.sampled) == (columns is news.system_metrics)
-            rises = series.steps[0] > curves[key].last.step and (series.steps[1:] > series.steps[:-1]).all()
-            if not (is_same_source and rises):
-                raise LookupError(key)
-            curves[key] = curves[key].followed_by(Outline.of(series))
-    return msgspec.structs.replace(
-        overview,
-        curves=curves,
-        other_records=overview.other_records + len(news.others),
-        damaged_lines=overview.damaged_lines + news.damaged,
-        unknown_lines=overview.unknown_lines + news.unknown,
-    )
-
-
-def _curves_in(columns: Columns) -> Iterator[tuple[str, Series]]:
-    for key, column in columns.rows.items():
-        rows = column.array()
-        yield key, Series(columns.steps.array()[rows], columns.values[key].array(), columns.times.array()[rows])
+    def lineage(self, end: Place = END) -> Lineage:
+        """Return what says which records are in force, now or at an earlier place."""
+        resumed = {resume.to.attempt for resume in self.resumes}
+        adding = {attempt.number for attempt in self.attempts if not attempt.trains} - resumed
+        return Lineage(self.resumes, adding, end)

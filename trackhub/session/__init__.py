@@ -1,1 +1,1 @@
-"""One attempt of a run: opening it, following its trainer, and ending it."""
+"""The one way to write a run: opening an attempt, settling what it does to the run, and ending it."""

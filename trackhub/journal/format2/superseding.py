@@ -1,6 +1,6 @@
 """Which points are still in force after resumes, rewinds and repeated steps.
 
-The journal is a row of *stretches*: each attempt starts one, and so does each `Restart`. Points and marks have a
+The journal is a row of *stretches*: each attempt starts one, and so does each `Restart`. Points and markers have a
 *place*, a number that rises in the order in which they were logged.
 """
 
@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trackhub.journal.records import Restart, Rewind, Start
-from trackhub.runs.progress import END, Branch, Progress, find_cut
+from trackhub.journal.format2.progress import END, Branch, Progress, find_cut
 
 
-class Mark(NamedTuple):
+class Marker(NamedTuple):
     """A record that bears on what is superseded, and its place."""
 
     place: float
@@ -61,9 +61,9 @@ class _Gap(NamedTuple):
     place: float
 
 
-def supersede(tracks: Sequence[Track], iterations: Progress, marks: Sequence[Mark]) -> None:
-    """Clear `alive` for the points that the marks supersede. `marks` begins with a `Start`."""
-    stretches, gaps = _read_marks(tracks, iterations, marks)
+def supersede(tracks: Sequence[Track], iterations: Progress, markers: Sequence[Marker]) -> None:
+    """Clear `alive` for the points that the markers supersede. `markers` begins with a `Start`."""
+    stretches, gaps = _read_markers(tracks, iterations, markers)
     gaps = _not_undone(gaps)
     for track in tracks:
         for gap in gaps:
@@ -78,7 +78,7 @@ def supersede(tracks: Sequence[Track], iterations: Progress, marks: Sequence[Mar
             _keep_earlier_than_baseline(track, gap)
 
 
-def in_force(track: Track, marks: Sequence[Mark]) -> NDArray[np.intp]:
+def in_force(track: Track, markers: Sequence[Marker]) -> NDArray[np.intp]:
     """Return the indices of the track's surviving points, by step. At a repeated step the last point wins.
 
     Points on the two sides of a `Restart` that keeps everything do not replace each other.
@@ -87,21 +87,21 @@ def in_force(track: Track, marks: Sequence[Mark]) -> NDArray[np.intp]:
     if not track.by_step:
         return kept
     kept = kept[np.argsort(track.steps[kept], kind="stable")]
-    borders = [place for place, record in marks if isinstance(record, Restart) and record.keep]
+    borders = [place for place, record in markers if isinstance(record, Restart) and record.keep]
     sides = np.searchsorted(borders, track.places[kept])
     steps = track.steps[kept]
     is_replaced = (steps[1:] == steps[:-1]) & (sides[1:] == sides[:-1])
     return np.delete(kept, np.flatnonzero(is_replaced))
 
 
-def _read_marks(
-    tracks: Sequence[Track], iterations: Progress, marks: Sequence[Mark]
+def _read_markers(
+    tracks: Sequence[Track], iterations: Progress, markers: Sequence[Marker]
 ) -> tuple[list[_Stretch], list[_Gap]]:
     stretches: list[_Stretch] = []
     gaps: list[_Gap] = []
     branches: list[Branch] = []
     training_start = -END
-    for place, record in marks:
+    for place, record in markers:
         if not isinstance(record, Rewind):
             if stretches:
                 stretches[-1].end = place
@@ -118,7 +118,7 @@ def _read_marks(
         progress, is_by_steps = _progress(tracks, known, record, training_start, place)
         # A baseline has at most one point of a series, and comes before a trainer starts.
         has_trained = len(progress.between(stretch.start, place).places) > int(is_by_steps)
-        is_resume = not has_trained and stretch.start > max(training_start, marks[0].place)
+        is_resume = not has_trained and stretch.start > max(training_start, markers[0].place)
         end = stretch.start if is_resume else place
         if is_resume:
             stretch.is_guessed = False

@@ -1,0 +1,59 @@
+"""A journal's lines in batches that are large enough for numpy, and small enough for memory."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from trackhub.journal.reader import Chunk, Position
+from trackhub.journal.records import Scalars, SystemMetrics
+from trackhub.journal.rows import Rows
+
+BATCH_POINTS = 100_000
+BATCH_CHUNKS = 32
+
+
+class Batch(NamedTuple):
+    """Consecutive lines of one attempt."""
+
+    rows: Rows
+    readings: Rows
+    """The system metrics."""
+    others: list[Any]
+    last_time: float | None
+    """The time of the last line."""
+    damaged: int
+    unknown: int
+    end: Position
+
+    @property
+    def attempt(self) -> int:
+        return self.end.segment
+
+
+def batches_of(chunks: Iterable[Chunk]) -> Iterator[Batch]:
+    """Join chunks, but none of different attempts."""
+    waiting: list[Chunk] = []
+    for chunk in chunks:
+        is_full = len(waiting) >= BATCH_CHUNKS or sum(other.packed_points for other in waiting) >= BATCH_POINTS
+        if waiting and (is_full or chunk.end.segment != waiting[0].end.segment):
+            yield _joined(waiting)
+            waiting = []
+        waiting.append(chunk)
+    if waiting:
+        yield _joined(waiting)
+
+
+def _joined(chunks: list[Chunk]) -> Batch:
+    others = [record for chunk in chunks for record in chunk.others]
+    readings = [Scalars(other.time, other.step, other.values) for other in others if type(other) is SystemMetrics]
+    last_time = None
+    for last in [chunk.lines[-1] for chunk in chunks if chunk.lines][-1:]:
+        last_time = float(last.time[-1]) if type(last) is Rows else last.time
+    return Batch(
+        Rows.joined([Rows.of([]), *(rows for chunk in chunks for rows in chunk.rows)]),
+        Rows.of(readings),
+        others,
+        last_time,
+        sum(chunk.damaged for chunk in chunks),
+        sum(len(chunk.unknown) for chunk in chunks),
+        chunks[-1].end,
+    )

@@ -1,0 +1,90 @@
+"""A journal as readers of runs see it, how far it has been read, and whether it still begins with what was read."""
+
+import io
+import os
+import zlib
+from typing import BinaryIO, NamedTuple
+
+from trackhub.journal import format2
+from trackhub.journal.folder import FORMAT, Manifest, RunFolder
+from trackhub.journal.reader import Position
+from trackhub.runs import cache
+
+ENDING_BYTES = 4096
+_REWRITTEN = "old-segments"
+
+
+class FileState(NamedTuple):
+    """What the file system says of a segment."""
+
+    number: int
+    size: int
+    modified: int
+
+
+class _Rewritten(NamedTuple):
+    files: list[FileState]
+    lines: dict[int, bytes]
+
+
+class NumberedFolder(RunFolder):
+    """A run folder whose segments all read as format 3. Call `look` before each reading."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.path = folder.path
+        self.files: list[FileState] = []
+        self.old_files: list[FileState] = []
+        self._rewritten: _Rewritten | None = None
+
+    def look(self, manifest: Manifest) -> None:
+        """Note how the segments stand now."""
+        statuses = {number: os.stat(self.segment(number)) for number in super().segments()}
+        self.files = [FileState(number, status.st_size, status.st_mtime_ns) for number, status in statuses.items()]
+        self.old_files = [file for file in self.files if manifest.format < FORMAT or file.number <= manifest.old_segments]
+
+    def segments(self) -> list[int]:
+        return [file.number for file in self.files]
+
+    def open_segment(self, number: int) -> BinaryIO:
+        if not self.old_files or number > self.old_files[-1].number:
+            return super().open_segment(number)
+        rewritten = self._rewritten or cache.load(self, _REWRITTEN, _Rewritten)
+        if rewritten is None or rewritten.files != self.old_files:
+            end = Position(self.old_files[-1].number, self.old_files[-1].size)
+            rewritten = _Rewritten(self.old_files, format2.rewritten(RunFolder(self.path), end))
+            cache.save(self, _REWRITTEN, rewritten)
+        self._rewritten = rewritten
+        return io.BytesIO(rewritten.lines.get(number, b""))
+
+
+class Bookmark(NamedTuple):
+    """Where a reading of a run has ended, and how its segments stood when it began."""
+
+    run_id: str = ""
+    files: list[FileState] = []
+    position: Position = Position()
+    ending: int = 0
+    """The checksum of the last bytes that were read."""
+
+    @classmethod
+    def at(cls, folder: NumberedFolder, run_id: str, position: Position) -> "Bookmark":
+        """Return the bookmark of a reading that has got to `position`."""
+        return cls(run_id, folder.files, position, _ending(folder, position))
+
+    def holds(self, folder: NumberedFolder, run_id: str) -> bool:
+        """Return whether the journal has only grown since."""
+        files = folder.files[: len(self.files)]
+        if run_id != self.run_id or len(files) < len(self.files) or files[:-1] != self.files[:-1]:
+            return False
+        if files == self.files:
+            return True
+        has_grown = files[-1].number == self.files[-1].number and files[-1].size > self.files[-1].size
+        return has_grown and files[-1] not in folder.old_files and _ending(folder, self.position) == self.ending
+
+
+def _ending(folder: RunFolder, position: Position) -> int:
+    if not position.offset:
+        return 0
+    with folder.open_segment(position.segment) as file:
+        start = file.seek(max(position.offset - ENDING_BYTES, 0))
+        return zlib.crc32(file.read(position.offset - start))

@@ -1,0 +1,103 @@
+"""A curve without its points."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trackhub.journal.rows import Points, Rows
+
+
+class Point(NamedTuple):
+    """A value, and the step at which it was logged."""
+
+    value: float
+    step: int
+
+
+class Outline(NamedTuple):
+    """A curve's ends and extremes. An extreme is the finite point that first reached it, by step, or else None."""
+
+    points: int
+    attempt: int
+    """The attempt that began the curve."""
+    first_step: int
+    second_step: int | None
+    first_time: float
+    last_time: float
+    last: Point
+    """The point at the highest step; of several there, the one that was logged last."""
+    latest: Point
+    """The point that was logged last."""
+    lowest: Point | None
+    highest: Point | None
+
+    def followed_by(self, later: "Outline") -> "Outline":
+        """Return the outline with points that were logged later."""
+        steps = (self.first_step, self.second_step, later.first_step, later.second_step)
+        first_step, *higher = sorted({step for step in steps if step is not None})
+        return Outline(
+            self.points + later.points,
+            self.attempt,
+            first_step,
+            higher[0] if higher else None,
+            min(self.first_time, later.first_time),
+            max(self.last_time, later.last_time),
+            later.last if later.last.step >= self.last.step else self.last,
+            later.latest,
+            min(filter(None, [self.lowest, later.lowest]), default=None),
+            min(filter(None, [self.highest, later.highest]), key=lambda point: (-point.value, point.step), default=None),
+        )
+
+
+def outlines_of(rows: Rows, points: Points, attempt: int) -> Iterator[tuple[str, Outline]]:
+    """Yield each key's outline. All keys are worked out at once, since there may be thousands with few points each."""
+    if not points.keys:
+        return
+    starts, sizes = points.bounds[:-1], np.diff(points.bounds)
+    steps, times, values = rows.step[points.rows], rows.time[points.rows], points.values
+    indices = np.arange(len(values))
+    is_finite = np.isfinite(values)
+    no_step = np.iinfo(np.int64).max
+
+    def least(numbers: NDArray[Any]) -> NDArray[Any]:
+        return np.minimum.reduceat(numbers, starts)
+
+    def most(numbers: NDArray[Any]) -> NDArray[Any]:
+        return np.maximum.reduceat(numbers, starts)
+
+    def points_at(where: NDArray[np.int64]) -> list[Point]:
+        return list(map(Point, values[where].tolist(), steps[where].tolist()))
+
+    def extremes(sign: int) -> list[Point | None]:
+        costs = np.where(is_finite, sign * values, np.inf)
+        lowest = least(costs)
+        first_steps = least(np.where(costs == lowest.repeat(sizes), steps, no_step))
+        found = zip(lowest.tolist(), first_steps.tolist(), strict=True)
+        return [None if cost == np.inf else Point(sign * cost, step) for cost, step in found]
+
+    first_steps = least(steps)
+    second_steps = least(np.where(steps > first_steps.repeat(sizes), steps, no_step))
+    columns = zip(
+        sizes.tolist(),
+        [attempt] * len(sizes),
+        first_steps.tolist(),
+        [None if step == no_step else step for step in second_steps.tolist()],
+        least(times).tolist(),
+        most(times).tolist(),
+        points_at(most(np.where(steps == most(steps).repeat(sizes), indices, 0))),
+        points_at(points.bounds[1:] - 1),
+        extremes(1),
+        extremes(-1),
+        strict=True,
+    )
+    yield from zip(points.keys, map(Outline._make, columns), strict=True)
+
+
+def first_not_finite(rows: Rows, points: Points) -> Iterator[tuple[str, Point]]:
+    """Yield the first NaN or infinity of each key that has one."""
+    broken = np.flatnonzero(~np.isfinite(points.values))
+    numbers, firsts = np.unique(points.bounds.searchsorted(broken, side="right") - 1, return_index=True)
+    for number, index in zip(numbers.tolist(), broken[firsts].tolist(), strict=True):
+        yield points.keys[number], Point(float(points.values[index]), int(rows.step[points.rows[index]]))
