@@ -19,6 +19,7 @@ ALIASES = ["&a0 {x: 1}", *(f"&a{level} [*a{level - 1}, *a{level - 1}]" for level
 NAMES = "".join(f"to_a{level}: a{level}\n" for level in range(40))
 FILES = {
     "references in lists": (doubling(list(range(999)), '["${N}", "${N}"]'), "100,000 values"),
+    "references in short lists": (doubling("[x, x]", str(["${N}"] * 9)), "100,000 values"),
     "references in text": (doubling("x", "${N}${N}"), "10,000,000 characters"),
     "references by a resolver": (doubling("x", "${oc.select:N}${oc.select:N}"), "10,000,000 characters"),
     "computed references": (NAMES + doubling("x", "${${to_N}}${${to_N}}"), "10,000,000 characters"),
@@ -28,7 +29,7 @@ FILES = {
     "nesting": ("a: " + "{a: " * 150 + "1" + "}" * 150, "50 levels"),
     "nesting past the stack": ("a:\n" + "- " * 5000, "50 levels"),
     "nesting by references": ("a0: 1\n" + "".join(f"a{n + 1}: ['${{a{n}}}']\n" for n in range(60)), "50 levels"),
-    "a long key": ("a" * 600 + ": {" + "b" * 600 + ": 1}", "1,000 characters"),
+    "long keys": (f"? {'a' * 100_000}\n: {dict.fromkeys(range(200), 1)}", "10,000,000 characters"),
     "a large file": ("#" * 10_000_001, "10,000,000 bytes"),
 }
 

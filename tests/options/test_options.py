@@ -66,8 +66,7 @@ def test_text_pasted_from_a_page_or_written_by_yaml_dump():
     assert load(yaml.dump({"betas": (0.9, 0.99)})).betas == [0.9, 0.99]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.filterwarnings("ignore:.*not UTF-8")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_windows_saves_them(encoding):
     assert load("---\r\nname: café\r\nnet:\r\n    size: 2\r\n...\r\n".encode(encoding)) == {
         "name": "café",
@@ -112,8 +111,9 @@ def test_a_flag_keeps_the_type(old, words, new):
         ("net: {size: 2}", ["net.size=3"], "follows no flag"),
         ("go: true", ["--go", "flase"], "expected true or false"),
         ("a: 1\nb: 2\na: 3", [], "a.yaml:3: a is given twice"),
-        ("a:\n\tb: 1", [], "a.yaml:2: .*not tabs"),
-        ("```yaml\na: 1\n```", [], "a.yaml:1: .*Markdown fence"),
+        ("a:\n\tb: 1", [], r"a.yaml:2: not valid YAML: found character '\\t'"),
+        ("```yaml\na: 1\n```", [], "a.yaml:1: not valid YAML: found character '`'"),
+        ("name: café".encode("cp1252"), [], "a.yaml: .*save it as UTF-8"),
         ("- a", [], "must hold one YAML document"),
         ("a: &x [*x]", [], "contains itself"),
         ("a: !!python/name:os.getcwd", [], "not valid YAML"),

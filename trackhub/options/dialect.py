@@ -23,7 +23,6 @@ _RESOLVERS = [(_TAG + name, re.compile(rf"(?:{form})\Z")) for name, form in _UNQ
 
 _NO_BREAK_SPACE = "\xa0"
 _INDENT_AND_KEY = re.compile(r"^[\ufeff \xa0-]*+(?:[\w.]++:[ \xa0]*+)?", re.MULTILINE)
-_ADVICE_FOR_LINES_WITH = {"\t": "; YAML takes spaces, not tabs", "```": "; remove the Markdown fence"}
 _MAX_NODES = 2 * MAX_VALUES  # Keys are nodes too.
 
 
@@ -78,33 +77,24 @@ class Parser:
         """The name and line of each dotted key that was parsed."""
 
     def parse(self, content: str | bytes, section: str, depth: int) -> list[Any]:
-        """Return the documents that are not empty, which belong at `section`, `depth` levels down.
-
-        Raises `UnicodeError` for bytes that YAML cannot decode, and `OptionsError` for any other fault.
-        """
-        loader = self._open(content)
+        """Return the documents that are not empty, which belong at `section`, `depth` levels down."""
         documents = []
         try:
+            loader = _Loader(content)
             while loader.check_node():
                 node = loader.get_node()
                 if node is not None and node.tag != _TAG + "null":
                     self._inspect(node, section, depth)
                     documents.append(self._construct(loader, node))
+        except yaml.reader.ReaderError as error:
+            raise OptionsError(f"{self._name}: not valid YAML: {error.reason}; save it as UTF-8 text") from None
         except yaml.MarkedYAMLError as error:
-            raise self._syntax_error(error, loader.buffer) from None
+            raise self._syntax_error(error) from None
         except OverflowError:
             raise OptionsError(f"{self._name}: {TOO_MANY_VALUES}") from None
         except RecursionError:
             raise OptionsError(f"{self._name}: {TOO_DEEP}") from None
         return documents
-
-    def _open(self, content: str | bytes) -> _Loader:
-        try:
-            return _Loader(content)
-        except yaml.reader.ReaderError as error:
-            if error.encoding != "unicode":  # PyYAML's word for text that it has decoded.
-                raise UnicodeError(error.reason) from None
-            raise OptionsError(f"{self._name}: not valid YAML: {error.reason}; save it as UTF-8 text") from None
 
     def _inspect(self, node: yaml.Node, key: str, depth: int) -> None:
         """Count a node with its aliases expanded, note each key's line, and refuse repeated keys."""
@@ -136,13 +126,9 @@ class Parser:
         except (ValueError, LookupError, AttributeError):  # What PyYAML lets through, as for `!!int many`.
             raise OptionsError(f"{self._name}: not valid YAML: a value does not fit its type") from None
 
-    def _syntax_error(self, error: yaml.MarkedYAMLError, text: str) -> OptionsError:
-        index = error.problem_mark.line if error.problem_mark else 0
-        line = "".join(text.split("\n")[index : index + 1])
-        message = f"{self._name}:{index + 1}: not valid YAML: {error.problem}"
+    def _syntax_error(self, error: yaml.MarkedYAMLError) -> OptionsError:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        message = f"{self._name}:{line}: not valid YAML: {error.problem}"
         if error.context_mark:
             message += f", {error.context} from line {error.context_mark.line + 1}"
-        for sign, advice in _ADVICE_FOR_LINES_WITH.items():
-            if sign in line:
-                message += advice
         return OptionsError(message)

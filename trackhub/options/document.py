@@ -67,11 +67,11 @@ def _without_secrets(value: Any, written: Any, key: str, masker: Masker) -> Any:
     masked = masker.value(value, key)
     if masked != value and _has_secrets_only_by_reference(written, key, masker):
         # A reference's default is dropped, since it may be the secret.
-        return trees.map_text(lambda text: _REFERENCE.sub(r"${\g<target>}", text), written)
+        return trees.map_text(lambda text, _: _REFERENCE.sub(r"${\g<target>}", text), written)
     return references.escape(masked)
 
 
 def _has_secrets_only_by_reference(written: Any, key: str, masker: Masker) -> bool:
-    outline = trees.map_text(lambda text: _REFERENCE.sub(MASK, text), written)
+    outline = trees.map_text(lambda text, _: _REFERENCE.sub(MASK, text), written)
     has_only_simple_references = outline != written and "${" not in str(outline)
     return has_only_simple_references and bool(masker.value(outline, key) == outline)

@@ -8,7 +8,6 @@ from trackhub.options.dialect import Parser
 from trackhub.options.errors import OptionsError, Sources
 from trackhub.options.limits import MAX_CHARACTERS, MAX_FILES, Budget
 from trackhub.options.trees import Tree, dotted, merged
-from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath, user_path
 from trackhub.support.suggestions import hint
 
@@ -48,7 +47,7 @@ class _Reader:
         if len(self.sources.files) > MAX_FILES:
             raise self._error(f"the includes pass the limit of {MAX_FILES:,} files")
         parser = Parser(str(file.name), self._budget)
-        documents = self._parse(parser, file, section, depth) or [{}]
+        documents = parser.parse(self._read_bytes(file), section, depth) or [{}]
         if len(documents) > 1 or not isinstance(documents[0], dict):
             raise OptionsError(f"{file.name} must hold one YAML document of `key: value` lines")
         self._including.append(file)
@@ -88,15 +87,6 @@ class _Reader:
         if os.path.realpath(file.path) in [os.path.realpath(earlier.path) for earlier in self._including]:
             chain = " -> ".join(str(link.name) for link in (*self._including, file))
             raise OptionsError(f"the includes form a cycle: {chain}")
-
-    def _parse(self, parser: Parser, file: _File, section: str, depth: int) -> list[Any]:
-        content = self._read_bytes(file)
-        try:
-            return parser.parse(content, section, depth)
-        except UnicodeError:
-            # YAML knows only Unicode, but what older Windows editors save is documented to load.
-            warn(f"{file.name} is not UTF-8, and is read as Windows-1252")
-            return parser.parse(content.decode("cp1252", errors="replace"), section, depth)
 
     def _read_bytes(self, file: _File) -> bytes:
         try:

@@ -10,12 +10,10 @@ from trackhub.options.trees import dotted
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 10_000_000
 MAX_DEPTH = 50
-MAX_KEY_LENGTH = 1000
 MAX_FILES = 1000
 MAX_REFERENCES_IN_A_VALUE = 100
 
 TOO_MANY_VALUES = f"the options pass the limit of {MAX_VALUES:,} values"
-TOO_MUCH_TEXT = f"the options pass the limit of {MAX_CHARACTERS:,} characters"
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels, or contains itself"
 
 
@@ -28,17 +26,15 @@ class Budget:
         self._characters = 0
 
     def count(self, key: str, depth: int, characters: int = 0) -> None:
-        """Count one value, list or section."""
+        """Count one value, list or section, and the characters of its text and its key."""
         self._values += 1
-        self._characters += characters
+        self._characters += characters + len(key)
         if self._values > MAX_VALUES:
             raise self._sources.mistake(key, TOO_MANY_VALUES)
         if self._characters > MAX_CHARACTERS:
-            raise self._sources.mistake(key, TOO_MUCH_TEXT)
+            raise self._sources.mistake(key, f"the options pass the limit of {MAX_CHARACTERS:,} characters")
         if depth > MAX_DEPTH:
             raise self._sources.mistake(key, TOO_DEEP)
-        if len(key) > MAX_KEY_LENGTH:
-            raise self._sources.mistake(key, f"the key is longer than the limit of {MAX_KEY_LENGTH:,} characters")
 
     def copy(self, value: Any, key: str = "", depth: int = 0) -> Any:
         """Count all that is in a value, and return it as new dicts and lists, with paths as text."""

@@ -71,12 +71,6 @@ class Options(Mapping[str, Any]):
             raise AttributeError(f"options are read-only; with_overrides gives a copy with another {name}")
         super().__setattr__(name, value)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_document" not in state:  # Version 0.1.0 pickled it.
-            section = state.pop("_prefix").removesuffix(".")
-            state["_document"] = Document(state.pop("_values"), state.pop("_written"), state.pop("_sources"), section)
-        vars(self).update(state)
-
     def __iter__(self) -> Iterator[str]:
         return iter(self._document.values)
 

@@ -1,6 +1,7 @@
 """Dotted flags, such as `--optimizer.lr 1e-3`, applied to a tree of options."""
 
 import copy
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ def _parse_flags(arguments: Sequence[str]) -> dict[str, _Words]:
         raise TypeError("overrides are a list of words or a mapping of dotted key to value, not one string")
     flags: dict[str, _Words] = {}
     key = None
-    for word in Budget(Sources("the flags")).copy(list(arguments)):
+    for word in map(os.fspath, arguments):
         if word.startswith("--"):
             key, equals, text = word[2:].partition("=")
             flags[key] = _Words([text] if equals else [])
@@ -61,7 +62,7 @@ class _Editor:
     """Sets keys in its own copy of a tree. A new value takes the type that the schema or the old value has."""
 
     def __init__(self, written: Tree, sources: Sources, open_sections: Sequence[str]) -> None:
-        self.tree: Tree = Budget(sources).copy(written)
+        self.tree: Tree = copy.deepcopy(written)
         self.sources = copy.deepcopy(sources)
         self._open_prefixes = tuple(f"{section}." for section in open_sections)
         self._budget = Budget(self.sources)

@@ -1,133 +1,116 @@
-"""Resolving `${...}` references with OmegaConf, one value at a time, so that the limits hold.
+"""Resolving `${...}` references with OmegaConf, each one once.
 
-Left to itself, OmegaConf would expand a whole tree of references before anything could be counted. So each value that
-has references is first replaced by a numbered placeholder, which fails to resolve. A value is put back when its turn
-comes, or when another fails on its placeholder. Every step thus builds only on values that are already counted.
+OmegaConf resolves a reference anew at every use, so a few lines could keep it busy for hours before anything is
+counted. Each value with references therefore starts as a numbered placeholder, which fails to resolve. The failure
+says which value is needed, and that one is put back and resolved first.
 """
 
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trackhub.options.errors import OptionsError, Sources
 from trackhub.options.limits import MAX_REFERENCES_IN_A_VALUE, TOO_DEEP, Budget
-from trackhub.options.trees import Tree, leaves, map_text
+from trackhub.options.trees import KeyPath, Tree, leaves, map_text
 from trackhub.support.suggestions import hint
 
-_OPENING = re.compile(r"(?<!\\)\$\{")
-_PLACEHOLDER = "${{trackhub_unresolved_{number}:}}"  # A call of a resolver that does not exist.
-_PLACEHOLDER_NUMBER = re.compile(r"trackhub_unresolved_([0-9]+)")
+_PLACEHOLDER = re.compile(r"trackhub_unresolved_[0-9]+")
 
 
 def resolve(written: Tree, sources: Sources) -> Tree:
     """Return the tree with its references resolved. Raises `OptionsError` for a bad one, a `???` or a passed limit."""
-    resolver = _Resolver(written, sources)
     try:
-        return resolver.resolve_all()
+        resolved: Tree = Budget(sources).copy(_Resolver(written, sources).resolve())
+    except RecursionError:
+        raise sources.mistake("", TOO_DEEP) from None
     except OmegaConfBaseException as error:
-        raise resolver.explain(error, str(error.full_key or "")) from None
+        raise _explained(error, str(error.full_key or ""), written, sources) from None
+    return resolved
 
 
 def escape(value: Any) -> Any:
     """Return resolved values written so that resolving them again changes nothing."""
-    return map_text(lambda text: re.sub(r"(?<!\\)(\\*+)\$\{", r"\1\1\\${", text), value)
-
-
-class _Reference(NamedTuple):
-    """A value with references in it, and the keys and list indices that lead to it."""
-
-    path: tuple[Any, ...]
-    text: str
-
-    @property
-    def key(self) -> str:
-        return ".".join(map(str, self.path))
+    return map_text(lambda text, _: re.sub(r"(?<!\\)(\\*+)\$\{", r"\1\1\\${", text), value)
 
 
 class _Resolver:
-    """Resolves one tree."""
+    """Resolves one tree. A list or section that is referred to twice is one object in the result."""
 
     def __init__(self, written: Tree, sources: Sources) -> None:
-        self._written = written
         self._sources = sources
         self._budget = Budget(sources)
-        self._references: list[_Reference] = []
-        self._put_back: set[int] = set()
-        self._config: Any = None
+        self._unresolved: dict[str, tuple[KeyPath, str]] = {}
+        self._converted: dict[int, tuple[Any, Any]] = {}  # By id. Holding the node keeps its id from being reused.
+        self._config = OmegaConf.create(map_text(self._set_aside, written))
 
-    def resolve_all(self) -> Tree:
-        self._config = OmegaConf.create(self._with_placeholders(self._written, ()))
+    def resolve(self) -> Any:
         OmegaConf.to_container(self._config, throw_on_missing=True)  # Name a `???` itself, not what refers to it.
-        for number in range(len(self._references)):
-            if number not in self._put_back:
-                self._resolve_with_dependencies(number)
-        resolved: Tree = Budget(self._sources).copy(OmegaConf.to_container(self._config, resolve=True))
-        return resolved
+        return self._plain(self._config)
 
-    def explain(self, error: Exception, key: str) -> OptionsError:
-        """Return an error from OmegaConf as a mistake at a key."""
-        reason = str(error).partition("\n")[0]
-        unknown = re.search(r"Interpolation key '(.*?)' not found", reason)
-        if isinstance(error, MissingMandatoryValue):
-            reason = f"it needs a value; give one with --{key}"
-        elif isinstance(error, RecursionError) or "RecursionError" in reason:
-            reason = TOO_DEEP
-        elif unknown:
-            reason = f"there is no option {unknown[1]}{hint(unknown[1], dict(leaves(self._written)))}"
-        return self._sources.mistake(key, reason)
-
-    def _with_placeholders(self, value: Any, path: tuple[Any, ...]) -> Any:
-        if isinstance(value, dict):
-            return {name: self._with_placeholders(item, (*path, name)) for name, item in value.items()}
-        if isinstance(value, list):
-            return [self._with_placeholders(item, (*path, index)) for index, item in enumerate(value)]
-        if not isinstance(value, str) or "${" not in value:
-            return value
-        reference = _Reference(path, value)
-        if len(_OPENING.findall(value)) > MAX_REFERENCES_IN_A_VALUE:
+    def _set_aside(self, text: str, path: KeyPath) -> str:
+        if "${" not in text:
+            return text
+        if text.count("${") - text.count("\\${") > MAX_REFERENCES_IN_A_VALUE:
             problem = f"it passes the limit of {MAX_REFERENCES_IN_A_VALUE} references in one value"
-            raise self._sources.mistake(reference.key, problem)
-        self._references.append(reference)
-        return _PLACEHOLDER.format(number=len(self._references) - 1)
+            raise self._sources.mistake(_key(path), problem)
+        placeholder = f"trackhub_unresolved_{len(self._unresolved)}"
+        self._unresolved[placeholder] = path, text
+        return f"${{{placeholder}:}}"  # A call of a resolver that does not exist.
 
-    def _resolve_with_dependencies(self, number: int) -> None:
-        waiting = [number]
-        while waiting:
-            self._put_back.add(waiting[-1])
-            needed = self._try_to_resolve(self._references[waiting[-1]])
-            if needed is None:
-                waiting.pop()
+    def _plain(self, node: Any) -> Any:
+        if not OmegaConf.is_config(node):
+            return node
+        if id(node) not in self._converted:
+            self._budget.count("", depth=0)  # A resolver may make new nodes without end.
+            if isinstance(node, DictConfig):
+                plain: Any = {name: self._plain(self._read(node, name)) for name in node}
             else:
-                waiting.append(needed)
+                plain = [self._plain(self._read(node, index)) for index in range(len(node))]
+            self._converted[id(node)] = node, plain
+        return self._converted[id(node)][1]
 
-    def _try_to_resolve(self, reference: _Reference) -> int | None:
-        """Resolve and count one value, or return the number of another that must come first."""
-        *sections, name = reference.path
-        parent = self._config
-        for section in sections:
+    def _read(self, parent: Any, name: Any) -> Any:
+        """Return an item, after putting back each value that it turns out to need."""
+        while True:
+            try:
+                value = parent[name]
+            except OmegaConfBaseException as error:
+                if not self._put_back(str(error)):
+                    raise
+            else:
+                # A list inside a text is spelled as it stands, placeholders and all.
+                if not (isinstance(value, str) and self._put_back(value)):
+                    return value
+
+    def _put_back(self, message: str) -> bool:
+        """Resolve the value whose placeholder a text names, and return whether there was one."""
+        found = _PLACEHOLDER.search(message)
+        if found is None or found[0] not in self._unresolved:
+            return False
+        path, text = self._unresolved.pop(found[0])
+        parent: Any = self._config
+        for section in path[:-1]:
             parent = parent[section]
-        try:
-            parent[name] = reference.text
-            value = parent[name]
-            if OmegaConf.is_config(value):
-                value = OmegaConf.to_container(value, resolve=True)
-        except (OmegaConfBaseException, RecursionError) as error:
-            needed = self._placeholder_in(str(error))
-            if needed is None:
-                raise self.explain(error, reference.key) from None
-            return needed
-        # A list inside a text is spelled as it stands, placeholders and all.
-        needed = self._placeholder_in(value) if isinstance(value, str) else None
-        if needed is None:
-            self._budget.copy(value, reference.key, len(reference.path))
-            if isinstance(value, str | int | float):  # A list or section stays a reference, which saves a slow copy.
-                parent[name] = escape(value)
-        return needed
+        parent[path[-1]] = text
+        value = self._read(parent, path[-1])
+        if isinstance(value, str | int | float | None):  # A list or section stays a reference, which saves a slow copy.
+            parent[path[-1]] = escape(self._budget.copy(value, _key(path)))
+        return True
 
-    def _placeholder_in(self, text: str) -> int | None:
-        for number in map(int, _PLACEHOLDER_NUMBER.findall(text)):
-            if number < len(self._references) and number not in self._put_back:
-                return number
-        return None
+
+def _key(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def _explained(error: OmegaConfBaseException, key: str, written: Tree, sources: Sources) -> OptionsError:
+    reason = str(error).partition("\n")[0]
+    unknown = re.search(r"Interpolation key '(.*?)' not found", reason)
+    if isinstance(error, MissingMandatoryValue):
+        reason = f"it needs a value; give one with --{key}"
+    elif "RecursionError" in reason:
+        reason = TOO_DEEP
+    elif unknown:
+        reason = f"there is no option {unknown[1]}{hint(unknown[1], dict(leaves(written)))}"
+    return sources.mistake(key, reason)

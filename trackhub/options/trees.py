@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 Tree = dict[Any, Any]
+KeyPath = tuple[Any, ...]
+"""The names and list indices that lead to a value."""
 
 
 def dotted(section: str, name: object, separator: str = ".") -> str:
@@ -48,10 +50,10 @@ def merged(earlier: Any, later: Any) -> Any:
     return earlier | {name: merged(earlier.get(name), value) for name, value in later.items()}
 
 
-def map_text(change: Callable[[str], str], value: Any) -> Any:
-    """Return a copy of a value with `change` applied to each string in it."""
+def map_text(change: Callable[[str, KeyPath], str], value: Any, path: KeyPath = ()) -> Any:
+    """Return a copy of a value with `change` applied to each string in it, and its path."""
     if isinstance(value, dict):
-        return {name: map_text(change, item) for name, item in value.items()}
+        return {name: map_text(change, item, (*path, name)) for name, item in value.items()}
     if isinstance(value, list):
-        return [map_text(change, item) for item in value]
-    return change(value) if isinstance(value, str) else value
+        return [map_text(change, item, (*path, index)) for index, item in enumerate(value)]
+    return change(value, path) if isinstance(value, str) else value
