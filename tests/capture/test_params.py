@@ -1,3 +1,4 @@
+import itertools
 import types
 import warnings
 from collections import namedtuple
@@ -5,6 +6,8 @@ from functools import reduce
 from pathlib import Path
 
 import msgspec
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -56,6 +59,22 @@ class ModelConfig(Plain):
     pass
 
 
+class Keys:
+    def keys(self):
+        return ["lr", "depth"]
+
+    def __getitem__(self, key):
+        return {"lr": 0.1, "depth": 2}[key]
+
+
+class Items:
+    def __init__(self, pairs=(("lr", 0.1), ("depth", 2))):
+        self.pairs = pairs
+
+    def items(self):
+        return self.pairs
+
+
 MODULE = types.ModuleType("config")
 vars(MODULE).update(lr=0.1, depth=2, torch=torch, Path=Path)
 
@@ -65,6 +84,23 @@ vars(MODULE).update(lr=0.1, depth=2, torch=torch, Path=Path)
 )
 def test_any_object_with_settings(params):
     assert flattened(params) == ({"lr": 0.1, "depth": 2}, [])
+
+
+@pytest.mark.parametrize("params", [Keys(), Items(), pd.Series({"lr": 0.1, "depth": 2})], ids=type)
+def test_what_acts_like_a_mapping_is_one_at_any_level(params):
+    expected = {"lr": 0.1, "depth": 2}
+    assert flattened(params) == (expected, [])
+    assert flattened({"a": params, "b": [params]}) == ({"a.lr": 0.1, "a.depth": 2, "b": [expected]}, [])
+
+
+def test_wandbs_config():
+    config = pytest.importorskip("wandb").sdk.Config()
+    config.update({"lr": 0.1, "net": {"depth": 2}})
+    assert flattened(config) == ({"lr": 0.1, "net.depth": 2}, [])
+
+
+def test_a_series_without_names_is_a_list():
+    assert flattened({"weights": pd.Series([1, 2])}) == ({"weights": [1, 2]}, [])
 
 
 def test_inside_params_only_configs_are_taken_apart():
@@ -95,9 +131,15 @@ LOOP = []
 LOOP.append(LOOP)
 BAD = {
     "long list": lambda: list(range(100_001)),
-    "many short lists": lambda: [[1, 2]] * 50_000,
+    "many short lists": lambda: [[1, 2]] * 50_001,
     "large section": lambda: dict.fromkeys(range(100_001)),
     "large tensor": lambda: torch.zeros(()).expand(10**6, 10**6),
+    "large array": lambda: np.zeros((1001, 100)),
+    "many arrays": lambda: [np.zeros(1000)] * 101,
+    "large set": lambda: set(range(100_001)),
+    "endless items": lambda: Items(zip(itertools.count(), itertools.count())),
+    "long keys": lambda: [{"k" * 1_000_000: 1}] * 11,
+    "long bytes": lambda: bytes(10_000_001),
     "long text": lambda: "x" * 10_000_001,
     "shared lists": lambda: reduce(lambda inner, _: [inner, inner], range(28), 1),
     "deep lists": lambda: reduce(lambda inner, _: [inner], range(5000), 1),
@@ -127,6 +169,18 @@ def test_a_bad_key_or_property_costs_only_itself():
 def test_a_param_that_just_fits_leaves_room_for_small_ones():
     params, told = flattened({"large": [0] * 99_998, "betas": [0.9, 0.99]})
     assert (len(params["large"]), params["betas"], told) == (99_998, [0.9, 0.99], [])
+
+
+def test_a_section_that_would_just_fit_gives_way_to_a_small_one():
+    params, (warning,) = flattened({"large": dict.fromkeys(range(99_999)), "sgd": {"lr": 0.1, "momentum": 0}})
+    assert params == {"sgd.lr": 0.1, "sgd.momentum": 0}
+    assert "left out: 'large'" in warning
+
+
+def test_many_large_params_cannot_outgrow_the_journals_line():
+    params, (warning,) = flattened(dict.fromkeys("abcdef", " " * 9_000_000) | {"name": "x", "betas": [0.9, 0.99]})
+    assert list(params) == ["a", "b", "c", "name", "betas"]
+    assert "20,000,000 bytes" in warning
 
 
 def test_a_logger_names_each_masked_key_once():

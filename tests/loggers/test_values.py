@@ -10,6 +10,7 @@ import threading
 import warnings
 from collections import namedtuple
 from decimal import Decimal
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,8 @@ from omegaconf import OmegaConf
 from tests.helpers import curve, everything_in, identity, log_steps
 from tests.stand_in import OnDevice, reads, reads_on_this_thread
 from trackhub import Engine, HubLogger, TrackhubWarning, read_run, setup_logging
+from trackhub.capture.scalars import ScalarCapture
+from trackhub.journal.records import Scalars
 
 
 @pytest.fixture
@@ -130,6 +133,35 @@ def test_limits_are_named(logger):
         logger.log_params(cycle)
     with pytest.warns(TrackhubWarning, match="limit of 100,000"):
         logger.log_params({"many": list(range(100_001))})
+
+
+OVERSIZED = {
+    "keys": lambda: {"big": dict.fromkeys(range(128_000), 0.0)},
+    "arrays": lambda: {f"v{index}": np.zeros(1000) for index in range(101)},
+    "tensors": lambda: {"big": [OnDevice(torch.zeros(1000))] * 101},
+    "tuples": lambda: {"big": dict.fromkeys(range(101), (0,) * 1000)},
+    "short rows": lambda: {"big": dict.fromkeys(range(11_000), [0.0] * 10)},
+    "deep mappings": lambda: {"big": reduce(lambda inner, _: {"a": inner}, range(40), 1.0)},
+    "deep lists": lambda: {"big": reduce(lambda inner, _: [inner], range(40), 1.0)},
+}
+
+
+@pytest.mark.parametrize("name", OVERSIZED)
+def test_metrics_past_a_limit_cost_no_small_value_before_or_after_them(name):
+    def small(tag):
+        return {f"{tag}_loss": 0.5, tag: {"classes": np.ones(50), "top": {"one": 1, "five": 1}}}
+
+    record = Scalars(0.0, 1, {})
+    with pytest.warns(TrackhubWarning, match="limit of") as caught:
+        ScalarCapture().fill(record, {"eval": small("before") | OVERSIZED[name]() | small("after")})
+    assert sum(key.startswith(("eval/before", "eval/after")) for key in record.values) == 2 * 53
+    assert len(record.values) <= 100_000 and len(caught) == 1
+
+
+def test_a_call_may_hold_exactly_the_limit():
+    record = Scalars(0.0, 1, {})
+    ScalarCapture().fill(record, {index: np.zeros(1000) for index in range(100)})
+    assert len(record.values) == 100_000
 
 
 def test_misuse_raises_at_the_call(logger):

@@ -9,18 +9,22 @@ from typing import Any
 from trackhub.capture.configs import settings_in, unwrap
 from trackhub.capture.limits import (
     MAX_NESTING,
+    MAX_PARAMS_BYTES,
     MAX_TEXT_LENGTH,
     MAX_VALUES_PER_CALL,
+    MAX_VALUES_PER_PARAM,
     check_key,
     shortened,
     storable_text,
 )
+from trackhub.capture.room import TOO_DEEP, Room
 from trackhub.distributed import get_rank
 from trackhub.support.notices import WarnOnce
 from trackhub.support.secrets import MASK, NOT_SECRETS_VARIABLE, Masker
 
 MOST_KEYS_NAMED = 10
-_MOST_REFUNDS = 10  # Each one allows the work of another full-sized copy.
+_VALUE_BYTES = 20  # About what a number takes in the journal.
+_SMALL_PARAM_BYTES = 1000
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -33,8 +37,8 @@ class ParamCapture:
 
     def flatten(self, params: object) -> dict[str, Any]:
         """Return dotted keys with JSON values, and leave `params` as it is. Raises TypeError if it has no settings."""
-        copier = _Copier()
-        tree = copier.copy_settings(settings_in(params))
+        copier = _Copier(settings_in(params))
+        tree = copier.tree
         masker = Masker()
         flat: dict[str, Any] = {}
         paths: dict[str, tuple[str, ...]] = {}
@@ -74,124 +78,111 @@ def _leaves(tree: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[
 
 
 def _free_key(key: str, taken: Mapping[str, Any]) -> str:
-    numbered = (f"{key}#{number}" for number in itertools.count(2))
-    return next(option for option in itertools.chain([key], numbered) if option not in taken)
+    free, number = key, 1
+    while free in taken:
+        number += 1
+        free = f"{key}#{number}"
+    return free
 
 
 def _subscripts(path: tuple[str, ...]) -> str:
     return "".join(f"[{shortened(name)}]" for name in path)
 
 
-class _Unstorable(ValueError):
+class _PastLimit(ValueError):
     """A param passes a limit. The message says which."""
 
 
-class _Allowance:
-    """How much one call may still hold, of values or of characters.
-
-    Small params may go a tenth past the limit, so that a large one which just fits does not crowd them out.
-    """
-
-    def __init__(self, limit: int, unit: str, small: int) -> None:
-        self.used = 0
-        self._limit = limit
-        self._unit = unit
-        self._small = small
-        self._used_before_param = 0
-
-    def start_param(self) -> None:
-        self._used_before_param = self.used
-
-    def check(self, amount: int) -> None:
-        is_small = self.used + amount - self._used_before_param <= self._small
-        limit = self._limit + self._limit // 10 if is_small else self._limit
-        if self.used + amount > limit:
-            raise _Unstorable(f"it passes the limit of {self._limit:,} {self._unit} in one call")
-
-    def take(self, amount: int) -> None:
-        self.check(amount)
-        self.used += amount
-
-
 class _Copier:
-    """Copies one call's settings into JSON's types, within the limits.
+    """Copies one call's settings into JSON's types. A mapping is a section, and any other value is one param."""
 
-    A section or list pays for its items before they are copied, so one that is too large is refused at once.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, settings: Mapping[Any, Any]) -> None:
+        self.tree: dict[str, Any] = {}
         self.left_out: list[str] = []
         self.renamed: list[str] = []
-        self._values = _Allowance(MAX_VALUES_PER_CALL, "values", small=100)
-        self._characters = _Allowance(MAX_TEXT_LENGTH, "characters", small=1000)
-        self._enclosing: list[int] = []  # The ids of the objects that the current value is inside.
-
-    def copy_settings(self, settings: Mapping[Any, Any]) -> dict[str, Any]:
+        self._room = Room(len(settings))
+        self._values = self._characters = 0  # Of the param that is being copied.
+        self._bytes = 0  # Of those before it.
         if len(settings) > MAX_VALUES_PER_CALL:
             self.left_out.append(f"all after the first {MAX_VALUES_PER_CALL:,}, which is the limit in one call")
-        self._values.take(min(len(settings), MAX_VALUES_PER_CALL))
-        self._enclosing.append(id(settings))
-        return self._section(settings, "", in_list=False)
+        self._add_params(self.tree, settings, "")
+        for key, parent, name, section in self._room:
+            self._add_params(parent[name], section, f"{key}.")
+        for (key, parent, name, _), reason in self._room.left_out:
+            del parent[name]
+            self.left_out.append(f"{shortened(key)} ({reason})")
 
-    def _section(self, settings: Mapping[Any, Any], prefix: str, in_list: bool) -> dict[str, Any]:
-        """Copy a mapping. Each of its items is a param of its own, unless the mapping is part of a list."""
-        section: dict[str, Any] = {}
-        given_names: dict[str, Any] = {}
+    def _add_params(self, section: dict[str, Any], settings: Mapping[Any, Any], prefix: str) -> None:
+        for name, given in self._named(settings, prefix).items():
+            key = prefix + name
+            try:
+                check_key(key)
+                original = settings[given]
+                value = unwrap(original)
+                if isinstance(value, Mapping):
+                    self._room.offer(original, len(value), (key, section, name, value))
+                    section[name] = {}
+                else:
+                    self._values, self._characters = 1, 0
+                    section[name] = self._copy(value, key, len(self._room.enclosing))
+                    self._bytes += self._size()
+            except Exception as error:  # Reading a value runs the user's code, which may raise anything.
+                reason = str(error) if isinstance(error, _PastLimit) else f"{type(error).__name__}: {str(error)[:200]}"
+                self.left_out.append(f"{shortened(key)} ({reason})")
+
+    def _named(self, settings: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
+        """Return a mapping's keys, each under a text of its own."""
+        keys: dict[str, Any] = {}
         for given in itertools.islice(settings, MAX_VALUES_PER_CALL):
             wanted = storable_text(str(given))
-            name = _free_key(wanted, section)
-            key = prefix + name
+            name = _free_key(wanted, keys)
             if name != wanted:  # As 1 and "1" are.
-                self.renamed.append(f"{shortened(given)} is {shortened(key)}, beside {shortened(given_names[wanted])}")
-            given_names[name] = given
-            if in_list:
-                section[name] = self._copy(settings[given], key, in_list)
-            else:
-                self._add_param(section, name, key, settings, given)
-        return section
+                self.renamed.append(
+                    f"{shortened(given)} is {shortened(prefix + name)}, beside {shortened(keys[wanted])}"
+                )
+            keys[name] = given
+        return keys
 
-    def _add_param(self, section: dict[str, Any], name: str, key: str, settings: Mapping[Any, Any], given: Any) -> None:
-        used = self._values.used, self._characters.used
-        self._values.start_param()
-        self._characters.start_param()
-        try:
-            check_key(key)
-            section[name] = self._copy(settings[given], key, in_list=False)
-        except Exception as error:  # Reading a value runs the user's code, which may raise anything.
-            reason = str(error) if isinstance(error, _Unstorable) else f"{type(error).__name__}: {str(error)[:200]}"
-            self.left_out.append(f"{shortened(key)} ({reason})")
-            if len(self.left_out) <= _MOST_REFUNDS:
-                self._values.used, self._characters.used = used
-
-    def _copy(self, given: Any, key: str, in_list: bool) -> Any:
-        if given is None or type(given) in (bool, int, float, str):
-            return self._scalar(given)
-        if id(given) in self._enclosing:
-            raise _Unstorable("it contains itself")
-        value = unwrap(given)
-        if hasattr(value, "tolist"):  # A tensor or array, which is not read unless it fits.
-            self._values.check(math.prod(getattr(value, "shape", ())))
+    def _copy(self, value: Any, key: str, depth: int) -> Any:
+        """Copy a param, or an item of one. A list pays for its items before they are read."""
+        if hasattr(value, "tolist"):
+            more = math.prod(max(size, 1) for size in getattr(value, "shape", ())) - 1
+            self._count(values=more)  # A tensor or array is not read unless it fits.
+            self._values -= more  # Its lists are counted below.
             value = value.tolist()
         if not isinstance(value, Mapping | list | tuple | Set):
             return self._scalar(value)
-        if len(self._enclosing) >= MAX_NESTING:
-            raise _Unstorable(f"it is nested deeper than the limit of {MAX_NESTING}")
-        self._values.take(len(value))
-        self._enclosing.append(id(given))
-        try:
-            if isinstance(value, Mapping):
-                return self._section(value, f"{key}.", in_list)
-            items = sorted(value, key=str) if isinstance(value, Set) else value
-            return [self._copy(item, key, in_list=True) for item in items]
-        finally:
-            self._enclosing.pop()
+        if depth >= MAX_NESTING:
+            raise _PastLimit(TOO_DEEP)
+        self._count(values=max(len(value) - 1, 0))
+        if isinstance(value, Mapping):
+            keys = self._named(value, f"{key}.")
+            self._count(characters=sum(map(len, keys)))
+            return {name: self._copy(unwrap(value[given]), key, depth + 1) for name, given in keys.items()}
+        items = sorted(value, key=str) if isinstance(value, Set) else value
+        return [self._copy(unwrap(item), key, depth + 1) for item in items]
 
     def _scalar(self, value: Any) -> Any:
         if value is None or type(value) is bool or (type(value) is int and abs(value) < 2**63):
             return value
         if isinstance(value, float) and math.isfinite(value):
             return float(value)
+        if isinstance(value, bytes | bytearray):
+            value = value[: MAX_TEXT_LENGTH + 1]  # That is enough to be refused.
         # An address would differ in each process, and look like a changed param after every resume.
         text = value if isinstance(value, str) else _ADDRESS.sub("", str(value))
-        self._characters.take(len(text))
+        self._count(characters=len(text))
         return storable_text(text)
+
+    def _count(self, values: int = 0, characters: int = 0) -> None:
+        self._values += values
+        self._characters += characters
+        if self._values > MAX_VALUES_PER_PARAM:
+            raise _PastLimit(f"it passes the limit of {MAX_VALUES_PER_PARAM:,} values")
+        if self._characters > MAX_TEXT_LENGTH:
+            raise _PastLimit(f"it passes the limit of {MAX_TEXT_LENGTH:,} characters")
+        if self._bytes > MAX_PARAMS_BYTES and self._size() > _SMALL_PARAM_BYTES:
+            raise _PastLimit(f"it is large, and the call's params have passed the limit of {MAX_PARAMS_BYTES:,} bytes")
+
+    def _size(self) -> int:
+        return _VALUE_BYTES * self._values + self._characters

@@ -1,15 +1,17 @@
 """Whatever a user logs as metrics, into flat numbers."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from enum import Enum
 from functools import partial
-from itertools import count
+from itertools import chain, count, islice
 from numbers import Number
 from typing import TYPE_CHECKING, Any
 
 from trackhub.capture.limits import MAX_NESTING, MAX_VALUES_PER_CALL, MAX_VECTOR_LENGTH, check_key, shortened
 from trackhub.capture.recorder import POINT_BYTES, Deferred
+from trackhub.capture.room import Room
 from trackhub.distributed import held_here
 from trackhub.journal.records import Scalars, Summary
 from trackhub.support.notices import WarnOnce
@@ -55,7 +57,7 @@ class ScalarCapture:
     """
 
     def __init__(self) -> None:
-        self._names: dict[str, dict[Any, str]] = {}
+        self._names: dict[str, dict[Any, str]] = defaultdict(dict)
         """For each prefix, the full name of each key that has come under it."""
         self._known_names = 0
         self._warn_of_value = WarnOnce()
@@ -66,8 +68,10 @@ class ScalarCapture:
         on_device: OnDevice = []
         try:
             self._add_all(values, "", record.values, on_device, 0)
-        except _PastLimit as limit:
-            self._warn(f"a call to log metrics was cut short: {limit}")
+        except _PastLimit:
+            record.values.clear()
+            on_device.clear()
+            self._add_what_fits(values, record.values, on_device)
         if not on_device:
             return record if record.values else None
         snapshots = self._snapshot(record.values, on_device)
@@ -81,11 +85,9 @@ class ScalarCapture:
     def _add_all(
         self, values: Mapping[Any, Any], prefix: str, numbers: Numbers, on_device: OnDevice, depth: int
     ) -> None:
-        if depth > MAX_NESTING:
-            raise _PastLimit(f"{shortened(prefix)} is nested deeper than the limit of {MAX_NESTING}")
-        if len(values) + len(numbers) > MAX_VALUES_PER_CALL:
-            raise _PastLimit(f"it holds more than the limit of {MAX_VALUES_PER_CALL:,} values")
-        names = self._names.get(prefix) or self._names.setdefault(prefix, {})
+        if depth > MAX_NESTING or len(values) > MAX_VALUES_PER_CALL:
+            raise _PastLimit
+        names = self._names[prefix]
         for key, value in values.items():
             try:
                 name = names.get(key) or self._learn(names, prefix, key)
@@ -98,6 +100,27 @@ class ScalarCapture:
                     self._add(value, name, numbers, on_device, depth)
             except Exception as error:
                 self._refuse(f"{prefix}{key}", error)
+        if len(numbers) > MAX_VALUES_PER_CALL:
+            raise _PastLimit
+
+    def _add_what_fits(self, values: Mapping[Any, Any], numbers: Numbers, on_device: OnDevice) -> None:
+        """Add the values of a call that passes a limit, but for its largest and its too deeply nested ones."""
+        if len(values) > MAX_VALUES_PER_CALL:
+            self._warn(f"a call has more keys than the limit of {MAX_VALUES_PER_CALL:,} values; its last are left out")
+        room = Room(len(values))
+        for name, part in chain([("", values)], room):
+            if hasattr(part, "shape"):
+                self._add_all({name: part}, "", numbers, on_device, 0)
+                continue
+            prefix = f"{name}/" if name else ""
+            for key, value in islice(_by_key(part).items(), MAX_VALUES_PER_CALL):
+                if _is_part(value):
+                    room.offer(value, len(value), (f"{prefix}{text_of(key)}", value))
+                else:
+                    self._add_all({key: value}, prefix, numbers, on_device, 0)
+        for (name, _), reason in room.left_out[:1]:
+            others = f" (nor can {len(room.left_out) - 1:,} more)" if len(room.left_out) > 1 else ""
+            self._refuse(name, reason + others)
 
     def _learn(self, names: dict[Any, str], prefix: str, key: object) -> str:
         name = check_key(f"{prefix}{text_of(key)}")
@@ -105,7 +128,7 @@ class ScalarCapture:
             names[key] = name
             self._known_names += 1
         if self._known_names > MAX_VALUES_PER_CALL:  # Keys that never repeat must not pile up.
-            self._names, self._known_names = {}, 0
+            self._names, self._known_names = defaultdict(dict), 0
         return name
 
     def _add(self, value: Any, name: str, numbers: Numbers, on_device: OnDevice, depth: int) -> None:
@@ -121,8 +144,7 @@ class ScalarCapture:
             self._add_all(value, f"{name}/", numbers, on_device, depth + 1)
         elif isinstance(value, list | tuple):
             _check_vector((len(value),))
-            keys = getattr(value, "_fields", range(len(value)))
-            self._add_all(dict(zip(keys, value, strict=True)), f"{name}/", numbers, on_device, depth + 1)
+            self._add_all(_by_key(value), f"{name}/", numbers, on_device, depth + 1)
         else:
             numbers[self._free_name(name, numbers)] = _number(value)
 
@@ -132,6 +154,8 @@ class ScalarCapture:
             names = [name]
         else:
             _check_vector(tuple(array.shape))
+            if len(numbers) + array.shape[0] > MAX_VALUES_PER_CALL:
+                raise _PastLimit
             names = [f"{name}/{index}" for index in range(array.shape[0])]
         names = [self._free_name(name, numbers) for name in names]
         if not getattr(array, "is_cpu", True):
@@ -179,12 +203,25 @@ class ScalarCapture:
             del numbers[name]
         self._refuse(", ".join(names), error)
 
-    def _refuse(self, key: str, error: Exception) -> None:
+    def _refuse(self, key: str, error: Exception | str) -> None:
         self._warn_of_value(f"the value of {shortened(key)} cannot be logged: {error}", shortened(key))
 
 
 class _PastLimit(BaseException):
-    """Ends the whole call, where an `Exception` costs one value."""
+    """Ends the quick way through a call, where an `Exception` costs one value."""
+
+
+def _is_part(value: Any) -> bool:
+    """Return whether this is a mapping, or a vector that can be logged."""
+    shape = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", None)
+    is_vector = isinstance(shape, tuple) and len(shape) == 1 and 0 < shape[0] <= MAX_VECTOR_LENGTH
+    return is_vector or isinstance(value, Mapping)
+
+
+def _by_key(part: Any) -> Mapping[Any, Any]:
+    if isinstance(part, Mapping):
+        return part
+    return dict(zip(getattr(part, "_fields", range(len(part))), part, strict=True))
 
 
 def _number(value: Any) -> float:
