@@ -248,6 +248,20 @@ def test_secrets_in_params_and_text_are_masked_and_the_config_is_untouched(logge
     assert config == original and b"made-up" not in everything_in("run")
 
 
+def test_a_secret_under_its_key_or_beside_its_name_is_masked_and_generated_text_is_not(logger):
+    prose = "Pick a password: twelve letters or more"
+    logger.log_text("api_key", "made-up-key", 0)
+    logger.log_text("sample", prose, 0)
+    logger.log_image("image", np.zeros((2, 2)), 0, prose)
+    with pytest.warns(TrackhubWarning, match="secrets masked under 'value'"):
+        logger.log_table("table", [["api_key", "made-up-key"], ["prompt", prose]], 0, columns=["name", "value"])
+        logger.close()
+    run = read_run("run")
+    assert [run.texts["sample"][0].text, run.images["image"][0].caption] == [prose, prose]
+    assert run.tables["table"][0].rows == [["api_key", "***"], ["prompt", prose]]
+    assert b"made-up" not in everything_in("run")
+
+
 @pytest.mark.parametrize(
     ("values", "counts", "non_finite"),
     [

@@ -118,6 +118,16 @@ def test_git_applies_the_diff_whatever_else_was_edited(capsys):
     assert Path("new.py").read_text() == "api_key = '***'\n"
 
 
+def test_edits_to_files_of_secrets_are_no_part_of_the_diff():
+    names = ["secrets.yaml", "conf/Secrets.prod.yml", "client_secret.json", "conf/secrets/db.toml", ".aws/credentials"]
+    for folder in ("conf/secrets", ".aws"):
+        Path(folder).mkdir(parents=True)
+    commit(dict.fromkeys([*names, "secretary.yaml"], ""))
+    write(dict.fromkeys(names, f"vendor: {SECRET}\n") | {"secretary.yaml": "lr: 3\n"})
+    assert "+lr: 3" in recorded()["diff"]
+    assert SECRET.encode() not in everything_in("run")
+
+
 def test_untracked_outputs_are_no_edits_but_an_untracked_script_is():
     commit({"a.py": ""})
     assert recorded()["git"]["dirty"] is False

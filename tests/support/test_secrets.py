@@ -1,3 +1,4 @@
+import argparse
 import json
 import sys
 
@@ -68,6 +69,10 @@ def test_ordinary_names(name):
             "https://me@corp.example:pw@host/x s3://id:a/b@bucket",
             "https://me@corp.example:***@host/x s3://id:***@bucket",
         ),
+        ("curl -s -u ann:pw https://host", "curl -s -u ann:*** https://host"),
+        ("curl https://host \\\n  --user 'ann:pw'", "curl https://host \\\n  --user 'ann:***'"),
+        ("https://host/x?sv=1&sig=abc%2Bdef%3D&se=2", "https://host/x?sv=1&sig=***&se=2"),
+        *[(text, text) for text in ("docker run -u 1000:1000", "curl -u ann:$PASS", "plot?sig=0.5")],
         ("Server=x;Pwd=abc", "Server=x;Pwd=***"),
         ("use hf_" + "aB3" * 12, "use ***"),
         ("Authorization: Bearer abc", "Authorization: ***"),
@@ -120,6 +125,7 @@ RANDOM = "Zq8vN3xT1mK7pL2wR9sD4fG6"
         "os.environ['HF_TOKEN'] = '@'",
         'api_key: str = "@"',
         'login(password="@", user="ann")',
+        "- **api_key**: @",
         "- name: HF_TOKEN\n  value: @",
         '{"name": "HF_TOKEN", "value": "@"}',
         json.dumps(json.dumps({"api_key": "@", "n": 1})),
@@ -129,6 +135,7 @@ RANDOM = "Zq8vN3xT1mK7pL2wR9sD4fG6"
 @pytest.mark.parametrize("secret", [RANDOM, "made-up-9", pytest.param(RANDOM * 40, id="long")])
 def test_any_value_that_is_assigned_to_a_secret_name(form, secret):
     assert Masker().text(form.replace("@", secret)) == form.replace("@", "***")
+    assert Masker().logged(form.replace("@", secret)) == form.replace("@", "***")
 
 
 @pytest.mark.parametrize(
@@ -149,6 +156,7 @@ def test_any_value_that_is_assigned_to_a_secret_name(form, secret):
 )
 def test_a_random_value_near_a_secret_name(form):
     assert RANDOM not in Masker().text(form.replace("@", RANDOM))
+    assert RANDOM not in Masker().logged(form.replace("@", RANDOM))
 
 
 @pytest.mark.parametrize(
@@ -157,6 +165,7 @@ def test_a_random_value_near_a_secret_name(form):
         [{"name": "HF_TOKEN", "value": "made-up-9"}],
         ["lr", "1", "wandb.api_key", "made-up-9"],
         ["api_key", RANDOM],
+        ["/usr/bin/curl", "-u", "ann:made-up"],
         {"token": {"value": "made-up-9"}},
         {"auth": {"user": "ann", "pass": "made-up-9"}},
         {"auth": ["ann", "made-up-9"]},
@@ -209,7 +218,87 @@ def test_ordinary_values_stay_wherever_they_are(monkeypatch):
     ],
 )
 def test_code_without_a_secret_stays(line):
-    assert Masker().text(line) == line
+    assert Masker().text(line) == Masker().logged(line) == line
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Pick a password: twelve letters or more",
+        "Cookie: oatmeal",
+        "authorization: needed in writing",
+        "The secret: patience.",
+        "def connect(host, password=DEFAULT): pass",
+        "connect(\n    password=db_password,\n)",
+        "connect(\n    password=password\n)",
+        "self.password = new_password",
+        "password = hashlib.sha256(text)",
+        "passwords = [line.strip() for line in file]",
+        'word = input("Password: "); print("thanks")',
+        "class Login:\n    password: Optional[str]\n    api_key: SecretStr",
+        'client = Client(api_key="YOUR_API_KEY")',
+        "Pass the --password flag",
+        '{"token": "cat", "id": 7}',
+        "| password | What the user types |",
+    ],
+)
+def test_logged_prose_and_code_stay(text):
+    assert Masker().logged(text, "samples") == text
+
+
+@pytest.mark.parametrize("secret", [RANDOM, "hunter2", "swordfish", "correct-horse-battery"])
+@pytest.mark.parametrize(
+    "dump",
+    [
+        json.dumps,
+        yaml.safe_dump,
+        str,
+        lambda config: str(argparse.Namespace(**config)),
+        lambda config: "|param|value|\n|-|-|\n" + "\n".join(f"|{key}|{value}|" for key, value in config.items()),
+        lambda config: "  \n".join(f"{key}: {value}" for key, value in config.items()),
+        lambda config: "\n".join(f"export {key.upper()}={value}" for key, value in config.items()),
+    ],
+)
+def test_a_config_logged_as_text_is_masked(dump, secret):
+    masked = Masker().logged(dump({"lr": 0.125, "db_password": secret, "data": "cifar10"}), "config")
+    assert secret not in masked and "0.125" in masked and "cifar10" in masked
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "masked"),
+    [
+        ("api_key", "swordfish", "***"),
+        ("args/hf_token", f" {RANDOM}\n", "***"),
+        ("db.password", "correct horse", "***"),
+        ("Authorization", f"Bearer {RANDOM}", "***"),
+        ("api_keys", str([RANDOM, RANDOM]), "['***', '***']"),
+        ("token", RANDOM, "***"),
+        ("token", "##ization", "##ization"),
+        ("token", "<|reserved_12|>", "<|reserved_12|>"),
+        ("api_key", "None", "None"),
+        ("password_game/reply", "Ask gpt-4o instead.", "Ask gpt-4o instead."),
+        ("commit", RANDOM, RANDOM),
+    ],
+)
+def test_a_text_under_a_secrets_key(key, text, masked):
+    assert Masker().logged(text, key) == masked
+
+
+@pytest.mark.parametrize(
+    ("columns", "row", "masked"),
+    [
+        ("name value", ["password", "swordfish"], ["password", "***"]),
+        ("0 1", ["db.password", 1234], ["db.password", "***"]),
+        ("option setting", ["api_key", "swordfish"], ["api_key", "***"]),
+        ("name type given", ["api_key", "str", RANDOM], ["api_key", "str", "***"]),
+        ("english german", ["password", "Passwort"], ["password", "Passwort"]),
+        ("word tag file", ["password", "NN", "part-0001"], ["password", "NN", "part-0001"]),
+        ("token count", ["secret", 12], ["secret", 12]),
+        ("prompt reply", ["A snack?", "Cookie: chocolate chip"], ["A snack?", "Cookie: chocolate chip"]),
+    ],
+)
+def test_a_cell_beside_a_secrets_name(columns, row, masked):
+    assert Masker().row(columns.split(), row) == masked
 
 
 def test_it_can_be_told_what_is_secret_and_what_is_not(monkeypatch):

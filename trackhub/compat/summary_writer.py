@@ -13,6 +13,7 @@ import torch.utils.tensorboard
 from torch import Tensor
 from torch.utils.tensorboard.summary import image_boxes
 
+from trackhub.capture.configs import settings_in
 from trackhub.capture.histograms import MAX_BINS
 from trackhub.compat.log_dirs import Recording, recording_for
 from trackhub.compat.logger import DropInLogger, logged_at
@@ -110,6 +111,7 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
         global_step: Any = None,
     ) -> None:
         """Log params, and the metrics as the summary. TensorBoard also gets torch's folder for each call."""
+        hparam_dict = dict(settings_in(hparam_dict))
         masked = Masker().value(hparam_dict)
         super().add_hparams(masked, metric_dict, hparam_domain_discrete, run_name, global_step)
         if not self._open_recording().logger.is_recording:
@@ -251,7 +253,7 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
         """Log Markdown text. Secrets are masked."""
         recording = self._open_recording()
         if not recording.writes_events:
-            super().add_text(tag, Masker().text(text_string), global_step, walltime)
+            super().add_text(tag, Masker().logged(text_string, tag), global_step, walltime)
         if self._logger.is_recording:
             with logged_at(walltime):
                 self._logger.log_text(self._prefix + tag, text_string, _step(global_step), markdown=True)

@@ -29,7 +29,7 @@ def stored(record: Any, run: SourceRun, add_blob: AddBlob) -> Any:
     Raises `ValueError` if it cannot be taken.
     """
     if isinstance(record, Text):
-        return replace(record, text=_masked(record.text))
+        return replace(record, text=_masked(record.text, record.key))
     if isinstance(record, Table):
         stamp = Stamp(record.time, record.key, record.step, None)
         table, content = table_job(stamp, record.rows, record.columns, _warn).encode(False)[:2]
@@ -79,7 +79,7 @@ def _is_scratch(path: Path, run: SourceRun) -> bool:
     return run._scratch is not None and path.is_relative_to(os.path.realpath(run.scratch_folder()))
 
 
-def _masked(text: str) -> str:
+def _masked(text: str, key: str = "") -> str:
     if len(text) > MAX_TEXT_LENGTH:
         raise ValueError("the text is too long")
-    return Masker().text(storable_text(text))
+    return Masker().logged(storable_text(text), key)

@@ -10,7 +10,15 @@ from trackhub.support.secrets import Masker, without_login
 
 LONGEST_DIFF = 200_000
 MOST_UNTRACKED = 200
-SECRET_FILES = (".env", ".env.*", "*.env", ".netrc", ".pypirc", "*.pem", "*.key", "id_rsa*", "id_ed25519*")
+SECRET_FILES = (
+    *(".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc", ".npmrc", ".pgpass", ".secrets", "*credentials"),
+    *("*.pem", "*.key", "id_rsa*", "id_ed25519*"),
+    *(
+        f"{stem}.{suffix}"
+        for stem in ("*secret", "*secrets", "*secrets[._-]*", "*credentials", "*credentials[._-]*", "*secrets/**/*")
+        for suffix in ("yaml", "yml", "json", "toml", "ini", "cfg", "conf", "txt", "sh")
+    ),
+)
 
 # The user's git settings must not change the diff's form.
 _PLAIN_DIFF = ("--no-ext-diff", "--no-textconv", "--no-color", "--unified=3", "--src-prefix=a/", "--dst-prefix=b/")
@@ -63,7 +71,7 @@ class Repository(NamedTuple):
 
     def diff(self) -> str | None:
         """Return the edits since the commit, unmasked, but for those to files that are made to hold secrets."""
-        left_out = [f":(exclude,glob)**/{name}" for name in SECRET_FILES]
+        left_out = [f":(exclude,glob,icase)**/{name}" for name in SECRET_FILES]
         return self._git("diff", *_PLAIN_DIFF, "--submodule=short", "HEAD", "--", *left_out)
 
     def _git(self, *arguments: str) -> str | None:

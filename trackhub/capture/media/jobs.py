@@ -34,7 +34,7 @@ def queue_text(stamp: Stamp, text: str, markdown: bool, recorder: Recorder, medi
         raise ValueError(f"it has {len(text):,} characters, and the limit is {MAX_TEXT_LENGTH:,}")
 
     def record() -> Text:
-        return Text(stamp.time, stamp.key, stamp.step, _masked(text), markdown, at=stamp.at)
+        return Text(stamp.time, stamp.key, stamp.step, _masked(text, stamp.key), markdown, at=stamp.at)
 
     size = RECORD_BYTES + len(text)
     if len(text) <= LONG_TEXT and not media.is_waiting(stamp.key):
@@ -80,8 +80,8 @@ def stored_job(record: Any, blob: str) -> MediaJob:
     return MediaJob(record.key, RECORD_BYTES, lambda hurry: Encoded(stored))
 
 
-def _masked(text: str) -> str:
-    return Masker().text(storable_text(text))
+def _masked(text: str, key: str = "") -> str:
+    return Masker().logged(storable_text(text), key)
 
 
 def _caption_text(caption: Any, count: int, columns: int) -> str | None:

@@ -26,7 +26,8 @@ VIDEO_QUALITY = "18"  # H.264's rate factor at which the loss is hard to see.
 def audio_job(stamp: Stamp, samples: Any, sample_rate: int, warn: WarnOnce) -> MediaJob:
     """Copy samples: one channel, or several along the shorter of two dimensions."""
     if isinstance(samples, list | tuple):
-        _check_samples(len(samples))
+        has_rows = bool(samples) and (isinstance(samples[0], list | tuple) or getattr(samples[0], "ndim", 0) > 0)
+        _check_samples(sum(map(len, samples)) if has_rows else len(samples))
         samples = np.asarray(samples)
     if not hasattr(samples, "shape"):
         raise TypeError(f"a {type(samples).__name__} is not a tensor, an array, a list or a path")

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import islice
 from numbers import Integral, Real
+from operator import length_hint
 from typing import Any, NamedTuple
 
 from trackhub.capture.limits import MAX_TABLE_CELLS, MAX_TEXT_LENGTH, MAX_VECTOR_LENGTH, shortened, storable_text
@@ -16,12 +16,13 @@ from trackhub.support.secrets import MASK, Masker
 from trackhub.support.spreadsheets import csv_text
 
 Cell = bool | int | float | str | None
-SHORTEST_ISSUED_TOKEN = 20
+_ELEMENT_CHARACTERS = 8  # About what a tensor's element takes as text.
 _UNCHANGING = (str, float, int, bool, type(None))
 
 
 class _TensorCell(NamedTuple):
     read: Callable[[], Any]
+    characters: int
 
 
 def table_job(stamp: Stamp, table: Any, columns: Sequence[str] | None, warn: WarnOnce) -> MediaJob:
@@ -29,15 +30,12 @@ def table_job(stamp: Stamp, table: Any, columns: Sequence[str] | None, warn: War
     if isinstance(columns, str):
         raise TypeError(f"columns must be a list of names, such as [{columns!r}]")
     names, rows = _names_and_rows(table, columns)
-    copied = [[_copy_cell(cell) for cell in row] for row in rows]
-    characters = sum(len(cell) for row in copied for cell in row if isinstance(cell, str))
-    if characters > MAX_TEXT_LENGTH:
-        raise ValueError(f"it has {characters:,} characters, and the limit is {MAX_TEXT_LENGTH:,}")
     headings = _distinct([storable_text(str(name)) for name in names])
+    copied, characters = _copy_rows(rows, sum(map(len, headings)))
 
     def encode(hurry: bool) -> Encoded:
         masker = Masker()
-        cells = [[_masked(_plain(cell), headings[index], masker) for index, cell in enumerate(row)] for row in copied]
+        cells = [masker.row(headings, [_plain(cell) for cell in row]) for row in copied]
         masked = [name for index, name in enumerate(headings) if any(row[index] == MASK for row in cells)]
         if masked:
             warn(
@@ -45,17 +43,23 @@ def table_job(stamp: Stamp, table: Any, columns: Sequence[str] | None, warn: War
                 "list a column that holds none in TRACKHUB_NOT_SECRETS",
                 ("masked", stamp.key),
             )
-        shown = [masker.text(heading) for heading in headings]
+        shown = [masker.logged(heading) for heading in headings]
         record = Table(stamp.time, stamp.key, stamp.step, "table.csv", shown, cells, at=stamp.at)
         return Encoded(record, _as_csv([shown, *cells]).encode())
 
     return MediaJob(stamp.key, RECORD_BYTES + characters + POINT_BYTES * len(rows) * len(names), encode)
 
 
-def _masked(cell: Cell, column: str, masker: Masker) -> Any:
-    """A column of tokens is far more often a vocabulary than credentials, which are long."""
-    is_short_token = column.lower().endswith("token") and len(str(cell)) < SHORTEST_ISSUED_TOKEN
-    return masker.value(cell, "" if is_short_token else column)
+def _copy_rows(rows: Iterable[Sequence[Any]], characters: int) -> tuple[list[list[Cell | _TensorCell]], int]:
+    """Return copies of the cells, and the count of characters with theirs added."""
+    copied = []
+    for row in rows:
+        copied.append([_copy_cell(cell) for cell in row])
+        characters += sum(len(cell) for cell in copied[-1] if isinstance(cell, str))
+        characters += sum(cell.characters for cell in copied[-1] if isinstance(cell, _TensorCell))
+        if characters > MAX_TEXT_LENGTH:
+            raise ValueError(f"it has {characters:,} characters or more, and the limit is {MAX_TEXT_LENGTH:,}")
+    return copied, characters
 
 
 def _names_and_rows(table: Any, columns: Sequence[str] | None) -> tuple[list[Any], list[Sequence[Any]]]:
@@ -71,9 +75,12 @@ def _names_and_rows(table: Any, columns: Sequence[str] | None) -> tuple[list[Any
         raise TypeError(f"a {type(table).__name__} is not a list of rows, a mapping of columns or a DataFrame")
     if hasattr(table, "shape"):
         _check_cells(math.prod(table.shape), 1)
-    rows = list(islice(table, MAX_TABLE_CELLS + 1))
-    _check_cells(len(rows), 1)
-    rows = [row._asdict() if hasattr(row, "_asdict") else row for row in rows]
+    rows, cells = [], 0
+    for row in table:  # It may be a generator, which is read no further than the limit.
+        rows.append(row._asdict() if hasattr(row, "_asdict") else row)
+        width = length_hint(row)
+        cells += max(width if columns is None else min(width, len(columns)), 1)
+        _check_cells(cells, 1)
     if rows and all(isinstance(row, Mapping) for row in rows):
         names = list(dict.fromkeys(name for row in rows for name in row))
         names = names if columns is None else _present(columns, names)
@@ -159,7 +166,7 @@ def _copy_cell(cell: Any) -> Cell | _TensorCell:
         from trackhub.capture.media.images import copy_elements
 
         read, _ = copy_elements(cell)
-        return _TensorCell(read)
+        return _TensorCell(read, _ELEMENT_CHARACTERS * cell.numel())
     return _plain(cell.tolist() if hasattr(cell, "tolist") else cell)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import PIL.Image
 
-from trackhub.capture.limits import MAX_NESTING
+from trackhub.capture.limits import MAX_NESTING, MAX_VALUES_PER_CALL
 from trackhub.compat.logger import DropInLogger
 from trackhub.compat.wandb.charts import Maker
 from trackhub.compat.wandb.data_types import Media, as_ours, is_real, log_several
@@ -26,7 +26,12 @@ class Sorted(NamedTuple):
 def flattened(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """Yield each value of nested mappings under a dotted key, as W&B names them."""
     for key, value in values.items():
-        if type(value) is not float and isinstance(value, Mapping) and depth < MAX_NESTING:
+        if (
+            type(value) is not float
+            and isinstance(value, Mapping)
+            and depth < MAX_NESTING
+            and len(value) < MAX_VALUES_PER_CALL
+        ):
             yield from flattened(value, f"{prefix}{key}.", depth + 1)
         else:
             yield f"{prefix}{key}", value

@@ -1,4 +1,4 @@
-"""Secrets that show by their form alone: private keys, passwords in URLs, and the tokens of well-known services."""
+"""Secrets that show by their form alone: private keys, logins, signed URLs, and the tokens of well-known services."""
 
 import re
 
@@ -15,11 +15,21 @@ _USERINFO = re.compile(
     r"""(?P<user>[^\s/:\["']{0,256})(?P<password>:(?![0-9]{1,5}[/?#])[^\s"']{0,512})?"""
     r"@(?!sha256:)"  # A container image's digest.
 )
+_URL_SIGNATURE = re.compile(r"(?i)(?P<before>(?:[?&]|&amp;)(?:sig|(?:x-\w+-)?signature)=)[\w%+/=~-]{6,}")
+_CURL_LOGIN = re.compile(
+    r"(?P<before>\bcurl\b(?:\\\r?\n|.){0,500}?"
+    r"""[ \t](?:-[a-zA-Z]{0,5}[uU] ?|--(?:proxy-)?user[ =])["']?[^\s:"']{0,256}:)"""
+    r"""(?!\$)[^\s"']+"""  # With a dollar sign, it only names a variable.
+)
 
 
 def mask_by_form(text: str) -> str:
-    """Return a text with its private keys, passwords in URLs and tokens of well-known services masked."""
+    """Return a text with its private keys, logins, signatures of URLs and tokens of well-known services masked."""
     text = _PRIVATE_KEY.sub(MASK, text)
+    if "=" in text:
+        text = _URL_SIGNATURE.sub(rf"\g<before>{MASK}", text)
+    if "curl" in text:
+        text = _CURL_LOGIN.sub(rf"\g<before>{MASK}", text)
     if "@" in text:
         text = _USERINFO.sub(_masked_login, text)
     return _ISSUED_TOKEN.sub(lambda token: token[0] if _reads_as_words(token[0]) else MASK, text)

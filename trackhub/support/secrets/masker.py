@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,20 @@ from typing import Any
 from trackhub.support.secrets.forms import mask_by_form
 from trackhub.support.secrets.names import Names, Risk
 from trackhub.support.secrets.texts import NAME, mask_by_name
-from trackhub.support.secrets.values import MASK, PLAIN_WORD, SHORTEST_KNOWN_SECRET, is_secret_value
+from trackhub.support.secrets.values import (
+    MASK,
+    PLAIN_WORD,
+    SHORTEST_KNOWN_SECRET,
+    SHORTEST_RANDOM_SECRET,
+    is_secret_value,
+    looks_like_password,
+    looks_random,
+)
+
+_WORD = re.compile(r"""[^\s"'`,]+""")
+_PHRASE = re.compile(r"(?!(?:Bearer|Basic|Token) \S+$)\S++\s")
+_CURL_LOGIN_FLAGS = ("-u", "--user", "-U", "--proxy-user")
+_VALUE_COLUMNS = ("value", "values", "1")  # The last is the second of a table without names.
 
 
 class Masker:
@@ -31,10 +45,33 @@ class Masker:
         self._known = sorted(known, key=len, reverse=True)
 
     def text(self, text: str) -> str:
-        """Return a text with its secrets masked. It may be prose, code, a command line, a diff or a config file."""
-        for secret in self._known:
-            text = text.replace(secret, MASK)
-        return mask_by_name(mask_by_form(text), self._names)
+        """Return a command line, a diff, a traceback or a message with its secrets masked."""
+        return mask_by_name(self._without_known(text), self._names, may_be_prose=False)
+
+    def logged(self, text: str, name: str = "") -> str:
+        """Return a text that a user logged, under `name` if it has one. Prose and code that hold no secret stay."""
+        if self._names.is_declared_ordinary(name):
+            return text
+        if self._is_secret_under(name, text.strip()):
+            return MASK
+        if self._names.risk_of(name) is not Risk.NONE:
+            text = _WORD.sub(lambda word: MASK if looks_random(word[0]) else word[0], text)
+        return mask_by_name(self._without_known(text), self._names, may_be_prose=True)
+
+    def row(self, columns: Sequence[str], cells: Sequence[Any]) -> list[Any]:
+        """Return a table's row with its secrets masked. A cell is named by its column, or by a cell before it."""
+        masked = [self._cell(cell, column) for column, cell in zip(columns, cells, strict=True)]
+        for place, name in enumerate(cells[:-1]):
+            if not (isinstance(name, str) and NAME.fullmatch(name)) or self._names.risk_of(name) is Risk.NONE:
+                continue
+            is_word = bool(PLAIN_WORD.fullmatch(name))  # "password" may be a word of a corpus, and `api_key` not.
+            for index in range(place + 1, len(cells)):
+                is_next = index == place + 1
+                is_value = columns[index].lower() in _VALUE_COLUMNS or (len(cells) == 2 and not is_word)
+                if is_value or ((is_next or not is_word) and looks_like_password(str(cells[index]))):
+                    masked[index] = self._cell(masked[index], name)
+            break
+        return masked
 
     def value(self, value: Any, name: str = "", *, secret: bool = False) -> Any:
         """Return a masked copy of a value, or of the mappings and lists that hold some. `name` may be a dotted path.
@@ -50,8 +87,30 @@ class Masker:
         if isinstance(value, str):
             risk = Risk.ALWAYS if secret else self._names.risk_of(name)
             return MASK if is_secret_value(name, value, risk) else self.text(value)
-        is_secret_number = name.lower().endswith(("password", "passwd")) or self._names.is_declared_secret(name)
-        return MASK if type(value) in (int, float) and is_secret_number else value
+        return MASK if type(value) in (int, float) and self._names.is_password(name) else value
+
+    def _without_known(self, text: str) -> str:
+        for secret in self._known:
+            text = text.replace(secret, MASK)
+        return mask_by_form(text)
+
+    def _cell(self, cell: Any, name: str) -> Any:
+        if not isinstance(cell, str):
+            return self.value(cell, name)
+        # A table of tokens is far more often a vocabulary than credentials, which are long.
+        is_vocabulary = len(cell) < SHORTEST_RANDOM_SECRET and self._may_be_vocabulary(name)
+        return self.logged(cell, "" if is_vocabulary else name)
+
+    def _is_secret_under(self, name: str, text: str) -> bool:
+        """Return whether a logged text is a secret as a whole. A sentence is none, nor is a tokenizer's token."""
+        risk = self._names.risk_of(name)
+        if risk is Risk.NONE or (_PHRASE.match(text) and not self._names.is_password(name)):
+            return False
+        return is_secret_value(name, text, risk) and (looks_like_password(text) or not self._may_be_vocabulary(name))
+
+    def _may_be_vocabulary(self, name: str) -> bool:
+        is_bare_token = name.lower() == "token" and not self._names.is_declared_secret(name)
+        return is_bare_token or self._names.risk_of(name) is Risk.UNLESS_VOCABULARY
 
     def _is_secret_anywhere(self, name: str, value: str) -> bool:
         if len(value) < SHORTEST_KNOWN_SECRET:
@@ -64,8 +123,9 @@ class Masker:
 
     def _masked_list(self, items: Sequence[Any], name: str, secret: bool) -> list[Any]:
         masked = [self.value(item, name, secret=secret) for item in items]
+        is_curl = any(isinstance(item, str) and item.endswith("curl") for item in items)
         for index in range(1, len(items)):
-            if self._follows_its_name(items, index):
+            if self._follows_its_name(items, index) or (is_curl and items[index - 1] in _CURL_LOGIN_FLAGS):
                 masked[index] = MASK
         return masked
 

@@ -59,6 +59,11 @@ class Names:
     def is_declared_ordinary(self, name: str) -> bool:
         return self._ordinary is not None and bool(self._ordinary.match(f".{_normalized(name)}."))
 
+    def is_password(self, name: str) -> bool:
+        """Return whether even a number or a phrase is a secret under this name."""
+        is_named_so = name.lower().endswith(("password", "passwd", "passphrase"))
+        return (is_named_so or self.is_declared_secret(name)) and not self.is_declared_ordinary(name)
+
     def risk_of(self, name: str) -> Risk:
         # The two variables hold names, which are no secrets themselves.
         if name in (SECRETS_VARIABLE, NOT_SECRETS_VARIABLE) or self.is_declared_ordinary(name):

@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator
 
 from trackhub.support.secrets.names import Names, Risk
-from trackhub.support.secrets.values import MASK, is_secret_value
+from trackhub.support.secrets.values import MASK, PLAIN_WORD, is_secret_value, looks_like_password
 
 _PROSE_NAMES = ("token", "secret", "credentials", "cookie", "auth")
 
 # A setting inside a text is a name, a separator and a value. Quotes are escaped where JSON is inside JSON.
 NAME = re.compile(r"(?<![\w.-])[\w.-]{1,80}+")
 _ASSIGNS = re.compile(
-    r"""(?:\\*+["'])?\]?(?:
+    r"""(?:\\*+["']|\*\*|`)?\]?(?:
         ,?\s{1,40}+(?:\\*+["'])?value(?:\\*+["'])?:              # name: HF_TOKEN, value: x
       | :[ ]?(?:str|bytes|Optional|Final|SecretStr)\b[\w\[\]| ]{0,30}+=  # api_key: str = x
       | [ \t.]{0,120}+(?:=>|:=|[=:](?!=))                        # api_key = x, also in aligned columns
@@ -34,29 +34,26 @@ _VALUE = re.compile(
 _REST_OF_BARE_VALUE = re.compile(r"""[^\s&"']*""")
 _NEXT_ITEM = re.compile(r"[ \t]*+\r?\n[+-]?[ \t]*- ")  # Of a YAML list, perhaps in a diff.
 _END_OF_WORD = re.compile(r"[,;)}`]|</|[.|]$")
+_SETTING_START = re.compile(r"[ \t+-]*+[\w.-]++ *+: *+|(export )?[\w.-]++=")  # Of YAML, or of a shell.
+_EXPRESSION = re.compile(r"[\w.]++\(|[),;]")  # A call, or the code after a string that ends in a name.
+_LIST_ITEM = re.compile(r"""[^\s"',\[\]]++""")
+_END_OF_LINE = re.compile(r"(?m)[ \t\r]*+$")
+_PLACEHOLDER = re.compile(r"(?i)your|example|placeholder|xxx|\.\.\.|^<.*>$")
 _FILE_NAME = re.compile(r"\.(py|json|ya?ml|txt|toml|ini|cfg|env|pem)$")
 _CODE = re.compile(
-    r"[a-z_.]+[(\[].{0,200}[)\]]|(args|self|cfg|config|settings|os)\.[A-Za-z_]"
-    r"|(str\b|\$[A-Z_]+|\$\{[\w.:]+\})(?![^\s,)])"
+    r"(?:[a-z_.]+|Optional)[(\[].{0,200}[)\]]|(args|self|cfg|config|settings|os)\.[A-Za-z_]"
+    r"|((Secret)?[sS]tr\b|\$[A-Z_]+|\$\{[\w.:]+\})(?![^\s,)])"
 )
 
 
-def mask_by_name(text: str, names: Names) -> str:
-    """Return a text with the secrets masked that follow their names."""
+def mask_by_name(text: str, names: Names, *, may_be_prose: bool) -> str:
+    """Return a text with the secrets masked that follow their names.
+
+    In what may be prose or a model's code, such names are ordinary words. There a value is masked only if it looks
+    like a password, or stands as a setting does.
+    """
     if "|" in text:
         text = _TABLE_ROW.sub(lambda row: _masked_row(row, names), text)
-    return _mask_settings(text, names)
-
-
-def _masked_row(row: re.Match[str], names: Names) -> str:
-    name, value = row["name"], row["value"].strip()
-    is_secret = names.risk_of(name) is Risk.ALWAYS and name.lower() not in _PROSE_NAMES
-    if is_secret and is_secret_value(name, value, Risk.ALWAYS):
-        return f"|{name}|{MASK}|"
-    return row[0]
-
-
-def _mask_settings(text: str, names: Names) -> str:
     pieces = []
     done = 0
     for name in NAME.finditer(text):
@@ -64,10 +61,35 @@ def _mask_settings(text: str, names: Names) -> str:
         if risk is Risk.NONE or name.start() < done or _FILE_NAME.search(name[0]):
             continue
         for value in _secret_values_after(name, risk):
-            quote = value["quote"] or value["escaped_quote"] or ""
-            pieces += [text[done : value.start()], quote, MASK, quote]
-            done = _end_of(value)
+            if not may_be_prose or names.is_declared_secret(name[0]) or _stands_out_from_prose(name, value):
+                quote = value["quote"] or value["escaped_quote"] or ""
+                pieces += [text[done : value.start()], quote, MASK, quote]
+                done = _end_of(value)
     return "".join([*pieces, text[done:]])
+
+
+def _masked_row(row: re.Match[str], names: Names) -> str:
+    name, value = row["name"], row["value"].strip()
+    is_setting = name.lower() not in _PROSE_NAMES and (" " not in value or names.is_declared_secret(name))
+    if is_secret_value(name, value, names.risk_of(name)) and (is_setting or looks_like_password(value)):
+        return f"|{name}|{MASK}|"
+    return row[0]
+
+
+def _stands_out_from_prose(name: re.Match[str], value: re.Match[str]) -> bool:
+    word = _word_of(value)
+    if _EXPRESSION.match(word):
+        return False
+    if any(map(looks_like_password, _LIST_ITEM.findall(word))):
+        return True
+    if name[0].lower() in _PROSE_NAMES or _PLACEHOLDER.search(word):
+        return False
+    if value["bare"] is None:
+        return value["list"] is None or word[1] in "\"'"
+    if name[0].startswith("--"):
+        return not PLAIN_WORD.fullmatch(word)  # Not "the --password flag".
+    is_alone = _END_OF_LINE.match(value.string, value.start() + len(word))
+    return bool(is_alone and _SETTING_START.fullmatch(_line_before(value)))
 
 
 def _secret_values_after(name: re.Match[str], risk: Risk) -> Iterator[re.Match[str]]:
@@ -110,18 +132,25 @@ def _end_of(value: re.Match[str]) -> int:
 
 def _risk_in_prose(name: re.Match[str]) -> Risk:
     """Return the risk of a common word before a colon. "The next token: cat" is prose, but a line's start is a key."""
-    before = name.string[max(0, name.start() - 80) : name.start()]
-    starts_its_line = not before.rpartition("\n")[2].strip(" \t+-")
-    if not starts_its_line:
+    if _line_before(name).strip(" \t+-"):
         return Risk.IF_RANDOM
     return Risk.UNLESS_VOCABULARY if name[0].lower() == "token" else Risk.ALWAYS
 
 
+def _line_before(found: re.Match[str]) -> str:
+    return found.string[max(0, found.start() - 200) : found.start()].rpartition("\n")[2]
+
+
 def _is_secret_in_text(name: str, value: re.Match[str], risk: Risk) -> bool:
-    if value["bare"] is None:
-        return is_secret_value(name, value["quoted"] or value["escaped"] or value["list"], risk)
-    if _CODE.match(value.string, value.start("bare")):
+    if value["bare"] and _CODE.match(value.string, value.start("bare")):
         return False  # It says where the secret is, as in `token=os.environ["HF_TOKEN"]`.
-    word = _END_OF_WORD.split(value["bare"])[0] or value["bare"]
-    opens_a_block = word in ("{", "[", "(")
+    word = _word_of(value)
+    opens_a_block = value["bare"] and word in ("{", "[", "(")
     return not opens_a_block and is_secret_value(name, word, risk)
+
+
+def _word_of(value: re.Match[str]) -> str:
+    """Return a value without its quotes, or the punctuation after it."""
+    if value["bare"] is None:
+        return value["quoted"] or value["escaped"] or value["list"]
+    return _END_OF_WORD.split(value["bare"])[0] or value["bare"]

@@ -13,6 +13,7 @@ PLAIN_WORD = re.compile(r"_*([A-Z]?[a-z]{1,15}|[A-Z]{1,15})_*")
 _KEY_CHARACTERS = re.compile(r"[A-Za-z0-9_+/.-]++=*")
 _HEX_OR_UUID = re.compile(r"(?i)[0-9a-f]{20}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _UNBROKEN_RUN = re.compile(r"[A-Za-z0-9]{12,}")
+_MIXED_WORD = re.compile(r"(?=.*[A-Za-z])(?=.*(?:[0-9]|[A-Za-z][!@#$%^&][A-Za-z]))\S{6,}")
 _CONSTANTS = ("", "none", "null", "true", "false", "???")
 
 
@@ -30,6 +31,11 @@ def is_secret_value(name: str, value: str, risk: Risk) -> bool:
 def _could_be_vocabulary(value: str) -> bool:
     is_text = " " in value or "\n" in value or not value.isascii()
     return is_text or len(value) < SHORTEST_KNOWN_SECRET or bool(PLAIN_WORD.fullmatch(value))
+
+
+def looks_like_password(value: str) -> bool:
+    """Return whether a value looks generated, or mixes letters with digits or signs as no ordinary word does."""
+    return looks_random(value) or (value.isascii() and bool(_MIXED_WORD.fullmatch(value)))
 
 
 def looks_random(value: str) -> bool:
