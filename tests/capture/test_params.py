@@ -119,7 +119,7 @@ def test_two_values_never_share_a_key():
     params, (warning,) = flattened({"a.b": 1, "a": {"b": 2}, 1: "number", "1": "text"})
     assert params == {"a.b": 1, "a.b#2": 2, "1": "number", "1#2": "text"}
     assert "['a']['b'] is 'a.b#2', beside ['a.b']" in warning
-    assert "'1' is '1#2', beside 1" in warning
+    assert "['1'] is '1#2', beside [1]" in warning
 
 
 class Unprintable:

@@ -26,6 +26,7 @@ MOST_KEYS_NAMED = 10
 _VALUE_BYTES = 20  # About what a number takes in the journal.
 _SMALL_PARAM_BYTES = 1000
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_Path = tuple[Any, ...]
 
 
 class ParamCapture:
@@ -41,18 +42,18 @@ class ParamCapture:
         tree = copier.tree
         masker = Masker()
         flat: dict[str, Any] = {}
-        paths: dict[str, tuple[str, ...]] = {}
-        masked_keys = []
+        paths: dict[str, _Path] = {}
+        masked_keys, renamed = [], []
         for (path, given), (_, value) in zip(_leaves(tree), _leaves(masker.value(tree)), strict=True):
-            wanted = ".".join(path)
+            wanted = storable_text(".".join(map(str, path)))
             key = _free_key(wanted, flat)
             if key != wanted:
-                copier.renamed.append(f"{_subscripts(path)} is {shortened(key)}, beside {_subscripts(paths[wanted])}")
+                renamed.append(f"{_subscripts(path)} is {shortened(key)}, beside {_subscripts(paths[wanted])}")
             if value != given or value == MASK:
                 masked_keys.append(shortened(key))
             flat[key], paths[key] = value, path
         self._tell("these params are left out: {}", [masker.text(problem) for problem in copier.left_out])
-        self._tell("two params would share a key, so {}", copier.renamed)
+        self._tell("two params would share a key, so {}", renamed)
         advice = f"list any that is no secret in the environment variable {NOT_SECRETS_VARIABLE}"
         self._tell(f"secrets in these params are stored as {MASK}: {{}} ({advice})", masked_keys, most=100)
         return flat
@@ -69,7 +70,7 @@ class ParamCapture:
         self._warn(template.format(listing))
 
 
-def _leaves(tree: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _leaves(tree: dict[Any, Any], path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
     for name, value in tree.items():
         if isinstance(value, dict) and value:
             yield from _leaves(value, (*path, name))
@@ -85,7 +86,7 @@ def _free_key(key: str, taken: Mapping[str, Any]) -> str:
     return free
 
 
-def _subscripts(path: tuple[str, ...]) -> str:
+def _subscripts(path: _Path) -> str:
     return "".join(f"[{shortened(name)}]" for name in path)
 
 
@@ -97,9 +98,8 @@ class _Copier:
     """Copies one call's settings into JSON's types. A mapping is a section, and any other value is one param."""
 
     def __init__(self, settings: Mapping[Any, Any]) -> None:
-        self.tree: dict[str, Any] = {}
+        self.tree: dict[Any, Any] = {}
         self.left_out: list[str] = []
-        self.renamed: list[str] = []
         self._room = Room(len(settings))
         self._values = self._characters = 0  # Of the param that is being copied.
         self._bytes = 0  # Of those before it.
@@ -112,38 +112,25 @@ class _Copier:
             del parent[name]
             self.left_out.append(f"{shortened(key)} ({reason})")
 
-    def _add_params(self, section: dict[str, Any], settings: Mapping[Any, Any], prefix: str) -> None:
-        for name, given in self._named(settings, prefix).items():
-            key = prefix + name
+    def _add_params(self, section: dict[Any, Any], settings: Mapping[Any, Any], prefix: str) -> None:
+        for name in itertools.islice(settings, MAX_VALUES_PER_CALL):
+            key = f"{prefix}{name!s}"
             try:
                 check_key(key)
-                original = settings[given]
+                original = settings[name]
                 value = unwrap(original)
                 if isinstance(value, Mapping):
                     self._room.offer(original, len(value), (key, section, name, value))
                     section[name] = {}
                 else:
                     self._values, self._characters = 1, 0
-                    section[name] = self._copy(value, key, len(self._room.enclosing))
+                    section[name] = self._copy(value, len(self._room.enclosing))
                     self._bytes += self._size()
             except Exception as error:  # Reading a value runs the user's code, which may raise anything.
                 reason = str(error) if isinstance(error, _PastLimit) else f"{type(error).__name__}: {str(error)[:200]}"
                 self.left_out.append(f"{shortened(key)} ({reason})")
 
-    def _named(self, settings: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
-        """Return a mapping's keys, each under a text of its own."""
-        keys: dict[str, Any] = {}
-        for given in itertools.islice(settings, MAX_VALUES_PER_CALL):
-            wanted = storable_text(str(given))
-            name = _free_key(wanted, keys)
-            if name != wanted:  # As 1 and "1" are.
-                self.renamed.append(
-                    f"{shortened(given)} is {shortened(prefix + name)}, beside {shortened(keys[wanted])}"
-                )
-            keys[name] = given
-        return keys
-
-    def _copy(self, value: Any, key: str, depth: int) -> Any:
+    def _copy(self, value: Any, depth: int) -> Any:
         """Copy a param, or an item of one. A list pays for its items before they are read."""
         if hasattr(value, "tolist"):
             more = math.prod(max(size, 1) for size in getattr(value, "shape", ())) - 1
@@ -156,11 +143,12 @@ class _Copier:
             raise _PastLimit(TOO_DEEP)
         self._count(values=max(len(value) - 1, 0))
         if isinstance(value, Mapping):
-            keys = self._named(value, f"{key}.")
-            self._count(characters=sum(map(len, keys)))
-            return {name: self._copy(unwrap(value[given]), key, depth + 1) for name, given in keys.items()}
+            copy: dict[str, Any] = {}
+            for name in value:
+                copy[_free_key(self._scalar(str(name)), copy)] = self._copy(unwrap(value[name]), depth + 1)
+            return copy
         items = sorted(value, key=str) if isinstance(value, Set) else value
-        return [self._copy(unwrap(item), key, depth + 1) for item in items]
+        return [self._copy(unwrap(item), depth + 1) for item in items]
 
     def _scalar(self, value: Any) -> Any:
         if value is None or type(value) is bool or (type(value) is int and abs(value) < 2**63):

@@ -89,7 +89,9 @@ class Parser:
         except yaml.reader.ReaderError as error:
             raise OptionsError(f"{self._name}: not valid YAML: {error.reason}; save it as UTF-8 text") from None
         except yaml.MarkedYAMLError as error:
-            raise self._syntax_error(error) from None
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            context = f", {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
+            raise OptionsError(f"{self._name}:{line}: not valid YAML: {error.problem}{context}") from None
         except OverflowError:
             raise OptionsError(f"{self._name}: {TOO_MANY_VALUES}") from None
         except RecursionError:
@@ -125,10 +127,3 @@ class Parser:
             return loader.construct_document(node)
         except (ValueError, LookupError, AttributeError):  # What PyYAML lets through, as for `!!int many`.
             raise OptionsError(f"{self._name}: not valid YAML: a value does not fit its type") from None
-
-    def _syntax_error(self, error: yaml.MarkedYAMLError) -> OptionsError:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        message = f"{self._name}:{line}: not valid YAML: {error.problem}"
-        if error.context_mark:
-            message += f", {error.context} from line {error.context_mark.line + 1}"
-        return OptionsError(message)

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from trackhub.options.dialect import Parser
 from trackhub.options.errors import OptionsError, Sources
@@ -14,20 +14,11 @@ from trackhub.support.suggestions import hint
 INCLUDE = "__include__"
 
 
-class _File(NamedTuple):
-    """An options file: its absolute path, and its name for messages, which is relative where the user's was."""
-
-    path: Path
-    name: Path
-
-
 def read(path: StrPath) -> tuple[Tree, Sources]:
     """Return a file's options as they are written, with its includes merged in, and where each key came from."""
-    try:
-        file = _File(user_path(path, "the options file"), Path(os.path.expanduser(path)))
-    except ValueError as error:
-        raise OptionsError(str(error)) from None
-    reader = _Reader(Sources(origin=str(file.name)))
+    reader = _Reader(Sources())
+    file = reader.local(path, "the options file")
+    reader.sources.origin = str(file)
     return reader.read(file, section="", depth=0), reader.sources
 
 
@@ -38,18 +29,26 @@ class _Reader:
         self.sources = sources
         self._budget = Budget(sources)
         self._bytes_left = MAX_CHARACTERS
-        self._including: list[_File] = []  # From the first file to the one whose includes are being read.
+        self._including: list[Path] = []  # From the first file to the one whose includes are being read.
 
-    def read(self, file: _File, section: str, depth: int) -> Tree:
+    def local(self, path: StrPath, what: str) -> Path:
+        """Return a path with `~` expanded. It stays relative, as the user knows it."""
+        try:
+            user_path(path, what)
+        except ValueError as error:
+            raise self._error(str(error)) from None
+        return Path(os.path.expanduser(path))
+
+    def read(self, file: Path, section: str, depth: int) -> Tree:
         """Return the options of a file that is included at `section`. An include counts as a level of depth."""
         self._refuse_cycle(file)
-        self.sources.files.append(file.path)
+        self.sources.files.append(file.absolute())
         if len(self.sources.files) > MAX_FILES:
             raise self._error(f"the includes pass the limit of {MAX_FILES:,} files")
-        parser = Parser(str(file.name), self._budget)
+        parser = Parser(str(file), self._budget)
         documents = parser.parse(self._read_bytes(file), section, depth) or [{}]
         if len(documents) > 1 or not isinstance(documents[0], dict):
-            raise OptionsError(f"{file.name} must hold one YAML document of `key: value` lines")
+            raise OptionsError(f"{file} must hold one YAML document of `key: value` lines")
         self._including.append(file)
         tree = self._expand_includes(documents[0], section, depth)
         self._including.pop()
@@ -58,8 +57,9 @@ class _Reader:
 
     def _expand_includes(self, tree: Tree, section: str, depth: int) -> Tree:
         included: Tree = {}
-        for file in self._files_named(tree.get(INCLUDE) or []):
-            included = merged(included, self.read(file, section, depth + 1))
+        names = tree.get(INCLUDE) or []
+        for name in names if isinstance(names, list) else [names]:
+            included = merged(included, self.read(self._file_named(name), section, depth + 1))
         own = {name: value for name, value in tree.items() if name != INCLUDE}
         for name, value in own.items():
             if isinstance(value, dict):
@@ -67,50 +67,37 @@ class _Reader:
         whole: Tree = merged(included, own)
         return whole
 
-    def _files_named(self, names: Any) -> list[_File]:
-        if not isinstance(names, list):
-            names = [names]
-        including = self._including[-1]
-        files = []
-        for name in names:
-            if not isinstance(name, str):
-                raise self._error(f"{INCLUDE} takes a file name or a list of them, not {name!r}")
-            try:
-                user_path(name, INCLUDE)
-            except ValueError as error:
-                raise self._error(str(error)) from None
-            relative = os.path.expanduser(name.replace("\\", "/"))
-            files.append(_File(including.path.parent / relative, including.name.parent / relative))
-        return files
+    def _file_named(self, name: Any) -> Path:
+        if not isinstance(name, str):
+            raise self._error(f"{INCLUDE} takes a file name or a list of them, not {name!r}")
+        return self._including[-1].parent / self.local(name.replace("\\", "/"), INCLUDE)
 
-    def _refuse_cycle(self, file: _File) -> None:
-        if os.path.realpath(file.path) in [os.path.realpath(earlier.path) for earlier in self._including]:
-            chain = " -> ".join(str(link.name) for link in (*self._including, file))
-            raise OptionsError(f"the includes form a cycle: {chain}")
+    def _refuse_cycle(self, file: Path) -> None:
+        if os.path.realpath(file) in map(os.path.realpath, self._including):
+            raise OptionsError(f"the includes form a cycle: {' -> '.join(map(str, [*self._including, file]))}")
 
-    def _read_bytes(self, file: _File) -> bytes:
+    def _read_bytes(self, file: Path) -> bytes:
         try:
-            with file.path.open("rb") as stream:
+            with file.open("rb") as stream:
                 content = stream.read(self._bytes_left + 1)
         except OSError as error:
             raise self._error(_why_unreadable(file, error)) from None
         self._bytes_left -= len(content)
         if self._bytes_left < 0:
-            raise self._error(f"with {file.name}, the options files pass the limit of {MAX_CHARACTERS:,} bytes")
+            raise self._error(f"with {file}, the options files pass the limit of {MAX_CHARACTERS:,} bytes")
         return content
 
     def _error(self, problem: str) -> OptionsError:
         """Return an error that names the including file, if there is one."""
         if self._including:
-            return OptionsError(f"{self._including[-1].name}: {problem}")
+            return OptionsError(f"{self._including[-1]}: {problem}")
         return OptionsError(problem)
 
 
-def _why_unreadable(file: _File, error: OSError) -> str:
-    if os.path.isdir(file.path):
-        inside = [file.name / path.name for path in file.path.glob("*.y*ml")]
-        return f"{file.name} is a folder, not an options file{hint(file.name / 'options.yaml', inside)}"
+def _why_unreadable(file: Path, error: OSError) -> str:
+    if os.path.isdir(file):
+        return f"{file} is a folder, not an options file{hint(file / 'options.yaml', list(file.glob('*.y*ml')))}"
     if isinstance(error, FileNotFoundError):
-        beside = [path.name for path in file.path.parent.glob("*.y*ml")]
-        return f"there is no options file {file.name}{hint(file.path.name, beside)}"
-    return f"{file.name} cannot be read: {error.strerror}"
+        beside = [path.name for path in file.parent.glob("*.y*ml")]
+        return f"there is no options file {file}{hint(file.name, beside)}"
+    return f"{file} cannot be read: {error.strerror}"

@@ -17,7 +17,7 @@ _USERINFO = re.compile(
 )
 _URL_SIGNATURE = re.compile(r"(?i)(?P<before>(?:[?&]|&amp;)(?:sig|(?:x-\w+-)?signature)=)[\w%+/=~-]{6,}")
 _CURL_LOGIN = re.compile(
-    r"(?P<before>\bcurl\b(?:\\\r?\n|.){0,500}?"
+    r"(?P<before>\bcurl\b(?:\\\r?\n|(?!curl ).){0,500}?"
     r"""[ \t](?:-[a-zA-Z]{0,5}[uU] ?|--(?:proxy-)?user[ =])["']?[^\s:"']{0,256}:)"""
     r"""(?!\$)[^\s"']+"""  # With a dollar sign, it only names a variable.
 )
