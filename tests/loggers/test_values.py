@@ -248,6 +248,14 @@ def test_secrets_in_params_and_text_are_masked_and_the_config_is_untouched(logge
     assert config == original and b"made-up" not in everything_in("run")
 
 
+def test_a_namespace_as_the_config_of_the_wandb_backend_is_masked():
+    pytest.importorskip("wandb")
+    config = argparse.Namespace(api_key="made-up-key", data="some-corpus")
+    HubLogger({"wandb": {"mode": "offline", "config": config}}, run_dir="run").close()
+    stored = everything_in("run")
+    assert b"some-corpus" in stored and b"made-up" not in stored
+
+
 def test_a_secret_under_its_key_or_beside_its_name_is_masked_and_generated_text_is_not(logger):
     prose = "Pick a password: twelve letters or more"
     logger.log_text("api_key", "made-up-key", 0)

@@ -98,7 +98,9 @@ class WandBBackend(Backend):
         self._wandb = wandb
         tags = tag_list(tags, separator=",") or None  # As in WANDB_TAGS.
         labels = {"name": name, "group": group, "job_type": job_type, "tags": tags, "notes": notes}
-        self._labels = Masker().value(labels | {"config": init_options.pop("config", None)})
+        config = init_options.pop("config", None)
+        config = dict(config) if hasattr(config, "keys") else getattr(config, "__dict__", config)  # So it is masked.
+        self._labels = Masker().value(labels | {"config": config})
         self._init_options = init_options
         folder = dir or os.environ.get("WANDB_DIR")
         self._folder = settled_path(folder, "dir") if folder else None
