@@ -10,6 +10,7 @@ import threading
 import warnings
 from collections import namedtuple
 from decimal import Decimal
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,8 @@ from omegaconf import OmegaConf
 from tests.helpers import curve, everything_in, identity, log_steps
 from tests.stand_in import OnDevice, reads, reads_on_this_thread
 from trackhub import Engine, HubLogger, TrackhubWarning, read_run, setup_logging
+from trackhub.capture.scalars import ScalarCapture
+from trackhub.journal.records import Scalars
 
 
 @pytest.fixture
@@ -132,6 +135,35 @@ def test_limits_are_named(logger):
         logger.log_params({"many": list(range(100_001))})
 
 
+OVERSIZED = {
+    "keys": lambda: {"big": dict.fromkeys(range(128_000), 0.0)},
+    "arrays": lambda: {f"v{index}": np.zeros(1000) for index in range(101)},
+    "tensors": lambda: {"big": [OnDevice(torch.zeros(1000))] * 101},
+    "tuples": lambda: {"big": dict.fromkeys(range(101), (0,) * 1000)},
+    "short rows": lambda: {"big": dict.fromkeys(range(11_000), [0.0] * 10)},
+    "deep mappings": lambda: {"big": reduce(lambda inner, _: {"a": inner}, range(40), 1.0)},
+    "deep lists": lambda: {"big": reduce(lambda inner, _: [inner], range(40), 1.0)},
+}
+
+
+@pytest.mark.parametrize("name", OVERSIZED)
+def test_metrics_past_a_limit_cost_no_small_value_before_or_after_them(name):
+    def small(tag):
+        return {f"{tag}_loss": 0.5, tag: {"classes": np.ones(50), "top": {"one": 1, "five": 1}}}
+
+    record = Scalars(0.0, 1, {})
+    with pytest.warns(TrackhubWarning, match="limit of") as caught:
+        ScalarCapture().fill(record, {"eval": small("before") | OVERSIZED[name]() | small("after")})
+    assert sum(key.startswith(("eval/before", "eval/after")) for key in record.values) == 2 * 53
+    assert len(record.values) <= 100_000 and len(caught) == 1
+
+
+def test_a_call_may_hold_exactly_the_limit():
+    record = Scalars(0.0, 1, {})
+    ScalarCapture().fill(record, {index: np.zeros(1000) for index in range(100)})
+    assert len(record.values) == 100_000
+
+
 def test_misuse_raises_at_the_call(logger):
     for error, message, call in [
         (TypeError, "step must be an integer", lambda: logger.log_metrics({"a": 1}, 1.5)),
@@ -214,6 +246,28 @@ def test_secrets_in_params_and_text_are_masked_and_the_config_is_untouched(logge
     logger.close()
     assert read_run("run").params == {"hub.api_key": "***", "db": "mysql://ann:***@db/x", "num_tokens": 512}
     assert config == original and b"made-up" not in everything_in("run")
+
+
+def test_a_namespace_as_the_config_of_the_wandb_backend_is_masked():
+    pytest.importorskip("wandb")
+    config = argparse.Namespace(api_key="made-up-key", data="some-corpus")
+    HubLogger({"wandb": {"mode": "offline", "config": config}}, run_dir="run").close()
+    stored = everything_in("run")
+    assert b"some-corpus" in stored and b"made-up" not in stored
+
+
+def test_a_secret_under_its_key_or_beside_its_name_is_masked_and_generated_text_is_not(logger):
+    prose = "Pick a password: twelve letters or more"
+    logger.log_text("api_key", "made-up-key", 0)
+    logger.log_text("sample", prose, 0)
+    logger.log_image("image", np.zeros((2, 2)), 0, prose)
+    with pytest.warns(TrackhubWarning, match="secrets masked under 'value'"):
+        logger.log_table("table", [["api_key", "made-up-key"], ["prompt", prose]], 0, columns=["name", "value"])
+        logger.close()
+    run = read_run("run")
+    assert [run.texts["sample"][0].text, run.images["image"][0].caption] == [prose, prose]
+    assert run.tables["table"][0].rows == [["api_key", "***"], ["prompt", prose]]
+    assert b"made-up" not in everything_in("run")
 
 
 @pytest.mark.parametrize(
