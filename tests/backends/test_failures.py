@@ -16,7 +16,7 @@ from tests.servers import FaultyProxy, free_port
 from trackhub import Histogram, Image, Params, RunInfo, Scalars
 from trackhub.backends.discovery import BACKENDS, registered_name
 from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
-from trackhub.backends.failures import rejecting, retry_after, transport_errors
+from trackhub.backends.failures import parse_retry_after, rejecting, transport_errors
 from trackhub.backends.mlflow.uris import absolute_uri
 from trackhub.backends.options import tag_list
 
@@ -130,8 +130,8 @@ def test_what_the_errors_of_neptunes_client_mean(monkeypatch):
         *[({"Retry-After": text}, None) for text in ("soon", "-5", "nan", "", "Sun, 06 Nov 99999 08:49:37 GMT")],
     ],
 )
-def test_retry_after(headers, seconds):
-    assert retry_after(headers) == seconds
+def test_parse_retry_after(headers, seconds):
+    assert parse_retry_after(headers) == seconds
 
 
 def test_a_bug_stays_a_bug_and_a_garbled_reply_is_no_rejection():

@@ -13,8 +13,8 @@ from tests.servers import wait_for
 from trackhub import Backend, BaseLogger, RejectedError, TrackhubWarning, read_run
 from trackhub.backends.errors import UnavailableError
 from trackhub.cli.main import main
-from trackhub.delivery.replay import ExitCode, Replay
-from trackhub.delivery.sender import FAILURES_PER_ROUND
+from trackhub.delivery.call_queue import FAILURES_PER_ROUND
+from trackhub.delivery.sync import ExitCode, Sync
 from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder
 from trackhub.testing import MemoryBackend
@@ -131,7 +131,7 @@ def quick_retries(monkeypatch):
 
 
 def sync(backend):
-    return Replay(RunFolder("run"), [Target.of(backend)]).finish(30)
+    return Sync(RunFolder("run"), [Target.of(backend)]).finish(30)
 
 
 def test_what_was_skipped_is_never_reported_as_delivered(capsys):

@@ -7,8 +7,8 @@ import pytest
 
 from tests.helpers import curve
 from trackhub import Backend, RejectedError, read_run
+from trackhub.delivery.feed import JournalFeed
 from trackhub.delivery.target import Target
-from trackhub.delivery.transfer import Transfer
 from trackhub.journal.encoding import encode
 from trackhub.journal.labels import LabelChange, change_labels
 from trackhub.journal.reader import end_position, read_status
@@ -98,21 +98,21 @@ def another_kind(rng, writer, step, value):
 def sync(folder, tracker):
     backend = Flaky()
     backend.tracker = tracker
-    transfer = Transfer(folder, folder.read_manifest().id, Target.of(backend))
-    assert transfer.claim()
+    feed = JournalFeed(folder, folder.read_manifest().id, Target.of(backend))
+    assert feed.claim()
     try:
         while True:
             try:
-                if not transfer.is_open:
-                    transfer.open()
-                list(transfer.deliver(end_position(folder)))
-                return transfer.close(*read_status(folder))
+                if not feed.is_open:
+                    feed.open()
+                list(feed.deliver(end_position(folder)))
+                return feed.close(*read_status(folder))
             except OSError:
                 continue
     except Crash:
         return None
     finally:
-        transfer.let_go()
+        feed.let_go()
 
 
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")

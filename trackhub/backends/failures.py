@@ -32,13 +32,13 @@ def error_for_status(status: int, message: str, headers: Mapping[str, str] | Non
     if status in REJECTED_STATUSES:
         return RejectedError(message)
     if status in UNAVAILABLE_STATUSES:
-        return UnavailableError(message, retry_after(headers or {}))
+        return UnavailableError(message, parse_retry_after(headers or {}))
     if status == NOT_FOUND:
         return FileNotFoundError(message)
     return OSError(message)
 
 
-def retry_after(headers: Mapping[str, str]) -> float | None:
+def parse_retry_after(headers: Mapping[str, str]) -> float | None:
     """Return how many seconds a reply asks us to wait, or None if it does not say in a form that HTTP knows."""
     by_name = {name.lower(): value for name, value in headers.items()}
     wait = by_name.get("retry-after", "").strip()

@@ -21,7 +21,7 @@ from trackhub.cli.common import runs_at
 from trackhub.support.notices import BackgroundThread, printable, tell
 
 if TYPE_CHECKING:
-    from trackhub.delivery.replay import ExitCode, Replay
+    from trackhub.delivery.sync import ExitCode, Sync
     from trackhub.delivery.target import Target
     from trackhub.journal.folder import RunFolder, StoredTarget
 
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Send the runs. Returns the exit code."""
     from trackhub.backends.discovery import BACKENDS
-    from trackhub.delivery.replay import FOLLOW_POLL, ExitCode
+    from trackhub.delivery.sync import FOLLOW_POLL, ExitCode
 
     for name in arguments.to:
         try:
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.timeout >= 0:
         raise ValueError(f"--timeout must be a number of seconds, 0 or more, not {arguments.timeout}")
     codes: list[tuple[Path, ExitCode]] = []
-    followed: list[Replay] = []
+    followed: list[Sync] = []
     without_backend: list[Path] = []
     folders = runs_at(arguments.runs)
     for folder in folders:
@@ -98,9 +98,9 @@ def run(arguments: argparse.Namespace) -> int:
     return min((code for _, code in failures), default=ExitCode.ARRIVED)
 
 
-def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Replay | None, bool]:
+def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Sync | None, bool]:
     """Print where the run goes. Returns its replay, if there is one to do, and whether every target could be built."""
-    from trackhub.delivery.replay import Replay
+    from trackhub.delivery.sync import Sync
 
     targets, options = _targets(folder, arguments)
     for target in targets:
@@ -109,7 +109,7 @@ def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Replay |
     if arguments.dry_run:
         return None, True
     built = [target for target in trusted if _can_build(target)]
-    replay = Replay(folder, built, restart=arguments.restart, verify=arguments.verify) if built else None
+    replay = Sync(folder, built, restart=arguments.restart, verify=arguments.verify) if built else None
     return replay, len(built) == len(targets)
 
 
@@ -192,8 +192,8 @@ def _parse_value(text: str) -> Any:
     return text if type(value) in (int, float) else value
 
 
-def _finish(replay: Replay, timeout: float, has_every_target: bool) -> ExitCode:
-    from trackhub.delivery.replay import ExitCode
+def _finish(replay: Sync, timeout: float, has_every_target: bool) -> ExitCode:
+    from trackhub.delivery.sync import ExitCode
 
     with _progress_bar(replay):
         code = replay.finish(timeout)
@@ -203,7 +203,7 @@ def _finish(replay: Replay, timeout: float, has_every_target: bool) -> ExitCode:
 
 
 @contextmanager
-def _progress_bar(replay: Replay) -> Iterator[None]:
+def _progress_bar(replay: Sync) -> Iterator[None]:
     """Show how far a replay has got, once it has taken a while. In a log file, that is a line now and then."""
     from tqdm import tqdm
 

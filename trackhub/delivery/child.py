@@ -11,7 +11,7 @@ import time
 
 from trackhub.backends.identity import taker_of
 from trackhub.delivery.failures import describe
-from trackhub.delivery.replay import FOLLOW_POLL, ExitCode, Replay
+from trackhub.delivery.sync import FOLLOW_POLL, ExitCode, Sync
 from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder
 from trackhub.support.notices import tell
@@ -36,11 +36,11 @@ def main() -> ExitCode:
             targets.append(target)
     if not _wait_for_run(folder, order["run_id"], order["parent"]):
         return ExitCode.LEFT
-    replay = Replay(folder, targets)
-    replay.follow()
+    sync = Sync(folder, targets)
+    sync.follow()
     while _wait_for_run(folder, order["run_id"], order["parent"]):
         if not folder.has_writer() and (folder.path / "writer.lock").exists():
-            code = replay.finish(order["timeout"])
+            code = sync.finish(order["timeout"])
             return code if len(targets) == len(order["backends"]) else ExitCode.MISTAKE
         time.sleep(FOLLOW_POLL)
     return ExitCode.LEFT

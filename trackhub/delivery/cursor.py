@@ -54,9 +54,9 @@ class Cursor(msgspec.Struct):
         """How many of the held lines only a later trackhub can send."""
         return len(decode("\n".join(self.held.get("values", [])).encode()).unknown)
 
-    def has_all(self, goal: Position) -> bool:
-        """Return whether the tracker has every point up to `goal`, with none skipped."""
-        return self.position >= goal and not (self.held_points or self.rejected or self.unsupported)
+    def has_all(self, end: Position) -> bool:
+        """Return whether the tracker has every point up to `end`, with none skipped."""
+        return self.position >= end and not (self.held_points or self.rejected or self.unsupported)
 
     def owes_labels(self, labels: Labels, manifest: Manifest) -> bool:
         return labels != (self.labels or first_labels(manifest))

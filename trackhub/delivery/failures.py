@@ -56,7 +56,7 @@ def cause_of(error: BaseException, *, plain_rejects: bool = False) -> Cause:
     return Cause.UNKNOWN
 
 
-def retry_after(error: BaseException) -> float:
+def requested_pause(error: BaseException) -> float:
     """Return how many seconds the tracker has asked us to wait, or 0."""
     for link in _chain(error):
         seconds = getattr(link, "retry_after", None)
@@ -78,7 +78,7 @@ def describe(error: BaseException) -> str:
 
 
 def _says_unavailable(error: BaseException) -> bool:
-    if isinstance(error, UnavailableError | ConnectionRefusedError | socket.gaierror) or retry_after(error):
+    if isinstance(error, UnavailableError | ConnectionRefusedError | socket.gaierror) or requested_pause(error):
         return True
     return isinstance(error, OSError) and error.errno in _NOT_THE_RECORDS_FAULT
 

@@ -14,10 +14,10 @@ from trackhub.backends.base import RunInfo
 from trackhub.backends.identity import taker_of
 from trackhub.delivery.cursor import Cursor, CursorStore
 from trackhub.delivery.failures import Cause, cause_of, describe
+from trackhub.delivery.feed import JournalFeed, SyncOptions
 from trackhub.delivery.leftovers import report_owed, report_skipped, sync_command
 from trackhub.delivery.target import Target, as_json
-from trackhub.delivery.transfer import ReplayOptions, Transfer
-from trackhub.delivery.worker import Goal, State, Worker
+from trackhub.delivery.worker import AttemptEnd, Worker, WorkerState
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import Position
 from trackhub.support import shutdown
@@ -53,11 +53,11 @@ class Delivery(ABC):
         """Go on after the writer has made the run folder again."""
 
     @abstractmethod
-    def flush(self, goal: Position, timeout: float) -> bool:
-        """Wait for the journal up to `goal`, and return whether every target has all of it."""
+    def flush(self, end: Position, timeout: float) -> bool:
+        """Wait for the journal up to `end`, and return whether every target has all of it."""
 
     @abstractmethod
-    def close(self, goal: Goal, timeout: float, *, report: bool = True) -> bool:
+    def close(self, end: AttemptEnd, timeout: float, *, report: bool = True) -> bool:
         """Deliver the rest and the status, and return whether every target has it all. `report` prints what not."""
 
 
@@ -68,10 +68,10 @@ class ManualDelivery(Delivery):
         super().__init__(targets)
         _check_registered(targets)
 
-    def flush(self, goal: Position, timeout: float) -> bool:
+    def flush(self, end: Position, timeout: float) -> bool:
         return not self.targets
 
-    def close(self, goal: Goal, timeout: float, *, report: bool = True) -> bool:
+    def close(self, end: AttemptEnd, timeout: float, *, report: bool = True) -> bool:
         if self.targets and report:
             tell(f"the run is recorded and not yet delivered. To deliver it: {sync_command(self.folder)}")
         return not self.targets
@@ -86,11 +86,11 @@ class ThreadDelivery(Delivery):
         for target in targets:
             target.build()
 
-    def create_workers(self, folder: RunFolder, run_id: str, replay: ReplayOptions | None = None) -> None:
+    def create_workers(self, folder: RunFolder, run_id: str, sync: SyncOptions | None = None) -> None:
         """Make the workers without starting them. `close` starts those that have not been."""
         self.folder = folder
-        transfers = [Transfer(folder, run_id, target, replay) for target in self.targets]
-        self.workers = [Worker(transfer, _on_open) for transfer in transfers]
+        feeds = [JournalFeed(folder, run_id, target, sync) for target in self.targets]
+        self.workers = [Worker(feed, _on_open) for feed in feeds]
 
     def start(self, folder: RunFolder, run_id: str, timeout: float) -> None:
         """Start the workers, wait briefly for each one's first answer, and raise if it met a wrong setting."""
@@ -100,29 +100,29 @@ class ThreadDelivery(Delivery):
             worker.raises_at_start = True
             worker.start()
         for worker in self.workers:
-            _check_settings(worker, started + worker.transfer.backend.open_wait)
+            _check_settings(worker, started + worker.feed.backend.open_wait)
 
     def follow_rebuilt_folder(self) -> None:
         for worker in self.workers:
             worker.hurry()
 
-    def flush(self, goal: Position, timeout: float) -> bool:
+    def flush(self, end: Position, timeout: float) -> bool:
         for worker in self.workers:
             worker.hurry()
-        self._wait(self.workers, lambda worker: worker.has_answered(goal), timeout)
-        return all(worker.transfer.cursor.has_all(goal) for worker in self.workers)
+        self._wait(self.workers, lambda worker: worker.has_answered(end), timeout)
+        return all(worker.feed.cursor.has_all(end) for worker in self.workers)
 
-    def close(self, goal: Goal, timeout: float, *, report: bool = True) -> bool:
+    def close(self, end: AttemptEnd, timeout: float, *, report: bool = True) -> bool:
         try:
             for worker in self.workers:
-                worker.finish(goal)
+                worker.finish(end)
             self._wait(self.workers, lambda worker: worker.is_done, timeout)
         finally:
             self._stop_workers()
             if report:
                 for worker in self.workers:
                     self._report(worker, timeout)
-        return not self.owes_anything and all(worker.transfer.cursor.has_all(goal.position) for worker in self.workers)
+        return not self.owes_anything and all(worker.feed.cursor.has_all(end.position) for worker in self.workers)
 
     @property
     def owes_anything(self) -> bool:
@@ -138,15 +138,15 @@ class ThreadDelivery(Delivery):
             wait_until(lambda: all(worker.is_done for worker in self.workers), STOP_WAIT)
         finally:
             for worker in self.workers:
-                worker.transfer.let_go()
+                worker.feed.let_go()
 
     def _report(self, worker: Worker, timeout: float) -> None:
-        transfer = worker.transfer
-        if transfer.is_unconfirmed:
-            tell(f"{transfer.target} has not confirmed that it still has the run ({_why_owed(worker, timeout)})")
+        feed = worker.feed
+        if feed.is_unconfirmed:
+            tell(f"{feed.target} has not confirmed that it still has the run ({_why_owed(worker, timeout)})")
         elif _owes_anything(worker):
-            report_owed(self.folder, transfer.target, transfer.confirmed, _why_owed(worker, timeout))
-        report_skipped(self.folder, transfer.target, transfer.cursor)
+            report_owed(self.folder, feed.target, feed.confirmed, _why_owed(worker, timeout))
+        report_skipped(self.folder, feed.target, feed.cursor)
 
     @staticmethod
     def _wait(workers: list[Worker], is_done: Callable[[Worker], bool], timeout: float) -> None:
@@ -187,25 +187,25 @@ class ProcessDelivery(Delivery):
         if self._child.poll() is not None or self.folder.path != self._child_path:
             self.start(self.folder, self._run_id, self._timeout)
 
-    def flush(self, goal: Position, timeout: float) -> bool:
+    def flush(self, end: Position, timeout: float) -> bool:
         confirming = [target.id for target in self.targets if not target.kind.settle_time]
-        self._wait(lambda: all(self._cursors[target_id].position >= goal for target_id in confirming), timeout)
-        return all(cursor.has_all(goal) for cursor in self._cursors.values())
+        self._wait(lambda: all(self._cursors[target_id].position >= end for target_id in confirming), timeout)
+        return all(cursor.has_all(end) for cursor in self._cursors.values())
 
-    def close(self, goal: Goal, timeout: float, *, report: bool = True) -> bool:
+    def close(self, end: AttemptEnd, timeout: float, *, report: bool = True) -> bool:
         try:
             self._wait(lambda: False, timeout)
         finally:
-            owing = [target for target in self.targets if self._owes(target, goal)]
+            owing = [target for target in self.targets if self._owes(target, end)]
             code = self._child.poll()
             state = "is still trying" if code is None else f"ended with {code}"
             for target in owing if report else ():
                 report_owed(self.folder, target, self._cursors[target.id], f"process {self._child.pid} {state}")
-        return not owing and all(cursor.has_all(goal.position) for cursor in self._cursors.values())
+        return not owing and all(cursor.has_all(end.position) for cursor in self._cursors.values())
 
-    def _owes(self, target: Target, goal: Goal) -> bool:
+    def _owes(self, target: Target, end: AttemptEnd) -> bool:
         cursor = self._cursors[target.id]
-        return cursor.position < goal.position or cursor.status == "running" or cursor.held_points > 0
+        return cursor.position < end.position or cursor.status == "running" or cursor.held_points > 0
 
     def _wait(self, is_enough: Callable[[], bool], timeout: float) -> None:
         def is_done() -> bool:
@@ -245,25 +245,25 @@ def _check_registered(targets: Sequence[Target]) -> None:
 
 
 def _check_settings(worker: Worker, deadline: float) -> None:
-    has_answered = wait_until(lambda: worker.state is not State.STARTING, deadline - time.monotonic())
+    has_answered = wait_until(lambda: worker.state is not WorkerState.STARTING, deadline - time.monotonic())
     worker.raises_at_start = False
     if worker.error is not None and worker.cause is Cause.REJECTED:
         worker.stop()
         raise worker.error
     if not has_answered:
-        warn(f"{worker.transfer.target} has not answered yet. Training goes on, and delivery will catch up.")
+        warn(f"{worker.feed.target} has not answered yet. Training goes on, and delivery will catch up.")
 
 
 def _owes_anything(worker: Worker) -> bool:
-    return worker.state is not State.COMPLETE or worker.transfer.cursor.held_points > 0
+    return worker.state is not WorkerState.COMPLETE or worker.feed.cursor.held_points > 0
 
 
 def _why_owed(worker: Worker, timeout: float) -> str:
-    error = worker.error or worker.transfer.held_error
+    error = worker.error or worker.feed.held_error
     if error is not None and cause_of(error, plain_rejects=worker.cause is Cause.REJECTED) is Cause.BUG:
         return f"a bug in its adapter: {describe(error)}"
     if error is not None:
         return describe(error)
-    if worker.transfer.cursor.unknown_lines:
+    if worker.feed.cursor.unknown_lines:
         return "a later trackhub wrote them: upgrade first"
     return f"interrupted, or no progress for {timeout:g} s"

@@ -1,4 +1,4 @@
-"""The thread that keeps one transfer going through failures."""
+"""The thread that keeps one feed going through failures."""
 
 import threading
 import time
@@ -8,8 +8,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from trackhub.backends.base import RunInfo
-from trackhub.delivery.failures import Cause, cause_of, describe, retry_after
-from trackhub.delivery.transfer import FolderGoneError, Transfer
+from trackhub.delivery.failures import Cause, cause_of, describe, requested_pause
+from trackhub.delivery.feed import FolderGoneError, JournalFeed
 from trackhub.journal.reader import Position, end_position
 from trackhub.journal.records import Status
 from trackhub.support.notices import BackgroundThread, warn
@@ -18,12 +18,12 @@ INTERVAL = 2.0  # Each round syncs the disk, and takes the GIL from training for
 FIRST_RETRY = 0.25
 LONGEST_RETRY = 15.0
 LONGEST_RETRY_AT_THE_END = 1.0
-PARKED_RETRY = 300.0
+PAUSED_RETRY = 300.0
 QUIET_AFTER_RECOVERY = 300.0
 BUG_ROUNDS_AT_THE_END = 5
 
 
-class State(Enum):
+class WorkerState(Enum):
     """Where a worker stands. The last two are final."""
 
     STARTING = auto()
@@ -32,7 +32,7 @@ class State(Enum):
     """The last round worked, or another process has the target."""
     RETRYING = auto()
     """The last round failed in a way that may pass. The pauses grow."""
-    PARKED = auto()
+    PAUSED = auto()
     """Access or a setting was refused, so the next try is minutes away."""
     COMPLETE = auto()
     """The whole journal was dealt with, and the tracker has the status."""
@@ -40,7 +40,7 @@ class State(Enum):
     """It gave up, or was told to."""
 
 
-class Goal(NamedTuple):
+class AttemptEnd(NamedTuple):
     """Where an attempt ended, and how."""
 
     position: Position
@@ -49,44 +49,44 @@ class Goal(NamedTuple):
 
 
 class Worker:
-    """Runs rounds of delivery on its own thread, which alone calls the transfer and sets `state` and `error`.
+    """Runs rounds of delivery on its own thread, which alone calls the feed and sets `state` and `error`.
 
     Other threads read those, and make requests through `hurry`, `finish` and `stop`, none of which blocks.
     """
 
-    def __init__(self, transfer: Transfer, on_open: Callable[[RunInfo], None] = lambda run: None) -> None:
-        self.transfer = transfer
-        self.state = State.STARTING
+    def __init__(self, feed: JournalFeed, on_open: Callable[[RunInfo], None] = lambda run: None) -> None:
+        self.feed = feed
+        self.state = WorkerState.STARTING
         self.error: BaseException | None = None
         self.cause: Cause | None = None
         self._rounds_asked = self._rounds_done = 0
         self.raises_at_start = False
         """While set, someone waits to raise a wrong setting, so it needs no warning."""
         self._on_open = on_open
-        self._goal: Goal | None = None
+        self._end: AttemptEnd | None = None
         self._stop_requested = False
         self._wake = threading.Event()
         self._steps = 0
         self._aim = Position()
         self._failed_rounds = 0
-        self._held_retry_at = time.monotonic() + PARKED_RETRY
+        self._held_retry_at = time.monotonic() + PAUSED_RETRY
         self._has_warned = False
         self._quiet_until = 0.0
-        self._thread = BackgroundThread(transfer.target.name, self._run)
+        self._thread = BackgroundThread(feed.target.name, self._run)
 
     @property
     def progress(self) -> object:
         """Changes whenever delivery moves, here or in the process that holds this target."""
-        return self._steps, self.transfer.cursor.values, self.transfer.cursor.media
+        return self._steps, self.feed.cursor.values, self.feed.cursor.media
 
     @property
     def is_done(self) -> bool:
-        return self.state in (State.COMPLETE, State.STOPPED)
+        return self.state in (WorkerState.COMPLETE, WorkerState.STOPPED)
 
     @property
     def has_sent_curves(self) -> bool:
         """Whether the tracker is open, and the values lane got to the end of the last round."""
-        return self.transfer.is_open and self.transfer.cursor.values >= self._aim
+        return self.feed.is_open and self.feed.cursor.values >= self._aim
 
     def start(self) -> None:
         if self._thread.ident is None:
@@ -98,18 +98,18 @@ class Worker:
         if not self._is_failing:
             self._wake.set()
 
-    def has_answered(self, goal: Position) -> bool:
-        """Return whether a round since `hurry` has got to `goal`, or there is no use in waiting for that."""
-        has_arrived = self._rounds_done >= self._rounds_asked and self.transfer.cursor.position >= goal
+    def has_answered(self, end: Position) -> bool:
+        """Return whether a round since `hurry` has got to `end`, or there is no use in waiting for that."""
+        has_arrived = self._rounds_done >= self._rounds_asked and self.feed.cursor.position >= end
         return has_arrived or self.is_done or self._is_failing
 
     @property
     def _is_failing(self) -> bool:
         return self.error is not None and not isinstance(self.error, FolderGoneError)
 
-    def finish(self, goal: Goal) -> None:
-        """Deliver as far as the goal, pass on its status, and end. Starts the worker if need be."""
-        self._goal = goal
+    def finish(self, end: AttemptEnd) -> None:
+        """Deliver as far as the end, pass on its status, and end. Starts the worker if need be."""
+        self._end = end
         self._held_retry_at = 0.0
         self._wake.set()
         self.start()
@@ -123,74 +123,74 @@ class Worker:
         is_complete = False
         while not self._stop_requested:
             self._wake.clear()
-            goal, asked, before = self._goal, self._rounds_asked, self.progress
+            end, asked, before = self._end, self._rounds_asked, self.progress
             try:
-                is_complete = self._round(goal)
+                is_complete = self._round(end)
             except BaseException as error:
                 self._note_failure(error, has_moved=before != self.progress and not self._owes_only_media)
             else:
                 self._note_success()
             self._rounds_done = asked
-            if is_complete or (goal is not None and self._is_hopeless):
+            if is_complete or (end is not None and self._is_hopeless):
                 break
-            self._pause(is_finishing=goal is not None)
-        if self.transfer.is_open:
+            self._pause(is_finishing=end is not None)
+        if self.feed.is_open:
             with suppress(Exception):
                 self._close()
-        self.transfer.let_go()
-        self.state = State.COMPLETE if is_complete else State.STOPPED
+        self.feed.let_go()
+        self.state = WorkerState.COMPLETE if is_complete else WorkerState.STOPPED
 
-    def _round(self, goal: Goal | None) -> bool:
-        """Deliver what the journal holds, and return whether that has reached the goal."""
-        transfer = self.transfer
-        is_ours = transfer.claim()
+    def _round(self, end: AttemptEnd | None) -> bool:
+        """Deliver what the journal holds, and return whether that has reached the end."""
+        feed = self.feed
+        is_ours = feed.claim()
         if is_ours:
-            transfer.verify()
-        if goal is not None and not transfer.is_open and self._was_reached(goal, is_ours):
+            feed.verify()
+        if end is not None and not feed.is_open and self._was_reached(end, is_ours):
             return True
         if not is_ours:
             return False
-        if not transfer.is_open:
-            self._on_open(transfer.open())
-            self.state = State.DELIVERING
-        self._aim = end_position(transfer.folder) if goal is None else goal.position
+        if not feed.is_open:
+            self._on_open(feed.open())
+            self.state = WorkerState.DELIVERING
+        self._aim = end_position(feed.folder) if end is None else end.position
         retry_held = time.monotonic() >= self._held_retry_at
         if retry_held:
-            self._held_retry_at = time.monotonic() + PARKED_RETRY
-        with closing(transfer.deliver(self._aim, retry_held=retry_held)) as calls:
+            self._held_retry_at = time.monotonic() + PAUSED_RETRY
+        with closing(feed.deliver(self._aim, retry_held=retry_held)) as calls:
             for has_moved in calls:
                 self._steps += has_moved
                 if self._stop_requested:
                     return False
-        if goal is None:
+        if end is None:
             return False
-        if transfer.cursor.position < goal.position:
-            raise FolderGoneError(f"the journal in {transfer.folder.path} is shorter than it was")
+        if feed.cursor.position < end.position:
+            raise FolderGoneError(f"the journal in {feed.folder.path} is shorter than it was")
         self._close()
         return True
 
-    def _was_reached(self, goal: Goal, is_ours: bool) -> bool:
+    def _was_reached(self, end: AttemptEnd, is_ours: bool) -> bool:
         """Return whether an earlier delivery, or another process, has left nothing for this one to do."""
-        cursor = self.transfer.cursor
-        if cursor.position < goal.position:
+        cursor = self.feed.cursor
+        if cursor.position < end.position:
             return False
         can_retry_held = is_ours and cursor.held_points > cursor.unknown_lines
-        if can_retry_held or self.transfer.owes_labels():
+        if can_retry_held or self.feed.owes_labels():
             return False
-        is_continued = cursor.position.segment > goal.position.segment  # That attempt's status is not ours to give.
-        return is_continued or goal.status in (cursor.status, "running")
+        is_continued = cursor.position.segment > end.position.segment  # That attempt's status is not ours to give.
+        return is_continued or end.status in (cursor.status, "running")
 
     def _close(self) -> None:
         """The status goes with the curves, whatever has become of the media."""
-        goal, reached = self._goal, self.transfer.cursor.values
-        if goal is not None and reached >= goal.position and reached.segment == goal.position.segment:
-            self.transfer.close(goal.status, goal.end_time)
+        end, reached = self._end, self.feed.cursor.values
+        if end is not None and reached >= end.position and reached.segment == end.position.segment:
+            self.feed.close(end.status, end.end_time)
         else:
-            self.transfer.close("running", None)
+            self.feed.close("running", None)
 
     @property
     def _owes_only_media(self) -> bool:
-        cursor = self.transfer.cursor
+        cursor = self.feed.cursor
         owes_media = cursor.media < self._aim or "media" in cursor.held
         return self.has_sent_curves and owes_media and "values" not in cursor.held
 
@@ -199,48 +199,48 @@ class Worker:
         """Whether more rounds at the end would only use up the timeout."""
         if self.cause is Cause.BUG:
             return self._failed_rounds >= BUG_ROUNDS_AT_THE_END
-        return self.state is State.PARKED
+        return self.state is WorkerState.PAUSED
 
     def _pause(self, *, is_finishing: bool) -> None:
         # There is no jitter, which would draw on the user's random state.
-        if self.state is State.DELIVERING:
+        if self.state is WorkerState.DELIVERING:
             seconds = FIRST_RETRY if is_finishing else INTERVAL
-        elif self.state is State.PARKED and not self._owes_only_media:
-            seconds = PARKED_RETRY
+        elif self.state is WorkerState.PAUSED and not self._owes_only_media:
+            seconds = PAUSED_RETRY
         else:
             longest = LONGEST_RETRY_AT_THE_END if is_finishing else LONGEST_RETRY
             seconds = min(FIRST_RETRY * 2 ** min(self._failed_rounds - 1, 10), longest)
         error = self.error
-        not_before = time.monotonic() + (retry_after(error) if error else 0)
+        not_before = time.monotonic() + (requested_pause(error) if error else 0)
         self._wake.wait(seconds)
         while time.monotonic() < not_before and not self._stop_requested:
             time.sleep(FIRST_RETRY)
 
     def _note_success(self) -> None:
         if self._has_warned and not self._stop_requested:
-            if not self.transfer.cursor.held_points:
-                warn(f"{self.transfer.target} has recovered and caught up.")
+            if not self.feed.cursor.held_points:
+                warn(f"{self.feed.target} has recovered and caught up.")
             self._has_warned = False
             self._quiet_until = time.monotonic() + QUIET_AFTER_RECOVERY
         self.error = self.cause = None
         self._failed_rounds = 0
-        self.state = State.DELIVERING
+        self.state = WorkerState.DELIVERING
 
     def _note_failure(self, error: BaseException, *, has_moved: bool) -> None:
-        was_parked = self.state is State.PARKED
+        was_paused = self.state is WorkerState.PAUSED
         self._failed_rounds = 1 if has_moved else self._failed_rounds + 1
         # Whatever `open` cannot take is a wrong setting.
-        self.cause = cause_of(error, plain_rejects=not self.transfer.is_open)
+        self.cause = cause_of(error, plain_rejects=not self.feed.is_open)
         self.error = error
         is_left_to_caller = self.cause is Cause.REJECTED and self.raises_at_start
         is_refused = self.cause in (Cause.REJECTED, Cause.REFUSED)
         is_news = not self._has_warned and time.monotonic() >= self._quiet_until
         is_quiet = self._stop_requested or is_left_to_caller or isinstance(error, FolderGoneError)
-        if not is_quiet and (is_news or (is_refused and not was_parked)):
+        if not is_quiet and (is_news or (is_refused and not was_paused)):
             self._has_warned = True
-            transfer = self.transfer
-            warn(f"{transfer.target} {self._trouble()} ({describe(error)}). All is kept in {transfer.folder.path}.")
-        self.state = State.PARKED if is_refused else State.RETRYING
+            feed = self.feed
+            warn(f"{feed.target} {self._trouble()} ({describe(error)}). All is kept in {feed.folder.path}.")
+        self.state = WorkerState.PAUSED if is_refused else WorkerState.RETRYING
 
     def _trouble(self) -> str:
         if self.cause is Cause.BUG:

@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 from trackhub.capture.limits import MAX_KEY_LENGTH, storable_text
 from trackhub.capture.params import ParamCapture
 from trackhub.delivery.configured import configured_target
-from trackhub.delivery.replay import ExitCode, Replay
+from trackhub.delivery.sync import ExitCode, Sync
 from trackhub.importing.destination import Destination, NoDestination, read_ledger
 from trackhub.importing.renaming import check_renames
 from trackhub.importing.run_import import ImportedRun, RunImport
@@ -59,7 +59,7 @@ class _Live:
     """A run whose attempt is open, since its source may add to it."""
 
     run_import: RunImport
-    replay: Replay | None = None
+    replay: Sync | None = None
 
 
 class Importer:
@@ -189,9 +189,9 @@ class Importer:
             live.replay.follow()
             self._report(live.run_import.result)
 
-    def _replay(self, path: Path) -> Replay:
+    def _replay(self, path: Path) -> Sync:
         targets = [configured_target(name, {}) for name in self._backends]
-        return Replay(RunFolder(path), targets)
+        return Sync(RunFolder(path), targets)
 
     def _finish(self, digest: str) -> None:
         live = self._live.pop(digest)

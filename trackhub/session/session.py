@@ -21,7 +21,7 @@ from trackhub.capture.provenance import ProvenanceCapture
 from trackhub.capture.recorder import STALL_WAIT, Recorder
 from trackhub.delivery.modes import Mode, choose_delivery
 from trackhub.delivery.target import Target
-from trackhub.delivery.worker import Goal
+from trackhub.delivery.worker import AttemptEnd
 from trackhub.journal.folder import RunFolder, new_run_dir
 from trackhub.journal.history import History, read_history
 from trackhub.journal.labels import LabelChange
@@ -277,7 +277,7 @@ class Session:
             raise
         finally:
             is_delivered = self._delivery.close(
-                Goal(self.writer.position, end.status, end.time), timeout, report=report
+                AttemptEnd(self.writer.position, end.status, end.time), timeout, report=report
             )
         return is_recorded and is_delivered
 

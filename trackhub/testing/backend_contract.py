@@ -18,7 +18,7 @@ import pytest
 
 from trackhub.backends.base import Backend
 from trackhub.delivery.cursor import CursorStore
-from trackhub.delivery.replay import ExitCode, Replay
+from trackhub.delivery.sync import ExitCode, Sync
 from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange, change_labels
@@ -107,7 +107,7 @@ class BackendContract:
 
     def _replay(self, *, restart: bool = False, verify: bool = False) -> None:
         target = Target.of(self.make_backend(self._root))
-        code = Replay(RunFolder(self._root / "run"), [target], restart=restart, verify=verify).finish(TIMEOUT)
+        code = Sync(RunFolder(self._root / "run"), [target], restart=restart, verify=verify).finish(TIMEOUT)
         _check(code in (ExitCode.ARRIVED, ExitCode.SKIPPED), "the replay left something to send")
         cursor = CursorStore(RunFolder(self._root / "run"), read_run(self._root / "run").id).read(target.id)
         _check(not cursor.rejected, "the replay had points rejected")

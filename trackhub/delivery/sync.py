@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from enum import IntEnum
 
+from trackhub.delivery.feed import SyncOptions
 from trackhub.delivery.modes import ThreadDelivery
 from trackhub.delivery.target import Target
-from trackhub.delivery.transfer import ReplayOptions
-from trackhub.delivery.worker import Goal
+from trackhub.delivery.worker import AttemptEnd
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import bytes_after, end_position, read_status
 
@@ -14,7 +14,7 @@ FOLLOW_POLL = 0.2
 
 
 class ExitCode(IntEnum):
-    """How a replay went. Of several failures, the lowest is the one to act on first."""
+    """How a sync went. Of several failures, the lowest is the one to act on first."""
 
     ARRIVED = 0
     LEFT = 1
@@ -22,7 +22,7 @@ class ExitCode(IntEnum):
     SKIPPED = 3
 
 
-class Replay:
+class Sync:
     """Sends one run folder to some targets, from where each has got to, or with `restart` from the start.
 
     With `verify`, a tracker that no longer has the run gets it from the start too.
@@ -33,7 +33,7 @@ class Replay:
     ) -> None:
         self.folder = folder
         self._delivery = ThreadDelivery(targets)
-        self._delivery.create_workers(folder, folder.read_manifest().id, ReplayOptions(restart, verify))
+        self._delivery.create_workers(folder, folder.read_manifest().id, SyncOptions(restart, verify))
 
     def follow(self) -> None:
         """Start keeping up with a live run."""
@@ -42,13 +42,13 @@ class Replay:
 
     def bytes_left(self) -> int:
         """Return how much of the journal is unread, added up over the targets and their lanes."""
-        cursors = [worker.transfer.cursor for worker in self._delivery.workers]
+        cursors = [worker.feed.cursor for worker in self._delivery.workers]
         positions = [position for cursor in cursors for position in (cursor.values, cursor.media)]
         return sum(bytes_after(self.folder, position) for position in positions)
 
     def finish(self, timeout: float) -> ExitCode:
         """Send what the folder holds now, and its status. Prints what did not arrive."""
         status, end_time = read_status(self.folder)
-        if self._delivery.close(Goal(end_position(self.folder), status, end_time), timeout):
+        if self._delivery.close(AttemptEnd(end_position(self.folder), status, end_time), timeout):
             return ExitCode.ARRIVED
         return ExitCode.LEFT if self._delivery.owes_anything else ExitCode.SKIPPED

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from trackhub.delivery.caller import BackendCaller, halves, keys_of
 from trackhub.delivery.cursor import Cursor
 from trackhub.delivery.failures import Cause, cause_of, describe, is_plain_rejection
-from trackhub.delivery.translator import Translator, halves, keys_of
 from trackhub.journal.encoding import decode, encode
 from trackhub.journal.records import Entry, Merge, Scalars
 from trackhub.support.notices import WarnOnce
@@ -32,7 +32,7 @@ class Warnings:
     held: WarnOnce = field(default_factory=WarnOnce)
 
 
-class Sender:
+class CallQueue:
     """Sends a lane's calls in order. Only the target's worker thread uses it.
 
     A call that fails stays first in line. If it keeps failing, the record may be at fault, so it is split until one
@@ -40,10 +40,10 @@ class Sender:
     again: after an outage they arrive, and otherwise they are *held*. Both are still owed, and the cursor keeps them.
     """
 
-    def __init__(self, translator: Translator, cursor: Cursor, warnings: Warnings) -> None:
+    def __init__(self, caller: BackendCaller, cursor: Cursor, warnings: Warnings) -> None:
         self.error: Exception | None = None
         """The latest failure of a point that is still owed."""
-        self._translator = translator
+        self._caller = caller
         self._cursor = cursor
         self._warnings = warnings
         self._calls: deque[_Call] = deque()
@@ -62,7 +62,7 @@ class Sender:
         return bool(self._suspects)
 
     def load(self, records: Iterable[Entry]) -> None:
-        self._calls.extend(map(_Call, self._translator.calls_for(records)))
+        self._calls.extend(map(_Call, self._caller.calls_for(records)))
 
     def hold_unknown(self, lines: list[bytes]) -> None:
         """Keep lines that a later trackhub wrote, for one that can send them."""
@@ -113,7 +113,7 @@ class Sender:
 
     def _try(self, records: list[Entry]) -> Exception | None:
         try:
-            self._translator.send(records)
+            self._caller.send(records)
         except Exception as error:
             return error
         self._failures_in_a_row = 0
@@ -122,7 +122,7 @@ class Sender:
 
     def _plain_error_rejects(self, error: Exception, record: Entry) -> bool:
         """A plugin may reject with a plain exception, but so does a bug, which fails every record of a kind."""
-        if self._translator.backend.strict_errors:
+        if self._caller.backend.strict_errors:
             return False
         if record.kind in self._working_kinds:
             return True
@@ -157,7 +157,7 @@ class Sender:
     def _retry(self, records: list[Entry]) -> None:
         """Move these records to the front of the line."""
         if records:
-            calls = self._translator.calls_for(records)
+            calls = self._caller.calls_for(records)
             self._calls.extendleft(_Call(call, 0, was_held=True) for call in reversed(calls))
             records.clear()
 
@@ -171,19 +171,19 @@ class Sender:
 
     def _fall_back(self, records: list[Entry]) -> None:
         first = records[0]
-        fallback = self._translator.calls_for(first._fallback())
+        fallback = self._caller.calls_for(first._fallback())
         self._calls.extendleft(map(_Call, reversed(fallback)))
         points = sum(record._points for record in records)
         if points and not fallback:
             self._cursor.unsupported += points
-            name, folder = self._translator.name, self._translator.folder.path
+            name, folder = self._caller.name, self._caller.folder.path
             self._warnings.unsupported(f"{name} takes no {first.kind} records; they are kept in {folder}")
 
     def _skip(self, record: Entry, error: Exception) -> None:
         self._cursor.rejected += 1
         key = next(iter(keys_of(record)), "")
         self._warnings.rejected(
-            f"{self._translator.name} rejected a record of {key!r}, which stays in the journal ({describe(error)})", key
+            f"{self._caller.name} rejected a record of {key!r}, which stays in the journal ({describe(error)})", key
         )
 
     def _hold(self, record: Entry, error: Exception) -> None:
@@ -192,9 +192,9 @@ class Sender:
             return
         self._held.append(record)
         key = next(iter(keys_of(record)), "")
-        reason = f"on {self._translator.name}"
+        reason = f"on {self._caller.name}"
         if cause_of(error) is Cause.BUG:
-            reason = f"by a bug in the adapter for {self._translator.name}"
+            reason = f"by a bug in the adapter for {self._caller.name}"
         self._warnings.held(
             f"a record of {key!r} keeps failing {reason} ({describe(error)}). Later ones go on, and `trackhub sync` "
             "tries it again.",

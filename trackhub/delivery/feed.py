@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from trackhub.backends.base import RunInfo
 from trackhub.backends.errors import UnavailableError
 from trackhub.backends.private_names import check_private_names
+from trackhub.delivery.call_queue import CallQueue, Warnings
+from trackhub.delivery.caller import BackendCaller
 from trackhub.delivery.cursor import Cursor, CursorStore
-from trackhub.delivery.nesting import sweep_folders
-from trackhub.delivery.sender import Sender, Warnings
+from trackhub.delivery.sweep_names import sweep_folders
 from trackhub.delivery.target import Target
-from trackhub.delivery.translator import Translator
 from trackhub.journal.folder import Manifest, RunFolder
 from trackhub.journal.labels import read_labels
 from trackhub.journal.lock import Lock
@@ -28,32 +28,32 @@ LONGEST_MEDIA_TURN = 2.0
 """After uploading for this long, newer curves get a turn."""
 
 
-class ReplayOptions(NamedTuple):
+class SyncOptions(NamedTuple):
     """How a run is delivered from outside its logger: all again, or after asking whether the tracker still has it."""
 
     restart: bool = False
     verify: bool = False
 
 
-class Transfer:
+class JournalFeed:
     """Moves one run to one target. It knows no thread and no pause: a method that fails may simply be called again.
 
     One thread calls the methods, except for `let_go`. Others may read `cursor`, `confirmed` and `is_open`.
     """
 
-    def __init__(self, folder: RunFolder, run_id: str, target: Target, replay: ReplayOptions | None = None) -> None:
+    def __init__(self, folder: RunFolder, run_id: str, target: Target, sync: SyncOptions | None = None) -> None:
         self.folder = folder
         self.target = target
         self.backend = target.build()
         self.cursor = Cursor()
         self.is_open = False
         self._run_id = run_id
-        self._replay = replay
-        self._must_verify = self.backend._always_verify or (replay is not None and replay.verify)
+        self._sync = sync
+        self._must_verify = self.backend._always_verify or (sync is not None and sync.verify)
         self._lock: Lock | None = None
         self._has_let_go = False
         self._has_own_files = False
-        self._senders: dict[Lane, Sender] = {}
+        self._queues: dict[Lane, CallQueue] = {}
         self._warnings = Warnings()
         self._warn = WarnOnce()
 
@@ -67,7 +67,7 @@ class Transfer:
         if is_ours:
             if self.cursor == Cursor():
                 self.cursor.folders = sweep_folders(self.folder.path)
-            if self._replay is not None and self._replay.restart:
+            if self._sync is not None and self._sync.restart:
                 self.cursor = self.cursor.restarted()
             self.cursor.target = str(self.target)
         return is_ours
@@ -81,7 +81,7 @@ class Transfer:
     @property
     def is_unconfirmed(self) -> bool:
         """Whether the user wanted the tracker asked for the run, and it has given no answer."""
-        return self._must_verify and self._replay is not None and self._replay.verify
+        return self._must_verify and self._sync is not None and self._sync.verify
 
     def verify(self) -> None:
         """Ask the tracker whether it still has the run, if that is wanted and not yet done. If not, start over."""
@@ -108,7 +108,7 @@ class Transfer:
         if self._store.home is not self.folder and directory.exists():
             warn(f"{self.folder.path} is read-only, so the files of {self.target.name} go to {directory}")
         cursor.status = "running"
-        self._start_senders()
+        self._start_queues()
         self._at_open = replace(cursor)
         self._unsettled: deque[tuple[float, Cursor]] = deque()
         self._has_own_files = directory.exists()
@@ -123,9 +123,9 @@ class Transfer:
     def deliver(self, until: Position, *, retry_held: bool = False) -> Generator[bool, None, None]:
         """Send the journal at least as far as `until`. After each call, yields whether it was a step forward."""
         try:
-            self._senders["values"].begin_round(retry_held=retry_held)
+            self._queues["values"].begin_round(retry_held=retry_held)
             yield from self._deliver("values", until)
-            self._senders["media"].begin_round(retry_held=retry_held)
+            self._queues["media"].begin_round(retry_held=retry_held)
             values_due = time.monotonic() + LONGEST_MEDIA_TURN
             for has_moved in self._deliver("media", until):
                 yield has_moved
@@ -134,15 +134,15 @@ class Transfer:
                     values_due = time.monotonic() + LONGEST_MEDIA_TURN
         finally:
             self._save_settled()
-        for sender in self._senders.values():
-            if sender.has_suspects and sender.error:
-                raise sender.error
+        for queue in self._queues.values():
+            if queue.has_suspects and queue.error:
+                raise queue.error
 
     @property
     def held_error(self) -> Exception | None:
         """Why the held points failed, if they did in this process."""
-        senders = self._senders.values() if self.cursor.held_points else ()
-        return next((sender.error for sender in senders if sender.error), None)
+        queues = self._queues.values() if self.cursor.held_points else ()
+        return next((queue.error for queue in queues if queue.error), None)
 
     @property
     def confirmed(self) -> Cursor:
@@ -176,7 +176,7 @@ class Transfer:
         run = RunInfo(manifest.id, labels.name, manifest.created, directory, self.cursor.state, self._is_at_start)
         run.labels = labels
         run.path = self.folder.path
-        run.is_replay = self._replay is not None
+        run.is_replay = self._sync is not None
         return run
 
     @property
@@ -214,25 +214,25 @@ class Transfer:
             self._save(self.confirmed)
         return is_ours
 
-    def _start_senders(self) -> None:
-        translator = Translator(self.target.name, self.backend, self.folder)
-        self._senders = {}
+    def _start_queues(self) -> None:
+        caller = BackendCaller(self.target.name, self.backend, self.folder)
+        self._queues = {}
         self._loaded: dict[Lane, Position] = {}
         self._loaded_labels: Labels | None = self.cursor.labels
         for lane in get_args(Lane):
-            self._senders[lane] = Sender(translator, self.cursor, self._warnings)
-            self._senders[lane].load_owed_lines(self.cursor.held.get(lane, []))
+            self._queues[lane] = CallQueue(caller, self.cursor, self._warnings)
+            self._queues[lane].load_owed_lines(self.cursor.held.get(lane, []))
             self._loaded[lane] = getattr(self.cursor, lane)
 
     def _deliver(self, lane: Lane, until: Position) -> Iterator[bool]:
-        sender = self._senders[lane]
+        queue = self._queues[lane]
         chunks = read_chunks(self.folder, self._loaded[lane], scalars=lane == "values")
-        if lane == Labels._lane and not sender.has_calls and self.owes_labels():
+        if lane == Labels._lane and not queue.has_calls and self.owes_labels():
             self._loaded_labels = read_labels(self.folder, self._read_manifest())
-            sender.load([self._as_shown(self._loaded_labels)])
+            queue.load([self._as_shown(self._loaded_labels)])
         while True:
-            while sender.has_calls:
-                yield sender.send_next()
+            while queue.has_calls:
+                yield queue.send_next()
             self._move_cursor(lane)
             chunk = next(chunks, None) if self._loaded[lane] < until else None
             if chunk is None:
@@ -240,8 +240,8 @@ class Transfer:
             self._load(lane, chunk)
 
     def _load(self, lane: Lane, chunk: Chunk) -> None:
-        sender = self._senders[lane]
-        sender.load([record for record in chunk.records if record._lane == lane])
+        queue = self._queues[lane]
+        queue.load([record for record in chunk.records if record._lane == lane])
         self._loaded[lane] = chunk.end
         if lane != "values":
             return
@@ -253,12 +253,12 @@ class Transfer:
         if chunk.damaged:
             self.cursor.rejected += chunk.damaged
             self._warn(f"{self.folder.path} has damaged lines, which cannot be sent to {self.target.name}")
-        sender.hold_unknown(chunk.unknown)
+        queue.hold_unknown(chunk.unknown)
 
     def _move_cursor(self, lane: Lane) -> None:
-        """Note that the lane's sender has dealt with all that it was given."""
+        """Note that the lane's queue has dealt with all that it was given."""
         cursor, before = self.cursor, replace(self.cursor)
-        held = cursor.held | {lane: self._senders[lane].owed_lines()}
+        held = cursor.held | {lane: self._queues[lane].owed_lines()}
         cursor.held = {name: lines for name, lines in held.items() if lines}
         if lane == Labels._lane:
             cursor.labels = self._loaded_labels

@@ -14,7 +14,7 @@ from trackhub.support.notices import WarnOnce
 RENAMES_SHOWN = 10
 
 
-class Translator:
+class BackendCaller:
     """Makes calls for one backend. A call is a list of records: several `Scalars`, or one record of any kind."""
 
     def __init__(self, name: str, backend: Backend, folder: RunFolder) -> None:
