@@ -48,8 +48,11 @@ def test_the_table_of_capabilities_is_what_the_backends_declare():
         re.findall(r"(?m)^\| ([^|]+) \| ((?:(?:yes|no) \| ?){8})$", (ROOT / "docs/trackers/README.md").read_text())
     )
     lacks = [importlib.import_module(f"tests.backends.test_{name}").TestContract.lacks for name in TRACKERS]
+    claims = {
+        name: claim for name, claim in CAPABILITIES.items() if name not in ("kinds", "labels", "source", "verify")
+    }
     assert {claim.lower(): re.findall(r"\w+", cells) for claim, cells in rows.items()} == {
-        claim.lower(): ["no" if name in lacking else "yes" for lacking in lacks] for name, claim in CAPABILITIES.items()
+        claim.lower(): ["no" if name in lacking else "yes" for lacking in lacks] for name, claim in claims.items()
     }
 
 

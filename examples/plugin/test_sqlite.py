@@ -9,7 +9,7 @@ from trackhub.testing import BackendContract, Point, Stored
 
 
 class TestContract(BackendContract):
-    lacks = {"histograms", "images", "artifacts", "rewind"}
+    lacks = {"histograms", "images", "artifacts", "rewind", "kinds", "labels", "source", "verify"}
 
     def make_backend(self, folder):
         return SQLiteBackend(folder / "runs.db")

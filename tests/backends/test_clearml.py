@@ -49,7 +49,6 @@ def imported(server, folder):
 
 class TestContract(BackendContract):
     lacks = {"nan", "infinity", "rewind"}
-    supports = {"kinds", "labels", "source", "verify"}
 
     @pytest.fixture(autouse=True)
     def imitation(self, server):
@@ -65,8 +64,7 @@ class TestContract(BackendContract):
 class TestOfflineContract(TestContract):
     """Read back after the SDK has imported the session."""
 
-    lacks = TestContract.lacks | {"status", "killed"}
-    supports = {"kinds", "labels"}
+    lacks = TestContract.lacks | {"status", "killed", "source", "verify"}
 
     def make_backend(self, folder):
         return ClearMLBackend("contract", offline=True)

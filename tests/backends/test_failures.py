@@ -16,9 +16,10 @@ from tests.servers import FaultyProxy, free_port
 from trackhub import Histogram, Image, Params, RunInfo, Scalars
 from trackhub.backends.discovery import BACKENDS, registered_name
 from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
-from trackhub.backends.failures import parse_retry_after, rejecting, transport_errors
+from trackhub.backends.failures import parse_retry_after, rejecting
 from trackhub.backends.mlflow.uris import absolute_uri
 from trackhub.backends.options import tag_list
+from trackhub.delivery.failures import Cause, cause_of, requested_pause
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 BUILT_IN = ["tensorboard", "mlflow", "wandb", "clearml", "neptune", "visdom", "polyaxon"]
@@ -27,8 +28,21 @@ POINT = [Scalars(1.0, 1, {"loss": 1.0})]
 
 def opened(name, **options):
     backend = BACKENDS.named(name)(**options)
-    backend.open(RunInfo(os.urandom(16).hex(), "run", 1.0, Path("run", name).absolute()))
+    with backend._around_call(opening=True):
+        backend.open(RunInfo(os.urandom(16).hex(), "run", 1.0, Path("run", name).absolute()))
     return backend
+
+
+def error_of(function, *args):
+    with pytest.raises(Exception) as caught:
+        function(*args)
+    return caught.value
+
+
+def write_error(write, record):
+    with pytest.raises(Exception) as caught, write.__self__._around_call():
+        write(record)
+    return caught.value
 
 
 def over_http(name, url, monkeypatch):
@@ -50,32 +64,29 @@ def port(name, request, tmp_path):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_each_built_in_adapter_is_strict_and_known_by_its_name(name):
+def test_each_built_in_adapter_is_known_by_its_name(name):
     kind = BACKENDS.named(name)
-    assert (kind.strict_errors, registered_name(kind)) == (True, name)
+    assert registered_name(kind) == name
 
 
 @pytest.mark.parametrize("name", ["mlflow", "clearml", "visdom", "polyaxon"])
 def test_what_a_servers_answers_mean(name, port, monkeypatch):
-    with pytest.raises(UnavailableError):
-        over_http(name, f"http://127.0.0.1:{free_port()}", monkeypatch)
-    meanings = {401: RefusedError, 403: RefusedError, 413: RejectedError, 500: OSError, "drop": OSError}
-    meanings |= dict.fromkeys([429, 502, 503, 504], UnavailableError)
+    assert cause_of(error_of(over_http, name, f"http://127.0.0.1:{free_port()}", monkeypatch)) is Cause.UNAVAILABLE
+    meanings = {401: Cause.REFUSED, 403: Cause.REFUSED, 413: Cause.REJECTED, 500: Cause.UNKNOWN, "drop": Cause.UNKNOWN}
+    meanings |= dict.fromkeys([429, 502, 503, 504], Cause.UNAVAILABLE)
     with FaultyProxy(port) as proxy:
         proxy.fault = lambda path, body: 503
-        with pytest.raises(UnavailableError):
-            over_http(name, proxy.url, monkeypatch)
+        assert cause_of(error_of(over_http, name, proxy.url, monkeypatch)) is Cause.UNAVAILABLE
         proxy.fault = lambda path, body: None
         backend = over_http(name, proxy.url, monkeypatch)
         proxy.fault_headers = {"Retry-After": "7"}
         for fault, meaning in meanings.items():
             proxy.fault = lambda path, body, fault=fault: fault
             for write, record in [(backend.write_params, Params(1.0, {"lr": 1})), (backend.write_scalars, POINT)]:
-                with pytest.raises(meaning) as caught:
-                    write(record)
-                assert isinstance(caught.value, UnavailableError) == (meaning is UnavailableError), fault
-            if meaning is UnavailableError:
-                assert caught.value.retry_after == 7
+                error = write_error(write, record)
+                assert cause_of(error) is meaning, fault
+            if meaning is Cause.UNAVAILABLE:
+                assert requested_pause(error) == 7
 
 
 def test_what_wandbs_answers_at_the_start_mean(monkeypatch):
@@ -107,15 +118,13 @@ def test_what_the_errors_of_neptunes_client_mean(monkeypatch):
     outage = exceptions.NeptuneConnectionLostException(ConnectionRefusedError())
     outage.__cause__ = outage.cause
     for error, meaning in [
-        (exceptions.ClientHttpError(400, "made-up"), RejectedError),
-        (exceptions.Unauthorized(), RefusedError),
-        (exceptions.InternalServerError("made-up"), OSError),
-        (outage, UnavailableError),
+        (exceptions.ClientHttpError(400, "made-up"), Cause.REJECTED),
+        (exceptions.Unauthorized(), Cause.REFUSED),
+        (exceptions.InternalServerError("made-up"), Cause.UNKNOWN),
+        (outage, Cause.UNAVAILABLE),
     ]:
         server.error = error
-        with pytest.raises(meaning) as caught:
-            backend.write_scalars(POINT)
-        assert type(caught.value) is meaning
+        assert cause_of(write_error(backend.write_scalars, POINT)) is meaning
     server.error = None
     backend.close("finished")
 
@@ -135,16 +144,9 @@ def test_parse_retry_after(headers, seconds):
 
 
 def test_a_bug_stays_a_bug_and_a_garbled_reply_is_no_rejection():
-    for raised, seen in [
-        (KeyError(), KeyError),
-        (ValueError(), ValueError),
-        (RuntimeError(), OSError),
-        (socket.gaierror(), UnavailableError),
-    ]:
-        with pytest.raises(seen) as caught, transport_errors("tracker"):
-            raise raised
-        assert type(caught.value) is seen
-    with pytest.raises(OSError), transport_errors("tracker"), rejecting("tracker"):
+    errors = [KeyError(), ValueError(), RuntimeError(), socket.gaierror(), error_of(b"\xff".decode)]
+    assert list(map(cause_of, errors)) == [Cause.BUG, Cause.INVALID, Cause.UNKNOWN, Cause.UNAVAILABLE, Cause.UNKNOWN]
+    with pytest.raises(UnicodeDecodeError), rejecting("tracker"):
         b"\xff".decode()
 
 
@@ -156,7 +158,7 @@ def test_what_an_sdk_rejects_by_its_own_exception_is_a_rejection(mlflow_server):
     mlflow = opened("mlflow", tracking_uri=mlflow_server.url)
     with pytest.raises(RejectedError):
         mlflow.write_image(damaged)
-    with pytest.raises(RejectedError):
+    with pytest.raises(RejectedError), mlflow._around_call():
         mlflow.write_scalars([Scalars(1.0, 1, {"not@allowed": 1.0})])
     wandb = opened("wandb", tags="first, second")
     assert wandb.native().tags == ("first", "second")
@@ -211,8 +213,9 @@ def test_a_relative_file_store_stays_where_it_was_given(uri, tmp_path, monkeypat
     backend = BACKENDS.named("mlflow")(uri)
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
-    backend.open(RunInfo("a" * 32, "run", 1.0, tmp_path / "run"))
-    backend.write_scalars(POINT)
+    with backend._around_call():
+        backend.open(RunInfo("a" * 32, "run", 1.0, tmp_path / "run"))
+        backend.write_scalars(POINT)
     assert list(tmp_path.glob("store/0/*/metrics/loss")) and not os.listdir()
 
 

@@ -22,7 +22,6 @@ from trackhub.testing import BackendContract
 
 class TestContract(BackendContract):
     lacks = {"infinity", "rewind"}
-    supports = {"kinds", "labels", "source", "verify"}
 
     @pytest.fixture(autouse=True)
     def server(self, mlflow_server):

@@ -32,8 +32,7 @@ def accepted(folder="run"):
 
 
 class TestContract(BackendContract):
-    lacks = {"nan", "infinity", "once", "rewind"}
-    supports = {"kinds", "labels", "source"}
+    lacks = {"nan", "infinity", "once", "rewind", "verify"}
 
     def make_backend(self, folder):
         return NeptuneBackend(mode="offline")

@@ -21,8 +21,7 @@ UUID = "ab" * 16
 
 
 class TestContract(BackendContract):
-    lacks = {"rewind"}
-    supports = {"kinds", "labels", "source"}
+    lacks = {"rewind", "verify"}
 
     def make_backend(self, folder):
         return PolyaxonBackend(is_offline=True)

@@ -22,8 +22,7 @@ from trackhub.testing import BackendContract
 
 
 class TestContract(BackendContract):
-    lacks = set()
-    supports = {"kinds", "verify"}
+    lacks = {"labels", "source"}
 
     def make_backend(self, folder):
         return TensorboardBackend()

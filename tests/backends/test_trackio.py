@@ -11,7 +11,6 @@ from trackhub.testing import BackendContract
 
 class TestContract(BackendContract):
     lacks = {"status", "killed", "rewind"}
-    supports = {"kinds", "labels", "source", "verify"}
 
     def make_backend(self, folder):
         return TrackioBackend(folder.name)

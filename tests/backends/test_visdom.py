@@ -22,8 +22,7 @@ def server(tmp_path_factory):
 
 
 class TestContract(BackendContract):
-    lacks = {"artifacts", "times", "nan", "infinity", "rewind"}
-    supports = {"kinds", "verify", "source"}
+    lacks = {"artifacts", "times", "nan", "infinity", "rewind", "labels"}
 
     @pytest.fixture(autouse=True)
     def address(self, server):

@@ -20,8 +20,7 @@ from trackhub.testing import BackendContract
 
 
 class TestContract(BackendContract):
-    lacks = {"killed", "once", "rewind"}
-    supports = {"kinds", "labels", "source"}
+    lacks = {"killed", "once", "rewind", "verify"}
 
     def make_backend(self, folder):
         return WandBBackend(project="contract")

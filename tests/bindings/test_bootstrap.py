@@ -46,7 +46,6 @@ def make_engine(task, eval_split=None):
 
 
 class TestBootstrap(BindingContract):
-    supports = {"rewind"}
     make_engine = staticmethod(make_engine)
 
     def train(self, engine, task):

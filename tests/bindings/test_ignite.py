@@ -16,7 +16,6 @@ Theirs = ignite.engine.Events
 
 
 class TestBundledEngine(BindingContract):
-    supports = {"rewind"}
     lacks = {"optimizers", "evaluation"}
     engine_class = trackhub.Engine
 

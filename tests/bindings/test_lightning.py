@@ -29,7 +29,6 @@ def task(tmp_path):
 
 
 class TestLightning(BindingContract):
-    supports = {"rewind"}
     package, module = lightning, Module
 
     def make_engine(self, task):

@@ -19,7 +19,6 @@ def evaluate(engine, task):
 
 
 class TestTorchnet(BindingContract):
-    supports = {"rewind"}
     train, evaluate = staticmethod(train), staticmethod(evaluate)
 
     def make_engine(self, task):

@@ -30,7 +30,6 @@ def make_engine(task, **options):
 
 
 class TestTransformers(BindingContract):
-    supports = {"rewind"}
     make_engine = staticmethod(make_engine)
 
     def train(self, engine, task):

@@ -100,8 +100,6 @@ def test_label_changes_labels_and_nothing_else(capsys):
 
 def test_a_live_runs_logger_delivers_the_change():
     class Labelled(MemoryBackend):
-        extra_kinds = ("labels",)
-
         def write_labels(self, record):
             seen.append(record.tags)
 

@@ -1,11 +1,14 @@
 """Faults injected into a backend in memory. test_outages.py does the same to a real server."""
 
+import json
+import math
 import threading
 import time
 import tracemalloc
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.helpers import Faulty, identity, log_steps, points
@@ -14,6 +17,7 @@ from trackhub import Backend, BaseLogger, RejectedError, TrackhubWarning, read_r
 from trackhub.backends.errors import UnavailableError
 from trackhub.cli.main import main
 from trackhub.delivery.call_queue import FAILURES_PER_ROUND
+from trackhub.delivery.cursor import CursorStore
 from trackhub.delivery.sync import ExitCode, Sync
 from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder
@@ -130,8 +134,8 @@ def quick_retries(monkeypatch):
         monkeypatch.setattr(f"trackhub.delivery.worker.{name}", 0.001)
 
 
-def sync(backend):
-    return Sync(RunFolder("run"), [Target.of(backend)]).finish(30)
+def sync(backend, **options):
+    return Sync(RunFolder("run"), [Target.of(backend)], **options).finish(30)
 
 
 def test_what_was_skipped_is_never_reported_as_delivered(capsys):
@@ -155,23 +159,116 @@ def test_a_bug_in_an_adapter_is_reported_as_one_and_skips_nothing(error, steps, 
     assert (sync(mended), points(mended, "loss")) == (ExitCode.ARRIVED, identity(range(steps)))
 
 
-@pytest.mark.parametrize("error", [OSError("500"), ConnectionResetError(), TimeoutError(), KeyError("x"), ValueError()])
-def test_a_record_that_always_fails_blocks_no_later_one_and_is_still_owed(error, quick_retries, capsys):
+def picky(error, steps):
     def fault(call, batch):
-        if call == "write" and any(50 <= record.values.get("picky", 0) < 120 for record in batch):
+        if call == "write" and any(record.values.get("picky") in steps for record in batch):
             raise error
 
-    backend = Faulty(fault)
-    backend.strict_errors = True
-    with pytest.warns(TrackhubWarning), BaseLogger(backend, run_dir="run") as logger:
-        for step in range(200):
-            logger.log_metrics({"picky": step}, step)
-        logger.log_metrics({"loss": 1}, 1)
-    assert points(backend, "picky") == identity([*range(50), *range(120, 200)])
-    assert (points(backend, "loss"), backend.status) == ([(1, 1)], "finished")
-    assert "70 points did not reach" in capsys.readouterr().err
+    return Faulty(fault)
+
+
+def record(keys, steps):
+    with BaseLogger(run_dir="run", provenance=False) as logger:
+        for step in steps:
+            logger.log_metrics(dict.fromkeys(keys, step), step)
+
+
+def cursor():
+    (found,) = CursorStore(RunFolder("run"), read_run("run").id).read_all().values()
+    return found
+
+
+@pytest.mark.parametrize("error", [OSError("500"), ConnectionResetError(), TimeoutError(), ValueError()])
+def test_points_that_fail_alone_while_others_pass_are_skipped_and_sent_by_a_restart(error, quick_retries, capsys):
+    record(["picky"], range(200))
+    backend = picky(error, range(50, 120))
+    with pytest.warns(TrackhubWarning):
+        assert sync(backend) is ExitCode.SKIPPED
+    assert (points(backend, "picky"), backend.status) == (identity([*range(50), *range(120, 200)]), "finished")
+    assert "skipped 70 rejected" in capsys.readouterr().err
     mended = Faulty()
-    assert (sync(mended), points(mended, "picky")) == (ExitCode.ARRIVED, identity(range(50, 120)))
+    assert (sync(mended, restart=True), points(mended, "picky")) == (ExitCode.ARRIVED, identity(range(200)))
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+def test_a_key_that_always_fails_holds_back_neither_other_keys_nor_the_cursor(quick_retries, monkeypatch):
+    monkeypatch.setattr("trackhub.journal.reader.CHUNK_BYTES", 500)
+    record(["loss", "picky"], range(1500))
+    backend = picky(ValueError(), range(1500))
+    assert sync(backend) is ExitCode.LEFT  # Nothing comes after the last two, to show who is at fault.
+    assert (points(backend, "loss"), cursor().rejected) == (identity(range(1500)), 1498)
+    assert 2 <= cursor().points_left(RunFolder("run")) < 500
+    assert backend.status == "finished"
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+def test_a_bug_that_only_some_points_meet_skips_none(quick_retries):
+    record(["picky"], range(100))
+    assert (sync(picky(KeyError("x"), [50])), cursor().rejected) == (ExitCode.LEFT, 0)
+    mended = Faulty()
+    assert (sync(mended), points(mended, "picky")) == (ExitCode.ARRIVED, identity(range(100)))
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+@pytest.mark.parametrize("passes_between", [1, 2, 5])
+@pytest.mark.parametrize("length", [4, 9, 12, 17, 40, 100])
+def test_outages_that_begin_and_end_during_the_halving_skip_nothing(length, passes_between, quick_retries):
+    is_down = iter([True] * length + [False] * passes_between + [True] * length)
+
+    def fault(call, batch):
+        if call == "write" and next(is_down, False):
+            raise OSError("500")
+
+    record(["loss", "other"], range(100))
+    backend = Faulty(fault)
+    assert sync(backend) is ExitCode.ARRIVED
+    assert sorted(points(backend, "loss")) == sorted(points(backend, "other")) == identity(range(100))
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+def test_a_nan_that_an_adapter_leaves_out_is_no_sign_that_an_outage_has_ended(quick_retries):
+    failures = iter(range(300))
+
+    def fault(call, batch):
+        if call == "write" and any("lr" in record.values for record in batch) and next(failures, None) is not None:
+            raise OSError("500")
+
+    backend = Faulty(fault)
+    with BaseLogger(backend) as logger:
+        for step in range(20):
+            logger.log_metrics({"lr": step, "loss": math.nan}, step)
+    assert points(backend, "lr") == identity(range(20))
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+def test_a_param_that_was_set_aside_does_not_replace_its_later_value(quick_retries):
+    class DownUntilTheSecond(MemoryBackend):
+        def write_params(self, params):
+            if not self.params and params.values == {"lr": 1}:
+                raise OSError("500")
+            super().write_params(params)
+
+    with BaseLogger(backend := DownUntilTheSecond()) as logger:
+        logger.log_params({"lr": 1})
+        logger.log_params({"lr": 2})
+    assert (backend.params, logger.flush()) == ({"lr": 2}, True)
+
+
+def test_the_held_lines_of_a_stored_cursor_are_sent_once_or_counted():
+    record(["loss"], [2])
+    assert sync(Faulty()) is ExitCode.ARRIVED
+    (path,) = Path("run/delivery").glob("*.json")
+    held = {
+        "values": ['{"kind":"scalars","time":1,"step":1,"values":{"loss":1}}', '{"kind":"future","time":1}'],
+        "media": ['{"kind":"text","time":1,"key":"note","step":1,"text":"late"}'],
+    }
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"held": held}))
+    assert cursor().points_left(RunFolder("run")) == 3
+    backend = Faulty()
+    with pytest.warns(TrackhubWarning, match="upgrade first"):
+        assert [sync(backend), sync(backend)] == [ExitCode.SKIPPED] * 2
+    assert (points(backend, "loss"), [text.text for text in backend.texts]) == ([(1, 1)], ["late"])
+    assert (cursor().rejected, cursor().held) == (1, {})
 
 
 def test_a_long_spell_of_server_errors_keeps_the_points_in_order(quick_retries):
@@ -212,7 +309,7 @@ def test_a_worker_that_is_given_up_on_lets_go_of_its_target():
     answering.set()
 
 
-def test_a_kind_from_a_later_version_stays_owed_until_one_can_send_it(capsys):
+def test_a_kind_from_a_later_version_does_not_count_as_delivered():
     with BaseLogger(run_dir="run") as logger:
         log_steps(logger, [1])
     journal = Path("run/journal/0001.jsonl")
@@ -221,24 +318,30 @@ def test_a_kind_from_a_later_version_stays_owed_until_one_can_send_it(capsys):
     with pytest.warns(TrackhubWarning, match="upgrade"):
         assert read_run("run").unknown_lines == 1
     backend = Faulty()
-    assert [sync(backend), sync(backend)] == [ExitCode.LEFT] * 2 and "upgrade first" in capsys.readouterr().err
-    (cursor,) = Path("run/delivery").glob("*.json")
-    cursor.write_text(cursor.read_text().replace("future", "scalars"))  # As a version that knows the kind reads it.
-    assert (sync(backend), points(backend, "loss")) == (ExitCode.ARRIVED, identity([1, 2]))
+    with pytest.warns(TrackhubWarning, match="upgrade first"):
+        assert [sync(backend), sync(backend)] == [ExitCode.SKIPPED] * 2
+    journal.write_text(journal.read_text().replace("future", "scalars"))  # As a version that knows the kind reads it.
+    upgraded = Faulty()
+    assert (sync(upgraded, restart=True), points(upgraded, "loss")) == (ExitCode.ARRIVED, identity([1, 2]))
 
 
-def test_a_method_that_happens_to_have_a_new_kinds_name_is_not_called():
-    class Plugin(MemoryBackend):
+def test_a_backend_gets_a_kind_if_it_has_the_method_and_else_the_fallback():
+    class Native(MemoryBackend):
+        shows_captions = True
+
         def write_summary(self, record):
+            if "declined" in record.values:
+                raise NotImplementedError
             called.append(record.values)
 
-    class OptedIn(Plugin):
-        extra_kinds = ("summary",)
-
-    called, plugin, opted_in = [], Plugin(), OptedIn()
-    with BaseLogger(plugin, opted_in) as logger:
+    called, plain, native = [], MemoryBackend(), Native()
+    with BaseLogger(plain, native, provenance=False) as logger:
         logger.log_summary({"best": 1})
-    assert (called, plugin.params, opted_in.params) == ([{"best": 1}], {"summary.best": 1}, {})
+        logger.log_summary({"declined": 2})
+        logger.log_image("sample", np.zeros((2, 2), np.uint8), 1, caption="a cat")
+    assert (called, native.params) == ([{"best": 1}], {"summary.declined": 2})
+    assert plain.params == {"summary.best": 1, "summary.declined": 2}
+    assert ([text.text for text in plain.texts], native.texts, native.images[0].caption) == (["a cat"], [], "a cat")
 
 
 def test_a_sweep_hears_once_of_a_renamed_key_and_never_of_a_renamed_axis():

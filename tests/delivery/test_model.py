@@ -35,7 +35,6 @@ class Flaky(Backend):
     """Buffers until `flush`, rejects negative values, and fails before or after it has stored a batch."""
 
     batch_points = 4
-    extra_kinds = ("labels", "summary")
 
     def __init__(self):
         self.buffer = []

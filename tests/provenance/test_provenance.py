@@ -129,8 +129,6 @@ def test_untracked_outputs_are_no_edits_but_an_untracked_script_is():
 @pytest.mark.parametrize("choice", [True, "shared"])
 def test_the_private_part_reaches_a_tracker_only_when_shared(choice):
     class Native(MemoryBackend):
-        extra_kinds = ("provenance",)
-
         def write_provenance(self, record):
             seen.append(record.values | record.private)
 

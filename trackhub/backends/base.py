@@ -9,11 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from trackhub.journal.records import Artifact, Failure, Histogram, Image, Labels, Params, Scalars, Status, Text
+from trackhub.journal.records import Failure, Labels, Scalars, Status
 from trackhub.support.requirements import check_installed
-
-BASIC_KINDS = ("scalars", "params", "text", "histogram", "image", "artifact")
-"""The kinds that every backend is offered. All others reach it as their fallback, unless it lists them."""
 
 
 @dataclass
@@ -49,15 +46,17 @@ class RunInfo:
 class Backend(ABC):
     """Translates records for one tracker.
 
+    It takes a kind of record if it has the method `write_<kind>(record)`, such as `write_params`, `write_text`,
+    `write_histogram`, `write_image` or `write_artifact`. Otherwise it gets the kind's fallback, if there is one.
+
     The constructor runs on the user's thread and uses no network. `open`, the writes, `flush` and `close` run on one
     worker thread, may block, and report failure by raising:
 
     - `RejectedError`: the tracker will never take this. In `open` that is a wrong setting; in a write, the batch is
-      split until the culprit is found and skipped. See `strict_errors` for a plain `ValueError` or `TypeError`.
-    - `RefusedError`, or any `PermissionError`: access is refused. Delivery parks, and keeps everything.
-    - `NotImplementedError`: the tracker has no such kind of record. These are counted and warned about once.
+      split until the culprit is found and skipped.
+    - `RefusedError`, or any `PermissionError`: access is refused. Delivery pauses, and keeps everything.
     - Anything else: the call is made again later, so writing something twice should do no harm. If the exception has
-      a `retry_after`, that is no sooner than so many seconds. A record that keeps failing is held; later ones go on.
+      a `retry_after`, that is no sooner than so many seconds. A point that fails alone while others pass is skipped.
     """
 
     requires: ClassVar[Mapping[str, str]] = {}
@@ -68,10 +67,8 @@ class Backend(ABC):
     """How long a new logger waits for `open`, so that a wrong setting can raise at the call."""
     settle_time: ClassVar[float] = 0.0
     """For how long a record may still die with the process after `flush`. Above 0, only `close` confirms delivery."""
-    strict_errors: ClassVar[bool] = False
-    """Whether only `RejectedError` rejects a record. A plain `ValueError` or `TypeError` in a write is then a bug."""
-    extra_kinds: ClassVar[Sequence[str]] = ()
-    """Further kinds that have a `write_<kind>` method here, such as "table"; and "caption" if images show theirs."""
+    shows_captions: ClassVar[bool] = False
+    """Whether `write_image` shows `image.caption`. If not, a caption also arrives as a text."""
 
     options: dict[str, Any]
     """The constructor's arguments by name."""
@@ -80,7 +77,7 @@ class Backend(ABC):
 
     # For the built-in adapters alone.
     _private_names: ClassVar[Sequence[str]] = ()
-    """The SDK's undocumented names in use, as `module:Class.method`. If one is gone, delivery parks before `open`."""
+    """The SDK's undocumented names in use, as `module:Class.method`. If one is gone, delivery pauses before `open`."""
     _always_verify: bool = False
     """Whether `has_run` is so cheap that every delivery asks it, and not only `sync --verify`."""
     _id_variable: ClassVar[str | None] = None
@@ -129,31 +126,15 @@ class Backend(ABC):
     def write_scalars(self, batch: Sequence[Scalars]) -> None:
         """Write the points of several steps, in order. This is the only method that a backend must have."""
 
-    def write_params(self, params: Params) -> None:
-        """Write params. A key may come again, with a new value."""
-        raise NotImplementedError
-
-    def write_text(self, text: Text) -> None:
-        """Write a text. Escape it if the tracker reads markup."""
-        raise NotImplementedError
-
-    def write_histogram(self, histogram: Histogram) -> None:
-        """Write a histogram that is already counted."""
-        raise NotImplementedError
-
-    def write_image(self, image: Image) -> None:
-        """Write an image, which is a PNG file in the run folder."""
-        raise NotImplementedError
-
-    def write_artifact(self, artifact: Artifact) -> None:
-        """Write a file or a folder, which is in the run folder."""
-        raise NotImplementedError
-
     def flush(self) -> None:  # noqa: B027
         """Return once all that was written is with the tracker. The cursor moves only after this."""
 
     def close(self, status: Status) -> None:  # noqa: B027
         """End the run with its status. With "running" the run goes on: only let go of it."""
+
+    def _around_call(self, *, opening: bool = False) -> AbstractContextManager[object]:
+        """Delivery enters this for each call, so that a built-in adapter translates its SDK's errors in one place."""
+        return nullcontext()
 
 
 def option_names(kind: type[Backend]) -> list[str]:

@@ -1,8 +1,6 @@
 """Turning HTTP statuses and SDKs' exceptions into the errors that delivery understands."""
 
-import errno
 import json
-import socket
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,15 +12,6 @@ REFUSED_STATUSES = (401, 403)
 REJECTED_STATUSES = (400, 413, 422)
 UNAVAILABLE_STATUSES = (429, 502, 503, 504)
 NOT_FOUND = 404
-
-_NO_ROUTE = (errno.EHOSTUNREACH, errno.ENETUNREACH)
-# A garbled reply, such as a proxy's error page, raises a `ValueError` too, but says nothing of the record.
-_GARBLED = (json.JSONDecodeError, UnicodeDecodeError)
-_BUGS = (ValueError, TypeError, AttributeError, LookupError, NameError, ArithmeticError, AssertionError)
-
-
-class RejectedTypeError(RejectedError, TypeError):
-    """A rejection that the SDK raised as a `TypeError`, as for an unknown option. Callers can still catch that."""
 
 
 def error_for_status(status: int, message: str, headers: Mapping[str, str] | None = None) -> Exception:
@@ -67,36 +56,19 @@ def rejecting(tracker: str, *also: type[Exception]) -> Iterator[None]:
     """
     try:
         yield
-    except (RejectedError, *_GARBLED):
-        raise
-    except also as error:
-        raise RejectedError(f"{tracker}: {error}") from error
-    except OSError:  # Some of these, such as a bad certificate, are a `ValueError` too.
-        raise
-    except TypeError as error:
-        raise RejectedTypeError(f"{tracker}: {error}") from error
-    except (ValueError, OverflowError) as error:
-        raise RejectedError(f"{tracker}: {error}") from error
-
-
-@contextmanager
-def transport_errors(tracker: str) -> Iterator[None]:
-    """Raise a failure to connect as `UnavailableError`, and an SDK's own exceptions as `OSError`. Also a decorator.
-
-    Errors that already say what they mean pass unchanged, and so do those of a bug.
-    """
-    try:
-        yield
-    except (RejectedError, RefusedError, UnavailableError, NotImplementedError):
+    except RejectedError:
         raise
     except Exception as error:
-        for cause in causes(error):
-            if _is_failure_to_connect(cause):
-                raise UnavailableError(f"no connection to {tracker}: {cause}") from error
-        is_bug = isinstance(error, _BUGS) and not isinstance(error, _GARBLED)
-        if is_bug or isinstance(error, OSError):
-            raise
-        raise OSError(f"{tracker}: {type(error).__name__}: {error}") from error
+        if isinstance(error, also) or says_invalid(error):
+            raise RejectedError(f"{tracker}: {error}") from error
+        raise
+
+
+def says_invalid(error: BaseException) -> bool:
+    """Return whether this is one of the built-in exceptions with which code turns down a value."""
+    # A bad certificate or a garbled reply, such as a proxy's error page, raises a `ValueError` too.
+    is_of_transport = isinstance(error, OSError | json.JSONDecodeError | UnicodeDecodeError)
+    return isinstance(error, ValueError | TypeError | OverflowError) and not is_of_transport
 
 
 def causes(error: BaseException) -> list[BaseException]:
@@ -107,9 +79,3 @@ def causes(error: BaseException) -> list[BaseException]:
         chain.append(link)
         link = link.__cause__ or link.__context__
     return chain
-
-
-def _is_failure_to_connect(error: BaseException) -> bool:
-    if isinstance(error, ConnectionRefusedError | socket.gaierror):
-        return True
-    return isinstance(error, OSError) and error.errno in _NO_ROUTE

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from trackhub.backends.base import BASIC_KINDS, Backend
+from trackhub.backends.base import Backend
 from trackhub.backends.errors import RejectedError, UnavailableError
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.records import Axis, Entry, Image, Provenance, Scalars, Text
@@ -15,13 +15,12 @@ RENAMES_SHOWN = 10
 
 
 class BackendCaller:
-    """Makes calls for one backend. A call is a list of records: several `Scalars`, or one record of any kind."""
+    """Forms and makes one backend's calls. A call is a list: several `Scalars`, or one record of any kind."""
 
     def __init__(self, name: str, backend: Backend, folder: RunFolder) -> None:
         self.name = name
         self.backend = backend
         self.folder = folder
-        self._kinds = {*BASIC_KINDS, *backend.extra_kinds}
         self._renames = type(backend).name_for is not Backend.name_for
         self._names: dict[str, str] = {}
         self._unreported: list[str] = []
@@ -53,25 +52,28 @@ class BackendCaller:
 
     def send(self, call: list[Any]) -> None:
         """Make one call, and return once the tracker has its records."""
+        write = getattr(self.backend, f"write_{call[0].kind}", None)
+        if write is None:
+            raise NotImplementedError
         if self._renames:
             call = [self._renamed(record) for record in call]
             self._report_renames()
         record = call[0]
-        if type(record) is Scalars:
-            self.backend.write_scalars(call)
-        else:
-            getattr(self.backend, f"write_{record.kind}")(self._with_full_path(record._shared()))
-        self.backend.flush()
+        with self.backend._around_call():
+            write(call if type(record) is Scalars else self._with_full_path(record._shared()))
+            self.backend.flush()
 
     def _forms(self, records: Iterable[Entry]) -> Iterator[Entry]:
         for record in records:
-            if record.kind not in self._kinds:
+            if not hasattr(self.backend, f"write_{record.kind}"):
                 fallback = record._fallback()
                 if type(record) is Axis:
                     self._axis_params.update(*map(keys_of, fallback))
                 yield from self._forms(fallback)
-            elif type(record) is Image and record.caption and "caption" not in self._kinds:
-                yield replace(record, caption=None)
+                if record._points and not fallback:  # It is counted when its turn comes.
+                    yield record
+            elif type(record) is Image and record.caption and not self.backend.shows_captions:
+                yield record
                 yield Text(record.time, f"{record.key}/caption", record.step, record.caption)
             elif type(record) is Provenance:  # A backend gets the facts, and the file as any other does.
                 yield Provenance(record.time, record.values | record._shared().private)

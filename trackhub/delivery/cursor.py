@@ -5,7 +5,7 @@ import os
 
 import msgspec
 
-from trackhub.journal.encoding import UNREADABLE, decode
+from trackhub.journal.encoding import UNREADABLE
 from trackhub.journal.folder import Manifest, RunFolder, write_json
 from trackhub.journal.labels import first_labels
 from trackhub.journal.reader import Position, points_after
@@ -25,11 +25,11 @@ class Cursor(msgspec.Struct):
     """What the tracker was last told."""
     state: dict[str, str] = {}
     rejected: int = 0
-    """Points that the tracker would not take, and damaged lines."""
+    """Points that the tracker would not take, and lines that are damaged or of a later trackhub."""
     unsupported: int = 0
     """Points of kinds that the tracker has no form for."""
     held: dict[Lane, list[str]] = {}
-    """Journal lines that are still owed, though later ones went on: they kept failing, or are of an unknown kind."""
+    """Journal lines that are yet to be sent. Only cursors that were stored with format 2 have any; they go first."""
     labels: Labels | None = None
     """The labels that were last sent."""
     failure: Failure | None = None
@@ -48,11 +48,6 @@ class Cursor(msgspec.Struct):
     @property
     def held_points(self) -> int:
         return sum(map(len, self.held.values()))
-
-    @property
-    def unknown_lines(self) -> int:
-        """How many of the held lines only a later trackhub can send."""
-        return len(decode("\n".join(self.held.get("values", [])).encode()).unknown)
 
     def has_all(self, end: Position) -> bool:
         """Return whether the tracker has every point up to `end`, with none skipped."""

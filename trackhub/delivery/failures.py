@@ -1,12 +1,11 @@
 """What a backend's exception means, and how to say it in one line."""
 
 import errno
-import json
 import socket
-from collections.abc import Iterator
 from enum import Enum, auto
 
 from trackhub.backends.errors import RejectedError, UnavailableError
+from trackhub.backends.failures import causes, says_invalid
 from trackhub.support.secrets import Masker
 
 LONGEST_DESCRIPTION = 400
@@ -28,29 +27,24 @@ class Cause(Enum):
     """The tracker refuses access."""
     UNAVAILABLE = auto()
     """The tracker is down or busy, whatever is sent."""
+    INVALID = auto()
+    """A plain `ValueError` or `TypeError`: the value may be at fault, or the adapter."""
     BUG = auto()
     """The adapter has a mistake, or does not fit its SDK's version."""
     UNKNOWN = auto()
     """An error of the server, a timeout or a lost connection, which an outage or the record itself may have caused."""
 
 
-def is_plain_rejection(error: BaseException) -> bool:
-    """Return whether this is one of the built-in exceptions with which a plugin may reject a value or a setting."""
-    # A garbled reply, such as a proxy's error page, is a ValueError too, but says nothing of the record.
-    is_garbled = isinstance(error, OSError | json.JSONDecodeError | UnicodeDecodeError)
-    return isinstance(error, ValueError | TypeError | OverflowError) and not is_garbled
-
-
-def cause_of(error: BaseException, *, plain_rejects: bool = False) -> Cause:
-    """Classify an exception. With `plain_rejects`, a plain `ValueError` or `TypeError` is a rejection and no bug."""
+def cause_of(error: BaseException) -> Cause:
+    """Classify an exception."""
     if isinstance(error, RejectedError):
         return Cause.REJECTED
-    if is_plain_rejection(error):
-        return Cause.REJECTED if plain_rejects else Cause.BUG
     if isinstance(error, PermissionError):
         return Cause.REFUSED
-    if any(map(_says_unavailable, _chain(error))):
+    if requested_pause(error) or any(map(_says_unavailable, causes(error))):
         return Cause.UNAVAILABLE
+    if says_invalid(error):
+        return Cause.INVALID
     if isinstance(error, _MISTAKES_IN_CODE):
         return Cause.BUG
     return Cause.UNKNOWN
@@ -58,7 +52,7 @@ def cause_of(error: BaseException, *, plain_rejects: bool = False) -> Cause:
 
 def requested_pause(error: BaseException) -> float:
     """Return how many seconds the tracker has asked us to wait, or 0."""
-    for link in _chain(error):
+    for link in causes(error):
         seconds = getattr(link, "retry_after", None)
         if isinstance(seconds, int | float) and seconds > 0:
             return min(seconds, LONGEST_RETRY_AFTER)
@@ -67,7 +61,7 @@ def requested_pause(error: BaseException) -> float:
 
 def describe(error: BaseException) -> str:
     """Return one line about an error. SDKs quote URLs in theirs, so it is masked."""
-    *_, root = _chain(error)
+    *_, root = causes(error)
     if isinstance(root, ConnectionError | TimeoutError | socket.gaierror):  # This says more than its many wrappers.
         error = root
     words = Masker().text(str(error)[: 10 * LONGEST_DESCRIPTION]).split()
@@ -78,16 +72,6 @@ def describe(error: BaseException) -> str:
 
 
 def _says_unavailable(error: BaseException) -> bool:
-    if isinstance(error, UnavailableError | ConnectionRefusedError | socket.gaierror) or requested_pause(error):
+    if isinstance(error, UnavailableError | ConnectionRefusedError | socket.gaierror):
         return True
     return isinstance(error, OSError) and error.errno in _NOT_THE_RECORDS_FAULT
-
-
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    """Yield the exception, the one that led to it, and so on."""
-    seen = set()
-    link: BaseException | None = error
-    while link is not None and id(link) not in seen:
-        seen.add(id(link))
-        yield link
-        link = link.__cause__ or link.__context__

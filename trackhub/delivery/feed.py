@@ -1,4 +1,4 @@
-"""One target's way through the journal: claim, open, send, move the cursor, close."""
+"""Feeding a run's journal to one target: claim, open, send, move the cursor, close."""
 
 import time
 from collections import deque
@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from trackhub.backends.base import RunInfo
 from trackhub.backends.errors import UnavailableError
 from trackhub.backends.private_names import check_private_names
-from trackhub.delivery.call_queue import CallQueue, Warnings
+from trackhub.delivery.call_queue import CallQueue
 from trackhub.delivery.caller import BackendCaller
 from trackhub.delivery.cursor import Cursor, CursorStore
 from trackhub.delivery.sweep_names import sweep_folders
 from trackhub.delivery.target import Target
+from trackhub.journal.encoding import decode
 from trackhub.journal.folder import Manifest, RunFolder
-from trackhub.journal.labels import read_labels
+from trackhub.journal.labels import first_labels, read_labels
 from trackhub.journal.lock import Lock
 from trackhub.journal.reader import Chunk, Position, end_position, read_chunks
 from trackhub.journal.records import Failure, Labels, Lane, Start, Status
@@ -36,9 +37,11 @@ class SyncOptions(NamedTuple):
 
 
 class JournalFeed:
-    """Moves one run to one target. It knows no thread and no pause: a method that fails may simply be called again.
+    """Reads a journal from one target's cursor on, queues the records for its backend, and moves the cursor.
 
-    One thread calls the methods, except for `let_go`. Others may read `cursor`, `confirmed` and `is_open`.
+    It knows no thread and no pause: a method that fails may simply be called again.
+
+    One thread calls the methods, except for `let_go`. Others may read its public attributes.
     """
 
     def __init__(self, folder: RunFolder, run_id: str, target: Target, sync: SyncOptions | None = None) -> None:
@@ -47,6 +50,8 @@ class JournalFeed:
         self.backend = target.build()
         self.cursor = Cursor()
         self.is_open = False
+        self.values_tried = Position()
+        """While it is open: how far each value was sent, skipped, or set aside after failing."""
         self._run_id = run_id
         self._sync = sync
         self._must_verify = self.backend._always_verify or (sync is not None and sync.verify)
@@ -54,7 +59,6 @@ class JournalFeed:
         self._has_let_go = False
         self._has_own_files = False
         self._queues: dict[Lane, CallQueue] = {}
-        self._warnings = Warnings()
         self._warn = WarnOnce()
 
     def claim(self) -> bool:
@@ -88,7 +92,9 @@ class JournalFeed:
         if self._must_verify and not self._is_at_start:
             check_private_names(self.backend._private_names)
             try:
-                if not self.backend.has_run(self._run_info()):
+                with self.backend._around_call(opening=True):
+                    has_run = self.backend.has_run(self._run_info())
+                if not has_run:
                     self._start_over()
             except NotImplementedError:
                 warn(
@@ -101,7 +107,8 @@ class JournalFeed:
         self._run = self._run_info()
         directory = self._run.directory
         check_private_names(self.backend._private_names)
-        self.backend.open(self._run)
+        with self.backend._around_call(opening=True):
+            self.backend.open(self._run)
         if self._run.from_start and not self._is_at_start:
             self._start_over()
         cursor = self.cursor
@@ -120,12 +127,12 @@ class JournalFeed:
         manifest = self._read_manifest()
         return self.cursor.owes_labels(read_labels(self.folder, manifest), manifest)
 
-    def deliver(self, until: Position, *, retry_held: bool = False) -> Generator[bool, None, None]:
+    def deliver(self, until: Position) -> Generator[bool, None, None]:
         """Send the journal at least as far as `until`. After each call, yields whether it was a step forward."""
         try:
-            self._queues["values"].begin_round(retry_held=retry_held)
+            self._queues["values"].begin_round()
             yield from self._deliver("values", until)
-            self._queues["media"].begin_round(retry_held=retry_held)
+            self._queues["media"].begin_round()
             values_due = time.monotonic() + LONGEST_MEDIA_TURN
             for has_moved in self._deliver("media", until):
                 yield has_moved
@@ -135,14 +142,8 @@ class JournalFeed:
         finally:
             self._save_settled()
         for queue in self._queues.values():
-            if queue.has_suspects and queue.error:
+            if queue.first_set_aside is not None and queue.error:
                 raise queue.error
-
-    @property
-    def held_error(self) -> Exception | None:
-        """Why the held points failed, if they did in this process."""
-        queues = self._queues.values() if self.cursor.held_points else ()
-        return next((queue.error for queue in queues if queue.error), None)
 
     @property
     def confirmed(self) -> Cursor:
@@ -154,7 +155,8 @@ class JournalFeed:
         self._run.failure = self.cursor.failure if status in ("failed", "killed") else None
         self._save(self.confirmed)
         try:
-            self.backend.close(status)
+            with self.backend._around_call():
+                self.backend.close(status)
         except Exception:
             if self.backend.settle_time:  # Nobody knows what arrived, so open it again and send it again.
                 self.cursor, self.is_open = self._at_open, False
@@ -206,7 +208,7 @@ class JournalFeed:
         self._lock.release()
         is_ours = self._try_lock()
         if self.is_open and (self._has_own_files or not is_ours):
-            with suppress(Exception):
+            with suppress(Exception), self.backend._around_call():
                 self.backend.close("running")
             self.is_open = False
             self.cursor = self.cursor.restarted()
@@ -220,16 +222,17 @@ class JournalFeed:
         self._loaded: dict[Lane, Position] = {}
         self._loaded_labels: Labels | None = self.cursor.labels
         for lane in get_args(Lane):
-            self._queues[lane] = CallQueue(caller, self.cursor, self._warnings)
-            self._queues[lane].load_owed_lines(self.cursor.held.get(lane, []))
+            self._queues[lane] = CallQueue(caller, self.cursor)
             self._loaded[lane] = getattr(self.cursor, lane)
+            held = "\n".join(self.cursor.held.get(lane, []))
+            self._load(lane, Chunk(*decode(held.encode()), self._loaded[lane]))
+        self.values_tried = self.cursor.values
 
     def _deliver(self, lane: Lane, until: Position) -> Iterator[bool]:
         queue = self._queues[lane]
         chunks = read_chunks(self.folder, self._loaded[lane], scalars=lane == "values")
-        if lane == Labels._lane and not queue.has_calls and self.owes_labels():
-            self._loaded_labels = read_labels(self.folder, self._read_manifest())
-            queue.load([self._as_shown(self._loaded_labels)])
+        if lane == Labels._lane and not queue.has_calls:
+            self._load_labels(lane)
         while True:
             while queue.has_calls:
                 yield queue.send_next()
@@ -239,9 +242,15 @@ class JournalFeed:
                 return
             self._load(lane, chunk)
 
+    def _load_labels(self, lane: Lane) -> None:
+        manifest = self._read_manifest()
+        labels = read_labels(self.folder, manifest)
+        if labels != (self._loaded_labels or first_labels(manifest)):
+            self._loaded_labels = labels
+            self._queues[lane].load([self._as_shown(labels)], self._loaded[lane])
+
     def _load(self, lane: Lane, chunk: Chunk) -> None:
-        queue = self._queues[lane]
-        queue.load([record for record in chunk.records if record._lane == lane])
+        self._queues[lane].load([record for record in chunk.records if record._lane == lane], self._loaded[lane])
         self._loaded[lane] = chunk.end
         if lane != "values":
             return
@@ -253,16 +262,22 @@ class JournalFeed:
         if chunk.damaged:
             self.cursor.rejected += chunk.damaged
             self._warn(f"{self.folder.path} has damaged lines, which cannot be sent to {self.target.name}")
-        queue.hold_unknown(chunk.unknown)
+        if chunk.unknown:
+            self.cursor.rejected += len(chunk.unknown)
+            self._warn(f"{self.folder.path} has lines that only a later trackhub can send: upgrade first")
 
     def _move_cursor(self, lane: Lane) -> None:
-        """Note that the lane's queue has dealt with all that it was given."""
+        """Note that the lane's queue has tried all that it was given."""
         cursor, before = self.cursor, replace(self.cursor)
-        held = cursor.held | {lane: self._queues[lane].owed_lines()}
-        cursor.held = {name: lines for name, lines in held.items() if lines}
-        if lane == Labels._lane:
-            cursor.labels = self._loaded_labels
-        setattr(cursor, lane, self._loaded[lane])  # Last, since other threads take it for the sign that all is done.
+        position = self._queues[lane].first_set_aside
+        if position is None:
+            position = self._loaded[lane]
+            cursor.held = {other: lines for other, lines in cursor.held.items() if other != lane}
+            if lane == Labels._lane:
+                cursor.labels = self._loaded_labels
+        if lane == "values":
+            self.values_tried = self._loaded[lane]
+        setattr(cursor, lane, position)  # Last, since other threads take it for the sign that all is done.
         if cursor != before:
             self._unsettled.append((time.monotonic() + self.backend.settle_time, replace(cursor)))
             if time.monotonic() > self._saved_at + SAVE_INTERVAL:

@@ -17,17 +17,17 @@ def sync_command(folder: RunFolder, target: Target | None = None) -> str:
     return command if target is None or target.registered else f"{command} --to BACKEND"
 
 
-def report_owed(folder: RunFolder, target: Target, cursor: Cursor, cause: str) -> None:
+def report_unsent(folder: RunFolder, target: Target, cursor: Cursor, cause: str) -> None:
     """Print what is still to be sent. `cause` says why it was not."""
     try:
         points = call_with_timeout(lambda: cursor.points_left(folder), COUNT_TIMEOUT)
-        owed = [_points(points)] if points else []
+        unsent = [_points(points)] if points else []
     except (OSError, ValueError):
-        owed = ["some points"]
+        unsent = ["some points"]
     if cursor.status == "running":
-        owed.append("the run's status")
+        unsent.append("the run's status")
     tell(
-        f"{' and '.join(owed) or 'the labels'} did not reach {target} ({cause}). All is kept in the run folder. "
+        f"{' and '.join(unsent) or 'the labels'} did not reach {target} ({cause}). All is kept in the run folder. "
         f"To deliver it: {sync_command(folder, target)}"
     )
 
@@ -36,7 +36,7 @@ def report_skipped(folder: RunFolder, target: Target, cursor: Cursor) -> None:
     """Print what delivery has passed over."""
     if cursor.rejected:
         tell(
-            f"{target} has skipped {cursor.rejected:,} rejected or damaged point(s). "
+            f"{target} has skipped {cursor.rejected:,} rejected or unreadable point(s). "
             f"To send the whole run again: {sync_command(folder, target)} --restart"
         )
     if cursor.unsupported:

@@ -13,9 +13,9 @@ from typing import Literal
 from trackhub.backends.base import RunInfo
 from trackhub.backends.identity import taker_of
 from trackhub.delivery.cursor import Cursor, CursorStore
-from trackhub.delivery.failures import Cause, cause_of, describe
+from trackhub.delivery.failures import Cause, describe
 from trackhub.delivery.feed import JournalFeed, SyncOptions
-from trackhub.delivery.leftovers import report_owed, report_skipped, sync_command
+from trackhub.delivery.leftovers import report_skipped, report_unsent, sync_command
 from trackhub.delivery.target import Target, as_json
 from trackhub.delivery.worker import AttemptEnd, Worker, WorkerState
 from trackhub.journal.folder import RunFolder
@@ -122,12 +122,12 @@ class ThreadDelivery(Delivery):
             if report:
                 for worker in self.workers:
                     self._report(worker, timeout)
-        return not self.owes_anything and all(worker.feed.cursor.has_all(end.position) for worker in self.workers)
+        return not self.has_unsent and all(worker.feed.cursor.has_all(end.position) for worker in self.workers)
 
     @property
-    def owes_anything(self) -> bool:
+    def has_unsent(self) -> bool:
         """After `close`: whether a later `sync` has something to send."""
-        return any(map(_owes_anything, self.workers))
+        return any(worker.state is not WorkerState.COMPLETE for worker in self.workers)
 
     def _stop_workers(self) -> None:
         for worker in self.workers:
@@ -143,9 +143,9 @@ class ThreadDelivery(Delivery):
     def _report(self, worker: Worker, timeout: float) -> None:
         feed = worker.feed
         if feed.is_unconfirmed:
-            tell(f"{feed.target} has not confirmed that it still has the run ({_why_owed(worker, timeout)})")
-        elif _owes_anything(worker):
-            report_owed(self.folder, feed.target, feed.confirmed, _why_owed(worker, timeout))
+            tell(f"{feed.target} has not confirmed that it still has the run ({_why_unsent(worker, timeout)})")
+        elif worker.state is not WorkerState.COMPLETE:
+            report_unsent(self.folder, feed.target, feed.confirmed, _why_unsent(worker, timeout))
         report_skipped(self.folder, feed.target, feed.cursor)
 
     @staticmethod
@@ -200,7 +200,7 @@ class ProcessDelivery(Delivery):
             code = self._child.poll()
             state = "is still trying" if code is None else f"ended with {code}"
             for target in owing if report else ():
-                report_owed(self.folder, target, self._cursors[target.id], f"process {self._child.pid} {state}")
+                report_unsent(self.folder, target, self._cursors[target.id], f"process {self._child.pid} {state}")
         return not owing and all(cursor.has_all(end.position) for cursor in self._cursors.values())
 
     def _owes(self, target: Target, end: AttemptEnd) -> bool:
@@ -254,16 +254,9 @@ def _check_settings(worker: Worker, deadline: float) -> None:
         warn(f"{worker.feed.target} has not answered yet. Training goes on, and delivery will catch up.")
 
 
-def _owes_anything(worker: Worker) -> bool:
-    return worker.state is not WorkerState.COMPLETE or worker.feed.cursor.held_points > 0
-
-
-def _why_owed(worker: Worker, timeout: float) -> str:
-    error = worker.error or worker.feed.held_error
-    if error is not None and cause_of(error, plain_rejects=worker.cause is Cause.REJECTED) is Cause.BUG:
-        return f"a bug in its adapter: {describe(error)}"
-    if error is not None:
-        return describe(error)
-    if worker.feed.cursor.unknown_lines:
-        return "a later trackhub wrote them: upgrade first"
-    return f"interrupted, or no progress for {timeout:g} s"
+def _why_unsent(worker: Worker, timeout: float) -> str:
+    if worker.error is None:
+        return f"interrupted, or no progress for {timeout:g} s"
+    if worker.cause is Cause.BUG:
+        return f"a bug in its adapter: {describe(worker.error)}"
+    return describe(worker.error)

@@ -51,4 +51,4 @@ class Sync:
         status, end_time = read_status(self.folder)
         if self._delivery.close(AttemptEnd(end_position(self.folder), status, end_time), timeout):
             return ExitCode.ARRIVED
-        return ExitCode.LEFT if self._delivery.owes_anything else ExitCode.SKIPPED
+        return ExitCode.LEFT if self._delivery.has_unsent else ExitCode.SKIPPED

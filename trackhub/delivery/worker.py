@@ -69,7 +69,6 @@ class Worker:
         self._steps = 0
         self._aim = Position()
         self._failed_rounds = 0
-        self._held_retry_at = time.monotonic() + PAUSED_RETRY
         self._has_warned = False
         self._quiet_until = 0.0
         self._thread = BackgroundThread(feed.target.name, self._run)
@@ -85,8 +84,8 @@ class Worker:
 
     @property
     def has_sent_curves(self) -> bool:
-        """Whether the tracker is open, and the values lane got to the end of the last round."""
-        return self.feed.is_open and self.feed.cursor.values >= self._aim
+        """Whether the tracker is open, and was offered every value of the last round."""
+        return self.feed.is_open and self.feed.values_tried >= self._aim
 
     def start(self) -> None:
         if self._thread.ident is None:
@@ -110,7 +109,6 @@ class Worker:
     def finish(self, end: AttemptEnd) -> None:
         """Deliver as far as the end, pass on its status, and end. Starts the worker if need be."""
         self._end = end
-        self._held_retry_at = 0.0
         self._wake.set()
         self.start()
 
@@ -127,7 +125,7 @@ class Worker:
             try:
                 is_complete = self._round(end)
             except BaseException as error:
-                self._note_failure(error, has_moved=before != self.progress and not self._owes_only_media)
+                self._note_failure(error, has_moved=before != self.progress and not self._fails_only_media)
             else:
                 self._note_success()
             self._rounds_done = asked
@@ -146,7 +144,7 @@ class Worker:
         is_ours = feed.claim()
         if is_ours:
             feed.verify()
-        if end is not None and not feed.is_open and self._was_reached(end, is_ours):
+        if end is not None and not feed.is_open and self._was_reached(end):
             return True
         if not is_ours:
             return False
@@ -154,10 +152,7 @@ class Worker:
             self._on_open(feed.open())
             self.state = WorkerState.DELIVERING
         self._aim = end_position(feed.folder) if end is None else end.position
-        retry_held = time.monotonic() >= self._held_retry_at
-        if retry_held:
-            self._held_retry_at = time.monotonic() + PAUSED_RETRY
-        with closing(feed.deliver(self._aim, retry_held=retry_held)) as calls:
+        with closing(feed.deliver(self._aim)) as calls:
             for has_moved in calls:
                 self._steps += has_moved
                 if self._stop_requested:
@@ -169,30 +164,27 @@ class Worker:
         self._close()
         return True
 
-    def _was_reached(self, end: AttemptEnd, is_ours: bool) -> bool:
+    def _was_reached(self, end: AttemptEnd) -> bool:
         """Return whether an earlier delivery, or another process, has left nothing for this one to do."""
         cursor = self.feed.cursor
         if cursor.position < end.position:
             return False
-        can_retry_held = is_ours and cursor.held_points > cursor.unknown_lines
-        if can_retry_held or self.feed.owes_labels():
+        if cursor.held_points or self.feed.owes_labels():
             return False
         is_continued = cursor.position.segment > end.position.segment  # That attempt's status is not ours to give.
         return is_continued or end.status in (cursor.status, "running")
 
     def _close(self) -> None:
         """The status goes with the curves, whatever has become of the media."""
-        end, reached = self._end, self.feed.cursor.values
+        end, reached = self._end, self.feed.values_tried
         if end is not None and reached >= end.position and reached.segment == end.position.segment:
             self.feed.close(end.status, end.end_time)
         else:
             self.feed.close("running", None)
 
     @property
-    def _owes_only_media(self) -> bool:
-        cursor = self.feed.cursor
-        owes_media = cursor.media < self._aim or "media" in cursor.held
-        return self.has_sent_curves and owes_media and "values" not in cursor.held
+    def _fails_only_media(self) -> bool:
+        return self.has_sent_curves and self.feed.cursor.values >= self._aim > self.feed.cursor.media
 
     @property
     def _is_hopeless(self) -> bool:
@@ -205,7 +197,7 @@ class Worker:
         # There is no jitter, which would draw on the user's random state.
         if self.state is WorkerState.DELIVERING:
             seconds = FIRST_RETRY if is_finishing else INTERVAL
-        elif self.state is WorkerState.PAUSED and not self._owes_only_media:
+        elif self.state is WorkerState.PAUSED and not self._fails_only_media:
             seconds = PAUSED_RETRY
         else:
             longest = LONGEST_RETRY_AT_THE_END if is_finishing else LONGEST_RETRY
@@ -218,8 +210,7 @@ class Worker:
 
     def _note_success(self) -> None:
         if self._has_warned and not self._stop_requested:
-            if not self.feed.cursor.held_points:
-                warn(f"{self.feed.target} has recovered and caught up.")
+            warn(f"{self.feed.target} has recovered and caught up.")
             self._has_warned = False
             self._quiet_until = time.monotonic() + QUIET_AFTER_RECOVERY
         self.error = self.cause = None
@@ -229,8 +220,10 @@ class Worker:
     def _note_failure(self, error: BaseException, *, has_moved: bool) -> None:
         was_paused = self.state is WorkerState.PAUSED
         self._failed_rounds = 1 if has_moved else self._failed_rounds + 1
-        # Whatever `open` cannot take is a wrong setting.
-        self.cause = cause_of(error, plain_rejects=not self.feed.is_open)
+        cause = cause_of(error)
+        if cause is Cause.INVALID:  # What `open` cannot take is a wrong setting. A write that takes nothing has a bug.
+            cause = Cause.BUG if self.feed.is_open else Cause.REJECTED
+        self.cause = cause
         self.error = error
         is_left_to_caller = self.cause is Cause.REJECTED and self.raises_at_start
         is_refused = self.cause in (Cause.REJECTED, Cause.REFUSED)
@@ -245,7 +238,7 @@ class Worker:
     def _trouble(self) -> str:
         if self.cause is Cause.BUG:
             return "cannot be written to, by a bug in its adapter or an SDK version that it does not know"
-        if self._owes_only_media:
+        if self._fails_only_media:
             return "takes curves, but no text, histogram or file for now"
         if self.cause in (Cause.REJECTED, Cause.REFUSED):
             return "refuses delivery"

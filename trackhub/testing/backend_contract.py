@@ -30,7 +30,7 @@ from trackhub.support.notices import TrackhubWarning
 from trackhub.support.shutdown import Ending
 from trackhub.testing.stored import Stored
 
-# Demanded of a backend unless it `lacks` them. Never add one here: that would fail every existing plugin's tests.
+# Demanded of a backend unless it `lacks` them.
 CAPABILITIES = {
     "params": "params are stored",
     "text": "text is stored",
@@ -45,9 +45,6 @@ CAPABILITIES = {
     "once": "a point that is sent twice is stored once",
     "rewind": "a resume from an earlier step removes the later points",
     "parallel": "two runs can be open in one process",
-}
-# Demanded only of a backend that `supports` them. Every new capability belongs here.
-OPTIONAL_CAPABILITIES = {
     "kinds": "summaries, axes, system metrics, captions, tables, audio, video and labels arrive in some form",
     "labels": "labels and their changes reach the tracker's own fields",
     "source": "the script, the commit and the reason for a failure arrive",
@@ -70,9 +67,7 @@ class BackendContract:
     """The tests that a backend must pass. Subclass it as `Test...`, and write `make_backend` and `read_back`."""
 
     lacks: ClassVar[Set[str]] = frozenset()
-    """The basic capabilities that the tracker does not have."""
-    supports: ClassVar[Set[str]] = frozenset()
-    """The optional capabilities that it has. The others are not tested."""
+    """The capabilities that the tracker does not have."""
 
     def make_backend(self, folder: Path) -> Backend:
         """Return a new backend object. Within a test, all get the same `folder` and must deliver to the same place."""
@@ -84,10 +79,8 @@ class BackendContract:
 
     @pytest.fixture(autouse=True)
     def _folder(self, tmp_path: Path) -> None:
-        unknown = set(self.lacks) - set(CAPABILITIES) - set(OPTIONAL_CAPABILITIES)
+        unknown = set(self.lacks) - set(CAPABILITIES)
         _check(not unknown, f"lacks has {unknown}; the capabilities are {list(CAPABILITIES)}")
-        unknown = set(self.supports) - set(OPTIONAL_CAPABILITIES)
-        _check(not unknown, f"supports has {unknown}; the optional capabilities are {list(OPTIONAL_CAPABILITIES)}")
         self._root = tmp_path
 
     def _logger(self, run: str = "run", **labels: Any) -> BaseLogger:
@@ -211,7 +204,7 @@ class BackendContract:
                     logger.log_metrics({"AP@50": step * 2}, step)
         stored = self._stored()
         _check_equal(self._curve(stored, "AP@50"), [(1, 2), (2, 4), (3, 6), (4, 8), (105, 210)])
-        if self._claims("params"):
+        if "params" not in self.lacks:
             _check_equal([float(stored.params[self._name(key)]) for key in ("epochs", "new10", "new30")], [30, 1, 1])
 
     def test_resuming_from_an_earlier_step_delivers_the_new_values(self) -> None:
@@ -331,26 +324,16 @@ class BackendContract:
             logger.log_image("sample", PIXELS, 1)
         _check(states() == before, "logging drew on, or reseeded, a global random generator")
 
-    def _claims(self, capability: str) -> bool:
-        if capability in OPTIONAL_CAPABILITIES:
-            return capability in self.supports
-        return capability not in self.lacks
-
     def _needs(self, capability: str) -> None:
-        """Skip the test unless the backend claims this capability."""
-        if not self._claims(capability):
-            pytest.skip(f"the backend does not claim {capability!r}")
+        """Skip the test if the backend lacks this capability."""
+        if capability in self.lacks:
+            pytest.skip(f"it is not so that {CAPABILITIES[capability]}")
 
     def _check_claim(self, capability: str, holds: bool) -> None:
         """Fail if what was observed contradicts the declaration. `lacks` must be right both ways."""
-        if capability in OPTIONAL_CAPABILITIES:
-            if self._claims(capability):
-                _check(holds, f"it is not so that {OPTIONAL_CAPABILITIES[capability]}; see {capability!r} in supports")
-            return
         truth = "it is so" if holds else "it is not so"
-        _check(
-            holds == self._claims(capability), f"{truth} that {CAPABILITIES[capability]}; see {capability!r} in lacks"
-        )
+        is_claimed = capability not in self.lacks
+        _check(holds == is_claimed, f"{truth} that {CAPABILITIES[capability]}; see {capability!r} in lacks")
 
 
 def _is_spelling_of(found: str, value: object) -> bool:

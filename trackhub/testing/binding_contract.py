@@ -23,9 +23,8 @@ CAPABILITIES = {
     "optimizers": "learning rates are found without being passed",
     "evaluation": "the engine evaluates by itself",
     "resume": "a new engine can go on from where another ended",
+    "rewind": "at STARTED, the counters say where the engine has resumed",
 }
-# Demanded only of a binding that `supports` them. Every new capability belongs here.
-OPTIONAL_CAPABILITIES = {"rewind": "at STARTED, the counters say where the engine has resumed"}
 
 
 class TrainingTask(torch.nn.Module):
@@ -78,9 +77,7 @@ class BindingContract:
     """
 
     lacks: ClassVar[Set[str]] = frozenset()
-    """The basic capabilities that the engine does not have: "optimizers", "evaluation" or "resume"."""
-    supports: ClassVar[Set[str]] = frozenset()
-    """The optional capabilities that it has. The others are not tested."""
+    """The capabilities that the engine does not have: "optimizers", "evaluation", "resume" or "rewind"."""
 
     def make_engine(self, task: TrainingTask) -> Any:
         """Return a new engine, as a user would pass it to `setup_logging`."""
@@ -103,9 +100,6 @@ class BindingContract:
         unknown = set(self.lacks) - set(CAPABILITIES)
         if unknown:
             raise AssertionError(f"lacks has {unknown}; the capabilities are {list(CAPABILITIES)}")
-        unknown = set(self.supports) - set(OPTIONAL_CAPABILITIES)
-        if unknown:
-            raise AssertionError(f"supports has {unknown}; the optional capabilities are {list(OPTIONAL_CAPABILITIES)}")
         self._run_dir = tmp_path / "run"
         self._task = TrainingTask(tmp_path)
         on_interrupt = signal.getsignal(signal.SIGINT)  # A framework may switch Ctrl-C off once it has seen one.
@@ -113,10 +107,7 @@ class BindingContract:
         signal.signal(signal.SIGINT, on_interrupt)
 
     def _needs(self, capability: str) -> None:
-        if capability in OPTIONAL_CAPABILITIES:
-            if capability not in self.supports:
-                pytest.skip(f"the binding does not claim {capability!r}")
-        elif capability in self.lacks:
+        if capability in self.lacks:
             pytest.skip(f"it is not so that {CAPABILITIES[capability]}")
 
     def _setup(self, engine: Any, *args: Any, **options: Any) -> HubLogger:

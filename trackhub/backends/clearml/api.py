@@ -12,7 +12,7 @@ import msgspec
 
 from trackhub.backends.clearml import private
 from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
-from trackhub.backends.failures import REJECTED_STATUSES, causes, error_for_status, transport_errors
+from trackhub.backends.failures import REJECTED_STATUSES, causes, error_for_status
 
 WRONG_ADDRESS_STATUSES = (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED)
 
@@ -57,15 +57,14 @@ class Api:
         """Translate the failures of a request, and of the login with which any request may begin."""
         from clearml.backend_api.session.session import LoginError, MissingConfigError
 
-        with transport_errors("ClearML"):
-            try:
-                yield
-            except MissingConfigError:
-                raise RejectedError(
-                    "ClearML is not set up: run clearml-init, or set CLEARML_API_ACCESS_KEY and CLEARML_API_SECRET_KEY"
-                ) from None
-            except LoginError as error:
-                raise self._meaning_of_login(error) from error
+        try:
+            yield
+        except MissingConfigError:
+            raise RejectedError(
+                "ClearML is not set up: run clearml-init, or set CLEARML_API_ACCESS_KEY and CLEARML_API_SECRET_KEY"
+            ) from None
+        except LoginError as error:
+            raise self._meaning_of_login(error) from error
 
     def _meaning_of_login(self, error: Exception) -> Exception:
         """Return the error to raise for a `LoginError`, the SDK's one exception for all that can go wrong there."""

@@ -29,23 +29,7 @@ from trackhub.backends.files import (
 from trackhub.backends.identity import keep_trackers_name, project_of, wanted_labels, warn_if_shared
 from trackhub.backends.names import DIGEST_LENGTH, file_name
 from trackhub.backends.options import is_true, tag_list
-from trackhub.journal.records import (
-    Artifact,
-    Audio,
-    FileMedia,
-    Histogram,
-    Image,
-    Labels,
-    Params,
-    Provenance,
-    Scalars,
-    Status,
-    Summary,
-    SystemMetrics,
-    Table,
-    Text,
-    Video,
-)
+from trackhub.journal import records
 from trackhub.support.notices import WarnOnce
 from trackhub.support.secrets import Masker
 
@@ -78,8 +62,6 @@ class ClearMLBackend(Backend):
 
     requires = {"clearml": "clearml"}
     open_wait = 15.0
-    strict_errors = True
-    extra_kinds = ("labels", "provenance", "summary", "systemmetrics", "table", "audio", "video")
     _private_names = private.NAMES
 
     def __init__(
@@ -144,17 +126,19 @@ class ClearMLBackend(Backend):
         warn_if_shared(run, "ClearML", self._task.id, "give each its own task_id, or close your own task between them")
         self._is_open = True
 
-    def write_scalars(self, batch: Sequence[Scalars]) -> None:
+    def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
         self._write_values(batch, self._series_apart)
 
-    def write_summary(self, summary: Summary) -> None:
-        record = Scalars(summary.time, SUMMARY_STEP, summary.values)
+    def write_summary(self, summary: records.Summary) -> None:
+        record = records.Scalars(summary.time, SUMMARY_STEP, summary.values)
         self._write_values([record], lambda key: {"metric": "Summary", "variant": key})
 
-    def write_systemmetrics(self, readings: SystemMetrics) -> None:
+    def write_systemmetrics(self, readings: records.SystemMetrics) -> None:
         self._write_values([readings], _monitor_series)
 
-    def _write_values(self, batch: Sequence[Scalars | SystemMetrics], series_of: Callable[[str], Series]) -> None:
+    def _write_values(
+        self, batch: Sequence[records.Scalars | records.SystemMetrics], series_of: Callable[[str], Series]
+    ) -> None:
         events = []
         for record in batch:
             common = self._event("training_stats_scalar", record)
@@ -182,14 +166,18 @@ class ClearMLBackend(Backend):
         self._warn(f"ClearML takes {key!r} for {owner!r}, so its series is named {variant!r}", (key, owner))
         return series | {"variant": variant}
 
-    def _event(self, kind: str, record: Scalars | SystemMetrics | Histogram | Image | FileMedia) -> dict[str, Any]:
+    def _event(
+        self,
+        kind: str,
+        record: records.Scalars | records.SystemMetrics | records.Histogram | records.Image | records.FileMedia,
+    ) -> dict[str, Any]:
         """Return the fields that all events with a step have."""
         return {"type": kind, "task": self._task.id, "iter": record.step, "timestamp": round(record.time * 1000)}
 
-    def write_params(self, params: Params) -> None:
+    def write_params(self, params: records.Params) -> None:
         self._task.set_params([_param(key, value) for key, value in params.values.items()])
 
-    def write_labels(self, labels: Labels) -> None:
+    def write_labels(self, labels: records.Labels) -> None:
         wanted = wanted_labels(self._run, labels)
         name = wanted.name and _task_name(wanted.name)
         fields = {"name": name, "comment": wanted.notes, "tags": wanted.tags_after(self._task.tags())}
@@ -204,43 +192,43 @@ class ClearMLBackend(Backend):
         if properties:
             self._task.set_params(properties)
 
-    def write_provenance(self, provenance: Provenance) -> None:
+    def write_provenance(self, provenance: records.Provenance) -> None:
         facts = source_facts(provenance)
         if not self._id and facts:  # An agent runs an existing task from these fields.
             self._task.set_script({field: facts.get(name, "") for name, field in SCRIPT_FIELDS.items()})
 
-    def write_text(self, text: Text) -> None:
+    def write_text(self, text: records.Text) -> None:
         line = {"level": "info", "worker": "trackhub", "msg": f"{text.key} (step {text.step}): {text.text}"}
         self._task.add_events([{"type": "log", "task": self._task.id, "timestamp": round(text.time * 1000), **line}])
 
-    def write_histogram(self, histogram: Histogram) -> None:
+    def write_histogram(self, histogram: records.Histogram) -> None:
         self._plot(histogram, histogram_bars(histogram))
 
-    def write_table(self, table: Table) -> None:
+    def write_table(self, table: records.Table) -> None:
         rows = table.rows[:MAX_ROWS_SHOWN]
         columns = [[_cell(row[index]) for row in rows] for index in range(len(table.columns))]
         header = {"values": [[_cell(name)] for name in table.columns]}
         self._plot(table, {"type": "table", "header": header, "cells": {"values": columns}})
         if len(table.rows) > len(rows):
-            self.write_artifact(Artifact(table.time, table.key, table.step, table.path))
+            self.write_artifact(records.Artifact(table.time, table.key, table.step, table.path))
 
-    def _plot(self, record: Histogram | Table, trace: Mapping[str, Any]) -> None:
+    def _plot(self, record: records.Histogram | records.Table, trace: Mapping[str, Any]) -> None:
         plot = json.dumps({"data": [trace], "layout": {"title": html.escape(record.key)}})
         self._task.add_events([self._event("plot", record) | self._series_apart(record.key) | {"plot_str": plot}])
 
-    def _write_sample(self, record: Image | Audio | Video) -> None:
+    def _write_sample(self, record: records.Image | records.Audio | records.Video) -> None:
         """Upload a debug sample, which the web app shows or plays."""
         file = Path(record.path)
         path = f"{self._folder()}/metrics/{file_name(record.key)}/{_safe_file_name(file, f'step_{record.step}')}"
         place = {"key": path, "url": self._task.upload(file, path, is_artifact=False)}
         self._task.add_events([self._event("training_debug_image", record) | self._series_apart(record.key) | place])
 
-    def write_image(self, image: Image) -> None:
+    def write_image(self, image: records.Image) -> None:
         self._write_sample(image)
 
     write_audio = write_video = _write_sample
 
-    def write_artifact(self, artifact: Artifact) -> None:
+    def write_artifact(self, artifact: records.Artifact) -> None:
         source = Path(artifact.path)
         if not source.is_dir():
             self._add_artifact(artifact, source, "custom")
@@ -251,7 +239,7 @@ class ClearMLBackend(Backend):
                 archive = shutil.make_archive(f"{scratch}/{source.name}", "zip", source)
             self._add_artifact(artifact, Path(archive), "archive")
 
-    def _add_artifact(self, artifact: Artifact, file: Path, artifact_type: str) -> None:
+    def _add_artifact(self, artifact: records.Artifact, file: Path, artifact_type: str) -> None:
         path = f"{self._folder()}/artifacts/{artifact_folder(artifact)}/{_safe_file_name(file)}"
         with file.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()
@@ -274,7 +262,7 @@ class ClearMLBackend(Backend):
     def flush(self) -> None:
         self._task.watch()
 
-    def close(self, status: Status) -> None:
+    def close(self, status: records.Status) -> None:
         run = self._run
         if "adopted" in run.state:
             status = "running"

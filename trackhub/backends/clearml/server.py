@@ -14,7 +14,6 @@ from trackhub.backends.base import RunInfo
 from trackhub.backends.clearml import private
 from trackhub.backends.clearml.api import Api, error_for_reply
 from trackhub.backends.errors import RefusedError, RejectedError
-from trackhub.backends.failures import transport_errors
 from trackhub.backends.options import settled_path
 from trackhub.journal.records import Status
 from trackhub.support.notices import warn
@@ -203,7 +202,7 @@ class ServerTask:
         if self._sdk_task is None:
             try:
                 self._find(id=[self.id])
-            except OSError:  # `get_task` would wait until the server is back.
+            except Exception:  # `get_task` would wait until the server is back.
                 return None
             self._sdk_task = Task.get_task(task_id=self.id)
             # In an outage the SDK's exit hook never returns, so it is off until `close` has reached the server.
@@ -228,7 +227,6 @@ def _settled_output_uri(output_uri: object, files_host: str) -> str:
     return uri
 
 
-@transport_errors("ClearML's storage")
 def _upload_to_storage(file: Path, root: str, path: str) -> str:
     """Upload to a bucket or a folder through the SDK, and return the file's URL."""
     from clearml import StorageManager

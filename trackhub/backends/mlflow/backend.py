@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +21,7 @@ from trackhub.backends.mlflow.sdk import log_metrics, milliseconds, sdk_call
 from trackhub.backends.mlflow.uris import SQLITE, absolute_uri, local_store, location_uri, noted_store
 from trackhub.backends.names import file_name, safe_name
 from trackhub.backends.options import is_true
-from trackhub.journal.records import (
-    Artifact,
-    Histogram,
-    Image,
-    Labels,
-    Params,
-    Provenance,
-    Scalars,
-    Status,
-    Summary,
-    Table,
-    Text,
-)
+from trackhub.journal import records
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import WarnOnce, warn
 from trackhub.support.secrets import Masker
@@ -64,8 +52,6 @@ class MLflowBackend(Backend):
 
     requires = {"mlflow": "mlflow"}
     batch_points = 1000
-    strict_errors = True
-    extra_kinds = ("labels", "provenance", "summary", "table")
     _private_names = private.NAMES
     _id_variable = "MLFLOW_RUN_ID"
 
@@ -120,7 +106,9 @@ class MLflowBackend(Backend):
     def as_current_run(self) -> CurrentRun:
         return self._current
 
-    @sdk_call(opening=True)
+    def _around_call(self, *, opening: bool = False) -> AbstractContextManager[None]:
+        return sdk_call(opening)
+
     def has_run(self, run: RunInfo) -> bool:
         self._connect(run)
         remote = existing_run(self._client, run.state["run_id"]) if "run_id" in run.state else None
@@ -128,7 +116,6 @@ class MLflowBackend(Backend):
             raise RefusedError(f"the MLflow run {remote.info.run_id} is deleted: restore it")
         return remote is not None
 
-    @sdk_call(opening=True)
     def open(self, run: RunInfo) -> None:
         self._connect(run)
         earlier_id = run.state.get("run_id")
@@ -206,8 +193,7 @@ class MLflowBackend(Backend):
                 self._client, self._run, self.location, self._run_name or self._run.name
             )
 
-    @sdk_call()
-    def write_scalars(self, batch: Sequence[Scalars]) -> None:
+    def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
         metrics = []
         for record in batch:
             timestamp = milliseconds(record.time)
@@ -216,10 +202,10 @@ class MLflowBackend(Backend):
                 metrics.append({"key": key, "value": sent, "timestamp": timestamp, "step": record.step})
         log_metrics(self._client, self._uri, self._id, metrics)
 
-    def write_summary(self, summary: Summary) -> None:
+    def write_summary(self, summary: records.Summary) -> None:
         # A metric can be sorted by and changed, as a param cannot. The prefix keeps it off the curve of that name.
         values = {self.name_for(f"summary/{key}"): value for key, value in summary.values.items()}
-        self.write_scalars([Scalars(summary.time, 0, values)])
+        self.write_scalars([records.Scalars(summary.time, 0, values)])
 
     def _as_nan(self, key: str, value: float) -> str:
         """Return what to send for a value that is not finite."""
@@ -227,16 +213,16 @@ class MLflowBackend(Backend):
             self._warn_of_infinity(f"MLflow would turn the infinity in {key!r} into an ordinary number, so it gets NaN")
         return "NaN"
 
-    @sdk_call()
-    def write_params(self, params: Params) -> None:
+    def write_params(self, params: records.Params) -> None:
         new_params = {}
         changes = {}
         for key, value in params.values.items():
             text = self._fitted(key, param_as_text(value))
             tag = self.name_for(f"current.{key}")
-            if key not in self._stored_params:
+            # An unchanged one is sent too: a write that made no request would pass even in an outage.
+            if text == self._stored_params.get(key, text) and tag not in self._stored_tag_names:
                 new_params[key] = text
-            elif text != self._stored_params[key] or tag in self._stored_tag_names:
+            else:
                 changes[tag] = text
                 self._warn_of_change(
                     f"MLflow cannot change a param, so {key!r} keeps its first value there. Look for the latest in the "
@@ -247,8 +233,7 @@ class MLflowBackend(Backend):
         self._stored_params.update(new_params)
         self._stored_tag_names.update(changes)
 
-    @sdk_call()
-    def write_labels(self, labels: Labels) -> None:
+    def write_labels(self, labels: records.Labels) -> None:
         wanted = wanted_labels(self._run, labels)
         # Tags that the option `tags` has set are labels too, but may have been shortened as such.
         tags = {key: value for key, value in map(self._as_tag, wanted.tags) if not self._is_option(key, value)}
@@ -267,8 +252,7 @@ class MLflowBackend(Backend):
             for key in removed & self._client.get_run(self._id).data.tags.keys():
                 self._client.delete_tag(self._id, key)
 
-    @sdk_call()
-    def write_provenance(self, provenance: Provenance) -> None:
+    def write_provenance(self, provenance: records.Provenance) -> None:
         if "adopted" not in self._run.state:  # MLflow has noted its own.
             tags = {SOURCE_TAGS[name]: fact[:LONGEST_TAG] for name, fact in source_facts(provenance).items()}
             tags["mlflow.source.type"] = "LOCAL"
@@ -305,17 +289,14 @@ class MLflowBackend(Backend):
         with rejecting("MLflow"):
             self._client.log_batch(self._id, params=param_list, tags=tag_list, synchronous=True)
 
-    @sdk_call()
-    def write_text(self, text: Text) -> None:
+    def write_text(self, text: records.Text) -> None:
         self._client.log_text(self._id, text.text, f"text/{file_name(text.key)}/step_{text.step}.txt")
 
-    @sdk_call()
-    def write_histogram(self, histogram: Histogram) -> None:
+    def write_histogram(self, histogram: records.Histogram) -> None:
         path = f"histograms/{file_name(histogram.key)}/step_{histogram.step}.json"
         self._client.log_text(self._id, histogram_json(histogram), path)
 
-    @sdk_call()
-    def write_image(self, image: Image) -> None:
+    def write_image(self, image: records.Image) -> None:
         import PIL.Image
 
         with rejecting("MLflow", PIL.UnidentifiedImageError, PIL.Image.DecompressionBombError):
@@ -324,8 +305,7 @@ class MLflowBackend(Backend):
         with picture:
             self._client.log_image(self._id, picture, f"images/{file_name(image.key)}/step_{image.step}.png")
 
-    @sdk_call()
-    def write_table(self, table: Table) -> None:
+    def write_table(self, table: records.Table) -> None:
         # The client's `log_table` needs pandas, and would add the rows again on a retry.
         path = f"tables/{file_name(table.key)}/step_{table.step}.json"
         content = json.dumps({"columns": table.columns, "data": table.rows}, ensure_ascii=False)
@@ -336,13 +316,11 @@ class MLflowBackend(Backend):
         if entry not in listed and len(listing) <= LONGEST_TAG:  # The page shows an unlisted table as JSON.
             self._log_batch(params={}, tags={TABLES_TAG: listing})
 
-    @sdk_call()
-    def write_artifact(self, artifact: Artifact) -> None:
+    def write_artifact(self, artifact: records.Artifact) -> None:
         upload = self._client.log_artifacts if Path(artifact.path).is_dir() else self._client.log_artifact
         upload(self._id, artifact.path, f"files/{artifact_folder(artifact)}")
 
-    @sdk_call()
-    def close(self, status: Status) -> None:
+    def close(self, status: records.Status) -> None:
         if status != "running" and "adopted" not in self._run.state:
             if self._run.failure:
                 self._log_batch(params={}, tags={FAILURE_TAG: reason_of(self._run.failure)})

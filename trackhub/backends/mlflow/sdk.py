@@ -8,14 +8,7 @@ from typing import Any
 import msgspec
 
 from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
-from trackhub.backends.failures import (
-    REFUSED_STATUSES,
-    UNAVAILABLE_STATUSES,
-    causes,
-    error_for_status,
-    rejecting,
-    transport_errors,
-)
+from trackhub.backends.failures import REFUSED_STATUSES, UNAVAILABLE_STATUSES, causes, error_for_status, rejecting
 from trackhub.backends.mlflow import private
 
 LOG_BATCH = f"{private.API}runs/log-batch"
@@ -32,8 +25,8 @@ _DATABASE_REJECTION = re.compile(r"\b(Data|Integrity)Error\b")
 
 
 @contextmanager
-def sdk_call(*, opening: bool = False) -> Iterator[None]:
-    """Make each request in the block once, and raise its failure as delivery understands it. Also a decorator.
+def sdk_call(opening: bool) -> Iterator[None]:
+    """Make each request in the block once, and raise its failure as delivery understands it.
 
     While `opening`, a run or experiment that does not exist is a wrong setting.
     """
@@ -42,14 +35,12 @@ def sdk_call(*, opening: bool = False) -> Iterator[None]:
     private.check_replies()
     token = private.in_our_call.set(True)
     try:
-        with transport_errors("MLflow"):
-            try:
-                yield
-            except Exception as error:
-                meaning = _meaning_of(error, opening)
-                if meaning is None:
-                    raise
-                raise meaning from error
+        yield
+    except Exception as error:
+        meaning = _meaning_of(error, opening)
+        if meaning is None:
+            raise
+        raise meaning from error
     finally:
         private.in_our_call.reset(token)
 

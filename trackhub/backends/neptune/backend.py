@@ -7,6 +7,7 @@ import os
 import uuid
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -23,19 +24,7 @@ from trackhub.backends.neptune.errors import sdk_call
 from trackhub.backends.neptune.fields import ATOM, Fields
 from trackhub.backends.options import tag_list
 from trackhub.backends.private_names import check_private_attributes
-from trackhub.journal.records import (
-    Artifact,
-    Histogram,
-    Image,
-    Labels,
-    Params,
-    Provenance,
-    Scalars,
-    Status,
-    Summary,
-    SystemMetrics,
-    Text,
-)
+from trackhub.journal import records
 from trackhub.support.notices import WarnOnce, warn
 from trackhub.support.secrets import Masker
 
@@ -70,8 +59,6 @@ class NeptuneBackend(Backend):
     """
 
     requires = {"neptune": "neptune"}
-    strict_errors = True
-    extra_kinds = ("labels", "provenance", "summary", "systemmetrics")
     _private_names = private.NAMES
 
     def __init__(
@@ -139,7 +126,9 @@ class NeptuneBackend(Backend):
     def native(self) -> Any:
         return self._sdk_run
 
-    @sdk_call()
+    def _around_call(self, *, opening: bool = False) -> AbstractContextManager[None]:
+        return sdk_call()
+
     def open(self, run: RunInfo) -> None:
         self._run = run
         if run.from_start:  # When all is sent again, each point must go where it went before.
@@ -170,8 +159,7 @@ class NeptuneBackend(Backend):
         if run.labels and "labels" in run.state:  # The client has put the options' labels back.
             self._set_labels(run.labels)
 
-    @sdk_call()
-    def write_scalars(self, batch: Sequence[Scalars]) -> None:
+    def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
         entries = []
         for record in batch:
             for key, value in record.values.items():
@@ -181,21 +169,20 @@ class NeptuneBackend(Backend):
                     self._warn_of_gap(f"Neptune cannot store NaN or infinity, so {key!r} has a gap there", key)
         self._extend("FloatSeries", entries, self._fields())
 
-    def write_systemmetrics(self, readings: SystemMetrics) -> None:
+    def write_systemmetrics(self, readings: records.SystemMetrics) -> None:
         values = {f"monitoring/{key.removeprefix('system/')}": value for key, value in readings.values.items()}
-        self.write_scalars([Scalars(readings.time, readings.step, values)])
+        self.write_scalars([records.Scalars(readings.time, readings.step, values)])
 
-    def write_params(self, params: Params) -> None:
+    def write_params(self, params: records.Params) -> None:
         self._set_fields("params", params.values)
 
-    def write_summary(self, summary: Summary) -> None:
+    def write_summary(self, summary: records.Summary) -> None:
         values = summary.values.items()
         self._set_fields("summary", {key: value if math.isfinite(value) else str(value) for key, value in values})
 
-    def write_provenance(self, provenance: Provenance) -> None:
+    def write_provenance(self, provenance: records.Provenance) -> None:
         self._set_fields("trackhub/source", source_facts(provenance))
 
-    @sdk_call()
     def _set_fields(self, folder: str, values: Mapping[str, Any]) -> None:
         fields = self._fields()
         for key, value in values.items():
@@ -208,12 +195,11 @@ class NeptuneBackend(Backend):
                 self._replace_field(path, value, was_written)
         self._commit(fields)
 
-    @sdk_call()
-    def write_labels(self, labels: Labels) -> None:
+    def write_labels(self, labels: records.Labels) -> None:
         self._set_labels(labels)
         self._wait()
 
-    def _set_labels(self, labels: Labels) -> None:
+    def _set_labels(self, labels: records.Labels) -> None:
         wanted = wanted_labels(self._run, labels)
         texts = {
             "sys/name": wanted.name,
@@ -238,18 +224,16 @@ class NeptuneBackend(Backend):
             del sdk_run[path]
         sdk_run[path] = value
 
-    @sdk_call()
-    def write_text(self, text: Text) -> None:
+    def write_text(self, text: records.Text) -> None:
         self._write_entry(text, text.text)
 
-    @sdk_call()
-    def write_histogram(self, histogram: Histogram) -> None:
+    def write_histogram(self, histogram: records.Histogram) -> None:
         # The bins are equally wide, and all their edges would not fit in an entry.
         bounds = [histogram.edges[0], histogram.edges[-1]]
         content = {"range": bounds, "counts": histogram.counts, "non_finite": histogram.non_finite}
         self._write_entry(histogram, json.dumps(content, separators=(",", ":")))
 
-    def _write_entry(self, record: Text | Histogram, text: str) -> None:
+    def _write_entry(self, record: records.Text | records.Histogram, text: str) -> None:
         fields = self._fields()
         text = self._fitted(text, LONGEST_ENTRY, f"{record.key}/step_{record.step}", fields)
         self._extend("StringSeries", [Entry(record.key, record.step, record.time, text)], fields)
@@ -263,15 +247,13 @@ class NeptuneBackend(Backend):
         note = f"... (shortened; the whole is in {path})"
         return text[: limit - len(note)] + note
 
-    @sdk_call()
-    def write_image(self, image: Image) -> None:
+    def write_image(self, image: records.Image) -> None:
         if os.path.getsize(image.path) > LARGEST_IMAGE:
             raise RejectedError("Neptune would store an image of more than 32 MiB as an empty one")
         entry = Entry(image.key, image.step, image.time, self._file_class(image.path))
         self._extend("FileSeries", [entry], self._fields())
 
-    @sdk_call()
-    def write_artifact(self, artifact: Artifact) -> None:
+    def write_artifact(self, artifact: records.Artifact) -> None:
         fields = self._fields()
         folder = f"files/{artifact.key}{step_suffix(artifact)}"
         for name, file in artifact_files(artifact).items():
@@ -308,7 +290,7 @@ class NeptuneBackend(Backend):
     def _wait(self) -> None:
         private.wait_for_writes(self._sdk_run)
 
-    def _set_status(self, status: Status) -> None:
+    def _set_status(self, status: records.Status) -> None:
         if "adopted" not in self._run.state:
             self._sdk_run["sys/failed"] = status in ("failed", "killed")
             self._sdk_run["trackhub/status"] = status
@@ -318,8 +300,7 @@ class NeptuneBackend(Backend):
                 self._sdk_run["trackhub/ended"] = iso_time(run.end_time)
                 self._sdk_run["trackhub/failure"] = reason_of(run.failure) if run.failure else ""
 
-    @sdk_call()
-    def close(self, status: Status) -> None:
+    def close(self, status: records.Status) -> None:
         if self._adopted is None and self._sdk_run.get_state() == "started":
             self._set_status(status)
             self._wait()

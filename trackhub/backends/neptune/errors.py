@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
-from trackhub.backends.failures import UNAVAILABLE_STATUSES, causes, error_for_status, transport_errors
+from trackhub.backends.failures import UNAVAILABLE_STATUSES, causes, error_for_status
 
 # Errors are told by their classes' names, since a user's run may come from a fork of the client.
 REFUSALS = {
@@ -32,15 +32,14 @@ _COLOURS_AND_RULES = re.compile(r"\x1b\[[0-9;]*m|-{4,}")
 
 @contextmanager
 def sdk_call() -> Iterator[None]:
-    """Raise the client's failures in the block as delivery understands them. Also a decorator."""
-    with transport_errors("Neptune"):
-        try:
-            yield
-        except Exception as error:
-            meaning = _meaning_of(error)
-            if meaning is None:
-                raise
-            raise meaning from error
+    """Raise the client's failures in the block as delivery understands them."""
+    try:
+        yield
+    except Exception as error:
+        meaning = _meaning_of(error)
+        if meaning is None:
+            raise
+        raise meaning from error
 
 
 def _meaning_of(error: Exception) -> Exception | None:

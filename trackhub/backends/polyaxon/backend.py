@@ -30,22 +30,7 @@ from trackhub.backends.polyaxon.private import (
 )
 from trackhub.backends.polyaxon.runs import OfflineRun, StoredRun
 from trackhub.backends.private_names import check_private_attributes
-from trackhub.journal.records import (
-    Artifact,
-    Audio,
-    FileMedia,
-    Histogram,
-    Image,
-    Labels,
-    Params,
-    Provenance,
-    Scalars,
-    Status,
-    Summary,
-    Table,
-    Text,
-    Video,
-)
+from trackhub.journal import records
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.secrets import Masker, without_login
 
@@ -63,8 +48,6 @@ class PolyaxonBackend(Backend):
     """Delivers to a Polyaxon run. Takes the arguments of `polyaxon.tracking.Run`, or a `run` that is already open."""
 
     requires = {"polyaxon": "polyaxon", "traceml": "traceml", "requests": "requests"}
-    strict_errors = True
-    extra_kinds = ("labels", "provenance", "summary", "table", "audio", "video")
     _private_names = private.NAMES
 
     def __init__(
@@ -183,7 +166,7 @@ class PolyaxonBackend(Backend):
             folder.mkdir(parents=True, exist_ok=True)
             self._sdk_run.set_artifacts_path(str(folder))
 
-    def write_scalars(self, batch: Sequence[Scalars]) -> None:
+    def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
         lines_by_key: defaultdict[str, list[str]] = defaultdict(list)
         last_values: dict[str, float] = {}
         for record in batch:
@@ -195,59 +178,59 @@ class PolyaxonBackend(Backend):
             self._stored.append_events("metric", key, lines, batch[0].time, batch[-1].time)
         self._set_outputs(last_values)
 
-    def write_summary(self, summary: Summary) -> None:
+    def write_summary(self, summary: records.Summary) -> None:
         self._set_outputs(summary.values)
 
     def _set_outputs(self, values: Mapping[str, float]) -> None:
         outputs = {key: value if math.isfinite(value) else str(value) for key, value in values.items()}
         self._stored.merge("outputs", outputs)
 
-    def write_provenance(self, provenance: Provenance) -> None:
+    def write_provenance(self, provenance: records.Provenance) -> None:
         facts = source_facts(provenance)
         if "commit" in facts:  # The entry is named after it.
             summary = {"url" if name == "remote" else name: fact for name, fact in facts.items()}
             self._stored.list_artifacts([{"name": facts["commit"], "kind": "coderef", "summary": summary}])
 
-    def write_params(self, params: Params) -> None:
+    def write_params(self, params: records.Params) -> None:
         # The SDK's JSON has no integer past 64 bits, at any depth.
         values = json.loads(json.dumps(params.values), parse_int=_int64_or_text)
         self._stored.merge("inputs", values)
 
-    def write_labels(self, labels: Labels) -> None:
+    def write_labels(self, labels: records.Labels) -> None:
         wanted = wanted_labels(self._run, labels)
         tags = wanted.tags_after(self._sdk_run.run_data.tags or ())
         name = wanted.name and _slug(wanted.name)
         self._stored.update(_given({"name": name, "description": wanted.notes, "tags": tags}))
         self._stored.merge("meta_info", _given({"trackhub_project": wanted.project, "trackhub_group": wanted.group}))
 
-    def write_text(self, text: Text) -> None:
+    def write_text(self, text: records.Text) -> None:
         line = json.dumps({"timestamp": _stamp(text.time), "step": text.step, "text": text.text})
         self._stored.append_events("text", text.key, [line], text.time, text.time)
 
-    def write_histogram(self, histogram: Histogram) -> None:
+    def write_histogram(self, histogram: records.Histogram) -> None:
         # Polyaxon's two names are the reverse of their meaning.
         self._append_event("histogram", histogram, {"values": histogram.counts, "counts": histogram.edges})
 
-    def write_image(self, image: Image) -> None:
+    def write_image(self, image: records.Image) -> None:
         self._append_asset("image", image, {"height": image.height, "width": image.width})
 
-    def write_audio(self, audio: Audio) -> None:
+    def write_audio(self, audio: records.Audio) -> None:
         self._append_asset("audio", audio, _given({"sample_rate": audio.sample_rate, "content_type": _format(audio)}))
 
-    def write_video(self, video: Video) -> None:
+    def write_video(self, video: records.Video) -> None:
         self._append_asset("video", video, {"content_type": _format(video)})
 
-    def write_table(self, table: Table) -> None:
+    def write_table(self, table: records.Table) -> None:
         self._append_asset("dataframe", table, {"content_type": _format(table)})
 
-    def _append_asset(self, kind: str, record: Image | FileMedia, content: Mapping[str, Any]) -> None:
+    def _append_asset(self, kind: str, record: records.Image | records.FileMedia, content: Mapping[str, Any]) -> None:
         # Each blob has a folder of its own, whose name keeps apart two files at one step.
         source = Path(record.path)
         path = f"assets/{kind}/{record.key}/{record.step}_{source.parent.name}/{source.name}"
         self._stored.put(source, path)
         self._append_event(kind, record, {**content, "path": path})
 
-    def write_artifact(self, artifact: Artifact) -> None:
+    def write_artifact(self, artifact: records.Artifact) -> None:
         source = Path(artifact.path)
         folder = f"outputs/{artifact_folder(artifact)}"
         for name, file in artifact_files(artifact).items():
@@ -257,14 +240,16 @@ class PolyaxonBackend(Backend):
         # The server fails on an entry that has no summary.
         self._stored.list_artifacts([{"name": artifact.key, "kind": kind, "path": path, "summary": {"path": path}}])
 
-    def _append_event(self, kind: str, record: Histogram | Image | FileMedia, content: Mapping[str, Any]) -> None:
+    def _append_event(
+        self, kind: str, record: records.Histogram | records.Image | records.FileMedia, content: Mapping[str, Any]
+    ) -> None:
         line = f"{record.step}|{_stamp(record.time)}|{json.dumps(content)}"
         self._stored.append_events(kind, record.key, [line], record.time, record.time)
 
     def flush(self) -> None:
         self._stored.flush()
 
-    def close(self, status: Status) -> None:
+    def close(self, status: records.Status) -> None:
         if private.event_writer_of(self._sdk_run) and not self._users_run:
             private.event_writer_of(self._sdk_run).close()
         self._stored.flush(everything=True)
@@ -292,7 +277,7 @@ def _slug(name: object) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", str(name).replace("/", "-"))[:LONGEST_NAME]
 
 
-def _format(record: FileMedia) -> str:
+def _format(record: records.FileMedia) -> str:
     return Path(record.path).suffix.removeprefix(".")
 
 

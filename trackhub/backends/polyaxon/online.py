@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trackhub.backends.errors import RefusedError, RejectedError
-from trackhub.backends.failures import NOT_FOUND, error_for_status, rejecting, transport_errors
+from trackhub.backends.failures import NOT_FOUND, error_for_status, rejecting
 from trackhub.backends.polyaxon import private
 from trackhub.backends.polyaxon.runs import StoredRun
 from trackhub.support.notices import WarnOnce
@@ -94,7 +94,6 @@ class OnlineRun(StoredRun):
         body = {"artifacts": [artifact.to_dict() for artifact in artifacts]}
         _call(self._api.create_run_artifacts_lineage, *self._names, body)
 
-    @transport_errors("Polyaxon")
     def _history(self, file: Path) -> bytes:
         """Download the server's file. An upload replaces it, so a series that is new here must start from it."""
         import requests
@@ -113,7 +112,6 @@ class OnlineRun(StoredRun):
         else:
             super().put(source, path)
 
-    @transport_errors("Polyaxon")
     def _upload(self, source: Path, path: str) -> None:
         from polyaxon.exceptions import PolyaxonShouldExitError
 
@@ -164,7 +162,6 @@ class OnlineRun(StoredRun):
             )
 
 
-@transport_errors("Polyaxon")
 def _call(endpoint: Callable[..., Any], *args: Any) -> Any:
     """Call the API and wait for its reply."""
     from polyaxon.exceptions import ApiException

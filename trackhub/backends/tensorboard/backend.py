@@ -20,21 +20,7 @@ from trackhub.backends.tensorboard.animations import as_animation
 from trackhub.backends.tensorboard.events import FILE_VERSION, framed, labels_in, new_event_file, scalar_encoder
 from trackhub.backends.tensorboard.hparams import as_hparams, replace_hparams_file, start_summary
 from trackhub.backends.tensorboard.purging import Steering, repair_after
-from trackhub.journal.records import (
-    Artifact,
-    Audio,
-    Histogram,
-    Image,
-    Params,
-    Restart,
-    Rewind,
-    Scalars,
-    Start,
-    Status,
-    Table,
-    Text,
-    Video,
-)
+from trackhub.journal import records
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath
@@ -52,8 +38,6 @@ class TensorboardBackend(Backend):
     """
 
     requires = {"tensorboard": "tensorboard", "google_crc32c": "google-crc32c"}
-    strict_errors = True
-    extra_kinds = ("start", "rewind", "restart", "table", "audio", "video")
 
     def __init__(self, log_dir: StrPath | None = None, **writer_options: Any) -> None:
         from tensorboard.compat.proto import event_pb2
@@ -113,7 +97,7 @@ class TensorboardBackend(Backend):
         self._params: dict[str, Any] = json.loads(run.state.get("params", "{}"))
         self._show_params("running")
 
-    def _show_params(self, status: Status) -> None:
+    def _show_params(self, status: records.Status) -> None:
         if self._params:
             replace_hparams_file(self._log_dir, self._run, self._params, status)
 
@@ -125,13 +109,13 @@ class TensorboardBackend(Backend):
                 "each run a log_dir of its own; to continue that run, pass its run_dir too."
             )
 
-    def write_start(self, start: Start) -> None:
+    def write_start(self, start: records.Start) -> None:
         self._replace_curves(None)
 
-    def write_restart(self, restart: Restart) -> None:
+    def write_restart(self, restart: records.Restart) -> None:
         self._replace_curves([] if restart.keep else None)
 
-    def write_rewind(self, rewind: Rewind) -> None:
+    def write_rewind(self, rewind: records.Rewind) -> None:
         if rewind.step is None or self._run.path is None:
             self._replace_curves([])
             return
@@ -148,35 +132,35 @@ class TensorboardBackend(Backend):
         self._replaced_tags = None if tags is None else set(tags)
         self._written_tags: set[str] = set()
 
-    def write_scalars(self, batch: Sequence[Scalars]) -> None:
+    def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
         events = []
         for tags, group in itertools.groupby(batch, lambda record: tuple(record.values)):
-            records = list(group)
+            rows = list(group)
             replaced = {tag for tag in tags if tag not in self._written_tags}
             self._written_tags |= replaced
             if self._replaced_tags is not None:
                 replaced &= self._replaced_tags
             if replaced and len(replaced) < len(tags):  # An event replaces all of its tags or none.
-                first = records.pop(0)
+                first = rows.pop(0)
                 events += self._scalar_events([_part(first, replaced)], replaces=True)
                 events += self._scalar_events([_part(first, set(tags) - replaced)], replaces=False)
                 replaced.clear()
-            if records:
-                events += self._scalar_events(records, replaces=bool(replaced))
+            if rows:
+                events += self._scalar_events(rows, replaces=bool(replaced))
         self._write(events)
 
-    def _scalar_events(self, records: Sequence[Scalars], *, replaces: bool) -> list[bytes]:
+    def _scalar_events(self, rows: Sequence[records.Scalars], *, replaces: bool) -> list[bytes]:
         """Return the events of records that have the same tags. Only the first may replace earlier points."""
-        encode = scalar_encoder(tuple(records[0].values))
+        encode = scalar_encoder(tuple(rows[0].values))
         events = []
         steer = self._steering.replacing if replaces else self._steering.keeping
-        for record in records:
+        for record in rows:
             events += steer(record.step)
             events.append(encode(record))
             steer = self._steering.keeping
         return events
 
-    def write_params(self, params: Params) -> None:
+    def write_params(self, params: records.Params) -> None:
         run = self._run
         summary = start_summary(run, params.values)
         version = int(run.state.get("params_version", 0))
@@ -186,19 +170,19 @@ class TensorboardBackend(Backend):
         if version < PROMPT_PARAM_CALLS or version.bit_count() == 1:
             replace_hparams_file(self._log_dir, run, current, "running")
         listing = "\n".join(f"{key} = {value}" for key, value in as_hparams(params.values).items())
-        self.write_text(Text(params.time, "trackhub/params", version, listing))
+        self.write_text(records.Text(params.time, "trackhub/params", version, listing))
         self._params = current
         run.state.update(params=json.dumps(current), params_version=str(version + 1))
 
-    def write_text(self, text: Text) -> None:
+    def write_text(self, text: records.Text) -> None:
         # The dashboard renders Markdown, except inside a block of HTML.
         markup = text.text if text.markdown else f"<pre>{html.escape(text.text, quote=False)}</pre>"
         self._write_markup(markup, text)
 
-    def write_table(self, table: Table) -> None:
+    def write_table(self, table: records.Table) -> None:
         self._write_markup(table_html(table), table)
 
-    def _write_markup(self, markup: str, record: Text | Table) -> None:
+    def _write_markup(self, markup: str, record: records.Text | records.Table) -> None:
         value = {
             "tag": f"{record.key}/text_summary",
             "metadata": {"plugin_data": {"plugin_name": "text"}},
@@ -206,10 +190,10 @@ class TensorboardBackend(Backend):
         }
         self._write_summary({"value": [value]}, record.step, record.time)
 
-    def write_audio(self, audio: Audio) -> None:
+    def write_audio(self, audio: records.Audio) -> None:
         path = Path(audio.path)
         if path.suffix.lower() != ".wav":  # The dashboard plays nothing else.
-            self.write_artifact(Artifact(audio.time, audio.key, audio.step, audio.path))
+            self.write_artifact(records.Artifact(audio.time, audio.key, audio.step, audio.path))
             return
         sound = {
             "sample_rate": audio.sample_rate,
@@ -218,16 +202,16 @@ class TensorboardBackend(Backend):
         }
         self._write_summary({"value": [{"tag": audio.key, "audio": sound}]}, audio.step, audio.time)
 
-    def write_video(self, video: Video) -> None:
+    def write_video(self, video: records.Video) -> None:
         path = Path(video.path)
         gif = as_animation(path)
         if gif:
             picture = {"width": gif.width, "height": gif.height, "encoded_image_string": gif.content}
             self._write_summary({"value": [{"tag": video.key, "image": picture}]}, video.step, video.time)
         if not gif or path.suffix.lower() != ".gif":  # A GIF has lost colours and sound.
-            self.write_artifact(Artifact(video.time, video.key, video.step, video.path))
+            self.write_artifact(records.Artifact(video.time, video.key, video.step, video.path))
 
-    def write_histogram(self, histogram: Histogram) -> None:
+    def write_histogram(self, histogram: records.Histogram) -> None:
         histo = {
             "min": histogram.edges[0],
             "max": histogram.edges[-1],
@@ -239,24 +223,26 @@ class TensorboardBackend(Backend):
         }
         self._write_summary({"value": [{"tag": histogram.key, "histo": histo}]}, histogram.step, histogram.time)
 
-    def write_image(self, image: Image) -> None:
+    def write_image(self, image: records.Image) -> None:
         picture = {"width": image.width, "height": image.height, "encoded_image_string": Path(image.path).read_bytes()}
         self._write_summary({"value": [{"tag": image.key, "image": picture}]}, image.step, image.time)
 
-    def write_artifact(self, artifact: Artifact) -> None:
+    def write_artifact(self, artifact: records.Artifact) -> None:
         # Inside the run folder the artifact is at hand already, and a second copy would only fill the disk.
         where = Path(artifact.path)
         if self.location:
             with explain_disk_errors(self._log_dir, "log_dir"):
                 where = copy_artifact_to(artifact, self._log_dir / "artifacts")
-        self.write_text(Text(artifact.time, f"trackhub/artifacts/{artifact.key}", artifact.step or 0, str(where)))
+        self.write_text(
+            records.Text(artifact.time, f"trackhub/artifacts/{artifact.key}", artifact.step or 0, str(where))
+        )
 
-    def close(self, status: Status) -> None:
+    def close(self, status: records.Status) -> None:
         self._show_params(status)
         if status != "running":
-            self.write_text(Text(self._run.end_time or time.time(), "trackhub/status", 0, status))
+            self.write_text(records.Text(self._run.end_time or time.time(), "trackhub/status", 0, status))
         if self._run.failure:
-            self.write_text(Text(self._run.failure.time, "trackhub/failure", 0, self._run.failure.traceback))
+            self.write_text(records.Text(self._run.failure.time, "trackhub/failure", 0, self._run.failure.traceback))
         if self._file:
             with explain_disk_errors(self._log_dir, "log_dir"):
                 os.fsync(self._file.fileno())
@@ -302,5 +288,7 @@ class TensorboardBackend(Backend):
             os.unlink(file.name)
 
 
-def _part(record: Scalars, tags: set[str]) -> Scalars:
-    return Scalars(record.time, record.step, {tag: value for tag, value in record.values.items() if tag in tags})
+def _part(record: records.Scalars, tags: set[str]) -> records.Scalars:
+    return records.Scalars(
+        record.time, record.step, {tag: value for tag, value in record.values.items() if tag in tags}
+    )

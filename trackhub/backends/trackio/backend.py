@@ -11,7 +11,7 @@ import msgspec
 
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RefusedError, RejectedError
-from trackhub.backends.failures import rejecting, transport_errors
+from trackhub.backends.failures import rejecting
 from trackhub.backends.files import iso_time, reason_of, source_facts
 from trackhub.backends.identity import project_of
 from trackhub.backends.names import safe_name
@@ -31,8 +31,7 @@ class TrackioBackend(Backend):
 
     requires = {"trackio": "trackio"}
     _private_names = private.NAMES
-    strict_errors = True
-    extra_kinds = ("labels", "provenance", "failure", "systemmetrics", "caption", "table", "audio", "video")
+    shows_captions = True
 
     def __init__(self, project: str | None = None, dir: StrPath | None = None) -> None:
         import trackio
@@ -46,7 +45,6 @@ class TrackioBackend(Backend):
     def name_for(self, key: str) -> str:
         return safe_name(key, FORBIDDEN, sys.maxsize)
 
-    @transport_errors("Trackio")
     def has_run(self, run: RunInfo) -> bool:
         return run.id in self._names_in_project(run)
 
@@ -61,7 +59,6 @@ class TrackioBackend(Backend):
             self._storage.validate_project_name(self._project)
         return {found["id"]: found["name"] for found in self._storage.get_run_records(self._project)}
 
-    @transport_errors("Trackio")
     def open(self, run: RunInfo) -> None:
         if not private.may_write_database():
             raise RefusedError("Trackio's folder is shared: sync from one machine, with TRACKIO_STORAGE_MODE=sqlite")
@@ -73,7 +70,6 @@ class TrackioBackend(Backend):
         self._config = self._storage.get_run_config(self._project, run_id=run.id) or {}
         self._update_config({"_Created": iso_time(run.start_time)})
 
-    @transport_errors("Trackio")
     def _log(self, rows: Sequence[tuple[float, int, Mapping[str, Any]]], config: dict[str, Any] | None = None) -> None:
         """Store rows, each a time, a step and values. Trackio skips one whose id it knows."""
         times, steps, values = zip(*rows, strict=True)
@@ -96,7 +92,6 @@ class TrackioBackend(Backend):
     def write_params(self, params: records.Params) -> None:
         self._update_config(params.values)
 
-    @transport_errors("Trackio")
     def write_labels(self, labels: records.Labels) -> None:
         if labels.name != self._name:
             with rejecting("Trackio"):
@@ -109,7 +104,6 @@ class TrackioBackend(Backend):
     def write_provenance(self, provenance: records.Provenance) -> None:
         self._update_config({f"trackhub.{name}": fact for name, fact in source_facts(provenance).items()})
 
-    @transport_errors("Trackio")
     def write_failure(self, failure: records.Failure) -> None:
         alert = (
             [reason_of(failure)],
@@ -121,7 +115,6 @@ class TrackioBackend(Backend):
         )
         self._storage.bulk_alert(self._project, self._name, *alert, run_id=self._run.id)
 
-    @transport_errors("Trackio")
     def write_systemmetrics(self, readings: records.SystemMetrics) -> None:
         values = {key.removeprefix("system/"): value for key, value in readings.values.items()}
         row = [values], [iso_time(readings.time)], [self._id_of(readings)]
@@ -152,7 +145,6 @@ class TrackioBackend(Backend):
 
     write_audio = write_video = _log_file
 
-    @transport_errors("Trackio")
     def write_artifact(self, artifact: records.Artifact) -> None:
         # Artifacts belong to the project, so the name says whose this is.
         name = safe_name(f"{self._run.id[:8]}-{artifact.key}", r"[^A-Za-z0-9_.-]", 128)

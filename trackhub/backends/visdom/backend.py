@@ -38,8 +38,6 @@ class VisdomBackend(Backend):
     """
 
     batch_points = 100_000
-    strict_errors = True
-    extra_kinds = ("provenance", "table", "audio", "video")  # Their fallback is a file, and Visdom stores none.
 
     def __init__(
         self,

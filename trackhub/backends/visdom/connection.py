@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 import msgspec
 
 from trackhub.backends.errors import RefusedError, RejectedError
-from trackhub.backends.failures import error_for_status, transport_errors
+from trackhub.backends.failures import error_for_status
 from trackhub.support.secrets import without_login, without_password
 
 TIMEOUT = 120.0
@@ -84,7 +84,6 @@ class Connection:
         except msgspec.DecodeError:
             raise OSError(f"the answer to /{path} is not Visdom's: {reply[:100]!r}") from None
 
-    @transport_errors("Visdom")
     def _post(self, path: str, body: Mapping[str, Any]) -> bytes:
         # msgspec spells NaN and infinities as null; anything else would break the page's JSON parser.
         request = urllib.request.Request(f"{self.server}:{self.port}{self.base_url}{path}", msgspec.json.encode(body))

@@ -12,7 +12,7 @@ from typing import Any
 
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RefusedError, RejectedError
-from trackhub.backends.failures import rejecting, transport_errors
+from trackhub.backends.failures import rejecting
 from trackhub.backends.files import iso_time, reason_of, source_facts
 from trackhub.backends.identity import id_to_continue, keep_trackers_name, project_of, wanted_labels, warn_if_shared
 from trackhub.backends.names import safe_name
@@ -24,23 +24,7 @@ from trackhub.backends.wandb.history import AGE, STEP, History, joined_rows
 from trackhub.backends.wandb.labels import apply_labels, project_name
 from trackhub.backends.wandb.modes import stored_mode
 from trackhub.backends.wandb.start import ONLINE_MODES, check_key, continue_run, meaning_of, settings_for, start_run
-from trackhub.journal.records import (
-    Artifact,
-    Audio,
-    Axis,
-    Histogram,
-    Image,
-    Labels,
-    Params,
-    Provenance,
-    Scalars,
-    Status,
-    Summary,
-    SystemMetrics,
-    Table,
-    Text,
-    Video,
-)
+from trackhub.journal import records
 from trackhub.support.paths import StrPath
 from trackhub.support.secrets import Masker
 from trackhub.support.waiting import wait_until
@@ -74,8 +58,7 @@ class WandBBackend(Backend):
     batch_points = 2000
     open_wait = 35.0
     settle_time = 60.0
-    strict_errors = True
-    extra_kinds = ("labels", "provenance", "summary", "axis", "systemmetrics", "caption", "table", "audio", "video")
+    shows_captions = True
     _private_names = private.NAMES
     _id_variable = "WANDB_RUN_ID"
 
@@ -136,7 +119,6 @@ class WandBBackend(Backend):
         self._become_current = True
         yield
 
-    @transport_errors("W&B")
     def has_run(self, run: RunInfo) -> bool:
         if not run.state.get("path"):  # The SDK may have uploaded an offline folder, and then deleted it.
             raise NotImplementedError
@@ -152,7 +134,6 @@ class WandBBackend(Backend):
             raise meaning_of(error) from error
         return True
 
-    @transport_errors("W&B")
     def open(self, run: RunInfo) -> None:
         check_private_names([private.key_lookup()])
         self._run = run
@@ -212,8 +193,7 @@ class WandBBackend(Backend):
         continue_run(arguments, is_first=not earlier_id, has_given_id=bool(given_id))
         return arguments
 
-    @transport_errors("W&B")
-    def write_scalars(self, batch: Sequence[Scalars]) -> None:
+    def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
         for row in joined_rows(batch):
             self._log(row.values, row.step, row.time)
 
@@ -221,26 +201,23 @@ class WandBBackend(Backend):
         sdk_run = self._live_run()
         self._history.log(sdk_run, values, step, time, axis)
 
-    @transport_errors("W&B")
-    def write_axis(self, axis: Axis) -> None:
+    def write_axis(self, axis: records.Axis) -> None:
         sdk_run = self._live_run()
         is_pattern = re.search(r"[*?\[]", axis.pattern)
         plain_key = None if is_pattern else self.name_for(axis.pattern)
         self._history.set_axis(sdk_run, axis.pattern, self.name_for(axis.axis), plain_key)
 
-    @transport_errors("W&B")
-    def write_systemmetrics(self, readings: SystemMetrics) -> None:
+    def write_systemmetrics(self, readings: records.SystemMetrics) -> None:
         # Their step is no step of training. W&B's System tab takes only readings of the present moment.
         self._log(readings.values, readings.step, readings.time, AGE)
 
-    def write_summary(self, summary: Summary) -> None:
+    def write_summary(self, summary: records.Summary) -> None:
         self._summarize(summary.values)
 
-    def write_provenance(self, provenance: Provenance) -> None:
+    def write_provenance(self, provenance: records.Provenance) -> None:
         # W&B's own fields can be set only at the start, and a script may hand the whole config to its model.
         self._summarize({f"trackhub/{name}": fact for name, fact in source_facts(provenance).items()})
 
-    @transport_errors("W&B")
     def _summarize(self, values: Mapping[str, object]) -> None:
         sdk_run = self._live_run()
         with rejecting("W&B"):
@@ -257,65 +234,56 @@ class WandBBackend(Backend):
                 raise RefusedError(str(error)) from error
         return self._sdk_run
 
-    @transport_errors("W&B")
-    def write_params(self, params: Params) -> None:
+    def write_params(self, params: records.Params) -> None:
         config = self._live_run().config
         with rejecting("W&B"):
             config.update(changes_for(dict(config), params.values), allow_val_change=True)
 
-    @transport_errors("W&B")
-    def write_labels(self, labels: Labels) -> None:
+    def write_labels(self, labels: records.Labels) -> None:
         sdk_run = self._live_run()
         if not sdk_run.disabled:
             apply_labels(sdk_run, wanted_labels(self._run, labels))
 
-    @transport_errors("W&B")
-    def write_text(self, text: Text) -> None:
+    def write_text(self, text: records.Text) -> None:
         markup = f"<pre>{html.escape(text.text, quote=False)}</pre>"
         page = self._wandb.Html(markup, inject=False, data_is_not_path=True)
         self._log({text.key: page}, text.step, text.time)
 
-    @transport_errors("W&B")
-    def write_histogram(self, histogram: Histogram) -> None:
+    def write_histogram(self, histogram: records.Histogram) -> None:
         with rejecting("W&B"):
             value = self._wandb.Histogram(np_histogram=(histogram.counts, histogram.edges))
         self._log({histogram.key: value}, histogram.step, histogram.time)
 
-    @transport_errors("W&B")
-    def write_image(self, image: Image) -> None:
+    def write_image(self, image: records.Image) -> None:
         import PIL.Image
 
         with rejecting("W&B", PIL.UnidentifiedImageError, PIL.Image.DecompressionBombError):
             picture = self._wandb.Image(image.path, caption=image.caption)
         self._log({image.key: picture}, image.step, image.time)
 
-    @transport_errors("W&B")
-    def write_table(self, table: Table) -> None:
+    def write_table(self, table: records.Table) -> None:
         if len(table.rows) > self._wandb.Table.MAX_ROWS:  # The SDK would cut it.
-            self.write_artifact(Artifact(table.time, table.key, table.step, table.path))
+            self.write_artifact(records.Artifact(table.time, table.key, table.step, table.path))
             return
         with rejecting("W&B"):
             value = self._wandb.Table(table.columns, table.rows, allow_mixed_types=True)
         self._log({table.key: value}, table.step, table.time)
 
-    @transport_errors("W&B")
-    def write_audio(self, audio: Audio) -> None:
+    def write_audio(self, audio: records.Audio) -> None:
         with rejecting("W&B"):
             sound = self._wandb.Audio(audio.path, audio.sample_rate)
         self._log({audio.key: sound}, audio.step, audio.time)
 
-    @transport_errors("W&B")
-    def write_video(self, video: Video) -> None:
+    def write_video(self, video: records.Video) -> None:
         container = Path(video.path).suffix.removeprefix(".")
         if container not in VIDEO_FORMATS:
-            self.write_artifact(Artifact(video.time, video.key, video.step, video.path))
+            self.write_artifact(records.Artifact(video.time, video.key, video.step, video.path))
             return
         with rejecting("W&B"):
             film = self._wandb.Video(video.path, format=container)
         self._log({video.key: film}, video.step, video.time)
 
-    @transport_errors("W&B")
-    def write_artifact(self, artifact: Artifact) -> None:
+    def write_artifact(self, artifact: records.Artifact) -> None:
         sdk_run = self._live_run()
         # Artifacts belong to the project, so the name says whose this is.
         name = safe_name(f"{sdk_run.id}-{artifact.key}", r"[^A-Za-z0-9_.-]", LONGEST_ARTIFACT_NAME)
@@ -331,13 +299,12 @@ class WandBBackend(Backend):
         if failure:
             raise RefusedError(f"W&B's SDK has stopped sending this run: {failure}")
 
-    @transport_errors("W&B")
-    def close(self, status: Status) -> None:
+    def close(self, status: records.Status) -> None:
         if not self._adopted:
             self._finish(status)
         self.flush()
 
-    def _finish(self, status: Status) -> None:
+    def _finish(self, status: records.Status) -> None:
         sdk_run, run = self._sdk_run, self._run
         self._sdk_run = None
         settings = sdk_run.settings
