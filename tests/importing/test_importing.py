@@ -17,7 +17,7 @@ from tests.helpers import curve, identity, points, start_script
 from tests.sources.test_formats import PIXELS
 from trackhub.backends.tensorboard.events import framed
 from trackhub.cli.main import main
-from trackhub.sources.wandb.framing import FILE_HEADER
+from trackhub.support.framing.wandb import FILE_HEADER
 from trackhub.support.waiting import wait_until
 
 MEMORY_CAP = 30_000_000

@@ -26,7 +26,7 @@ from trackhub.sources.tensorboard import TensorboardSource
 from trackhub.sources.trackio import TrackioSource
 from trackhub.sources.trainer_state import TrainerStateSource
 from trackhub.sources.wandb import WandBSource
-from trackhub.sources.wandb.framing import RecordFile
+from trackhub.support.framing.wandb import RecordFile
 from trackhub.testing import SourceContract
 
 SECRET = "ghp_" + "a1B2c3D4e5" * 4

@@ -157,8 +157,6 @@ class MLflowBackend(Backend):
         self._client = self._new_client()
 
     def _new_client(self) -> Any:
-        from filelock import FileLock
-
         store = local_store(self._uri)
         if self._uri.startswith(SQLITE) and not importlib.util.find_spec("alembic"):
             raise RejectedError("mlflow-skinny opens no database: give a server as tracking_uri, or pip install mlflow")
@@ -166,6 +164,8 @@ class MLflowBackend(Backend):
             if store:
                 stack.enter_context(explain_disk_errors(store, "tracking_uri"))
             if store and self._uri.startswith(SQLITE):  # Processes that make the tables at once ruin the database.
+                from filelock import FileLock
+
                 stack.enter_context(FileLock(store.with_name(f".{store.name}.lock")))
             stack.enter_context(rejecting("MLflow"))
             return self._mlflow.MlflowClient(self._uri)

@@ -17,11 +17,12 @@ from trackhub.backends.failures import rejecting
 from trackhub.backends.files import copy_artifact_to, table_html
 from trackhub.backends.options import settled_path
 from trackhub.backends.tensorboard.animations import as_animation
-from trackhub.backends.tensorboard.events import FILE_VERSION, framed, labels_in, new_event_file, scalar_encoder
+from trackhub.backends.tensorboard.events import FILE_VERSION, labels_in, new_event_file, scalar_encoder
 from trackhub.backends.tensorboard.hparams import as_hparams, replace_hparams_file, start_summary
 from trackhub.backends.tensorboard.purging import Steering, repair_after
 from trackhub.journal import records
 from trackhub.support.files import explain_disk_errors
+from trackhub.support.framing.tensorboard import framed
 from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath
 

@@ -4,7 +4,7 @@ import functools
 import math
 import struct
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,7 +13,6 @@ from trackhub.journal.records import Scalars
 FILE_VERSION = "brain.Event:1"
 LARGEST_FLOAT32 = 3.4028235e38
 FLOAT32_BYTES = 4
-CRC_MASK_DELTA = 0xA282EAD8  # The format stores each CRC rotated, plus this.
 
 # In protobuf, each field starts with a byte that holds its number and its wire type.
 _EVENT_WALL_TIME = b"\x09"
@@ -41,23 +40,6 @@ def new_event_file(folder: Path, label: str) -> BinaryIO:
 def labels_in(folder: Path) -> set[str]:
     """Return the labels of our event files in the folder."""
     return {path.name.rpartition("-")[2] for path in folder.glob("events.out.tfevents.*.trackhub-*")}
-
-
-def framed(events: Iterable[bytes]) -> bytes:
-    """Return events as records of the file. A record is the length, its checksum, the event and its checksum."""
-    from google_crc32c import value as crc32c
-
-    def checksum(data: bytes) -> bytes:
-        crc: int = crc32c(data)
-        rotated = (crc >> 15) | (crc << 17)
-        return ((rotated + CRC_MASK_DELTA) & 0xFFFFFFFF).to_bytes(4, "little")
-
-    @functools.cache
-    def header(length: int) -> bytes:
-        encoded = length.to_bytes(8, "little")
-        return encoded + checksum(encoded)
-
-    return b"".join([part for event in events for part in (header(len(event)), event, checksum(event))])
 
 
 def scalar_encoder(tags: tuple[str, ...]) -> Callable[[Scalars], bytes]:

@@ -3,10 +3,11 @@
 import importlib.util
 import pkgutil
 import re
-import struct
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from trackhub.support.framing.wandb import last_records
 
 NAMES = (
     "wandb.proto.wandb_internal_pb2:Record",
@@ -16,14 +17,6 @@ NAMES = (
 RUN_ATTRIBUTES = ("_is_finished",)
 _AUTH_MODULE = "wandb.sdk.lib.wbauth"
 _UPLOADER_GAVE_UP = re.compile(rb'filestream: fatal error: (?:filestream: )?((?:(?! url=| path=)[^\n"]){0,200})')
-
-# An offline run's file is a header and then blocks of chunks. A record that does not fit continues in the next block.
-FILE_HEADER_BYTES = 7
-BLOCK_BYTES = 32768
-CHUNK_HEADER = struct.Struct("<IHB")  # A checksum, the length and the kind.
-WHOLE_RECORD = 1
-LAST_PART = 4
-MAX_CLOSING_RECORD_BYTES = 64
 
 
 def key_lookup() -> str:
@@ -82,23 +75,4 @@ def is_complete(log: Path) -> bool:
     """Return whether an offline run's file shows its exit. After one failed write, the SDK silently writes no more."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    rest = _last_block(log)
-    while len(rest) >= CHUNK_HEADER.size:
-        _, length, kind = CHUNK_HEADER.unpack_from(rest)
-        end = CHUNK_HEADER.size + length
-        if len(rest) < end:
-            return False
-        chunk = rest[CHUNK_HEADER.size : end]
-        rest = rest[end:]
-        if kind == WHOLE_RECORD and Record.FromString(chunk).HasField("exit"):
-            return True
-        if kind == LAST_PART and length < MAX_CLOSING_RECORD_BYTES and not rest:  # It began in the block before.
-            return True
-    return False
-
-
-def _last_block(log: Path) -> bytes:
-    start = (log.stat().st_size - 1) // BLOCK_BYTES * BLOCK_BYTES
-    with log.open("rb") as file:
-        file.seek(max(FILE_HEADER_BYTES, start))
-        return file.read()
+    return any(Record.FromString(record).HasField("exit") for record in last_records(log))

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from trackhub.sources.tensorboard.framing import EventFile
+from trackhub.support.framing.tensorboard import EventFile
 
 KERAS_FOLDERS = ("train", "validation")
 OWN_FILE = ".trackhub-"

@@ -12,9 +12,9 @@ from trackhub.sources.base import Source, SourceRun
 from trackhub.sources.files import folders_at, name_below, version_of
 from trackhub.sources.settings_files import params_beside, settings_files
 from trackhub.sources.tensorboard.folders import OWN_FILE, Part, RunFolders
-from trackhub.sources.tensorboard.framing import EventFile
 from trackhub.sources.tensorboard.summaries import own_hparams, records_in
 from trackhub.sources.values import own_params
+from trackhub.support.framing.tensorboard import EventFile
 from trackhub.support.notices import warn
 from trackhub.support.secrets import Masker
 

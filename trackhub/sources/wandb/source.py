@@ -26,9 +26,9 @@ from trackhub.journal.records import (
 from trackhub.sources.base import Source, SourceRun
 from trackhub.sources.files import file_within, folders_at, version_of
 from trackhub.sources.values import flattened
-from trackhub.sources.wandb.framing import RecordFile
 from trackhub.sources.wandb.history import is_number, records_in, values_of
 from trackhub.sources.wandb.steps import Steps
+from trackhub.support.framing.wandb import RecordFile
 from trackhub.support.secrets import Masker
 
 OWN_STEP = "global_step"

@@ -1,12 +1,13 @@
 """The records of an event file: each is a length, its checksum, an event and its checksum."""
 
+import functools
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 BLOCK_BYTES = 1 << 18
 MAX_EVENT_BYTES = 1 << 29
-CRC_MASK_DELTA = 0xA282EAD8
+CRC_MASK_DELTA = 0xA282EAD8  # The format stores each CRC rotated, plus this.
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
 
@@ -60,6 +61,17 @@ class EventFile:
             events.append(event)
             start = end + _FOOTER.size
         return events, start, 0
+
+
+def framed(events: Iterable[bytes]) -> bytes:
+    """Return events as records of the file."""
+    from google_crc32c import value as crc32c
+
+    @functools.cache
+    def header(length: int) -> bytes:
+        return _HEADER.pack(length, _masked(crc32c(length.to_bytes(8, "little"))))
+
+    return b"".join([header(len(event)) + event + _FOOTER.pack(_masked(crc32c(event))) for event in events])
 
 
 def _masked(crc: int) -> int:

@@ -52,3 +52,16 @@ class RecordFile:
                     record.clear()
                 else:
                     record += data
+
+
+def last_records(path: Path) -> Iterator[bytes]:
+    """Yield the records that begin in the file's last two blocks."""
+    offset = max(0, (path.stat().st_size - 1) // BLOCK_BYTES - 1) * BLOCK_BYTES
+    with path.open("rb") as file:
+        while offset:  # A block may begin with the rest of an earlier record.
+            file.seek(offset)
+            _, length, kind = _CHUNK_HEADER.unpack(file.read(_CHUNK_HEADER.size).ljust(_CHUNK_HEADER.size))
+            if kind not in (MIDDLE, LAST):
+                break
+            offset += _CHUNK_HEADER.size + length
+    return RecordFile(path, offset).records()
