@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import everything_in
 from trackhub import BaseLogger, HubLogger, TensorboardLogger, TrackhubWarning, read_run, settings
 from trackhub.cli.main import main
-from trackhub.delivery.configured import configured_stored_target, configured_target
+from trackhub.delivery.configured import configured_stored_target, configured_target, default_options
 from trackhub.integrations.lazy_logger import LazyLogger
 from trackhub.journal.folder import StoredTarget
 from trackhub.support.notices import WarnOnce
@@ -108,7 +108,7 @@ def test_later_settings_place_a_run_that_waits_and_move_none_that_was_delivered(
 )
 def test_a_relative_uri_starts_at_the_file(uri, meant, tmp_path):
     PROJECT.write_text(f"[backends.mlflow]\ntracking_uri = '{uri}'")
-    assert settings.read_settings().options_of("mlflow") == {"tracking_uri": meant.format(tmp_path)}
+    assert default_options("mlflow") == {"tracking_uri": meant.format(tmp_path)}
 
 
 def test_a_trackers_own_variable_wins_over_the_file(monkeypatch):
@@ -183,6 +183,6 @@ def test_secrets_are_neither_stored_nor_shown_nor_sent_where_a_folder_says(users
     assert (rows["delivery"], rows["root"]) == (("manual", str(PROJECT.absolute())), ("runs", "default"))
 
     stored = json.loads((run.path / "run.json").read_text())["backends"][0]["options"]
-    assert configured_stored_target(StoredTarget("visdom", stored), {}).options["password"] == SECRET
+    assert configured_stored_target(StoredTarget("visdom", stored), {}, {}).options["password"] == SECRET
     elsewhere = stored | {"server": "http://127.0.0.2"}
-    assert "password" not in configured_stored_target(StoredTarget("visdom", elsewhere), {}).options
+    assert "password" not in configured_stored_target(StoredTarget("visdom", elsewhere), {}, {}).options

@@ -22,7 +22,6 @@ FILE_KEYS = (*DEFAULTS, "options", "trusted")
 VARIABLES = (*(PREFIX + key.upper() for key in DEFAULTS), "TRACKHUB_RUN_DIR", SECRETS_VARIABLE, NOT_SECRETS_VARIABLE)
 DELIVERY_MODES = ("thread", "process", "manual")
 
-_PATH_OPTION = re.compile(r"(^|_)(dir|directory|folder|path|file)$")
 _LOCAL_URI = re.compile(r"(?P<scheme>sqlite:///|file:|)(?!databricks)(?P<path>[^/:][^:]*)")
 _warn = WarnOnce()
 _announced: set[Path] = set()
@@ -162,7 +161,7 @@ def _parse(document: Mapping[str, Any], path: Path) -> _File:
             for backend, options in _table(key, value).items():
                 settings = file.options.setdefault(backend, {})
                 for option, given in _table(f"{key}.{backend}", options).items():
-                    settings[option] = Setting(_anchored(option, given, path.parent), str(path))
+                    settings[option] = Setting(given, str(path))
     return file
 
 
@@ -203,13 +202,15 @@ def _path_from(folder: Path, text: str, option: str) -> Path:
     return user_path(folder / os.path.expanduser(text), option)
 
 
-def _anchored(option: str, value: Any, folder: Path) -> Any:
-    """Return an option's value, with a relative path in it made to start at `folder`."""
-    if not isinstance(value, str) or not value:
-        return value
-    if _PATH_OPTION.search(option) and "://" not in value:
-        return str(_path_from(folder, value, option))
-    uri = _LOCAL_URI.fullmatch(value) if option.endswith("uri") else None
-    if uri:
-        return uri["scheme"] + str(_path_from(folder, uri["path"], option))
-    return value
+def anchored(option: str, setting: Setting, *, is_uri: bool) -> Setting:
+    """Return a path, or a URI that may be a local one, made to start at the folder of the file that gave it."""
+    value, file = setting.value, Path(setting.source)
+    if not isinstance(value, str) or not value or file.name != FILE_NAME:
+        return setting
+    if is_uri:
+        uri = _LOCAL_URI.fullmatch(value)
+        if uri:
+            value = uri["scheme"] + str(_path_from(file.parent, uri["path"], option))
+    elif "://" not in value:
+        value = str(_path_from(file.parent, value, option))
+    return Setting(value, setting.source)

@@ -20,6 +20,9 @@ TABLES = (
 class SQLiteBackend(Backend):
     """Keeps scalars, params and text. Each write replaces its rows, so sending a record twice does no harm."""
 
+    address_options = ()
+    path_options = ("path",)
+
     def __init__(self, path: str | os.PathLike[str] = "runs.db") -> None:
         folder = os.path.dirname(self.location["path"])  # `locate` has settled `path`.
         if not os.path.isdir(folder):

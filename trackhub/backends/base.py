@@ -61,6 +61,10 @@ class Backend(ABC):
 
     requires: ClassVar[Mapping[str, str]] = {}
     """The modules that the backend imports, each with the package that provides it."""
+    address_options: ClassVar[Sequence[str] | None] = None
+    """The options that choose the server, which `sync` checks before it sends credentials. With None, all do."""
+    path_options: ClassVar[Sequence[str]] = ()
+    """The options that may be local paths. In a `trackhub.toml`, a relative one starts at that file."""
     batch_points: ClassVar[int] = 10_000
     """The most points in one `write_scalars`."""
     open_wait: float = 5.0

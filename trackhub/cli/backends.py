@@ -37,7 +37,7 @@ def _backend_rows() -> list[dict[str, str]]:
 def _setting_rows() -> list[dict[str, object]]:
     """Return each setting in force, masked, with its source. A mistake in one raises."""
     from trackhub.backends.discovery import BACKENDS
-    from trackhub.delivery.configured import check_options, chosen_backends, warn_of_unknown_backends
+    from trackhub.delivery.configured import checked_options, chosen_backends, warn_of_unknown_backends
     from trackhub.settings import Setting, read_settings
     from trackhub.support.secrets import Masker
 
@@ -50,8 +50,7 @@ def _setting_rows() -> list[dict[str, object]]:
     }
     warn_of_unknown_backends(settings)
     for backend in sorted(settings.options.keys() & BACKENDS.offered().keys()):
-        check_options(backend, settings)
-        listed |= {f"{backend}.{option}": setting for option, setting in settings.options[backend].items()}
+        listed |= {f"{backend}.{option}": setting for option, setting in checked_options(backend, settings).items()}
     masker = Masker(settings={name: setting.value for name, setting in listed.items()})
     return [
         {"setting": name, "value": masker.value(value, name.rpartition(".")[2]), "source": source}

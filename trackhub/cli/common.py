@@ -46,7 +46,7 @@ def status_text(status: str, is_guess: bool, has_diverged: bool = False) -> str:
 
 
 def delivery_text(tracker: Mapping[str, Any]) -> str:
-    """Return in words what a tracker is owed."""
+    """Return in words what a tracker has yet to get."""
     missing = []
     if tracker["points"]:
         missing.append(f"{tracker['points']:,} points to send")

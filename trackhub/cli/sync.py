@@ -1,7 +1,7 @@
 """Send trackers what they are missing of a run, or replay the run into a new one.
 
 Exit code: 0 when all has arrived; 1 when something is left to send; 2 for a mistake in the command; 3 when all was sent
-but some points were rejected, damaged, or of a kind that the tracker has no form for.
+but some points were rejected, unreadable, or of a kind that the tracker has no form for.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,7 @@ from trackhub.cli.common import runs_at
 from trackhub.support.notices import BackgroundThread, printable, tell
 
 if TYPE_CHECKING:
+    from trackhub.delivery.cursor import Cursor
     from trackhub.delivery.sync import ExitCode, Sync
     from trackhub.delivery.target import Target
     from trackhub.journal.folder import RunFolder, StoredTarget
@@ -133,14 +134,14 @@ def _targets(folder: RunFolder, arguments: argparse.Namespace) -> tuple[list[Tar
     return list({target.id: target for target in targets}.values()), options
 
 
-def _begun_in_settings(begun: Collection[str]) -> list[StoredTarget]:
+def _begun_in_settings(begun: Mapping[str, Cursor]) -> list[StoredTarget]:
     """Return the backends of the settings that an earlier `--to` has sent the run to. It is never sent to others."""
     from trackhub.delivery.configured import chosen_backends, configured_stored_target
     from trackhub.journal.folder import StoredTarget
     from trackhub.settings import read_settings
 
     configured = [StoredTarget(name, {}) for name in chosen_backends(read_settings())] if begun else []
-    return [item for item in configured if configured_stored_target(item, {}, begun).id in begun]
+    return [item for item in configured if configured_stored_target(item, {}, begun).id_among(begun) in begun]
 
 
 def _tell_of_no_backend(paths: list[Path]) -> None:
@@ -150,9 +151,10 @@ def _tell_of_no_backend(paths: list[Path]) -> None:
 
 
 def _is_trusted(target: Target, overrides: dict[str, Any], folder: RunFolder) -> bool:
-    from trackhub.delivery.configured import reason_to_distrust
+    from trackhub.delivery.configured import default_options
+    from trackhub.delivery.trust import reason_to_distrust
 
-    reason = reason_to_distrust(target, overrides, folder)
+    reason = reason_to_distrust(target, default_options(target.name), overrides, folder)
     if reason:
         tell(
             f"{target} is left out, since it would get your credentials: your loggers have not used it, and {reason}. "

@@ -1,4 +1,4 @@
-"""What each of a run's targets is still owed, read from the folder alone."""
+"""What each of a run's targets has yet to get, read from the folder alone."""
 
 from typing import NamedTuple
 
@@ -43,5 +43,5 @@ def _cursors(folder: RunFolder, manifest: Manifest) -> dict[str, Cursor]:
             if stored.backend not in begun:
                 cursors[stored.backend] = Cursor(stored.backend)
         else:
-            cursors.setdefault(target.id, Cursor(str(target)))
+            cursors.setdefault(target.id_among(cursors), Cursor(str(target)))
     return cursors

@@ -67,7 +67,7 @@ class JournalFeed:
         if self._lock is not None and self._lock.is_held:
             return self._lock.is_in_place() or self._claim_rebuilt_folder()
         is_ours = self._try_lock()
-        self.cursor = self._store.read(self.target.id)
+        self.cursor = self._store.read(self._cursor_id)
         if is_ours:
             if self.cursor == Cursor():
                 self.cursor.folders = sweep_folders(self.folder.path)
@@ -196,7 +196,8 @@ class JournalFeed:
 
     def _try_lock(self) -> bool:
         self._store = CursorStore(self.folder, self._run_id)
-        path = self._store.home.inside("delivery", f"{self.target.id}.lock")
+        self._cursor_id = self.target.id_among(self._store.read_all())
+        path = self._store.home.inside("delivery", f"{self._cursor_id}.lock")
         path.parent.mkdir(parents=True, exist_ok=True)
         if self._lock is None or self._lock.path != path:
             self._lock = Lock(path)
@@ -295,7 +296,7 @@ class JournalFeed:
         if self._has_let_go or self._lock is None or not self._lock.is_in_place():
             return
         with suppress(OSError):  # A full disk must not stop delivery, and an old cursor only repeats points.
-            self._store.write(self.target.id, cursor)
+            self._store.write(self._cursor_id, cursor)
 
 
 class FolderGoneError(UnavailableError):

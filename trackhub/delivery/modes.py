@@ -217,8 +217,8 @@ class ProcessDelivery(Delivery):
             wait_until(is_done, timeout, lambda: self._cursors)
 
     def _read_cursors(self) -> dict[str, Cursor]:
-        store = CursorStore(self.folder, self._run_id)
-        return {target.id: store.read(target.id) for target in self.targets}
+        cursors = CursorStore(self.folder, self._run_id).read_all()
+        return {target.id: cursors.get(target.id_among(cursors), Cursor()) for target in self.targets}
 
 
 _MODES: dict[str, type[Delivery]] = {"thread": ThreadDelivery, "process": ProcessDelivery, "manual": ManualDelivery}

@@ -12,9 +12,10 @@ from typing import Any, Self
 
 from trackhub.backends.base import Backend, option_names
 from trackhub.backends.discovery import BACKENDS, registered_name
-from trackhub.delivery.naming import location_key
+from trackhub.delivery.cursor import Cursor
 from trackhub.journal.folder import StoredTarget
 from trackhub.support.secrets import Masker, is_secret_name, without_login, without_password
+from trackhub.support.secrets.names import Names
 from trackhub.support.suggestions import suggest
 
 
@@ -53,7 +54,10 @@ class Target:
     def from_stored(cls, stored: StoredTarget, overrides: Mapping[str, Any]) -> Self:
         """Make a target that a run folder names."""
         # The folder is untrusted, and an option that reaches an SDK unseen could name a file or a program.
-        known = option_names(BACKENDS.named(stored.backend))
+        kind = BACKENDS.named(stored.backend)
+        known = option_names(kind)
+        if kind.address_options is None:  # Even a secret's name, such as `dsn`, could hold a server. None is stored.
+            known = [name for name in known if not is_secret_name(name)]
         options = {key: value for key, value in stored.options.items() if key in known}
         return cls.named(stored.backend, {**options, **overrides})
 
@@ -61,7 +65,8 @@ class Target:
         """What `run.json` keeps. Unless `settled`, what the options leave open is left to the environment of `sync`."""
         location = {key: value for key, value in self.location.items() if settled or self.options.get(key) is not None}
         known = option_names(self.kind)
-        options = _storable(self.options, Masker()) | _storable(location, Masker(ambient=False))
+        names = Names(os.environ)
+        options = _storable(self.options, Masker(), names) | _storable(location, Masker(ambient=False), names)
         return StoredTarget(self.name, {key: value for key, value in options.items() if key in known})
 
     def build(self) -> Backend:
@@ -71,24 +76,34 @@ class Target:
         return self.built
 
     @cached_property
-    def place(self) -> str:
-        """The location in words, with no secret in it."""
-        shown = _storable(self.location, Masker(ambient=False))
-        return ", ".join(f"{key}={without_login(str(shown[key]))}" for key in sorted(shown))
-
-    @cached_property
     def key(self) -> str:
-        """The location as the id knows it. It is not for showing."""
-        return location_key(_plain(self.location))
+        """The location in words, without secrets, so that a new password is no new target.
+
+        It is the same in every process, and so it may show what only this user has declared secret.
+        """
+        return _in_words(self.location, Names({}))
 
     @cached_property
     def id(self) -> str:
-        """The name of the cursor's file. Stored folders depend on how it is made."""
+        """The name of a new cursor's file. Stored folders depend on how it is made."""
         identity = f"{self.key}{self.twin}" if self.twin else self.key
         return f"{self.name}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
+    def id_among(self, cursors: Mapping[str, Cursor]) -> str:
+        """Return the name of this target's cursor in a run that has these.
+
+        If other rules of masking have named it, the target that it holds as text finds it.
+        """
+        if self.id in cursors or not self.key:
+            return self.id
+        return next((name for name, cursor in cursors.items() if cursor.target == self._named(self.key)), self.id)
+
+    def _named(self, place: str) -> str:
+        name = f"{self.name} #{self.twin + 1}" if self.twin else self.name
+        return f"{name} ({place})" if place else name
+
     def __str__(self) -> str:
-        return f"{self.name} ({self.place})" if self.place else self.name
+        return self._named(_in_words(self.location, Names(os.environ)))
 
 
 def takes_any_option(kind: type[Backend]) -> bool:
@@ -111,10 +126,15 @@ def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _storable(options: Mapping[str, Any], masker: Masker) -> dict[str, Any]:
+def _in_words(location: Mapping[str, Any], names: Names) -> str:
+    shown = _storable(location, Masker(ambient=False), names)
+    return ", ".join(f"{key}={without_login(str(shown[key]))}" for key in sorted(shown))
+
+
+def _storable(options: Mapping[str, Any], masker: Masker, names: Names) -> dict[str, Any]:
     """The options without secrets and without live objects."""
     return {
         key: masker.value(without_password(value) if isinstance(value, str) else value)
         for key, value in _plain(options).items()
-        if not is_secret_name(key)
+        if not names.is_secret(key)
     }

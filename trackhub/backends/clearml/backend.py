@@ -61,6 +61,8 @@ class ClearMLBackend(Backend):
     """
 
     requires = {"clearml": "clearml"}
+    address_options = ("api_host",)
+    path_options = ("output_uri",)
     open_wait = 15.0
     _private_names = private.NAMES
 

@@ -51,6 +51,8 @@ class MLflowBackend(Backend):
     """
 
     requires = {"mlflow": "mlflow"}
+    address_options = ("tracking_uri",)
+    path_options = ("tracking_uri",)
     batch_points = 1000
     _private_names = private.NAMES
     _id_variable = "MLFLOW_RUN_ID"

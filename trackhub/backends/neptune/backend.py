@@ -59,6 +59,7 @@ class NeptuneBackend(Backend):
     """
 
     requires = {"neptune": "neptune"}
+    address_options = ("server",)
     _private_names = private.NAMES
 
     def __init__(

@@ -48,6 +48,8 @@ class PolyaxonBackend(Backend):
     """Delivers to a Polyaxon run. Takes the arguments of `polyaxon.tracking.Run`, or a `run` that is already open."""
 
     requires = {"polyaxon": "polyaxon", "traceml": "traceml", "requests": "requests"}
+    address_options = ("host",)
+    path_options = ("artifacts_path",)
     _private_names = private.NAMES
 
     def __init__(

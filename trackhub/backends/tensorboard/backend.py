@@ -39,6 +39,8 @@ class TensorboardBackend(Backend):
     """
 
     requires = {"tensorboard": "tensorboard", "google_crc32c": "google-crc32c"}
+    address_options = ()
+    path_options = ("log_dir",)
 
     def __init__(self, log_dir: StrPath | None = None, **writer_options: Any) -> None:
         from tensorboard.compat.proto import event_pb2

@@ -10,9 +10,10 @@ from typing import Any
 
 from trackhub.backends.base import RunInfo
 from trackhub.backends.failures import rejecting
-from trackhub.backends.tensorboard.events import FILE_VERSION, framed
+from trackhub.backends.tensorboard.events import FILE_VERSION
 from trackhub.journal.records import Status
 from trackhub.support.files import atomic_write, explain_disk_errors
+from trackhub.support.framing.tensorboard import framed
 
 
 def as_hparams(params: Mapping[str, Any]) -> dict[str, int | float | str]:

@@ -30,6 +30,8 @@ class TrackioBackend(Backend):
     """Writes to a project of the store that `trackio show` serves. `dir` can only be Trackio's own folder."""
 
     requires = {"trackio": "trackio"}
+    address_options = ()
+    path_options = ("dir",)
     _private_names = private.NAMES
     shows_captions = True
 

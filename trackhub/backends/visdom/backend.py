@@ -37,6 +37,7 @@ class VisdomBackend(Backend):
     client work. They have no effect on delivery.
     """
 
+    address_options = ("server", "port", "base_url")
     batch_points = 100_000
 
     def __init__(

@@ -54,6 +54,8 @@ class WandBBackend(Backend):
     """Delivers to a W&B run, and takes the arguments of `wandb.init`. A run that the user has started is adopted."""
 
     requires = {"wandb": "wandb"}
+    address_options = ()
+    path_options = ("dir",)
     _process_variables = ("WANDB_SERVICE",)
     batch_points = 2000
     open_wait = 35.0

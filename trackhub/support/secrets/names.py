@@ -43,7 +43,7 @@ _SECRET_SECTION = re.compile(r"(?i)(^|[._])(secrets?|credentials?|passwords?|coo
 
 def is_secret_name(name: str) -> bool:
     """Return whether a name is likely to hold a secret, as `api_key` and `hfToken` do and `eos_token` does not."""
-    return Names(os.environ).risk_of(name) in (Risk.ALWAYS, Risk.UNLESS_VOCABULARY)
+    return Names(os.environ).is_secret(name)
 
 
 class Names:
@@ -52,6 +52,9 @@ class Names:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._secret = _declared(environment.get(SECRETS_VARIABLE, ""))
         self._ordinary = _declared(environment.get(NOT_SECRETS_VARIABLE, ""))
+
+    def is_secret(self, name: str) -> bool:
+        return self.risk_of(name) in (Risk.ALWAYS, Risk.UNLESS_VOCABULARY)
 
     def is_declared_secret(self, name: str) -> bool:
         return self._secret is not None and bool(self._secret.match(f".{_normalized(name)}."))

@@ -1,0 +1,76 @@
+"""Which of the servers that a run folder names may get the user's credentials."""
+
+import hashlib
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from trackhub.backends.base import option_names
+from trackhub.delivery.target import Target
+from trackhub.journal.folder import RunFolder
+from trackhub.support.secrets import is_secret_name, without_login
+
+_URL_WITH_HOST = re.compile(r"://[^/]")
+
+
+def address_of(target: Target) -> dict[str, str]:
+    """Return the options that choose a target's server. Unless its backend says which do, any may."""
+    names = target.kind.address_options
+    if names is None:
+        names = [name for name in option_names(target.kind) if not is_secret_name(name)]
+    settled = target.options | target.location
+    return {name: without_login(str(settled[name])) for name in names if settled.get(name)}
+
+
+def note_as_used(target: Target) -> None:
+    """Note that the user has chosen this target's server, so that a run folder may name it."""
+    if _is_remote(target):
+        with suppress(OSError):  # Without the note, `sync` may ask for --trust.
+            note = _note_of(target)
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
+
+
+def was_used(target: Target) -> bool:
+    """Return whether one of the user's own loggers has used this target's server."""
+    return os.path.exists(_note_of(target))
+
+
+def reason_to_distrust(
+    target: Target, defaults: Mapping[str, Any], overrides: Mapping[str, Any], folder: RunFolder
+) -> str | None:
+    """Return why the server that a run folder names must not get the user's credentials, or None if it may.
+
+    `defaults` are the options in the user's settings, and `overrides` those of the command.
+    """
+    if not _is_remote(target) or was_used(target):
+        return None
+    address = address_of(target)
+    if address == address_of(Target.named(target.name, {**defaults, **overrides})):
+        return None
+    if any(key in defaults or os.environ.get(f"{target.name}_{key}".upper()) for key in address):
+        return "your environment or settings name another server"
+    if _belongs_to_another_user(folder):
+        return "the folder is another user's"
+    return None
+
+
+def _is_remote(target: Target) -> bool:
+    paths = target.kind.path_options
+    return any(key not in paths or _URL_WITH_HOST.search(value) for key, value in address_of(target).items())
+
+
+def _note_of(target: Target) -> Path:
+    digest = hashlib.sha256(repr(sorted(address_of(target).items())).encode()).hexdigest()
+    return platformdirs.user_state_path("trackhub") / "servers" / f"{target.name}-{digest}"
+
+
+def _belongs_to_another_user(folder: RunFolder) -> bool:
+    if not hasattr(os, "getuid"):  # Windows.
+        return False
+    return any(path.stat().st_uid != os.getuid() for path in (folder.path, folder.path / "run.json"))
