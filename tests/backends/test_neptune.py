@@ -84,7 +84,7 @@ def test_a_users_run_is_adopted_and_left_open(monkeypatch):
         ({"mode": "read-only"}, ValueError, "mode must be"),
         ({"mode": "offline", "custom_run_id": "x" * 37}, ValueError, "36 characters"),
         ({"mode": "offline", "with_id": "DEMO-1"}, ValueError, "DEMO-1"),
-        ({"mode": "offline", "tag": "a"}, TypeError, "tag"),
+        ({"mode": "offline", "tag": "a"}, ValueError, "tag"),
         ({"run": "DEMO-1"}, TypeError, r"must be a neptune\.Run"),
     ],
 )

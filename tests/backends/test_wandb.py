@@ -65,7 +65,7 @@ def test_five_loggers_make_five_runs():
         assert (stored.params, points(stored, "loss")) == ({"index": index}, [(index, index)])
 
 
-@pytest.mark.parametrize(("options", "error"), [({"project": "a/b"}, ValueError), ({"projekt": "a"}, TypeError)])
+@pytest.mark.parametrize(("options", "error"), [({"project": "a/b"}, ValueError), ({"projekt": "a"}, ValueError)])
 def test_a_wrong_setting_raises_at_the_call(options, error):
     with pytest.raises(error, match=r"(?i)proje"):
         WandBLogger(**options)

@@ -31,6 +31,10 @@ class _Call:
     def kind(self) -> str:
         return self.records[0].kind
 
+    @property
+    def key(self) -> str:
+        return next(iter(keys_of(self.records[0])), "")
+
 
 class CallQueue:
     """Makes the calls for values, or those for media, in order. Only the target's worker thread uses it.
@@ -45,6 +49,7 @@ class CallQueue:
         self._caller = caller
         self._cursor = cursor
         self._warn_of_kind = WarnOnce()
+        self._warn_of_failure = WarnOnce()
         self._warn_of_skip = WarnOnce()
         self._calls: deque[_Call] = deque()
         self._set_aside: dict[str, list[_Call]] = {}
@@ -119,6 +124,9 @@ class CallQueue:
             if call.strikes >= STRIKES:
                 self._skip(call, error)
                 return True
+            if call.strikes > 1:
+                name = self._caller.name
+                self._warn_of_failure(f"a record of {call.key!r} keeps failing on {name} ({describe(error)})", call.key)
             call.retries = RETRIES
             self._set_aside[call.kind] = [*set_aside, call]
             self.error = error
@@ -157,16 +165,15 @@ class CallQueue:
 
     def _skip(self, call: _Call, error: Exception) -> None:
         self._cursor.rejected += 1
-        key = next(iter(keys_of(call.records[0])), "")
+        key = call.key
         self._warn_of_skip(
             f"{self._caller.name} rejected a record of {key!r}, which stays in the journal ({describe(error)})", key
         )
 
 
-def _place_of(call: _Call) -> tuple[list[str], object]:
+def _place_of(call: _Call) -> tuple[str, object]:
     """Return the key and the step of a single point."""
-    record = call.records[0]
-    return keys_of(record), getattr(record, "step", None)
+    return call.key, getattr(call.records[0], "step", None)
 
 
 def _may_be_left_out(record: Entry) -> bool:
