@@ -38,7 +38,7 @@ def write_events(folder, points):
     """One point for each event, as torch writes them."""
     from tensorboard.compat.proto.event_pb2 import Event
 
-    from trackhub.backends.tensorboard.events import framed
+    from trackhub.support.framing.tensorboard import framed
 
     with Path(folder, "events.out.tfevents.1700000000.host").open("wb") as file:
         file.write(framed([Event(wall_time=1.7e9, file_version="brain.Event:2").SerializeToString()]))

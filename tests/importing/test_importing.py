@@ -15,8 +15,8 @@ import trackhub.testing
 from tests.backends.readers import read_mlflow
 from tests.helpers import curve, identity, points, start_script
 from tests.sources.test_formats import PIXELS
-from trackhub.backends.tensorboard.events import framed
 from trackhub.cli.main import main
+from trackhub.support.framing.tensorboard import framed
 from trackhub.support.framing.wandb import FILE_HEADER
 from trackhub.support.waiting import wait_until
 

@@ -18,7 +18,6 @@ from torch.utils.tensorboard import SummaryWriter
 
 from tests.helpers import curve, everything_in, identity
 from trackhub import import_runs, read_run
-from trackhub.backends.tensorboard.events import framed
 from trackhub.runs import axis_among
 from trackhub.sources.csv_logs import CsvSource
 from trackhub.sources.mlflow import MLflowSource
@@ -26,6 +25,7 @@ from trackhub.sources.tensorboard import TensorboardSource
 from trackhub.sources.trackio import TrackioSource
 from trackhub.sources.trainer_state import TrainerStateSource
 from trackhub.sources.wandb import WandBSource
+from trackhub.support.framing.tensorboard import framed
 from trackhub.support.framing.wandb import RecordFile
 from trackhub.testing import SourceContract
 
