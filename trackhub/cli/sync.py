@@ -1,7 +1,7 @@
-"""Send trackers what they are missing of a run, or replay the run into a new one.
+"""Send trackers what they are missing of a run, or sync the run into a new one.
 
 Exit code: 0 when all has arrived; 1 when something is left to send; 2 for a mistake in the command; 3 when all was sent
-but some points were rejected, damaged, or of a kind that the tracker has no form for.
+but some points were rejected, unreadable, or of a kind that the tracker has no form for.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,10 @@ from tqdm import tqdm
 
 from trackhub.backends.discovery import BACKENDS
 from trackhub.cli.common import runs_at
-from trackhub.delivery.configured import chosen_backends, configured_stored_target, reason_to_distrust
-from trackhub.delivery.cursor import CursorStore
-from trackhub.delivery.replay import FOLLOW_POLL, ExitCode, Replay
+from trackhub.delivery.configured import chosen_backends, configured_stored_target, default_options
+from trackhub.delivery.cursor import Cursor, CursorStore
+from trackhub.delivery.sync import FOLLOW_POLL, ExitCode, Sync
+from trackhub.delivery.trust import reason_to_distrust
 from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder, StoredTarget
 from trackhub.settings import read_settings
@@ -61,12 +62,12 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.timeout >= 0:
         raise ValueError(f"--timeout must be a number of seconds, 0 or more, not {arguments.timeout}")
     codes: list[tuple[Path, ExitCode]] = []
-    followed: list[Replay] = []
+    followed: list[Sync] = []
     without_backend: list[Path] = []
     folders = runs_at(arguments.runs)
     for folder in folders:
         try:
-            replay, has_every_target = _prepare(folder, arguments)
+            sync, has_every_target = _prepare(folder, arguments)
         except _NoBackendError:
             without_backend.append(folder.path)
             codes.append((folder.path, ExitCode.MISTAKE))
@@ -77,28 +78,28 @@ def run(arguments: argparse.Namespace) -> int:
             continue
         if not has_every_target:
             codes.append((folder.path, ExitCode.MISTAKE))
-        if replay is None:
+        if sync is None:
             continue
         if arguments.follow and folder.has_writer():
-            replay.follow()
-            followed.append(replay)
+            sync.follow()
+            followed.append(sync)
         else:
-            codes.append((folder.path, _finish(replay, arguments.timeout, has_every_target)))
+            codes.append((folder.path, _finish(sync, arguments.timeout, has_every_target)))
     if without_backend:
         _tell_of_no_backend(without_backend)
     while followed:
         time.sleep(FOLLOW_POLL)
-        for replay in [replay for replay in followed if not replay.folder.has_writer()]:
-            followed.remove(replay)
-            codes.append((replay.folder.path, _finish(replay, arguments.timeout, True)))
+        for sync in [sync for sync in followed if not sync.folder.has_writer()]:
+            followed.remove(sync)
+            codes.append((sync.folder.path, _finish(sync, arguments.timeout, True)))
     failures = [(path, code) for path, code in codes if code is not ExitCode.ARRIVED]
     if len(folders) > 1 and not arguments.dry_run:
         tell(f"{len(folders) - len(dict(failures))} of {len(folders)} runs are up to date")
     return min((code for _, code in failures), default=ExitCode.ARRIVED)
 
 
-def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Replay | None, bool]:
-    """Print where the run goes. Returns its replay, if there is one to do, and whether every target could be built."""
+def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Sync | None, bool]:
+    """Print where the run goes. Returns its sync, if there is one to do, and whether every target could be built."""
     targets, options = _targets(folder, arguments)
     for target in targets:
         tell(f"{os.path.relpath(folder.path)} -> {target}")
@@ -106,8 +107,8 @@ def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Replay |
     if arguments.dry_run:
         return None, True
     built = [target for target in trusted if _can_build(target)]
-    replay = Replay(folder, built, restart=arguments.restart, verify=arguments.verify) if built else None
-    return replay, len(built) == len(targets)
+    sync = Sync(folder, built, restart=arguments.restart, verify=arguments.verify) if built else None
+    return sync, len(built) == len(targets)
 
 
 def _targets(folder: RunFolder, arguments: argparse.Namespace) -> tuple[list[Target], dict[str, dict[str, Any]]]:
@@ -126,10 +127,10 @@ def _targets(folder: RunFolder, arguments: argparse.Namespace) -> tuple[list[Tar
     return list({target.id: target for target in targets}.values()), options
 
 
-def _begun_in_settings(begun: Collection[str]) -> list[StoredTarget]:
+def _begun_in_settings(begun: Mapping[str, Cursor]) -> list[StoredTarget]:
     """Return the backends of the settings that an earlier `--to` has sent the run to. It is never sent to others."""
     configured = [StoredTarget(name, {}) for name in chosen_backends(read_settings())] if begun else []
-    return [item for item in configured if configured_stored_target(item, {}, begun).id in begun]
+    return [item for item in configured if configured_stored_target(item, {}, begun).id_among(begun) in begun]
 
 
 def _tell_of_no_backend(paths: list[Path]) -> None:
@@ -139,7 +140,7 @@ def _tell_of_no_backend(paths: list[Path]) -> None:
 
 
 def _is_trusted(target: Target, overrides: dict[str, Any], folder: RunFolder) -> bool:
-    reason = reason_to_distrust(target, overrides, folder)
+    reason = reason_to_distrust(target, default_options(target.name), overrides, folder)
     if reason:
         tell(
             f"{target} is left out, since it would get your credentials: your loggers have not used it, and {reason}. "
@@ -179,30 +180,30 @@ def _parse_value(text: str) -> Any:
     return text if type(value) in (int, float) else value
 
 
-def _finish(replay: Replay, timeout: float, has_every_target: bool) -> ExitCode:
-    with _progress_bar(replay):
-        code = replay.finish(timeout)
+def _finish(sync: Sync, timeout: float, has_every_target: bool) -> ExitCode:
+    with _progress_bar(sync):
+        code = sync.finish(timeout)
     if code is ExitCode.ARRIVED and has_every_target:
-        tell(f"{os.path.relpath(replay.folder.path)} is up to date")
+        tell(f"{os.path.relpath(sync.folder.path)} is up to date")
     return code
 
 
 @contextmanager
-def _progress_bar(replay: Replay) -> Iterator[None]:
-    """Show how far a replay has got, once it has taken a while. In a log file, that is a line now and then."""
+def _progress_bar(sync: Sync) -> Iterator[None]:
+    """Show how far a sync has got, once it has taken a while. In a log file, that is a line now and then."""
     interval = TERMINAL_REFRESH if sys.stderr.isatty() else LOG_REFRESH
     ended = threading.Event()
 
     def show() -> None:
         if ended.wait(interval):
             return
-        total = replay.bytes_left()
+        total = sync.bytes_left()
         layout = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]"
-        with tqdm(total=total, desc=printable(replay.folder.path.name), bar_format=layout, disable=not total) as bar:
+        with tqdm(total=total, desc=printable(sync.folder.path.name), bar_format=layout, disable=not total) as bar:
             has_ended = False
             while not has_ended:
                 has_ended = ended.wait(interval)
-                bar.update(max(0, total - replay.bytes_left() - bar.n))
+                bar.update(max(0, total - sync.bytes_left() - bar.n))
 
     thread = BackgroundThread("progress", show)
     thread.start()

@@ -37,9 +37,8 @@ class VisdomBackend(Backend):
     client work. They have no effect on delivery.
     """
 
+    address_options = ("server", "port", "base_url")
     batch_points = 100_000
-    strict_errors = True
-    extra_kinds = ("provenance", "table", "audio", "video")  # Their fallback is a file, and Visdom stores none.
 
     def __init__(
         self,

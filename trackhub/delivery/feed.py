@@ -1,4 +1,4 @@
-"""One target's way through the journal: claim, open, send, move the cursor, close."""
+"""Feeding a run's journal to one target: claim, open, send, move the cursor, close."""
 
 import time
 from collections import deque
@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from trackhub.backends.base import RunInfo
 from trackhub.backends.errors import UnavailableError
 from trackhub.backends.private_names import check_private_names
+from trackhub.delivery.call_queue import CallQueue
+from trackhub.delivery.caller import BackendCaller
 from trackhub.delivery.cursor import Cursor, CursorStore
-from trackhub.delivery.nesting import sweep_folders
-from trackhub.delivery.sender import Sender, Warnings
+from trackhub.delivery.sweep_names import sweep_folders
 from trackhub.delivery.target import Target
-from trackhub.delivery.translator import Translator
+from trackhub.journal.encoding import decode
 from trackhub.journal.folder import Manifest, RunFolder
-from trackhub.journal.labels import read_labels
+from trackhub.journal.labels import first_labels, read_labels
 from trackhub.journal.lock import Lock
 from trackhub.journal.reader import Chunk, Position, end_position, read_chunks
 from trackhub.journal.records import Failure, Labels, Lane, Start, Status
@@ -28,33 +29,36 @@ LONGEST_MEDIA_TURN = 2.0
 """After uploading for this long, newer curves get a turn."""
 
 
-class ReplayOptions(NamedTuple):
+class SyncOptions(NamedTuple):
     """How a run is delivered from outside its logger: all again, or after asking whether the tracker still has it."""
 
     restart: bool = False
     verify: bool = False
 
 
-class Transfer:
-    """Moves one run to one target. It knows no thread and no pause: a method that fails may simply be called again.
+class JournalFeed:
+    """Reads a journal from one target's cursor on, queues the records for its backend, and moves the cursor.
 
-    One thread calls the methods, except for `let_go`. Others may read `cursor`, `confirmed` and `is_open`.
+    It knows no thread and no pause: a method that fails may simply be called again.
+
+    One thread calls the methods, except for `let_go`. Others may read its public attributes.
     """
 
-    def __init__(self, folder: RunFolder, run_id: str, target: Target, replay: ReplayOptions | None = None) -> None:
+    def __init__(self, folder: RunFolder, run_id: str, target: Target, sync: SyncOptions | None = None) -> None:
         self.folder = folder
         self.target = target
         self.backend = target.build()
         self.cursor = Cursor()
         self.is_open = False
+        self.values_tried = Position()
+        """While it is open: how far each value was sent, skipped, or set aside after failing."""
         self._run_id = run_id
-        self._replay = replay
-        self._must_verify = self.backend._always_verify or (replay is not None and replay.verify)
+        self._sync = sync
+        self._must_verify = self.backend._always_verify or (sync is not None and sync.verify)
         self._lock: Lock | None = None
         self._has_let_go = False
         self._has_own_files = False
-        self._senders: dict[Lane, Sender] = {}
-        self._warnings = Warnings()
+        self._queues: dict[Lane, CallQueue] = {}
         self._warn = WarnOnce()
 
     def claim(self) -> bool:
@@ -63,11 +67,11 @@ class Transfer:
         if self._lock is not None and self._lock.is_held:
             return self._lock.is_in_place() or self._claim_rebuilt_folder()
         is_ours = self._try_lock()
-        self.cursor = self._store.read(self.target.id)
+        self.cursor = self._store.read(self._cursor_id)
         if is_ours:
             if self.cursor == Cursor():
                 self.cursor.folders = sweep_folders(self.folder.path)
-            if self._replay is not None and self._replay.restart:
+            if self._sync is not None and self._sync.restart:
                 self.cursor = self.cursor.restarted()
             self.cursor.target = str(self.target)
         return is_ours
@@ -81,14 +85,16 @@ class Transfer:
     @property
     def is_unconfirmed(self) -> bool:
         """Whether the user wanted the tracker asked for the run, and it has given no answer."""
-        return self._must_verify and self._replay is not None and self._replay.verify
+        return self._must_verify and self._sync is not None and self._sync.verify
 
     def verify(self) -> None:
         """Ask the tracker whether it still has the run, if that is wanted and not yet done. If not, start over."""
         if self._must_verify and not self._is_at_start:
             check_private_names(self.backend._private_names)
             try:
-                if not self.backend.has_run(self._run_info()):
+                with self.backend._around_call(opening=True):
+                    has_run = self.backend.has_run(self._run_info())
+                if not has_run:
                     self._start_over()
             except NotImplementedError:
                 warn(
@@ -101,14 +107,15 @@ class Transfer:
         self._run = self._run_info()
         directory = self._run.directory
         check_private_names(self.backend._private_names)
-        self.backend.open(self._run)
+        with self.backend._around_call(opening=True):
+            self.backend.open(self._run)
         if self._run.from_start and not self._is_at_start:
             self._start_over()
         cursor = self.cursor
         if self._store.home is not self.folder and directory.exists():
             warn(f"{self.folder.path} is read-only, so the files of {self.target.name} go to {directory}")
         cursor.status = "running"
-        self._start_senders()
+        self._start_queues()
         self._at_open = replace(cursor)
         self._unsettled: deque[tuple[float, Cursor]] = deque()
         self._has_own_files = directory.exists()
@@ -120,12 +127,12 @@ class Transfer:
         manifest = self._read_manifest()
         return self.cursor.owes_labels(read_labels(self.folder, manifest), manifest)
 
-    def deliver(self, until: Position, *, retry_held: bool = False) -> Generator[bool, None, None]:
+    def deliver(self, until: Position) -> Generator[bool, None, None]:
         """Send the journal at least as far as `until`. After each call, yields whether it was a step forward."""
         try:
-            self._senders["values"].begin_round(retry_held=retry_held)
+            self._queues["values"].begin_round()
             yield from self._deliver("values", until)
-            self._senders["media"].begin_round(retry_held=retry_held)
+            self._queues["media"].begin_round()
             values_due = time.monotonic() + LONGEST_MEDIA_TURN
             for has_moved in self._deliver("media", until):
                 yield has_moved
@@ -134,15 +141,9 @@ class Transfer:
                     values_due = time.monotonic() + LONGEST_MEDIA_TURN
         finally:
             self._save_settled()
-        for sender in self._senders.values():
-            if sender.has_suspects and sender.error:
-                raise sender.error
-
-    @property
-    def held_error(self) -> Exception | None:
-        """Why the held points failed, if they did in this process."""
-        senders = self._senders.values() if self.cursor.held_points else ()
-        return next((sender.error for sender in senders if sender.error), None)
+        for queue in self._queues.values():
+            if queue.first_set_aside is not None and queue.error:
+                raise queue.error
 
     @property
     def confirmed(self) -> Cursor:
@@ -154,7 +155,8 @@ class Transfer:
         self._run.failure = self.cursor.failure if status in ("failed", "killed") else None
         self._save(self.confirmed)
         try:
-            self.backend.close(status)
+            with self.backend._around_call():
+                self.backend.close(status)
         except Exception:
             if self.backend.settle_time:  # Nobody knows what arrived, so open it again and send it again.
                 self.cursor, self.is_open = self._at_open, False
@@ -176,7 +178,7 @@ class Transfer:
         run = RunInfo(manifest.id, labels.name, manifest.created, directory, self.cursor.state, self._is_at_start)
         run.labels = labels
         run.path = self.folder.path
-        run.is_replay = self._replay is not None
+        run.is_replay = self._sync is not None
         return run
 
     @property
@@ -194,7 +196,8 @@ class Transfer:
 
     def _try_lock(self) -> bool:
         self._store = CursorStore(self.folder, self._run_id)
-        path = self._store.home.inside("delivery", f"{self.target.id}.lock")
+        self._cursor_id = self.target.id_among(self._store.read_all())
+        path = self._store.home.inside("delivery", f"{self._cursor_id}.lock")
         path.parent.mkdir(parents=True, exist_ok=True)
         if self._lock is None or self._lock.path != path:
             self._lock = Lock(path)
@@ -206,7 +209,7 @@ class Transfer:
         self._lock.release()
         is_ours = self._try_lock()
         if self.is_open and (self._has_own_files or not is_ours):
-            with suppress(Exception):
+            with suppress(Exception), self.backend._around_call():
                 self.backend.close("running")
             self.is_open = False
             self.cursor = self.cursor.restarted()
@@ -214,34 +217,41 @@ class Transfer:
             self._save(self.confirmed)
         return is_ours
 
-    def _start_senders(self) -> None:
-        translator = Translator(self.target.name, self.backend, self.folder)
-        self._senders = {}
+    def _start_queues(self) -> None:
+        caller = BackendCaller(self.target.name, self.backend, self.folder)
+        self._queues = {}
         self._loaded: dict[Lane, Position] = {}
         self._loaded_labels: Labels | None = self.cursor.labels
         for lane in get_args(Lane):
-            self._senders[lane] = Sender(translator, self.cursor, self._warnings)
-            self._senders[lane].load_owed_lines(self.cursor.held.get(lane, []))
+            self._queues[lane] = CallQueue(caller, self.cursor)
             self._loaded[lane] = getattr(self.cursor, lane)
+            held = "\n".join(self.cursor.held.get(lane, []))
+            self._load(lane, Chunk(*decode(held.encode()), self._loaded[lane]))
+        self.values_tried = self.cursor.values
 
     def _deliver(self, lane: Lane, until: Position) -> Iterator[bool]:
-        sender = self._senders[lane]
+        queue = self._queues[lane]
         chunks = read_chunks(self.folder, self._loaded[lane], scalars=lane == "values")
-        if lane == Labels._lane and not sender.has_calls and self.owes_labels():
-            self._loaded_labels = read_labels(self.folder, self._read_manifest())
-            sender.load([self._as_shown(self._loaded_labels)])
+        if lane == Labels._lane and not queue.has_calls:
+            self._load_labels(lane)
         while True:
-            while sender.has_calls:
-                yield sender.send_next()
+            while queue.has_calls:
+                yield queue.send_next()
             self._move_cursor(lane)
             chunk = next(chunks, None) if self._loaded[lane] < until else None
             if chunk is None:
                 return
             self._load(lane, chunk)
 
+    def _load_labels(self, lane: Lane) -> None:
+        manifest = self._read_manifest()
+        labels = read_labels(self.folder, manifest)
+        if labels != (self._loaded_labels or first_labels(manifest)):
+            self._loaded_labels = labels
+            self._queues[lane].load([self._as_shown(labels)], self._loaded[lane])
+
     def _load(self, lane: Lane, chunk: Chunk) -> None:
-        sender = self._senders[lane]
-        sender.load([record for record in chunk.records if record._lane == lane])
+        self._queues[lane].load([record for record in chunk.records if record._lane == lane], self._loaded[lane])
         self._loaded[lane] = chunk.end
         if lane != "values":
             return
@@ -253,16 +263,22 @@ class Transfer:
         if chunk.damaged:
             self.cursor.rejected += chunk.damaged
             self._warn(f"{self.folder.path} has damaged lines, which cannot be sent to {self.target.name}")
-        sender.hold_unknown(chunk.unknown)
+        if chunk.unknown:
+            self.cursor.rejected += len(chunk.unknown)
+            self._warn(f"{self.folder.path} has lines that only a later trackhub can send: upgrade first")
 
     def _move_cursor(self, lane: Lane) -> None:
-        """Note that the lane's sender has dealt with all that it was given."""
+        """Note that the lane's queue has tried all that it was given."""
         cursor, before = self.cursor, replace(self.cursor)
-        held = cursor.held | {lane: self._senders[lane].owed_lines()}
-        cursor.held = {name: lines for name, lines in held.items() if lines}
-        if lane == Labels._lane:
-            cursor.labels = self._loaded_labels
-        setattr(cursor, lane, self._loaded[lane])  # Last, since other threads take it for the sign that all is done.
+        position = self._queues[lane].first_set_aside
+        if position is None:
+            position = self._loaded[lane]
+            cursor.held = {other: lines for other, lines in cursor.held.items() if other != lane}
+            if lane == Labels._lane:
+                cursor.labels = self._loaded_labels
+        if lane == "values":
+            self.values_tried = self._loaded[lane]
+        setattr(cursor, lane, position)  # Last, since other threads take it for the sign that all is done.
         if cursor != before:
             self._unsettled.append((time.monotonic() + self.backend.settle_time, replace(cursor)))
             if time.monotonic() > self._saved_at + SAVE_INTERVAL:
@@ -280,7 +296,7 @@ class Transfer:
         if self._has_let_go or self._lock is None or not self._lock.is_in_place():
             return
         with suppress(OSError):  # A full disk must not stop delivery, and an old cursor only repeats points.
-            self._store.write(self.target.id, cursor)
+            self._store.write(self._cursor_id, cursor)
 
 
 class FolderGoneError(UnavailableError):
