@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+from trackhub.journal.tail import Tail
 
 from tests.report.made import make_run
 from trackhub import read_run
@@ -16,7 +17,6 @@ from trackhub.journal import bookmark
 from trackhub.journal.encoding import encode
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.records import End, Params, Restart, Rewind, Scalars, Start, Summary, SystemMetrics, Text
-from trackhub.journal.tail import Tail
 from trackhub.runs import cache
 from trackhub.runs.loading import RunReader
 from trackhub.runs.overview import OverviewReader

@@ -12,7 +12,8 @@ from trackhub.analysis.runs import folders_at, read_overviews, warn_of_damage
 from trackhub.analysis.selection import Selection, Texts
 from trackhub.runs import Run
 from trackhub.runs.loading import read_curves, read_run
-from trackhub.runs.overview import Overview, Point
+from trackhub.runs.outlines import Point
+from trackhub.runs.overview import Overview
 from trackhub.settings import read_settings
 from trackhub.support.keys import goal_direction
 from trackhub.support.notices import WarnOnce

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from trackhub.journal.folder import RunFolder, find_runs
 from trackhub.runs.loading import warn_of_skipped_lines
-from trackhub.runs.overview import Overview, OverviewReader
+from trackhub.runs.overview import Overview
+from trackhub.runs.overview_reader import OverviewReader
 from trackhub.support.paths import StrPath
 from trackhub.support.suggestions import hint
 

@@ -11,9 +11,8 @@ from typing import NamedTuple, Self
 from trackhub.analysis.scanning import Scanner
 from trackhub.analysis.selection import between_commas
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.labels import read_labels
-from trackhub.journal.reader import read_status
-from trackhub.journal.tail import Tail
+from trackhub.runs.overview import Overview
+from trackhub.runs.overview_reader import OverviewReader
 from trackhub.support.keys import diverged_keys, is_system_key
 from trackhub.support.paths import StrPath
 from trackhub.support.suggestions import hint
@@ -61,18 +60,17 @@ class Event(NamedTuple):
 
 
 class WatchedRun:
-    """What is known of one run from the end of its journal. `problem` says why it could not be read the last time."""
+    """What is known of one run. `problem` says why it could not be read the last time."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.name = folder.path.name
         self.status = "unreadable"
         self.problem = ""
-        self.tail: Tail | None = None
+        self.overview = Overview()
         self.revision = 0
         """Rises with each reading."""
-        self._id = ""
-        self._began = 0.0
+        self._reader = OverviewReader(folder)
         self._samples: deque[tuple[float, int]] = deque(maxlen=PACE_SAMPLES)
         self._reported: set[Hashable] = set()
 
@@ -87,74 +85,65 @@ class WatchedRun:
     @property
     def silence(self) -> float | None:
         """The seconds since the last point, or since the attempt began if it has none."""
-        active_time = self.tail and self.tail.active_time
-        return max(time.time() - active_time, 0) if active_time else None
+        return max(time.time() - self._active_time, 0) if self._active_time else None
+
+    @property
+    def _active_time(self) -> float | None:
+        return self.overview.training.point_time or self.overview.training.start_time
 
     def read(self, patience: float) -> list[Event]:
         """Take in what is new, and return the events that have not been returned before."""
         self.revision += 1
         try:
-            manifest = self.folder.read_manifest()
-            self.name = read_labels(self.folder, manifest).name
-            status, _ = read_status(self.folder)  # Before the tail, which then has all that led to it.
-            if self.tail is None or manifest.id != self._id:
-                self.tail, self._id, self._reported = Tail(self.folder), manifest.id, set()
-            else:
-                self.tail.read_on()
+            before, self.overview = self.overview, self._reader.read()
         except (ValueError, OSError) as error:
             self.status, self.problem = "unreadable", str(error)
             return []
-        self.status, self.problem = status, ""
-        self._note_pace(self.tail)
-        events = [*self._broken_values(self.tail), *self.stall(patience), *self._ending(self.tail)]
-        self.tail.new = []
-        return events
+        self.name, self.status, self.problem = self.overview.name, self.overview.status, ""
+        if (before.id, before.resumes) != (self.overview.id, self.overview.resumes):
+            self._samples.clear()  # The pause before a resume is no part of the pace.
+        self._note_pace()
+        return [*self._broken_values(), *self.stall(patience), *self._ending()]
 
-    def _note_pace(self, tail: Tail) -> None:
-        if tail.began != self._began:  # The pause before a resume is no part of the pace.
-            self._began = tail.began
-            self._samples.clear()
-        leading = next((key for key, record in tail.latest.items() if record.step == tail.step), None)
-        points = [record for record in tail.new if leading in record.values]
-        sampled = points[-1:]
-        if not self._samples:  # With the first point too, one reading is enough for a pace.
-            sampled = points[:1] + sampled
-        for record in sampled:
-            if self._samples and record.step < self._samples[-1][1]:
-                self._samples.clear()
-            self._samples.append((record.time, record.step))
+    def _note_pace(self) -> None:
+        run = self.overview
+        leading = next((curve for curve in run.logged.values() if curve.last.step == run.step), None)
+        if leading is None or run.training.point_time is None:
+            return
+        if not self._samples and leading.attempt == run.training.number:  # Then one reading is enough for a pace.
+            self._samples.append((leading.first_time, leading.first_step))
+        if not self._samples or leading.last.step > self._samples[-1][1]:
+            self._samples.append((leading.last_time, leading.last.step))
 
-    def _broken_values(self, tail: Tail) -> Iterator[Event]:
+    def _broken_values(self) -> Iterator[Event]:
         """A NaN in another curve is reported too, but does not keep a later one in the loss from being reported."""
-        attempt, healthy = tail.position.segment, dict.fromkeys(tail.latest, 0.0)
-        for record in tail.new:
-            if ("diverged", attempt) in self._reported:
-                return
-            if all(map(math.isfinite, record.values.values())):
-                continue
-            losses = diverged_keys(healthy | record.values)
-            others = [key for key, value in record.values.items() if math.isnan(value) and not is_system_key(key)]
-            broken = losses or others
-            if broken:
-                subject = "diverged" if losses else "nan"
-                words = f"logged {record.values[broken[0]]} for {broken[0]}"
-                yield from self._once((subject, attempt), "nan", words, record.step)
+        points = self.overview.training.not_finite
+        values = {key: point.value for key, point in points.items()}
+        losses = diverged_keys(dict.fromkeys(self.overview.logged, 0.0) | values)
+        others = [key for key, value in values.items() if math.isnan(value) and not is_system_key(key)]
+        if losses or others:
+            key = min(losses or others, key=lambda key: points[key].step)
+            subject = "diverged" if losses else "nan"
+            yield from self._once(subject, "nan", f"logged {values[key]} for {key}", points[key].step)
 
     def stall(self, patience: float) -> Iterator[Event]:
         """Yield an event if the run is live and has been silent for too long, once for each silence."""
         silence = self.silence or 0
-        if self.tail and self.status == "running" and silence > patience:
+        if self.status == "running" and silence > patience:
             words = f"has logged no point for {duration_text(silence)}"
-            yield from self._once(("stalled", self.tail.active_time), "stalled", words, self.tail.step)
+            yield from self._once(("stalled", self._active_time), "stalled", words, self.overview.step)
 
-    def _ending(self, tail: Tail) -> Iterator[Event]:
+    def _ending(self) -> Iterator[Event]:
         if self.status == "running":
             return
         words = "was killed" if self.status == "killed" else self.status
-        cause = f": {tail.failure.type}: {tail.failure.message}" if tail.failure else ""
-        yield from self._once((self.status, tail.position.segment), self.status, words, tail.step, cause)
+        error = self.overview.error
+        cause = f": {error.type}: {error.message}" if error else ""
+        yield from self._once(self.status, self.status, words, self.overview.step, cause)
 
     def _once(self, subject: Hashable, event: str, words: str, step: int | None, cause: str = "") -> Iterator[Event]:
+        """Yield an event, unless the attempt has had one on this subject."""
+        subject = self.overview.id, self.overview.training.number, subject
         if subject not in self._reported:
             self._reported.add(subject)
             place = "" if step is None else f" at step {step:,}"
@@ -173,7 +162,8 @@ class Watch:
     @property
     def is_over(self) -> bool:
         """Whether every path is itself a run, and all have ended. Another folder may yet get new runs."""
-        has_ended = all(run.status not in ("running", "unreadable") for run in self.runs.values())
+        is_open = (run.status == "unreadable" or run.overview.is_live for run in self.runs.values())
+        has_ended = not any(is_open)
         return has_ended and all(root in self.runs for root in self._scanner.roots)
 
     def look(self) -> list[Event]:

@@ -54,6 +54,9 @@ class Binding:
         self._evaluated_at: int | None = None
         self._evaluations = Counter[tuple[str, str]]()
         """How often each tag and name was reported at that iteration."""
+        self._followers: list[Any] = []
+        """What follows this engine for each open logger, the oldest first."""
+        self._loaded_marks: Sequence[Any] = ()
         engine._trackhub_binding = self
 
     @classmethod
@@ -135,6 +138,14 @@ class Binding:
         """Note what ended the training, for the run's final status, and fire EXCEPTION_RAISED."""
         self._failure = error
         self.fire(Events.EXCEPTION_RAISED)
+
+    def marks(self) -> list[Any]:
+        """Return the place that each logger has reached, as plain data. Put it into the engine's checkpoints."""
+        return [mark for follower in self._followers if (mark := follower.mark_for(self))]
+
+    def load_marks(self, marks: Sequence[Any] | None) -> None:
+        """Take the `marks` of a checkpoint, before STARTED. Without them, a resume goes by its iteration."""
+        self._loaded_marks = marks or ()
 
     def watch(self, method: str) -> None:
         """Pass whatever this method of the engine raises to `fail`, on its way to the user."""

@@ -13,6 +13,10 @@ class NativeBinding(Binding):
 
     engine: Engine
 
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        engine.add_state_part("marks", self.marks, self.load_marks)
+
     @classmethod
     def fits(cls, engine: object) -> bool:
         return isinstance(engine, Engine)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trackhub.capture.media.jobs import Stamp
 from trackhub.capture.recorder import RECORD_BYTES, Deferred
 from trackhub.device import Snapshot, widest_float
 from trackhub.distributed import held_here
@@ -41,12 +42,12 @@ def count_values(values: Any, bins: int) -> Tensor:
     return torch.cat([torch.stack([low, high]), sums, counts.to(wide)])
 
 
-def read_later(summaries: Mapping[str, Tensor], step: int, now: float, at: int | None) -> Deferred:
+def read_later(summaries: Mapping[str, Tensor], stamp: Stamp) -> Deferred:
     """Start one device read for all the results of `count_values`, and return what makes their records."""
     keys, snapshot = list(summaries), Snapshot(list(summaries.values()))
 
     def resolve() -> list[Histogram]:
-        return [_record(key, step, now, at, numbers) for key, numbers in zip(keys, snapshot.wait(), strict=True)]
+        return [_record(stamp._replace(key=key), numbers) for key, numbers in zip(keys, snapshot.wait(), strict=True)]
 
     size = sum(RECORD_BYTES + summary.numel() * summary.element_size() for summary in summaries.values())
     return Deferred(resolve, len(keys), size, snapshot.is_ready)
@@ -62,7 +63,7 @@ def _as_tensor(values: Any) -> Tensor:
     return torch.from_numpy(np.array(values, dtype=np.float64))
 
 
-def _record(key: str, step: int, now: float, at: int | None, summary: list[float]) -> Histogram:
+def _record(stamp: Stamp, summary: list[float]) -> Histogram:
     low, high, total, squares, *counts, non_finite = summary
     if low > high:  # No value was finite.
         low = high = 0.0
@@ -72,4 +73,4 @@ def _record(key: str, step: int, now: float, at: int | None, summary: list[float
     fractions = [index / len(counts) for index in range(len(counts) + 1)]
     edges = [low * (1 - fraction) + high * fraction for fraction in fractions]
     whole_counts = [int(count) for count in counts]
-    return Histogram(now, key, step, edges, whole_counts, total, squares, int(non_finite), at=at)
+    return stamp.record(Histogram, edges, whole_counts, total, squares, int(non_finite))

@@ -3,11 +3,10 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
-from trackhub.capture.overwrites import OverwriteCheck
-from trackhub.journal.encoding import decode
+from trackhub.journal.reader import chunk_of
 from trackhub.journal.records import End, Entry, Lost, Scalars
 from trackhub.journal.writer import FolderInUseError, JournalWriter
 from trackhub.support.notices import BackgroundThread, WarnOnce, tell
@@ -38,6 +37,17 @@ class Deferred(NamedTuple):
     is_ready: Callable[[], bool] = lambda: True
 
 
+class Writer(Protocol):
+    """What takes the records to the journal."""
+
+    journal: JournalWriter
+    waiting: deque[Entry]
+
+    @property
+    def has_work(self) -> bool: ...
+    def write(self, records: Iterable[Entry]) -> None: ...
+
+
 class Recorder:
     """Writes queued records to the journal, in order, every `WRITE_INTERVAL` seconds.
 
@@ -46,12 +56,12 @@ class Recorder:
     object that one side sets and the other reads.
     """
 
-    def __init__(self, writer: JournalWriter, overwrites: OverwriteCheck, on_rebuilt: Callable[[], None]) -> None:
+    def __init__(self, writer: Writer, on_rebuilt: Callable[[], None]) -> None:
         self.lost_points = 0
         self.trouble: str | None = None
         """Why the journal cannot be written now, if it cannot."""
         self._writer = writer
-        self._overwrites = overwrites
+        self._journal = writer.journal
         self._on_rebuilt = on_rebuilt
 
         self._queue: deque[Entry | Deferred] = deque()
@@ -65,7 +75,7 @@ class Recorder:
         self._in_hand: deque[Entry | Deferred] = deque()
         self._resolved: list[Entry] = []
         self._losses_written = 0
-        self._syncs_done = 0
+        self._syncs_done = self._rounds_done = 0
         self._has_written_end = False
         self._is_dirty = False
         self._moved_at = self._synced_at = self._checked_at = time.monotonic()
@@ -99,6 +109,16 @@ class Recorder:
         self._wait_until(lambda: self._syncs_done >= ticket or not self._thread.is_alive(), timeout)
         return self._syncs_done >= ticket and self.trouble is None
 
+    def settle(self, timeout: float) -> None:
+        """Wait until what is queued has been written, though not synced, unless the disk is known to be in trouble."""
+        goal = self._rounds_done + 2  # The round under way may have taken the queue before the last item.
+
+        def is_done() -> bool:
+            self._wake.set()
+            return self._rounds_done >= goal or self.trouble is not None or not self._thread.is_alive()
+
+        wait_until(is_done, timeout - self.stalled_for, lambda: self._moved_at)
+
     def close(self, end: End, timeout: float) -> bool:
         """Write the rest and `end`, trying for `timeout` seconds after the last progress. Prints what is lost."""
         self._end = end
@@ -131,19 +151,20 @@ class Recorder:
         wait_until(is_done, timeout, lambda: self._moved_at)
 
     def _report_losses(self) -> bool:
-        unwritten = self._writer.unwritten
-        decoded = decode(unwritten)
+        unwritten = self._journal.unwritten
+        decoded = chunk_of(unwritten.splitlines())
         cut_lines = decoded.damaged + unwritten.startswith(b"\n")  # A line counts only with its end.
         waiting: list[Entry | Deferred] = [*self._queue.copy(), *self._in_hand.copy(), *self._resolved]
+        waiting += self._writer.waiting.copy()
         lost = self.lost_points + cut_lines + sum(map(_points_in, [*waiting, *decoded.records]))
-        has_status = self._has_written_end and not unwritten
+        has_status = self._has_written_end and not unwritten and not waiting
         missing = [] if has_status else ["the run's status"]
         if lost:
             missing.append(f"{lost:,} points")
         if missing:
             cause = self.trouble or ("" if has_status else "interrupted, or the disk does not answer")
             reason = f" ({cause})" if cause else ""
-            tell(f"{' and '.join(missing)} could not be kept in {self._writer.folder.path}{reason}.")
+            tell(f"{' and '.join(missing)} could not be kept in {self._journal.folder.path}{reason}.")
         return not missing
 
     def _run(self) -> None:
@@ -161,7 +182,8 @@ class Recorder:
                     break
             finally:
                 self._syncs_done = ticket
-        self._writer.close()
+                self._rounds_done += 1
+        self._journal.close()
 
     def _write_out(self, end: End | None, *, is_asked: bool) -> None:
         if is_asked or self.trouble or time.monotonic() > self._checked_at + FOLDER_CHECK_INTERVAL:
@@ -174,22 +196,22 @@ class Recorder:
             self._add_losses_and_end(end)
             self._write()
         if is_asked or (self._is_dirty and time.monotonic() > self._synced_at + SYNC_INTERVAL):
-            self._writer.sync()
+            self._journal.sync()
             self._is_dirty = False
             self._synced_at = time.monotonic()
 
     def _check_folder(self) -> None:
         self._checked_at = time.monotonic()
-        if self._writer.is_in_place():
-            self._writer.refresh_labels()
+        if self._journal.is_in_place():
+            self._journal.refresh_labels()
             return
         time.sleep(DELETION_WAIT)
-        old_path = self._writer.folder.path
-        lost_blobs = self._writer.rebuild()
+        old_path = self._journal.folder.path
+        lost_blobs = self._journal.rebuild()
         self.lost_points += lost_blobs
         self._warn(
             f"{old_path} was deleted or moved while the run was live. The journal is back in "
-            f"{self._writer.folder.path}, and the run goes on there; deleted images and files are gone."
+            f"{self._journal.folder.path}, and the run goes on there; deleted images and files are gone."
         )
         self._on_rebuilt()
 
@@ -232,25 +254,24 @@ class Recorder:
             self._moved_at = time.monotonic()
 
     def _write(self) -> None:
-        if not (self._resolved or self._writer.unwritten):
+        if not (self._resolved or self._writer.has_work):
             return
-        self._overwrites.check(self._resolved)
         records, self._resolved = self._resolved, []
         self._is_dirty = True
-        self._writer.append(records)
+        self._writer.write(records)
         self._moved_at = time.monotonic()
 
     def _note_success(self) -> None:
         self._moved_at = time.monotonic()
         if self.trouble is not None:
             self.trouble = None
-            self._warn(f"{self._writer.folder.path} can be written again; {self.lost_points:,} points were dropped.")
+            self._warn(f"{self._journal.folder.path} can be written again; {self.lost_points:,} points were dropped.")
 
     def _note_trouble(self, cause: str) -> None:
         if self.trouble is None:
             self.trouble = cause
             self._warn(
-                f"{self._writer.folder.path} cannot be written ({cause}). Training goes on: points wait in memory, "
+                f"{self._journal.folder.path} cannot be written ({cause}). Training goes on: points wait in memory, "
                 "and those that do not fit are dropped and counted. For another disk, set run_dir."
             )
 

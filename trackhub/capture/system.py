@@ -4,13 +4,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from trackhub.capture.recorder import Recorder
 from trackhub.journal.records import SystemMetrics
+from trackhub.journal.writer import JournalWriter
 from trackhub.support.notices import BackgroundThread, WarnOnce
 
 FIRST_INTERVAL = 1.0
@@ -26,11 +26,11 @@ class SystemSampler:
     waits for a device or starts a context on one.
     """
 
-    def __init__(self, recorder: Recorder, folder: Path, created: float, last_step: int, interval: float) -> None:
+    def __init__(self, recorder: Recorder, journal: JournalWriter, last_step: int, interval: float) -> None:
         self._recorder = recorder
-        self._folder = folder
-        self._created = created
-        self._last_step = last_step
+        self._journal = journal
+        self._last_steps = {journal.manifest.id: last_step}
+        """By the run, since the attempt may turn out to start a new one."""
         self._interval = interval
         self._process = psutil.Process()
         self._stopped = threading.Event()
@@ -56,10 +56,12 @@ class SystemSampler:
 
     def _record(self, readings: Readings) -> None:
         now = time.time()
-        self._last_step = max(self._last_step + 1, round(now - self._created))  # Another node's clock may be behind.
+        run = self._journal.manifest
+        last_step = self._last_steps.get(run.id, -1)
+        step = self._last_steps[run.id] = max(last_step + 1, round(now - run.created))  # A clock may be behind.
         if not self._stopped.is_set():
             values = {f"system/{name}": float(value) for name, value in readings.items()}
-            self._recorder.put(SystemMetrics(now, self._last_step, values))
+            self._recorder.put(SystemMetrics(now, step, values))
 
     def _processor(self) -> Readings:
         return {"cpu_percent": psutil.cpu_percent(), "process_cpu_percent": self._process.cpu_percent()}
@@ -71,7 +73,7 @@ class SystemSampler:
         }
 
     def _disk(self) -> Readings:
-        usage = psutil.disk_usage(str(self._folder))
+        usage = psutil.disk_usage(str(self._journal.folder.path))
         return {"disk_percent": usage.percent, "disk_free_gib": usage.free / GIB}
 
     def _find_gpus(self) -> list[Any]:

@@ -20,7 +20,6 @@ from trackhub.cli.common import print_lines, status_text
 from trackhub.cli.tables import output_width, table_lines
 from trackhub.delivery.backlog import read_backlogs
 from trackhub.journal.labels import read_labels
-from trackhub.journal.reader import read_status
 from trackhub.support.keys import by_importance, goal_direction, is_system_key, matches, natural_order, parse_key
 
 SHOWN_KEYS = 2
@@ -97,7 +96,7 @@ class Board:
         return list(table_lines([{heading: row[heading] for heading in shown} for row in rows], output_width(), "run"))
 
     def _keys(self, runs: Sequence[WatchedRun]) -> list[str]:
-        counts = Counter(key for run in runs if run.tail for key in run.tail.latest)
+        counts = Counter(key for run in runs for key in run.overview.logged)
         if self._patterns:
             return sorted((key for key in counts if matches(key, self._patterns)), key=natural_order)
         keys = sorted(counts, key=lambda key: (is_system_key(key), -counts[key], by_importance(key)))
@@ -108,11 +107,11 @@ class Board:
         return list(dict.fromkeys([*losses[:1], *scores[:1], *keys[:SHOWN_KEYS]]))[:SHOWN_KEYS]
 
     def _cells(self, run: WatchedRun, keys: Sequence[str]) -> dict[str, str]:
-        tail = run.tail
-        values = tail.values if tail else {}
+        overview = run.overview
+        values = {key: curve.last.value for key, curve in overview.logged.items()}
         cells = {
-            "status": status_text(run.status, is_guess=False, has_diverged=bool(tail and tail.diverged)),
-            "step": "" if tail is None or tail.step is None else f"{tail.step:,}",
+            "status": status_text(run.status, is_guess=False, has_diverged=bool(overview.diverged)),
+            "step": "" if overview.step is None else f"{overview.step:,}",
             "pace": _pace_text(run.pace),
             "silent": "" if run.silence is None else duration_text(run.silence),
         }
@@ -147,8 +146,7 @@ def _backlog_text(run: WatchedRun) -> str:
     """Return how many points each tracker is owed."""
     try:
         manifest = run.folder.read_manifest()
-        status, _ = read_status(run.folder)
-        backlogs = read_backlogs(run.folder, manifest, read_labels(run.folder, manifest), status)
+        backlogs = read_backlogs(run.folder, manifest, read_labels(run.folder, manifest), run.overview.status)
     except (ValueError, OSError) as error:
         return str(error)
     return "\n".join(f"{backlog.target.partition(' ')[0]} {backlog.points:,}" for backlog in backlogs)

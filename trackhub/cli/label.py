@@ -14,8 +14,8 @@ from trackhub.cli.common import runs_at
 from trackhub.delivery.backlog import read_backlogs
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange, change_labels, read_labels
-from trackhub.journal.reader import read_status
-from trackhub.session.identity import label_change
+from trackhub.runs.overview_reader import read_overview
+from trackhub.session.labels import label_change
 from trackhub.support.notices import tell
 
 
@@ -87,7 +87,7 @@ def _label(folder: RunFolder, change: LabelChange) -> str:
     labels = change_labels(folder, change)
     if labels == before:
         return f"{path} is unchanged; its tags are: {', '.join(labels.tags) or 'none'}"
-    status, _ = read_status(folder)
+    status = read_overview(folder).status
     if not read_backlogs(folder, manifest, labels, status):
         return f"{path} is labelled"
     if status == "running":

@@ -12,8 +12,8 @@ from trackhub.cli.tables import print_table
 from trackhub.delivery.backlog import read_backlogs
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import read_labels
-from trackhub.journal.reader import read_status
-from trackhub.journal.tail import Tail
+from trackhub.runs.overview import Overview
+from trackhub.runs.overview_reader import read_overview
 from trackhub.support.notices import tell
 
 _COLUMNS_THAT_STAY = ("run", "status", "started")
@@ -29,7 +29,11 @@ def run(arguments: argparse.Namespace) -> int:
     """Print the runs. Returns the exit code."""
     folders = runs_at(arguments.runs)
     is_choosing = arguments.where or arguments.tag or arguments.status
-    runs = _chosen(folders, arguments) if is_choosing else list(map(_describe, folders))
+    if is_choosing:
+        chosen = selection_of(arguments).apply(read_overviews(folders, complain=tell))
+        runs = [_describe(RunFolder(run.path), run) for run in chosen.values()]
+    else:
+        runs = list(map(_describe, folders))
     if arguments.json:
         print_json(runs)
     elif runs:
@@ -41,28 +45,12 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _chosen(folders: list[RunFolder], arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    """Describe the runs that the flags choose. Only `--where` needs more of a run than its end."""
-    selection = selection_of(arguments)
-    if selection.where:
-        paths = {run.path for run in selection.apply(read_overviews(folders, complain=tell)).values()}
-        return [_describe(folder) for folder in folders if folder.path in paths]
-    runs = []
-    for run in map(_describe, folders):
-        if "error" in run:
-            tell(f"the run {run['path']} is left out: {run['error']}")
-        elif selection.allows(run["tags"], run["status"], run["diverged"]):
-            runs.append(run)
-    return runs
-
-
-def _describe(folder: RunFolder) -> dict[str, Any]:
+def _describe(folder: RunFolder, run: Overview | None = None) -> dict[str, Any]:
     try:
         manifest = folder.read_manifest()
         labels = read_labels(folder, manifest)
-        status, _ = read_status(folder)
-        tail = Tail(folder)
-        trackers = [backlog._asdict() for backlog in read_backlogs(folder, manifest, labels, status)]
+        run = run or read_overview(folder)
+        trackers = [backlog._asdict() for backlog in read_backlogs(folder, manifest, labels, run.status)]
     except (ValueError, OSError) as error:
         return {"path": str(folder.path), "status": "unreadable", "error": str(error)}
     return {
@@ -71,10 +59,10 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
         "project": labels.project,
         "group": labels.group,
         "tags": labels.tags,
-        "status": status,
-        "status_is_guess": bool(tail.end and tail.end.guessed and tail.end.status == status),
-        "diverged": bool(tail.diverged),
-        "step": tail.step,
+        "status": run.status,
+        "status_is_guess": run.status_is_guess,
+        "diverged": bool(run.diverged),
+        "step": run.step,
         "started": manifest.created,
         "trackers": trackers,
     }

@@ -22,8 +22,8 @@ from trackhub.cli.common import runs_at
 from trackhub.delivery.configured import chosen_backends, configured_stored_target, default_options
 from trackhub.delivery.cursor import Cursor, CursorStore
 from trackhub.delivery.sync import FOLLOW_POLL, ExitCode, Sync
-from trackhub.delivery.trust import reason_to_distrust
 from trackhub.delivery.target import Target
+from trackhub.delivery.trust import reason_to_distrust
 from trackhub.journal.folder import RunFolder, StoredTarget
 from trackhub.settings import read_settings
 from trackhub.support.notices import BackgroundThread, printable, tell

@@ -12,6 +12,7 @@ from trackhub.compat.logger import DropInLogger
 from trackhub.delivery.configured import chosen_backends
 from trackhub.journal.writer import FolderInUseError
 from trackhub.loggers.hub import Choice
+from trackhub.session.writer import IfExists
 from trackhub.settings import read_settings
 from trackhub.support.notices import warn
 from trackhub.support.paths import user_path
@@ -33,13 +34,7 @@ class Recording:
     writers: WeakSet[object] = field(default_factory=WeakSet)
 
 
-class _WriterLogger(DropInLogger):
-    """The logger of a `log_dir`."""
-
-    _resume_advice = "To resume, give the writer purge_step=N; for a new run, choose another log_dir."
-
-
-class _QuietLogger(_WriterLogger):
+class _QuietLogger(DropInLogger):
     """Continues a run that this program has announced already."""
 
     _announces = False
@@ -59,7 +54,7 @@ def recording_for(log_dir: str, purge_step: int | None) -> Recording:
         prefix = syncing_run._prefix_for(place)
         recording = Recording(syncing_run._logger, writes_events=False, is_wandb_run=True, prefix=prefix)
     elif recording is None or not recording.logger.is_recording:
-        logger_class = _WriterLogger if recording is None else _QuietLogger
+        logger_class = DropInLogger if recording is None else _QuietLogger
         recording = _recordings[place] = _start(logger_class, log_dir, is_remote=is_remote)
     if purge_step is not None:
         recording.logger.rewind(purge_step - 1)
@@ -75,8 +70,9 @@ def _start(logger_class: type[DropInLogger], log_dir: str, *, is_remote: bool) -
         folder = user_path(os.path.abspath(log_dir), "log_dir")
         is_live = settings.delivery.value != "manual"
         events: list[Choice] = [{"tensorboard": {"log_dir": str(folder)}}] if is_live else []
+        if_exists: IfExists | None = "continue" if logger_class is _QuietLogger else None
         try:
-            logger = logger_class([*events, *others], run_dir=folder / RUN_FOLDER_NAME, name=name, if_exists="continue")
+            logger = logger_class([*events, *others], run_dir=folder / RUN_FOLDER_NAME, name=name, if_exists=if_exists)
             return Recording(logger, writes_events=is_live and logger.is_recording)
         except FolderInUseError:
             warn(f"another process records {log_dir}, so this writer's calls make a run of their own")

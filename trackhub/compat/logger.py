@@ -1,11 +1,9 @@
 """The logger behind the drop-ins."""
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from trackhub.capture.limits import check_key
 from trackhub.capture.media.jobs import Stamp
 from trackhub.loggers import arguments
 from trackhub.loggers.hub import HubLogger
@@ -46,7 +44,9 @@ class DropInLogger(HubLogger):
         with self._capturing("histogram", key) as session:
             if session is None:
                 return
-            record = histogram_of(_given_time.get() or time.time(), check_key(key), step, edges, counts)
+            stamp = self._stamp(session, key, step)
+            record = histogram_of(stamp.time, stamp.key, step, edges, counts)
+            record.at, record.seq = stamp.at, stamp.seq
             if sums is not None:
                 record.sum, record.sum_squares = map(float, sums)
             session.recorder.put(record)

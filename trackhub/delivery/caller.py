@@ -82,10 +82,8 @@ class BackendCaller:
                 yield record
 
     def _with_full_path(self, record: Any) -> Any:
-        if not record._has_blob or record.path is None:
-            return record
         try:
-            return replace(record, path=str(self.folder.blob(record.path)))
+            return self.folder.whole(record)
         except ValueError as error:
             if not self.folder.is_run():
                 raise UnavailableError(f"{self.folder.path} is gone") from None

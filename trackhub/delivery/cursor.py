@@ -9,7 +9,7 @@ from trackhub.journal.encoding import UNREADABLE
 from trackhub.journal.folder import Manifest, RunFolder, write_json
 from trackhub.journal.labels import first_labels
 from trackhub.journal.reader import Position, points_after
-from trackhub.journal.records import Failure, Labels, Lane, Status
+from trackhub.journal.records import Labels, Lane, Status
 
 
 class Cursor(msgspec.Struct):
@@ -32,8 +32,6 @@ class Cursor(msgspec.Struct):
     """Journal lines that are yet to be sent. Only cursors that were stored with format 2 have any; they go first."""
     labels: Labels | None = None
     """The labels that were last sent."""
-    failure: Failure | None = None
-    """What ended the latest attempt that the values have reached."""
     folders: str = ""
     """What goes before a name that is only the run folder's, such as `lr0.1/`. It is settled at the first delivery."""
 

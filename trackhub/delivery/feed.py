@@ -16,12 +16,11 @@ from trackhub.delivery.caller import BackendCaller
 from trackhub.delivery.cursor import Cursor, CursorStore
 from trackhub.delivery.sweep_names import sweep_folders
 from trackhub.delivery.target import Target
-from trackhub.journal.encoding import decode
 from trackhub.journal.folder import Manifest, RunFolder
 from trackhub.journal.labels import first_labels, read_labels
 from trackhub.journal.lock import Lock
-from trackhub.journal.reader import Chunk, Position, end_position, read_chunks
-from trackhub.journal.records import Failure, Labels, Lane, Start, Status
+from trackhub.journal.reader import Chunk, Position, chunk_of, end_position, read_chunks
+from trackhub.journal.records import Failure, Labels, Lane, Status
 from trackhub.support.notices import WarnOnce, warn
 
 SAVE_INTERVAL = 1.0  # Each save syncs the disk.
@@ -150,9 +149,9 @@ class JournalFeed:
         """What the tracker is known to have, should delivery stop now."""
         return self._at_open if self.is_open and self.backend.settle_time else self.cursor
 
-    def close(self, status: Status, end_time: float | None) -> None:
+    def close(self, status: Status, end_time: float | None, failure: Failure | None = None) -> None:
         self._run.end_time = end_time
-        self._run.failure = self.cursor.failure if status in ("failed", "killed") else None
+        self._run.failure = failure
         self._save(self.confirmed)
         try:
             with self.backend._around_call():
@@ -225,8 +224,9 @@ class JournalFeed:
         for lane in get_args(Lane):
             self._queues[lane] = CallQueue(caller, self.cursor)
             self._loaded[lane] = getattr(self.cursor, lane)
-            held = "\n".join(self.cursor.held.get(lane, []))
-            self._load(lane, Chunk(*decode(held.encode()), self._loaded[lane]))
+            held = chunk_of(line.encode() for line in self.cursor.held.get(lane, []))
+            held.end = self._loaded[lane]
+            self._load(lane, held)
         self.values_tried = self.cursor.values
 
     def _deliver(self, lane: Lane, until: Position) -> Iterator[bool]:
@@ -255,11 +255,6 @@ class JournalFeed:
         self._loaded[lane] = chunk.end
         if lane != "values":
             return
-        for record in chunk.records:
-            if type(record) is Start:
-                self.cursor.failure = None
-            elif type(record) is Failure:
-                self.cursor.failure = record
         if chunk.damaged:
             self.cursor.rejected += chunk.damaged
             self._warn(f"{self.folder.path} has damaged lines, which cannot be sent to {self.target.name}")

@@ -8,6 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Literal
 
 from trackhub.backends.base import RunInfo
@@ -42,12 +43,30 @@ class Delivery(ABC):
     """
 
     folder: RunFolder
+    can_hold = False
+    """Whether the trackers can be opened before they may be sent anything."""
 
     def __init__(self, targets: Sequence[Target]) -> None:
         self.targets = targets
 
-    def start(self, folder: RunFolder, run_id: str, timeout: float) -> None:
+    def start(
+        self, folder: RunFolder, run_id: str, timeout: float, *, is_held: bool = False, checks: bool = False
+    ) -> None:
+        """Begin without waiting, also for another run after `leave`. With `checks`, call `check_settings` next."""
         self.folder = folder
+
+    def wait_until_open(self) -> None:  # noqa: B027
+        """Wait briefly for each tracker's first answer."""
+
+    def check_settings(self) -> None:  # noqa: B027
+        """Wait as `wait_until_open` does, and raise if a tracker has met a wrong setting."""
+
+    def release(self) -> None:  # noqa: B027
+        """End the hold."""
+
+    def leave(self, end: AttemptEnd, timeout: float) -> None:
+        """Let go of a run that is about to be moved. What is left of it is for `trackhub sync`."""
+        self.close(end, timeout, report=False)
 
     def follow_rebuilt_folder(self) -> None:  # noqa: B027
         """Go on after the writer has made the run folder again."""
@@ -80,6 +99,8 @@ class ManualDelivery(Delivery):
 class ThreadDelivery(Delivery):
     """A worker thread for each target, in this process."""
 
+    can_hold = True
+
     def __init__(self, targets: Sequence[Target]) -> None:
         super().__init__(targets)
         self.workers: list[Worker] = []
@@ -92,15 +113,28 @@ class ThreadDelivery(Delivery):
         feeds = [JournalFeed(folder, run_id, target, sync) for target in self.targets]
         self.workers = [Worker(feed, _on_open) for feed in feeds]
 
-    def start(self, folder: RunFolder, run_id: str, timeout: float) -> None:
-        """Start the workers, wait briefly for each one's first answer, and raise if it met a wrong setting."""
+    def start(
+        self, folder: RunFolder, run_id: str, timeout: float, *, is_held: bool = False, checks: bool = False
+    ) -> None:
+        earlier = self.workers
         self.create_workers(folder, run_id)
-        started = time.monotonic()
-        for worker in self.workers:
-            worker.raises_at_start = True
+        self._started_at = time.monotonic()
+        for worker, predecessor in zip_longest(self.workers, earlier):
+            worker.is_held, worker.predecessor = is_held, predecessor
+            worker.raises_at_start = checks
             worker.start()
+
+    def wait_until_open(self) -> None:
         for worker in self.workers:
-            _check_settings(worker, started + worker.feed.backend.open_wait)
+            _wait_for_answer(worker, self._started_at)
+
+    def check_settings(self) -> None:
+        for worker in self.workers:
+            _check_settings(worker, self._started_at)
+
+    def release(self) -> None:
+        for worker in self.workers:
+            worker.is_held = False
 
     def follow_rebuilt_folder(self) -> None:
         for worker in self.workers:
@@ -168,7 +202,9 @@ class ProcessDelivery(Delivery):
                 raise TypeError(f"delivery='process' needs plain options for {target.name}: {error}") from None
         self._cursors = {target.id: Cursor() for target in targets}
 
-    def start(self, folder: RunFolder, run_id: str, timeout: float) -> None:
+    def start(
+        self, folder: RunFolder, run_id: str, timeout: float, *, is_held: bool = False, checks: bool = False
+    ) -> None:
         self.folder, self._run_id, self._timeout = folder, run_id, timeout
         self._child_path = folder.path
         # The child must outlive us, so it shares neither our terminal's signals nor our SDKs' helper processes.
@@ -182,6 +218,10 @@ class ProcessDelivery(Delivery):
         assert self._child.stdin
         with self._child.stdin as pipe:  # Options can hold secrets, which a command line would show to all.
             pipe.write(json.dumps(order).encode())
+
+    def leave(self, end: AttemptEnd, timeout: float) -> None:
+        self._child.kill()
+        self._child.wait()
 
     def follow_rebuilt_folder(self) -> None:
         if self._child.poll() is not None or self.folder.path != self._child_path:
@@ -244,8 +284,13 @@ def _check_registered(targets: Sequence[Target]) -> None:
             raise ValueError(f"{target.name} has no entry point, so only delivery='thread' can reach it")
 
 
-def _check_settings(worker: Worker, deadline: float) -> None:
-    has_answered = wait_until(lambda: worker.state is not WorkerState.STARTING, deadline - time.monotonic())
+def _wait_for_answer(worker: Worker, started_at: float) -> bool:
+    deadline = started_at + worker.feed.backend.open_wait
+    return wait_until(lambda: worker.state is not WorkerState.STARTING, deadline - time.monotonic())
+
+
+def _check_settings(worker: Worker, started_at: float) -> None:
+    has_answered = _wait_for_answer(worker, started_at)
     worker.raises_at_start = False
     if worker.error is not None and worker.cause is Cause.REJECTED:
         worker.stop()

@@ -8,7 +8,8 @@ from trackhub.delivery.modes import ThreadDelivery
 from trackhub.delivery.target import Target
 from trackhub.delivery.worker import AttemptEnd
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.reader import bytes_after, end_position, read_status
+from trackhub.journal.reader import bytes_after, end_position
+from trackhub.runs.overview_reader import read_overview
 
 FOLLOW_POLL = 0.2
 
@@ -48,7 +49,7 @@ class Sync:
 
     def finish(self, timeout: float) -> ExitCode:
         """Send what the folder holds now, and its status. Prints what did not arrive."""
-        status, end_time = read_status(self.folder)
-        if self._delivery.close(AttemptEnd(end_position(self.folder), status, end_time), timeout):
+        run = read_overview(self.folder)
+        if self._delivery.close(AttemptEnd(end_position(self.folder), run.status, run.end_time, run.error), timeout):
             return ExitCode.ARRIVED
         return ExitCode.LEFT if self._delivery.has_unsent else ExitCode.SKIPPED

@@ -11,7 +11,7 @@ from trackhub.backends.base import RunInfo
 from trackhub.delivery.failures import Cause, cause_of, describe, requested_pause
 from trackhub.delivery.feed import FolderGoneError, JournalFeed
 from trackhub.journal.reader import Position, end_position
-from trackhub.journal.records import Status
+from trackhub.journal.records import Failure, Status
 from trackhub.support.notices import BackgroundThread, warn
 
 INTERVAL = 2.0  # Each round syncs the disk, and takes the GIL from training for milliseconds however little is new.
@@ -46,6 +46,7 @@ class AttemptEnd(NamedTuple):
     position: Position
     status: Status
     end_time: float | None
+    failure: Failure | None
 
 
 class Worker:
@@ -62,6 +63,10 @@ class Worker:
         self._rounds_asked = self._rounds_done = 0
         self.raises_at_start = False
         """While set, someone waits to raise a wrong setting, so it needs no warning."""
+        self.is_held = False
+        """While set, the backend is opened and sent nothing."""
+        self.predecessor: Worker | None = None
+        """A worker that may still be in a call on the same backend."""
         self._on_open = on_open
         self._end: AttemptEnd | None = None
         self._stop_requested = False
@@ -118,6 +123,8 @@ class Worker:
         self._wake.set()
 
     def _run(self) -> None:
+        if self.predecessor is not None:
+            self.predecessor._thread.join()
         is_complete = False
         while not self._stop_requested:
             self._wake.clear()
@@ -151,6 +158,8 @@ class Worker:
         if not feed.is_open:
             self._on_open(feed.open())
             self.state = WorkerState.DELIVERING
+        if self.is_held and end is None:
+            return False
         self._aim = end_position(feed.folder) if end is None else end.position
         with closing(feed.deliver(self._aim)) as calls:
             for has_moved in calls:
@@ -178,7 +187,7 @@ class Worker:
         """The status goes with the curves, whatever has become of the media."""
         end, reached = self._end, self.feed.values_tried
         if end is not None and reached >= end.position and reached.segment == end.position.segment:
-            self.feed.close(end.status, end.end_time)
+            self.feed.close(end.status, end.end_time, end.failure)
         else:
             self.feed.close("running", None)
 

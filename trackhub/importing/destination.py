@@ -1,6 +1,7 @@
 """The run folder that an imported run goes to, and the note in it of how far the import has got."""
 
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,12 @@ from trackhub.delivery.target import Target
 from trackhub.journal.encoding import UNREADABLE
 from trackhub.journal.folder import RunFolder, write_json
 from trackhub.journal.labels import LabelChange
-from trackhub.journal.records import End, Entry, Rewind
+from trackhub.journal.lineage import numbers
+from trackhub.journal.records import End, Entry, Logged, Start
 from trackhub.journal.writer import JournalWriter
+from trackhub.session.requests import Publish, Relabel
+from trackhub.session.writer import Listener, RunWriter
+from trackhub.sources.base import NewProcess
 
 LEDGER_NAME = "import.json"
 
@@ -56,42 +61,44 @@ class Destination:
         """When the attempt began, which is to be set before the first write."""
         self._name = name
         self._targets = targets
-        self._writer: JournalWriter | None = None
-        self._unsynced_blobs: list[str] = []
+        self._writer: RunWriter | None = None
+        self._seq = numbers()
 
     @property
     def is_open(self) -> bool:
         """Whether an attempt has begun, and has not been ended."""
         return self._writer is not None
 
-    def _opened(self) -> JournalWriter:
+    def _opened(self) -> RunWriter:
         if self._writer is None:
-            start_time = self.start_time or time.time()
+            start = Start(self.start_time or time.time(), uuid.uuid4().hex)
             stored = [target.stored(settled=True) for target in self._targets]
-            self._writer = JournalWriter(self.path, self._name, stored, start_time=start_time)
-            if self._writer.earlier_status is not None:  # The source goes on: nothing is to be taken for a resume.
-                self._writer.append([Rewind(start_time, None)])
+            journal = JournalWriter(RunFolder(self.path), start, self._name, stored)
+            journal.name_targets()
+            self._writer = RunWriter(journal, "continue", Listener())
+            self._writer.write([Publish(start.time, trains=True)])
         return self._writer
 
     def add_blob(self, filename: str, write: Callable[[Path], object]) -> str:
         """Have `write` fill a new file, and return its path within the run folder."""
-        self._unsynced_blobs.append(self._opened().add_blob(filename, write))
-        return self._unsynced_blobs[-1]
+        return self._opened().journal.add_blob(filename, write)
 
     def label(self, change: LabelChange) -> None:
         """Change the run's labels, except for those that were since changed by hand."""
-        self._opened().label(msgspec.structs.replace(change, by_logger=True))
+        self._opened().write([Relabel(0, msgspec.structs.replace(change, by_logger=True))])
 
-    def append(self, records: Sequence[Entry]) -> None:
-        """Add records to the journal."""
-        self._opened().append(records)
+    def append(self, records: Sequence[Any]) -> None:
+        """Number records, and add them to the journal."""
+        writer = self._opened()
+        for record in records:
+            if isinstance(record, Logged | NewProcess):
+                record.seq = next(self._seq)
+        writer.write([writer.journal.seal_blob(record) if _has_file(record) else record for record in records])
 
     def commit(self, ledger: Ledger) -> None:
         """Put all that was written on disk, and only then the ledger, so that a crash loses nothing."""
         if self._writer is not None:
-            while self._unsynced_blobs:
-                self._writer.sync_blob(self._unsynced_blobs.pop())
-            self._writer.sync()
+            self._writer.journal.sync()
         if RunFolder(self.path).is_run():
             write_json(RunFolder(self.path).inside(LEDGER_NAME), ledger)
 
@@ -100,10 +107,16 @@ class Destination:
         try:
             self.append([end])
             self.commit(ledger)
+            if self._writer is not None:
+                self._writer.overviews.read(saves=True)
         finally:
             if self._writer is not None:
-                self._writer.close()
+                self._writer.journal.close()
             self._writer = None
+
+
+def _has_file(record: Any) -> bool:
+    return record._has_blob and record.path is not None
 
 
 class NoDestination(Destination):

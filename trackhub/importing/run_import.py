@@ -17,7 +17,7 @@ from trackhub.importing.media import stored
 from trackhub.importing.renaming import KeyCollisionError, Names
 from trackhub.journal.labels import LabelChange
 from trackhub.journal.records import MAX_STEP, MAX_TIME, Axis, End, Entry, Labels, Params, Provenance, Scalars, Summary
-from trackhub.session.identity import label_change
+from trackhub.session.labels import label_change
 from trackhub.settings import read_settings
 from trackhub.sources.base import SourceRun
 from trackhub.support.secrets import Masker

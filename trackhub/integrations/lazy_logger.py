@@ -10,8 +10,6 @@ from trackhub.bindings.base import Binding
 from trackhub.distributed import get_rank
 from trackhub.journal.folder import RunFolder, new_run_dir
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
-from trackhub.session.session import sync_journals
-from trackhub.session.trainers import Evidence
 from trackhub.settings import read_settings
 from trackhub.support.paths import user_path
 from trackhub.support.suggestions import suggest
@@ -66,24 +64,22 @@ class LazyLogger:
         """Open the logger, and have it record where this trainer is and where it resumes."""
         session = self.logger._session
         if session is not None:
-            session.trainers.watch(trainer, Evidence.NAMED)
+            session.trainers.watch(trainer, is_named=True)
 
     def rewind(self, step: int) -> None:
         """Supersede what was logged after a step, and count on from there."""
         self.logger.rewind(step)
         self._last_step = step
 
-    def state_dict(self) -> dict[str, int | None]:
+    def state_dict(self) -> dict[str, Any]:
         """Return how far the run has got, once its journal has all of that."""
-        session = self.logger._session
-        sync_journals()
-        return {"highest_step": session.trainers.highest_step if session else None, "last_step": self._last_step}
+        return {"mark": self.logger.state_dict(), "last_step": self._last_step}
 
-    def load_state_dict(self, state: Mapping[str, int | None]) -> None:
-        """Go back to where `state_dict` was called."""
-        highest_step = state["highest_step"]
-        if highest_step is not None:
-            self.rewind(highest_step)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to where `state_dict` was called. Checkpoints of format 2 have a bare step in place of the mark."""
+        if state.get("highest_step") is not None:
+            self.rewind(state["last_step"] or state["highest_step"])
+        self.logger.load_state_dict(state.get("mark", {}))
         self._last_step = state["last_step"]
 
     def log(self, values: Mapping[str, Any], step: int | None) -> None:
@@ -107,9 +103,8 @@ class LazyLogger:
         if self._last_step is not None:
             return self._last_step + 1
         session = self.logger._session
-        if session is None or session.trainers.highest_step is None:
-            return 1
-        return session.trainers.highest_step + 1
+        highest = session.steps.highest_so_far if session else None
+        return 1 if highest is None else highest + 1
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "opened": None}

@@ -119,11 +119,11 @@ class LightningLogger(Logger):  # type: ignore[misc]
         """Say that training goes on after `step`, so that what was logged after it is superseded."""
         self._lazy.rewind(step)
 
-    def state_dict(self) -> dict[str, int | None]:
+    def state_dict(self) -> dict[str, Any]:
         """Return how far the run has got, for the state that Fabric saves and loads."""
         return self._lazy.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, int | None]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Rewind the run to where a checkpoint was saved."""
         self._lazy.load_state_dict(state)
 

@@ -27,7 +27,7 @@ class _AnyKind(msgspec.Struct):
 
 
 def encode(records: Sequence[Entry]) -> bytes:
-    """Return the lines of some records. Scalars share lines, and may overtake media, whose `seq` has their place."""
+    """Return the lines of some records. Scalars share lines, and overtake media, whose `seq` has their place."""
     return b"".join(_lines(records))
 
 
@@ -47,21 +47,20 @@ def is_of_unknown_kind(line: bytes) -> bool:
 
 def _lines(records: Sequence[Entry]) -> Iterator[bytes]:
     scalars: list[Scalars] = []
+    others: list[Entry] = []
     points = 0
     for record in records:
         if type(record) is Scalars:
             scalars.append(record)
             points += len(record.values)
-            if points < POINTS_PER_LINE:
-                continue
-        elif record._collection:
-            yield _plain_lines([record])
-            continue
-        yield _scalar_lines(scalars, points)
-        scalars, points = [], 0
-        if type(record) is not Scalars:
-            yield _plain_lines([record])
-    yield _scalar_lines(scalars, points)
+            ends_line = points >= POINTS_PER_LINE
+        else:
+            others.append(record)
+            ends_line = not record._collection
+        if ends_line:
+            yield _scalar_lines(scalars, points) + _plain_lines(others)
+            scalars, others, points = [], [], 0
+    yield _scalar_lines(scalars, points) + _plain_lines(others)
 
 
 def _scalar_lines(records: list[Scalars], points: int) -> bytes:

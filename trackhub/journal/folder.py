@@ -111,7 +111,8 @@ class RunFolder:
         record = msgspec.structs.replace(record, path=str(self.blob(record.path)))
         if isinstance(record, Table) and record._rows_path is not None:
             try:
-                return msgspec.structs.replace(record, rows=_read_rows(self.blob(record._rows_path), record), _rows_path=None)
+                rows = _read_rows(self.blob(record._rows_path), record)
+                return msgspec.structs.replace(record, rows=rows, _rows_path=None)
             except (IsADirectoryError, *UNREADABLE) as error:
                 raise ValueError(f"the rows of {record.path} cannot be read: {error}") from None
         return record

@@ -1,7 +1,8 @@
 """Which records are in force: those that no resume in the run's present line of descent has superseded."""
 
+import itertools
 from bisect import bisect
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,11 @@ from trackhub.journal.records import MAX_STEP, Place, Resume
 
 LAST_SEQ = 2**62
 END = Place(LAST_SEQ, LAST_SEQ)
+
+
+def numbers() -> Iterator[int]:
+    """Return the numbers for an attempt's records. They are odd, so that a resume can start between any two."""
+    return itertools.count(1, 2)
 
 
 def ancestry(resumes: Sequence[Resume], end: Place = END) -> list[Resume]:

@@ -1,5 +1,6 @@
 """Reading a journal piece by piece, also while it is written."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -67,8 +68,9 @@ class Chunk:
     def rows(self) -> list[Rows]:
         """The scalars, in order."""
         rows: list[Rows] = []
-        for kind, lines in groupby((line for line in self.lines if type(line) in (Rows, Scalars)), type):
-            rows += lines if kind is Rows else [Rows.of(list(lines))]
+        for kind, group in groupby((line for line in self.lines if type(line) in (Rows, Scalars)), type):
+            lines = list(group)
+            rows += lines if kind is Rows else [Rows.of(lines)]
         return rows
 
 
@@ -134,10 +136,10 @@ def read_backwards(folder: RunFolder, number: int) -> Iterator[Any]:
             end = start
 
 
-def end_position(folder: RunFolder) -> Position:
-    """Return the position after all that `read_chunks` would give now."""
+def end_position(folder: RunFolder, before: float = math.inf) -> Position:
+    """Return the position after all that `read_chunks` would give now, of the segments `before` a number."""
     segments = folder.segments()
-    for number in reversed(segments):
+    for number in reversed([number for number in segments if number < before]):
         with folder.open_segment(number) as file:
             size = file.seek(0, os.SEEK_END)
             if number == segments[-1]:

@@ -108,9 +108,13 @@ class Rows:
         unwanted = len(keys)
         numbers = {key: number for number, key in enumerate(keys)}
         narrowest = np.min_scalar_type(unwanted)  # Narrow numbers sort in linear time.
-        layouts = [np.array([numbers.get(key, unwanted) for key in layout], narrowest) for layout in self.layouts]
-        key_of_point = np.concatenate([layouts[layout] for layout in self.layout.tolist()])
-        row_of_point = np.repeat(np.arange(len(self.layout)), _widths(self.layouts)[self.layout])
+        listed = np.array([numbers.get(key, unwanted) for layout in self.layouts for key in layout], narrowest)
+        widths = _widths(self.layouts)
+        row_widths = widths[self.layout]
+        row_of_point = np.arange(len(self.layout)).repeat(row_widths)
+        # How far each row's keys in `listed` lie from its values.
+        shifts = (widths.cumsum() - widths)[self.layout] - (row_widths.cumsum() - row_widths)
+        key_of_point = listed[np.arange(len(self.values)) + shifts.repeat(row_widths)]
         if kept is not None and not kept.all():
             key_of_point[~kept[row_of_point]] = unwanted
         order = key_of_point.argsort(kind="stable")

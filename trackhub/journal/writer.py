@@ -35,6 +35,9 @@ class JournalWriter:
     One thread calls the methods, except for those on blobs. Any thread may read the attributes.
     """
 
+    manifest: Manifest
+    _number: int
+
     def __init__(self, folder: RunFolder, start: Start, name: str | None, targets: Sequence[StoredTarget]) -> None:
         """A new run gets `name`, and the id and the time of `start`."""
         self.folder = folder

@@ -10,7 +10,6 @@ from typing import Any, Self, get_args
 
 from trackhub.backends.base import Backend
 from trackhub.capture.limits import check_key
-from trackhub.capture.overwrites import RESUME_ADVICE
 from trackhub.capture.params import ParamCapture
 from trackhub.capture.scalars import ScalarCapture
 from trackhub.delivery.modes import Mode
@@ -23,9 +22,11 @@ from trackhub.loggers.handlers.attach import attach
 from trackhub.loggers.handlers.output import OptimizerParamsHandler, OutputHandler
 from trackhub.loggers.media import MediaMethods
 from trackhub.provenance.attempt import ProvenanceChoice, scope_of
-from trackhub.session.identity import IfExists, Tags, label_change
-from trackhub.session.session import Plan, Session
+from trackhub.session.labels import Tags, label_change
+from trackhub.session.requests import mark_in
+from trackhub.session.session import Plan, Session, sync_journals
 from trackhub.session.tasks import records_here
+from trackhub.session.writer import IfExists
 from trackhub.settings import read_settings
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath
@@ -35,9 +36,10 @@ from trackhub.support.shutdown import Ending
 class BaseLogger(MediaMethods):
     """Records a run in a folder, and delivers it from there to each backend.
 
-    `run_dir` is the folder: by default `TRACKHUB_RUN_DIR`, or else a new one. A run that is there is continued;
-    `if_exists` may instead be "append", which supersedes nothing, or "error". `name`, `project`, `group`, `tags` and
-    `notes` label the run, and `params` go to `log_params`.
+    `run_dir` is the folder: by default `TRACKHUB_RUN_DIR`, or else a new one. A run that is there is resumed or added
+    to, or set aside if training starts over. With `if_exists="continue"` it is never set aside, with "append" nothing
+    of it is superseded either, and "error" refuses it. `name`, `project`, `group`, `tags` and `notes` label the run,
+    and `params` go to `log_params`.
 
     `delivery` is "thread", "process" for a child that outlives a crash, or "manual" for a later `trackhub sync`.
     `close_timeout` is the seconds without progress after which `flush` and `close` stop waiting.
@@ -54,7 +56,7 @@ class BaseLogger(MediaMethods):
     # For trackhub's subclasses, which stand in for other libraries' loggers.
     _announces = True
     _records_on_any_rank = False
-    _resume_advice = RESUME_ADVICE
+    _uses_sdk = False
 
     def __init__(
         self,
@@ -92,15 +94,13 @@ class BaseLogger(MediaMethods):
         root = settings.root_folder
         delivery = arguments.choose_mode(delivery, settings, self._targets)
         timeout = arguments.check_timeout(close_timeout)
-        plan = Plan(
-            self._targets, path, root, labels, flat_params, delivery, timeout, if_exists, interval, self._resume_advice
-        )
+        plan = Plan(self._targets, path, root, labels, delivery, timeout, if_exists, interval, self._announces)
         if not (self._records_on_any_rank or records_here(path)):
             return
         self._session = Session(plan, self)
         self._attachments = self._session.trainers.attachments
         self._prepare(self._session)
-        self._session.start(announces=self._announces)
+        self._session.start(uses_sdk=self._uses_sdk)
         self.log_params(flat_params)
         if scope is not None:
             self._session.record_provenance(scope)
@@ -111,7 +111,7 @@ class BaseLogger(MediaMethods):
     @property
     def run_dir(self) -> Path | None:
         """The run folder. It is None on ranks other than 0, so build no path from it that every rank needs."""
-        return self._session.writer.folder.path if self._session else None
+        return self._session.path if self._session else None
 
     def attach(
         self, engine: Any, log_handler: Callable[..., object], event_name: Any, *args: Any, **kwargs: Any
@@ -131,7 +131,7 @@ class BaseLogger(MediaMethods):
             session.close("finished")
             self._session = None
             self._warn(
-                f"this task is rank {get_rank()} of one training, so its run {session.writer.folder.path} ends here; "
+                f"this task is rank {get_rank()} of one training, so its run {session.path} ends here; "
                 "to make only one run, give all tasks the same run_dir, or make the logger after the process group"
             )
 
@@ -161,24 +161,28 @@ class BaseLogger(MediaMethods):
         if session is None or not session.is_open:
             self._warn_if_closed()
             return
-        trainers = session.trainers
-        highest = trainers.highest_step
+        steps = session.steps
         if step is None:
+            highest = steps.highest_so_far
             step = 0 if highest is None else arguments.check_step(highest + 1)
-        if highest is None or step > highest:
-            trainers.highest_step = step
+        steps.note(step)
         session.last_logged_at = logged_at = now()
-        record = Scalars(logged_at if wall_time is None else wall_time, step, {}, at=trainers.iteration())
+        if wall_time is None:
+            wall_time = logged_at
+        record = Scalars(wall_time, step, {}, at=session.trainers.iteration(), seq=session.next_seq())
         item = self._scalars.fill(record, metrics)
         if item is not None:
             session.recorder.put(item)
+            if session.waits_for_trackers:
+                session.wait_for_trackers()
 
     def log_summary(self, metrics: Mapping[Any, Any]) -> None:
         """Log final numbers, which belong to no step, in any form that `log_metrics` takes."""
         arguments.check_mapping(metrics)
         session = self._open_session()
         if session is not None:
-            item = self._scalars.fill(Summary(now(), {}, at=session.trainers.iteration()), metrics)
+            record = Summary(now(), {}, at=session.trainers.iteration(), seq=session.next_seq())
+            item = self._scalars.fill(record, metrics)
             if item is not None:
                 session.recorder.put(item)
 
@@ -199,17 +203,36 @@ class BaseLogger(MediaMethods):
         if session is not None:
             session.recorder.put(record)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return the run's present place, for a plain loop's checkpoint. It waits until the curves so far are on disk.
+
+        It is empty on ranks other than 0.
+        """
+        if self._session is None:
+            return {}
+        sync_journals()
+        return self._session.mark()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Say that training goes on from where `state_dict` was called: all that was logged after it is superseded."""
+        if not state_dict:
+            return
+        mark = mark_in(state_dict)
+        session = self._open_session()
+        if session is not None:
+            session.go_back(mark.step, marks=[mark])
+
     def rewind(self, step: int, *, key: str | None = None) -> None:
         """Say that training goes on after `step`: all that was logged after that step is superseded, on every axis.
 
-        A plain loop calls this when it has loaded a checkpoint. `key` names a curve that is logged at the loop's steps;
-        by default that is the one with the most points.
+        This is for a checkpoint that has no `state_dict` of the logger. `key` names a curve that is logged at the
+        loop's steps; without it, the first point that is logged again shows the place.
         """
         step = arguments.check_step(step)
         key = None if key is None else check_key(key)
         session = self._open_session()
         if session is not None:
-            session.trainers.rewind(step, key)
+            session.go_back(step, key=key)
 
     def flush(self, timeout: float | None = None) -> bool:
         """Sync the journal and wait for delivery, except to a tracker that is failing.
@@ -247,7 +270,7 @@ class BaseLogger(MediaMethods):
             return f"<{type(self).__name__}, which records nothing in this process>"
         backends = ", ".join(target.name for target in self._targets) or "no tracker"
         state = "open" if session.is_open else "closed"
-        return f"<{type(self).__name__} {session.writer.labels.name!r} in {self.run_dir}, for {backends}: {state}>"
+        return f"<{type(self).__name__} {session.journal.labels.name!r} in {self.run_dir}, for {backends}: {state}>"
 
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of a model that holds a logger goes on logging to the same run."""
@@ -256,9 +279,6 @@ class BaseLogger(MediaMethods):
     def __getstate__(self) -> dict[str, Any]:
         fresh = {"_warn": WarnOnce(), "_warn_of_value": WarnOnce(), "_params": ParamCapture()}
         return {"_session": None, "_is_pickled_copy": True, "_attachments": ExitStack(), **fresh}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(BaseLogger.__getstate__(self) | state)  # An earlier version's pickle has fewer attributes.
 
     def _open_session(self) -> Session | None:
         """Return the session to log to, if this process has one."""

@@ -9,7 +9,8 @@ from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
 from trackhub.loggers.base import BaseLogger
 from trackhub.provenance.attempt import ProvenanceChoice
-from trackhub.session.identity import IfExists, Tags
+from trackhub.session.labels import Tags
+from trackhub.session.writer import IfExists
 from trackhub.settings import read_settings
 from trackhub.support.paths import StrPath
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from time import time as now
 from typing import Any, Literal
 
 from trackhub.capture.limits import check_key, shortened, storable_text
@@ -54,7 +53,7 @@ class MediaMethods:
                     counted[check_key(key)] = count_values(values, bins)
         with self._capturing("histogram", ", ".join(counted)) as session:
             if session is not None and counted:
-                session.recorder.put(read_later(counted, step, now(), session.trainers.iteration()))
+                session.recorder.put(read_later(counted, session.stamp("histograms", step)))
 
     def log_image(
         self,
@@ -140,7 +139,7 @@ class MediaMethods:
         step = None if step is None else arguments.check_step(step)
         session = self._open_session()
         if session is not None:
-            record = Artifact(now(), check_key(name), step, "", at=session.trainers.iteration())
+            record = session.stamp(name, step).record(Artifact, "")
             try:
                 session.media.put(stored_job(record, store(session.copier)))
             except OSError:
@@ -152,7 +151,7 @@ class MediaMethods:
         key = key or source.name
         with self._capturing(record_class.kind, key) as session:
             if session is not None:
-                record = record_class(now(), check_key(key), step, "", at=session.trainers.iteration())
+                record = session.stamp(key, step).record(record_class, "")
                 session.media.put(file_job(record, source, session.copier))
 
     def _queue_media(self, kind: str, key: str, step: int, make_job: Callable[[Stamp], MediaJob]) -> None:
@@ -162,7 +161,7 @@ class MediaMethods:
                 session.media.put(make_job(self._stamp(session, key, step)))
 
     def _stamp(self, session: Session, key: str, step: int) -> Stamp:
-        return Stamp(now(), check_key(key), step, session.trainers.iteration())
+        return session.stamp(key, step)
 
     @contextmanager
     def _capturing(self, kind: str, key: object) -> Iterator[Session | None]:

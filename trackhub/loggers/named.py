@@ -45,6 +45,7 @@ class NamedLogger(BaseLogger):
     An attribute that the logger lacks is looked up on the SDK's own object. Such calls are not journaled.
     """
 
+    _uses_sdk = True
     _backend_name: ClassVar[str]
     _sdk_labels: ClassVar[tuple[str, ...]] = ()
     """The labels that the SDK has as options of its own. It still gets them as they are, and they label the run too."""

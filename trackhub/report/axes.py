@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trackhub.runs import Series, axis_among
-from trackhub.runs.overview import Outline, Overview
+from trackhub.runs.outlines import Outline
+from trackhub.runs.overview import Overview
 from trackhub.support.keys import is_system_key
 
 MAX_STEP_RATIO = 3  # Curves whose steps are further apart than this, at the same moment, count different things.

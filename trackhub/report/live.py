@@ -17,7 +17,8 @@ from trackhub.report.curves import Curve, against, curve_of, pack, start_times, 
 from trackhub.report.media import describe_details
 from trackhub.runs import Run, Series
 from trackhub.runs.loading import RunReader
-from trackhub.runs.overview import Overview, OverviewReader
+from trackhub.runs.overview import Overview
+from trackhub.runs.overview_reader import OverviewReader
 from trackhub.support.paths import StrPath
 
 FRESH_SECONDS = 0.4
@@ -138,7 +139,7 @@ class Library:
         overview = entry and entry.overview
         if not overview or not any(key in overview.curves for key in request.keys):
             return
-        run = self._read_run(number, {*request.keys, request.axis}, blobs=False)
+        run = self._read_run(number, {*request.keys, request.axis})
         scalars: dict[str, Series] = run.scalars if run else {}
         for place, key in enumerate(request.keys):
             if key in scalars:
@@ -149,21 +150,24 @@ class Library:
 
     def details(self, numbers: Sequence[int]) -> dict[str, Any]:
         """Return the media and the facts of the first `DETAILED_RUNS` of these runs."""
-        runs = {number: self._read_run(number, set(), blobs=True) for number in numbers[:DETAILED_RUNS]}
-        return describe_details({number: run for number, run in runs.items() if run}, private=True)
+        runs = {}
+        for number in numbers[:DETAILED_RUNS]:
+            with suppress(KeyError, ValueError, OSError):  # The run is gone.
+                runs[number] = RunReader(self._shown[number].reader.folder, lambda key: False).read()
+        return describe_details(runs, private=True)
 
-    def _read_run(self, number: int, keys: set[str | None], blobs: bool) -> Run | None:
+    def _read_run(self, number: int, keys: set[str | None]) -> Run | None:
         """Read a run, or return None if it is gone. The readers that were used last are kept."""
         entry = self._shown.get(number)
         overview = entry and entry.overview
         if not entry or not overview:
             return None
         with self._readers_lock, suppress(ValueError, OSError):
-            reader = self._readers.pop(number)[0] if number in self._readers else RunReader(entry.reader.folder)
+            reader = self._readers.pop(number)[0] if number in self._readers else RunReader(entry.reader.folder, bool)
             while len(self._readers) >= HELD_READERS or sum(size for _, size in self._readers.values()) > HELD_POINTS:
                 self._readers.popitem(last=False)
             self._readers[number] = reader, sum(curve.points for curve in overview.curves.values())
-            return reader.read(keys.__contains__, blobs=blobs)
+            return reader.read(keys)
         return None
 
 

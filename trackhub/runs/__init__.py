@@ -10,7 +10,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trackhub.journal.records import KINDS, Artifact, Audio, Failure, Histogram, Image, Params, Status, Table, Text, Video
+from trackhub.journal.records import (
+    KINDS,
+    Artifact,
+    Audio,
+    Failure,
+    Histogram,
+    Image,
+    Params,
+    Status,
+    Table,
+    Text,
+    Video,
+)
 from trackhub.support.keys import matches
 
 if TYPE_CHECKING:

@@ -40,7 +40,8 @@ class NumberedFolder(RunFolder):
         """Note how the segments stand now."""
         statuses = {number: os.stat(self.segment(number)) for number in super().segments()}
         self.files = [FileState(number, status.st_size, status.st_mtime_ns) for number, status in statuses.items()]
-        self.old_files = [file for file in self.files if manifest.format < FORMAT or file.number <= manifest.old_segments]
+        is_all_old = manifest.format < FORMAT
+        self.old_files = [file for file in self.files if is_all_old or file.number <= manifest.old_segments]
 
     def segments(self) -> list[int]:
         return [file.number for file in self.files]

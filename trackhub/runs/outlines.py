@@ -33,6 +33,11 @@ class Outline(NamedTuple):
     lowest: Point | None
     highest: Point | None
 
+    @property
+    def has_own_steps(self) -> bool:
+        """Whether each point can have a step of its own, unlike with a counter that starts over, or with no step."""
+        return self.points <= self.last.step - self.first_step + 1
+
     def followed_by(self, later: "Outline") -> "Outline":
         """Return the outline with points that were logged later."""
         steps = (self.first_step, self.second_step, later.first_step, later.second_step)
@@ -47,8 +52,12 @@ class Outline(NamedTuple):
             later.last if later.last.step >= self.last.step else self.last,
             later.latest,
             min(filter(None, [self.lowest, later.lowest]), default=None),
-            min(filter(None, [self.highest, later.highest]), key=lambda point: (-point.value, point.step), default=None),
+            min(filter(None, [self.highest, later.highest]), key=_highest_first, default=None),
         )
+
+
+def _highest_first(point: Point) -> tuple[float, int]:
+    return -point.value, point.step
 
 
 def outlines_of(rows: Rows, points: Points, attempt: int) -> Iterator[tuple[str, Outline]]:

@@ -71,6 +71,12 @@ class Overview(msgspec.Struct, kw_only=True):
         return next((attempt for attempt in reversed(self.attempts) if attempt.trains), Attempt(0, trains=True))
 
     @property
+    def training_curves(self) -> dict[str, Outline]:
+        """The curves that an attempt which trains has begun."""
+        trains = {attempt.number for attempt in self.attempts if attempt.trains}
+        return {key: curve for key, curve in self.logged.items() if curve.attempt in trains}
+
+    @property
     def status(self) -> Status:
         training = self.training
         if training.end is not None:
@@ -113,7 +119,7 @@ class Overview(msgspec.Struct, kw_only=True):
         return [key for key in self.keys_ever_logged if key not in self.logged]
 
     def key_of_reading(self, key: str) -> str:
-        """Return the key under which a reading of the machine is shown: the user may have logged a curve under its own."""
+        """Return the key that a reading of the machine is shown under: the user may have taken its own."""
         while key in self.keys_ever_logged:
             key = f"{key} (sampled)"
         return key

@@ -1,7 +1,6 @@
 """What an attempt's points say of it, if nothing else has said whether it starts over, resumes or adds."""
 
-from collections.abc import Mapping
-from enum import Enum, auto
+from enum import IntEnum
 from typing import NamedTuple
 
 from trackhub.journal.records import Scalars
@@ -9,105 +8,91 @@ from trackhub.runs.outlines import Outline
 from trackhub.runs.overview import Overview
 
 
-class Sign(Enum):
-    """What a point shows."""
+class Sign(IntEnum):
+    """What a point shows of a curve of the training, the most telling first."""
 
-    FROM_THE_START = auto()
-    """A curve of the training is logged again from its first step, and not just as a baseline."""
-    INSIDE = auto()
-    """A curve of the training goes on from a step that it has passed."""
-    FURTHER = auto()
-    """A curve of the training is carried further."""
+    FROM_THE_START = 0
+    """It is logged again from its first step, and not just as a baseline."""
+    INSIDE = 1
+    """It goes on from a step that it has passed."""
+    FURTHER = 2
+    """It is carried further."""
 
 
 class Clue(NamedTuple):
-    """A sign, with the curve and the step that gave it."""
+    """A sign, with the curve that gave it and the step from which that goes on."""
 
     sign: Sign
     key: str
     step: int
 
 
-def training_curves(run: Overview) -> dict[str, Outline]:
-    """Return the curves that an attempt which trains has begun."""
-    trains = {attempt.number for attempt in run.attempts if attempt.trains}
-    return {key: curve for key, curve in run.logged.items() if curve.attempt in trains}
-
-
 class Evidence:
-    """Compares the first points of each curve that an attempt logs with what the run has."""
+    """Compares the first points of each curve, from the record numbered `first_seq` on, with those that `run` has."""
 
-    def __init__(self, run: Overview, *, is_same_script: bool) -> None:
-        self.curves: Mapping[str, Outline] = training_curves(run)
-        self.first_steps: dict[str, int] = {}
-        """The first step that the attempt has logged under each of the run's keys."""
-        self.has_other_params = False
-        self.has_added = False
-        """Whether it has logged anything but a curve's first step again."""
-        self.has_advanced = False
-        """Whether it has logged any curve at two steps."""
-        self.after_baseline = 0
+    def __init__(self, run: Overview, first_seq: int = 0) -> None:
+        self.run = run
+        self.first_seq = first_seq
+        self.after_baseline = first_seq
         """The number after the baseline that the attempt began with, if the run has that already."""
-        self._known = run.logged.keys()
-        self._new_steps: dict[str, int] = {}
-        self._is_same_script = is_same_script
-        self._is_finished = run.status == "finished"
-        self._has_gone_inside = False
-        self._judged: set[str] = set()
+        self.first_steps: dict[str, int] = {}
+        """The step from which each curve goes on."""
+        self.first_items: set[tuple[str, int | None]] = set()
+        """The same for media."""
+        self.has_other_params = False
+        """Set this if the same script has other params than before."""
+        self.has_added = False
+        """Whether anything was logged but a curve's first step again."""
+        self.has_advanced = False
+        """Whether any curve was logged at two steps."""
+        self._curves = run.training_curves
+        self._advanced: set[str] = set()
+        self._signs: set[Sign] = set()
 
-    def hear(self, record: Scalars) -> list[Clue]:
-        """Return what a record shows, with at most one clue for each sign."""
-        if record.values.keys() <= self._judged:
-            return []
+    def hear(self, record: Scalars) -> Clue | None:
+        """Return the most telling clue in a record, if it has any."""
         if not self.has_added and all(self._is_baseline(key, record.step) for key in record.values):
             self.after_baseline = record.seq + 1
-        clues = [self._judge(key, record.step) for key in record.values if key not in self._judged]
-        return list({clue.sign: clue for clue in reversed(clues) if clue}.values())
+        clue = min(filter(None, (self._judge(key, record.step) for key in record.values)), default=None)
+        if clue is not None:
+            self._signs.add(clue.sign)
+        return clue
 
     def _is_baseline(self, key: str, step: int) -> bool:
-        curve = self.curves.get(key)
-        if curve is None or key in self.first_steps:
-            return False
-        repeats_steps = curve.points > curve.last.step - curve.first_step + 1
-        return step == curve.first_step and not repeats_steps
+        curve = self._curves.get(key)
+        return curve is not None and key not in self.first_steps and step == curve.first_step and curve.has_own_steps
 
     def _judge(self, key: str, step: int) -> Clue | None:
-        curve = self.curves.get(key)
-        if curve is None:
-            return self._judge_other_curve(key, step)
         is_first = key not in self.first_steps
         first = self.first_steps.setdefault(key, step)
-        self.has_advanced |= step > first
-        is_from_the_start = first <= curve.first_step
-        if is_from_the_start and step <= first:
+        is_second = step > first and key not in self._advanced
+        if is_second:
+            self._advanced.add(key)
+            self.has_advanced = True
+        curve = self._curves.get(key)
+        if curve is None:
+            self.has_added = True
+            return None if self._curves else Clue(Sign.FURTHER, key, step)
+        may_be_baseline = first <= curve.first_step
+        if may_be_baseline and step <= first:
             return None
-        if step > first or step > curve.last.step:
-            self._judged.add(key)
-        if step > first and self._begins_anew(curve, first, step):
+        if is_second and self._begins_anew(curve, first, step):
             return Clue(Sign.FROM_THE_START, key, first)
         self.has_added = True
         if step > curve.last.step:
             return Clue(Sign.FURTHER, key, step)
-        self._has_gone_inside = True
-        self._judged.discard(key)  # It may yet be carried further.
-        if is_from_the_start:  # That was a baseline.
+        if is_second and may_be_baseline:
             self.first_steps[key] = step
-        return Clue(Sign.INSIDE, key, step) if is_first or is_from_the_start else None
+        elif not is_first:
+            return None
+        return Clue(Sign.INSIDE, key, step)
 
     def _begins_anew(self, curve: Outline, first: int, second: int) -> bool:
-        """Judge a curve by the attempt's first two steps on it."""
-        if first > curve.first_step:  # Other settings may log at another interval.
-            is_near_the_start = first - curve.first_step <= second - first <= first
-            return is_near_the_start and self.has_other_params and self._is_same_script
+        """Judge a curve by the first two steps that it gets."""
+        if Sign.FURTHER in self._signs:  # Then this one counts the batches of each epoch.
+            return False
+        if first > curve.first_step:  # Other params may have it logged at another interval.
+            return self.has_other_params and first - curve.first_step <= second - first
         if curve.second_step is None or second <= curve.second_step:
             return True
-        return self._is_finished and second <= curve.last.step and not self._has_gone_inside
-
-    def _judge_other_curve(self, key: str, step: int) -> Clue | None:
-        self.has_added = True
-        if key in self._known:
-            self.first_steps.setdefault(key, step)
-        if self.has_advanced or step != self._new_steps.setdefault(key, step):
-            self.has_advanced = True
-            self._judged.add(key)
-        return None if self.curves else Clue(Sign.FURTHER, key, step)
+        return self.run.status == "finished" and second <= curve.last.step and Sign.INSIDE not in self._signs

@@ -33,12 +33,20 @@ class GoBack(Entry):
     """Training goes on from a checkpoint: that of one of `marks`, if any is this run's, or else that of `step`."""
 
     seq: int
-    step: int | None
+    step: int
     key: str | None = None
     """A curve whose axis `step` is on."""
     marks: list[Mark] = []
     by_trainer: bool = False
     """Whether `step` is the iteration of a trainer that starts."""
+
+
+class FirstItem(Entry):
+    """Media is logged under a key for the first time since training went on. Its own record may come much later."""
+
+    key: str
+    step: int | None
+    at: int | None
 
 
 class Relabel(Entry):
@@ -50,9 +58,5 @@ class Relabel(Entry):
 class Publish(Entry):
     """What the attempt has logged is to reach the trackers now, even if it is not yet known whether it starts over."""
 
-
-class NewProcess(Entry):
-    """In an imported run: another process of the training begins here, which may go back to a checkpoint."""
-
-    replaces_all: bool = False
-    """Whether all that came before is superseded, since its file was written anew."""
+    trains: bool = False
+    """Whether the attempt is known to train."""

@@ -1,16 +1,17 @@
 """Finding the place in a run's past that a resume goes back to. The writer does this once, and stores the result."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-from trackhub.journal.lineage import LAST_SEQ
+from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import read_backwards
 from trackhub.journal.records import Logged, Place, Scalars
 from trackhub.journal.rows import NO_ITERATION, Rows
 from trackhub.runs.bookmark import NumberedFolder
 from trackhub.runs.overview import Overview
-from trackhub.session.evidence import training_curves
+from trackhub.session.evidence import Clue, Evidence
+from trackhub.session.requests import FirstItem
 from trackhub.support.keys import Split, better_direction, parse_key
 
 NEAR = 1.25
@@ -41,10 +42,10 @@ class Cut(NamedTuple):
 class Past:
     """The records that were in force at a place of a run."""
 
-    def __init__(self, folder: NumberedFolder, run: Overview, end: Place, *, first_attempt: int = 0) -> None:
+    def __init__(self, folder: RunFolder, run: Overview, end: Place, first_attempt: int) -> None:
         self.run = run
         self.end = end
-        self._folder = folder
+        self._folder = NumberedFolder(folder)
         self._first_attempt = first_attempt
 
     def cut(self, is_kept: Callable[[Item], bool], is_gone: Callable[[Item], bool], watched: Collection[str]) -> Cut:
@@ -53,72 +54,97 @@ class Past:
         first_gone_point: Place | None = None
         earliest_point: Place | None = None
         gone_media = []  # They reach the journal late, so some may lie before the floor.
-        steps = {}
+        steps: dict[str, int] = {}
+        later_steps: dict[str, int] = {}
         for item in self._backwards(watched):
             if item.is_point:
                 earliest_point = item.place
             if is_kept(item):
                 floor = item
                 break
+            if item.is_point and item.step is not None:
+                later_steps |= {key: item.step for key in watched if key in item.keys}
             if not is_gone(item):
                 continue
             if item.is_point:
-                first_gone_point = item.place
+                first_gone_point, steps = item.place, dict(later_steps)
             else:
                 gone_media.append(item.place)
-            steps.update({key: item.step for key in watched if key in item.keys and item.step is not None})
         gone = [place for place in (first_gone_point, *gone_media) if place and (floor is None or place > floor.place)]
         place = min(gone, default=None)
         keeps_points = earliest_point is not None and (place is None or earliest_point < place)
         return Cut(place, steps, first_gone_point is not None, keeps_points)
 
     def _backwards(self, watched: Collection[str]) -> Iterator[Item]:
+        self._folder.look(self._folder.read_manifest())
         lineage = self.run.lineage(self.end)
         # A late evaluation shows nothing of where training was, unless its curve is all there is to go by.
-        has_own_curves = not set(watched) <= training_curves(self.run).keys()
+        has_own_curves = not set(watched) <= self.run.training_curves.keys()
         for number in reversed(self._folder.segments()):
             is_passed_over = number in lineage.adding and number != self.end.attempt and not has_own_curves
             if is_passed_over or not self._first_attempt <= number <= self.end.attempt:
                 continue
             for line in read_backwards(self._folder, number):
+                items = []
                 if type(line) is Rows:
                     items = _items_in(line, number, lineage.keeps(number, line.seq, line.step).tolist())
-                else:
-                    items = [_item_of(line, number)] if _is_result(line) and lineage.kept(number, [line]) else []
+                elif isinstance(line, Logged) and lineage.kept(number, [line]):
+                    items = [_item_of(line, number)]
                 yield from (item for item in reversed(items) if item.place < self.end)
 
 
 class Search:
-    """The search for one resume. Later points may show more, so `find` is called again whenever `hear` says so."""
+    """The search for the resume that begins at `start`. Call `find` at once, and again whenever `hear` says so."""
 
     is_over = True
     """Whether no later point can change the result."""
 
-    def __init__(self, past: Past, step: int) -> None:
+    def __init__(self, past: Past, start: Place, step: int) -> None:
         self.past = past
+        self.start = start
         self.step = step
+        self.has_progressed = False
+        """Whether a point has shown that training goes on."""
         self.main_key = main_key(past.run, step)
+        self._again: set[tuple[str, int | None]] = set()
+        """Keys and steps that are logged again, so that the cut must lie before them."""
 
     def hear(self, record: Scalars) -> bool:
         """Take in a point that was logged after the resume, and return whether to find the cut again."""
-        return False
+        self.has_progressed = self.has_progressed or self._is_progress(record)
+        return not self.is_over and self._learn_from(record)
 
-    def is_progress(self, record: Scalars) -> bool:
-        """Return whether a point shows that training has gone on."""
+    def hear_of_item(self, item: FirstItem) -> bool:
+        """Do as `hear` does, for media."""
+        self._again.add((item.key, item.step))
+        return not self.is_over
+
+    def find(self) -> Cut | None:
+        """Return the cut, or None while nothing shows where it is."""
+        raise NotImplementedError
+
+    def _is_progress(self, record: Scalars) -> bool:
         curves = self.past.run.logged
         goes_on = (key in curves and record.step > curves[key].last.step for key in record.values)
         return record.step != self.step and any(goes_on)
 
-    def find(self) -> Cut:
-        raise NotImplementedError
+    def _learn_from(self, record: Scalars) -> bool:
+        return False
+
+    def _is_logged_again(self, item: Item) -> bool:
+        return any((key, item.step) in self._again for key in item.keys)
 
     def resumed_step(self, cut: Cut) -> int:
         """Return the step that training had reached at the cut."""
         return self.step
 
     def _step_on_main_curve(self, cut: Cut) -> int:
-        """`step` is only the highest on any axis."""
-        return min(self.step, cut.steps.get(self.main_key or "", self.step + 1) - 1)
+        """Return the step before the main curve's next, since `step` is only the highest on any axis."""
+        if self.main_key is None:
+            return self.step
+        curve = self.past.run.logged[self.main_key]
+        interval = 1 if curve.second_step is None else curve.second_step - curve.first_step
+        return min(self.step, cut.steps.get(self.main_key, curve.last.step + interval) - 1)
 
     @property
     def _watched(self) -> list[str]:
@@ -128,8 +154,8 @@ class Search:
 class ByMark(Search):
     """A plain loop's mark is the cut itself."""
 
-    def __init__(self, past: Past, step: int, mark: Place) -> None:
-        super().__init__(past, step)
+    def __init__(self, past: Past, start: Place, step: int, mark: Place) -> None:
+        super().__init__(past, start, step)
         self._mark = mark
 
     def find(self) -> Cut:
@@ -151,18 +177,20 @@ class ByIteration(Search):
 
     is_over = False
 
-    def __init__(self, past: Past, step: int, mark: Place | None) -> None:
-        super().__init__(past, step)
+    def __init__(self, past: Past, start: Place, step: int, mark: Place | None) -> None:
+        super().__init__(past, start, step)
         self._mark = mark
-        self._logged_again: set[tuple[str, int | None]] = set()
 
-    def hear(self, record: Scalars) -> bool:
-        self.is_over = self.is_progress(record)
+    def hear_of_item(self, item: FirstItem) -> bool:
+        return item.at == self.step and super().hear_of_item(item)
+
+    def _learn_from(self, record: Scalars) -> bool:
+        self.is_over = self.has_progressed
         if not self.is_over:
-            self._logged_again.update((key, record.step) for key in record.values)
+            self._again.update((key, record.step) for key in record.values)
         return not self.is_over
 
-    def is_progress(self, record: Scalars) -> bool:
+    def _is_progress(self, record: Scalars) -> bool:
         return record.at != self.step
 
     def find(self) -> Cut:
@@ -183,7 +211,7 @@ class ByIteration(Search):
             return False
         iteration = self._iteration_of(item)
         if iteration == self.step:
-            return any((key, item.step) in self._logged_again for key in item.keys)
+            return self._is_logged_again(item)
         return iteration is not None and (iteration > self.step or self._mark is not None)
 
 
@@ -193,84 +221,97 @@ class ByStep(Search):
     Until there is one, it goes by the main curve.
     """
 
-    def __init__(self, past: Past, step: int, key: str | None) -> None:
-        super().__init__(past, step)
-        self.is_over = key is not None or self.main_key is None
-        self.has_evidence = self.is_over
+    def __init__(self, past: Past, start: Place, step: int, key: str | None) -> None:
+        super().__init__(past, start, step)
+        self.is_over = self._has_evidence = key is not None or self.main_key is None
         self._first_steps: dict[str, int] = {}
         self._key = key or self.main_key
-        self._last_kept_step = step
-        self._next_step: float | None = None
-        """The curve's next step, if it counts the loop's; None while that is to be looked up."""
+        """The curve that the cut goes by."""
+        self._counts_steps = True
+        """Whether it counts the loop's steps."""
 
-    def hear(self, record: Scalars) -> bool:
+    def find(self) -> Cut | None:
+        next_step = self._first_steps.get(self._key or "")
+        cut = self._cut(self.step if self._counts_steps or next_step is None else next_step - 1)
+        first_gone = cut.steps.get(self._key or "")
+        # A curve with no fixed interval, such as that of episodes, does not repeat its steps.
+        is_irregular = next_step not in (None, first_gone) and self.step < (next_step or 0) <= NEAR * self.step
+        gap_end = next_step or first_gone
+        if gap_end is not None and (self._counts_steps or is_irregular):
+            cut = self._cut(self.step, min(gap_end, 2 * self.step))
+        # The main curve may count something else, so it alone does not show that nothing is kept.
+        return cut if self._has_evidence or cut.keeps_points or self.step <= 0 else None
+
+    def _learn_from(self, record: Scalars) -> bool:
         curves = self.past.run.logged
         keys = [key for key in record.values if key in curves and key not in self._first_steps]
         self._first_steps.update(dict.fromkeys(keys, record.step))
-        for key in keys:
-            if self._counts_the_loops_steps(key, record.step):
-                self._go_by(key, self.step, record.step)
-                self.is_over = True
-                return True
-        telling = [key for key in keys if self._tells_the_place(key, record.step)]
-        if telling and not self.has_evidence:
-            self._go_by(telling[0], record.step - 1, -math.inf)
-            return True
-        return False
-
-    def find(self) -> Cut:
-        cut = self._cut()
-        if self._next_step is None and self._key in cut.steps:
-            self._next_step = min(cut.steps[self._key], max(2 * self.step, 0))
-            cut = self._cut()
-        # The main curve may count something else, so it alone does not show that nothing is kept.
-        return cut if self.has_evidence or cut.keeps_points or self.step <= 0 else Cut(None, {}, False, True)
-
-    def _go_by(self, key: str, last_kept_step: int, next_step: float) -> None:
-        self.has_evidence = True
-        self._key, self._last_kept_step, self._next_step = key, last_kept_step, next_step
+        counting = [key for key in keys if self._counts_the_loops_steps(key, record.step)]
+        telling = counting or [key for key in keys if self._tells_the_place(key, record.step)]
+        # A lower step may be the late result of an earlier checkpoint, so a higher one overrules it.
+        is_surer = not self._has_evidence or self._first_steps[self._key or ""] < self.step < record.step
+        if not (counting or (telling and is_surer)):
+            return False
+        self._key, self._has_evidence = telling[0], True
+        self.is_over = self._counts_steps = bool(counting)
+        return True
 
     def _counts_the_loops_steps(self, key: str, step: int) -> bool:
         is_likely = _is_training_loss(key) or len(self.past.run.logged) == 1
-        return self.step < step <= (2 if is_likely else NEAR) * self.step
+        return is_likely and self.step < step <= 2 * self.step
 
     def _tells_the_place(self, key: str, step: int) -> bool:
         """A baseline does not, nor the checkpoint's evaluation, nor a curve whose steps repeat."""
         curve = self.past.run.logged[key]
         is_baseline = step <= min(curve.first_step, self.step)
-        return not is_baseline and step != self.step and curve.points <= curve.last.step - curve.first_step + 1
+        return not is_baseline and step != self.step and curve.has_own_steps
 
-    def _cut(self) -> Cut:
-        return self.past.cut(self._is_kept, self._is_gone, [self._key] if self._key else [])
+    def _cut(self, last_kept_step: int, gap_end: float = -math.inf) -> Cut:
+        """Cut the curve after a step. Other series' steps after the resumed one, up to `gap_end`, go too."""
+
+        def is_kept(item: Item) -> bool:
+            return self._is_on_curve(item) and item.step is not None and item.step <= last_kept_step
+
+        def is_gone(item: Item) -> bool:
+            if item.step is None:
+                return False
+            is_in_the_gap = self.step < item.step <= gap_end and all(map(self._may_count_steps, item.keys))
+            return self._is_on_curve(item) or is_in_the_gap or self._is_logged_again(item)
+
+        return self.past.cut(is_kept, is_gone, {self._key or "", *self._watched} - {""})
+
+    def _is_logged_again(self, item: Item) -> bool:
+        """All of a curve goes from its first new step on, unless that may be a baseline."""
+        for key in self._first_steps.keys() & item.keys:
+            first = self._first_steps[key]
+            if item.step == first or self.past.run.logged[key].first_step < first < (item.step or 0):
+                return True
+        return not item.is_point and super()._is_logged_again(item)
+
+    def _may_count_steps(self, key: str) -> bool:
+        """Judge a series that has not gone on yet. One that got much further than the loop counts something else."""
+        curves = self.past.run.logged
+        is_faster = key in curves and curves[key].last.step > NEAR * curves[self._key or key].last.step
+        return key not in self._first_steps and not is_faster
 
     def _is_on_curve(self, item: Item) -> bool:
         return item.step is not None and (self._key is None or (item.is_point and self._key in item.keys))
 
-    def _is_kept(self, item: Item) -> bool:
-        return self._is_on_curve(item) and item.step is not None and item.step <= self._last_kept_step
-
-    def _is_gone(self, item: Item) -> bool:
-        if item.step is None:
-            return False
-        if self._is_on_curve(item) or _is_logged_again(item, self._first_steps, self.past.run):
-            return True
-        is_in_the_gap = self._next_step is not None and self.step < item.step <= self._next_step
-        return is_in_the_gap and self._first_steps.keys().isdisjoint(item.keys)
-
 
 class ByRepeat(ByStep):
-    """Nothing was said, and the curve `key` is logged again from `step` on."""
+    """Nothing was said, and a curve is logged again."""
 
-    def __init__(self, past: Past, key: str, step: int, first_steps: Mapping[str, int]) -> None:
-        super().__init__(past, past.run.step or 0, key)
-        self._go_by(key, step - 1, -math.inf)
-        self._first_steps = dict(first_steps)
+    def __init__(self, past: Past, start: Place, clue: Clue, evidence: Evidence) -> None:
+        super().__init__(past, start, past.run.step or 0, clue.key)
+        self._repeated_step = clue.step
+        self._first_steps = {key: step for key, step in evidence.first_steps.items() if key in past.run.logged}
+        self._again = evidence.first_items
 
     def resumed_step(self, cut: Cut) -> int:
         return self._step_on_main_curve(cut)
 
-    def _cut(self) -> Cut:
-        return self.past.cut(self._is_kept, self._is_gone, {self._key or "", *self._watched})
+    def find(self) -> Cut:
+        return self._cut(self._repeated_step - 1)
 
 
 def main_key(run: Overview, step: int) -> str | None:
@@ -284,27 +325,9 @@ def main_key(run: Overview, step: int) -> str | None:
     return max(run.logged, key=rank, default=None)
 
 
-def branch_end(run: Overview, mark: Place, now: Place) -> Place:
-    """Return where the training that made a mark went no further: at its attempt's next resume, or its end."""
-    later = (resume.start for resume in run.resumes if resume.to < resume.start and resume.start > mark)
-    return min(now, Place(mark.attempt, LAST_SEQ), *later)
-
-
 def _is_training_loss(key: str) -> bool:
     split, name = parse_key(key)
     return split <= Split.NONE and better_direction(name) == "min"
-
-
-def _is_logged_again(item: Item, first_steps: Mapping[str, int], run: Overview) -> bool:
-    for key in first_steps.keys() & item.keys:
-        may_be_baseline = first_steps[key] <= run.logged[key].first_step
-        if item.step == first_steps[key] or (not may_be_baseline and (item.step or 0) > first_steps[key]):
-            return True
-    return False
-
-
-def _is_result(record: Any) -> bool:
-    return isinstance(record, Logged)
 
 
 def _item_of(record: Any, attempt: int) -> Item:

@@ -2,39 +2,48 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
+from trackhub.capture.limits import MAX_VALUES_PER_CALL, check_key
 from trackhub.capture.media.artifacts import Copier
+from trackhub.capture.media.jobs import Stamp
 from trackhub.capture.media.writer import MediaWriter
-from trackhub.capture.overwrites import OverwriteCheck
 from trackhub.capture.provenance import ProvenanceCapture
 from trackhub.capture.recorder import STALL_WAIT, Recorder
-from trackhub.delivery.modes import Mode, choose_delivery
+from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
-from trackhub.delivery.worker import AttemptEnd
+from trackhub.journal import lineage
 from trackhub.journal.folder import RunFolder, new_run_dir
-from trackhub.journal.history import History, read_history
 from trackhub.journal.labels import LabelChange
 from trackhub.journal.lock import TAKEOVER_SECONDS
-from trackhub.journal.records import End, Scalars
+from trackhub.journal.reader import Position, bytes_after
+from trackhub.journal.records import End, Scalars, Start
 from trackhub.journal.writer import JournalWriter
 from trackhub.provenance.attempt import Scope, users_script
 from trackhub.session.endings import Verdict, failure_record, verdict_after
-from trackhub.session.identity import IfExists, announce, warn_if_another_run
+from trackhub.session.keeper import OverviewKeeper
+from trackhub.session.outlet import Outlet
+from trackhub.session.requests import FirstItem, GoBack, Mark, Publish, Relabel
+from trackhub.session.steps import Steps
 from trackhub.session.trainers import TrainerWatch
+from trackhub.session.writer import IfExists, RunWriter
 from trackhub.support import shutdown
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import tell
+from trackhub.support.paths import shown_path
 from trackhub.support.shutdown import Ending, Participant, Stage
 from trackhub.support.waiting import call_with_timeout
 
@@ -42,6 +51,8 @@ LEAST_DISK_TIMEOUT = STALL_WAIT
 """However short the wait for trackers, the disk gets this long."""
 LEAST_OPEN_TIMEOUT = TAKEOVER_SECONDS + 5
 CHECKPOINT_SYNC_TIMEOUT = 5.0
+SLOWEST_READING = 1e6
+"""Bytes a second. A run that has no stored overview is read whole when it is continued."""
 
 _open_sessions: list[Session] = []
 _last_failed_opened_at = 0.0
@@ -56,13 +67,13 @@ class Plan:
     run_dir: Path | None
     root: Path
     labels: LabelChange
-    params: Mapping[str, Any]
     delivery: Mode
     timeout: float
     if_exists: IfExists | None
     system_interval: float | None
     """The seconds between samples of the machine; None for no samples."""
-    resume_advice: str
+    announces: bool = True
+    """False for a run that this program has announced already."""
 
 
 class Session:
@@ -92,18 +103,32 @@ class Session:
         """The outcome of `close`, once that has ended."""
         self._participants: list[Participant] = []
         self._provenance: ProvenanceCapture | None = None
-        self._delivery = choose_delivery(plan.delivery, plan.targets)
+        self.next_seq = lineage.numbers().__next__
+        """Gives a record its number. Any thread may call it."""
+        self._outlet = Outlet(plan.targets, plan.delivery, plan.timeout, announces=plan.announces)
 
-        self.writer, self._history = self._open_folder()
-        overwrites = OverwriteCheck(self._history, plan.resume_advice)
-        self.recorder = Recorder(self.writer, overwrites, self._delivery.follow_rebuilt_folder)
-        self.media = MediaWriter(self.writer, self.recorder)
-        self.copier = Copier(self.writer, max(self.timeout, LEAST_DISK_TIMEOUT))
-        appends = plan.if_exists == "append"
-        self.trainers = TrainerWatch(self.writer, self.recorder, self._history.highest_step, appends=appends)
+        self._writer = self._outlet.writer = self._open_folder()
+        self.journal = self._writer.journal
+        self.steps = Steps(self._writer.earlier.step)
+        self.recorder = Recorder(self._writer, self._outlet.follow_rebuilt_folder)
+        self.media = MediaWriter(self.journal, self.recorder)
+        self.copier = Copier(self.journal, max(self.timeout, LEAST_DISK_TIMEOUT))
+        self.trainers = TrainerWatch(self)
+        self._media_keys: set[str] = set()
+        self._keeper = OverviewKeeper(self._writer.overviews)
+        self.waits_for_trackers = False
+        """Whether each record must be seen through, since it may move the SDK's current run."""
 
-    def start(self, *, announces: bool = True) -> None:
-        """Start delivery, and take part in the process's shutdown. A wrong setting leaves an earlier run as it was."""
+    @property
+    def path(self) -> Path:
+        """The run folder."""
+        return self.journal.folder.path
+
+    def start(self, *, uses_sdk: bool) -> None:
+        """Start delivery, and take part in the process's shutdown. A wrong setting leaves an earlier run as it was.
+
+        While a run might yet be set aside, its trackers are opened only if the script `uses_sdk` beside the logger.
+        """
         _open_sessions.append(self)
         self._participants = [
             Participant(Stage.FLUSH, self._on_sigterm),
@@ -111,15 +136,21 @@ class Session:
             Participant(Stage.EXIT, self._on_exit),
             Participant(Stage.FORK, self._on_fork),
         ]
-        if announces:
-            announce(self.writer)
+        writer = self._writer
+        if writer.is_new and self._plan.announces:
+            tell(f"recording a new run in {shown_path(self.path)}")
         try:
-            self._delivery.start(self.writer.folder, self.writer.manifest.id, self.timeout)
+            self._outlet.start(uses_sdk=uses_sdk)
         except BaseException as error:
-            self._undo_start(error)
+            self._end(verdict_after([error]), min(self.timeout, CHECKPOINT_SYNC_TIMEOUT), report=False)
             raise
-        if self.writer.earlier_status is not None:
-            self._relabel()
+        self.waits_for_trackers = uses_sdk and writer.may_set_aside
+        if not writer.is_new:
+            self.recorder.put(Relabel(time.time(), replace(self._plan.labels, by_logger=True)))
+        if not writer.may_set_aside:
+            self.recorder.put(Publish(time.time()))
+        if not writer.is_new:
+            self.recorder.settle(LEAST_DISK_TIMEOUT)
         if self._plan.system_interval is not None:
             self._sample_system(self._plan.system_interval)
 
@@ -132,11 +163,44 @@ class Session:
         if not numbers:
             return
         self.last_logged_at = now = time.time()
-        trainers = self.trainers
-        if trainers.highest_step is None or iteration > trainers.highest_step:
-            trainers.highest_step = iteration
-        trainers.reached = iteration
-        self.recorder.put(Scalars(now, iteration, numbers, at=iteration))
+        self.steps.note(iteration)
+        self.trainers.reached = iteration
+        self.recorder.put(Scalars(now, iteration, numbers, at=iteration, seq=self.next_seq()))
+
+    def stamp(self, key: str, step: Any) -> Stamp:
+        """Return the time and the place of an item that is being logged."""
+        stamp = Stamp(time.time(), check_key(key), step, self.trainers.iteration(), self.next_seq())
+        if key not in self._media_keys and len(self._media_keys) < MAX_VALUES_PER_CALL:
+            self._media_keys.add(key)
+            self.recorder.put(FirstItem(stamp.time, stamp.key, step, stamp.at))
+        return stamp
+
+    def mark(self) -> dict[str, Any]:
+        """Return the run's present place, for a checkpoint to keep."""
+        mark = Mark(self.journal.manifest.id, self.journal.start.id, self.next_seq(), self.steps.highest_so_far)
+        return msgspec.structs.asdict(mark)
+
+    def go_back(
+        self, step: int | None, *, key: str | None = None, marks: Sequence[Mark] = (), by_trainer: bool = False
+    ) -> None:
+        """Say that training goes on from a checkpoint. `step` is None for one that was made before any point."""
+        step = -1 if step is None else step
+        self._media_keys.clear()
+        self.recorder.put(GoBack(time.time(), self.next_seq(), step, key, list(marks), by_trainer))
+        if step or not (by_trainer and self._writer.trains):  # A further stage takes no step back.
+            self.steps.go_back(step)
+        if self.waits_for_trackers:
+            self.wait_for_trackers()
+
+    def expect_trainer(self) -> None:
+        """Hear that a trainer will say where it starts."""
+        self._writer.expects_trainer = self._writer.expects_trainer or self.trainers.trainer is None
+
+    def wait_for_trackers(self) -> None:
+        """If what was just queued starts a new run, wait until the SDK's own calls reach that."""
+        self.recorder.settle(max(self.timeout, LEAST_OPEN_TIMEOUT))
+        self._outlet.wait_until_open()
+        self.waits_for_trackers = self._writer.may_set_aside and not self._writer.is_published
 
     def offer_name(self, name: str) -> None:
         """Name the run, unless its logger was given a name."""
@@ -148,11 +212,12 @@ class Session:
         if not self.is_open:
             return bool(self._has_all)
         disk_timeout = max(timeout, LEAST_DISK_TIMEOUT)
+        self.recorder.put(Publish(time.time()))
         if self._provenance is not None:
             self._provenance.flush(timeout)
         has_media = self.media.flush(disk_timeout)
         is_recorded = self.recorder.flush(disk_timeout)
-        is_delivered = self._delivery.flush(self.writer.position, timeout)
+        is_delivered = self._outlet.flush(timeout)
         return has_media and is_recorded and is_delivered and not self.recorder.lost_points
 
     def note_ending_error(self, error: BaseException | None) -> None:
@@ -172,30 +237,32 @@ class Session:
             verdict = Verdict("killed")
         self._end(verdict, self.timeout if timeout is None else timeout)
 
-    def _open_folder(self) -> tuple[JournalWriter, History]:
-        plan, run_id = self._plan, uuid.uuid4().hex
-        path = plan.run_dir or Path(new_run_dir(run_id, plan.root))
+    def _open_folder(self) -> RunWriter:
+        plan = self._plan
+        start = Start(time.time(), uuid.uuid4().hex, _script_checksum())
+        path = plan.run_dir or Path(new_run_dir(start.id, plan.root))
         stored = [target.stored(settled=plan.delivery != "manual") for target in plan.targets if target.registered]
         timeout = max(self.timeout, LEAST_OPEN_TIMEOUT)
 
-        def open_writer() -> tuple[JournalWriter, History]:
-            writer = JournalWriter(folder.path, plan.labels.name, stored, run_id)
+        def open_writer() -> RunWriter:
+            journal = JournalWriter(folder, start, plan.labels.name, stored)
             try:
+                writer = RunWriter(journal, plan.if_exists, self._outlet)
                 if time.monotonic() > deadline:  # The caller has given up, and nobody else would free the lock.
                     raise TimeoutError("the disk answered too late")
-                if writer.earlier_status is not None:
-                    return writer, read_history(writer.folder, writer.position.segment)
-                writer.label(replace(plan.labels, by_logger=True))
+                if writer.is_new:
+                    journal.label(replace(plan.labels, by_logger=True))
             except BaseException:
-                writer.close()
+                journal.close()
                 raise
-            return writer, History()
+            return writer
 
         with explain_disk_errors(path, "run_dir, or TRACKHUB_ROOT for all runs"):
             folder = call_with_timeout(lambda: RunFolder(path), timeout)
             is_refused = plan.if_exists == "error" and call_with_timeout(folder.is_run, timeout)
             if not is_refused:
                 _close_abandoned(folder.path)
+                timeout += call_with_timeout(lambda: bytes_after(folder, Position()), timeout) / SLOWEST_READING
                 deadline = time.monotonic() + timeout
                 return call_with_timeout(open_writer, timeout)
         raise FileExistsError(f"{folder.path} holds a run already, and if_exists is 'error': choose another run_dir")
@@ -203,31 +270,14 @@ class Session:
     def _sample_system(self, interval: float) -> None:
         from trackhub.capture.system import SystemSampler
 
-        folder, created = self.writer.folder.path, self.writer.manifest.created
-        sampler = SystemSampler(self.recorder, folder, created, self._history.last_system_step, interval)
+        last_step = max((curve.last.step for curve in self._writer.earlier.readings.values()), default=-1)
+        sampler = SystemSampler(self.recorder, self.journal, last_step, interval)
         self.on_close.callback(sampler.stop)
 
-    def _relabel(self) -> None:
-        before = self.writer.labels
-        self.label(replace(self._plan.labels, by_logger=True))
-        if self._plan.if_exists is None:
-            warn_if_another_run(self.writer, before, self._history, self._plan.params, users_script())
-
     def label(self, change: LabelChange) -> None:
-        """Store a change of the labels, or say that the disk would not take it."""
-        try:
-            call_with_timeout(lambda: self.writer.label(change), LEAST_DISK_TIMEOUT)
-        except (OSError, ValueError) as error:
-            tell(f"the labels could not be kept in {self.writer.folder.path} ({error})")
-
-    def _undo_start(self, error: BaseException) -> None:
-        earlier = self.writer.earlier_status
-        with suppress(OSError):
-            call_with_timeout(self.writer.restore_manifest, LEAST_DISK_TIMEOUT)
-        if self._history.failure is not None:
-            self.recorder.put(self._history.failure)
-        verdict = verdict_after([error]) if earlier is None or earlier == "running" else Verdict(earlier)
-        self._end(verdict, min(self.timeout, CHECKPOINT_SYNC_TIMEOUT), report=False)
+        """Change the run's labels."""
+        self.recorder.put(Relabel(time.time(), change))
+        self.recorder.settle(LEAST_DISK_TIMEOUT)
 
     def _end(self, verdict: Verdict, timeout: float, *, report: bool = True) -> None:
         if self._has_all is not None:
@@ -256,12 +306,14 @@ class Session:
         if verdict.is_pruned:
             self.label(LabelChange(add_tags=["pruned"]))
         elif verdict.status == "failed" and verdict.error is not None:
-            self.recorder.put(failure_record(verdict.error))
+            self._outlet.failure = failure_record(verdict.error)
+            self.recorder.put(self._outlet.failure)
 
     def _close_journal_and_delivery(self, verdict: Verdict, timeout: float, *, report: bool) -> bool:
         """Close each part even if an interrupt ends the wait for the one before, so that each reports its losses."""
         disk_timeout = max(timeout, LEAST_DISK_TIMEOUT)
-        end = End(time.time(), verdict.status, verdict.guessed, at=self.trainers.iteration())
+        reached = None if self.trainers.iteration() is None else self.trainers.reached
+        end = End(time.time(), verdict.status, verdict.guessed, at=reached)
         try:
             try:
                 if self._provenance is not None:
@@ -276,9 +328,10 @@ class Session:
             timeout = 0
             raise
         finally:
-            is_delivered = self._delivery.close(
-                AttemptEnd(self.writer.position, end.status, end.time), timeout, report=report
-            )
+            self._keeper.stop()
+            is_delivered = self._outlet.close(end, timeout, report=report)
+        if is_recorded:
+            self._keeper.wait(disk_timeout)
         return is_recorded and is_delivered
 
     def _on_sigterm(self) -> None:
@@ -299,11 +352,11 @@ class Session:
     def _close_unattended(self, likely_error: BaseException | None, *, say_so: bool) -> None:
         """Close a session that its user has left open. Only a trainer knows for sure how that one ended."""
         verdict = verdict_after(self.trainers.failures())
-        if verdict.error is None and not self.trainers.has_trained:
+        if verdict.error is None and self.trainers.trainer is None:
             verdict = verdict_after([likely_error])._replace(guessed=True)
         if verdict.guessed and say_so:
             tell(
-                f"the logger for {self.writer.folder.path} was left open, so its status, {verdict.status}, is a guess. "
+                f"the logger for {self.path} was left open, so its status, {verdict.status}, is a guess. "
                 "Use the logger in a `with` block."
             )
         self._end(verdict, self.timeout)
@@ -334,8 +387,12 @@ def sync_journals() -> None:
 
 def _close_abandoned(path: Path) -> None:
     for session in _open_sessions.copy():
-        if session.writer.folder.path == path and session._is_abandoned():
+        if session.path == path and session._is_abandoned():
             session._close_as_abandoned()
+
+
+def _script_checksum() -> int:
+    return zlib.crc32(os.fsencode(os.path.basename(users_script() or "")))
 
 
 def _notebook_cell() -> object:

@@ -1,47 +1,35 @@
-"""Following a logger's trainer: how far it has got, where it resumed, and when it starts over."""
+"""Following a logger's trainer: how far it has got, and where it starts."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from enum import IntEnum
-from weakref import WeakSet
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, Protocol
 
 from trackhub.bindings.base import Binding
-from trackhub.capture.overwrites import SEE_ALL
-from trackhub.capture.recorder import Recorder
 from trackhub.engine.events import Events
-from trackhub.journal.records import MAX_STEP, Restart, Rewind
-from trackhub.journal.writer import JournalWriter
-from trackhub.support.notices import WarnOnce
-
-_open_watches: WeakSet[TrainerWatch] = WeakSet()
+from trackhub.journal.records import MAX_STEP
+from trackhub.session.requests import Mark, mark_in
+from trackhub.support.notices import warn
 
 
-class Evidence(IntEnum):
-    """Why an engine may be taken for the trainer, from the weakest reason to the strongest."""
+class Marker(Protocol):
+    """A session, as far as following a trainer needs one."""
 
-    NONE = 0
-    ATTACHED = 1
-    """A handler is attached to it. That is enough only if it resumes, or runs for several epochs."""
-    ITERATES = 2
-    """A handler logs its iterations as steps."""
-    GIVES_STEPS = 3
-    """Another engine's handler takes its steps from it."""
-    NAMED = 4
-    """A set-up helper was given it as the trainer."""
+    def mark(self) -> dict[str, Any]: ...
+    def expect_trainer(self) -> None: ...
+    def go_back(self, step: int, *, marks: list[Mark], by_trainer: bool) -> None: ...
 
 
 class TrainerWatch:
-    """Stamps a session's records with the trainer's iteration, and writes where the trainer resumes.
+    """Knows the trainer's iteration, puts the session's mark into its checkpoints, and says where it starts.
 
-    It runs on the training thread, except for `iteration`, which any thread that logs calls.
+    The trainer is the engine that a set-up helper or `global_step_from_engine` names. If none is named, it is the
+    outermost engine that has a handler attached. It runs on the training thread, except for `iteration`, which any
+    thread that logs calls.
     """
 
-    def __init__(self, writer: JournalWriter, recorder: Recorder, highest_step: int | None, *, appends: bool) -> None:
-        self.highest_step = highest_step
-        """The highest step of any scalars that are in force, as far as is known."""
+    def __init__(self, session: Marker) -> None:
         self.trainer: Binding | None = None
         """Known once it has started: until then, its iteration may be that of some checkpoint under test."""
         self.engines: dict[object, Binding] = {}
@@ -54,22 +42,13 @@ class TrainerWatch:
         self.was_killed = False
         """Whether a signal is ending the session, which is known by the time of `before_ending`."""
         self.reached = 0
-        """The highest iteration at which anything was logged, since the trainer last went back."""
-        self._writer = writer
-        self._recorder = recorder
-        self._appends = appends
-        self._evidence: dict[Binding, Evidence] = {}
+        """The highest iteration at which anything was logged, since the trainer last started."""
+        self._session = session
+        self._named: set[Binding] = set()
+        self._started: set[Binding] = set()
         self._is_running = False
         self._failures_before_successor: list[BaseException | None] | None = None
         """Set once a newer logger follows the same trainer, whose later failures may be that one's."""
-        self._warn = WarnOnce()
-        _open_watches.add(self)
-        if appends and writer.earlier_status is not None:
-            recorder.put(Restart(time.time(), keep=True))
-
-    @property
-    def has_trained(self) -> bool:
-        return self.trainer is not None
 
     def iteration(self) -> int | None:
         """Return the trainer's iteration, for a record that is being logged."""
@@ -89,24 +68,30 @@ class TrainerWatch:
             return self._failures_before_successor
         return [engine.failure for engine in list(self.engines.values())]
 
-    def watch(self, binding: Binding, evidence: Evidence) -> None:
+    def watch(self, binding: Binding, *, is_named: bool) -> None:
         """Hear of an engine that a handler uses. Call this before attaching the handler."""
         if not binding.offers(Events.STARTED):
             return
-        if binding not in self._evidence:
-            self.attachments.callback(binding.subscribe(Events.STARTED, lambda: self._on_start(binding)))
-            if binding.offers(Events.COMPLETED):
-                self.attachments.callback(binding.subscribe(Events.COMPLETED, lambda: self._on_complete(binding)))
-            for other in set(_open_watches) - {self}:
-                other._note_successor(binding)
-        elif evidence <= self._evidence[binding]:
+        if is_named:
+            self._named.add(binding)
+            self._session.expect_trainer()
+        if self in binding._followers:
             return
-        self._evidence[binding] = evidence
-        is_loaded = evidence >= Evidence.ITERATES and bool(binding.state.iteration)
-        if (evidence is Evidence.NAMED or is_loaded) and self._may_rewind_earlier_attempts:
-            self._recorder.put(Rewind(time.time(), None))
+        self.attachments.callback(binding.subscribe(Events.STARTED, lambda: self._on_start(binding)))
+        if binding.offers(Events.COMPLETED):
+            self.attachments.callback(binding.subscribe(Events.COMPLETED, lambda: self._on_complete(binding)))
+        for earlier in binding._followers:
+            earlier.note_successor(binding)
+        binding._followers.append(self)
+        self.attachments.callback(binding._followers.remove, self)
 
-    def _note_successor(self, binding: Binding) -> None:
+    def mark_for(self, binding: Binding) -> Mapping[str, Any] | None:
+        """Return the mark for a checkpoint of this engine, if it is the trainer."""
+        if binding is not self.trainer and binding not in self._named:
+            return None
+        return self._session.mark() | {"at": int(binding.state.iteration or 0)}
+
+    def note_successor(self, binding: Binding) -> None:
         """Hear that a newer logger follows this engine."""
         if binding is self.trainer:
             self.before_ending()
@@ -119,98 +104,50 @@ class TrainerWatch:
             if self.is_attached:
                 self.before_ending()
         finally:
-            _open_watches.discard(self)
             self.attachments.close()
 
-    def rewind(self, step: int, key: str | None = None) -> None:
-        """Write that training goes on after `step`."""
-        self._recorder.put(Rewind(time.time(), step, key))
-        self.highest_step = step
-        self.reached = min(self.reached, step)
-
-    @property
-    def _may_rewind_earlier_attempts(self) -> bool:
-        return self._writer.earlier_status is not None and not self._appends
-
     def _on_start(self, binding: Binding) -> None:
-        iteration = int(binding.state.iteration or 0)
-        if not self.is_attached or not self._is_trainer(binding, iteration):
+        if not self.is_attached or not self._is_trainer(binding):
             return
-        earlier_trainer, self.trainer = self.trainer, binding
-        self._is_running = True
-        if earlier_trainer is None:
-            self._start_attempt(binding, iteration)
-        elif earlier_trainer is not binding:
-            self._start_next_stage(iteration)
-        elif iteration >= self.reached:
-            self._failures_before_successor = None
-        elif self._failures_before_successor is not None:
+        iteration = int(binding.state.iteration or 0)
+        goes_back = binding is self.trainer and iteration < self.reached
+        if goes_back and self._failures_before_successor is not None:
             self._give_way()
-        else:
-            self._go_back(binding, iteration)
-        self.reached = iteration
+            return
+        is_first_start = binding not in self._started
+        self._started.add(binding)
+        self.trainer, self.reached, self._is_running = binding, iteration, True
+        self._failures_before_successor = None
+        marks = _marks_at(binding, iteration)
+        is_named = binding in self._named
+        # An engine that nobody has named may be an evaluator, which starts from 0 each time.
+        if (is_first_start and (is_named or iteration)) or (iteration and (goes_back or marks)):
+            self._session.go_back(iteration, marks=marks, by_trainer=is_named or bool(marks))
 
     def _on_complete(self, binding: Binding) -> None:
         if binding is self.trainer:
             self._is_running = False
 
-    def _is_trainer(self, binding: Binding, iteration: int) -> bool:
-        """Return whether an engine that starts now is the trainer, or takes over from it. Evaluators start too."""
-        if binding is self.trainer or self._evidence[binding] is Evidence.NAMED:
-            return True
-        strongest = max(self._evidence.values())
+    def _is_trainer(self, binding: Binding) -> bool:
+        if self._named:
+            return binding in self._named
         is_nested = self._is_running and self.trainer is not None and self.trainer.failure is None
-        if strongest is Evidence.NAMED or is_nested:
-            return False
-        has_epochs = (getattr(binding.state, "max_epochs", None) or 1) > 1
-        return has_epochs or iteration > 0 or self._evidence[binding] >= max(strongest, Evidence.ITERATES)
-
-    def _start_next_stage(self, iteration: int) -> None:
-        if iteration and self._may_rewind_earlier_attempts:
-            self.rewind(iteration)
-        else:
-            self._recorder.put(Restart(time.time(), keep=self._appends))
-
-    def _start_attempt(self, trainer: Binding, iteration: int) -> None:
-        if not self._may_rewind_earlier_attempts:
-            return
-        if iteration:
-            self.rewind(iteration)
-        elif self._writer.earlier_status == "finished" or self._evidence[trainer] is not Evidence.NAMED:
-            # This may be other work, such as a second stage, so it replaces only what it logs again.
-            self._recorder.put(Restart(time.time(), keep=False))
-        else:
-            if self.highest_step is not None:
-                self._warn(
-                    f"the trainer starts from 0, so all that the run has logged in training is superseded; {SEE_ALL}."
-                    " To resume, load a checkpoint first; for a new run, choose another run_dir."
-                )
-            self.rewind(0)
-
-    def _go_back(self, trainer: Binding, iteration: int) -> None:
-        if self._appends:
-            self._recorder.put(Restart(time.time(), keep=True))
-        elif iteration:
-            self._warn(
-                f"the trainer went back from iteration {self.reached} to {iteration}, so what was logged in between "
-                f"is superseded; {SEE_ALL}.",
-                subject="rewind",
-            )
-            self.rewind(iteration)
-        elif self._evidence[trainer] is Evidence.NAMED:
-            self._warn(
-                f"a second training starts on this logger, and its curves replace the first one's; {SEE_ALL}. Give "
-                "each training a logger of its own, or pass if_exists='append' to keep both in one run."
-            )
-            self._recorder.put(Restart(time.time(), keep=False, announced=True))
-        else:  # Its steps may be anything, so the warning is left to the first point that hides another.
-            self._recorder.put(Restart(time.time(), keep=False))
+        return binding is self.trainer or not is_nested
 
     def _give_way(self) -> None:
-        """A notebook cell was run again: the new training is the new logger's, and must not overwrite this run."""
+        """A notebook cell was run again: the new training is the new logger's, and must not be added to this run."""
         self.is_attached = False
         self.attachments.close()
-        self._warn(
-            f"the trainer starts over with a newer logger, so the one for {self._writer.folder.path} keeps "
-            "its curves and no longer follows it. Close each logger when its training ends."
+        warn(
+            "the trainer starts over with a newer logger, so the earlier one keeps its curves and no longer follows "
+            "it. Close each logger when its training ends."
         )
+
+
+def _marks_at(binding: Binding, iteration: int) -> list[Mark]:
+    """Return the marks of the checkpoint that was loaded, unless the engine has moved on from it."""
+    marks = []
+    for state in binding._loaded_marks:
+        with suppress(ValueError):
+            marks.append(mark_in(state))
+    return [mark for mark in marks if mark.at == iteration and iteration]

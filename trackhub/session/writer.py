@@ -1,36 +1,34 @@
 """Writing one attempt, and settling whether it starts over, resumes or adds to the run."""
 
-import os
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import Any, Literal
-
-from msgspec.structs import replace
+from typing import Literal
 
 from trackhub.capture.limits import shortened
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.labels import LabelChange
-from trackhub.journal.lineage import LAST_SEQ
+from trackhub.journal.reader import Position, end_position
 from trackhub.journal.records import End, Entry, Logged, Params, Place, Provenance, Resume, Scalars, Summary
 from trackhub.journal.writer import JournalWriter
 from trackhub.runs.overview import Overview
 from trackhub.runs.overview_reader import OverviewReader
-from trackhub.session.checkpoints import attempt_that_reached, place_of_mark, run_set_aside_for
 from trackhub.session.evidence import Clue, Evidence, Sign
-from trackhub.session.requests import GoBack, NewProcess, Publish, Relabel
-from trackhub.session.search import ByIteration, ByMark, ByRepeat, ByStep, Cut, Past, Search, branch_end
-from trackhub.support.notices import warn
+from trackhub.session.holding import Holding
+from trackhub.session.origins import end_of_branch, place_of_mark, run_set_aside_for
+from trackhub.session.requests import FirstItem, GoBack, Publish, Relabel
+from trackhub.session.search import ByIteration, ByMark, ByRepeat, ByStep, Cut, Past, Search
+from trackhub.sources.base import NewProcess
+from trackhub.support.notices import tell, warn
+from trackhub.support.paths import shown_path
 from trackhub.support.suggestions import hint
 
 IfExists = Literal["continue", "append", "error"]
+Action = Callable[[], None]
 
 PUBLISH_AFTER = 10.0
 """An attempt that has only added for this long is sent to the trackers. This changes no result."""
-PARAMS_NAMED = 5
 
 
 class Listener:
@@ -39,11 +37,11 @@ class Listener:
     def publish(self) -> None:
         """The trackers may now be sent what the journal holds."""
 
-    def leave(self, run: Overview) -> None:
-        """This run is about to be set aside, so its trackers must let go of it."""
+    def leave(self) -> None:
+        """The run is about to be set aside, so its trackers must let go of it."""
 
-    def announce(self, news: str) -> None:
-        """Tell the user what the attempt does."""
+    def announce(self, news: str, *, hides: bool) -> None:
+        """Say in a line what the attempt does. With `hides`, the run's curves are not all as they were."""
 
 
 class RunWriter:
@@ -60,42 +58,51 @@ class RunWriter:
         self.expects_trainer = False
         """Set this if a trainer will say where it starts, so that no point need be taken for evidence."""
         self.overviews = OverviewReader(journal.folder)
-        self.earlier = self._read_run(self.overviews)
-        """The run as the attempt found it."""
-        self.trains = len(self.earlier.attempts) <= 1
-        has_results = bool(self.earlier.logged or self.earlier.summary or self.earlier.media)
-        self.may_set_aside = has_results and if_exists is None
-        self.is_published = False
-        self._appends = if_exists == "append"
-        self._trains_at_once = not has_results
+        self._if_exists = if_exists
         self._listener = listener
         self._ready: list[Entry] = []
-        self._due: deque[Callable[[], None]] | None = None
-        self._held: list[Entry] = []
-        self._evidence = None if self.trains else self._new_evidence()
-        self._added_at: float | None = None
-        self._has_repeated_summary = False
+        self._due: Action | None = None
         self._has_started_over = False
+        self._take_up(self.overviews.read())
+        self._holding = Holding(self.earlier.params)
+
+    def _take_up(self, run: Overview) -> None:
+        self.earlier = run
+        """The run as the attempt found it."""
+        self.is_new = self.trains = len(run.attempts) <= 1
+        self.is_published = False
+        self._has_results = bool(run.logged or run.summary or run.media)
+        self._evidence = None if self.is_new else Evidence(run)
         self._search: Search | None = None
-        self._start = Place(0, 0)
-        self._has_progressed = False
         self._resume: Resume | None = None
+        self._publish_at = math.inf
+        self._has_added = self._has_repeated_summary = False
+
+    @property
+    def may_set_aside(self) -> bool:
+        """Whether the attempt could yet turn out to be another training."""
+        return self._if_exists is None and self._has_results and not self.trains
+
+    @property
+    def end_of_earlier(self) -> Position:
+        """Where the earlier attempts' lines end."""
+        return end_position(self.journal.folder, before=self._attempt)
 
     @property
     def has_work(self) -> bool:
         """Whether `write` has something to do without new records."""
-        return bool(self.waiting or self._ready or self.journal.unwritten) or self._is_time_to_publish
+        return bool(self.waiting or self.journal.unwritten) or time.monotonic() > self._publish_at
 
     def write(self, records: Iterable[Entry]) -> None:
         """Write records and act on requests, in order. After an OSError nothing is lost: call it again."""
         waiting = self.waiting
         waiting += records
-        if self._is_time_to_publish:
-            self._added_at = None
+        if time.monotonic() > self._publish_at:
+            self._publish_at = math.inf
             waiting.append(Publish(time.time()))
         while waiting:
             record = waiting[0]
-            if type(record) is Scalars and self._evidence is None and self._search is None and not self._due:
+            if type(record) is Scalars and not (self._evidence or self._search or self._due):
                 self._ready.append(record)
             else:
                 self._take(record)
@@ -103,83 +110,248 @@ class RunWriter:
         self._append()
 
     def _take(self, record: Entry) -> None:
-        if self._due is None:
-            self._due = deque(self._steps_for(record))
-        while self._due:
+        self._due = self._due or self._action_for(record)
+        if self._due is not None:
             self._append()  # A search reads the journal, and a move takes it along.
-            self._due[0]()
-            self._due.popleft()
-        self._due = None
+            self._due()
+            self._due = None
         if isinstance(record, Params | Provenance | Relabel):
-            self._held.append(record)
+            self._holding.records.append(record)
             self._let_through()
-        elif not isinstance(record, GoBack | Publish | NewProcess):
+        elif not isinstance(record, GoBack | FirstItem | Publish | NewProcess):
             self._ready.append(record)
 
     def _append(self) -> None:
         ready, self._ready = self._ready, []
         self.journal.append(ready)
 
-    def _steps_for(self, record: Entry) -> list[Callable[[], None]]:
-        """Return what must be done before a record is written. Each step bears repeating after an error."""
+    def _action_for(self, record: Entry) -> Action | None:
+        """Return what must be done before a record is written. It bears repeating after an error."""
         match record:
             case Scalars():
-                return self._steps_for_points(record)
+                return self._action_for_points(record)
             case GoBack():
-                return [partial(self._choose_run, record), partial(self._go_back, record)]
+                return partial(self._go_back, record)
+            case FirstItem() if self._search is not None:
+                if self._search.hear_of_item(record):
+                    return partial(self._follow, self._search, record.time)
+            case FirstItem() if self._evidence is not None:
+                self._evidence.first_items.add((record.key, record.step))
             case NewProcess():
-                return [partial(self._begin_process, record)]
+                return partial(self._begin_process, record)
+            case Publish() if record.trains:
+                self._evidence = None
+                return partial(self._train, record.time)
             case Publish():
-                return [self._train if self._trains_at_once else self._publish]
+                return self._publish if self._has_results else partial(self._train, record.time)
             case End():
-                return [partial(self._end, record)]
-            case Params() if self._evidence is not None:
-                self._evidence.has_other_params |= bool(self._changes_in(record))
-            case Logged():
-                self._note_addition()
-                self._has_repeated_summary |= isinstance(record, Summary) and not self.earlier.summary.keys().isdisjoint(
-                    record.values
-                )
-        return []
-
-    def _steps_for_points(self, record: Scalars) -> list[Callable[[], None]]:
-        search = self._search
-        if search is not None:
-            is_first_progress = not self._has_progressed and search.is_progress(record)
-            self._has_progressed |= is_first_progress
-            must_find = not search.is_over and search.hear(record)
-            is_waiting = is_first_progress and self._resume is None
-            if search.is_over and (self._has_progressed or self._resume is not None):
-                self._search = None
-            return [partial(self._follow, search, record.time)] if must_find or is_waiting else []
-        if self._evidence is None:
-            return []
-        clues = self._evidence.hear(record)
-        if self._evidence.has_added:
+                return partial(self._end, record)
+            case Summary() if record.values.keys() & self.earlier.summary.keys():
+                self._has_repeated_summary = True
+        if isinstance(record, Logged):
             self._note_addition()
-        clues.sort(key=lambda clue: clue.sign.value)
-        return [] if self.expects_trainer else [partial(self._act_on, clue, record.time) for clue in clues]
+        return None
 
-    def _act_on(self, clue: Clue, now: float) -> None:
-        evidence = self._evidence
-        if evidence is None:  # Another clue of the same record has settled it.
-            return
-        if clue.sign is Sign.FROM_THE_START and self.may_set_aside:
+    def _action_for_points(self, record: Scalars) -> Action | None:
+        search, evidence = self._search, self._evidence
+        if search is not None:
+            must_find = search.hear(record)
+            is_due = search.has_progressed and self._resume is None
+            if search.is_over and (search.has_progressed or self._resume is not None):
+                self._search = None
+            self._note_addition()
+            return partial(self._follow, search, record.time) if must_find or is_due else None
+        if evidence is None:
+            return None
+        evidence.has_other_params = self._is_same_script and bool(self._holding.changed_params)
+        clue = evidence.hear(record)
+        if evidence.has_added:
+            self._note_addition()
+        if clue is None or self.expects_trainer or (clue.sign is Sign.FURTHER and self.trains):
+            return None
+        return partial(self._act_on, clue, evidence, record.time)
+
+    def _act_on(self, clue: Clue, evidence: Evidence, now: float) -> None:
+        """Nothing has said what the attempt does, and its points now show it."""
+        is_anew = clue.sign is Sign.FROM_THE_START
+        if is_anew and self.may_set_aside:
             self._start_over()
             return
-        may_resume = self._is_same_script and self.earlier.status != "finished" and not self._appends
-        start = Place(self._here.attempt, evidence.after_baseline if may_resume else self._start.seq)
-        if clue.sign is Sign.FROM_THE_START and not self.trains:
-            start = start._replace(seq=self._start.seq)
-        elif clue.sign is Sign.FROM_THE_START:  # A counter that starts over in each epoch.
-            return
-        self._start = start if not self.trains or self._resume is None else self._resume.start
+        is_import = evidence.run is not self.earlier
+        is_requeued = self._is_same_script and self.earlier.status != "finished" and self._if_exists != "append"
+        may_resume = not is_anew if is_import else is_requeued
+        begin = Place(self._attempt, evidence.first_seq)
+        start = Place(self._attempt, evidence.after_baseline) if may_resume and not is_anew else begin
         if may_resume and clue.sign is not Sign.FURTHER:
-            past = Past(self._folder_now(), self.earlier, self._start._replace(seq=0))
-            search = ByRepeat(past, clue.key, clue.step, evidence.first_steps)
+            search = ByRepeat(self._past(evidence.run, begin), start, clue, evidence)
             cut = search.find()
-            if cut.steps.get(clue.key) == clue.step or clue.sign is Sign.FROM_THE_START:
+            if is_anew or cut.steps.get(clue.key) == clue.step:
                 self._evidence = None
                 self._write_resume(search, cut, now)
-        elif clue.sign is not Sign.INSIDE and not self.trains:
-            self._train(now)
+        elif clue.sign is not Sign.INSIDE:
+            self._train(now, start)
+
+    def _go_back(self, request: GoBack) -> None:
+        """A trainer or the user says where training goes on."""
+        if self.may_set_aside or (self._has_started_over and self._resume is None):
+            returning = run_set_aside_for(self.journal.folder, self.earlier, request)
+            if returning is not None:
+                self._replace_run(returning)
+                self._evidence = None
+        evidence = self._evidence
+        is_prelude = not self.trains and evidence is not None and not evidence.has_advanced
+        run = self.earlier if is_prelude else OverviewReader(self.journal.folder).read()
+        mark = place_of_mark(run, request)
+        is_foreign = bool(request.marks) and mark is None and all(other.run != run.id for other in request.marks)
+        is_from_zero = mark is None and request.step <= 0
+        if self.may_set_aside and (is_foreign or is_from_zero):
+            self._start_over()
+        elif request.by_trainer and (is_from_zero or self._if_exists == "append"):
+            self.expects_trainer = False  # It is a further stage, or else its points will show that it is not.
+            self._train(request.time)
+        else:
+            # A baseline that came before is of the checkpoint's model, so it stays, unless the run has it already.
+            start = Place(self._attempt, evidence.after_baseline if evidence and is_prelude else request.seq)
+            end = end_of_branch(run, request, Place(self._attempt, 0) if is_prelude else start)
+            self._search = _search_for(request, self._past(run, end), start, mark)
+            self._evidence = self._resume = None
+            self._follow(self._search, request.time)
+
+    def _follow(self, search: Search, now: float) -> None:
+        """Store what a search finds. A finished run whose job is merely submitted again stays as it is."""
+        cut = search.find()
+        if cut is None:
+            return
+        hides_points = cut.hides_points or search.past.end.attempt < search.past.run.training.number
+        if cut.hides_points and not cut.keeps_points and self.may_set_aside:
+            self._start_over()
+        elif hides_points or search.has_progressed or self.trains or self.earlier.status != "finished":
+            self._write_resume(search, cut, now)
+
+    def _write_resume(self, search: Search, cut: Cut, now: float) -> None:
+        resume = Resume(now, search.start, cut.place or search.past.end, search.resumed_step(cut))
+        before, self._resume = self._resume, resume
+        if before is None or (before.start, before.to) != (resume.start, resume.to):
+            self._ready.append(resume)
+        if not self.trains or (before is None and cut.hides_points):
+            outcome = "; what it logged later is superseded" if cut.hides_points else ""
+            self._announce(f"resuming {self._run_in_words} after step {resume.step:,}{outcome}", hides=cut.hides_points)
+        self._begin_training()
+
+    def _train(self, now: float, start: Place | None = None) -> None:
+        """The attempt trains, and hides nothing of the earlier ones."""
+        if not self.trains:
+            begin = Place(self._attempt, 0)
+            self._ready.append(Resume(now, start or begin, begin, self.earlier.step or 0))
+            self._announce(f"continuing {self._run_in_words}")
+        self._begin_training()
+
+    def _begin_training(self) -> None:
+        self.trains = True
+        self._publish()
+
+    def _start_over(self) -> None:
+        changes = self._holding.describe_changes()
+        aside = self._replace_run(None)
+        self._has_started_over = True
+        news = f"training starts over, so {shown_path(self.journal.folder.path)} is a new run"
+        if aside is not None:
+            news += f"{f' ({changes})' if changes else ''}; the earlier one is now {shown_path(aside.path)}"
+        self._listener.announce(news, hides=True)
+        self._begin_training()
+
+    def _replace_run(self, returning: RunFolder | None) -> RunFolder | None:
+        self._listener.leave()
+        aside = self.journal.replace_run(returning)
+        self._take_up(OverviewReader(self.journal.folder).read())
+        held, self._holding = self._holding.take_all(), Holding(self.earlier.params)
+        self._holding.records = held
+        return aside
+
+    def _begin_process(self, request: NewProcess) -> None:
+        if request.replaces_all:
+            self._evidence = None
+            self._ready.append(Resume(request.time, Place(self._attempt, request.seq), Place(0, 0), -1))
+        else:
+            self._evidence = Evidence(self.overviews.read(saves=True), request.seq)
+
+    def _end(self, end: End) -> None:
+        """Settle what is still open, by all that the attempt has logged."""
+        if self.trains:
+            return
+        curves = self.earlier.training_curves
+        has_no_curve = all(curve.points == 1 for curve in curves.values())
+        repeats_points = self._evidence is not None and bool(self._evidence.first_steps.keys() & curves.keys())
+        repeats_summary = self._has_repeated_summary and bool(self._holding.changed_params)
+        if self.may_set_aside and has_no_curve and (repeats_points or repeats_summary):
+            self._start_over()
+        elif not curves and self._has_added:
+            self._train(end.time)
+        else:
+            changes = self._holding.describe_changes()
+            kept = f", and keeps its params ({changes} here)" if changes else ""
+            self._listener.announce(f"this adds to {self._run_in_words}{kept}", hides=False)
+            if not self._has_added and end.status != "finished":  # It may have been about to start over.
+                self._holding.records = [record for record in self._holding.records if type(record) is Provenance]
+            self._publish()
+            self._write_held(self._holding.take_additions(labels=True))
+
+    def _note_addition(self) -> None:
+        if not self._has_added:
+            self._has_added = True
+            self._publish_at = time.monotonic() + PUBLISH_AFTER
+
+    def _publish(self) -> None:
+        was_published, self.is_published = self.is_published, True
+        self._let_through()
+        if not was_published:
+            self._listener.publish()
+
+    def _let_through(self) -> None:
+        if self.trains:
+            self._write_held(self._holding.take_all())
+        elif self.is_published:
+            self._write_held(self._holding.take_additions(labels=not self.may_set_aside))
+
+    def _write_held(self, records: Iterable[Entry]) -> None:
+        for record in records:
+            if not isinstance(record, Relabel):
+                self._ready.append(record)
+                continue
+            try:
+                self.journal.label(record.change)
+            except (OSError, ValueError) as error:
+                tell(f"the labels could not be kept in {self.journal.folder.path} ({error})")
+
+    def _announce(self, news: str, *, hides: bool = False) -> None:
+        changes = self._holding.describe_changes()
+        self._listener.announce(f"{news} ({changes})" if changes else news, hides=hides)
+
+    def _past(self, run: Overview, end: Place) -> Past:
+        return Past(self.journal.folder, run, end, self._attempt if self._if_exists == "append" else 0)
+
+    @property
+    def _attempt(self) -> int:
+        return self.journal.position.segment
+
+    @property
+    def _is_same_script(self) -> bool:
+        return self.earlier.training.script in (None, self.journal.start.script)
+
+    @property
+    def _run_in_words(self) -> str:
+        status = "" if self.trains else f"{self.earlier.status} "
+        return f"the {status}run {self.journal.labels.name!r} in {shown_path(self.journal.folder.path)}"
+
+
+def _search_for(request: GoBack, past: Past, start: Place, mark: Place | None) -> Search:
+    if request.by_trainer:
+        return ByIteration(past, start, request.step, mark)
+    if mark is not None:
+        return ByMark(past, start, request.step, mark)
+    key, curves = request.key, past.run.logged
+    if key is not None and key not in curves:
+        if curves:
+            warn(f"rewind cannot go by {shortened(key)}: the run has no such curve{hint(key, curves)}")
+        key = None
+    return ByStep(past, start, request.step, key)

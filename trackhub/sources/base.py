@@ -43,6 +43,14 @@ class SourceRun:
         return Path(self._scratch.name)
 
 
+class NewProcess(Entry):
+    """Another process of the training begins here, which may go back to a checkpoint. It is not stored."""
+
+    replaces_all: bool = False
+    """Whether all that came before is superseded, since its file was written anew."""
+    seq: int = 0
+
+
 class Source(ABC):
     """Finds the runs of one format, and yields their records.
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice, pairwise
 from typing import Any
 
-from trackhub.journal.records import Axis, Entry, Histogram, Params, Restart, Scalars, Summary, Table
-from trackhub.sources.base import SourceRun
+from trackhub.journal.records import Axis, Entry, Histogram, Params, Scalars, Summary, Table
+from trackhub.sources.base import NewProcess, SourceRun
 
 _ESCAPED_STAR = re.compile(r"__[0-9a-f]{8}\Z")  # What MLflow, which forbids a `*`, has for a final one.
 _PREFORMATTED = re.compile(r"<pre>([^<]*)</pre>")
@@ -93,13 +93,13 @@ def new_rows(run: SourceRun, read_all: Callable[[], Iterator[Scalars]]) -> Itera
     if found_checksum != checksum:
         run.left_out["rows of an earlier version of the file, which are now superseded"] += count
         count, checksum, rows, last_steps = 0, 0, read_all(), {}
-        yield Restart(0, keep=False)
+        yield NewProcess(0, replaces_all=True)
     else:
         run.left_out.clear()  # It was told the last time.
     for row in rows:
         if any(row.step < last_steps.get(key, row.step) for key in row.values):
             last_steps.clear()
-            yield Restart(row.time, keep=False)
+            yield NewProcess(row.time)
         last_steps |= dict.fromkeys(row.values, row.step)
         count, checksum = count + 1, _with_row(checksum, row)
         yield row

@@ -24,3 +24,11 @@ def user_path(path: StrPath, option: str) -> Path:
             f"{option} must be a local path, not a URL ({url[1]}://...): use a local or mounted folder instead"
         )
     return Path(os.path.expanduser(text)).absolute()
+
+
+def shown_path(path: Path) -> str:
+    """Return a path for a message: relative, if it lies below the working directory."""
+    try:
+        return str(path).removeprefix(os.getcwd() + os.sep)
+    except OSError:  # The working directory is gone.
+        return str(path)

@@ -93,7 +93,8 @@ class TensorboardBackend(Backend):
         self._run = run
         self._steering = Steering()
         self._media_steps: dict[str, float] = {}
-        self._replace_curves(json.loads(run.state.get("replaced", "null")))
+        self._has_points = not run.from_start
+        self._replace_curves(None if run.from_start else json.loads(run.state.get("replaced", "null")))
         self._has_opened = True
         self._warn_if_shared()
         self._write([])
@@ -113,16 +114,15 @@ class TensorboardBackend(Backend):
             )
 
     def write_start(self, start: records.Start) -> None:
-        self._replace_curves(None)
-
-    def write_restart(self, restart: records.Restart) -> None:
-        self._replace_curves([] if restart.keep else None)
-
-    def write_rewind(self, rewind: records.Rewind) -> None:
-        if rewind.step is None or self._run.path is None:
+        if self._has_points:  # The first attempt replaces what an earlier delivery has left.
             self._replace_curves([])
+        for resume in start._fallback():
+            self.write_resume(resume)
+
+    def write_resume(self, resume: Any) -> None:
+        if self._run.path is None or not self._has_points:
             return
-        repair = repair_after(rewind, self._run.path)
+        repair = repair_after(resume, self._run.path)
         events = []
         for tail in repair.tails:
             events += self._scalar_events(tail, replaces=True)
@@ -136,6 +136,7 @@ class TensorboardBackend(Backend):
         self._written_tags: set[str] = set()
 
     def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
+        self._has_points = True
         events = []
         for tags, group in itertools.groupby(batch, lambda record: tuple(record.values)):
             rows = list(group)

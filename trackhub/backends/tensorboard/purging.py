@@ -6,11 +6,19 @@ START event, would also drop the points of tags on other axes.
 """
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from trackhub.journal.records import Rewind, Scalars
-from trackhub.runs.loading import read_run
+import numpy as np
+
+from trackhub.journal.folder import RunFolder
+from trackhub.journal.lineage import Lineage
+from trackhub.journal.reader import Chunk, Position, read_chunks
+from trackhub.journal.records import Restart, Resume, Rewind, Scalars, Start
+from trackhub.journal.rows import Rows
+from trackhub.runs.batches import batches_of
+from trackhub.runs.overview_reader import OverviewReader
 
 
 class Steering:
@@ -38,7 +46,7 @@ class Steering:
 
 
 class Repair(NamedTuple):
-    """How to take the curves back to a rewind. No event drops points without adding one."""
+    """How to take the curves back to a resume. No event drops points without adding one."""
 
     tails: list[list[Scalars]]
     """For each curve that needs it, the points to write again. The first replaces all from its step on."""
@@ -46,23 +54,45 @@ class Repair(NamedTuple):
     """The curves with no point left, which their next point must replace."""
 
 
-def repair_after(rewind: Rewind, run_path: Path) -> Repair:
-    """Work out from the run folder what the curves lost at a rewind, on whichever axis they are."""
-    in_force = read_run(run_path).scalars
+def repair_after(resume: Resume, run_path: Path) -> Repair:
+    """Work out from the run folder what a resume changes in the curves, on whichever axis they are."""
+    reader = OverviewReader(RunFolder(run_path))
+    run = reader.read()
+    before, after = None, run.lineage()
+    if resume in run.resumes:
+        count = run.resumes.index(resume)
+        before, after = (Lineage(run.resumes[:end], after.adding) for end in (count, count + 1))
     repair = Repair([], [])
-    for key, logged in read_run(run_path, superseded=True).scalars.items():
-        written_steps = logged.steps[logged.times <= rewind.time]
-        if not len(written_steps):
-            continue
-        curve = in_force.get(key)
-        if curve is None or not (curve.times <= rewind.time).any():
+    if before is not None and before.ancestry == after.ancestry:
+        return repair
+    parts, was_shown, is_kept = [Rows.of([])], [np.ones(0, bool)], [np.ones(0, bool)]
+    for batch in batches_of(_chunks_before(resume, reader.folder)):
+        rows = batch.rows
+        parts.append(rows)
+        was_shown.append(before.keeps(batch.attempt, rows.seq, rows.step) if before else np.ones(len(rows.seq), bool))
+        is_kept.append(after.keeps(batch.attempt, rows.seq, rows.step))
+    rows, kept_rows = Rows.joined(parts), np.concatenate(is_kept)
+    changed_rows = kept_rows != np.concatenate(was_shown)
+    points = rows.points()
+    for key, span in points.by_key():
+        where = points.rows[span]
+        steps, kept, changed = rows.step[where], kept_rows[where], changed_rows[where]
+        if not kept.any():
             repair.emptied.append(key)
-            continue
-        is_earlier = curve.times <= rewind.time
-        # After a baseline at an old step, the default server has lost the rest of the curve too.
-        first_step = min(written_steps[-1], curve.steps[is_earlier][-1])
-        if written_steps.max() > first_step:
-            again = is_earlier & (curve.steps >= first_step)
-            columns = (column[again].tolist() for column in (curve.times, curve.steps, curve.values))
+        elif changed.any():
+            # The tail begins with a point that stays, since only a point can replace others.
+            earlier = steps[kept & (steps <= steps[changed].min())]
+            again = kept & (steps >= earlier.max() if len(earlier) else True)
+            columns = (column[again].tolist() for column in (rows.time[where], steps, points.values[span]))
             repair.tails.append([Scalars(time, step, {key: value}) for time, step, value in zip(*columns, strict=True)])
     return repair
+
+
+def _chunks_before(resume: Resume, folder: RunFolder) -> Iterator[Chunk]:
+    for chunk in read_chunks(folder, Position()):
+        for index, line in enumerate(chunk.lines):
+            if isinstance(line, Resume | Start | Rewind | Restart) and resume in (line, *line._fallback()):
+                del chunk.lines[index:]
+                yield chunk
+                return
+        yield chunk

@@ -1,8 +1,8 @@
 """What the training thread does for each kind of media: check it, copy it, and say how to encode it later."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -18,6 +18,8 @@ LONG_TEXT = 10_000
 """Masking a longer text would hold up the scalars behind it, so it goes to the media thread."""
 MAX_CAPTION_LENGTH = 100_000
 
+Record = TypeVar("Record")
+
 
 class Stamp(NamedTuple):
     """When and under what an item was logged."""
@@ -26,6 +28,11 @@ class Stamp(NamedTuple):
     key: str
     step: int
     at: int | None
+    seq: int
+
+    def record(self, kind: Callable[..., Record], *fields: Any) -> Record:
+        """Return a record with this stamp, whose own fields are `fields`."""
+        return kind(self.time, self.key, self.step, *fields, at=self.at, seq=self.seq)
 
 
 def queue_text(stamp: Stamp, text: str, markdown: bool, recorder: Recorder, media: MediaWriter) -> None:
@@ -34,7 +41,7 @@ def queue_text(stamp: Stamp, text: str, markdown: bool, recorder: Recorder, medi
         raise ValueError(f"it has {len(text):,} characters, and the limit is {MAX_TEXT_LENGTH:,}")
 
     def record() -> Text:
-        return Text(stamp.time, stamp.key, stamp.step, _masked(text, stamp.key), markdown, at=stamp.at)
+        return stamp.record(Text, _masked(text, stamp.key), markdown)
 
     size = RECORD_BYTES + len(text)
     if len(text) <= LONG_TEXT and not media.is_waiting(stamp.key):
@@ -63,7 +70,7 @@ def image_job(
     def encode(hurry: bool) -> Encoded:
         picture = make_picture(copies, value_range, warn_of_image)
         masked = _masked(text) if text else None
-        record = Image(stamp.time, stamp.key, stamp.step, "image.png", *picture.size, masked, at=stamp.at)
+        record = stamp.record(Image, "image.png", *picture.size, masked)
         return Encoded(record, encode_png(picture, hurry=hurry))
 
     return MediaJob(stamp.key, RECORD_BYTES + sum(copy.size for copy in copies), encode)

@@ -40,7 +40,7 @@ def audio_job(stamp: Stamp, samples: Any, sample_rate: int, warn: WarnOnce) -> M
     def encode(hurry: bool) -> Encoded:
         frames = read().reshape(shape[0], -1)
         frames = frames.T if frames.shape[0] < frames.shape[1] else frames
-        record = Audio(stamp.time, stamp.key, stamp.step, "audio.wav", sample_rate, at=stamp.at)
+        record = stamp.record(Audio, "audio.wav", sample_rate)
         return Encoded(record, _as_wav(_as_pcm(frames, _warner(warn, "audio", stamp.key)), sample_rate))
 
     return MediaJob(stamp.key, RECORD_BYTES + size, encode)
@@ -62,7 +62,7 @@ def video_job(
         raise ValueError("its frames differ in size")
 
     def encode(hurry: bool) -> Encoded:
-        record = Video(stamp.time, stamp.key, stamp.step, "video.mp4", float(fps), at=stamp.at)
+        record = stamp.record(Video, "video.mp4", float(fps))
         return Encoded(record, _as_mp4(copies, fps, value_range, _warner(warn, "video", stamp.key), hurry=hurry))
 
     return MediaJob(stamp.key, RECORD_BYTES + sum(copy.size for copy in copies), encode)

@@ -44,7 +44,7 @@ def table_job(stamp: Stamp, table: Any, columns: Sequence[str] | None, warn: War
                 ("masked", stamp.key),
             )
         shown = [masker.logged(heading) for heading in headings]
-        record = Table(stamp.time, stamp.key, stamp.step, "table.csv", shown, cells, at=stamp.at)
+        record = stamp.record(Table, "table.csv", shown, cells)
         return Encoded(record, _as_csv([shown, *cells]).encode())
 
     return MediaJob(stamp.key, RECORD_BYTES + characters + POINT_BYTES * len(rows) * len(names), encode)

@@ -164,6 +164,6 @@ class MediaWriter:
         if content is not None:
             record = replace(record, path=self._writer.add_blob(record.path, lambda path: path.write_bytes(content)))
         if record._has_blob and record.path is not None:
-            self._writer.sync_blob(record.path)
+            record = self._writer.seal_blob(record)
         stored: Entry = record
         return stored

@@ -15,7 +15,6 @@ class RunLogger(DropInLogger):
     """If it delivers to W&B, that run becomes the real package's current one, so that libraries log into it too."""
 
     _records_on_any_rank = True  # As in W&B, the script chooses: a pipeline's loss is known on its last rank alone.
-    _resume_advice = "To resume, pass resume='allow' or resume_from to wandb.init; for a new run, choose another id."
 
     _wandb: WandBBackend | None = None
 
@@ -26,7 +25,7 @@ class RunLogger(DropInLogger):
     def _prepare(self, session: Session) -> None:
         for target in self._targets:
             if isinstance(target.built, WandBBackend):
-                self._wandb = target.built
+                self._wandb, self._uses_sdk = target.built, True
                 self._wandb.start_with_config(nested(self._params.flatten(self._config), set(self._config)))
                 session.on_close.enter_context(self._wandb.as_current_run())
 
@@ -50,7 +49,7 @@ class DisabledLogger(RunLogger):
     """Records nothing."""
 
     def __init__(self) -> None:
-        self.__setstate__({"_is_pickled_copy": False, "_targets": []})
+        vars(self).update(self.__getstate__(), _is_pickled_copy=False, _targets=[])
 
     def _warn_if_closed(self) -> None:
         pass

@@ -9,9 +9,9 @@ from trackhub.backends.names import safe_name
 from trackhub.backends.wandb.config import nested
 from trackhub.compat.wandb import errors
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.reader import read_status
 from trackhub.runs import Run
 from trackhub.runs.loading import read_run
+from trackhub.runs.overview_reader import read_overview
 from trackhub.support.secrets import MASK
 
 LONGEST_FOLDER_NAME = 200
@@ -62,7 +62,7 @@ def unfinished_id(project_folder: Path) -> str | None:
     with suppress(OSError, ValueError):
         run_id = (project_folder / _AUTO_RESUME_NOTE).read_text("utf-8")
         folder = RunFolder(project_folder / folder_name(run_id))
-        if folder.is_run() and read_status(folder)[0] in ("failed", "killed"):
+        if folder.is_run() and read_overview(folder).status in ("failed", "killed"):
             return run_id
     return None
 

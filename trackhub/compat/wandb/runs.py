@@ -25,7 +25,7 @@ from trackhub.loggers.arguments import check_step
 from trackhub.loggers.hub import HubLogger
 from trackhub.runs import Run as StoredRun
 from trackhub.runs.loading import read_run
-from trackhub.session.identity import label_change
+from trackhub.session.labels import label_change
 from trackhub.support.notices import WarnOnce, tell
 from trackhub.support.paths import StrPath, user_path
 from trackhub.support.secrets import Masker
@@ -151,32 +151,25 @@ class Run:
     def log(self, data: Mapping[str, Any], step: int | None = None, commit: bool | None = None) -> None:
         """Log a row. With no step it joins the open step and closes it; with one, that step stays open.
 
-        As in W&B, a row for an earlier step is dropped, with a warning.
+        Unlike in W&B, a row for an earlier step is kept too, and leaves the open step as it is.
         """
         if not isinstance(data, Mapping):
             raise TypeError(f"wandb.log takes a mapping, not {type(data).__name__}")
         if self._is_finished:
             raise errors.UsageError(f"the run {self.id} has finished: call wandb.init() for another")
         row_step = self._step_for(None if step is None else check_step(step), commit)
-        if row_step is not None:
-            numbers = self._log_media(data, row_step)
-            self._logger.log_metrics(numbers, row_step)
-            if not self._set_by_hand.isdisjoint(numbers):  # As in W&B, a logged value replaces one that was set.
-                self._logger.log_summary({key: numbers[key] for key in self._set_by_hand.intersection(numbers)})
-            for key, value in numbers.items():
-                self._last_values[key] = value if type(value) is float else values.kept_copy(value)
+        numbers = self._log_media(data, row_step)
+        self._logger.log_metrics(numbers, row_step)
+        if not self._set_by_hand.isdisjoint(numbers):  # As in W&B, a logged value replaces one that was set.
+            self._logger.log_summary({key: numbers[key] for key in self._set_by_hand.intersection(numbers)})
+        for key, value in numbers.items():
+            self._last_values[key] = value if type(value) is float else values.kept_copy(value)
 
-    def _step_for(self, given: int | None, commit: bool | None) -> int | None:
-        """Return the step of a row, or None if it is too late, and move the open step."""
+    def _step_for(self, given: int | None, commit: bool | None) -> int:
+        """Return the step of a row, and move the open step."""
         with self._step_lock:
             if given is not None and given < self.step:
-                self._warn(
-                    f"wandb.log drops the row for step {given}, as W&B does, since the run is at step {self.step}. Log "
-                    "another axis as a value and name it with define_metric; to go back after a crash, pass "
-                    f"resume_from='{self.id}?_step=N' to init.",
-                    subject="late",
-                )
-                return None
+                return given
             row_step = self.step if given is None else given
             closes_step = given is None if commit is None else commit
             self.step = row_step + 1 if closes_step else row_step

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trackhub.journal.records import Restart, Rewind, Start
 from trackhub.journal.format2.progress import END, Branch, Progress, find_cut
+from trackhub.journal.records import Restart, Rewind, Start
 
 
 class Marker(NamedTuple):

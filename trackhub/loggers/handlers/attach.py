@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,9 +11,8 @@ from trackhub.bindings.base import Binding, Callback
 from trackhub.bindings.discovery import bind
 from trackhub.distributed import RollCall, on_one_rank_alone
 from trackhub.engine.events import RemovableEventHandle, accepts, members_of, name_of
-from trackhub.loggers.handlers.output import OptimizerParamsHandler, OutputHandler, StepFromEngine
+from trackhub.loggers.handlers.output import StepFromEngine
 from trackhub.session.session import Session
-from trackhub.session.trainers import Evidence
 
 
 class _Subscriptions(RemovableEventHandle):
@@ -68,7 +67,9 @@ def attach(
         return on_every_rank if every_rank else on_rank_0
 
     if session:
-        session.trainers.watch(*_likely_trainer(binding, log_handler, events))
+        steps = getattr(log_handler, "global_step_transform", None)
+        is_named = isinstance(steps, StepFromEngine)
+        session.trainers.watch(steps.binding if isinstance(steps, StepFromEngine) else binding, is_named=is_named)
     handle = _Subscriptions(event_name, log_handler, engine)
     for event in events:
         handle.endings.callback(binding.subscribe(event, callback_for(event)))
@@ -77,19 +78,6 @@ def attach(
         session.trainers.engines[handle] = binding
         handle.endings.callback(session.trainers.engines.pop, handle, None)
     return handle
-
-
-def _likely_trainer(binding: Binding, log_handler: object, events: Iterable[Any]) -> tuple[Binding, Evidence]:
-    """Return the engine whose counters the handler logs as steps."""
-    transform = getattr(log_handler, "global_step_transform", None)
-    if isinstance(transform, StepFromEngine):
-        return transform.binding, Evidence.GIVES_STEPS
-    if transform is not None:
-        return binding, Evidence.NONE
-    logs_counters = isinstance(log_handler, OutputHandler | OptimizerParamsHandler)
-    if logs_counters and any(name_of(event).startswith("ITERATION") for event in events):
-        return binding, Evidence.ITERATES
-    return binding, Evidence.ATTACHED
 
 
 def _check_offered(binding: Binding, event: Any) -> None:

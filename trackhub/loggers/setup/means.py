@@ -64,7 +64,7 @@ class MeanIterationLog(IterationLog):
         session, ranks, time = self._session, group_size(), now()
         if session is None or not session.is_open or not names:
             return
-        at = session.trainers.iteration()
+        at, seq = session.trainers.iteration(), session.next_seq()
 
         def resolve() -> list[Scalars]:
             own, sums = total.wait()
@@ -73,7 +73,7 @@ class MeanIterationLog(IterationLog):
             else:
                 self._warn("the ranks' outputs have different names, so such steps are logged as training/rank_0/...")
                 values = dict(zip(map(_own_name, names), own[1:], strict=False))
-            return [Scalars(time, step, {check_key(name): value for name, value in values.items()}, at=at)]
+            return [Scalars(time, step, {check_key(name): value for name, value in values.items()}, at=at, seq=seq)]
 
         session.recorder.put(Deferred(resolve, len(names), RECORD_BYTES + POINT_BYTES * MAX_MEANS, total.is_ready))
 

@@ -17,8 +17,7 @@ from trackhub.loggers.handlers.output import (
     pick,
 )
 from trackhub.loggers.setup.iteration import IterationLog, scalars_of
-from trackhub.session.identity import label_change
-from trackhub.session.trainers import Evidence
+from trackhub.session.labels import label_change
 from trackhub.support.notices import WarnOnce
 
 Optimizers = HasParamGroups | Mapping[str, HasParamGroups] | None
@@ -69,7 +68,7 @@ class StandardHandlers:
         trainer = self._trainer
         session = logger._session
         if session is not None:
-            session.trainers.watch(trainer, Evidence.NAMED)
+            session.trainers.watch(trainer, is_named=True)
             if self._run_name:
                 session.offer_name(self._run_name)
         self._attach_iteration_log(logger)

@@ -7,8 +7,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from trackhub.journal.records import End, Entry, Labels, Params, Restart, Scalars, Text
-from trackhub.sources.base import Source, SourceRun
+from trackhub.journal.records import End, Entry, Labels, Params, Scalars, Text
+from trackhub.sources.base import NewProcess, Source, SourceRun
 from trackhub.sources.files import name_below, version_of, walk_folders
 from trackhub.sources.settings_files import params_beside, settings_files
 from trackhub.sources.tensorboard.folders import OWN_FILE, Part, RunFolders
@@ -93,7 +93,7 @@ class _PartReader:
         # A file's name has its host in it, which stays behind.
         name = hashlib.sha256(os.fsencode(self._part.path.name)).hexdigest()[:16]
         if offsets and name not in offsets and not self._has_own_params:
-            yield Restart(0, keep=False)
+            yield NewProcess(0)
         file = EventFile(self._part.path, offsets.get(name, 0))
         for events in file.batches():
             yield from self._records_in(events)
@@ -163,7 +163,7 @@ class _PartReader:
         """Trackhub marks a point that replaces later ones by an empty summary one step ahead of it."""
         values = event.summary.value
         if event.step == self._replacing_step and values and values[0].WhichOneof("value") == "simple_value":
-            yield Restart(event.wall_time, keep=False)
+            yield NewProcess(event.wall_time)
         self._replacing_step = None if values else event.step - 1
 
     def _others(self, value: Any, time: float, step: int) -> Iterator[Entry]:

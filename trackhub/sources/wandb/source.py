@@ -18,12 +18,11 @@ from trackhub.journal.records import (
     Entry,
     Labels,
     Params,
-    Restart,
     Scalars,
     Summary,
     SystemMetrics,
 )
-from trackhub.sources.base import Source, SourceRun
+from trackhub.sources.base import NewProcess, Source, SourceRun
 from trackhub.sources.files import file_within, version_of, walk_folders
 from trackhub.sources.values import dotted_items
 from trackhub.sources.wandb.history import is_number, records_in, values_of
@@ -91,7 +90,7 @@ class WandBSource(Source):
         for path in run.details:
             if offsets and path.parent.name not in offsets:
                 run.state.pop("ending", None)
-                yield Restart(0, keep=False)
+                yield NewProcess(0)
             file = RecordFile(path, offsets.get(path.parent.name, 0))
             reader = _Reader(run, path.parent / "files")
             for data in file.records():

@@ -1,0 +1,89 @@
+"""A session's way to its trackers, and to the user's terminal."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from trackhub.delivery.modes import Mode, choose_delivery
+from trackhub.delivery.target import Target
+from trackhub.delivery.worker import AttemptEnd
+from trackhub.journal.reader import Position
+from trackhub.journal.records import End, Failure
+from trackhub.session.writer import Listener, RunWriter
+from trackhub.support.notices import tell
+
+LEAVING_TIMEOUT = 5.0
+
+
+class Outlet(Listener):
+    """Runs the delivery of whichever run the attempt turns out to belong to.
+
+    The recorder's thread calls the methods of `Listener`, and the user's threads the others.
+    """
+
+    writer: RunWriter
+
+    def __init__(self, targets: Sequence[Target], mode: Mode, timeout: float, *, announces: bool) -> None:
+        self.failure: Failure | None = None
+        """The exception that ends the attempt."""
+        self._delivery = choose_delivery(mode, targets)
+        self._timeout = timeout
+        self._announces = announces
+        self._is_started = False
+
+    def start(self, *, uses_sdk: bool) -> None:
+        """Open the trackers if they are needed now, and raise for a wrong setting."""
+        is_held = self.writer.may_set_aside
+        if not is_held or (uses_sdk and self._delivery.can_hold):
+            self._start(is_held=is_held, checks=True)
+            self._delivery.check_settings()
+
+    def wait_until_open(self) -> None:
+        """Wait for each tracker's first answer, as a new logger does."""
+        if self._is_started:
+            self._delivery.wait_until_open()
+
+    def publish(self) -> None:
+        with suppress(OSError):
+            self.writer.journal.name_targets()
+        if self._is_started:
+            self._delivery.release()
+        else:
+            self._start()
+
+    def leave(self) -> None:
+        if self._is_started:
+            self._is_started = False
+            position = self.writer.journal.position if self.writer.is_published else self.writer.end_of_earlier
+            self._delivery.leave(self._earlier_end(position), LEAVING_TIMEOUT)
+
+    def announce(self, news: str, *, hides: bool) -> None:
+        if self._announces or hides:
+            tell(news)
+
+    def follow_rebuilt_folder(self) -> None:
+        """Go on after the writer has made the run folder again."""
+        if self._is_started:
+            self._delivery.follow_rebuilt_folder()
+
+    def flush(self, timeout: float) -> bool:
+        """Wait for delivery, and return whether every tracker has all that the journal has."""
+        return self._is_started and self._delivery.flush(self.writer.journal.position, timeout)
+
+    def close(self, end: End, timeout: float, *, report: bool) -> bool:
+        """Deliver the rest, and the run's status: that of this attempt only if it has trained."""
+        if not self._is_started:
+            self._start()
+        position = self.writer.journal.position
+        ending = self._earlier_end(position)
+        if self.writer.trains:
+            ending = AttemptEnd(position, end.status, end.time, self.failure)
+        return self._delivery.close(ending, timeout, report=report)
+
+    def _start(self, *, is_held: bool = False, checks: bool = False) -> None:
+        journal = self.writer.journal
+        self._delivery.start(journal.folder, journal.manifest.id, self._timeout, is_held=is_held, checks=checks)
+        self._is_started = True
+
+    def _earlier_end(self, position: Position) -> AttemptEnd:
+        run = self.writer.earlier
+        return AttemptEnd(position, run.status, run.end_time, run.error)
