@@ -45,7 +45,8 @@ def test_the_run_goes_on_and_so_does_its_cursor():
     with trackhub.HubLogger(run_dir="run") as logger:
         log_steps(logger, [4])
     assert main(["sync", "run"]) == 0
-    assert points(read_tensorboard("run/tensorboard"), "loss") == [(3, 9), (4, 4)]
+    # Step 1 is before the cursor. A resume writes the last point that it keeps again.
+    assert points(read_tensorboard("run/tensorboard"), "loss") == [(2, 0.5), (3, 9), (4, 4)]
 
 
 def test_continuing_raises_the_version_and_keeps_the_old_segments_meaning():
@@ -55,7 +56,7 @@ def test_continuing_raises_the_version_and_keeps_the_old_segments_meaning():
         logger.log_table("table", [{"a": 1}], 3)
     run = trackhub.read_run("run")
     assert (curve(run, "loss"), run.tags, list(run.tables)) == ([(1, 0.25), (2, 0.5)], ["new"], ["table"])
-    assert json.loads(Path("run/run.json").read_text())["format"] == 2
+    assert json.loads(Path("run/run.json").read_text())["format"] == 3
     assert all(path.read_bytes() == content for path, content in segments.items())
 
 
@@ -80,6 +81,28 @@ def test_format_2_opens_whole_and_syncs_on_from_its_cursor():
     events = EventAccumulator("second/tensorboard").Reload()
     # Step 1 is before the cursor. A rewind writes the last point that it keeps again.
     assert [(event.step, event.value) for event in events.Scalars("training/loss")] == [(2, 1), (3, 2), (4, 2)]
+
+
+@pytest.mark.parametrize("version", ["format-1", "format-2"])
+def test_an_old_run_is_set_aside_whole(version):
+    shutil.copytree(SAMPLE.with_name(version) / "run", "runs/old")
+    before = trackhub.read_run("runs/old")
+    with trackhub.HubLogger(run_dir="runs/old") as logger:
+        logger.rewind(0)
+    after = trackhub.read_run("runs/old~1")
+    assert (after.id, after.status, after.params, after.damaged_lines) == (before.id, before.status, before.params, 0)
+    assert repr([curve(after, key) for key in after.scalars]) == repr([curve(before, key) for key in before.scalars])
+    assert Path(after.images["picture"][0].path).is_file() and trackhub.read_run("runs/old").scalars == {}
+
+
+def test_a_trainer_resumes_a_run_of_format_2():
+    shutil.copytree(SAMPLE.with_name("format-2") / "run", "second")
+    trainer = trackhub.Engine(lambda engine, batch: 7)
+    trainer.load_state_dict({"iteration": 3, "epoch_length": 5, "max_epochs": 1})
+    with trackhub.setup_logging(trainer, log_every_iters=1, run_dir="second", backends=[]):
+        trainer.run(range(5))
+    run = trackhub.read_run("second")
+    assert (curve(run, "training/loss"), run.status) == ([(1, 1), (2, 1), (3, 2), (4, 7), (5, 7)], "finished")
 
 
 def training(folder, wrap=lambda model: model):

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import sysconfig
 import threading
-import warnings
 from pathlib import Path
 
 import pytest
@@ -216,13 +215,3 @@ def test_a_launcher_that_is_started_through_a_link_leaves_the_choice_to_the_work
     Path("linked").symlink_to(sysconfig.get_path("scripts"))
     monkeypatch.setattr(sys.modules["__main__"], "__file__", os.path.abspath("linked/launcher"), raising=False)
     assert (recorded()["git"] or {}).get("branch") == "trial"
-
-
-def test_another_script_in_the_same_folder_is_warned_of():
-    assert "another run" not in run_script(OPEN).stderr
-    again = subprocess.run([sys.executable, "script_0.py"], capture_output=True, text=True)
-    assert "continuing" in again.stderr and "another run" not in again.stderr
-    assert "script 'script_0.py' is now 'script_1.py'" in run_script(OPEN).stderr
-    with warnings.catch_warnings(record=True) as caught:
-        recorded()  # An installed launcher, here pytest, says nothing of which run this is.
-    assert not caught

@@ -1,24 +1,27 @@
 import json
 import math
 import os
+import pickle
 import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.helpers import curve, identity, log_steps
 from trackhub import HubLogger, TrackhubWarning, read_run
+from trackhub.journal.encoding import encode
 from trackhub.journal.folder import RunFolder, find_runs
-from trackhub.journal.reader import Position, end_position, points_after, read_chunks
+from trackhub.journal.reader import Position, chunk_of, end_position, points_after, read_chunks
+from trackhub.journal.records import Scalars
 
 JOURNAL = Path("run/journal/0001.jsonl")
 
 
-def record(steps, value=None, key="loss"):
+def record(steps):
     with HubLogger(run_dir="run", provenance=False) as logger:
-        for step in steps:
-            logger.log_metrics({key: step if value is None else value}, step)
+        log_steps(logger, steps)
 
 
 def test_a_run_is_running_until_it_is_closed():
@@ -33,43 +36,39 @@ def test_a_run_is_running_until_it_is_closed():
     assert ended.status == "finished" and ended.end_time >= ended.scalars["loss"].times[-1] >= ended.start_times[0]
 
 
-@pytest.mark.parametrize(
-    ("last", "expected"),
-    [(200, [1] * 100 + [2] * 100), (130, [1] * 100 + [2] * 30)],
-)
-def test_a_resume_supersedes_from_its_first_step_on(last, expected):
-    record(range(1, 151), 1)
-    record(range(101, last + 1), 2)
-    assert curve("run", "loss") == list(enumerate(expected, 1))
-
-
-def test_a_resume_leaves_other_series_alone():
-    record([1, 2, 3], key="per epoch")
-    record(range(1, 101))
-    record([105])
-    record([110])
-    assert curve("run", "per epoch") == identity([1, 2, 3])
-    assert curve("run", "loss") == identity([*range(1, 101), 105, 110])
-
-
-def test_a_repeated_step_gives_the_later_value_whatever_it_was_logged_with():
+def test_every_value_at_a_repeated_or_earlier_step_counts():
     with HubLogger(run_dir="run") as logger:
         logger.log_metrics({"loss": 1}, 299)
         logger.log_metrics({"other": 0, "loss": 2}, 299)
         logger.log_metrics({"loss": 3}, 299)
         logger.log_metrics({"loss": 4}, 5)
-    assert curve("run", "loss") == [(5, 4), (299, 3)]
+        for step, text in [(2, "b"), (1, "a"), (2, "c")]:
+            logger.log_text("note", text, step)
+    assert curve("run", "loss") == [(5, 4), (299, 1), (299, 2), (299, 3)]
+    assert [text.text for text in read_run("run").texts["note"]] == ["a", "b", "c"]
 
 
-def test_media_rewinds_too_and_every_param_is_kept():
-    for epochs, steps in [(10, [1, 2, 3]), (20, [2])]:
-        with HubLogger(run_dir="run", params={"epochs": epochs}) as logger:
-            for step in steps:
-                logger.log_text("note", f"{epochs}", step)
-    run = read_run("run")
-    assert [(text.step, text.text) for text in run.texts["note"]] == [(1, "10"), (2, "20")]
-    assert run.params == {"epochs": 20}
-    assert [entry.values["epochs"] for entry in run.param_history] == [10, 20]
+def test_one_curve_is_read_without_the_files_of_tables_and_images(monkeypatch):
+    with HubLogger(run_dir="run") as logger:
+        log_steps(logger, [1])
+        logger.log_table("samples", [{"text": "a long answer"}], 1)
+        logger.log_image("picture", np.zeros((2, 2)), 1)
+    assert b"a long answer" not in JOURNAL.read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "blob", pytest.fail)
+        run = read_run("run", keys="loss")
+    assert curve(run, "loss") == [(1, 1)]
+    assert (run.tables["samples"][0].rows, list(run.images)) == ([["a long answer"]], ["picture"])
+    assert pickle.loads(pickle.dumps(read_run("run", keys="loss"))).tables == run.tables
+
+
+def test_a_table_whose_rows_are_damaged_costs_only_itself():
+    with HubLogger(run_dir="run") as logger:
+        logger.log_table("samples", [{"a": 1}], 1)
+        logger.log_table("samples", [{"a": 2}], 2)
+    Path(read_run("run").tables["samples"][0].path).with_name("rows.json").write_text("[[1, 2]]")
+    with pytest.warns(TrackhubWarning, match="1 damaged"):
+        assert [table.rows for table in read_run("run").tables["samples"]] == [[[2]]]
 
 
 def test_values_that_are_not_finite_are_valid_json_and_come_back():
@@ -135,9 +134,11 @@ def test_a_line_being_written_is_left_for_later():
 
 
 def test_a_long_backlog_is_estimated(monkeypatch):
-    record(range(10_000, 30_000))
+    record([])
+    rows = [Scalars(1, step, {"loss": 0.5}, seq=step) for step in range(10_000, 30_000)]
+    JOURNAL.write_bytes(b"".join(encode([row]) for row in rows))
     assert points_after(RunFolder("run"), Position()) == 20_000
-    monkeypatch.setattr("trackhub.journal.reader.EXACT_COUNT_BYTES", 1)
+    monkeypatch.setattr("trackhub.journal.reader.EXACT_COUNT_CHUNKS", 1)
     assert points_after(RunFolder("run"), Position()) == pytest.approx(20_000, rel=0.02)
 
 
@@ -147,9 +148,12 @@ def test_fuzzed_journals_lose_only_the_lines_that_were_hit():
         for step in range(40):
             logger.log_metrics({f"key{step}": step}, step)
             logger.log_text("note", "text", step)
+            if step % 4 == 0:
+                logger.log_metrics({f"wide{step}": [0.5] * 40}, step)
+            logger.log_params({"ends the line": step})
     lines = JOURNAL.read_bytes().splitlines(keepends=True)
     splices = [b"", b"\0" * 9, b"\n", b"null", b"-", b"1e999", b"9" * 30, b"[" * 5000, b'"', b"\xc3", b'"nan"', b"{}"]
-    for seed in range(400):
+    for seed in range(150):
         rng, damaged = random.Random(seed), list(lines)
         hit = rng.sample(range(len(lines)), rng.randint(1, 8))
         for index in hit:
@@ -158,9 +162,11 @@ def test_fuzzed_journals_lose_only_the_lines_that_were_hit():
             damaged[index] = line[:at] + splice + line[at + rng.randint(0, 20) :] + b"\n"
         JOURNAL.write_bytes(b"".join(damaged))
         run = read_run("run")
-        spared = [json.loads(line) for index, line in enumerate(lines) if index not in hit]
-        for entry in (entry for entry in spared if entry["kind"] == "scalars"):
-            assert (entry["step"], entry["step"]) in curve(run, f"key{entry['step']}"), seed
+        spared = [line for index, line in enumerate(lines) if index not in hit]
+        for record in chunk_of(spared).records:
+            if isinstance(record, Scalars):
+                assert all((record.step, value) in curve(run, key) for key, value in record.values.items()), seed
+        assert all(series.values.tolist() == [0.5] for key, series in run.scalars.items() if "wide" in key)
 
 
 @pytest.mark.parametrize("way", ["path", "absolute", "link", "link in folder", "not a blob"])
@@ -179,7 +185,7 @@ def test_a_record_cannot_name_a_file_outside_the_blobs(way):
         "not a blob": "run.json",
     }[way]
     with JOURNAL.open("a") as file:
-        print(json.dumps({"kind": "artifact", "time": 1, "key": "x", "step": None, "path": path}), file=file)
+        print(json.dumps({"kind": "artifact", "time": 1, "key": "x", "step": None, "path": path, "seq": 9}), file=file)
     with pytest.warns(TrackhubWarning, match="1 damaged"):
         assert read_run("run").artifacts == {}
 

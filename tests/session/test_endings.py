@@ -146,7 +146,7 @@ def test_the_delivering_process_gets_its_secrets_off_the_command_line(proxy):
     with HubLogger({"mlflow": {"tracking_uri": uri}}, run_dir="run", delivery="process", close_timeout=120) as logger:
         logger.log_metrics({"loss": 1}, 1)
         assert logger.flush()
-        with open(f"/proc/{logger._session._delivery._child.pid}/cmdline", "rb") as command:
+        with open(f"/proc/{logger._session._outlet._delivery._child.pid}/cmdline", "rb") as command:
             assert b"made-up" not in command.read()
     assert any(b'"FINISHED"' in body for _, body in proxy.requests)
 

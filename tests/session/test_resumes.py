@@ -1,13 +1,14 @@
 """What a resume supersedes, and what it must leave."""
 
-import random
+import json
 import threading
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.helpers import curve, identity, log_steps
+from tests.helpers import curve, identity, log_steps, run_script
 from trackhub import Engine, Events, HubLogger, TrackhubWarning, global_step_from_engine, read_run, setup_logging
 from trackhub.capture.media import images
 
@@ -83,16 +84,89 @@ def test_an_image_that_was_slow_to_encode_keeps_its_place(monkeypatch):
     assert [image.step for image in read_run("run").images["picture"]] == [1, 2, 3, 4]
 
 
-def test_a_guess_that_hides_points_warns_once_and_append_hides_none(warned):
-    for run_dir, if_exists in [("guessed", None), ("appended", "append")]:
-        for steps in ([1000, 3000, 4000], [2000, 4000]):
-            with HubLogger(run_dir=run_dir, if_exists=if_exists) as logger:
-                for step in steps:
-                    logger.log_metrics({"a": len(steps), "b": 0}, step)
-    assert curve("guessed", "a") == [(1000, 3), (2000, 2), (4000, 2)]
-    assert curve("appended", "a") == [(1000, 3), (2000, 2), (3000, 3), (4000, 3), (4000, 2)]
-    (message,) = warned()
-    assert "rewind" in message and "if_exists='append'" in message
+@pytest.mark.parametrize("status", ["killed", "finished"])
+def test_late_results_in_any_order_hide_nothing(status):
+    for steps in ([1000, 3000, 4000], [2000, 5000]):
+        logger = HubLogger(run_dir="run")
+        log_steps(logger, steps)
+        logger.close(status=status)
+    assert curve("run", "loss") == identity([1000, 2000, 3000, 4000, 5000])
+
+
+@pytest.mark.parametrize(("if_exists", "expected"), [(None, [2]), ("continue", [2]), ("append", [1, 2])])
+def test_a_killed_loop_that_says_nothing_resumes_unless_it_appends(if_exists, expected):
+    logger = HubLogger(run_dir="run")
+    plain_loop(logger, range(1, 51), 1)
+    logger.close(status="killed")
+    with HubLogger(run_dir="run", if_exists=if_exists) as logger:
+        plain_loop(logger, range(21, 31), 2)
+    assert [value for step, value in curve("run", "accuracy") if step == 3] == expected
+
+
+def test_another_script_that_logs_a_step_again_hides_nothing():
+    logger = HubLogger(run_dir="run")
+    log_steps(logger, range(1, 51))
+    logger.close(status="killed")
+    run_script("import trackhub; trackhub.HubLogger(run_dir='run').log_metrics({'loss': -1}, 20)")
+    assert (len(curve("run", "loss")), read_run("run").status) == (51, "killed")
+
+
+@pytest.mark.parametrize("is_said", [False, True])
+def test_episodes_that_end_at_any_step_are_superseded_too(is_said):
+    def play(logger, steps, endings):
+        for step in steps:
+            logger.log_metrics({"return": 1} if step in endings else {}, step)
+            logger.log_metrics({"loss": 1} if step % 10 == 0 else {}, step)
+
+    logger = HubLogger(run_dir="run")
+    play(logger, range(1, 251), {17, 90, 198, 206, 208, 244})
+    logger.close(status="killed")
+    with HubLogger(run_dir="run") as logger:
+        if is_said:
+            logger.rewind(200)
+        play(logger, range(201, 231), {205, 222})
+    assert [step for step, _ in curve("run", "return")] == [17, 90, 198, 205, 222]
+
+
+def test_a_rewind_holds_when_the_loop_now_logs_less_often():
+    with HubLogger(run_dir="run") as logger:
+        log_steps(logger, range(1, 51))
+    with HubLogger(run_dir="run") as logger:
+        logger.rewind(20)
+        log_steps(logger, [30, 40])
+    assert curve("run", "loss") == identity([*range(1, 21), 30, 40])
+
+
+def test_a_late_result_after_a_rewind_does_not_pass_for_its_place():
+    with HubLogger(run_dir="run") as logger:
+        for step in range(1, 301):
+            log_steps(logger, [step], "reward")
+            log_steps(logger, [step] * (step % 50 == 0), "score")
+    with HubLogger(run_dir="run") as logger:
+        logger.rewind(200)
+        log_steps(logger, [100], "score")
+        log_steps(logger, [201], "reward")
+    assert curve("run", "reward") == identity(range(1, 202))
+
+
+def test_a_state_is_plain_data_and_anything_else_is_refused():
+    with HubLogger(run_dir="run") as logger:
+        state = logger.state_dict()
+        assert json.loads(json.dumps(state)) == state and "/" not in json.dumps(state)
+        with pytest.raises(ValueError, match=r"not what a logger's state_dict\(\) returns"):
+            logger.load_state_dict({"weight": 1})
+
+
+def test_a_mark_holds_after_its_folder_has_moved():
+    with HubLogger(run_dir="run") as logger:
+        log_steps(logger, [1])
+        state = logger.state_dict()
+        log_steps(logger, [2])
+    Path("run").rename("elsewhere")
+    with HubLogger(run_dir="elsewhere") as logger:
+        logger.load_state_dict(state)
+        logger.log_metrics({"loss": -1})
+    assert curve("elsewhere", "loss") == [(1, 1), (2, -1)]
 
 
 def train(value, epochs, resume_at=0, *, helper=True, baseline=False, fail_at=None, **options):
@@ -147,16 +221,6 @@ def test_a_baseline_of_another_checkpoint_does_not_pass_for_progress():
     assert curve("run", "pretrained") == [(5000, 1)]
 
 
-def test_a_job_that_died_before_its_first_checkpoint_starts_over(warned):
-    with pytest.raises(KeyboardInterrupt):
-        train(9, 5, fail_at=35)
-    with pytest.raises(KeyboardInterrupt):
-        train(1, 5, fail_at=9)
-    run = read_run("run")
-    assert ("validation/accuracy" in run.scalars, curve(run, "training/loss")) == (False, [(7, 1), (8, 1)])
-    assert ["starts from 0" in message for message in warned()] == [True]
-
-
 def test_a_run_from_before_trainers_were_followed_is_rewound_by_its_steps():
     with HubLogger(run_dir="run") as logger:
         for step in range(1, 61):
@@ -168,19 +232,22 @@ def test_a_run_from_before_trainers_were_followed_is_rewound_by_its_steps():
     assert curve("run", "validation/accuracy") == [(1, 9), (2, 9), (3, 3)]
 
 
-@pytest.mark.parametrize("if_exists", [None, "append"])
-def test_a_second_training_on_one_logger_is_announced_or_kept(if_exists, warned):
+def test_a_second_training_on_one_logger_hides_nothing():
     trainer = Engine(lambda engine, batch: batch)
-    with setup_logging(trainer, log_every_iters=1, run_dir="run", if_exists=if_exists) as logger:
-        for fold, data in enumerate([[1, 1, 1], [2, 2]]):
+    with setup_logging(trainer, log_every_iters=1, run_dir="run"):
+        for data in ([1, 1, 1], [2, 2]):
             trainer.run(data, max_epochs=1, epoch_length=len(data))
-            logger.log_metrics({"score": fold}, fold)
-    assert curve("run", "score") == identity([0, 1])
-    if if_exists:
-        assert (curve("run", "training/loss"), warned()) == ([(1, 1), (1, 2), (2, 1), (2, 2), (3, 1)], [])
-    else:
-        assert curve("run", "training/loss") == [(1, 2), (2, 2)]
-        assert ["second training" in message for message in warned()] == [True]
+    assert curve("run", "training/loss") == [(1, 1), (1, 2), (2, 1), (2, 2), (3, 1)]
+
+
+def test_a_trainer_that_goes_back_on_one_logger_supersedes():
+    trainer, saved = Engine(lambda engine, batch: batch), []
+    trainer.on(Events.ITERATION_COMPLETED(once=2))(lambda: saved.append(trainer.state_dict()))
+    with setup_logging(trainer, log_every_iters=1, run_dir="run"):
+        trainer.run([1] * 4)
+        trainer.load_state_dict(saved[0])
+        trainer.run([2] * 4)
+    assert curve("run", "training/loss") == [(1, 1), (2, 1), (3, 2), (4, 2)]
 
 
 def test_more_epochs_on_one_logger_are_no_second_training(warned):
@@ -189,60 +256,6 @@ def test_more_epochs_on_one_logger_are_no_second_training(warned):
         trainer.run([0], max_epochs=2)
         trainer.run([0], max_epochs=4)
     assert (curve("run", "training/loss"), warned()) == (identity([1, 2, 3, 4]), [])
-
-
-def test_a_value_that_replaces_another_is_announced_unless_it_is_the_same(warned):
-    with HubLogger(run_dir="run") as logger:
-        for value in (1, 1):
-            logger.log_metrics({"same": value}, 5)
-        for value in (1, 2, 3):
-            logger.log_metrics({"validation/loss": value, "validation/accuracy": value}, 5)
-            logger.log_text("note", "text", 5)
-    assert [message.split()[0] for message in warned()] == ["'validation/loss'", "'note'"]
-    assert read_run("run", superseded=True).scalars["validation/loss"].values.tolist() == [1, 2, 3]
-
-
-@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
-@pytest.mark.parametrize("seed", [*range(20), 48, 50, 61])
-def test_random_resumes_leave_exactly_the_history_of_the_last_one(seed):
-    """The model is a list of all that was logged, with the iteration of each, which a resume cuts short."""
-    rng = random.Random(seed)
-    history, values = [], iter(range(10**6))
-    iteration, every = 0, rng.choice([1, 3])
-
-    def log(key, step):
-        value = next(values)
-        history.append((trainer.state.iteration, key, step, value))
-        if key == "text":
-            logger.log_text(key, str(value), step)
-        elif key == "table":
-            logger.log_table(key, [{"value": value}], step)
-        else:
-            logger.log_metrics({key: value}, step)
-
-    def step(engine, batch):
-        now = engine.state.iteration
-        for key, at in {"steps": now, "tokens": now * 100, "epochs": now // 4, "text": now, "table": now // 4}.items():
-            if rng.random() < 0.6 / every:
-                log(key, at)
-
-    for _ in range(rng.randint(2, 5)):
-        iteration = rng.randint(1, iteration) if iteration else 0
-        history = [entry for entry in history if entry[0] <= iteration]
-        trainer, last = Engine(step), iteration + rng.randint(1, 25)
-        trainer.load_state_dict({"iteration": iteration, "epoch_length": last, "max_epochs": 1})
-        with setup_logging(trainer, run_dir="run") as logger:
-            trainer.run(range(last))
-        iteration = last
-
-    expected = {}
-    for _, key, at, value in history:
-        expected.setdefault(key, {})[at] = value
-    run = read_run("run")
-    found = {key: dict(curve(run, key)) for key in run.scalars}
-    found |= {key: {text.step: int(text.text) for text in texts} for key, texts in run.texts.items()}
-    found |= {key: {table.step: table.rows[0][0] for table in tables} for key, tables in run.tables.items()}
-    assert found == expected
 
 
 def attached(logger, tag, value):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from trackhub.journal.folder import PrunedError, RunFolder
 from trackhub.journal.lineage import Lineage
 from trackhub.journal.reader import Position, read_chunks
-from trackhub.journal.records import Merge, Params, Provenance
+from trackhub.journal.records import Merge, Params, Provenance, Summary
 from trackhub.journal.rows import Rows
 from trackhub.runs import LISTED, Run, Series
 from trackhub.runs.batches import batches_of
@@ -41,7 +41,7 @@ def read_run(path: StrPath, superseded: bool = False, *, keys: str | Iterable[st
     patterns = [keys] if isinstance(keys, str) else list(["*"] if keys is None else keys)
     reader = RunReader(RunFolder(path), partial(matches, patterns=patterns), superseded=superseded)
     run = reader.read()
-    if keys is None:
+    if keys is None or superseded:
         run._read_lists()
     warn_of_skipped_lines(run.path, run.damaged_lines, run.unknown_lines)
     return run
@@ -129,6 +129,9 @@ def _read_lists(folder: NumberedFolder, end: Position, lineage: Lineage | None, 
     for chunk in read_chunks(folder, Position(), end, scalars=False):
         run.param_history += [record for record in chunk.lines if type(record) is Params]
         run.provenance += [record.values | record.private for record in chunk.lines if type(record) is Provenance]
+        for record in chunk.lines if lineage is None else ():
+            if type(record) is Summary:
+                run.summary.update(record.values)
         media = [record for record in chunk.others if record._collection]
         for record in media if lineage is None else lineage.kept(chunk.end.segment, media):
             _add_media(run, folder, record)

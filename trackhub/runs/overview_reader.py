@@ -158,7 +158,7 @@ def _add_fact(overview: Overview, attempt: Attempt, record: Any) -> None:
     match record:
         case Start():
             attempt.id, attempt.script, attempt.start_time = record.id, record.script, record.time
-        case Resume() if record.to <= record.start:
+        case Resume() if record.to <= record.start and record.start.attempt == attempt.number:
             attempt.trains = True
             overview.resumes.append(record)
         case End():

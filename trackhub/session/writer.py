@@ -62,7 +62,6 @@ class RunWriter:
         self._listener = listener
         self._ready: list[Entry] = []
         self._due: Action | None = None
-        self._has_started_over = False
         self._take_up(self.overviews.read())
         self._holding = Holding(self.earlier.params)
 
@@ -71,7 +70,7 @@ class RunWriter:
         """The run as the attempt found it."""
         self.is_new = self.trains = len(run.attempts) <= 1
         self.is_published = False
-        self._has_results = bool(run.logged or run.summary or run.media)
+        self._has_results = not self.is_new and bool(run.logged or run.summary or run.media)
         self._evidence = None if self.is_new else Evidence(run)
         self._search: Search | None = None
         self._resume: Resume | None = None
@@ -193,7 +192,8 @@ class RunWriter:
 
     def _go_back(self, request: GoBack) -> None:
         """A trainer or the user says where training goes on."""
-        if self.may_set_aside or (self._has_started_over and self._resume is None):
+        has_nothing_to_lose = self._if_exists is None and not self._has_results and self._resume is None
+        if self.may_set_aside or has_nothing_to_lose:
             returning = run_set_aside_for(self.journal.folder, self.earlier, request)
             if returning is not None:
                 self._replace_run(returning)
@@ -253,7 +253,6 @@ class RunWriter:
     def _start_over(self) -> None:
         changes = self._holding.describe_changes()
         aside = self._replace_run(None)
-        self._has_started_over = True
         news = f"training starts over, so {shown_path(self.journal.folder.path)} is a new run"
         if aside is not None:
             news += f"{f' ({changes})' if changes else ''}; the earlier one is now {shown_path(aside.path)}"

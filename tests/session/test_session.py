@@ -25,8 +25,8 @@ def test_one_line_says_where_the_run_is_and_the_link_follows(capsys):
         assert repr(logger) == f"<BaseLogger 'a' in {logger.run_dir}, for Linked: open>"
     assert capsys.readouterr().err.splitlines() == [
         "trackhub: recording a new run in runs/a",
-        "trackhub: continuing the run 'a' in runs/a, which had finished",
         "trackhub: see 'a' at http://127.0.0.1/runs/7",
+        "trackhub: continuing the finished run 'a' in runs/a",
     ]
     BaseLogger(Linked(), run_dir="runs/a").close()
     assert "runs/7" not in capsys.readouterr().err
@@ -40,25 +40,6 @@ def test_if_exists_error_leaves_the_run_untouched():
     with pytest.raises(ValueError, match="if_exists must be"):
         HubLogger(run_dir="run", if_exists="overwrite")
     assert everything_in("run") == before
-
-
-@pytest.mark.parametrize(
-    ("changes", "expected"),
-    [
-        ({"name": "other"}, "name 'first' is now 'other'"),
-        ({"project": "vision"}, "project 'lm' is now 'vision'"),
-        ({"params": {"lr": 0.2}}, "param lr 0.1 is now 0.2"),
-        ({"params": {"lr": 0.1, "max_epochs": 20, "resume_from": "x.pt"}}, None),
-        ({"name": "other", "if_exists": "continue"}, None),
-    ],
-)
-def test_continuing_what_looks_like_another_run_warns(changes, expected):
-    first = {"run_dir": "run", "name": "first", "project": "lm", "params": {"lr": 0.1, "max_epochs": 10}}
-    HubLogger(**first).close()
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        HubLogger(**first | changes).close()
-    assert [expected in str(item.message) for item in caught] == ([True] if expected else [])
-    assert read_run("run").name == changes.get("name", "first")
 
 
 def test_labels_and_the_summary_reach_the_run_and_a_backend_without_a_form_for_them():
