@@ -1,4 +1,4 @@
-"""Reading runs again, beside the code of the first release. Each side runs in a fresh process."""
+"""Writing and reading runs, beside the code of the last release. Each side runs in a fresh process."""
 
 import io
 import json
@@ -7,57 +7,38 @@ import shutil
 import subprocess
 import sys
 import tarfile
-import time
 import uuid
 from pathlib import Path
+from statistics import median
 
 from benchmarks.harness import options, scratch, show
 
-RELEASE = "7455c72"
+RELEASE = "adad713"
 ROOT = Path(__file__).parent.parent
-KEYS = ["validation/loss", *(f"value_{index}" for index in range(9))]
-NEW_STEPS = 100
-
-# Imports are made before the clock starts, by a call on a tiny run. `getrusage` would count the parent's memory.
-PROGRAM = """
-import contextlib, io, json, re, sys, time, trackhub
-from trackhub.cli.main import main
-def call(path):
-    with contextlib.redirect_stdout(io.StringIO()):
-        return {call}
-call(sys.argv[1])
-started = time.perf_counter()
-result = call(sys.argv[2])
-seconds = time.perf_counter() - started
-peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-print(json.dumps(dict(seconds=seconds, megabytes=peak / 1000, result=result)))
-"""
-READ = "sum(map(len, trackhub.read_run(path).scalars.values()))"
-READ_ONE_KEY = "sum(map(len, trackhub.read_run(path, keys='value_0').scalars.values()))"
-COMPARE = "main(['compare', path])"
-LS = "main(['ls', path])"
+LOSS = "validation/loss"
 
 
-def lines(steps):
-    for step in steps:
-        values = ",".join(f'"{key}":{(index + 1) / (step + 7)}' for index, key in enumerate(KEYS))
-        yield f'{{"kind":"scalars","time":{1.7e9 + step / 8},"step":{step},"values":{{{values}}}}}\n'
+class Side:
+    """One version of the code, and a folder for the runs that it writes."""
 
+    def __init__(self, code):
+        self.code, self.folder = code, scratch()
 
-def write_runs(count, points, ended=True):
-    """Return a folder of runs in format 1, which both sides read. Their journals are links to one file."""
-    folder = scratch()
-    with (folder / "journal.jsonl").open("w") as file:
-        file.write('{"kind":"start","time":1.7e9}\n')
-        file.writelines(lines(range(points // len(KEYS))))
-        file.write('{"kind":"end","time":1.8e9,"status":"finished"}\n' * ended)
-    for index in range(count):
-        run = folder / f"run-{index}"
-        (run / "journal").mkdir(parents=True)
-        os.link(folder / "journal.jsonl", run / "journal" / "0001.jsonl")
-        manifest = {"format": 1, "id": uuid.uuid4().hex, "name": run.name, "created": 1.7e9, "backends": []}
-        (run / "run.json").write_text(json.dumps(manifest))
-    return folder
+    def __call__(self, function, *arguments, expected=None):
+        order = json.dumps([f"tiny/{uuid.uuid4().hex}", function, arguments])
+        command = [sys.executable, ROOT / "benchmarks/reading_sides.py", order]
+        environment = os.environ | {"PYTHONPATH": str(self.code)}
+        done = subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, text=True)
+        if done.returncode or expected not in (None, json.loads(done.stdout)["result"]):
+            sys.exit(f"{function}{arguments} failed: {done.stdout}{done.stderr[-3000:]}")
+        return json.loads(done.stdout)
+
+    def first_reading(self, run, *arguments, expected):
+        """What readers have cached is deleted, and what the writer has left stays."""
+        for path in (self.folder / run).glob(".trackhub-cache/*"):
+            if self.code != ROOT or path.name == "old-segments":
+                path.unlink()
+        return self("read", run, *arguments, expected=expected)
 
 
 def release_code():
@@ -68,61 +49,80 @@ def release_code():
     return folder
 
 
-def following(points):
-    """Return the seconds that it takes to take in `NEW_STEPS` more steps of a run, at best."""
-    from trackhub.journal.folder import RunFolder
-    from trackhub.runs.loading import RunReader
-    from trackhub.runs.overview import OverviewReader
-
-    folder = RunFolder(write_runs(1, points, ended=False) / "run-0")
-    readers = RunReader(folder).catch_up, OverviewReader(folder).read
-    times = []
-    for first in range(points, points + 100 * NEW_STEPS, NEW_STEPS):
-        with folder.segment(1).open("a") as file:
-            file.writelines(lines(range(first, first + NEW_STEPS)))
-        started = time.perf_counter()
-        for read in readers:
-            read()
-        times.append(time.perf_counter() - started)
-    return min(times)
+def versus(label, sides, measure, field="seconds", **target):
+    pairs = [[measure(side)[field] for side in sides] for _ in range(options.rounds)]
+    ours, theirs = map(median, zip(*pairs, strict=True))
+    show(label, [theirs / ours for ours, theirs in pairs], "x", note=f"{ours:.3g} against {theirs:.3g} s", **target)
 
 
-def reading(size=None):
-    """`size` scales the numbers of points and of runs; `READING_SIZE=0.1` sets it for a quick look."""
-    size = size or float(os.environ.get("READING_SIZE", 1))
-    points, count = int(10**7 * size), int(1000 * size)
-    release, tiny = release_code(), write_runs(1, 100) / "run-0"
-    long, many, short = write_runs(1, points) / "run-0", write_runs(count, 10**5), write_runs(count, 10**3)
-    time.sleep(2)  # A journal that changed a moment ago is checked byte by byte.
+def long_run(sides, keys, steps, dtype, **size_target):
+    run, points = f"keys-{keys}", keys * steps
+    ours, theirs = (side("write", run, keys, steps, dtype)["result"] for side in sides)
+    label = f"{points:,} {dtype} points on {keys:,} keys"
+    show(label, [ours], " bytes each", note=f"against {theirs:.1f}", **size_target)
+    versus("  read_run, the first time", sides, lambda side: side.first_reading(run, expected=points), least=3)
+    versus("  again", sides, lambda side: side("read", run, expected=points))
+    versus("  one key, again", sides, lambda side: side("read", run, LOSS, expected=steps))
 
-    def measure(code, call, path, expected=0):
-        command = [sys.executable, "-c", PROGRAM.format(call=call), tiny, path]
-        printed = subprocess.run(command, cwd=code, stdout=subprocess.PIPE, check=True).stdout
-        figures = json.loads(printed)
-        if figures["result"] != expected:
-            sys.exit(f"{call} gave {figures['result']}, not {expected}")
-        return figures
 
-    def versus(label, theirs, ours, **target):
-        note = f"{ours[0]['seconds']:.3g} against {theirs['seconds']:.3g} s"
-        show(label, [theirs["seconds"] / one["seconds"] for one in ours], "x", note=note, **target)
+def old_run(sides, points):
+    """The run that the release has written, as both sides read it."""
+    ours, theirs = sides
+    shutil.copytree(theirs.folder / "keys-10", ours.folder / "old", copy_function=os.link)
+    runs = {ours: "old", theirs: "keys-10"}
+    versus(
+        "The same run in format 2, the first time", sides, lambda side: side.first_reading(runs[side], expected=points)
+    )
+    versus("  again", sides, lambda side: side("read", runs[side], expected=points))
 
-    def rounds(*arguments):
-        return [measure(ROOT, *arguments) for _ in range(options.rounds)]
 
-    theirs = measure(release, READ, long, points)
-    versus(f"Reading {points:,} points, the first time", theirs, [measure(ROOT, READ, long, points)])
-    versus("  again", theirs, rounds(READ, long, points), least=5)
-    versus("  one key of ten", theirs, rounds(READ_ONE_KEY, long, points // 10), least=5)
-    for folder, each in (many, "100,000"), (short, "1,000"):
-        versus(f"ls on {count:,} runs of {each} points", measure(release, LS, folder), rounds(LS, folder), least=1)
-    theirs, first = measure(release, COMPARE, many), measure(ROOT, COMPARE, many)
-    versus(f"compare on {count:,} runs of 100,000 points, the first time", theirs, [first])
-    versus("  again", theirs, rounds(COMPARE, many), least=10)
-    least = measure(ROOT, COMPARE, short)["megabytes"]
-    note = f"{least:.0f} to {first['megabytes']:.0f} MB; the release takes {theirs['megabytes']:.0f} MB"
-    show("  memory, from 1,000 to 100,000 points a run", [first["megabytes"] / least], "x", most=1.5, note=note)
-    shutil.rmtree(many)
-    low, high = following(points // 100), following(points)
-    note = f"{low * 1e3:.2g} to {high * 1e3:.2g} ms for {NEW_STEPS} new steps"
-    show("Following a run that is 100 times as long", [high / low], "x", most=1.5, note=note)
+def first_compare(sides, points):
+    for side in sides:
+        side("write", "huge", 100, points // 100)
+    ours, theirs = (side("command", "compare", "huge", expected=0) for side in sides)
+    note = f"against {theirs['megabytes']:,.0f} MB; {ours['seconds']:.2g} against {theirs['seconds']:.2g} s"
+    show(f"The first compare on {points:,} points", [ours["megabytes"]], " MB", most=300, note=note)
+    for side in sides:
+        shutil.rmtree(side.folder / "huge")
+
+
+def growth(label, sides, small, large, **target):
+    """`small` and `large` measure a side, on a run and on one with ten times as much of something."""
+    times = [
+        [median(size(side)["seconds"] for _ in range(options.rounds)) for size in (small, large)] for side in sides
+    ]
+    note = "; the release ".join(f"{low:.2g} to {high:.2g} s" for low, high in times)
+    show(label, [times[0][1] / times[0][0]], "x", note=note, **target)
+
+
+def growth_with_media(sides, count):
+    for side in sides:
+        side("write_media", "few", count // 10)
+        side("write_media", "many", count)
+    few, many = (lambda side, run=run: side("read", run, LOSS, expected=100_000) for run in ("few", "many"))
+    growth(f"One curve, from {count // 10:,} to {count:,} images and tables", sides, few, many, most=1.5)
+
+
+def growth_with_attempts(sides, count):
+    for side in sides:
+        side("resume", "short", 0, count // 10)
+        side("resume", "long", 0, count)
+    short, long = (lambda side, run=run: side("read", run) for run in ("short", "long"))
+    growth(f"read_run, from {count // 10:,} to {count:,} attempts", sides, short, long, most=10)
+    short, long = (lambda side, one=one: side("resume", *one, 1) for one in (("short", count // 10), ("long", count)))
+    growth("  one more attempt", sides, short, long, most=10)
+
+
+def reading():
+    """`READING_SIZE=0.1` scales the runs down, for a quick look."""
+    size = float(os.environ.get("READING_SIZE", 1))
+    sides = Side(ROOT), Side(release_code())
+    for keys in (1, 10):
+        call = lambda side, keys=keys: side("log_call", uuid.uuid4().hex, keys)  # noqa: E731
+        versus(f"A call of log_metrics with {keys} value(s)", sides, call, "result")
+    long_run(sides, 3000, int(3000 * size), "float32", most=12)
+    long_run(sides, 10, int(10**6 * size), "float64")
+    old_run(sides, int(10**7 * size))
+    first_compare(sides, int(10**8 * size))
+    growth_with_media(sides, int(10_000 * size))
+    growth_with_attempts(sides, int(1000 * size))

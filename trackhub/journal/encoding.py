@@ -13,6 +13,7 @@ UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
 """What decoding a damaged file can raise."""
 SCALAR_LINES = (b'{"kind":"scalars"', b'{"kind":"rows"')
 """How the lines of scalars begin."""
+MEDIA_LINES = tuple(b'{"kind":"%b"' % name.encode() for name, kind in KINDS.items() if kind._collection)
 FEWEST_PACKED = 32
 """Fewer points than this are as small, and as quick to read, in lines that people can read too."""
 POINTS_PER_LINE = 50_000

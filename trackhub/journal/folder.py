@@ -127,7 +127,7 @@ class RunFolder:
 
     def open_segment(self, number: int) -> BinaryIO:
         """Open a segment as it was written. Git or Windows may have changed its line ends, and so its offsets."""
-        file = self.segment(number).open("rb")
+        file = self.segment(number).open("rb", buffering=1 << 16)
         if file.readline(_LONGEST_FIRST_LINE).endswith(b"\r\n"):
             with file:
                 file.seek(0)

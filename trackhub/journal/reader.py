@@ -10,7 +10,7 @@ from typing import Annotated, Any, BinaryIO, NamedTuple
 
 import msgspec
 
-from trackhub.journal.encoding import SCALAR_LINES, UNREADABLE, decode, is_of_unknown_kind
+from trackhub.journal.encoding import MEDIA_LINES, SCALAR_LINES, UNREADABLE, decode, is_of_unknown_kind
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.records import Entry, Lane, Scalars
 from trackhub.journal.rows import Rows
@@ -83,12 +83,13 @@ def chunk_of(lines: Iterable[bytes]) -> Chunk:
 
 
 def read_chunks(
-    folder: RunFolder, start: Position, end: Position | None = None, *, scalars: bool = True
+    folder: RunFolder, start: Position, end: Position | None = None, *, scalars: bool = True, media: bool = True
 ) -> Iterator[Chunk]:
-    """Yield the whole lines from `start` on, up to `end` if there is one. Without `scalars`, those are passed over.
+    """Yield the whole lines from `start` on, up to `end` if there is one. `scalars` or `media` may be passed over.
 
     The last segment's unfinished line is left for later: its writer may be alive, here or where this was copied.
     """
+    skipped = (() if scalars else SCALAR_LINES) + (() if media else MEDIA_LINES)
     segments = folder.segments()
     for number in segments:
         if number < start.segment or (end is not None and number > end.segment):
@@ -97,7 +98,7 @@ def read_chunks(
             offset = file.seek(start.offset if number == start.segment else 0)
             limit = end.offset if end is not None and number == end.segment else None
             lines = _lines_in(file, limit, may_grow=number == segments[-1])
-            yield from _chunks(lines, Position(number, offset), skipped=() if scalars else SCALAR_LINES)
+            yield from _chunks(lines, Position(number, offset), skipped)
 
 
 def _lines_in(file: BinaryIO, limit: int | None, *, may_grow: bool) -> Iterator[bytes]:

@@ -105,6 +105,19 @@ class Rows:
     def points(self, kept: NDArray[np.bool_] | None = None, is_wanted: Callable[[str], bool] | None = None) -> Points:
         """Return the points of the rows that are `kept`, under the wanted keys. By default that is all."""
         keys = list(filter(is_wanted, dict.fromkeys(chain.from_iterable(self.layouts))))
+        rows = np.arange(len(self.layout)) if kept is None else np.flatnonzero(kept)
+        if not keys or not len(rows):
+            return Points([], np.zeros(1, np.int64), rows[:0], self.values[:0])
+        if len(self.layouts) > 1:
+            return self._sorted_points(keys, kept)
+        # The usual case, in which the values are a table.
+        columns = {key: column for column, key in enumerate(self.layouts[0])}
+        table = self.values.reshape(len(self.layout), -1).T[[columns[key] for key in keys]]
+        if len(rows) < len(self.layout):
+            table = table[:, rows]
+        return Points(keys, np.arange(len(keys) + 1) * len(rows), np.tile(rows, len(keys)), table.ravel())
+
+    def _sorted_points(self, keys: list[str], kept: NDArray[np.bool_] | None) -> Points:
         unwanted = len(keys)
         numbers = {key: number for number, key in enumerate(keys)}
         narrowest = np.min_scalar_type(unwanted)  # Narrow numbers sort in linear time.

@@ -7,8 +7,7 @@ from trackhub.journal.reader import Chunk, Position
 from trackhub.journal.records import Scalars, SystemMetrics
 from trackhub.journal.rows import Rows
 
-BATCH_POINTS = 100_000
-BATCH_CHUNKS = 32
+BATCH_CHUNKS = 8
 
 
 class Batch(NamedTuple):
@@ -29,11 +28,11 @@ class Batch(NamedTuple):
         return self.end.segment
 
 
-def batches_of(chunks: Iterable[Chunk]) -> Iterator[Batch]:
-    """Join chunks, but none of different attempts."""
+def batches_of(chunks: Iterable[Chunk], size: int = BATCH_CHUNKS) -> Iterator[Batch]:
+    """Join up to `size` chunks, but none of different attempts."""
     waiting: list[Chunk] = []
     for chunk in chunks:
-        is_full = len(waiting) >= BATCH_CHUNKS or sum(other.packed_points for other in waiting) >= BATCH_POINTS
+        is_full = len(waiting) >= size
         if waiting and (is_full or chunk.end.segment != waiting[0].end.segment):
             yield _joined(waiting)
             waiting = []

@@ -15,7 +15,7 @@ from trackhub.journal.reader import Position, read_chunks
 from trackhub.journal.records import Merge, Params, Provenance, Summary
 from trackhub.journal.rows import Rows
 from trackhub.runs import LISTED, Run, Series
-from trackhub.runs.batches import batches_of
+from trackhub.runs.batches import BATCH_CHUNKS, batches_of
 from trackhub.runs.bookmark import Bookmark, NumberedFolder
 from trackhub.runs.overview import Overview
 from trackhub.runs.overview_reader import OverviewReader
@@ -98,7 +98,9 @@ class RunReader:
             old = Bookmark()
             self._pieces.clear()
         wants_any = any(map(self._is_wanted, [*overview.keys_ever_logged, *keys_of_readings]))
-        for batch in batches_of(read_chunks(folder, old.position, new.position) if wants_any else ()):
+        chunks = read_chunks(folder, old.position, new.position, media=False) if wants_any else ()
+        # Each key costs a little in each batch, so many keys call for large ones.
+        for batch in batches_of(chunks, min(BATCH_CHUNKS + len(overview.logged) // 100, 50)):
             rows = batch.rows
             self._add(rows, None if lineage is None else lineage.keeps(batch.attempt, rows.seq, rows.step), str)
             self._add(batch.readings, None, overview.key_of_reading)

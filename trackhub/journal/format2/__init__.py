@@ -52,7 +52,8 @@ def rewritten(folder: RunFolder, end: Position) -> dict[int, bytes]:
             else:
                 records.append(record)
             number += 1
-        lines[segment] += [encode(records), _DAMAGED_LINE * chunk.damaged, *(line + b"\n" for line in chunk.unknown)]
+        lines[segment] += [encode(records[:-1]), encode(records[-1:])]  # The last one says when a killed run ended.
+        lines[segment] += [_DAMAGED_LINE * chunk.damaged, *(line + b"\n" for line in chunk.unknown)]
     return {segment: b"".join(parts) for segment, parts in lines.items()}
 
 
