@@ -86,7 +86,7 @@ nav:
   - What to expect:
       - guarantees.md
       - benchmarks.md
-      - upgrading.md
+      - changelog.md
   - Extending:
       - write-a-backend.md
       - write-a-binding.md

@@ -8,9 +8,10 @@ ROOT = Path(__file__).parent.parent
 
 
 def on_files(files, config):
-    """Add the README as the home page, and the examples as files."""
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
+    """Add the README as the home page, the changelog, and the examples as files."""
+    for source, page in (("README.md", "index.md"), ("CHANGELOG.md", "changelog.md")):
+        text = (ROOT / source).read_text(encoding="utf-8").replace("](CHANGELOG.md", "](changelog.md")
+        files.append(File.generated(config, page, content=text.replace("](docs/", "](")))
     for pattern in ("examples/**/*.py", "examples/**/*.yaml"):
         for path in ROOT.glob(pattern):
             files.append(File.generated(config, path.relative_to(ROOT).as_posix(), abs_src_path=str(path)))

@@ -10,7 +10,7 @@ from tests.quiet import ROOT
 from tests.test_public_api import MODULES
 from trackhub.testing.backend_contract import CAPABILITIES
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TRACKERS = ["tensorboard", "mlflow", "wandb", "clearml", "neptune", "visdom", "polyaxon", "trackio"]
 
 

@@ -53,9 +53,10 @@ def test_a_script_that_now_logs_at_another_interval_starts_over_too():
     assert list(map(results, ["runs/a~1", "runs/a"])) == [(lr, {lr}, lr, 1) for lr in (0.1, 0.5)]
 
 
-def test_a_script_with_one_result_starts_over_too():
-    train(0.1, [0])
-    train(0.5, [0])
+@pytest.mark.parametrize(("earlier_steps", "status"), [([0], None), ([0, 1, 2], None), ([0, 1, 2], "killed")])
+def test_a_script_that_ends_after_its_first_point_starts_over_too(earlier_steps, status):
+    train(0.1, earlier_steps)
+    train(0.5, [0], status)
     assert list(map(results, ["runs/a~1", "runs/a"])) == [(lr, {lr}, lr, 1) for lr in (0.1, 0.5)]
 
 

@@ -49,6 +49,16 @@ class Evidence:
         self._advanced: set[str] = set()
         self._signs: set[Sign] = set()
 
+    @property
+    def has_only_begun_again(self) -> bool:
+        """Whether curves of the training were logged, and each only at its first step."""
+        keys = self.first_steps.keys() & self._curves.keys()
+        return (
+            bool(keys)
+            and not self._signs
+            and all(self.first_steps[key] <= self._curves[key].first_step for key in keys)
+        )
+
     def hear(self, record: Scalars) -> Clue | None:
         """Return the most telling clue in a record, if it has any."""
         if not self.has_added and all(self._is_baseline(key, record.step) for key in record.values):

@@ -209,10 +209,14 @@ class Session:
 
     def flush(self, timeout: float) -> bool:
         """Return whether the journal and every tracker have all that was logged."""
+        if self.is_open:
+            self.recorder.put(Publish(time.time()))
+        return self._flush_what_is_published(timeout)
+
+    def _flush_what_is_published(self, timeout: float) -> bool:
         if not self.is_open:
             return bool(self._has_all)
         disk_timeout = max(timeout, LEAST_DISK_TIMEOUT)
-        self.recorder.put(Publish(time.time()))
         if self._provenance is not None:
             self._provenance.flush(timeout)
         has_media = self.media.flush(disk_timeout)
@@ -337,7 +341,7 @@ class Session:
     def _on_sigterm(self) -> None:
         self._was_terminated = True
         self.recorder.flush(shutdown.FLUSH_SECONDS)  # Before any media, since the process may die soon.
-        self.flush(shutdown.FLUSH_SECONDS)
+        self._flush_what_is_published(shutdown.FLUSH_SECONDS)
 
     def _on_exit(self) -> None:
         error = shutdown.uncaught_error()

@@ -278,13 +278,9 @@ class RunWriter:
         """Settle what is still open, by all that the attempt has logged."""
         if self.trains:
             return
-        curves = self.earlier.training_curves
-        has_no_curve = all(curve.points == 1 for curve in curves.values())
-        repeats_points = self._evidence is not None and bool(self._evidence.first_steps.keys() & curves.keys())
-        repeats_summary = self._has_repeated_summary and bool(self._holding.changed_params)
-        if self.may_set_aside and has_no_curve and (repeats_points or repeats_summary):
+        if self.may_set_aside and self._was_a_short_training:
             self._start_over()
-        elif not curves and self._has_added:
+        elif not self.earlier.training_curves and self._has_added:
             self._train(end.time)
         else:
             changes = self._holding.describe_changes()
@@ -294,6 +290,17 @@ class RunWriter:
                 self._holding.records = [record for record in self._holding.records if type(record) is Provenance]
             self._publish()
             self._write_held(self._holding.take_additions(labels=True))
+
+    @property
+    def _was_a_short_training(self) -> bool:
+        """Whether the first step that the attempt logged again, and no further one, was no baseline."""
+        curves, evidence = self.earlier.training_curves, self._evidence
+        if evidence is None or self.expects_trainer:
+            return False
+        has_other_params = self._is_same_script and bool(self._holding.changed_params)
+        if all(curve.points == 1 for curve in curves.values()):
+            return evidence.has_only_begun_again or (self._has_repeated_summary and has_other_params)
+        return evidence.has_only_begun_again and has_other_params
 
     def _note_addition(self) -> None:
         if not self._has_added:
