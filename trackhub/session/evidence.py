@@ -45,17 +45,21 @@ class Evidence:
         """Whether anything was logged but a curve's first step again."""
         self.has_advanced = False
         """Whether any curve was logged at two steps."""
+        self.mute_keys: set[str] = set()
+        """Set these to have no clue taken from them."""
+        self.signs: set[Sign] = set()
+        """The signs so far."""
         self._curves = run.training_curves
         self._advanced: set[str] = set()
-        self._signs: set[Sign] = set()
 
     def hear(self, record: Scalars) -> Clue | None:
         """Return the most telling clue in a record, if it has any."""
         if not self.has_added and all(self._is_baseline(key, record.step) for key in record.values):
             self.after_baseline = record.seq + 1
-        clue = min(filter(None, (self._judge(key, record.step) for key in record.values)), default=None)
+        clues = filter(None, (self._judge(key, record.step) for key in record.values))
+        clue = min((clue for clue in clues if clue.key not in self.mute_keys), default=None)
         if clue is not None:
-            self._signs.add(clue.sign)
+            self.signs.add(clue.sign)
         return clue
 
     def _is_baseline(self, key: str, step: int) -> bool:
@@ -89,10 +93,10 @@ class Evidence:
 
     def _begins_anew(self, curve: Outline, first: int, second: int) -> bool:
         """Judge a curve by the first two steps that it gets."""
-        if Sign.FURTHER in self._signs:  # Then this one counts the batches of each epoch.
+        if Sign.FURTHER in self.signs:  # Then this one counts the batches of each epoch.
             return False
         if first > curve.first_step:  # Other params may have it logged at another interval.
             return self.has_other_params and first - curve.first_step <= second - first
         if curve.second_step is None or second <= curve.second_step:
             return True
-        return self.run.status == "finished" and second <= curve.last.step and Sign.INSIDE not in self._signs
+        return self.run.status == "finished" and second <= curve.last.step and Sign.INSIDE not in self.signs

@@ -20,6 +20,7 @@ from trackhub.session.origins import end_of_branch, place_of_mark, run_set_aside
 from trackhub.session.requests import FirstItem, GoBack, Publish, Relabel
 from trackhub.session.search import ByIteration, ByMark, ByRepeat, ByStep, Cut, Past, Search
 from trackhub.sources.base import NewProcess
+from trackhub.support.keys import Split, parse_key
 from trackhub.support.notices import tell, warn
 from trackhub.support.paths import shown_path
 from trackhub.support.suggestions import hint
@@ -82,6 +83,11 @@ class RunWriter:
     def may_set_aside(self) -> bool:
         """Whether the attempt could yet turn out to be another training."""
         return self._if_exists is None and self._has_results and not self.trains
+
+    @property
+    def awaits_evidence(self) -> bool:
+        """Whether no point has yet shown what the latest process does."""
+        return self._evidence is not None and not self._evidence.signs
 
     @property
     def end_of_earlier(self) -> Position:
@@ -178,8 +184,11 @@ class RunWriter:
             self._start_over()
             return
         is_import = evidence.run is not self.earlier
+        if is_import and is_anew:  # It is a second training, whose other curves must not pass for a resume.
+            self._evidence = None
+            return
         is_requeued = self._is_same_script and self.earlier.status != "finished" and self._if_exists != "append"
-        may_resume = not is_anew if is_import else is_requeued
+        may_resume = is_import or is_requeued
         begin = Place(self._attempt, evidence.first_seq)
         start = Place(self._attempt, evidence.after_baseline) if may_resume and not is_anew else begin
         if may_resume and clue.sign is not Sign.FURTHER:
@@ -273,7 +282,11 @@ class RunWriter:
             self._evidence = None
             self._ready.append(Resume(request.time, Place(self._attempt, request.seq), Place(0, 0), -1))
         else:
-            self._evidence = Evidence(self.overviews.read(saves=True), request.seq)
+            run = self.overviews.read(saves=True)
+            self._evidence = Evidence(run, request.seq)
+            # Nothing says which script this is, and one that scores an earlier checkpoint again resumes nothing.
+            scores = {key for key in run.logged if parse_key(key)[0] > Split.NONE}
+            self._evidence.mute_keys = scores if len(scores) < len(run.logged) else set()
 
     def _end(self, end: End) -> None:
         """Settle what is still open, by all that the attempt has logged."""
