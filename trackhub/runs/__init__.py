@@ -113,6 +113,7 @@ class Run:
     """The videos under each key, by step."""
     axes: dict[str, str] = field(default_factory=dict)
     """What `set_axis` was told: for each pattern of keys, the key to plot them against. The last match counts."""
+    _has_diverged: bool = field(default=False, init=False)
 
     def _read_lists_later(self, read: Callable[[Run], None]) -> None:
         """Have `read` fill the fields that list records, when one of them is first used."""

@@ -82,6 +82,7 @@ class RunReader:
         end = self._overviews.bookmark.position
         self._read_on(overview, lineage)
         run = Run(overview.path, **{name: getattr(overview, name) for name in _FROM_OVERVIEW})
+        run._has_diverged = bool(overview.diverged)
         run._read_lists_later(partial(_read_lists, copy.copy(self._overviews.folder), end, lineage))
         for key in [*overview.keys_ever_logged, *self._keys_of_readings]:
             if key in self._pieces and (keys is None or key in keys):
