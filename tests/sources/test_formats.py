@@ -74,11 +74,11 @@ class TestTensorboard(SourceContract):
         assert (run.status, run.status_is_guess, result.left_out) == ("finished", True, {"PR curves": 1})
         assert SECRET.encode() not in everything_in("runs")
 
-    def test_a_later_file_supersedes_as_in_tensorboards_server(self):
+    def test_a_later_file_that_goes_back_is_a_resume(self):
         self.write("source", range(6))
         self.write("source", range(3, 5))
-        run, result = imported()
-        assert (run.scalars["loss"].steps.tolist(), result.repeats) == ([0, 1, 2, 3, 4], 2)
+        run, _ = imported()
+        assert run.scalars["loss"].steps.tolist() == [0, 1, 2, 3, 4]
         assert len(read_run(run.path, superseded=True).scalars["loss"]) == 8
 
     def test_the_folders_of_add_scalars_are_curves_of_their_run(self):
@@ -111,12 +111,6 @@ class TestTensorboard(SourceContract):
             {"Loss/val": [1], "Loss/val (Loss_val)": [2], "Acc/top_1": [3], "Acc/top/1": [4]},
             {"loss": [5], "accuracy": [6]},
         ]
-
-    def test_a_later_import_says_when_it_supersedes_an_earlier_one(self):
-        self.write("source", range(6))
-        assert imported()[1].repeats == 0
-        self.write("source", range(3, 5))
-        assert imported()[1].repeats == 2
 
     def test_keras_folders_and_the_tensors_of_tensorflow_2(self):
         from tensorboard.util.tensor_util import make_tensor_proto
@@ -204,8 +198,8 @@ class TestWandB(SourceContract):
     @pytest.mark.parametrize(
         ("first", "second", "expected"),
         [
-            ([0, 10, 20], [0, 10], [(0, 2), (10, 2)]),
-            ([0, 1, 2], [0, 1, 2], [(0, 2), (1, 2), (2, 2)]),
+            ([0, 10, 20], [0, 10], [(0, 1), (0, 2), (10, 1), (10, 2), (20, 1)]),
+            ([0, 1, 2], [0, 1, 2], [(0, 1), (0, 2), (1, 1), (1, 2), (2, 1), (2, 2)]),
             ([0, 1, 2], [2, 3], [(0, 1), (1, 1), (2, 2), (3, 2)]),
         ],
     )
@@ -217,8 +211,12 @@ class TestWandB(SourceContract):
             with wandb.init(dir="source", id="a1", resume="allow") as run:
                 for step in steps:
                     run.log({"loss": attempt}, step)
-        found, result = imported()
-        assert curve(found, "loss") == expected and result.repeats
+                if attempt == 1:
+                    run.summary["best"] = 0.5
+                    Path(run.dir, "config.txt").write_text("saved")
+            found, _ = imported()
+        assert (curve(found, "loss"), found.summary) == (expected, {"best": 0.5})
+        assert Path(found.artifacts["config.txt"][-1].path).read_text() == "saved"
 
     def test_an_older_sdks_given_steps_are_kept_too(self):
         from wandb.proto.wandb_internal_pb2 import Record
@@ -233,7 +231,7 @@ class TestWandB(SourceContract):
             Path(f"source/{attempt}").mkdir(parents=True)
             data = wandb_framed([record.SerializeToString() for record in records])
             Path(f"source/{attempt}/run-a1.wandb").write_bytes(data)
-        assert curve(imported()[0], "loss") == [(0, 2), (10, 2)]
+        assert curve(imported()[0], "loss") == [(0, 1), (0, 2), (10, 1), (10, 2)]
 
     def test_a_cut_at_any_record_makes_no_row_a_final_value(self):
         from tests.importing.test_importing import wandb_framed
@@ -455,7 +453,6 @@ class TestCsv(SourceContract):
         [
             (b"step;loss\n1;1,200\n", "line 2: the comma in 1,200"),
             (b"step,loss\n1,0,5\n", "line 2: there are 3 cells"),
-            (b"epoch,step,loss\n0,0,3\n0,1,2\n1,0,1\n", "line 4: the step starts over"),
             (b"step,loss,loss\n1,1,2\n", "two columns named 'loss'"),
             (b"step,pr\xe9cision\n1,1\n", "not UTF-8"),
         ],
@@ -485,7 +482,7 @@ class TestCsv(SourceContract):
         run, result = imported("log.csv")
         assert (curve(run, "loss"), result.left_out) == ([(11, 2)], {"torn last rows": 1})
 
-    def test_a_log_that_starts_over_supersedes(self):
+    def test_a_log_that_goes_back_or_is_written_anew_supersedes(self):
         Path("log.csv").write_text("epoch,loss\n0,9\n1,9\n2,9\n3,9\n1,1\n2,2\n")
         assert curve(imported("log.csv")[0], "loss") == [(0, 9), (1, 1), (2, 2)]
         Path("log.csv").write_text("epoch,loss\n0,9\n1,5\n")

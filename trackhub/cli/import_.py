@@ -83,8 +83,6 @@ def _parse_renames(pairs: list[str]) -> dict[str, str]:
 def _describe(result: ImportedRun) -> str:
     """Return one line about a run."""
     parts = [_counts(result.added) or ("nothing new" if result.path else "no points")]
-    if result.repeats:
-        parts.append(f"points that repeat an earlier step {result.repeats:,} (`trackhub export --all` has every point)")
     if result.left_out:
         parts.append(f"left out: {_counts(result.left_out)}")
     if result.error:

@@ -13,7 +13,7 @@ from trackhub.journal.encoding import UNREADABLE
 from trackhub.journal.folder import RunFolder, write_json
 from trackhub.journal.labels import LabelChange
 from trackhub.journal.lineage import numbers
-from trackhub.journal.records import End, Entry, Logged, Start
+from trackhub.journal.records import End, Entry, Logged, Place, Resume, Start
 from trackhub.journal.writer import JournalWriter
 from trackhub.session.requests import Publish, Relabel
 from trackhub.session.writer import Listener, RunWriter
@@ -32,8 +32,10 @@ class Ledger(msgspec.Struct):
     """The source's own."""
     settings: dict[str, int] = {}
     """A checksum of each param, final value, axis and label, so that only changes are written."""
-    last_steps: dict[str, int] = {}
-    """The highest step of each curve, so that a later import can say when it goes back."""
+    end: Place | None = None
+    """Where the records end that `state` covers."""
+    awaits_evidence: bool = False
+    """Whether a process has begun whose points have yet to show whether it resumes."""
     last_time: float = 0.0
     ending: tuple[str, bool] | None = None
 
@@ -42,7 +44,7 @@ def read_ledger(path: Path, source: str, renames: Mapping[str, str]) -> Ledger:
     """Return the ledger of a run folder, or a new one. Raises `ValueError` if the run cannot be added to."""
     folder = RunFolder(path)
     if not folder.inside(LEDGER_NAME).exists():
-        return Ledger(source, dict(renames))
+        return Ledger(source, dict(renames), end=Place(0, 0))
     try:
         ledger = msgspec.json.decode(folder.inside(LEDGER_NAME).read_bytes(), type=Ledger)
     except UNREADABLE as error:
@@ -55,8 +57,9 @@ def read_ledger(path: Path, source: str, renames: Mapping[str, str]) -> Ledger:
 class Destination:
     """Writes an imported run. The folder is made, and an attempt begun, only when there is something to write."""
 
-    def __init__(self, path: Path, name: str, targets: Sequence[Target]) -> None:
+    def __init__(self, path: Path, name: str, targets: Sequence[Target], ledger: Ledger) -> None:
         self.path = path
+        self.ledger = ledger
         self.start_time: float | None = None
         """When the attempt began, which is to be set before the first write."""
         self._name = name
@@ -77,7 +80,14 @@ class Destination:
             journal.name_targets()
             self._writer = RunWriter(journal, "continue", Listener())
             self._writer.write([Publish(start.time, trains=True)])
+            earlier = self._writer.earlier
+            was_killed = not self._writer.is_new and earlier.training.end is None and earlier.training.script is None
+            if was_killed and self.ledger.end is not None:  # What an import wrote after its ledger comes again.
+                self._writer.write([Resume(start.time, self._next_place(journal), self.ledger.end, earlier.step or 0)])
         return self._writer
+
+    def _next_place(self, journal: JournalWriter) -> Place:
+        return Place(journal.position.segment, next(self._seq))
 
     def add_blob(self, filename: str, write: Callable[[Path], object]) -> str:
         """Have `write` fill a new file, and return its path within the run folder."""
@@ -95,18 +105,20 @@ class Destination:
                 record.seq = next(self._seq)
         writer.write([writer.journal.seal_blob(record) if _has_file(record) else record for record in records])
 
-    def commit(self, ledger: Ledger) -> None:
+    def commit(self) -> None:
         """Put all that was written on disk, and only then the ledger, so that a crash loses nothing."""
         if self._writer is not None:
             self._writer.journal.sync()
+            self.ledger.end = self._next_place(self._writer.journal)
+            self.ledger.awaits_evidence = self._writer.awaits_evidence
         if RunFolder(self.path).is_run():
-            write_json(RunFolder(self.path).inside(LEDGER_NAME), ledger)
+            write_json(RunFolder(self.path).inside(LEDGER_NAME), self.ledger)
 
-    def close(self, end: End, ledger: Ledger) -> None:
+    def close(self, end: End) -> None:
         """End the attempt."""
         try:
             self.append([end])
-            self.commit(ledger)
+            self.commit()
             if self._writer is not None:
                 self._writer.overviews.read(saves=True)
         finally:
@@ -131,5 +143,5 @@ class NoDestination(Destination):
     def append(self, records: Sequence[Entry]) -> None:
         pass
 
-    def commit(self, ledger: Ledger) -> None:
+    def commit(self) -> None:
         pass

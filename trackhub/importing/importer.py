@@ -180,8 +180,8 @@ class Importer:
     def _new_import(self, path: Path, result: ImportedRun) -> RunImport:
         ledger = read_ledger(path, result.source, self._renames)
         kind = NoDestination if self._is_dry_run else Destination
-        destination = kind(path, result.name, [configured_target(name, {}) for name in self._backends])
-        return RunImport(destination, ledger, self._params, result)
+        destination = kind(path, result.name, [configured_target(name, {}) for name in self._backends], ledger)
+        return RunImport(destination, self._params, result)
 
     def _deliver_live(self, live: _Live) -> None:
         if live.replay is None:

@@ -12,14 +12,14 @@ from msgspec.structs import replace
 
 from trackhub.capture.limits import MAX_KEY_LENGTH
 from trackhub.capture.params import ParamCapture
-from trackhub.importing.destination import Destination, Ledger
+from trackhub.importing.destination import Destination
 from trackhub.importing.media import stored
 from trackhub.importing.renaming import KeyCollisionError, Names
 from trackhub.journal.labels import LabelChange
 from trackhub.journal.records import MAX_STEP, MAX_TIME, Axis, End, Entry, Labels, Params, Provenance, Scalars, Summary
 from trackhub.session.labels import label_change
 from trackhub.settings import read_settings
-from trackhub.sources.base import SourceRun
+from trackhub.sources.base import NewProcess, SourceRun
 from trackhub.support.secrets import Masker
 
 RECORDS_PER_WRITE = 5_000
@@ -40,8 +40,6 @@ class ImportedRun:
     """What was new, by kind: "points", "params", "images" and so on."""
     left_out: Counter[str] = field(default_factory=Counter, init=False)
     """What could not be taken."""
-    repeats: int = field(default=0, init=False)
-    """The added points that return to an earlier step of their key. `read_run(superseded=True)` gives them all."""
     error: str | None = field(default=None, init=False)
     """Why it could not be read to its end. What came before is kept."""
     is_delivered: bool | None = field(default=None, init=False)
@@ -51,26 +49,26 @@ class ImportedRun:
 class RunImport:
     """Checks, renames and masks the records of one run, and writes those that are new."""
 
-    def __init__(self, destination: Destination, ledger: Ledger, params: ParamCapture, result: ImportedRun) -> None:
+    def __init__(self, destination: Destination, params: ParamCapture, result: ImportedRun) -> None:
         self.destination = destination
-        self.ledger = ledger
+        self.ledger = destination.ledger
         self.result = result
         self.end: End | None = None
         """The ending that the source gave in the last reading."""
         self._params = params
-        self._names = Names(ledger.renames)
-        self._last_points = {key: Scalars(0, step, {}) for key, step in ledger.last_steps.items()}
-        """The record with each key's highest step. Of earlier imports, only the step is known."""
+        self._names = Names(self.ledger.renames)
         self._waiting: list[Entry] = []
         self._labels: list[LabelChange] = []
         self._committed_at = time.monotonic()
-        is_new = not ledger.last_time
+        is_new = not self.ledger.last_time
         self._default_project = read_settings().project.value if is_new else None
 
     def take(self, run: SourceRun, records: Iterable[Entry]) -> None:
         """Write the records. If the source fails, what it gave before is written, and then its error is raised."""
         self._run = run
         self.end = None
+        if self.ledger.awaits_evidence and not self.destination.is_open:
+            self._add_other(NewProcess(0))
         try:
             for record in records:
                 if len(self._waiting) >= RECORDS_PER_WRITE:
@@ -91,7 +89,7 @@ class RunImport:
         if self.destination.is_open or has_changed:
             self.ledger.ending = end.status, end.guessed
             self.destination.start_time = self.ledger.last_time
-            self.destination.close(replace(end, time=end.time or self.ledger.last_time), self.ledger)
+            self.destination.close(replace(end, time=end.time or self.ledger.last_time))
 
     def _add_scalars(self, record: Scalars) -> None:
         if not self._names.unchanged.issuperset(record.values):
@@ -99,13 +97,6 @@ class RunImport:
         if not -MAX_STEP <= record.step <= MAX_STEP:
             self._run.left_out["points whose step does not fit in 64 bits"] += len(record.values)
             return
-        last_points = self._last_points
-        for key, value in record.values.items():
-            last = last_points.get(key)
-            if last is None or record.step > last.step:
-                last_points[key] = record
-            elif record.step < last.step or repr(value) != repr(last.values.get(key)):
-                self.result.repeats += 1
         if record.values:
             self._waiting.append(record)
 
@@ -126,6 +117,10 @@ class RunImport:
         match record:
             case End():
                 self.end = record
+            case NewProcess():  # A resume supersedes the final values, so they count as new again.
+                settings = self.ledger.settings.items()
+                self.ledger.settings = {name: crc for name, crc in settings if not name.startswith("final values ")}
+                self._waiting.append(record)
             case Labels():
                 self._add_labels(record)
             case Params():
@@ -216,6 +211,5 @@ class RunImport:
             self.destination.append(records)
         self._write_labels()
         if commits:
-            self.ledger.last_steps = {key: record.step for key, record in self._last_points.items()}
-            self.destination.commit(self.ledger)
+            self.destination.commit()
             self._committed_at = time.monotonic()

@@ -44,10 +44,13 @@ class SourceRun:
 
 
 class NewProcess(Entry):
-    """Another process of the training begins here, which may go back to a checkpoint. It is not stored."""
+    """Another process of the training begins here, which may go back to a checkpoint. It is not stored.
+
+    If it does, all that came after the checkpoint is superseded, so records must come in the order of their logging.
+    """
 
     replaces_all: bool = False
-    """Whether all that came before is superseded, since its file was written anew."""
+    """Whether all that came before is superseded, since it is all yielded again."""
     seq: int = 0
 
 

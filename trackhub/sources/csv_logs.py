@@ -97,8 +97,6 @@ class _Reader:
         self._first_header, self._label = run.details
         self._numbers = Numbers(run.path, self._first_header)
         self._changed_at = run.path.stat().st_mtime
-        self._last_places: dict[str, tuple[float, float]] = {}
-        """The epoch and the step of each key's last value."""
         self._use(self._first_header)
 
     def _use(self, header: Header) -> None:
@@ -111,7 +109,6 @@ class _Reader:
         self._time_column = header.column(*TIME_NAMES)
         self._run_column = header.column("run")
         self._split_column = header.column(*SPLIT_NAMES)
-        self._epoch_column = header.column("epoch")
         self._key_column = header.column("key", "metric", "tag")
         self._value_column = header.column("value")
 
@@ -138,22 +135,9 @@ class _Reader:
                 continue
             last_step = step
             time = self._take_time(row, line)
-            epoch = self._numbers.parse(row.get(self._epoch_column, ""), line)
             values = self._values(row, line)
-            if epoch is not None:
-                self._check_step_counts_on(values, epoch, step, line)
             if values:
                 yield Scalars(time, int(step), values)
-
-    def _check_step_counts_on(self, values: dict[str, float], epoch: float, step: float, line: int) -> None:
-        for key in (key for key in values if not key.lower().endswith("epoch")):
-            last_epoch, last_step = self._last_places.get(key, (epoch, step))
-            if epoch > last_epoch and step < last_step:
-                raise ValueError(
-                    f"{self._path}, line {line}: the step starts over in each epoch, so each epoch would replace the "
-                    "one before; give the file a column `step` that counts on"
-                )
-            self._last_places[key] = epoch, step
 
     def _take_time(self, row: dict[int | None, str], line: int) -> float:
         """Remove a row's clock time and return it. A log without one has only the time at which it was last written."""

@@ -81,29 +81,56 @@ def own_params(time: float, params: Mapping[str, Any]) -> Iterator[Entry]:
 def new_rows(run: SourceRun, read_all: Callable[[], Iterator[Scalars]]) -> Iterator[Entry]:
     """Yield the rows of a file that is written anew as it grows, less those that were taken before.
 
-    If those have changed, all rows are yielded again, and supersede them. A key that goes back in steps starts over.
+    If those have changed, all rows are yielded again, and supersede them.
     """
     count, checksum = run.state.get("rows", (0, 0))
-    rows = read_all()
-    last_steps: dict[str, int] = {}
+    rows, paces = read_all(), _Paces()
     found_checksum = 0
     for row in islice(rows, count):
         found_checksum = _with_row(found_checksum, row)
-        last_steps |= dict.fromkeys(row.values, row.step)
+        paces.goes_back(row)
     if found_checksum != checksum:
         run.left_out["rows of an earlier version of the file, which are now superseded"] += count
-        count, checksum, rows, last_steps = 0, 0, read_all(), {}
+        count, checksum, rows, paces = 0, 0, read_all(), _Paces()
         yield NewProcess(0, replaces_all=True)
     else:
         run.left_out.clear()  # It was told the last time.
     for row in rows:
-        if any(row.step < last_steps.get(key, row.step) for key in row.values):
-            last_steps.clear()
+        if paces.goes_back(row):
             yield NewProcess(row.time)
-        last_steps |= dict.fromkeys(row.values, row.step)
         count, checksum = count + 1, _with_row(checksum, row)
         yield row
         run.state["rows"] = count, checksum
+
+
+class _Paces:
+    """Finds the resumes in a file that does not say where a process begins."""
+
+    def __init__(self) -> None:
+        self._first_steps: dict[str, int] = {}
+        self._last_steps: dict[str, int] = {}
+        self._intervals: dict[str, int] = {}
+        self._unsteady: set[str] = set()
+        """The keys whose steps repeat or come in no order, as those of episodes do."""
+
+    def goes_back(self, row: Scalars) -> bool:
+        """Take in a row, and return whether a key with a steady interval returns to a step after its first."""
+        goes_back = False
+        for key in row.values.keys() - self._unsteady:
+            first = self._first_steps.setdefault(key, row.step)
+            if key not in self._last_steps:
+                continue
+            advance = row.step - self._last_steps[key]
+            if advance > 0:
+                self._intervals[key] = advance
+            elif advance == 0 or key not in self._intervals or advance % self._intervals[key]:
+                self._unsteady.add(key)
+            elif row.step > first:
+                goes_back = True
+        if goes_back:
+            self._last_steps.clear()  # The other keys go back with it.
+        self._last_steps |= dict.fromkeys(row.values, row.step)
+        return goes_back
 
 
 def _with_row(checksum: int, row: Scalars) -> int:

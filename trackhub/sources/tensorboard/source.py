@@ -1,10 +1,14 @@
 """Finding runs of event files, and reading their events."""
 
 import hashlib
+import heapq
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, islice, repeat
 from typing import Any
 
 from trackhub.journal.records import End, Entry, Labels, Params, Scalars, Text
@@ -12,6 +16,7 @@ from trackhub.sources.base import NewProcess, Source, SourceRun
 from trackhub.sources.files import name_below, version_of, walk_folders
 from trackhub.sources.settings_files import params_beside, settings_files
 from trackhub.sources.tensorboard.folders import OWN_FILE, Part, RunFolders
+from trackhub.sources.tensorboard.purges import Purges
 from trackhub.sources.tensorboard.summaries import own_hparams, records_in
 from trackhub.sources.values import own_params
 from trackhub.support.framing.tensorboard import EventFile
@@ -19,15 +24,18 @@ from trackhub.support.notices import warn
 from trackhub.support.secrets import Masker
 
 MAX_KNOWN_LAYOUTS = 100_000
+FRAME_BYTES = 16
+_OWN_TAGS = ("trackhub/", "_hparams_/")
 _OWN_PARAMS_FILE = ".tfevents.0.trackhub-"
 _LABEL_LINE = re.compile(r"^(name|project|group|tags): (.*)$|^(notes): ((?s:.*))", re.MULTILINE)
 # An event with one plain scalar: its time, its step unless that is 0, the summary up to the value, and the value.
 _PLAIN_SCALAR = re.compile(rb"\x09(.{8})(\x10[\x80-\xff]{0,9}[\x00-\x7f]|)(\x2a.{4,200}\x15)(.{4})", re.DOTALL)
+_TIME = struct.Struct("<xd")
 _TIME_AND_VALUE = struct.Struct("<df")
 
 
 class TensorboardSource(Source):
-    """Event files of PyTorch, Lightning, Keras and TensorFlow. A folder is a run, and each file an attempt."""
+    """Event files of PyTorch, Lightning, Keras and TensorFlow. A folder is a run."""
 
     requires = {"tensorboard": "tensorboard", "google_crc32c": "google-crc32c"}
 
@@ -52,10 +60,65 @@ class TensorboardSource(Source):
         for params in params_beside(run.path, run):
             in_yaml.update(params.values)
             yield params
-        for part in run.details:
-            yield from _PartReader(run, part, in_yaml).records()
+        readers = [_PartReader(run, part, in_yaml) for part in run.details]
+        is_own = any(reader.is_own for reader in readers)
+        yield from (_own_records if is_own else _merged_records)(run, readers)
+        run.left_out += Counter(f"{reader.trouble} ends of event files" for reader in readers if reader.trouble)
         if run.state.get("ending"):
             yield End(*run.state["ending"])
+
+
+def _merged_records(run: SourceRun, readers: list["_PartReader"]) -> Iterator[Entry]:
+    """Yield the records of all files in the order in which they were logged, since a resume supersedes by that.
+
+    A process begins one file in each series, so a second file there is the next process's.
+    """
+    begun = run.state.setdefault("process", list(run.state["offsets"]))
+    has_new_process = any(reader.series in begun and reader.is_new and any(reader.events()) for reader in readers)
+    if has_new_process and len(run.state["offsets"]) > 1:
+        # Each file is flushed in its own time, so the earlier imports may have got their events out of order.
+        yield from _start_again(run)
+        begun.clear()
+    for reader, data in heapq.merge(*(reader.events() for reader in readers), key=_time_of):
+        if reader.is_new:
+            if reader.series in begun:
+                yield NewProcess(0)
+                begun.clear()
+            begun.append(reader.series)
+        yield from reader.take(data)
+
+
+def _time_of(item: tuple[object, bytes]) -> float:
+    """Return an event's time, which is its first field."""
+    _, data = item
+    return _TIME.unpack_from(data)[0] if len(data) >= _TIME.size and data.startswith(b"\x09") else 0.0
+
+
+def _own_records(run: SourceRun, readers: list["_PartReader"]) -> Iterator[Entry]:
+    """Yield what TensorBoard shows of a folder that trackhub wrote."""
+    for reader in readers:
+        if reader.has_own_params:  # That file is replaced as a whole.
+            reader.forget()
+    purges = _purges_in(readers)
+    if any(tag in run.state["owners"] and not tag.startswith(_OWN_TAGS) for tag in purges.marks):
+        yield from _start_again(run)
+        purges = _purges_in(readers)
+    events = islice(chain.from_iterable(reader.events() for reader in readers), purges.events)
+    for number, (reader, data) in enumerate(events, 1):
+        yield from reader.take(data, partial(purges.hides, number))
+
+
+def _purges_in(readers: list["_PartReader"]) -> Purges:
+    purges = Purges()
+    for reader in readers:
+        for _, data in reader.events():
+            purges.note(reader.parse(data) or reader.parse(b""))
+    return purges
+
+
+def _start_again(run: SourceRun) -> Iterator[Entry]:
+    yield NewProcess(0, replaces_all=True)
+    run.state["offsets"].clear()
 
 
 def _without_host(name: str, file_name: str) -> str:
@@ -70,65 +133,81 @@ class _PartReader:
     """Reads what is new in one event file."""
 
     def __init__(self, run: SourceRun, part: Part, in_yaml: set[str]) -> None:
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
         from tensorboard.compat.proto.event_pb2 import Event
 
         self._event = Event
+        self._errors = (DecodeError, ValueError, TypeError, IndexError, KeyError, OverflowError)
         self._run = run
         self._part = part
         self._in_yaml = in_yaml
         """The params that a YAML file has given in their own types."""
-        self._is_own = OWN_FILE in part.path.name
-        self._has_own_params = _OWN_PARAMS_FILE in part.path.name
+        self.series = part.series
+        self.is_own = OWN_FILE in part.path.name
+        self.has_own_params = _OWN_PARAMS_FILE in part.path.name
+        self.trouble: str | None = None
+        # A file's name has its host in it, which stays behind.
+        self._name = hashlib.sha256(os.fsencode(part.path.name)).hexdigest()[:16]
+        self._offsets: dict[str, dict[str, int]] = run.state.setdefault("offsets", {})
         self._plugins: dict[str, str] = run.state.setdefault("plugins", {})
         """Only the first value of a tag need name its plugin."""
         self._owners: dict[str, str] = run.state.setdefault("owners", {})
         """The series of files that each key belongs to."""
         self._keys: dict[bytes, str] = {}
         """The key for the bytes before a plain scalar. Knowing them spares protobuf, which takes most of the time."""
-        self._steps: dict[bytes, int] = {}
-        self._replacing_step: int | None = None
+        self._step = b"", 0
+        """The last plain scalar's step, as bytes and as a number."""
 
-    def records(self) -> Iterator[Entry]:
-        offsets = self._run.state.setdefault("offsets", {}).setdefault(self._part.series, {})
-        # A file's name has its host in it, which stays behind.
-        name = hashlib.sha256(os.fsencode(self._part.path.name)).hexdigest()[:16]
-        if offsets and name not in offsets and not self._has_own_params:
-            yield NewProcess(0)
-        file = EventFile(self._part.path, offsets.get(name, 0))
-        for events in file.batches():
-            yield from self._records_in(events)
-            if not self._has_own_params:  # That file is replaced as a whole.
-                offsets[name] = file.offset
-        if file.trouble:
-            self._run.left_out[f"{file.trouble} ends of event files"] += 1
+    @property
+    def is_new(self) -> bool:
+        """Whether no event of the file has been taken."""
+        return self._name not in self._offsets.get(self.series, ())
 
-    def _records_in(self, events: list[bytes]) -> Iterator[Entry]:
-        keys, steps = self._keys, self._steps
-        steps.clear()
-        for data in events:
-            plain = _PLAIN_SCALAR.fullmatch(data)
-            if plain is None or plain[3] not in keys or self._replacing_step is not None:
-                yield from self._decode(data, plain)
-                continue
+    def forget(self) -> None:
+        """Have the file read from its start."""
+        self._offsets.get(self.series, {}).pop(self._name, None)
+
+    def events(self) -> Iterator[tuple["_PartReader", bytes]]:
+        """Yield this reader with each event that has not been taken."""
+        file = EventFile(self._part.path, self._offsets.get(self.series, {}).get(self._name, 0))
+        # The file is closed after each batch, since a run may have more of them than a process can open.
+        while batch := next(file.batches(), None):
+            yield from zip(repeat(self), batch)
+        self.trouble = file.trouble
+
+    def take(self, data: bytes, is_hidden: Callable[[str, int], bool] | None = None) -> Iterator[Entry]:
+        """Yield the next event's records, less those whose tag and step are hidden, and note that it is taken."""
+        plain = None if is_hidden else _PLAIN_SCALAR.fullmatch(data)
+        if plain is None or plain[3] not in self._keys:
+            yield from self._decode(data, plain, is_hidden)
+        else:
             time_bytes, step_bytes, layout, value_bytes = plain.groups()
-            if step_bytes not in steps:
-                steps[step_bytes] = self._event.FromString(step_bytes).step
+            if step_bytes != self._step[0]:
+                self._step = step_bytes, self._event.FromString(step_bytes).step
             time, value = _TIME_AND_VALUE.unpack(time_bytes + value_bytes)
-            yield Scalars(time, steps[step_bytes], {keys[layout]: value})
+            yield Scalars(time, self._step[1], {self._keys[layout]: value})
+        offsets = self._offsets.setdefault(self.series, {})
+        offsets[self._name] = offsets.get(self._name, 0) + len(data) + FRAME_BYTES
 
-    def _decode(self, data: bytes, plain: re.Match[bytes] | None) -> Iterator[Entry]:
-        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-
+    def parse(self, data: bytes) -> Any:
+        """Return an event, or None if it is damaged."""
         try:
-            event = self._event.FromString(data)
-        except (DecodeError, ValueError):
+            return self._event.FromString(data)
+        except self._errors:
+            return None
+
+    def _decode(
+        self, data: bytes, plain: re.Match[bytes] | None, is_hidden: Callable[[str, int], bool] | None
+    ) -> Iterator[Entry]:
+        event = self.parse(data)
+        if event is None:
             self._run.left_out["damaged events"] += 1
             return
         kind, values = event.WhichOneof("what"), event.summary.value
         if kind in ("graph_def", "meta_graph_def"):
             self._run.left_out["graphs"] += 1
-        if self._is_own and kind == "summary":
-            yield from self._follow_steering(event)
+        if is_hidden:
+            values = [value for value in values if not is_hidden(value.tag, event.step)]
         numbers = {}
         for value in values:
             if value.WhichOneof("value") == "simple_value":
@@ -159,35 +238,26 @@ class _PartReader:
         if usual[:-4] == layout:
             self._keys[layout] = self._key_for(tag)
 
-    def _follow_steering(self, event: Any) -> Iterator[Entry]:
-        """Trackhub marks a point that replaces later ones by an empty summary one step ahead of it."""
-        values = event.summary.value
-        if event.step == self._replacing_step and values and values[0].WhichOneof("value") == "simple_value":
-            yield NewProcess(event.wall_time)
-        self._replacing_step = None if values else event.step - 1
-
     def _others(self, value: Any, time: float, step: int) -> Iterator[Entry]:
-        from google.protobuf.message import DecodeError
-
         key = self._key_for(value.tag)
         plugin = value.metadata.plugin_data.plugin_name or self._plugins.get(key, "")
         if plugin:
             self._plugins[key] = plugin
         try:
             for record in records_in(value, plugin, key, time, step, self._run):
-                if self._is_own:
+                if self.is_own:
                     yield from self._as_it_was_logged(record, value)
                 elif isinstance(record, Params):
                     yield Params(time, {key: param for key, param in record.values.items() if key not in self._in_yaml})
                 else:
                     yield record
-        except (DecodeError, ValueError, TypeError, IndexError, KeyError, OverflowError):
+        except self._errors:
             self._run.left_out["damaged values"] += 1
 
     def _as_it_was_logged(self, record: Entry, value: Any) -> Iterator[Entry]:
         """Undo the forms in which trackhub shows what TensorBoard has no place for."""
         if isinstance(record, Params):
-            if self._has_own_params:  # The others are older.
+            if self.has_own_params:  # The others are older.
                 yield from own_params(record.time, own_hparams(value))
         elif not isinstance(record, Text) or not record.key.startswith("trackhub/"):
             yield record

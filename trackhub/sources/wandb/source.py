@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -87,26 +88,34 @@ class WandBSource(Source):
         from wandb.proto.wandb_internal_pb2 import Record
 
         offsets = run.state.setdefault("offsets", {})
-        for path in run.details:
+        readers = [_Reader(run, path.parent / "files") for path in run.details]
+        for path, reader in zip(run.details, readers, strict=True):
             if offsets and path.parent.name not in offsets:
                 run.state.pop("ending", None)
                 yield NewProcess(0)
+                _forget_saved_files(run, path.parent / "files")
             file = RecordFile(path, offsets.get(path.parent.name, 0))
-            reader = _Reader(run, path.parent / "files")
             for data in file.records():
                 try:
                     yield from reader.records_in(Record.FromString(data))
                 except (DecodeError, ValueError, TypeError, AttributeError, OverflowError, RecursionError):
                     run.left_out["damaged records"] += 1
                 offsets[path.parent.name] = file.offset
-            yield from reader.saved_files()
             if file.trouble:
                 run.left_out[f"{file.trouble} ends of run files"] += 1
+        for reader in readers:  # Nothing says when a file was saved, so no resume may supersede it.
+            yield from reader.saved_files()
         summary = run.state.get("summary", {})
         yield Summary(0, {key: float(text) for key, (kind, text) in summary.items() if kind == "number"})
         yield Params(0, {f"summary.{key}": text for key, (kind, text) in summary.items() if kind == "text"})
         time, status = run.state.get("ending", (0, "killed"))
         yield End(time, status, guessed="ending" not in run.state)
+
+
+def _forget_saved_files(run: SourceRun, later_files: Path) -> None:
+    """Have the files taken again that a resume may supersede, unless the later process has its own."""
+    for saved in run.state["files"].values():
+        saved |= {name: None for name in saved if not os.path.exists(later_files / name)}
 
 
 class _Reader:
@@ -118,7 +127,11 @@ class _Reader:
         self._files = files
         self._saved = run.state.setdefault("files", {}).setdefault(files.parent.name, {})
         self._summary = run.state.setdefault("summary", {})
-        self._steps = Steps(run, files.parent.name)
+
+    @cached_property
+    def _steps(self) -> Steps:
+        """Made late, since it begins where the earlier files have ended."""
+        return Steps(self._run, self._files.parent.name)
 
     def records_in(self, record: Any) -> Iterator[Entry]:
         match record.WhichOneof("record_type"):
