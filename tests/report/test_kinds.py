@@ -22,7 +22,6 @@ from trackhub.journal.records import (
     Failure,
     Image,
     Provenance,
-    Restart,
     Scalars,
     Summary,
     SystemMetrics,
@@ -175,7 +174,10 @@ def test_a_point_gets_its_own_position_or_none(axis, points, expected):
         steps, times = np.array(pairs, dtype=float).T
         return Series(steps.astype(np.int64), times * 10, times)
 
-    np.testing.assert_array_equal(positions_on(series(axis), series(points)), expected)
+    logged = series(sorted(axis, key=lambda pair: pair[1]))
+    ranks = logged.steps.argsort(kind="stable")
+    by_step = Series(logged.steps[ranks], logged.values[ranks], logged.times[ranks], ranks)
+    np.testing.assert_array_equal(positions_on(by_step, series(points)), expected)
 
 
 def test_trainings_that_repeat_steps_stay_apart(show):
@@ -183,7 +185,7 @@ def test_trainings_that_repeat_steps_stay_apart(show):
 
     def training(start, loss):
         points = [Scalars(now + start + step, step, {"loss": loss, "tokens": loss * step}) for step in (1, 2)]
-        return [Restart(now + start, keep=True), *points, Text(now + start + 3, "note", 2, f"at {loss}")]
+        return [*points, Text(now + start + 3, "note", 2, f"at {loss}")]
 
     make_run("run", more=lambda _: [Axis(now, "loss", "tokens"), *training(0, 10), *training(10, 100)])
     page = show(write_report("run", "report.html"))
@@ -191,7 +193,7 @@ def test_trainings_that_repeat_steps_stay_apart(show):
     smoothed = plotted(page, "loss")[1]
     assert smoothed["x"] == [10, 20, None, 100, 200]
     assert smoothed["y"] == pytest.approx([10, 10, None, 100, 100])
-    expect(card(page, "loss")).to_contain_text("steps repeat")
+    expect(card(page, "loss")).to_contain_text("steps go back")
     expect(card(page, "note").locator("pre")).to_have_text(["at 10", "at 100"])
 
 

@@ -11,13 +11,12 @@ from urllib.parse import urlencode, urlsplit
 
 import pytest
 
-from tests.report.made import make_run
+from tests.report.made import Writer, make_run
 from tests.report.test_browser import card, expect, plotted
 from trackhub.analysis.output import replace_file
 from trackhub.analysis.runs import folders_at, read_overviews
 from trackhub.cli import serve
 from trackhub.journal.records import End, Failure, Image, Scalars, Text
-from trackhub.journal.writer import JournalWriter
 from trackhub.report import live
 from trackhub.report.page import PageOptions, render_page
 
@@ -95,7 +94,7 @@ def test_a_port_that_is_taken_is_named():
 def test_new_runs_and_points_come_and_the_zoom_stays(address, show):
     page = show(address)
     expect(page.locator("main")).to_contain_text("Waiting for a run to start.")
-    writer, now = JournalWriter("runs/live", None, []), time.time()
+    writer, now = Writer("runs/live"), time.time()
     writer.append([Scalars(now, step, {"loss": step % 7, "tokens": 2 * step}) for step in range(10_000)])
     expect(card(page, "loss")).to_contain_text("thinned from 10,000 points")
 
@@ -123,7 +122,7 @@ def test_a_file_reloads_itself_until_its_run_ends(show):
         page = render_page(read_overviews(folders_at("run"), pytest.fail), PageOptions(reload_seconds=0.3))
         return replace_file("view.html", [page])
 
-    writer = JournalWriter("run", None, [])
+    writer = Writer("run")
     writer.append([Scalars(time.time(), 1, {"loss": 1})])
     page = show(draw())
     expect(page.locator("#written")).to_contain_text("updates itself")

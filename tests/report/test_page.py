@@ -12,11 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.report.made import make_run
+from tests.report.made import Writer, make_run
 from trackhub.analysis.output import replace_file
 from trackhub.cli.main import main
 from trackhub.journal.records import Image, Scalars, Text
-from trackhub.journal.writer import JournalWriter
 from trackhub.report.curves import curve_of, pack_to_fit
 from trackhub.report.media import IMAGE_ROOM
 from trackhub.report.page import write_report
@@ -115,7 +114,7 @@ def test_every_key_gets_media_and_small_ones_are_all_kept():
 
 
 def test_a_live_run():
-    writer = JournalWriter("run", None, [])
+    writer = Writer("run")
     writer.append([Scalars(1, 5, {"loss": 1})])
     with writer.folder.segment(1).open("ab") as file:
         file.write(b'{"kind":"scal')

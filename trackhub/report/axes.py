@@ -6,6 +6,7 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
+from trackhub.report.thinning import as_logged, points_at
 from trackhub.runs import Series, axis_among
 from trackhub.runs.outlines import Outline
 from trackhub.runs.overview import Overview
@@ -20,17 +21,6 @@ def axis_for(key: str, runs: Collection[Overview]) -> str | None:
         return None
     named = Counter(axis_among(run.axes, key) for run in runs if run.axes and key in run.curves)
     return next((axis for axis, _ in named.most_common() if axis), None)
-
-
-def points_at(series: Series, chosen: NDArray[np.intp] | NDArray[np.bool_]) -> Series:
-    """Return the points that an array of indices or a mask chooses."""
-    return Series(series.steps[chosen], series.values[chosen], series.times[chosen])
-
-
-def training_by_training(series: Series) -> Series:
-    """Return a curve's points by step, or where several trainings repeat steps, in the order they were logged."""
-    steps_rise = (series.steps[1:] > series.steps[:-1]).all()
-    return series if steps_rise else _by_time(series)
 
 
 def is_far_ahead(series: Series, other: Series) -> bool:
@@ -49,14 +39,15 @@ def seems_far_ahead(curve: Outline, other: Outline) -> bool:
 def positions_on(axis: Series, series: Series) -> NDArray[np.float64]:
     """Return the axis's value at each point's step, or NaN where it has none that surely belongs to that point.
 
-    An equal step is not enough: it may be another training's, or count iterations where the point's counts epochs.
+    An equal step is not enough: it may be another stretch's, or count iterations where the point's counts epochs.
     """
-    positions = _logged_alongside(_by_time(axis), series)
-    if _repeats_a_step(axis) or _repeats_a_step(series) or is_far_ahead(axis, series):
-        return positions
-    by_step = points_at(axis, axis.steps.argsort())
-    found = by_step.steps.searchsorted(series.steps).clip(max=len(axis) - 1)
-    return np.where(by_step.steps[found] == series.steps, by_step.values[found], np.nan)
+    logged = as_logged(axis)
+    if np.array_equal(logged.steps, series.steps):
+        return logged.values
+    if _repeats_a_step(axis) or _repeats_a_step(series) or is_far_ahead(logged, series):
+        return _logged_alongside(points_at(logged, logged.times.argsort(kind="stable")), series)
+    found = axis.steps.searchsorted(series.steps).clip(max=len(axis) - 1)
+    return np.where(axis.steps[found] == series.steps, axis.values[found], np.nan)
 
 
 def _logged_alongside(axis: Series, series: Series) -> NDArray[np.float64]:
@@ -67,10 +58,6 @@ def _logged_alongside(axis: Series, series: Series) -> NDArray[np.float64]:
     gaps = np.where(has_same_step, np.abs(axis.times[neighbours] - series.times), np.inf)
     nearest = np.choose(gaps.argmin(axis=0), neighbours)
     return np.where(has_same_step.any(axis=0), axis.values[nearest], np.nan)
-
-
-def _by_time(series: Series) -> Series:
-    return points_at(series, series.times.argsort(kind="stable"))
 
 
 def _repeats_a_step(series: Series) -> bool:

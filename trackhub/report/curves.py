@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trackhub.report.axes import points_at, positions_on, training_by_training
-from trackhub.report.thinning import MIN_POINTS, means_between, thin
+from trackhub.report.axes import positions_on
+from trackhub.report.thinning import MIN_POINTS, as_logged, means_between, points_at, stretches_of, thin
 from trackhub.runs import Series
 from trackhub.runs.overview import Overview
 
@@ -20,8 +20,8 @@ USUAL_POINT_BYTES = 16
 SHRINK_MARGIN = 0.95  # A second attempt aims a little below the room, so that a third is seldom needed.
 TICKS_PER_SECOND = 1024
 
-# A table has a column for each point, and these rows: step, elapsed time, value, mean, count and position.
-_TABLE_ROWS = 6
+# A table has a column for each point, and these rows: step, elapsed time, value, mean, count, position and stretch.
+_TABLE_ROWS = 7
 _VALUE_AND_MEAN_ROWS = slice(2, 4)
 _VALUE_BITS = np.uint64(2**64 - 2**24)  # Eight digits, and all of a float32, in five bytes.
 
@@ -32,6 +32,8 @@ class Curve(NamedTuple):
     run: int
     key: int
     series: Series
+    """The points in the order of their logging."""
+    stretches: NDArray[np.intp]
     starts: Sequence[float]
     last: float
     """The last value of the whole curve."""
@@ -45,17 +47,23 @@ class Curve(NamedTuple):
 
 def curve_of(run: int, key: int, series: Series, starts: Sequence[float]) -> Curve:
     """Return all the points of a series."""
-    in_order = training_by_training(series)
-    span = float(series.steps.max()) - float(series.steps.min())
-    return Curve(run, key, in_order, starts, float(in_order.values[-1]), span)
+    logged = as_logged(series)
+    span = float(series.steps[-1]) - float(series.steps[0])
+    return Curve(run, key, logged, stretches_of(logged), starts, float(series.values[-1]), span)
+
+
+def _only(curve: Curve, is_kept: NDArray[np.bool_]) -> Curve:
+    positions = None if curve.positions is None else curve.positions[is_kept]
+    return curve._replace(
+        series=points_at(curve.series, is_kept), stretches=curve.stretches[is_kept], positions=positions
+    )
 
 
 def against(curve: Curve, axis: Series | None) -> Curve:
     """Return those of a curve's points that have a finite position on an axis. A run that lacks the axis has none."""
     positions = np.full(len(curve.series), np.nan) if axis is None else positions_on(axis, curve.series)
     is_placed = np.isfinite(positions)
-    placed = points_at(curve.series, is_placed)
-    return curve._replace(series=placed, positions=positions[is_placed], unplaced=len(is_placed) - len(placed))
+    return _only(curve._replace(positions=positions, unplaced=int((~is_placed).sum())), is_placed)
 
 
 def within(curve: Curve, low: float, high: float, by_time: bool) -> Curve:
@@ -65,16 +73,16 @@ def within(curve: Curve, low: float, high: float, by_time: bool) -> Curve:
         along = curve.series.times - curve.starts[0]
     is_kept = (along >= low) & (along <= high)
     meets_range = (np.maximum(along[:-1], along[1:]) >= low) & (np.minimum(along[:-1], along[1:]) <= high)
+    meets_range &= np.diff(curve.stretches) == 0
     is_kept[:-1] |= meets_range
     is_kept[1:] |= meets_range
-    positions = None if curve.positions is None else curve.positions[is_kept]
-    return curve._replace(series=points_at(curve.series, is_kept), positions=positions)
+    return _only(curve, is_kept)
 
 
 def start_times(run: Overview) -> list[float]:
     """Return when the run began, which is zero on the time axis, and each time that it was resumed."""
     origin = min(run.start_times[:1] + [curve.first_time for curve in run.curves.values()], default=0.0)
-    return [origin, *run.start_times[1:]]
+    return [origin, *(attempt.start_time for attempt in run.attempts[1:] if attempt.trains and attempt.start_time)]
 
 
 def pack_to_fit(
@@ -120,19 +128,17 @@ def pack(curves_and_limits: Iterable[tuple[Curve, int]]) -> bytes:
 
 
 def _table(curve: Curve, limit: int) -> NDArray[np.float64]:
-    """Return the table of a curve that is thinned to `limit` points, plus those where it resumes or starts over."""
+    """Return the table of a curve that is thinned to `limit` points, plus those where it resumes."""
     series = curve.series
     if not len(series):
         return np.empty((_TABLE_ROWS, 0))
     origin, *resumes = curve.starts
-    kept = thin(series.values, limit)
+    kept = thin(series.values, curve.stretches, limit)
     if resumes and len(resumes) < limit < len(series):
         after_resumes = series.times.searchsorted(resumes).clip(max=len(series) - 1)
         kept = np.union1d(kept, after_resumes)
-    ends = np.flatnonzero(series.steps[1:] <= series.steps[:-1])
-    if 0 < len(ends) < limit:
-        kept = np.union1d(kept, [ends, ends + 1])
     positions = np.zeros(len(kept)) if curve.positions is None else curve.positions[kept]
     elapsed = np.ceil((series.times[kept] - origin) * TICKS_PER_SECOND) / TICKS_PER_SECOND
-    means, counts = means_between(series.values, kept)
-    return np.array([series.steps[kept], elapsed, series.values[kept], means, counts, positions], dtype=float)
+    means, counts = means_between(series.values, curve.stretches, kept)
+    rows = [series.steps[kept], elapsed, series.values[kept], means, counts, positions, curve.stretches[kept]]
+    return np.array(rows, dtype=float)

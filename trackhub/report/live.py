@@ -110,9 +110,21 @@ class Library:
         deadline = time.monotonic() + READING_SECONDS
         for entry in sorted(self._entries.values(), key=lambda entry: -entry.number):
             if entry.is_stale and (entry.overview or time.monotonic() < deadline):
-                has_news |= _read(entry)
+                has_news |= self._read(entry)
         if has_news:
             self._describe()
+
+    def _read(self, entry: _Entry) -> bool:
+        """Read a run's overview again, and return whether it has changed."""
+        before = entry.overview
+        try:
+            entry.overview, entry.problem = entry.reader.read(), None
+        except (ValueError, OSError) as error:
+            entry.overview, entry.problem = None, valid_unicode(left_out(entry.reader.folder.path, error))
+        if entry.overview and (before is None or before.id != entry.overview.id) and entry.row:
+            entry.number = next(self._numbers)  # The folder may have another run now, of which the page knows nothing.
+        entry.is_stale = False
+        return entry.overview != before
 
     def _describe(self) -> None:
         self._revision += 1
@@ -122,7 +134,7 @@ class Library:
         if layout != self._layout:
             self._layout, self._layout_revision = layout, self._revision
         for (entry, overview), names in zip(readable, names_of(list(labelled)), strict=True):
-            sources = (names, overview, _columns(layout))
+            sources = (entry.number, names, overview, _columns(layout))
             if sources != entry.row_sources:
                 entry.row, entry.row_sources = describe_run(entry.number, names, overview, layout), sources
                 entry.revision = self._revision
@@ -169,17 +181,6 @@ class Library:
             self._readers[number] = reader, sum(curve.points for curve in overview.curves.values())
             return reader.read(keys)
         return None
-
-
-def _read(entry: _Entry) -> bool:
-    """Read a run's overview again, and return whether it has changed."""
-    before = entry.overview
-    try:
-        entry.overview, entry.problem = entry.reader.read(), None
-    except (ValueError, OSError) as error:
-        entry.overview, entry.problem = None, valid_unicode(left_out(entry.reader.folder.path, error))
-    entry.is_stale = False
-    return entry.overview != before
 
 
 def _columns(layout: Layout) -> object:

@@ -109,8 +109,7 @@ def _sample(
         if misfits == MAX_MISFITS:
             break
     for series in all_series:
-        in_logged_order = [item for _, item in sorted(series["items"].items())]
-        series["items"] = sorted(in_logged_order, key=lambda item: item["step"])
+        series["items"] = [item for _, item in sorted(series["items"].items())]
     return all_series
 
 

@@ -8,13 +8,11 @@ from trackhub.report import sketch
 from trackhub.runs import Run
 from trackhub.runs.loading import read_curves
 from trackhub.runs.overview import Overview
-from trackhub.support.keys import diverged_keys
 
 
 def run_figure(run: Run) -> str:
     """Return HTML with the run's leading curves."""
-    has_diverged = diverged_keys({key: series.values[-1] for key, series in run.scalars.items()})
-    title = f"{run.name}: {run.status}{', diverged' if has_diverged else ''}"
+    title = f"{run.name}: {run.status}{', diverged' if run._has_diverged else ''}"
     panels = {key: [(0, sketch.thinned(run.scalars[key]))] for key in sketch.leading_keys(run.scalars)}
     return sketch.figure(title, panels, [], len(run.scalars))
 

@@ -2,12 +2,13 @@
 
 import html
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trackhub.report.thinning import thin
+from trackhub.report.thinning import as_logged, stretches_of, thin
+from trackhub.runs import Series
 from trackhub.support.keys import by_importance
 
 COLORS = ("#2f6fed", "#f0731d", "#17a673", "#dc3a55", "#8b5cf6", "#0fb0cf", "#c99a06", "#e561b8", "#7a8699", "#7fa81c")
@@ -20,30 +21,24 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 312, 10, 150
 _LARGEST = 1e300  # The difference of two larger numbers could overflow.
 
 
-class Curve(Protocol):
-    """Anything with steps and values, such as a `Series`."""
-
-    @property
-    def steps(self) -> NDArray[np.int64]: ...
-    @property
-    def values(self) -> NDArray[np.float64]: ...
-
-
 class Line(NamedTuple):
     """The points to draw of one curve."""
 
     steps: NDArray[np.float64]
     values: NDArray[np.float64]
+    stretches: NDArray[np.intp]
 
 
 Lines = list[tuple[int, Line]]
 """A panel's lines, each with the number of its run."""
 
 
-def thinned(curve: Curve) -> Line:
+def thinned(series: Series) -> Line:
     """Return few enough points to draw, with the curve's outline."""
-    kept = thin(curve.values, MAX_POINTS)
-    return Line(curve.steps[kept].astype(np.float64), curve.values[kept])
+    logged = as_logged(series)
+    stretches = stretches_of(logged)
+    kept = thin(logged.values, stretches, MAX_POINTS)
+    return Line(logged.steps[kept].astype(np.float64), logged.values[kept], stretches[kept])
 
 
 def leading_keys(keys: Iterable[str]) -> list[str]:
@@ -67,20 +62,20 @@ def figure(title: str, panels: Mapping[str, Lines], legend: Sequence[str], key_c
 
 
 def _panel(key: str, lines: Lines) -> str:
-    first = min(line.steps[0] for _, line in lines)
-    last = max(line.steps[-1] for _, line in lines)
+    first = min(line.steps.min() for _, line in lines)
+    last = max(line.steps.max() for _, line in lines)
     low, high = _value_range([line.values for _, line in lines])
     shapes = [f'<path d="M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}" fill="none" stroke="#888" stroke-opacity=".5"/>']
-    for number, (steps, values) in lines:
+    for number, (steps, values, stretches) in lines:
         finite = np.isfinite(values)
         xs = _scaled(steps, first, last, _LEFT, _RIGHT)
         ys = _scaled(values[finite].clip(low, high), low, high, _BOTTOM, _TOP)
-        places = list(zip(xs[finite], ys, strict=True))
-        points = " ".join(f"{x:.1f},{y:.1f}" for x, y in places)
         color = COLORS[number]
-        shapes.append(f'<polyline points="{points}" fill="none" stroke="{color}" stroke-width="1.3"/>')
-        if len(places) <= MARKED_POINTS:
-            shapes += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2" fill="{color}"/>' for x, y in places]
+        for places in np.split(np.column_stack([xs[finite], ys]), np.flatnonzero(np.diff(stretches[finite])) + 1):
+            points = " ".join(f"{x:.1f},{y:.1f}" for x, y in places)
+            shapes.append(f'<polyline points="{points}" fill="none" stroke="{color}" stroke-width="1.3"/>')
+            if len(ys) <= MARKED_POINTS or len(places) == 1:
+                shapes += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2" fill="{color}"/>' for x, y in places]
         shapes += [_label("✕", x, _TOP + 4, "middle", color) for x in xs[~finite][:1]]
     heights = [(low, (_TOP + _BOTTOM) / 2)] if low == high else [(high, _TOP), (low, _BOTTOM)]
     if any(np.isfinite(line.values).any() for _, line in lines):

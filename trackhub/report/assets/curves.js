@@ -57,14 +57,13 @@ async function placedCurves(runs, keys, wanted, window) {
   return axis.curves.length ? axis : placedCurves(runs, keys, { note: `no ${wanted.key} at these steps` }, window);
 }
 
-// The nearest point of each training.
-function nearestPoints({ x, steps }, at) {
-  const found = [0];
-  for (let index = 1; index < x.length; index++) {
-    if (startsOver(steps, index)) found.push(index);
-    else if (Math.abs(x[index] - at) < Math.abs(x[found.at(-1)] - at)) found[found.length - 1] = index;
-  }
-  return found;
+// The points of each stretch that are nearest. There may be several at one place.
+function nearestPoints(line, at) {
+  return [...stretchesOf(line).values()].flatMap((indices) => {
+    const gapOf = (index) => Math.abs(line.x[index] - at);
+    const nearest = indices.reduce((found, index) => (gapOf(index) < gapOf(found) ? index : found));
+    return indices.filter((index) => line.x[index] === line.x[nearest]);
+  });
 }
 
 function pointCells({ key, values, smoothed, x, steps, times, isEstimate }, index, axis) {
@@ -125,7 +124,7 @@ function curveNotes(curves, isLog) {
   const holds = (test) => curves.some((curve) => curve.values.some(test));
   const [, longest] = extent(curves.filter((curve) => curve.logged > curve.kept).map((curve) => curve.logged));
   return [
-    curves.some(repeatsSteps) && "steps repeat: a line for each training",
+    curves.some(({ stretches }) => stretches.at(-1) > 0) && "a new line begins where the steps go back",
     holds(Number.isNaN) && "× NaN",
     holds((value) => value === Infinity) && "▲ +inf",
     holds((value) => value === -Infinity) && "▼ -inf",

@@ -16,7 +16,7 @@ function outlierTest(values) {
 
 // An exponential average over both sides of each point, so that it does not lag. Its reach is a share of the
 // curve's length, so that one setting suits a loss at every step and a score at every epoch.
-function smooth({ steps, means, counts, span }, amount) {
+function smooth({ steps, stretches, means, counts, span }, amount) {
   const reach = span * 0.05 * amount ** 2 || 1;
   const [low, high] = extent(means);
   const isTooLarge = outlierTest(means);
@@ -25,7 +25,8 @@ function smooth({ steps, means, counts, span }, amount) {
     let [sum, weight] = [0, 0];
     for (let index = direction > 0 ? 0 : steps.length - 1; index in steps; index += direction) {
       const gap = direction * (steps[index] - steps[index - direction]);
-      const decay = gap > 0 ? Math.exp(-gap / reach) : 0; // Nothing carries over from another training.
+      const carriesOver = span > 0 && stretches[index] === stretches[index - direction];
+      const decay = carriesOver ? Math.exp(-gap / reach) : 0;
       const count = Number.isFinite(means[index]) && !isTooLarge(means[index]) ? counts[index] : 0;
       const own = count && count * means[index];
       [sum, weight] = [sum * decay + own, weight * decay + count];
@@ -37,21 +38,49 @@ function smooth({ steps, means, counts, span }, amount) {
   return sums.map((sum, index) => (isTooLarge(means[index]) ? means[index] : clamp(sum / weights[index], low, high)));
 }
 
+// The places of some of a curve's points, rising, and the mean of the values at each.
+function pathOf({ x, values, means, counts, smoothed }, indices) {
+  const valueAt = (index) => (Number.isFinite(values[index]) && counts[index] ? (smoothed || means)[index] : NaN);
+  const places = [...Map.groupBy(indices, (index) => x[index])].sort(([one], [other]) => one - other);
+  const meanOf = (same) => same.reduce((sum, index) => sum + valueAt(index) / same.length, 0);
+  return [places.map(([at]) => at), places.map(([, same]) => meanOf(same))];
+}
+
 // One line for several runs' curves of a key: their mean and deviation wherever each has begun and not yet ended.
+// Their first stretches are averaged, then their second, and so on.
 function groupLine(members) {
-  const paths = members.map(({ x, values, means, counts, smoothed }) => {
-    const order = [...x.keys()].sort((one, other) => x[one] - x[other]);
-    const valueAt = (index) => (Number.isFinite(values[index]) && counts[index] ? (smoothed || means)[index] : NaN);
-    return [order.map((index) => x[index]), order.map(valueAt)];
-  });
-  const places = [...new Set(paths.flatMap(([xs]) => xs))].sort((one, other) => one - other);
-  const stride = Math.ceil(places.length / GROUP_POINTS);
-  const x = places.filter((_, index) => index % stride === 0 || index === places.length - 1);
-  const spreads = x.map((at) => spreadOf(paths.map(([xs, ys]) => interpolate(xs, ys, at))));
+  const all = members.flatMap((one) => [...stretchesOf(one)].map(([number, indices]) => [number, pathOf(one, indices)]));
+  const byStretch = Map.groupBy(all, ([number]) => number);
+  const [x, stretches, spreads] = [[], [], []];
+  for (const [number, paths] of byStretch) {
+    const places = [...new Set(paths.flatMap(([, [xs]]) => xs))].sort((one, other) => one - other);
+    const stride = Math.ceil((places.length * byStretch.size) / GROUP_POINTS);
+    for (const at of places.filter((_, index) => index % stride === 0 || index === places.length - 1)) {
+      x.push(at);
+      stretches.push(number);
+      spreads.push(spreadOf(paths.map(([, [xs, ys]]) => interpolate(xs, ys, at))));
+    }
+  }
   const { key, bundle, color, dash } = members[0];
   const hasDiverged = members.some((member) => member.hasDiverged);
-  return { key, bundle, color, dash, hasDiverged, x, steps: [], spreads, values: spreads.map(({ mean }) => mean) };
+  return { key, bundle, color, dash, hasDiverged, x, stretches, spreads, values: spreads.map(({ mean }) => mean) };
 }
+
+// Splits some points of a line where a stretch ends, or where the line would turn back on its axis.
+function piecesOf({ x, stretches }, indices) {
+  const pieces = [];
+  for (const index of indices) {
+    const piece = pieces.at(-1) ?? [];
+    const [first, last] = [piece[0], piece.at(-1)];
+    const turns = (x[index] - x[last]) * (x[last] - x[first]) < 0;
+    if (stretches[index] === stretches[last] && !turns) piece.push(index);
+    else pieces.push([index]);
+  }
+  return pieces;
+}
+
+// A null lifts the pen.
+const withGaps = (pieces) => pieces.flatMap((piece) => [null, ...piece]).slice(1);
 
 const bandEdge = ({ spreads }, sign) => spreads.map(({ mean, deviation }) => mean + sign * (deviation || 0));
 
@@ -86,25 +115,28 @@ function bandTrace(line, floor) {
   const shown = [...line.x.keys()].filter((index) => Number.isFinite(line.values[index]));
   const [lower, upper] = [bandEdge(line, -1), bandEdge(line, 1)];
   const edge = (values, indices) => indices.map((index) => clamp(values[index], floor, LARGEST));
+  const pieces = piecesOf(line, shown);
   return {
-    x: [...shown, ...shown.toReversed()].map((index) => line.x[index]),
-    y: [...edge(upper, shown), ...edge(lower, shown.toReversed())],
+    x: withGaps(pieces.map((piece) => [...piece, ...piece.toReversed()].map((index) => line.x[index]))),
+    y: withGaps(pieces.map((piece) => [...edge(upper, piece), ...edge(lower, piece.toReversed())])),
     ...{ fill: "toself", fillcolor: line.color, opacity: 0.16, line: { width: 0 } },
   };
 }
 
-function lineTraces({ x, steps, values, smoothed, color, dash }, isLog, crowd) {
+function lineTraces({ x, stretches, values, smoothed, color, dash }, isLog, crowd) {
   const trace = (all, style) => {
     const shown = [...values.keys()].filter((index) => Number.isFinite(values[index]) && (!isLog || all[index] > 0));
-    // A null lifts the pen between two trainings.
-    const withGaps = (read) =>
-      shown.flatMap((index, place) => (steps[index] <= steps[shown[place - 1]] ? [null, read(index)] : [read(index)]));
+    const pieces = piecesOf({ x, stretches }, shown);
+    const row = (read) => withGaps(pieces.map((piece) => piece.map((index) => read(index, piece))));
+    const isMarked = shown.length <= MARKED_POINTS && !style;
+    const hasLonePoints = !isMarked && pieces.some((piece) => piece.length === 1); // No line would show those.
+    const size = hasLonePoints ? row((_, piece) => (piece.length === 1 ? 4 : 0)) : shown.length > 1 ? 4 : 8;
     return {
-      x: withGaps((index) => x[index]),
-      y: withGaps((index) => clamp(all[index], -LARGEST, LARGEST)),
-      mode: shown.length <= MARKED_POINTS && !style ? "lines+markers" : "lines",
+      x: row((index) => x[index]),
+      y: row((index) => clamp(all[index], -LARGEST, LARGEST)),
+      mode: isMarked || hasLonePoints ? "lines+markers" : "lines",
       line: { color, dash: dash === "dash" ? "5px,3px" : dash, width: shown.length > 500 && !smoothed ? 1 : 1.7 },
-      marker: { color, size: shown.length > 1 ? 4 : 8 },
+      marker: { color, size, opacity: 1, line: { width: 0 } },
       ...style,
     };
   };
@@ -113,10 +145,10 @@ function lineTraces({ x, steps, values, smoothed, color, dash }, isLog, crowd) {
 }
 
 // The raw curve is faint behind a smoothed one, so points far outside its local noise get a dot.
-function spikeTrace({ x, steps, span, values, smoothed, color }) {
+function spikeTrace({ x, steps, stretches, span, values, smoothed, color }) {
   if (!smoothed) return { x: [] };
   const gaps = values.map((value, index) => Math.abs(value - smoothed[index]));
-  const usual = smooth({ steps, span, means: gaps, counts: gaps.map(() => 1) }, 0.7);
+  const usual = smooth({ steps, stretches, span, means: gaps, counts: gaps.map(() => 1) }, 0.7);
   const isSpike = (index) => gaps[index] < LARGEST && gaps[index] > 6 * usual[index] + 1e-6 * Math.abs(values[index]);
   const spikes = [...gaps.keys()].filter(isSpike);
   const marker = { color, size: 4 };

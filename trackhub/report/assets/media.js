@@ -1,7 +1,6 @@
 // Cards of images, histograms, text, tables, audio and video, each with a slider over its steps.
 
-// `show` gets each visible run's items at the slider's step, or at the last one before it. A step has several where
-// trainings repeat it.
+// `show` gets each visible run's items at the slider's step, or at the last one before it. A step may have several.
 function steppedCard(id, series, body, show) {
   const steps = [...new Set(series.flatMap((one) => one.items.map((item) => item.step)))].sort((a, b) => a - b);
   const last = steps.length - 1;

@@ -4,7 +4,7 @@
 // which case each curve has only the points that have `positions` on it. `details(runs)` gives media and facts.
 
 const HEADER = ["run", "key", "isPlaced", "last", "span", "unplaced", "logged", "kept"];
-const ROWS = ["steps", "times", "values", "means", "counts", "positions"];
+const ROWS = ["steps", "times", "values", "means", "counts", "positions", "stretches"];
 const MAX_STEP_RATIO = 3;
 const DETAILS_MILLISECONDS = 3000;
 
@@ -35,9 +35,9 @@ async function unpackCurves(stream, keys) {
   });
 }
 
-// Whether another training begins at this point.
-const startsOver = (steps, index) => steps[index] <= steps[index - 1];
-const repeatsSteps = ({ steps }) => steps.some((_, index) => startsOver(steps, index));
+// A stretch is a run of points, in the order of their logging, whose steps do not fall. This gives each one's indices.
+const stretchesOf = ({ stretches }) => Map.groupBy(stretches.keys(), (index) => stretches[index]);
+const repeatsSteps = ({ steps }) => steps.some((step, index) => step <= steps[index - 1]);
 
 // The index of the last of some rising numbers that is at most `value`, or -1.
 function indexAtOrBefore(numbers, value) {
@@ -63,8 +63,10 @@ function placeOn(axis, curve) {
   const stepByThen = axis?.steps.findLast((_, index) => axis.times[index] < curve.times.at(-1));
   const isFarAhead = Math.floor(stepByThen / MAX_STEP_RATIO) > Math.max(curve.steps.at(-1), 0);
   const needsTimes = axis && (repeatsSteps(axis) || repeatsSteps(curve) || isFarAhead);
+  const isAlike = axis?.kept === curve.kept && !isEstimate && axis.steps.every((step, at) => step === curve.steps[at]);
   const positions = curve.steps.map((step, index) => {
     if (!axis) return NaN;
+    if (isAlike) return axis.values[index];
     if (isEstimate && !needsTimes) return interpolate(axis.steps, axis.values, step);
     const near = needsTimes ? indexAtOrBefore(axis.times, curve.times[index]) : indexAtOrBefore(axis.steps, step);
     return axis.values[[near, near + 1].find((place) => axis.steps[place] === step)] ?? NaN;
