@@ -19,7 +19,7 @@ from trackhub.analysis.runs import short_names
 from trackhub.cli.main import main
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange, change_labels
-from trackhub.journal.records import Rewind, Scalars, Summary
+from trackhub.journal.records import Place, Resume, Scalars, Summary
 
 
 @pytest.fixture
@@ -188,13 +188,14 @@ def test_a_diverged_run_is_marked_until_it_is_rewound(command):
     make_run("runs/good", {"loss": [math.nan, 2], "grad_norm": [1, math.inf]})
     for name in "ls", "compare":
         assert ["diverged" in line for line in command(name).splitlines()] == [False, True, False]
-    make_run("runs/bad", more=lambda _: [Rewind(0, 0)])
+    make_run("runs/bad", more=lambda writer: [Resume(0, writer.begin, Place(1, 2), 0)])
     assert "diverged" not in command("ls") + command("compare")
 
 
 def test_the_step_and_the_best_value_follow_a_resume(command):
     make_run("run", {"loss": range(1000, 0, -1)}, first=1, status="killed")
-    make_run("run", more=lambda _: [Rewind(0, 400), *(Scalars(0, step, {"loss": 900}) for step in range(401, 551))])
+    again = [Scalars(0, step, {"loss": 900}) for step in range(401, 551)]
+    make_run("run", more=lambda writer: [Resume(0, writer.begin, Place(1, 800), 400), *again])
     assert command("ls", "run", "--json")[0]["step"] == 550
     assert command("compare", "run", "--json")[0]["metrics"][0]["step"] == 400
 

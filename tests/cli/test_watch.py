@@ -11,13 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.report.made import make_run
+from tests.report.made import Writer, make_run
 from trackhub.analysis import alerts
 from trackhub.analysis.watching import DEFAULT_EVENTS, Triggers, Watch
 from trackhub.cli import watch as command
 from trackhub.journal.folder import StoredTarget
 from trackhub.journal.records import End, Failure, Scalars
-from trackhub.journal.writer import JournalWriter
 
 TRICKY = "$(touch made) `touch made`; \x1b[2J\x00 <!channel>"
 
@@ -60,7 +59,7 @@ def test_each_event_is_reported_once_and_old_runs_not_at_all():
         return [(event.event, event.step) for event in first]
 
     assert events() == []
-    writer, now = JournalWriter("runs/new", None, []), time.time()
+    writer, now = Writer("runs/new"), time.time()
     writer.append([Scalars(now, 1, {"loss": 1, "grad_norm": math.inf})])
     assert events() == []
     writer.append([Scalars(now, 2, {"grad_norm": math.nan}), Scalars(now, 3, {"grad_norm": math.nan})])
@@ -79,7 +78,7 @@ def test_each_event_is_reported_once_and_old_runs_not_at_all():
 
 def test_the_table_has_pace_values_silence_and_backlog(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
-    writer, now = JournalWriter("runs/live", None, [StoredTarget("unknown", {})]), time.time()
+    writer, now = Writer("runs/live", None, [StoredTarget("unknown", {})]), time.time()
     writer.append([Scalars(now - 330 + step / 4, step, {"lr": 1, "loss": 0.25, "acc": 0.5}) for step in range(101)])
     make_run("runs/ended", {"loss": [math.nan]})
     Path(make_run("runs/torn"), "run.json").write_text("")
@@ -95,7 +94,7 @@ def test_the_table_has_pace_values_silence_and_backlog(capsys, monkeypatch):
 
 
 def test_a_death_reaches_the_command_and_the_webhook_as_text(capsys, webhook):
-    writer = JournalWriter("run", TRICKY, [])
+    writer = Writer("run", TRICKY)
     writer.append([Scalars(time.time(), 5, {"loss": 1})])
     ending = threading.Timer(0.1, writer.append, [[Failure(0, "OSError", TRICKY, ""), End(time.time(), "failed")]])
     ending.start()

@@ -17,6 +17,7 @@ from trackhub.support.suggestions import hint
 
 # A word includes its separator. A dot is one in `optimizer.lr`, but not in `0.1`.
 _WORD_OF_A_NAME = re.compile(r".+?(?:[-_/,\s]+|\.(?=[a-zA-Z])|\Z)", re.DOTALL)
+_SET_ASIDE = re.compile(r"~[0-9]+\Z")
 
 
 def folders_at(paths: StrPath | Iterable[StrPath]) -> list[RunFolder]:
@@ -63,16 +64,22 @@ def warn_of_damage(runs: Iterable[Overview]) -> None:
         warn_of_skipped_lines(run.folder, run.damaged_lines, run.unknown_lines)
 
 
+def shown_name(run: Overview) -> str:
+    """Return a run's name. If it was set aside, that ends like its folder, since the next run has the same name."""
+    number = _SET_ASIDE.search(run.path.name)
+    return run.name.removesuffix(number[0]) + number[0] if number else run.name
+
+
 def by_label(runs: Sequence[Overview]) -> dict[str, Overview]:
     """Label each run by its name, and where names repeat, by the part of its path that tells it apart."""
-    names = Counter(run.name for run in runs)
+    names = Counter(shown_name(run) for run in runs)
     root = os.path.commonpath([os.path.dirname(run.folder) for run in runs]) if len(names) < len(runs) else ""
     labelled: dict[str, Overview] = {}
     for run in runs:
-        label = run.name
+        label = shown_name(run)
         if names[label] > 1:
             place = run.path.relative_to(root).as_posix()
-            label = place if run.path.name == run.name else f"{run.name} ({place})"
+            label = place if run.path.name == label else f"{label} ({place})"
         while label in labelled:
             label += "'"
         labelled[label] = run

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from trackhub.analysis.runs import shown_name
 from trackhub.analysis.scanning import Scanner
 from trackhub.analysis.selection import between_commas
 from trackhub.journal.folder import RunFolder
@@ -60,9 +61,12 @@ class Event(NamedTuple):
 
 
 class WatchedRun:
-    """What is known of one run. `problem` says why it could not be read the last time."""
+    """What is known of one run. `problem` says why it could not be read the last time.
 
-    def __init__(self, folder: RunFolder) -> None:
+    All runs share `reported`, so that one which is set aside or brought back repeats no event.
+    """
+
+    def __init__(self, folder: RunFolder, reported: set[Hashable]) -> None:
         self.folder = folder
         self.name = folder.path.name
         self.status = "unreadable"
@@ -72,7 +76,7 @@ class WatchedRun:
         """Rises with each reading."""
         self._reader = OverviewReader(folder)
         self._samples: deque[tuple[float, int]] = deque(maxlen=PACE_SAMPLES)
-        self._reported: set[Hashable] = set()
+        self._reported = reported
 
     @property
     def pace(self) -> float | None:
@@ -99,7 +103,7 @@ class WatchedRun:
         except (ValueError, OSError) as error:
             self.status, self.problem = "unreadable", str(error)
             return []
-        self.name, self.status, self.problem = self.overview.name, self.overview.status, ""
+        self.name, self.status, self.problem = shown_name(self.overview), self.overview.status, ""
         if (before.id, before.resumes) != (self.overview.id, self.overview.resumes):
             self._samples.clear()  # The pause before a resume is no part of the pace.
         self._note_pace()
@@ -143,7 +147,7 @@ class WatchedRun:
 
     def _once(self, subject: Hashable, event: str, words: str, step: int | None, cause: str = "") -> Iterator[Event]:
         """Yield an event, unless the attempt has had one on this subject."""
-        subject = self.overview.id, self.overview.training.number, subject
+        subject = self.overview.id, self.overview.training.number, self.overview.training.id, subject
         if subject not in self._reported:
             self._reported.add(subject)
             place = "" if step is None else f" at step {step:,}"
@@ -157,6 +161,7 @@ class Watch:
         self._scanner = Scanner(paths)
         self._triggers = triggers
         self._has_looked = False
+        self._reported: set[Hashable] = set()
         self.runs: dict[Path, WatchedRun] = {}
 
     @property
@@ -171,7 +176,9 @@ class Watch:
         found = self._scanner.scan()
         # A live run that is not found is kept: its mount may come back, and then its end must still be reported.
         missing = {path: run for path, run in self.runs.items() if path not in found and run.status == "running"}
-        self.runs = {path: self.runs.get(path) or WatchedRun(folder) for path, (folder, _) in found.items()}
+        self.runs = {
+            path: self.runs.get(path) or WatchedRun(folder, self._reported) for path, (folder, _) in found.items()
+        }
         events = []
         for path, run in self.runs.items():
             _, has_changed = found[path]

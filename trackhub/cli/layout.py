@@ -3,7 +3,7 @@
 import json
 import textwrap
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trackhub.cli.common import delivery_text, status_text
@@ -23,7 +23,8 @@ def run_lines(run: Mapping[str, Any]) -> Iterator[str]:
     """Yield the lines for what `show --json` would print, as wide as the terminal."""
     yield from _rows(_overview(run), indent="")
     previous: dict[str, str] = {}
-    for number, facts in numbered_attempts(run["provenance"], run["start_times"]).items():
+    for facts in run["provenance"]:
+        number = facts["attempt"]
         rows = _attempt_rows(facts, number)
         news = {name: text for name, text in rows.items() if name == "started" or text != previous.get(name)}
         news |= {name: "(none)" for name in previous if name not in rows}
@@ -41,18 +42,6 @@ def run_lines(run: Mapping[str, Any]) -> Iterator[str]:
             yield from _wrapped(line, "  ", "      ")
 
 
-def numbered_attempts(provenance: Sequence[dict[str, Any]], start_times: Sequence[float]) -> dict[int, dict[str, Any]]:
-    """Return each attempt's facts by its number, from 1. An attempt that recorded none still counts."""
-    attempts = {}
-    number = 0
-    for facts in provenance:
-        started = facts.get("started")
-        begun = sum(start <= started for start in start_times) if isinstance(started, int | float) else 0
-        number = max(begun, number + 1) if len(provenance) < len(start_times) else number + 1
-        attempts[number] = facts
-    return attempts
-
-
 def _overview(run: Mapping[str, Any]) -> dict[str, str]:
     error = run["error"]
     rows = {
@@ -62,7 +51,8 @@ def _overview(run: Mapping[str, Any]) -> dict[str, str]:
         "group": run["group"],
         "tags": ", ".join(run["tags"]),
         "notes": run["notes"],
-        "status": status_text(run["status"], run["status_is_guess"]),
+        "status": status_text(run["status"], run["status_is_guess"], run["diverged"]),
+        "step": None if run["step"] is None else f"{run['step']:,}",
         "error": error and f"{error['type']}: {error['message']}",
         "started": _date(next(iter(run["start_times"]), None)),
         "ended": _date(run["end_time"]),
@@ -78,7 +68,7 @@ def _attempt_rows(facts: Mapping[str, Any], number: int) -> dict[str, str]:
     rows = {"started": _date(facts.get("started"))}
     for name in dict.fromkeys([*LEADING_FACTS, *facts]):
         value = facts.get(name)
-        if name == "started" or value in (None, "", []):
+        if name in ("started", "attempt") or value in (None, "", []):
             continue
         if name == "diff":
             rows[name] = f"{len(str(value).splitlines()):,} lines: see --diff {number}"

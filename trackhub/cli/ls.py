@@ -48,23 +48,22 @@ def run(arguments: argparse.Namespace) -> int:
 def _describe(folder: RunFolder, run: Overview | None = None) -> dict[str, Any]:
     try:
         manifest = folder.read_manifest()
-        labels = read_labels(folder, manifest)
         run = run or read_overview(folder)
-        trackers = [backlog._asdict() for backlog in read_backlogs(folder, manifest, labels, run.status)]
+        backlogs = read_backlogs(folder, manifest, read_labels(folder, manifest), run.status)
     except (ValueError, OSError) as error:
         return {"path": str(folder.path), "status": "unreadable", "error": str(error)}
     return {
         "path": str(folder.path),
-        "name": labels.name,
-        "project": labels.project,
-        "group": labels.group,
-        "tags": labels.tags,
+        "name": run.name,
+        "project": run.project,
+        "group": run.group,
+        "tags": run.tags,
         "status": run.status,
         "status_is_guess": run.status_is_guess,
         "diverged": bool(run.diverged),
         "step": run.step,
         "started": manifest.created,
-        "trackers": trackers,
+        "trackers": [backlog._asdict() for backlog in backlogs],
     }
 
 

@@ -7,14 +7,17 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from trackhub.analysis.runs import warn_of_damage
 from trackhub.cli.common import print_json, print_lines, runs_at
-from trackhub.cli.layout import numbered_attempts, run_lines
+from trackhub.cli.layout import run_lines
 from trackhub.delivery.backlog import read_backlogs
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import read_labels
 from trackhub.journal.pruning import read_pruned
-from trackhub.runs import Run
-from trackhub.runs.loading import read_run
+from trackhub.journal.reader import Position, read_chunks
+from trackhub.journal.records import Provenance
+from trackhub.runs.overview import Overview
+from trackhub.runs.overview_reader import read_overview
 from trackhub.support.notices import printable, tell
 
 
@@ -36,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Print the run. Returns the exit code."""
     folder = _only_run_at(arguments.run)
-    shown = read_run(folder.path)
+    shown = read_overview(folder)
+    warn_of_damage([shown])
     if arguments.diff is not None:
         _print_diff(shown, arguments.diff)
     elif arguments.json:
@@ -54,7 +58,18 @@ def _only_run_at(path: str) -> RunFolder:
     return folders[0]
 
 
-def _describe(run: Run, folder: RunFolder) -> dict[str, Any]:
+def _provenance(run: Overview) -> list[dict[str, Any]]:
+    """Return what made each attempt that recorded it, with the attempt's number, from 1."""
+    numbers = {attempt.number: number for number, attempt in enumerate(run.attempts, 1)}
+    return [
+        record.values | record.private | {"attempt": numbers[chunk.end.segment]}
+        for chunk in read_chunks(RunFolder(run.path), Position(), scalars=False)
+        for record in chunk.lines
+        if type(record) is Provenance and chunk.end.segment in numbers
+    ]
+
+
+def _describe(run: Overview, folder: RunFolder) -> dict[str, Any]:
     manifest = folder.read_manifest()
     backlogs = read_backlogs(folder, manifest, read_labels(folder, manifest), run.status)
     error = run.error
@@ -68,14 +83,16 @@ def _describe(run: Run, folder: RunFolder) -> dict[str, Any]:
         "notes": run.notes,
         "status": run.status,
         "status_is_guess": run.status_is_guess,
+        "diverged": bool(run.diverged),
+        "step": run.step,
         "start_times": run.start_times,
         "end_time": run.end_time,
         "error": error and {"type": error.type, "message": error.message, "traceback": error.traceback},
-        "provenance": run.provenance,
+        "provenance": _provenance(run),
         "params": run.params,
         "summary": {key: value if math.isfinite(value) else str(value) for key, value in run.summary.items()},
-        "curves": len(run.scalars),
-        "points": sum(map(len, run.scalars.values())),
+        "curves": len(run.curves),
+        "points": sum(curve.points for curve in run.curves.values()),
         "lost_points": run.lost_points,
         "damaged_lines": run.damaged_lines,
         "pruned": [asdict(note) for note in read_pruned(folder)],
@@ -91,8 +108,8 @@ def _pruned_lines(notes: list[dict[str, Any]]) -> list[str]:
     return lines
 
 
-def _print_diff(run: Run, attempt: int) -> None:
-    attempts = numbered_attempts(run.provenance, run.start_times)
+def _print_diff(run: Overview, attempt: int) -> None:
+    attempts = {facts["attempt"]: facts for facts in _provenance(run)}
     if not attempts:
         raise ValueError(f"{run.path} has no provenance")
     facts = attempts.get(max(attempts) if attempt == -1 else attempt)
