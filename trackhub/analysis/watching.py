@@ -1,6 +1,5 @@
 """Following runs, and noticing the events that a person should hear of."""
 
-import math
 import re
 import time
 from collections import deque
@@ -121,14 +120,15 @@ class WatchedRun:
 
     def _broken_values(self) -> Iterator[Event]:
         """A NaN in another curve is reported too, but does not keep a later one in the loss from being reported."""
-        points = self.overview.training.not_finite
-        values = {key: point.value for key, point in points.items()}
-        losses = diverged_keys(dict.fromkeys(self.overview.logged, 0.0) | values)
-        others = [key for key, value in values.items() if math.isnan(value) and not is_system_key(key)]
-        if losses or others:
-            key = min(losses or others, key=lambda key: points[key].step)
+        training = self.overview.training
+        values = {key: point.value for key, point in training.not_finite.items()}
+        diverged = diverged_keys(dict.fromkeys(self.overview.logged, 0.0) | values)
+        losses = {key: training.not_finite[key] for key in diverged}
+        points = losses or {key: point for key, point in training.nans.items() if not is_system_key(key)}
+        if points:
+            key = min(points, key=lambda key: points[key].step)
             subject = "diverged" if losses else "nan"
-            yield from self._once(subject, "nan", f"logged {values[key]} for {key}", points[key].step)
+            yield from self._once(subject, "nan", f"logged {points[key].value} for {key}", points[key].step)
 
     def stall(self, patience: float) -> Iterator[Event]:
         """Yield an event if the run is live and has been silent for too long, once for each silence."""

@@ -104,9 +104,9 @@ def outlines_of(rows: Rows, points: Points, attempt: int) -> Iterator[tuple[str,
     yield from zip(points.keys, map(Outline._make, columns), strict=True)
 
 
-def first_not_finite(rows: Rows, points: Points) -> Iterator[tuple[str, Point]]:
-    """Yield the first NaN or infinity of each key that has one."""
-    broken = np.flatnonzero(~np.isfinite(points.values))
-    numbers, firsts = np.unique(points.bounds.searchsorted(broken, side="right") - 1, return_index=True)
-    for number, index in zip(numbers.tolist(), broken[firsts].tolist(), strict=True):
+def first_among(rows: Rows, points: Points, is_chosen: NDArray[np.bool_]) -> Iterator[tuple[str, Point]]:
+    """Yield the first chosen point of each key that has one."""
+    chosen = np.flatnonzero(is_chosen)
+    numbers, firsts = np.unique(points.bounds.searchsorted(chosen, side="right") - 1, return_index=True)
+    for number, index in zip(numbers.tolist(), chosen[firsts].tolist(), strict=True):
         yield points.keys[number], Point(float(points.values[index]), int(rows.step[points.rows[index]]))

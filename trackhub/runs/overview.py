@@ -28,6 +28,8 @@ class Attempt(msgspec.Struct):
     failure: Failure | None = None
     not_finite: dict[str, Point] = {}
     """The first NaN or infinity that it logged under each key, if that is in force."""
+    nans: dict[str, Point] = {}
+    """The same for NaN alone, since an infinity is no trouble in every curve."""
 
 
 class Overview(msgspec.Struct, kw_only=True):

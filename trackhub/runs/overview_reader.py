@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import read_labels
@@ -15,7 +16,7 @@ from trackhub.journal.rows import Points, Rows
 from trackhub.runs import cache
 from trackhub.runs.batches import Batch, batches_of
 from trackhub.runs.bookmark import Bookmark, NumberedFolder
-from trackhub.runs.outlines import Outline, first_not_finite, outlines_of
+from trackhub.runs.outlines import Outline, first_among, outlines_of
 from trackhub.runs.overview import Attempt, Overview
 
 _CACHED = "overview"
@@ -97,7 +98,7 @@ def _has_torn_end(folder: RunFolder) -> bool:
 def _copied(overview: Overview) -> Overview:
     """Return an overview that later readings leave as it is."""
     copied = Overview(**{name: copy.copy(value) for name, value in msgspec.structs.asdict(overview).items()})
-    copied.attempts = [msgspec.structs.replace(item, not_finite=dict(item.not_finite)) for item in overview.attempts]
+    copied.attempts = list(map(copy.copy, overview.attempts))
     return copied
 
 
@@ -129,7 +130,7 @@ def _add_all_results_again(tally: _Tally, folder: NumberedFolder, end: Position)
     overview.logged, overview.summary = {}, {}
     attempts = {attempt.number: attempt for attempt in overview.attempts}
     for attempt in overview.attempts:
-        attempt.not_finite = {}
+        attempt.not_finite, attempt.nans = {}, {}
     lineage = overview.lineage()
     for batch in batches_of(read_chunks(folder, Position(), end)):
         _add_results(tally, batch, lineage, attempts[batch.attempt])
@@ -181,8 +182,8 @@ def _add_results(tally: _Tally, batch: Batch, lineage: Lineage, attempt: Attempt
     rows = batch.rows
     points = rows.points(lineage.keeps(batch.attempt, rows.seq, rows.step))
     _lengthen(tally.overview.logged, rows, points, batch.attempt)
-    for key, point in first_not_finite(rows, points):
-        attempt.not_finite.setdefault(key, point)
+    attempt.not_finite = dict(first_among(rows, points, ~np.isfinite(points.values))) | attempt.not_finite
+    attempt.nans = dict(first_among(rows, points, np.isnan(points.values))) | attempt.nans
     summaries = [record for record in batch.others if type(record) is Summary]
     for summary in lineage.kept(batch.attempt, summaries):
         tally.overview.summary.update(summary.values)
