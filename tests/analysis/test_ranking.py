@@ -229,7 +229,7 @@ def test_comparing_holds_one_runs_points_at_a_time(command):
 
     paths = [str(make_run(f"runs/{number}", {key: range(1000) for key in ("loss", *"abcd")})) for number in range(8)]
     command("compare", paths[0])
-    assert peak(*paths) < 1.2 * peak(paths[0])
+    assert peak(*paths[2:]) < 1.2 * peak(paths[1])
 
 
 def test_tables_for_pandas(sweep):

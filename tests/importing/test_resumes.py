@@ -132,7 +132,7 @@ def test_files_that_are_read_together_keep_their_own_images():
 @pytest.mark.parametrize("first", [1, 4])
 def test_an_import_that_was_killed_repeats_no_point(first, monkeypatch):
     log("", 1, [("loss", step, step) for step in range(1, first)])
-    imported()
+    trackhub.import_runs("source")
     log("", 1, [("loss", step, step) for step in range(first, 9)])
     with monkeypatch.context() as patch:
         patch.setattr(destination.Destination, "commit", lambda self: None)

@@ -1,6 +1,6 @@
 """The one way to choose among runs: by conditions, tags and status."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from trackhub.analysis.where import parse_where
 from trackhub.runs.overview import Overview
@@ -27,16 +27,11 @@ class Selection:
     def apply(self, runs: Mapping[str, Overview]) -> dict[str, Overview]:
         """Return the chosen runs. Raises `ValueError` for a condition that is malformed or names nothing."""
         tests = [parse_where(text, runs.values()) for text in self.where]
-        return {
-            label: run
-            for label, run in runs.items()
-            if self.allows(run.tags, run.status, bool(run.diverged)) and all(test(run) for test in tests)
-        }
+        return {label: run for label, run in runs.items() if self._allows(run) and all(test(run) for test in tests)}
 
-    def allows(self, tags: Collection[str], status: str, has_diverged: bool) -> bool:
-        """Return whether a run has the tags and a status that are asked for. The conditions are not tested."""
-        statuses = {status, "diverged"} if has_diverged else {status}
-        return self.tags.issubset(tags) and (not self.statuses or bool(self.statuses & statuses))
+    def _allows(self, run: Overview) -> bool:
+        statuses = {run.status, "diverged"} if run.diverged else {run.status}
+        return self.tags.issubset(run.tags) and (not self.statuses or bool(self.statuses & statuses))
 
 
 def between_commas(texts: Texts) -> list[str]:

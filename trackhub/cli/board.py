@@ -16,10 +16,8 @@ from rich.text import Text
 
 from trackhub.analysis.alerts import plain
 from trackhub.analysis.watching import Event, WatchedRun, duration_text
-from trackhub.cli.common import print_lines, status_text
+from trackhub.cli.common import print_lines, status_text, trackers_of
 from trackhub.cli.tables import output_width, table_lines
-from trackhub.delivery.backlog import read_backlogs
-from trackhub.journal.labels import read_labels
 from trackhub.support.keys import by_importance, goal_direction, is_system_key, matches, natural_order, parse_key
 
 SHOWN_KEYS = 2
@@ -145,8 +143,7 @@ def _pace_text(pace: float | None) -> str:
 def _backlog_text(run: WatchedRun) -> str:
     """Return how many points each tracker is owed."""
     try:
-        manifest = run.folder.read_manifest()
-        backlogs = read_backlogs(run.folder, manifest, read_labels(run.folder, manifest), run.overview.status)
+        trackers = trackers_of(run.overview)
     except (ValueError, OSError) as error:
         return str(error)
-    return "\n".join(f"{backlog.target.partition(' ')[0]} {backlog.points:,}" for backlog in backlogs)
+    return "\n".join(f"{tracker['target'].partition(' ')[0]} {tracker['points']:,}" for tracker in trackers)

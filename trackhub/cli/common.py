@@ -4,7 +4,10 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from trackhub.delivery.backlog import read_backlogs
 from trackhub.journal.folder import RunFolder, find_runs
+from trackhub.journal.labels import read_labels
+from trackhub.runs.overview import Overview
 from trackhub.settings import read_settings
 
 
@@ -17,6 +20,13 @@ def runs_at(paths: Iterable[str]) -> list[RunFolder]:
             raise FileNotFoundError(f"there is no run folder at or below {path}")
         folders.update(found)
     return list(folders.values())
+
+
+def trackers_of(run: Overview) -> list[dict[str, Any]]:
+    """Return what each of a run's trackers has yet to get."""
+    folder = RunFolder(run.path)
+    manifest = folder.read_manifest()
+    return [backlog._asdict() for backlog in read_backlogs(folder, manifest, read_labels(folder, manifest), run.status)]
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -10,8 +10,7 @@ from collections.abc import Callable
 
 from trackhub.analysis.runs import read_overviews
 from trackhub.analysis.selection import Selection
-from trackhub.cli.common import runs_at
-from trackhub.delivery.backlog import read_backlogs
+from trackhub.cli.common import runs_at, trackers_of
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange, change_labels, read_labels
 from trackhub.runs.overview_reader import read_overview
@@ -63,8 +62,7 @@ def _meeting(conditions: list[str], folders: list[RunFolder], complain: Callable
     chosen = Selection(conditions).apply(read_overviews(folders, complain))
     if not chosen:
         raise ValueError(f"none of the {len(folders):,} run(s) is as --where asks")
-    paths = {run.path for run in chosen.values()}
-    return [folder for folder in folders if folder.path in paths]
+    return [RunFolder(run.path) for run in chosen.values()]
 
 
 def _change_from(arguments: argparse.Namespace) -> LabelChange:
@@ -82,14 +80,13 @@ def _change_from(arguments: argparse.Namespace) -> LabelChange:
 def _label(folder: RunFolder, change: LabelChange) -> str:
     """Store the change, and return what to tell the user."""
     path = os.path.relpath(folder.path)
-    manifest = folder.read_manifest()
-    before = read_labels(folder, manifest)
+    before = read_labels(folder, folder.read_manifest())
     labels = change_labels(folder, change)
     if labels == before:
         return f"{path} is unchanged; its tags are: {', '.join(labels.tags) or 'none'}"
-    status = read_overview(folder).status
-    if not read_backlogs(folder, manifest, labels, status):
+    run = read_overview(folder)
+    if not trackers_of(run):
         return f"{path} is labelled"
-    if status == "running":
+    if run.status == "running":
         return f"{path} is labelled; the change goes to its trackers with its points"
     return f"{path} is labelled; to send the change to its trackers: trackhub sync {shlex.quote(path)}"

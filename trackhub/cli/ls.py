@@ -6,12 +6,10 @@ import time
 from typing import Any
 
 from trackhub.analysis.runs import read_overviews
-from trackhub.cli.common import delivery_text, print_json, runs_at, status_text
+from trackhub.cli.common import delivery_text, print_json, runs_at, status_text, trackers_of
 from trackhub.cli.reading import add_selection_arguments, none_chosen, selection_of
 from trackhub.cli.tables import print_table
-from trackhub.delivery.backlog import read_backlogs
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.labels import read_labels
 from trackhub.runs.overview import Overview
 from trackhub.runs.overview_reader import read_overview
 from trackhub.support.notices import tell
@@ -28,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Print the runs. Returns the exit code."""
     folders = runs_at(arguments.runs)
-    is_choosing = arguments.where or arguments.tag or arguments.status
-    if is_choosing:
-        chosen = selection_of(arguments).apply(read_overviews(folders, complain=tell))
+    selection = selection_of(arguments)
+    if selection:
+        chosen = selection.apply(read_overviews(folders, complain=tell))
         runs = [_describe(RunFolder(run.path), run) for run in chosen.values()]
     else:
         runs = list(map(_describe, folders))
@@ -47,9 +45,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _describe(folder: RunFolder, run: Overview | None = None) -> dict[str, Any]:
     try:
-        manifest = folder.read_manifest()
         run = run or read_overview(folder)
-        backlogs = read_backlogs(folder, manifest, read_labels(folder, manifest), run.status)
+        created, trackers = folder.read_manifest().created, trackers_of(run)
     except (ValueError, OSError) as error:
         return {"path": str(folder.path), "status": "unreadable", "error": str(error)}
     return {
@@ -62,8 +59,8 @@ def _describe(folder: RunFolder, run: Overview | None = None) -> dict[str, Any]:
         "status_is_guess": run.status_is_guess,
         "diverged": bool(run.diverged),
         "step": run.step,
-        "started": manifest.created,
-        "trackers": [backlog._asdict() for backlog in backlogs],
+        "started": created,
+        "trackers": trackers,
     }
 
 

@@ -8,11 +8,9 @@ from typing import Any
 from msgspec.structs import asdict
 
 from trackhub.analysis.runs import warn_of_damage
-from trackhub.cli.common import print_json, print_lines, runs_at
+from trackhub.cli.common import print_json, print_lines, runs_at, trackers_of
 from trackhub.cli.layout import run_lines
-from trackhub.delivery.backlog import read_backlogs
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.labels import read_labels
 from trackhub.journal.pruning import read_pruned
 from trackhub.journal.reader import Position, read_chunks
 from trackhub.journal.records import Provenance
@@ -70,8 +68,6 @@ def _provenance(run: Overview) -> list[dict[str, Any]]:
 
 
 def _describe(run: Overview, folder: RunFolder) -> dict[str, Any]:
-    manifest = folder.read_manifest()
-    backlogs = read_backlogs(folder, manifest, read_labels(folder, manifest), run.status)
     error = run.error
     return {
         "path": str(run.path),
@@ -96,7 +92,7 @@ def _describe(run: Overview, folder: RunFolder) -> dict[str, Any]:
         "lost_points": run.lost_points,
         "damaged_lines": run.damaged_lines,
         "pruned": [asdict(note) for note in read_pruned(folder)],
-        "trackers": [backlog._asdict() for backlog in backlogs],
+        "trackers": trackers_of(run),
     }
 
 
