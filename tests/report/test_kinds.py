@@ -67,11 +67,12 @@ def label(page, title):
 
 def test_tables_and_captions_are_text(show):
     def records(writer):
-        path, picture = blob(writer, "t.csv", b""), writer.add_blob("i.png", PIL.Image.new("RGB", (4, 4)).save)
+        paths = [blob(writer, "t.csv", b"") for _ in range(3)]
+        picture = writer.add_blob("i.png", PIL.Image.new("RGB", (4, 4)).save)
         return [
-            Table(0, "cells", 1, path, [HOSTILE, "n"], [[HOSTILE, 2**60 + 1], [None, 0], [True, 0.1]]),
-            Table(0, "large", 1, path, list(map(str, range(60))), [[0] * 60] * 300),
-            Table(0, "wordy", 1, path, ["text"], [["x" * 5000]] * 300),
+            Table(0, "cells", 1, paths[0], [HOSTILE, "n"], [[HOSTILE, 2**60 + 1], [None, 0], [True, 0.1]]),
+            Table(0, "large", 1, paths[1], list(map(str, range(60))), [[0] * 60] * 300),
+            Table(0, "wordy", 1, paths[2], ["text"], [["x" * 5000]] * 300),
             Image(0, "picture", 1, picture, 4, 4, HOSTILE),
         ]
 

@@ -53,17 +53,20 @@ def test_epochs_are_not_drawn_over_iterations(step, titles):
 
 
 @settings(derandomize=True, database=None, deadline=None)
-@given(st.lists(st.floats(width=32), min_size=1, max_size=200), st.integers(MIN_POINTS, 40))
-def test_thinning_keeps_the_outline(numbers, limit):
-    values = np.array(numbers)
-    kept, finite = thin(values, limit), np.isfinite(values)
+@given(st.lists(st.floats(width=32), min_size=1, max_size=200), st.integers(MIN_POINTS, 40), st.integers(1, 400))
+def test_thinning_keeps_the_outline(numbers, limit, length):
+    values, stretches = np.array(numbers), np.arange(len(numbers)) // length
+    kept, finite = thin(values, stretches, limit), np.isfinite(values)
     assert len(kept) <= limit
     assert (kept[0], kept[-1]) == (0, len(values) - 1)
     assert (np.diff(kept) > 0).all()
     assert finite[kept].all() == finite.all()
     if finite.any():
         assert {values[finite].min(), values[finite].max()} <= set(values[kept])
-    means, counts = means_between(values, kept)
+    means, counts = means_between(values, stretches, kept)
+    assert (counts <= length).all()
+    if 4 * stretches[-1] > limit - MIN_POINTS:  # Then the ends of the stretches have no room.
+        return
     assert counts.sum() == finite.sum()
     assert means @ counts == pytest.approx(math.fsum(values[finite]), abs=1e-9 * abs(values[finite]).sum())
 

@@ -27,11 +27,10 @@ def pieces(trace):
 
 
 @pytest.fixture(params=["file", "served"])
-def open_runs(request, show):
-    if request.param == "served":
-        served = request.getfixturevalue("address")
-        return lambda: show(served)
-    return lambda: show(trackhub.write_report("runs", "report.html"))
+def open_runs(request):
+    served = request.param == "served" and request.getfixturevalue("address")  # First, so that it outlives the page.
+    show = request.getfixturevalue("show")
+    return lambda: show(served or trackhub.write_report("runs", "report.html"))
 
 
 def test_stretches_stay_apart_under_every_control(open_runs):

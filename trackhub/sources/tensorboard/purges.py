@@ -5,6 +5,9 @@ from bisect import bisect
 from collections import defaultdict
 from typing import Any
 
+_OWN_TAGS = ("trackhub/", "_hparams_/")
+"""These are always marked, and no resume is meant."""
+
 
 class Purges:
     """Trackhub marks an event that replaces its tags' values from its step on, by an empty summary one step ahead.
@@ -23,8 +26,8 @@ class Purges:
         """Take in the next event."""
         self.events += 1
         values = event.summary.value
-        for value in values if event.step == self._marked_step else ():
-            marks = self.marks[value.tag]
+        tags = [value.tag for value in values] if event.step == self._marked_step else []
+        for marks in (self.marks[tag] for tag in tags if not tag.startswith(_OWN_TAGS)):
             while marks and marks[-1][1] >= event.step:
                 marks.pop()
             marks.append((self.events, event.step))

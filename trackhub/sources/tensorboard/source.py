@@ -25,7 +25,6 @@ from trackhub.support.secrets import Masker
 
 MAX_KNOWN_LAYOUTS = 100_000
 FRAME_BYTES = 16
-_OWN_TAGS = ("trackhub/", "_hparams_/")
 _OWN_PARAMS_FILE = ".tfevents.0.trackhub-"
 _LABEL_LINE = re.compile(r"^(name|project|group|tags): (.*)$|^(notes): ((?s:.*))", re.MULTILINE)
 # An event with one plain scalar: its time, its step unless that is 0, the summary up to the value, and the value.
@@ -79,8 +78,10 @@ def _merged_records(run: SourceRun, readers: list["_PartReader"]) -> Iterator[En
         # Each file is flushed in its own time, so the earlier imports may have got their events out of order.
         yield from _start_again(run)
         begun.clear()
+    unread = {reader for reader in readers if reader.is_new}
     for reader, data in heapq.merge(*(reader.events() for reader in readers), key=_time_of):
-        if reader.is_new:
+        if reader in unread:
+            unread.remove(reader)
             if reader.series in begun:
                 yield NewProcess(0)
                 begun.clear()
@@ -100,7 +101,7 @@ def _own_records(run: SourceRun, readers: list["_PartReader"]) -> Iterator[Entry
         if reader.has_own_params:  # That file is replaced as a whole.
             reader.forget()
     purges = _purges_in(readers)
-    if any(tag in run.state["owners"] and not tag.startswith(_OWN_TAGS) for tag in purges.marks):
+    if purges.marks.keys() & run.state["owners"].keys():
         yield from _start_again(run)
         purges = _purges_in(readers)
     events = islice(chain.from_iterable(reader.events() for reader in readers), purges.events)
