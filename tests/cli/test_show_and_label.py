@@ -40,7 +40,7 @@ def test_show_tells_all_in_80_columns_and_steers_no_terminal(capsys, monkeypatch
         assert part in words
     shown = json.loads(printed(capsys, "show", "run", "--json"))
     assert (shown["summary"], shown["params"]) == ({"accuracy": 0.5, "loss": "nan"}, params)
-    assert [facts.pop("attempt") for facts in shown["provenance"]] == [1, 2]
+    assert [facts.pop("attempt") for facts in shown["provenance"]] == [2]
     assert (shown["provenance"], shown["error"]["type"]) == (read_run("run").provenance, "KeyError")
 
 

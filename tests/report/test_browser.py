@@ -47,6 +47,7 @@ def test_runs_side_by_side_under_every_control(show):
     curves = {"training/loss": [4, 0, 4, 1, 4], "validation/loss": [5, 4, 3, 2, 1]}
     make_run("a", curves, params={"lr": 0.1, "seed": 7}, seconds=2)
     make_run("b", {"training/loss": [9, 8]}, params={"lr": 0.2, "seed": 7}, status="killed")
+    time.sleep(0.01)  # The page has times to the millisecond.
     resume = [Resume(time.time(), Place(2, 0), Place(1, 2), 0), Lost(time.time(), 3)]
     make_run("b", {"training/loss": [7, 6]}, first=1, status="failed", more=lambda _: resume)
     page = show(write_report(["a", "b"], "report.html"))
