@@ -58,7 +58,7 @@ class Evidence:
         keys = self.first_steps.keys() & self._curves.keys()
         return (
             bool(keys)
-            and not self._signs
+            and not self.signs
             and all(self.first_steps[key] <= self._curves[key].first_step for key in keys)
         )
 
