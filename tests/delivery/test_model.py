@@ -10,10 +10,12 @@ from trackhub import Backend, RejectedError, read_run
 from trackhub.delivery.feed import JournalFeed
 from trackhub.delivery.target import Target
 from trackhub.journal.encoding import encode
+from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange, change_labels
-from trackhub.journal.reader import end_position, read_status
-from trackhub.journal.records import Axis, End, Rewind, Scalars, Summary, SystemMetrics, Table, Text
+from trackhub.journal.reader import end_position
+from trackhub.journal.records import Axis, End, Place, Resume, Scalars, Start, Summary, SystemMetrics, Table, Text
 from trackhub.journal.writer import JournalWriter
+from trackhub.runs.overview_reader import read_overview
 
 
 class Crash(BaseException):
@@ -105,7 +107,8 @@ def sync(folder, tracker):
                 if not feed.is_open:
                     feed.open()
                 list(feed.deliver(end_position(folder)))
-                return feed.close(*read_status(folder))
+                run = read_overview(folder)
+                return feed.close(run.status, run.end_time)
             except OSError:
                 continue
     except Crash:
@@ -122,26 +125,22 @@ def test_the_end_state_is_the_models(seed, monkeypatch):
     tracker = Tracker(rng)
     tracker.uncertain = seed % 2
     logged, history, step, tags = [], [], 0, {}  # `history` is the scalars that are not superseded, in order.
-    for _ in range(rng.randint(1, 4)):
-        writer, step, seen = JournalWriter("run", None, []), max(0, step - rng.randint(0, 6)), set()
-        has_rewound = rng.random() < 0.5
-        if has_rewound:
-            writer.append([Rewind(1.0, step, "steps")])
-            past = (index for index, (key, at, _) in enumerate(history) if key == "steps" and at > step)
-            history = history[: next(past, None)]
+    for attempt in range(1, rng.randint(2, 5)):
+        writer = JournalWriter(RunFolder("run"), Start(1.0, f"{attempt:032x}"), None, [])
+        step, start = max(0, step - rng.randint(0, 6)), Place(attempt, 0)
+        to = next((place for place, _, at, _ in history if at > step), start) if rng.random() < 0.5 else start
+        writer.append([Resume(1.0, start, to, step)])
+        history = [point for point in history if point[0] < to]
         for _ in range(rng.randint(0, 25)):
             step += rng.randint(0, 2)
             keys = ["steps", *rng.sample("abcdef", rng.randint(1, 6))]
             values = {
                 key: (len(logged) + index + 1) * (-1 if rng.random() < 0.05 else 1) for index, key in enumerate(keys)
             }
-            writer.append([Scalars(1.0, step, values)])
+            place = Place(attempt, 2 * len(logged) + 1)
+            writer.append([Scalars(1.0, step, values, seq=place.seq)])
             logged += [(key, step, value) for key, value in values.items()]
-            for key, value in values.items():
-                if key not in seen and not has_rewound:
-                    history = [point for point in history if point[0] != key or point[1] < step]
-                history.append((key, step, value))
-            seen.update(values)
+            history += [(place, key, step, value) for key, value in values.items()]
             record, point = another_kind(rng, writer, step, len(logged) + 0.5)
             writer.append([record])
             logged.append(point)
@@ -164,9 +163,9 @@ def test_the_end_state_is_the_models(seed, monkeypatch):
     sync(writer.folder, tracker)
 
     run = read_run("run")
-    curves = {key: {at: value for other, at, value in history if other == key} for key, _, _ in history}
+    curves = {key: [(at, value) for _, other, at, value in history if other == key] for _, key, _, _ in history}
     found = {key: curve(run, key) for key in run.scalars if key != "system"}
-    assert found == {key: sorted(curves[key].items()) for key in curves}
+    assert found == {key: sorted(curves[key], key=lambda point: point[0]) for key in curves}
     assert run.tags == tracker.tags and set(run.tags) == {tag for tag, is_added in tags.items() if is_added}
     assert run.status == tracker.status == status
     arrived = set(tracker.received) if tracker.uncertain else tracker.received

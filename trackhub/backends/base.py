@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from trackhub.journal.reader import Position
 from trackhub.journal.records import Failure, Labels, Scalars, Status
 from trackhub.support.requirements import check_installed
 
@@ -41,6 +42,8 @@ class RunInfo:
     """The `type`, `message` and `traceback` of the exception that ended the run, if any. It is set before `close`."""
     is_replay: bool = False
     """Whether another process than the one that trains delivers the run."""
+    _repeats_from: Position | None = field(default=None, init=False, repr=False)
+    """Where the values go on, if the last delivery did not end the run, and so may have written some past that."""
 
 
 class Backend(ABC):
@@ -84,6 +87,8 @@ class Backend(ABC):
     """The SDK's undocumented names in use, as `module:Class.method`. If one is gone, delivery pauses before `open`."""
     _always_verify: bool = False
     """Whether `has_run` is so cheap that every delivery asks it, and not only `sync --verify`."""
+    _has_users_run: bool = False
+    """Whether the user has started the tracker's run or given its id, so that it is the same whatever run is opened."""
     _id_variable: ClassVar[str | None] = None
     """The environment variable that names an existing run of the tracker. It serves the first run of a process."""
     _process_variables: ClassVar[Sequence[str]] = ()
@@ -124,7 +129,10 @@ class Backend(ABC):
         raise NotImplementedError
 
     def open(self, run: RunInfo) -> None:  # noqa: B027
-        """Start the tracker's run, or continue the one that it has for `run.id`."""
+        """Start the tracker's run, or continue the one that it has for `run.id`.
+
+        After `close` it may be called for another run, of which nothing that was kept of the first may be part.
+        """
 
     @abstractmethod
     def write_scalars(self, batch: Sequence[Scalars]) -> None:

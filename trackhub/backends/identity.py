@@ -74,6 +74,14 @@ def taker_of(variable: str, run_id: str) -> str:
     return _takers.setdefault((variable, os.environ.get(variable, "")), run_id)
 
 
+def give_back(run_id: str, variable: str | None) -> None:
+    """Forget that a run has taken the user's run of a tracker: it was only opened there, and its successor gets it."""
+    if variable and taker_of(variable, run_id) == run_id:
+        del _takers[variable, os.environ.get(variable, "")]
+    for place in [place for place, user in _last_users.items() if user.id == run_id]:
+        del _last_users[place]
+
+
 def warn_if_shared(run: RunInfo, tracker: str, tracker_id: str, fix: str) -> None:
     """Warn if this process has delivered another run to the same one on the tracker, as a sweep easily does."""
     other = _last_users.get((tracker, tracker_id))

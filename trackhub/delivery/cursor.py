@@ -86,6 +86,9 @@ class CursorStore:
     def write(self, target_id: str, cursor: Cursor) -> None:
         write_json(self.home.inside("delivery", f"{target_id}.json"), cursor)
 
+    def delete(self, target_id: str) -> None:
+        self.home.inside("delivery", f"{target_id}.json").unlink(missing_ok=True)
+
 
 def _is_writable(folder: RunFolder) -> bool:
     paths = [path for path in (folder.path, folder.path / "delivery") if path.exists()]

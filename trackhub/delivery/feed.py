@@ -1,5 +1,6 @@
 """Feeding a run's journal to one target: claim, open, send, move the cursor, close."""
 
+import copy
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from trackhub.backends.base import RunInfo
 from trackhub.backends.errors import UnavailableError
+from trackhub.backends.identity import give_back
 from trackhub.backends.private_names import check_private_names
 from trackhub.delivery.call_queue import CallQueue
 from trackhub.delivery.caller import BackendCaller
@@ -57,6 +59,7 @@ class JournalFeed:
         self._lock: Lock | None = None
         self._has_let_go = False
         self._has_own_files = False
+        self._is_sent_again = False
         self._queues: dict[Lane, CallQueue] = {}
         self._warn = WarnOnce()
 
@@ -103,6 +106,7 @@ class JournalFeed:
 
     def open(self) -> RunInfo:
         """Open the backend, and return the run as the backend has left it."""
+        self._before_open = copy.deepcopy(self.cursor)
         self._run = self._run_info()
         directory = self._run.directory
         check_private_names(self.backend._private_names)
@@ -128,6 +132,9 @@ class JournalFeed:
 
     def deliver(self, until: Position) -> Generator[bool, None, None]:
         """Send the journal at least as far as `until`. After each call, yields whether it was a step forward."""
+        if self._is_sent_again:
+            self._is_sent_again = False
+            warn(f"{self.target} no longer has this run where it was, so all of it is sent again")
         try:
             self._queues["values"].begin_round()
             yield from self._deliver("values", until)
@@ -164,6 +171,22 @@ class JournalFeed:
         self.is_open = False
         self._save(self.cursor)
 
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether the tracker's run is one that the user has provided, and has nothing of this run yet."""
+        return self.backend._has_users_run and self._is_at_start
+
+    def withdraw(self) -> None:
+        """Close the backend, and leave the cursor as it was before `open`."""
+        with self.backend._around_call():
+            self.backend.close("running")
+        self.is_open = False
+        give_back(self._run_id, self.backend._id_variable)
+        self.cursor = self._before_open
+        self._save(self.cursor)
+        if self._is_at_start:
+            self._store.delete(self._cursor_id)
+
     def _read_manifest(self) -> Manifest:
         manifest = self.folder.read_manifest() if self.folder.is_run() else None
         if manifest is None or manifest.id != self._run_id:
@@ -178,6 +201,7 @@ class JournalFeed:
         run.labels = labels
         run.path = self.folder.path
         run.is_replay = self._sync is not None
+        run._repeats_from = self.cursor.values if self.cursor.status == "running" else None
         return run
 
     @property
@@ -190,7 +214,7 @@ class JournalFeed:
         return replace(labels, name=self.cursor.folders + labels.name) if is_folders_name else labels
 
     def _start_over(self) -> None:
-        warn(f"{self.target} no longer has this run where it was, so all of it is sent again")
+        self._is_sent_again = True
         self.cursor = self.cursor.restarted()
 
     def _try_lock(self) -> bool:

@@ -64,9 +64,8 @@ class Delivery(ABC):
     def release(self) -> None:  # noqa: B027
         """End the hold."""
 
-    def leave(self, end: AttemptEnd, timeout: float) -> None:
-        """Let go of a run that is about to be moved. What is left of it is for `trackhub sync`."""
-        self.close(end, timeout, report=False)
+    def leave(self, end: AttemptEnd, timeout: float) -> None:  # noqa: B027
+        """Let go of a run that is about to be moved. What is left of it after `timeout` is for `trackhub sync`."""
 
     def follow_rebuilt_folder(self) -> None:  # noqa: B027
         """Go on after the writer has made the run folder again."""
@@ -135,6 +134,12 @@ class ThreadDelivery(Delivery):
     def release(self) -> None:
         for worker in self.workers:
             worker.is_held = False
+
+    def leave(self, end: AttemptEnd, timeout: float) -> None:
+        for worker in self.workers:
+            worker.finish(end)
+        wait_until(lambda: all(worker.is_done for worker in self.workers), timeout)
+        self._stop_workers()
 
     def follow_rebuilt_folder(self) -> None:
         for worker in self.workers:

@@ -64,7 +64,7 @@ class Worker:
         self.raises_at_start = False
         """While set, someone waits to raise a wrong setting, so it needs no warning."""
         self.is_held = False
-        """While set, the backend is opened and sent nothing."""
+        """While set, the backend is opened and sent nothing. If it is still set at the end, the run is being left."""
         self.predecessor: Worker | None = None
         """A worker that may still be in a call on the same backend."""
         self._on_open = on_open
@@ -160,6 +160,9 @@ class Worker:
             self.state = WorkerState.DELIVERING
         if self.is_held and end is None:
             return False
+        if self.is_held and feed.is_borrowed:  # The user meant it for the training that is starting.
+            feed.withdraw()
+            return True
         self._aim = end_position(feed.folder) if end is None else end.position
         with closing(feed.deliver(self._aim)) as calls:
             for has_moved in calls:

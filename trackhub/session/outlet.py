@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from trackhub.backends.identity import taker_of
+from trackhub.delivery.cursor import CursorStore
 from trackhub.delivery.modes import Mode, choose_delivery
 from trackhub.delivery.target import Target
 from trackhub.delivery.worker import AttemptEnd
@@ -29,13 +31,18 @@ class Outlet(Listener):
         self._timeout = timeout
         self._announces = announces
         self._is_started = False
+        self._has_wrong_setting = False
 
     def start(self, *, uses_sdk: bool) -> None:
         """Open the trackers if they are needed now, and raise for a wrong setting."""
         is_held = self.writer.may_set_aside
         if not is_held or (uses_sdk and self._delivery.can_hold):
             self._start(is_held=is_held, checks=True)
-            self._delivery.check_settings()
+            try:
+                self._delivery.check_settings()
+            except Exception:
+                self._has_wrong_setting = True
+                raise
 
     def wait_until_open(self) -> None:
         """Wait for each tracker's first answer, as a new logger does."""
@@ -43,6 +50,8 @@ class Outlet(Listener):
             self._delivery.wait_until_open()
 
     def publish(self) -> None:
+        if self._has_wrong_setting:
+            return
         with suppress(OSError):
             self.writer.journal.name_targets()
         if self._is_started:
@@ -55,6 +64,16 @@ class Outlet(Listener):
             self._is_started = False
             position = self.writer.journal.position if self.writer.is_published else self.writer.end_of_earlier
             self._delivery.leave(self._earlier_end(position), LEAVING_TIMEOUT)
+        else:
+            self._leave_ids()
+
+    def _leave_ids(self) -> None:
+        """An id from the environment stays with the earlier run, if that was delivered to it."""
+        journal = self.writer.journal
+        cursors = CursorStore(journal.folder, self.writer.earlier.id).read_all()
+        for target in self._delivery.targets:
+            if target.kind._id_variable and target.id_among(cursors) in cursors:
+                taker_of(target.kind._id_variable, self.writer.earlier.id)
 
     def announce(self, news: str, *, hides: bool) -> None:
         if self._announces or hides:

@@ -62,6 +62,12 @@ REPLAY_DELAY = 1.1  # Long enough to tell the time of logging from the time of d
 TIME_TOLERANCE = 0.002
 
 
+class _LoggerWithSdk(BaseLogger):
+    """As a named logger does, it opens a folder's run at once, and the same backend again if training starts over."""
+
+    _uses_sdk = True
+
+
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
 class BackendContract:
     """The tests that a backend must pass. Subclass it as `Test...`, and write `make_backend` and `read_back`."""
@@ -83,8 +89,8 @@ class BackendContract:
         _check(not unknown, f"lacks has {unknown}; the capabilities are {list(CAPABILITIES)}")
         self._root = tmp_path
 
-    def _logger(self, run: str = "run", **labels: Any) -> BaseLogger:
-        return BaseLogger(self.make_backend(self._root), run_dir=self._root / run, close_timeout=TIMEOUT, **labels)
+    def _logger(self, run: str = "run", logger_class: type[BaseLogger] = BaseLogger, **options: Any) -> BaseLogger:
+        return logger_class(self.make_backend(self._root), run_dir=self._root / run, close_timeout=TIMEOUT, **options)
 
     def _stored(self, run: str = "run") -> Stored:
         return self.read_back(self._root, read_run(self._root / run))
@@ -98,11 +104,11 @@ class BackendContract:
         _check(self._name(key) in stored.scalars, f"{key!r} is not among {list(stored.scalars)}")
         return sorted((point.step, point.value) for point in stored.scalars[self._name(key)])
 
-    def _replay(self, *, restart: bool = False, verify: bool = False) -> None:
+    def _replay(self, run: str = "run", *, restart: bool = False, verify: bool = False) -> None:
         target = Target.of(self.make_backend(self._root))
-        code = Sync(RunFolder(self._root / "run"), [target], restart=restart, verify=verify).finish(TIMEOUT)
+        code = Sync(RunFolder(self._root / run), [target], restart=restart, verify=verify).finish(TIMEOUT)
         _check(code in (ExitCode.ARRIVED, ExitCode.SKIPPED), "the replay left something to send")
-        cursor = CursorStore(RunFolder(self._root / "run"), read_run(self._root / "run").id).read(target.id)
+        cursor = CursorStore(RunFolder(self._root / run), read_run(self._root / run).id).read(target.id)
         _check(not cursor.rejected, "the replay had points rejected")
 
     def test_each_point_keeps_its_step(self) -> None:
@@ -210,12 +216,47 @@ class BackendContract:
     def test_resuming_from_an_earlier_step_delivers_the_new_values(self) -> None:
         for value, steps in [(1, range(1, 7)), (2, range(4, 6))]:
             with self._logger() as logger:
+                logger.rewind(steps[0] - 1)
                 for step in steps:
                     logger.log_metrics({"loss": value}, step)
         curve = self._curve(self._stored(), "loss")
         current = [(1, 1), (2, 1), (3, 1), (4, 2), (5, 2)]
         _check_equal([point for point in curve if point in current], current)
         self._check_claim("rewind", curve == current)
+
+    @pytest.mark.parametrize("logger_class", [BaseLogger, _LoggerWithSdk], ids=["plain", "named"])
+    def test_starting_over_makes_a_new_run_and_leaves_the_earlier_one_whole(
+        self, logger_class: type[BaseLogger]
+    ) -> None:
+        trainings: list[tuple[str, int, int, Ending]] = [("run~1", 1, 5, "failed"), ("run", 2, 3, "finished")]
+        for _, value, length, status in trainings:
+            logger = self._logger(logger_class=logger_class, params={"value": value, f"only{value}": value})
+            for step in range(1, length + 1):
+                logger.log_metrics({"loss": value, f"curve{value}": value}, step)
+            logger.close(status=status)
+        for run, value, length, status in trainings:
+            self._replay(run)
+            stored = self._stored(run)
+            _check_equal(set(stored.scalars), {self._name("loss"), self._name(f"curve{value}")})
+            _check_equal(self._curve(stored, "loss"), [(step, value) for step in range(1, length + 1)])
+            if "params" not in self.lacks:
+                found = [stored.params.get(self._name(key)) for key in ("value", "only1", "only2")]
+                _check_equal([float(param) for param in found if param is not None], [value, value])
+            if "status" not in self.lacks:
+                _check_equal(stored.status, status)
+
+    def test_a_late_evaluation_leaves_the_ending_as_it_was(self) -> None:
+        with suppress(ZeroDivisionError), self._logger() as logger:
+            for step in (1, 2, 3):
+                logger.log_metrics({"loss": 1}, step)
+            raise ZeroDivisionError("no batch")
+        before = self._stored()
+        with suppress(KeyError), self._logger() as logger:
+            logger.log_metrics({"score": 0.5}, 3)
+            raise KeyError("no such split")
+        stored = self._stored()
+        _check_equal(self._curve(stored, "score"), [(3, 0.5)])
+        _check_equal((stored.status, stored.failure), (before.status, before.failure))
 
     def test_two_runs_at_once_stay_apart(self) -> None:
         self._needs("parallel")

@@ -81,6 +81,7 @@ class ClearMLBackend(Backend):
         output_uri = init_options.pop("output_uri", None)
         self._id = self.location["task_id"]
         self._adopted = self._id == ambient_task_id()
+        self._has_users_run = bool(self._id)
         current = current_task()
         if current and current.id != self._id:
             current = None

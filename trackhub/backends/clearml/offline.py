@@ -40,7 +40,7 @@ class OfflineTask:
             self.id = self._users_task.id
             self._folder = Path(self._users_task.get_offline_mode_folder()).resolve()
             return
-        self.id = f"offline-{run.id}"
+        self.id, self._sdk_task = f"offline-{run.id}", None
         self._folder = run.directory.resolve()
         if not self._inside("task.json").exists():
             run.from_start = True

@@ -51,7 +51,6 @@ class ServerTask:
         self._is_users = current is not None
         self._api = Api()
         self._exit_hook: Any = None
-        self._was_aborted = False
 
     def has_run(self, run: RunInfo) -> bool:
         """Return whether the server still has the run's task. If not, the next `open` makes one."""
@@ -69,6 +68,9 @@ class ServerTask:
         if task["status"] == "published":
             raise RefusedError(f"the ClearML task {task['id']} is published, and takes nothing more")
         self.id = run.state["task_id"] = task["id"]
+        self._was_aborted = False
+        if not self._is_users:
+            self._sdk_task = self._exit_hook = None
         run.url = f"{self._web_host}/projects/*/experiments/{self.id}"
         self._destination = (task.get("output") or {}).get("destination") or self._files_host
         self._is_adopted = "adopted" in run.state

@@ -73,11 +73,13 @@ class CurrentRun:
             self.holders.append(self)
 
     def set(self, run: Any) -> None:
-        """Make the run, now that it is open, the active one."""
+        """Make the run, now that it is open, the active one, in place of any that was set before."""
         import mlflow
 
-        self.run = mlflow.ActiveRun(run)
-        if len(self._stack) > self._depth:
+        earlier, self.run = self.run, mlflow.ActiveRun(run)
+        if earlier in self._stack:
+            self._stack[self._stack.index(earlier)] = self.run
+        elif len(self._stack) > self._depth:
             warn("an mlflow call came before the logger's run could be opened, and has started a run of its own")
         else:
             self._stack.append(self.run)

@@ -78,6 +78,7 @@ class MLflowBackend(Backend):
         self._run_name = run_name
         self._tags = {str(key): str(value) for key, value in Masker().value(tags or {}).items()}
         self._adopted_id = None if self.location["nested"] else users_run_id(self._uri, run_id)
+        self._has_users_run = bool(self._adopted_id or self.location["run_id"])
         self._current = CurrentRun(self._uri, nested=bool(self.location["nested"]))
         self._warn_of_infinity = WarnOnce()
         self._warn_of_change = WarnOnce()

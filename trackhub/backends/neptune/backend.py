@@ -81,6 +81,7 @@ class NeptuneBackend(Backend):
 
         self._file_class = neptune.types.File
         self._adopted = run
+        self._has_users_run = run is not None or bool(self.location.keys() & {"with_id", "custom_run_id"})
         self._sdk_run: Any = None
         self._labels = Masker().value({"name": name, "description": description, "tags": tag_list(tags) or None})
         self._init_options = init_options | {"api_token": api_token, "mode": mode}

@@ -80,7 +80,9 @@ class PolyaxonBackend(Backend):
         )
         self._users_run = users_run(self.options)
         self._is_managed = given_uuid is not None and given_uuid == managed_job().get("run_uuid")
-        self._sdk_run = self._users_run or make_sdk_run(self.location, client, token)
+        self._has_users_run = bool(self._users_run or given_uuid)
+        self._new_sdk_run = lambda: self._users_run or make_sdk_run(self.location, client, token)
+        self._sdk_run = self._new_sdk_run()
         self._is_open = False
 
     @classmethod
@@ -260,6 +262,7 @@ class PolyaxonBackend(Backend):
             self._stored.set_status(STATUSES[status], _date(self._run.end_time or self._run.start_time), reason)
         self._stored.check_complete()
         self._is_open = False
+        self._sdk_run = self._new_sdk_run()  # This one has the run's row, which must not go into the next.
 
 
 def _check_sdk_options(options: Mapping[str, Any]) -> None:

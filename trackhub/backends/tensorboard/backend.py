@@ -6,8 +6,8 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,12 +18,14 @@ from trackhub.backends.files import copy_artifact_to, table_html
 from trackhub.backends.options import settled_path
 from trackhub.backends.tensorboard.animations import as_animation
 from trackhub.backends.tensorboard.events import FILE_VERSION, labels_in, new_event_file, scalar_encoder
+from trackhub.backends.tensorboard.folders import ARTIFACTS, LOCK_NAME, folder_below, take_folder
 from trackhub.backends.tensorboard.hparams import as_hparams, replace_hparams_file, start_summary
-from trackhub.backends.tensorboard.purging import Steering, repair_after
+from trackhub.backends.tensorboard.purging import Steering, Tail, tails_after, tails_before
 from trackhub.journal import records
+from trackhub.journal.folder import RunFolder
+from trackhub.journal.lock import Lock
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.framing.tensorboard import framed
-from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath
 
 WRITER_OPTIONS = {"comment", "purge_step", "max_queue", "flush_secs", "filename_suffix"}
@@ -53,6 +55,9 @@ class TensorboardBackend(Backend):
         self._file: BinaryIO | None = None
         self._writer: Any = None
         self._has_opened = False
+        self._torn: tuple[str, int] | None = None
+        """A file in which a write has failed, and its size before that."""
+        self._lock = Lock(Path(self.location.get("log_dir", ""), LOCK_NAME))
         self._always_verify = not self.location  # A log_dir elsewhere may be on another machine.
 
     @classmethod
@@ -64,19 +69,20 @@ class TensorboardBackend(Backend):
         if self._writer is None and self._has_opened:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._writer = SummaryWriter(str(self._log_dir), **self._writer_options)
+            options = self._writer_options | {"filename_suffix": self._writer_suffix}
+            self._writer = SummaryWriter(str(self._log_dir), **options)
         return self._writer
 
-    @contextmanager
-    def as_current_run(self) -> Iterator[None]:
-        yield
-        if self._writer:
-            self._writer.close()
+    @property
+    def _writer_suffix(self) -> str:
+        """It shows whose the writer's files are, so that they move with the run."""
+        return f".writer.trackhub-{self._run.id[:8]}{self._writer_options.get('filename_suffix', '')}"
 
     def has_run(self, run: RunInfo) -> bool:
         folders = [Path(self.location.get("log_dir") or run.directory)]
         if run.path and not self.location:  # If the run folder is read-only, `directory` is elsewhere.
             folders.append(run.path / run.directory.name)
+        folders.append(folder_below(folders[0], run.id[:8]))
         if any(run.id[:8] in labels_in(folder) for folder in folders):
             return True
         run.state.clear()
@@ -89,14 +95,18 @@ class TensorboardBackend(Backend):
                 directory.mkdir(parents=True, exist_ok=True)
             except (FileExistsError, NotADirectoryError):
                 raise RejectedError(f"log_dir must be a folder, which {directory} cannot be") from None
+            if self.location:
+                directory = take_folder(directory, run.id[:8], self._lock, is_latest=not run.is_replay)
         self._log_dir = directory
         self._run = run
         self._steering = Steering()
-        self._media_steps: dict[str, float] = {}
-        self._has_points = not run.from_start
-        self._replace_curves(None if run.from_start else json.loads(run.state.get("replaced", "null")))
+        has_files = run.id[:8] in labels_in(directory)
+        self._repeats_from = run._repeats_from if has_files else None
+        self._media_steps: dict[str, float] | None = None if self._repeats_from is None else {}
+        """Each tag's last step, once media may be due that replace others: after a resume, or if some come again."""
+        if self._writer:  # The user may have kept it. It starts a new file when it is next used.
+            self._writer.log_dir, self._writer.filename_suffix = str(directory), self._writer_suffix
         self._has_opened = True
-        self._warn_if_shared()
         self._write([])
         self._params: dict[str, Any] = json.loads(run.state.get("params", "{}"))
         self._show_params("running")
@@ -105,63 +115,35 @@ class TensorboardBackend(Backend):
         if self._params:
             replace_hparams_file(self._log_dir, self._run, self._params, status)
 
-    def _warn_if_shared(self) -> None:
-        labels = labels_in(self._log_dir)
-        if labels and self._run.id[:8] not in labels:
-            warn(
-                f"{self._log_dir} holds another run, and TensorBoard will show {self._run.name!r} mixed with it. Give "
-                "each run a log_dir of its own; to continue that run, pass its run_dir too."
-            )
-
-    def write_start(self, start: records.Start) -> None:
-        if self._has_points:  # The first attempt replaces what an earlier delivery has left.
-            self._replace_curves([])
-        for resume in start._fallback():
-            self.write_resume(resume)
-
-    def write_resume(self, resume: Any) -> None:
-        if self._run.path is None or not self._has_points:
-            return
-        repair = repair_after(resume, self._run.path)
-        events = []
-        for tail in repair.tails:
-            events += self._scalar_events(tail, replaces=True)
-        self._write(events)
-        self._replace_curves(repair.emptied)
-
-    def _replace_curves(self, tags: list[str] | None) -> None:
-        """Have the next point of these tags, or with None of every tag, replace its tag's points from that step on."""
-        self._run.state["replaced"] = json.dumps(tags)
-        self._replaced_tags = None if tags is None else set(tags)
-        self._written_tags: set[str] = set()
+    def write_resume(self, resume: records.Resume) -> None:
+        if self._run.path and self._write_tails(tails_after(resume, RunFolder(self._run.path))):
+            self._media_steps = {}
 
     def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
-        self._has_points = True
+        if self._run.path and self._repeats_from is not None:
+            self._write_tails(tails_before(self._repeats_from, RunFolder(self._run.path)))
+            self._repeats_from = None
+        self._write(self._scalar_events(batch))
+
+    def _write_tails(self, tails: Iterable[Tail]) -> bool:
+        """Replace the ends of some curves, and return whether there were any."""
+        events = []
+        for key, step, points in tails:
+            if points and points[0].step == step:
+                events += [*self._steering.replacing(step), scalar_encoder((key,))(points.pop(0))]
+            else:
+                events += self._steering.erasing(key, step)
+            events += self._scalar_events(points)
+        self._write(events)
+        return bool(events)
+
+    def _scalar_events(self, batch: Sequence[records.Scalars]) -> list[bytes]:
         events = []
         for tags, group in itertools.groupby(batch, lambda record: tuple(record.values)):
-            rows = list(group)
-            replaced = {tag for tag in tags if tag not in self._written_tags}
-            self._written_tags |= replaced
-            if self._replaced_tags is not None:
-                replaced &= self._replaced_tags
-            if replaced and len(replaced) < len(tags):  # An event replaces all of its tags or none.
-                first = rows.pop(0)
-                events += self._scalar_events([_part(first, replaced)], replaces=True)
-                events += self._scalar_events([_part(first, set(tags) - replaced)], replaces=False)
-                replaced.clear()
-            if rows:
-                events += self._scalar_events(rows, replaces=bool(replaced))
-        self._write(events)
-
-    def _scalar_events(self, rows: Sequence[records.Scalars], *, replaces: bool) -> list[bytes]:
-        """Return the events of records that have the same tags. Only the first may replace earlier points."""
-        encode = scalar_encoder(tuple(rows[0].values))
-        events = []
-        steer = self._steering.replacing if replaces else self._steering.keeping
-        for record in rows:
-            events += steer(record.step)
-            events.append(encode(record))
-            steer = self._steering.keeping
+            encode = scalar_encoder(tags)
+            for record in group:
+                events += self._steering.keeping(record.step)
+                events.append(encode(record))
         return events
 
     def write_params(self, params: records.Params) -> None:
@@ -236,12 +218,14 @@ class TensorboardBackend(Backend):
         where = Path(artifact.path)
         if self.location:
             with explain_disk_errors(self._log_dir, "log_dir"):
-                where = copy_artifact_to(artifact, self._log_dir / "artifacts")
+                where = copy_artifact_to(artifact, self._log_dir / ARTIFACTS)
         self.write_text(
             records.Text(artifact.time, f"trackhub/artifacts/{artifact.key}", artifact.step or 0, str(where))
         )
 
     def close(self, status: records.Status) -> None:
+        if self._writer:
+            self._writer.close()
         self._show_params(status)
         if status != "running":
             self.write_text(records.Text(self._run.end_time or time.time(), "trackhub/status", 0, status))
@@ -252,47 +236,45 @@ class TensorboardBackend(Backend):
                 os.fsync(self._file.fileno())
                 self._file.close()
             self._file = None
+        self._lock.release()
 
     def _write_summary(self, summary: Any, step: int, wall_time: float) -> None:
         with rejecting("TensorBoard"):
             event = self._event(wall_time=wall_time, step=step, summary=summary)
         tag = event.summary.value[0].tag
-        # Media may lag behind the rewinds, so a step that goes back must stand for one. At step 0 it is a baseline.
-        goes_back = 0 < step < self._media_steps.get(tag, UNKNOWN_STEP)
+        # Media may lag behind a resume, so a step that goes back must stand for it. At step 0 it is a baseline.
+        steps = self._media_steps
+        goes_back = steps is not None and 0 < step < steps.get(tag, UNKNOWN_STEP)
         is_ours = tag.startswith(("trackhub/", "_hparams_/"))
         steer = self._steering.replacing if goes_back or is_ours else self._steering.keeping
         self._write([*steer(step), event.SerializeToString()])
-        if step > 0:
-            self._media_steps[tag] = step
+        if steps is not None and step > 0:
+            steps[tag] = step
 
     def _write(self, events: Iterable[bytes]) -> None:
         with explain_disk_errors(self._log_dir, "log_dir"):
+            if self._file is None:
+                self._cut_torn_file()
+                self._file = new_event_file(self._log_dir, self._run.id[:8])
+                header = self._event(wall_time=time.time(), file_version=FILE_VERSION)
+                events = [header.SerializeToString(), *events]
+            file, size = self._file, self._file.tell()
             try:
-                if self._file is None:
-                    self._file = new_event_file(self._log_dir, self._run.id[:8])
-                    header = self._event(wall_time=time.time(), file_version=FILE_VERSION)
-                    events = [header.SerializeToString(), *events]
-                self._file.write(framed(events))
-                self._file.flush()
-            except OSError:
-                self._abandon_file()
+                file.write(framed(events))
+                file.flush()
+            except OSError:  # The next write starts a new file, since readers stop at a torn record.
+                self._file, self._torn, self._steering = None, (file.name, size), Steering()
+                with suppress(OSError):
+                    file.close()
                 raise
 
-    def _abandon_file(self) -> None:
-        """Make the next write start a new file, since readers stop at a torn record."""
-        self._steering = Steering()
-        self._written_tags.clear()  # What is sent again replaces the part of it that was written.
-        file = self._file
-        if file is None:
-            return
-        self._file = None
-        with suppress(OSError):
-            file.close()
-        if not os.path.getsize(file.name):
-            os.unlink(file.name)
-
-
-def _part(record: records.Scalars, tags: set[str]) -> records.Scalars:
-    return records.Scalars(
-        record.time, record.step, {tag: value for tag, value in record.values.items() if tag in tags}
-    )
+    def _cut_torn_file(self) -> None:
+        """Take back the part of a failed write that got through, since all of it comes again."""
+        if self._torn is not None:
+            path, size = self._torn
+            with suppress(FileNotFoundError):
+                if size:
+                    os.truncate(path, size)
+                else:
+                    os.unlink(path)
+            self._torn = None

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import struct
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from trackhub.journal.records import Scalars
 FILE_VERSION = "brain.Event:1"
 LARGEST_FLOAT32 = 3.4028235e38
 FLOAT32_BYTES = 4
+_LABEL = re.compile(r"\.trackhub-(\w{8})")
 
 # In protobuf, each field starts with a byte that holds its number and its wire type.
 _EVENT_WALL_TIME = b"\x09"
@@ -37,9 +39,14 @@ def new_event_file(folder: Path, label: str) -> BinaryIO:
     return (folder / f"events.out.tfevents.{stamp}.trackhub-{label}").open("xb")
 
 
+def event_files(folder: Path) -> dict[Path, str]:
+    """Return our event files in the folder, each with the label of its run."""
+    return {path: found[1] for path in folder.glob("events.out.tfevents.*") if (found := _LABEL.search(path.name))}
+
+
 def labels_in(folder: Path) -> set[str]:
-    """Return the labels of our event files in the folder."""
-    return {path.name.rpartition("-")[2] for path in folder.glob("events.out.tfevents.*.trackhub-*")}
+    """Return the labels of the runs that have event files in the folder."""
+    return set(event_files(folder).values())
 
 
 def scalar_encoder(tags: tuple[str, ...]) -> Callable[[Scalars], bytes]:

@@ -6,11 +6,12 @@ START event, would also drop the points of tags on other axes.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.lineage import Lineage
@@ -44,48 +45,83 @@ class Steering:
         # One reader takes its step from an event without a summary, and the other from one with a summary.
         return [self._event(step=step).SerializeToString(), self._event(step=step, summary={}).SerializeToString()]
 
-
-class Repair(NamedTuple):
-    """How to take the curves back to a resume. No event drops points without adding one."""
-
-    tails: list[list[Scalars]]
-    """For each curve that needs it, the points to write again. The first replaces all from its step on."""
-    emptied: list[str]
-    """The curves with no point left, which their next point must replace."""
+    def erasing(self, tag: str, step: int) -> list[bytes]:
+        """Return what drops a curve's points from `step` on and adds none: a value of a type that no reader shows."""
+        metadata = {"plugin_data": {"plugin_name": "scalars"}, "data_class": "DATA_CLASS_SCALAR"}
+        value = {"tag": tag, "metadata": metadata, "obsolete_old_style_histogram": b""}
+        return [*self.replacing(step), self._event(step=step, summary={"value": [value]}).SerializeToString()]
 
 
-def repair_after(resume: Resume, run_path: Path) -> Repair:
-    """Work out from the run folder what a resume changes in the curves, on whichever axis they are."""
-    reader = OverviewReader(RunFolder(run_path))
+class Tail(NamedTuple):
+    """All the points that a curve should have from a step on."""
+
+    key: str
+    step: int
+    points: list[Scalars]
+
+
+class _Curve(NamedTuple):
+    """All that was logged under a key, in order."""
+
+    key: str
+    steps: NDArray[np.int64]
+    times: NDArray[np.float64]
+    values: NDArray[np.float64]
+    in_force: NDArray[np.bool_]
+    """A row for each of some lineages."""
+
+    def tail(self, kept: NDArray[np.bool_], wrong: NDArray[np.bool_]) -> Tail:
+        """Return the tail that has the wrong points' steps. It begins at a point that stays, if there is one."""
+        first_wrong = self.steps[wrong].min()
+        earlier = self.steps[kept & (self.steps <= first_wrong)]
+        first = int(earlier.max() if len(earlier) else first_wrong)
+        again = kept & (self.steps >= first)
+        rows = zip(*(column[again].tolist() for column in (self.times, self.steps, self.values)), strict=True)
+        return Tail(self.key, first, [Scalars(time, step, {self.key: value}) for time, step, value in rows])
+
+
+def tails_after(resume: Resume, folder: RunFolder) -> Iterator[Tail]:
+    """Yield the tail of each curve that a resume changes, on whichever axis it is."""
+    reader = OverviewReader(folder)
     run = reader.read()
-    before, after = None, run.lineage()
-    if resume in run.resumes:
+    lineages = [run.lineage()]
+    if resume in run.resumes:  # Formats 1 and 2 do not say what each resume has superseded.
         count = run.resumes.index(resume)
-        before, after = (Lineage(run.resumes[:end], after.adding) for end in (count, count + 1))
-    repair = Repair([], [])
-    if before is not None and before.ancestry == after.ancestry:
-        return repair
-    parts, was_shown, is_kept = [Rows.of([])], [np.ones(0, bool)], [np.ones(0, bool)]
-    for batch in batches_of(_chunks_before(resume, reader.folder)):
-        rows = batch.rows
-        parts.append(rows)
-        was_shown.append(before.keeps(batch.attempt, rows.seq, rows.step) if before else np.ones(len(rows.seq), bool))
-        is_kept.append(after.keeps(batch.attempt, rows.seq, rows.step))
-    rows, kept_rows = Rows.joined(parts), np.concatenate(is_kept)
-    changed_rows = kept_rows != np.concatenate(was_shown)
+        lineages = [Lineage(run.resumes[:end], lineages[0].adding) for end in (count + 1, count)]
+        if lineages[0].ancestry == lineages[1].ancestry:
+            return
+    for curve in _curves(_chunks_before(resume, reader.folder), lineages):
+        kept, *before = curve.in_force
+        wrong = kept != before[0] if before else ~kept
+        if wrong.any():
+            yield curve.tail(kept, wrong)
+
+
+def tails_before(position: Position, folder: RunFolder) -> Iterator[Tail]:
+    """Yield the tails that take back whichever points after `position` a delivery wrote before it was cut off."""
+    reader = OverviewReader(folder)
+    lineage = reader.read().lineage()
+    # The reader's folder has old formats rewritten, so the position means nothing there, and points are counted.
+    sent = {curve.key: len(curve.steps) for curve in _curves(read_chunks(folder, Position(), position), [])}
+    for curve in _curves(read_chunks(reader.folder, Position()), [lineage]):
+        is_later = np.arange(len(curve.steps)) >= sent.get(curve.key, 0)
+        if is_later.any():
+            yield curve.tail(curve.in_force[0] & ~is_later, is_later)
+
+
+def _curves(chunks: Iterable[Chunk], lineages: list[Lineage]) -> Iterator[_Curve]:
+    parts, masks = [Rows.of([])], [np.ones((len(lineages), 0), bool)]
+    for batch in batches_of(chunks):
+        mask = np.ones((len(lineages), len(batch.rows.seq) + len(batch.readings.seq)), bool)
+        for index, lineage in enumerate(lineages):
+            mask[index, : len(batch.rows.seq)] = lineage.keeps(batch.attempt, batch.rows.seq, batch.rows.step)
+        parts += [batch.rows, batch.readings]
+        masks.append(mask)
+    rows, in_force = Rows.joined(parts), np.hstack(masks)
     points = rows.points()
     for key, span in points.by_key():
         where = points.rows[span]
-        steps, kept, changed = rows.step[where], kept_rows[where], changed_rows[where]
-        if not kept.any():
-            repair.emptied.append(key)
-        elif changed.any():
-            # The tail begins with a point that stays, since only a point can replace others.
-            earlier = steps[kept & (steps <= steps[changed].min())]
-            again = kept & (steps >= earlier.max() if len(earlier) else True)
-            columns = (column[again].tolist() for column in (rows.time[where], steps, points.values[span]))
-            repair.tails.append([Scalars(time, step, {key: value}) for time, step, value in zip(*columns, strict=True)])
-    return repair
+        yield _Curve(key, rows.step[where], rows.time[where], points.values[span], in_force[:, where])
 
 
 def _chunks_before(resume: Resume, folder: RunFolder) -> Iterator[Chunk]:

@@ -106,17 +106,6 @@ class TrackioBackend(Backend):
     def write_provenance(self, provenance: records.Provenance) -> None:
         self._update_config({f"trackhub.{name}": fact for name, fact in source_facts(provenance).items()})
 
-    def write_failure(self, failure: records.Failure) -> None:
-        alert = (
-            [reason_of(failure)],
-            [failure.traceback],
-            ["error"],
-            [None],
-            [iso_time(failure.time)],
-            [self._id_of(failure)],
-        )
-        self._storage.bulk_alert(self._project, self._name, *alert, run_id=self._run.id)
-
     def write_systemmetrics(self, readings: records.SystemMetrics) -> None:
         values = {key.removeprefix("system/"): value for key, value in readings.values.items()}
         row = [values], [iso_time(readings.time)], [self._id_of(readings)]
@@ -155,6 +144,13 @@ class TrackioBackend(Backend):
             add = stored.add_dir if Path(artifact.path).is_dir() else stored.add_file
             add(artifact.path)
             private.store_artifact(stored, self._project, self._name, self._run.id)
+
+    def close(self, status: records.Status) -> None:
+        failure = self._run.failure
+        if failure:
+            times, ids = [iso_time(failure.time)], [self._id_of(failure)]
+            alert = [reason_of(failure)], [failure.traceback], ["error"], [None], times, ids
+            self._storage.bulk_alert(self._project, self._name, *alert, run_id=self._run.id)
 
 
 def _store_folder() -> Path:

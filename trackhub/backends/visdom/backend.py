@@ -92,7 +92,7 @@ class VisdomBackend(Backend):
             raise RejectedError(f"there is no Visdom server at this address and base_url ({error})") from None
         connection = self._connection
         run.url = f"{connection.server}:{connection.port}{connection.base_url}/env/{quote(self._env, safe='')}"
-        if self._client is None:
+        if self._client is None or self._client.env != self._env:
             self._client = UsersClient(self._connection, self._env, self._client_options)
 
     def write_scalars(self, batch: Sequence[Scalars]) -> None:

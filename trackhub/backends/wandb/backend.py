@@ -19,7 +19,7 @@ from trackhub.backends.names import safe_name
 from trackhub.backends.options import settled_path, tag_list
 from trackhub.backends.private_names import check_private_attributes, check_private_names
 from trackhub.backends.wandb import private
-from trackhub.backends.wandb.config import changes_for
+from trackhub.backends.wandb.config import changes_for, path_in
 from trackhub.backends.wandb.history import AGE, STEP, History, joined_rows
 from trackhub.backends.wandb.labels import apply_labels, project_name
 from trackhub.backends.wandb.modes import stored_mode
@@ -90,6 +90,8 @@ class WandBBackend(Backend):
         folder = dir or os.environ.get("WANDB_DIR")
         self._folder = settled_path(folder, "dir") if folder else None
         self._adopted = None if wandb.run is None or wandb.run in _our_runs else wandb.run
+        self._has_users_run = self._adopted is not None or "id" in self.location
+        self._script_config: dict[str, Any] = {}
         self._sdk_run: Any = None
         self._uploader_log: private.UploaderLog | None = None
         self._become_current = False
@@ -115,8 +117,8 @@ class WandBBackend(Backend):
         return self._sdk_run
 
     def start_with_config(self, config: dict[str, Any]) -> None:
-        """Have `open` give the run this config, whose secrets are masked already."""
-        self._labels["config"] = config
+        """Have the SDK's run show this config from `open` on. W&B gets its values when they arrive as params."""
+        self._script_config = config
 
     @contextmanager
     def as_current_run(self) -> Iterator[None]:
@@ -157,6 +159,8 @@ class WandBBackend(Backend):
         if self._adopted and self._labels["config"]:
             with rejecting("W&B"):
                 sdk_run.config.update(self._labels["config"], allow_val_change=True)
+        if self._script_config:
+            private.show_in_config(sdk_run, self._script_config)
         sdk_run.define_metric(STEP, hidden=True)
         if run.state.get("id", sdk_run.id) != sdk_run.id:
             run.from_start = True
@@ -239,9 +243,15 @@ class WandBBackend(Backend):
         return self._sdk_run
 
     def write_params(self, params: records.Params) -> None:
-        config = self._live_run().config
+        sdk_run = self._live_run()
+        config = dict(sdk_run.config)
         with rejecting("W&B"):
-            config.update(changes_for(dict(config), params.values), allow_val_change=True)
+            if not self._script_config:
+                sdk_run.config.update(changes_for(config, params.values), allow_val_change=True)
+                return
+            private.show_in_config(sdk_run, changes_for(config, params.values))
+            for key, value in params.values.items():
+                private.send_to_config(sdk_run, path_in(config, key), value)
 
     def write_labels(self, labels: records.Labels) -> None:
         sdk_run = self._live_run()

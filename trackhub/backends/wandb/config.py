@@ -16,16 +16,23 @@ def nested(params: Mapping[str, Any], top_names: Collection[str]) -> dict[str, A
     return config
 
 
+def path_in(config: Mapping[str, Any], key: str) -> tuple[str, ...]:
+    """Return the sections and the name of a param. A dotted key goes into its section, if the config has that."""
+    head, dot, rest = key.partition(".")
+    if dot and key not in config and isinstance(config.get(head), dict):
+        return head, *path_in(config[head], rest)
+    return (key,)
+
+
 def changes_for(config: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the config's entries that params change. A dotted key goes into its section, if the config has that."""
+    """Return the config's entries that params change."""
     changed = dict(config)
     for key, value in params.items():
+        *heads, name = path_in(changed, key)
         section = changed
-        head, dot, rest = key.partition(".")
-        while dot and key not in section and isinstance(section.get(head), dict):
+        for head in heads:
             section[head] = dict(section[head])  # The config's own must stay as it is.
-            section, key = section[head], rest
-            head, dot, rest = key.partition(".")
-        section[key] = value
+            section = section[head]
+        section[name] = value
     # As text, True differs from 1.
     return {key: value for key, value in changed.items() if key not in config or repr(value) != repr(config[key])}

@@ -3,6 +3,7 @@
 import importlib.util
 import pkgutil
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from trackhub.support.framing.wandb import last_records
 NAMES = (
     "wandb.proto.wandb_internal_pb2:Record",
     "wandb.sdk.lib.service.service_connection:ServiceConnection.inform_finish",
+    "wandb.sdk.wandb_config:Config._as_dict",
+    "wandb.sdk.wandb_run:Run._config_callback",
     "wandb.sdk.wandb_setup:_WandbSetup.ensure_service",
 )
 RUN_ATTRIBUTES = ("_is_finished",)
@@ -49,6 +52,18 @@ def forget_run(run_id: str) -> None:
 def is_finished(sdk_run: Any) -> bool:
     """Return whether someone has finished the run."""
     return not sdk_run.disabled and bool(sdk_run._is_finished)
+
+
+def show_in_config(sdk_run: Any, entries: Mapping[str, Any]) -> None:
+    """Have a script read these entries in the run's config, and send W&B none of them."""
+    config = sdk_run.config
+    vars(config)["_as_dict"] = dict  # The SDK sends what this returns whenever a label changes.
+    config._items.update({key: value for key, value in entries.items() if key not in config._locked})
+
+
+def send_to_config(sdk_run: Any, path: tuple[str, ...], value: Any) -> None:
+    """Send W&B one value of the config, and nothing else of its section."""
+    sdk_run._config_callback(key=path if len(path) > 1 else path[0], val=value)
 
 
 class UploaderLog:
