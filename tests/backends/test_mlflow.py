@@ -5,6 +5,7 @@ import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -44,6 +45,55 @@ def test_with_no_options_it_works_on_local_sqlite():
     with MLflowLogger(run_dir="run") as logger:
         log_steps(logger, [1])
     assert points(read_mlflow(f"sqlite:///{Path('mlflow.db').resolve()}", read_run("run")), "loss") == [(1, 1)]
+
+
+def test_the_users_own_calls_follow_a_training_that_starts_over(mlflow_server):
+    for value in (1, 2):
+        with MLflowLogger(mlflow_server.url, run_dir="run") as logger:
+            log_steps(logger, [1, 2])
+            mlflow.log_param("global", value)
+            logger.set_tag("own", value)
+    for run, value in [("run~1", "1"), ("run", "2")]:
+        _, remote = mlflow_run(mlflow_server.url, read_run(run))
+        assert (remote.data.params["global"], remote.data.tags["own"]) == (value, value)
+
+
+def test_a_late_score_leaves_the_end_time(mlflow_server):
+    endings = []
+    for key, status in [("loss", "failed"), ("score", "finished")]:
+        logger = MLflowLogger(mlflow_server.url, run_dir="run")
+        log_steps(logger, [1, 2], key)
+        logger.close(status=status)
+        _, remote = mlflow_run(mlflow_server.url, read_run("run"))
+        endings.append((remote.info.status, remote.info.end_time))
+    assert endings[0] == endings[1] and endings[0][0] == "FAILED"
+
+
+@pytest.mark.filterwarnings("error::trackhub.TrackhubWarning")
+@pytest.mark.parametrize("how", ["started", "new id", "same id"])
+@pytest.mark.parametrize(
+    "make", [MLflowLogger, lambda url, **more: HubLogger({"mlflow": {"tracking_uri": url}}, **more)]
+)
+def test_a_run_that_the_user_provides_holds_one_training(mlflow_server, monkeypatch, how, make):
+    client, ids = mlflow.MlflowClient(mlflow_server.url), []
+    for value in (1, 2):
+        monkeypatch.setattr("trackhub.backends.identity._takers", {})  # Each is a process of its own.
+        ids.append(ids[0] if ids and how == "same id" else client.create_run("0").info.run_id)
+        with ExitStack() as stack:
+            if how == "started":
+                mlflow.set_tracking_uri(mlflow_server.url)
+                stack.callback(mlflow.set_tracking_uri, None)
+                stack.enter_context(mlflow.start_run(ids[-1]))
+            else:
+                monkeypatch.setenv("MLFLOW_RUN_ID", ids[-1])
+            logger = stack.enter_context(make(mlflow_server.url, run_dir="run"))
+            for step in (1, 2):
+                logger.log_metrics({"loss": value}, step)
+    if how == "same id":
+        ids[1] = mlflow_run(mlflow_server.url, read_run("run"))[1].info.run_id
+    assert [[point.value for point in client.get_metric_history(one, "loss")] for one in ids] == [[1, 1], [2, 2]]
+    assert main(["sync", "run~1"]) == 0
+    assert [len(client.get_metric_history(one, "loss")) for one in ids] == [2, 2]
 
 
 def test_options_and_the_users_own_calls(mlflow_server):

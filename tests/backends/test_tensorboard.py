@@ -1,4 +1,6 @@
 import io
+import itertools
+import json
 import math
 import random
 import shutil
@@ -10,11 +12,12 @@ import pytest
 from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugin_util import markdown_to_safe_html
+from tensorboard.util.tensor_util import make_ndarray
 
 from tests.backends.readers import files_below, read_tensorboard, served_by_tensorboard, sessions_in_tensorboard
-from tests.helpers import curve, log_steps, points
+from tests.helpers import curve, log_steps, points, run_script
 from tests.servers import tensorboard_server, wait_for
-from trackhub import Engine, Scalars, TensorboardLogger, TrackhubWarning, setup_tb_logging
+from trackhub import Engine, Events, HubLogger, Scalars, TensorboardLogger, TrackhubWarning, read_run, setup_tb_logging
 from trackhub.backends.tensorboard import TensorboardBackend
 from trackhub.backends.tensorboard.events import scalar_encoder
 from trackhub.cli.main import main
@@ -35,20 +38,111 @@ class TestContract(BackendContract):
         return stored
 
 
+def assert_shows_the_run(log_dir, run_dir):
+    """Both Python readers have the curves of `read_run`, with every value of a repeated step."""
+    run, stored = read_run(run_dir), read_tensorboard(log_dir)
+    expected = {key: sorted(curve(run, key)) for key in run.scalars}
+    assert {key: sorted(points(stored, key)) for key in stored.scalars if stored.scalars[key]} == expected
+    loaded = plugin_event_accumulator.EventAccumulator(str(log_dir), {"tensors": 0}).Reload()
+    for key in stored.scalars:
+        found = [(event.step, make_ndarray(event.tensor_proto).item()) for event in loaded.Tensors(key)]
+        assert sorted(found) == expected.get(key, []), key
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_readers_follow_any_resume_and_any_repeated_delivery(seed):
+    rng, values, checkpoints, cursors, step = random.Random(seed), itertools.count(), [], [], 0
+    for attempt in range(5):
+        logger = HubLogger("tensorboard", run_dir="run", if_exists="continue", provenance=False)
+        how = rng.choice(["mark", "mark", "rewind", "silent", "adds"]) if attempt else None
+        if how == "mark":
+            step, state = rng.choice(checkpoints)
+            logger.load_state_dict(state)
+        elif how in ("rewind", "silent"):
+            step = rng.randint(2, step)
+            if how == "rewind":
+                logger.rewind(step)
+        elif how == "adds":
+            logger.log_metrics({"score": next(values)}, rng.randint(1, step))
+        for _ in range(0 if how == "adds" else rng.randint(4, 9)):
+            step += 1
+            logger.log_metrics({"loss": next(values), "batch": next(values)}, step)
+            for _ in range(rng.randint(0, 2)):
+                logger.log_metrics({"return": next(values)}, step // 2)
+            logger.log_metrics({"in epoch": next(values), f"only {attempt}": next(values)}, step % 4)
+            if step > 1:
+                checkpoints.append((step, logger.state_dict()))
+            if rng.random() < 0.3:
+                logger.flush()
+                cursors += [(path, path.read_bytes()) for path in Path("run/delivery").glob("*.json")]
+        logger.close(status="killed")
+        assert_shows_the_run("run/tensorboard", "run")
+        if cursors and rng.random() < 0.6:  # As after a kill that came before the cursor was stored.
+            path, content = rng.choice(cursors)
+            path.write_bytes(content)
+            if rng.random() < 0.5:
+                assert main(["sync", "run"]) == 0
+                assert_shows_the_run("run/tensorboard", "run")
+
+
+def test_the_readers_follow_a_trainer_that_resumes():
+    state = None
+    for value in (1, 2):
+        trainer = Engine(lambda *_, value=value: {"loss": value})
+        with TensorboardLogger("tb", run_dir="run") as logger:
+            logger.attach_output_handler(trainer, Events.ITERATION_COMPLETED, "train", output_transform=dict)
+            if state:
+                trainer.load_state_dict(state)
+            trainer.run(range(5), max_epochs=4 if value == 1 else 3)
+        state = {"iteration": 10, "epoch_length": 5, "max_epochs": 3}
+    assert [value for _, value in curve("run", "train/loss")] == [1] * 10 + [2] * 5
+    assert_shows_the_run("tb", "run")
+
+
+@pytest.mark.parametrize("lines", [0, 5, 12, 13, 17, 19])
+def test_an_old_run_that_was_resumed_syncs_on_from_its_cursor(lines):
+    shutil.copytree(Path(__file__).parents[1] / "samples/format-2/run", "run")
+    shutil.rmtree("run/delivery")
+    whole = {path: path.read_bytes() for path in sorted(Path("run/journal").iterdir())}
+    for path, content in whole.items():
+        kept = content.splitlines(keepends=True)[:lines]
+        lines -= len(kept)
+        path.write_bytes(b"".join(kept)) if kept else path.unlink()
+    assert main(["sync", "run"]) == 0
+    (cursor,) = Path("run/delivery").glob("*.json")
+    stale = json.loads(cursor.read_bytes()) | {"status": "running"}
+    for path, content in whole.items():
+        path.write_bytes(content)
+    for _ in range(2):
+        cursor.write_text(json.dumps(stale))
+        assert main(["sync", "run"]) == 0
+        assert_shows_the_run("run/tensorboard", "run")
+
+
+def test_images_at_an_earlier_step_drop_none():
+    with TensorboardLogger("tb") as logger:
+        for step in (1, 2, 3, 1, 2):
+            logger.log_image("sample", np.zeros((2, 2)), step)
+    assert len(read_tensorboard("tb").images) == 5
+
+
 @pytest.mark.parametrize("loader", ["true", "false"])
 def test_both_servers_show_what_read_run_does_after_resumes(tmp_path, loader):
-    for value, steps, epochs in [(1, range(1, 151), [1, 2, 3]), (2, range(101, 131), []), (3, [130, 131], [3])]:
+    attempts = [(1, range(1, 151), {50: 1, 100: 2, 150: 3}), (2, range(101, 131), {}), (3, [130, 131], {131: 3})]
+    for value, steps, epochs in attempts:
         with TensorboardLogger("tb", run_dir="run") as logger:
+            logger.rewind(steps[0] - 1, key="loss")
             logger.log_params({"attempt": value})
             logger.log_params({f"from {value}": "yes"})
-            logger.log_metrics({"at start": value}, 0)
             for step in steps:
                 logger.log_metrics({"loss": value}, step)
-            for epoch in epochs:
-                logger.log_metrics({"accuracy": value}, epoch)
-    expected = {key: curve("run", key) for key in ("at start", "loss", "accuracy")}
+                if step in epochs:
+                    logger.log_metrics({"accuracy": value}, epochs[step])
+                if step == 140:
+                    logger.log_metrics({"abandoned": value}, step)
+    expected = {key: curve("run", key) for key in ("loss", "accuracy")} | {"abandoned": []}
     assert len(expected["loss"]) == 131 and expected["accuracy"] == [(1, 1), (2, 1), (3, 3)]
-    assert {key: points(read_tensorboard("tb"), key) for key in expected} == expected
+    assert_shows_the_run("tb", "run")
     with tensorboard_server(tmp_path / "tb", loader) as server:
         wait_for(lambda: {key: served_by_tensorboard(server, key) for key in expected} == expected, 60)
         params = {"attempt": 3, "from 1": "yes", "from 2": "yes", "from 3": "yes"}
@@ -158,12 +252,83 @@ def test_markdown_is_rendered_where_asked_for_and_cells_never():
     assert "<th>a|b</th>" in table and "<td>**x** &lt;i&gt;<br><br># y</td>" in table
 
 
-def test_a_second_run_in_one_log_dir_is_warned_of_once():
-    TensorboardLogger("tb", run_dir="first").close()
-    with pytest.warns(TrackhubWarning, match="log_dir of its own") as caught:
-        for run_dir in ("second", "second", "first"):
-            TensorboardLogger("tb", run_dir=run_dir).close()
-    assert len(caught) == 1
+def curves_by_folder(key="loss"):
+    folders = [Path("tb"), *sorted(Path("tb").glob("run-*"))]
+    return [[value for _, value in points(read_tensorboard(folder), key)] for folder in folders]
+
+
+@pytest.mark.filterwarnings("ignore:add_scalar goes straight")
+@pytest.mark.parametrize("run_dir", [None, "run"])
+def test_a_log_dir_names_the_latest_training_and_keeps_the_earlier_below_it(run_dir):
+    for value, length in [(1, 5), (2, 3)]:
+        with TensorboardLogger("tb", run_dir=run_dir) as logger:
+            writer = logger.writer
+            for step in range(1, length + 1):
+                logger.log_metrics({"loss": value}, step)
+            writer.add_scalar("direct", value, 1)
+    assert (curves_by_folder(), curves_by_folder("direct")) == ([[2] * 3, [1] * 5], [[2], [1]])
+    before = files_below("tb")
+    assert main(["sync", ".", "--verify"]) == 0
+    assert files_below("tb") == before
+
+
+def test_a_run_that_is_live_or_has_artifacts_keeps_its_log_dir():
+    def train(value):
+        with TensorboardLogger("tb") as logger:
+            logger.log_metrics({"loss": value}, 1)
+
+    Path("model.pt").touch()
+    with TensorboardLogger("tb") as first:
+        train(2)
+        first.log_metrics({"loss": 1}, 1)
+        first.log_artifact("model.pt")
+    train(3)
+    own, *others = curves_by_folder()
+    assert (own, sorted(others)) == ([1], [[2], [3]])
+
+
+def test_the_drop_in_twice_on_one_folder_makes_two_runs():
+    script = """
+        import sys
+        from trackhub.compat import SummaryWriter
+        with SummaryWriter("tb") as writer:
+            for step in range(5 - int(sys.argv[1])):
+                writer.add_scalar("loss", int(sys.argv[1]), step)
+    """
+    assert [run_script(script, value).returncode for value in "12"] == [0, 0]
+    assert curves_by_folder() == [[2] * 3, [1] * 4]
+
+
+@pytest.mark.parametrize("delivery", ["thread", "process", "manual"])
+def test_both_trainings_of_a_folder_arrive_once_whoever_delivers(delivery, capsys):
+    for value, length in [(1, 5), (2, 3)]:
+        with HubLogger("tensorboard", run_dir="run", delivery=delivery, close_timeout=120) as logger:
+            for step in range(1, length + 1):
+                logger.log_metrics({"loss": value}, step)
+    before = files_below(".")
+    assert main(["sync", "run", "run~1"]) == 0
+    assert "run~1 is up to date" in capsys.readouterr().err
+    for run, value, length in [("run~1", 1, 5), ("run", 2, 3)]:
+        stored = read_tensorboard(f"{run}/tensorboard")
+        assert ([point.value for point in stored.scalars["loss"]], stored.status) == ([value] * length, "finished")
+    if delivery != "manual":
+        assert all(before[path] == content for path, content in files_below(".").items() if "tfevents" in path)
+
+
+def test_a_killed_run_gets_its_rest_and_its_status_when_training_starts_over():
+    script = """
+        import os, trackhub
+        logger = trackhub.HubLogger("tensorboard", run_dir="run")
+        for step in (1, 2, 3):
+            logger.log_metrics({"loss": 1}, step)
+        logger._session.recorder.flush(60)
+        os._exit(1)
+    """
+    run_script(script)
+    with HubLogger("tensorboard", run_dir="run") as logger:
+        log_steps(logger, [1, 2])
+    assert_shows_the_run("run~1/tensorboard", "run~1")
+    assert read_tensorboard("run~1/tensorboard").status == "killed"
 
 
 @pytest.mark.parametrize(("log_dir", "flags"), [(None, []), ("elsewhere", ["--verify"])])

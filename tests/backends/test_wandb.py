@@ -44,6 +44,23 @@ def test_the_users_own_calls_reach_the_named_loggers_run():
     assert read_wandb("run", read_run("run").id).params == {"optimizer": {"lr": 0.1, "decay": 2}, "model.depth": 3}
 
 
+def test_the_config_reaches_only_the_run_that_it_trains():
+    def attempt(lr, key, steps):
+        with WandBLogger(config={"optimizer": {"lr": lr}, f"with {key}": 1}, run_dir="run", notes=key) as logger:
+            assert wandb.config.optimizer == {"lr": lr}
+            log_steps(logger, steps, key)
+            assert wandb.config.optimizer == {"lr": lr} and wandb.run is logger.run
+            wandb.summary[f"own {lr}"] = 1
+
+    attempt(1, "loss", [1, 2, 3])
+    attempt(2, "score", [3])
+    attempt(3, "loss", [1, 2])
+    earlier, latest = (read_wandb(run, read_run(run).id) for run in ("run~1", "run"))
+    assert earlier.params == {"optimizer": {"lr": 1}, "with loss": 1, "with score": 1}
+    assert latest.params == {"optimizer": {"lr": 3}, "with loss": 1}
+    assert ["own 3" in stored.summary for stored in (earlier, latest)] == [False, True]
+
+
 def test_a_run_that_the_user_started_is_adopted_and_left_open():
     with wandb.init(dir="own") as own:
         with WandBLogger() as logger:

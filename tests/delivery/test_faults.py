@@ -193,7 +193,11 @@ def test_points_that_fail_alone_while_others_pass_are_skipped_and_sent_by_a_rest
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
 def test_a_key_that_always_fails_holds_back_neither_other_keys_nor_the_cursor(quick_retries, monkeypatch):
     monkeypatch.setattr("trackhub.journal.reader.CHUNK_BYTES", 500)
-    record(["loss", "picky"], range(1500))
+    with BaseLogger(run_dir="run", provenance=False) as logger:
+        for step in range(1500):
+            logger.log_metrics({"loss": step, "picky": step}, step)
+            if step % 100 == 0:  # A cursor stops only between lines, and what is written together shares one.
+                logger.flush()
     backend = picky(ValueError(), range(1500))
     assert sync(backend) is ExitCode.LEFT  # Nothing comes after the last two, to show who is at fault.
     assert (points(backend, "loss"), cursor().rejected) == (identity(range(1500)), 1498)

@@ -60,20 +60,23 @@ class Outlet(Listener):
             self._start()
 
     def leave(self) -> None:
+        if not self._is_started:
+            self._take_up_earlier_delivery()
         if self._is_started:
             self._is_started = False
             position = self.writer.journal.position if self.writer.is_published else self.writer.end_of_earlier
             self._delivery.leave(self._earlier_end(position), LEAVING_TIMEOUT)
-        else:
-            self._leave_ids()
 
-    def _leave_ids(self) -> None:
-        """An id from the environment stays with the earlier run, if that was delivered to it."""
-        journal = self.writer.journal
-        cursors = CursorStore(journal.folder, self.writer.earlier.id).read_all()
-        for target in self._delivery.targets:
-            if target.kind._id_variable and target.id_among(cursors) in cursors:
-                taker_of(target.kind._id_variable, self.writer.earlier.id)
+    def _take_up_earlier_delivery(self) -> None:
+        """The trackers that have the earlier run get what a kill has kept from them, and it keeps their ids."""
+        run_id, targets = self.writer.earlier.id, self._delivery.targets
+        cursors = CursorStore(self.writer.journal.folder, run_id).read_all()
+        begun = [target for target in targets if target.id_among(cursors) in cursors]
+        for target in begun:
+            if target.kind._id_variable:
+                taker_of(target.kind._id_variable, run_id)
+        if self._delivery.can_hold and len(begun) == len(targets):
+            self._start(is_held=True)
 
     def announce(self, news: str, *, hides: bool) -> None:
         if self._announces or hides:

@@ -15,7 +15,7 @@ def folder_below(log_dir: Path, label: str) -> Path:
 
 
 def take_folder(log_dir: Path, label: str, lock: Lock, *, is_latest: bool) -> Path:
-    """Return the folder for a run's files. The latest run gets `log_dir` and its lock, if the one there can be moved."""
+    """Return the folder for a run's files. The latest gets `log_dir` and its lock, if the run there can move."""
     below = folder_below(log_dir, label)
     if below.exists():
         return below

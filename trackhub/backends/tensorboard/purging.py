@@ -7,7 +7,6 @@ START event, would also drop the points of tags on other axes.
 
 import math
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np

@@ -63,7 +63,8 @@ def show_in_config(sdk_run: Any, entries: Mapping[str, Any]) -> None:
 
 def send_to_config(sdk_run: Any, path: tuple[str, ...], value: Any) -> None:
     """Send W&B one value of the config, and nothing else of its section."""
-    sdk_run._config_callback(key=path if len(path) > 1 else path[0], val=value)
+    if path[0] not in sdk_run.config._locked:  # A sweep has chosen those.
+        sdk_run._config_callback(key=path if len(path) > 1 else path[0], val=value)
 
 
 class UploaderLog:
