@@ -49,11 +49,12 @@ def assert_shows_the_run(log_dir, run_dir):
         assert sorted(found) == expected.get(key, []), key
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(20))
 def test_the_readers_follow_any_resume_and_any_repeated_delivery(seed):
     rng, values, checkpoints, cursors, step = random.Random(seed), itertools.count(), [], [], 0
     for attempt in range(5):
-        logger = HubLogger("tensorboard", run_dir="run", if_exists="continue", provenance=False)
+        delivery = rng.choice(["thread", "manual"]) if attempt < 4 else "thread"
+        logger = HubLogger("tensorboard", run_dir="run", if_exists="continue", provenance=False, delivery=delivery)
         how = rng.choice(["mark", "mark", "rewind", "silent", "adds"]) if attempt else None
         if how == "mark":
             step, state = rng.choice(checkpoints)
@@ -76,7 +77,8 @@ def test_the_readers_follow_any_resume_and_any_repeated_delivery(seed):
                 logger.flush()
                 cursors += [(path, path.read_bytes()) for path in Path("run/delivery").glob("*.json")]
         logger.close(status="killed")
-        assert_shows_the_run("run/tensorboard", "run")
+        if delivery == "thread":
+            assert_shows_the_run("run/tensorboard", "run")
         if cursors and rng.random() < 0.6:  # As after a kill that came before the cursor was stored.
             path, content = rng.choice(cursors)
             path.write_bytes(content)

@@ -24,6 +24,7 @@ from trackhub.backends.tensorboard.purging import Steering, Tail, tails_after, t
 from trackhub.journal import records
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.lock import Lock
+from trackhub.runs.overview_reader import read_overview
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.framing.tensorboard import framed
 from trackhub.support.paths import StrPath
@@ -100,6 +101,7 @@ class TensorboardBackend(Backend):
         self._log_dir = directory
         self._run = run
         self._steering = Steering()
+        self._resumes: list[records.Resume] = []
         has_files = run.id[:8] in labels_in(directory)
         self._repeats_from = run._repeats_from if has_files else None
         self._media_steps: dict[str, float] | None = None if self._repeats_from is None else {}
@@ -116,8 +118,22 @@ class TensorboardBackend(Backend):
             replace_hparams_file(self._log_dir, self._run, self._params, status)
 
     def write_resume(self, resume: records.Resume) -> None:
-        if self._run.path and self._write_tails(tails_after(resume, RunFolder(self._run.path))):
+        if self._run.path is None:
+            return
+        folder, notes = RunFolder(self._run.path), self._run.state
+        if resume not in self._resumes:
+            self._resumes = read_overview(folder).resumes
+        repaired = None
+        if resume in self._resumes:
+            number = self._resumes.index(resume)
+            repaired = min(number, int(notes.get("repaired_resumes", number)))
+            notes["repaired_resumes"] = str(repaired)
+            if resume != self._resumes[-1]:  # A repair reads the whole run, so the last one stands for all.
+                return
+        if self._write_tails(tails_after(resume, folder, repaired)):
             self._media_steps = {}
+        if repaired is not None:
+            del notes["repaired_resumes"]
 
     def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
         if self._run.path and self._repeats_from is not None:

@@ -79,14 +79,18 @@ class _Curve(NamedTuple):
         return Tail(self.key, first, [Scalars(time, step, {self.key: value}) for time, step, value in rows])
 
 
-def tails_after(resume: Resume, folder: RunFolder) -> Iterator[Tail]:
-    """Yield the tail of each curve that a resume changes, on whichever axis it is."""
+def tails_after(resume: Resume, folder: RunFolder, repaired: int | None) -> Iterator[Tail]:
+    """Yield the tail of each curve that is wrong once `resume` is made, on whichever axis it is.
+
+    The curves are as the first `repaired` resumes have left them. That is None in formats 1 and 2, which do not say
+    what each resume has superseded.
+    """
     reader = OverviewReader(folder)
     run = reader.read()
     lineages = [run.lineage()]
-    if resume in run.resumes:  # Formats 1 and 2 do not say what each resume has superseded.
-        count = run.resumes.index(resume)
-        lineages = [Lineage(run.resumes[:end], lineages[0].adding) for end in (count + 1, count)]
+    if repaired is not None:
+        counts = run.resumes.index(resume) + 1, repaired
+        lineages = [Lineage(run.resumes[:count], lineages[0].adding) for count in counts]
         if lineages[0].ancestry == lineages[1].ancestry:
             return
     for curve in _curves(_chunks_before(resume, reader.folder), lineages):
