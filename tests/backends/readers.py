@@ -14,6 +14,7 @@ from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import urlopen
 
+from trackhub.support.framing.wandb import RecordFile
 from trackhub.testing import Point, Stored
 
 
@@ -134,6 +135,7 @@ def read_wandb(folder, run_id):
     assert files
     for file in files:
         axes = {}
+        _read_wandb_config(file, stored.params)
         for record in wandb_records(file):
             kind, body = record["type"], record.get(record["type"])
             if kind == "metric":
@@ -141,10 +143,6 @@ def read_wandb(folder, run_id):
             elif kind == "run":
                 fields = {"name": "display_name", "group": "run_group", "notes": "notes", "tags": "tags"}
                 stored.labels = {label: body.get(field) for label, field in fields.items()}
-                stored.params.update(body.get("config", {}).get("update", {}))
-                stored.params.pop("_wandb", None)
-            elif kind == "config":
-                stored.params.update(body.get("update", {}))
             elif kind == "summary":
                 stored.summary.update(body.get("update", {}))
             elif kind == "history":
@@ -160,6 +158,20 @@ def read_wandb(folder, run_id):
     moved = [label for label in ("project", "group") if f"trackhub.{label}" in stored.params]
     stored.labels |= {label: stored.params[f"trackhub.{label}"] for label in moved}
     return stored
+
+
+def _read_wandb_config(file, config):
+    """W&B's own command joins the parts of a nested key with dots, so it cannot show the config's sections."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    for record in map(Record.FromString, RecordFile(file, 0).records()):
+        for item in [*record.run.config.update, *record.config.update]:
+            *heads, name = item.nested_key or [item.key]
+            section = config
+            for head in heads:
+                section = section.setdefault(head, {})
+            section[name] = json.loads(item.value_json)
+    config.pop("_wandb", None)
 
 
 def _read_wandb_row(row, axes, media, stored):

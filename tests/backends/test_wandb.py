@@ -107,11 +107,11 @@ ONLINE = """
 import os, sys, trackhub
 os.environ.update(WANDB_MODE="online", WANDB_BASE_URL=sys.argv[1], HOME=os.getcwd(), SOME_TOKEN="made-up-marker")
 os.environ.update({"WANDB_API_KEY": "k" * 40} if sys.argv[2] == "key" else {})
-logger = trackhub.WandBLogger(run_dir="run", params={"argv": sys.argv}, close_timeout=120)
+logger = trackhub.WandBLogger(run_dir="run", params={"argv": sys.argv}, config={"opt": {"lr": 1}}, close_timeout=120)
 print("made-up-marker")
 for step in range(int(sys.argv[3]), int(sys.argv[3]) + 50):
     logger.log_metrics({"loss": step}, step)
-assert step < 60
+assert step < 160
 """
 
 
@@ -120,17 +120,16 @@ def test_online_a_refused_run_is_kept_and_a_resume_delivers_it_all_without_secre
         result = run_script(ONLINE, server.url, "no key", "0")
         assert result.returncode == 0 and "wandb login" in result.stderr and "did not reach" in result.stderr
         server.status = 401
-        result = run_script(ONLINE, server.url, "key", "0")
+        result = run_script(ONLINE, server.url, "key", "50")
         assert result.returncode == 0 and "refuses delivery" in result.stderr, result.stderr
         server.status = 200
-        run_script(ONLINE, server.url, "key", "0", "--token", "made-up-flag")
+        run_script(ONLINE, server.url, "key", "100", "--token", "made-up-flag")
         run_id = read_run("run").id
         assert server.exit_codes == {run_id: 0}
-        assert run_script(ONLINE, server.url, "key", "50", "--token=made-up-flag").returncode == 1
+        assert run_script(ONLINE, server.url, "key", "150", "--token=made-up-flag").returncode == 1
     assert server.exit_codes == {run_id: 1}
-    assert [(row["global_step"], row["loss"]) for row in server.rows[run_id]] == identity(
-        [*range(50)] * 2 + [*range(100)]
-    )
+    assert [(row["global_step"], row["loss"]) for row in server.rows[run_id]] == identity(range(200))
+    assert rb"\"opt\":{\"value\":{\"lr\":1}}" in b"".join(server.bodies)
     assert b"made-up" not in b"".join(server.bodies) + everything_in("run") and b"k" * 40 not in everything_in("run")
 
 
