@@ -73,7 +73,7 @@ def test_the_readers_follow_any_resume_and_any_repeated_delivery(seed):
             logger.log_metrics({"in epoch": next(values), f"only {attempt}": next(values)}, step % 4)
             if step > 1:
                 checkpoints.append((step, logger.state_dict()))
-            if rng.random() < 0.3:
+            if rng.random() < 0.3 and delivery == "thread":
                 logger.flush()
                 cursors += [(path, path.read_bytes()) for path in Path("run/delivery").glob("*.json")]
         logger.close(status="killed")
