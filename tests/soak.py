@@ -60,9 +60,12 @@ def unsteady(server, rng, done, stops):
 def kill_one(folder, url, rng):
     delivery = rng.choice(["thread"] * 8 + ["process", "manual"])
     command = [sys.executable, "-W", "ignore", "-c", TRAINER, url, delivery]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as trainer:
+    with (
+        (folder / "errors").open("w") as errors,
+        subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=errors) as trainer,
+    ):
         if rng.random() < 0.85:  # The others die while they start.
-            assert trainer.stdout.readline(), "the trainer did not start"
+            assert trainer.stdout.readline(), (folder / "errors").read_text()
         time.sleep(rng.uniform(0, 1.6))
         trainer.send_signal(signal.SIGKILL)
         return trainer.pid, time.time()

@@ -81,9 +81,12 @@ class PolyaxonBackend(Backend):
         self._users_run = users_run(self.options)
         self._is_managed = given_uuid is not None and given_uuid == managed_job().get("run_uuid")
         self._has_users_run = bool(self._users_run or given_uuid)
-        self._new_sdk_run = lambda: self._users_run or make_sdk_run(self.location, client, token)
+        self._access = client, token
         self._sdk_run = self._new_sdk_run()
         self._is_open = False
+
+    def _new_sdk_run(self) -> Any:
+        return self._users_run or make_sdk_run(self.location, *self._access)
 
     @classmethod
     def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
