@@ -44,6 +44,23 @@ def test_the_users_own_calls_reach_the_named_loggers_run():
     assert read_wandb("run", read_run("run").id).params == {"optimizer": {"lr": 0.1, "decay": 2}, "model.depth": 3}
 
 
+def test_the_config_reaches_only_the_run_that_it_trains():
+    def attempt(lr, key, steps):
+        with WandBLogger(config={"optimizer": {"lr": lr}, f"with {key}": 1}, run_dir="run", notes=key) as logger:
+            assert wandb.config.optimizer == {"lr": lr}
+            log_steps(logger, steps, key)
+            assert wandb.config.optimizer == {"lr": lr} and wandb.run is logger.run
+            wandb.summary[f"own {lr}"] = 1
+
+    attempt(1, "loss", [1, 2, 3])
+    attempt(2, "score", [3])
+    attempt(3, "loss", [1, 2])
+    earlier, latest = (read_wandb(run, read_run(run).id) for run in ("run~1", "run"))
+    assert earlier.params == {"optimizer": {"lr": 1}, "with loss": 1, "with score": 1}
+    assert latest.params == {"optimizer": {"lr": 3}, "with loss": 1}
+    assert ["own 3" in stored.summary for stored in (earlier, latest)] == [False, True]
+
+
 def test_a_run_that_the_user_started_is_adopted_and_left_open():
     with wandb.init(dir="own") as own:
         with WandBLogger() as logger:
@@ -90,11 +107,11 @@ ONLINE = """
 import os, sys, trackhub
 os.environ.update(WANDB_MODE="online", WANDB_BASE_URL=sys.argv[1], HOME=os.getcwd(), SOME_TOKEN="made-up-marker")
 os.environ.update({"WANDB_API_KEY": "k" * 40} if sys.argv[2] == "key" else {})
-logger = trackhub.WandBLogger(run_dir="run", params={"argv": sys.argv}, close_timeout=120)
+logger = trackhub.WandBLogger(run_dir="run", params={"argv": sys.argv}, config={"opt": {"lr": 1}}, close_timeout=120)
 print("made-up-marker")
 for step in range(int(sys.argv[3]), int(sys.argv[3]) + 50):
     logger.log_metrics({"loss": step}, step)
-assert step < 60
+assert step < 160
 """
 
 
@@ -103,17 +120,16 @@ def test_online_a_refused_run_is_kept_and_a_resume_delivers_it_all_without_secre
         result = run_script(ONLINE, server.url, "no key", "0")
         assert result.returncode == 0 and "wandb login" in result.stderr and "did not reach" in result.stderr
         server.status = 401
-        result = run_script(ONLINE, server.url, "key", "0")
+        result = run_script(ONLINE, server.url, "key", "50")
         assert result.returncode == 0 and "refuses delivery" in result.stderr, result.stderr
         server.status = 200
-        run_script(ONLINE, server.url, "key", "0", "--token", "made-up-flag")
+        run_script(ONLINE, server.url, "key", "100", "--token", "made-up-flag")
         run_id = read_run("run").id
         assert server.exit_codes == {run_id: 0}
-        assert run_script(ONLINE, server.url, "key", "50", "--token=made-up-flag").returncode == 1
+        assert run_script(ONLINE, server.url, "key", "150", "--token=made-up-flag").returncode == 1
     assert server.exit_codes == {run_id: 1}
-    assert [(row["global_step"], row["loss"]) for row in server.rows[run_id]] == identity(
-        [*range(50)] * 2 + [*range(100)]
-    )
+    assert [(row["global_step"], row["loss"]) for row in server.rows[run_id]] == identity(range(200))
+    assert rb"\"opt\":{\"value\":{\"lr\":1}}" in b"".join(server.bodies)
     assert b"made-up" not in b"".join(server.bodies) + everything_in("run") and b"k" * 40 not in everything_in("run")
 
 

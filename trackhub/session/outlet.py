@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from trackhub.backends.identity import taker_of
+from trackhub.delivery.cursor import CursorStore
 from trackhub.delivery.modes import Mode, choose_delivery
 from trackhub.delivery.target import Target
 from trackhub.delivery.worker import AttemptEnd
@@ -29,13 +31,18 @@ class Outlet(Listener):
         self._timeout = timeout
         self._announces = announces
         self._is_started = False
+        self._has_wrong_setting = False
 
     def start(self, *, uses_sdk: bool) -> None:
         """Open the trackers if they are needed now, and raise for a wrong setting."""
         is_held = self.writer.may_set_aside
         if not is_held or (uses_sdk and self._delivery.can_hold):
             self._start(is_held=is_held, checks=True)
-            self._delivery.check_settings()
+            try:
+                self._delivery.check_settings()
+            except Exception:
+                self._has_wrong_setting = True
+                raise
 
     def wait_until_open(self) -> None:
         """Wait for each tracker's first answer, as a new logger does."""
@@ -43,6 +50,8 @@ class Outlet(Listener):
             self._delivery.wait_until_open()
 
     def publish(self) -> None:
+        if self._has_wrong_setting:
+            return
         with suppress(OSError):
             self.writer.journal.name_targets()
         if self._is_started:
@@ -51,10 +60,23 @@ class Outlet(Listener):
             self._start()
 
     def leave(self) -> None:
+        if not self._is_started:
+            self._take_up_earlier_delivery()
         if self._is_started:
             self._is_started = False
             position = self.writer.journal.position if self.writer.is_published else self.writer.end_of_earlier
             self._delivery.leave(self._earlier_end(position), LEAVING_TIMEOUT)
+
+    def _take_up_earlier_delivery(self) -> None:
+        """The trackers that have the earlier run get what a kill has kept from them, and it keeps their ids."""
+        run_id, targets = self.writer.earlier.id, self._delivery.targets
+        cursors = CursorStore(self.writer.journal.folder, run_id).read_all()
+        begun = [target for target in targets if target.id_among(cursors) in cursors]
+        for target in begun:
+            if target.kind._id_variable:
+                taker_of(target.kind._id_variable, run_id)
+        if self._delivery.can_hold and len(begun) == len(targets):
+            self._start(is_held=True)
 
     def announce(self, news: str, *, hides: bool) -> None:
         if self._announces or hides:
