@@ -10,6 +10,9 @@ from trackhub.engine.state import State
 
 Callback = Callable[[], object]
 
+MARKS_KEY = "trackhub_marks"
+"""Where an engine's saved state keeps the marks."""
+
 
 def step_of(state: State, event_name: Any, fallback_attr: str = "iteration") -> int:
     """Return the value of the counter that an event advances, or of `fallback_attr` for an event that has none."""

@@ -1,9 +1,9 @@
 """pytorch-ignite's `Engine`, whose events and state have the same names as ours."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from trackhub.bindings.base import Binding
+from trackhub.bindings.base import MARKS_KEY, Binding
 from trackhub.engine.events import Events, name_of
 from trackhub.engine.state import State
 
@@ -18,6 +18,8 @@ class IgniteBinding(Binding):
         super().__init__(engine)
         self.wrap(engine, "_fire_event", self._relay_event)
         self.wrap(engine, "_handle_exception", self._relay_exception)
+        self.wrap(engine, "state_dict", self._add_marks)
+        self.wrap(engine, "load_state_dict", self._take_marks)
 
     @classmethod
     def fits(cls, engine: object) -> bool:
@@ -30,6 +32,16 @@ class IgniteBinding(Binding):
 
     def offers(self, event: Any) -> bool:
         return name_of(event) in self.engine._allowed_events
+
+    def _add_marks(self, state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        state, marks = state_dict(), self.marks()
+        if marks:
+            state[MARKS_KEY] = marks
+        return state
+
+    def _take_marks(self, load_state_dict: Callable[..., None], state_dict: Mapping[str, Any]) -> None:
+        load_state_dict(state_dict)
+        self.load_marks(state_dict.get(MARKS_KEY))
 
     def _relay_event(self, fire: Callable[..., None], event_name: Any, /, *args: Any, **kwargs: Any) -> None:
         fire(event_name, *args, **kwargs)

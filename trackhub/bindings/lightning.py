@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from trackhub.bindings.base import Binding
+from trackhub.bindings.base import MARKS_KEY, Binding
 from trackhub.bindings.names import ShortNames
 from trackhub.engine.events import Events
 from trackhub.support.keys import Split, parse_key, without_split_prefix
@@ -15,7 +15,17 @@ _shorten_training_name = partial(without_split_prefix, splits=[Split.TRAINING])
 _shorten_evaluation_name = partial(without_split_prefix, splits=[Split.VALIDATION, Split.TEST])
 
 
-class LightningBinding(Binding):
+class MarkedCheckpoints(Binding):
+    """Keeps the marks under a key of their own, since Lightning warns of a callback's state that nobody takes."""
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint.setdefault(MARKS_KEY, []).extend(self.marks())
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: Mapping[str, Any]) -> None:
+        self.load_marks(checkpoint.get(MARKS_KEY))
+
+
+class LightningBinding(MarkedCheckpoints):
     """Follows a `Trainer`. An iteration is a training batch, whatever the accumulation and the optimizers.
 
     Steps, epochs and evaluations end where the trainer feeds its own loggers. A callback would run before the module's
@@ -44,6 +54,8 @@ class LightningBinding(Binding):
             self.on_train_batch_end,
             self.on_train_end,
             self.on_exception,
+            self.on_save_checkpoint,
+            self.on_load_checkpoint,
         )
         engine.callbacks.append(self._callback)
         # Early versions tell callbacks of a checkpoint only when training.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trackhub.bindings.base import Binding, Callback
+from trackhub.bindings.base import MARKS_KEY, Binding, Callback
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import name_of
 from trackhub.engine.state import State
@@ -15,7 +15,7 @@ class NativeBinding(Binding):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        engine.add_state_part("marks", self.marks, self.load_marks)
+        engine.add_state_part(MARKS_KEY, self.marks, self.load_marks)
 
     @classmethod
     def fits(cls, engine: object) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from trackhub.bindings.base import Binding
+from trackhub.bindings.base import MARKS_KEY, Binding
 from trackhub.bindings.names import ShortNames
 from trackhub.engine.events import Events
 from trackhub.support.notices import WarnOnce
@@ -15,6 +15,9 @@ _LABEL_TABLES = ("id2label", "label2id")  # They may have thousands of entries.
 
 class TransformersBinding(Binding):
     """Follows a `Trainer` through a callback. An iteration is an optimizer step, the trainer's `global_step`."""
+
+    _marks_entry = "setup"
+    """Keeps this binding's marks apart from those of `report_to`, which may follow the same trainer."""
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
@@ -74,6 +77,8 @@ class TransformersBinding(Binding):
         self._catch_up(state)
         self._has_best_weights = False
         self._logs_of_step.clear()
+        entries = state.stateful_callbacks.get(MARKS_KEY, {})
+        self.load_marks([mark for marks in entries.values() for mark in marks])
         self.fire(Events.STARTED)
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
@@ -91,6 +96,8 @@ class TransformersBinding(Binding):
         self._loss = None
         self._logs_of_step.clear()
         self.fire(Events.ITERATION_COMPLETED)
+        # Callbacks hear of a checkpoint only after it is written, and a mark serves for all of its iteration.
+        state.stateful_callbacks.setdefault(MARKS_KEY, {})[self._marks_entry] = self.marks()
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         self.fire(Events.EPOCH_COMPLETED)

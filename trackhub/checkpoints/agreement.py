@@ -1,19 +1,23 @@
-"""Telling the other ranks whether the writer keeps a score, without making the writer wait for them.
+"""What the ranks tell each other about a checkpoint: whether the writer keeps a score, and the loggers' marks.
 
-Unsharded state may be saved by a handler that only the writer has, so a collective could hang. The verdict goes
-through the process group's key-value store instead.
+Unsharded state may be saved by a handler that only the writer has, so a collective could hang. Both go through the
+process group's key-value store instead.
 """
 
 import json
 import time
 from collections import Counter
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from trackhub import distributed
+from trackhub.bindings.base import MARKS_KEY
+from trackhub.checkpoints import stateful
 from trackhub.checkpoints.retention import Admission, Item
+from trackhub.loggers.base import BaseLogger
 from trackhub.support.notices import warn
 
 WRITER_WAIT = 60.0
+MARKS_WAIT = 5.0
 _APART = "apart"
 
 
@@ -30,9 +34,8 @@ class WritersVerdict:
         self._calls[subject] += 1
         key = f"trackhub/checkpoint/{subject}/{self._calls[subject]}"
         store = distributed.key_value_store()
-        deadline = time.monotonic() + self._wait
-        while not is_writer and not store.check([key]) and time.monotonic() < deadline:
-            time.sleep(0.005)
+        if not is_writer:
+            _wait_for(key, self._wait)
         verdict = store.compare_set(key, "", json.dumps(own, default=float) if is_writer else _APART).decode()
         if verdict == _APART:
             if self._wait:
@@ -48,3 +51,47 @@ class WritersVerdict:
             return True, None
         new, ranked = admission
         return True, Admission(Item(*new), [Item(*item) for item in ranked])
+
+
+class MarksCourier:
+    """Brings the marks from rank 0, where loggers record, to a writer on another rank. Calls are matched in order."""
+
+    _calls: ClassVar[Counter[str]] = Counter()
+
+    def __init__(self) -> None:
+        self._wait = MARKS_WAIT
+
+    def carry(self, subject: str, to_save: Any, states: Any, writer: int) -> None:
+        """Put rank 0's marks into the writer's `states`. If they do not come, a resume goes by the iteration."""
+        holders = [(item, state) for item, state in stateful.paired(to_save, states) if _holds_marks(item)]
+        if not holders:
+            return
+        self._calls[subject] += 1
+        key = f"trackhub/marks/{subject}/{self._calls[subject]}"
+        store = distributed.key_value_store()
+        if distributed.get_rank() == 0:
+            store.set(key, json.dumps([_marks_in(item, state) for item, state in holders]))
+        elif distributed.get_rank() == writer:
+            if not _wait_for(key, self._wait):
+                self._wait = 0
+                return
+            for (_, state), marks in zip(holders, json.loads(store.get(key)), strict=False):
+                state.update(marks)
+
+
+def _holds_marks(item: object) -> bool:
+    return isinstance(item, BaseLogger) or hasattr(item, "add_event_handler")
+
+
+def _marks_in(item: object, state: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if key == MARKS_KEY or isinstance(item, BaseLogger)}
+
+
+def _wait_for(key: str, seconds: float) -> bool:
+    """Return whether the store has the key by then."""
+    store, deadline = distributed.key_value_store(), time.monotonic() + seconds
+    while not store.check([key]):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.005)
+    return True

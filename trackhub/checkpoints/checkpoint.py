@@ -12,7 +12,7 @@ from typing import Any
 
 from trackhub import distributed
 from trackhub.checkpoints import retention, stateful
-from trackhub.checkpoints.agreement import WritersVerdict
+from trackhub.checkpoints.agreement import MarksCourier, WritersVerdict
 from trackhub.checkpoints.background import BackgroundWrite, CopyMemory, copy_to_host
 from trackhub.checkpoints.files import discard_partial_files, read_checkpoint
 from trackhub.checkpoints.naming import SCORE_DECIMALS, Naming, default_pattern, format_score
@@ -105,6 +105,7 @@ class Checkpoint:
         self._knows_folder = False  # Whether `_saved` has been checked against the folder.
         self._read_score = ScoreReader(score_function)
         self._verdict = WritersVerdict()
+        self._courier = MarksCourier()
         self._warn_of_skip = WarnOnce()
         self._warn_of_later_steps = WarnOnce()
         self._naming().regex()  # A bad pattern should fail now, not at the first save.
@@ -285,6 +286,9 @@ class Checkpoint:
 
     def _collect(self, as_shards: bool) -> dict[str, Any]:
         states: dict[str, Any] = stateful.collect(self.to_save, self.save_on_rank, self._is_writer(), as_shards)
+        if self.save_on_rank != 0 and distributed.group_size() > 1:
+            subject = f"{self.save_on_rank}/{self._naming().regex().pattern}"
+            self._courier.carry(subject, self.to_save, states, self.save_on_rank)
         return states
 
     def _agree_with_writer(self, own: Admission | None, step: int | None) -> tuple[bool, Admission | None]:

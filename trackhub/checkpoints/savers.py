@@ -7,13 +7,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import torch
 
 from trackhub import distributed
 from trackhub.checkpoints.files import delete_checkpoint, main_file, save_to_file, write_checkpoint
+from trackhub.loggers.arguments import check_step
 from trackhub.loggers.base import BaseLogger
+from trackhub.loggers.door import session_of
+from trackhub.session.session import Session
 from trackhub.support.arguments import refuse_text
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import WarnOnce
@@ -174,30 +177,33 @@ class LoggerSaver(BaseSaveHandler):
             self._warn(f"the old checkpoint {filename} was not deleted: {error}")
 
     def _write_to_logger(self, checkpoint: Mapping[str, Any], filename: str, step: int | None) -> None:
-        logger = _with_run_folder(self.logger)
-        if logger is None:
+        session = _direct_session(self.logger)
+        if session is None:
             with tempfile.TemporaryDirectory(prefix="trackhub-", ignore_cleanup_errors=True) as scratch:
                 disk = OptionDiskSaver(scratch, "LoggerSaver's dirname, or TMPDIR", **self.kwargs)
                 disk(checkpoint, filename)
                 self._log_file(disk, filename, step)
             return
         save = partial(save_to_file, checkpoint, options=self.kwargs)
-        logger._log_stored(filename, step, lambda copier: copier.write(Path(filename).name, save))
+        session.record_stored(filename, _checked(step), lambda copier: copier.write(Path(filename).name, save))
 
     def _log_file(self, disk: DiskSaver, filename: str, step: int | None) -> None:
-        logger, path = _with_run_folder(self.logger), disk.dirname / filename
-        if logger is None:
+        session, path = _direct_session(self.logger), disk.dirname / filename
+        if session is None:
             self.logger.log_artifact(path, name=filename, step=step)
         else:  # An atomic save replaces a file, and so leaves a link to the earlier one as it was.
-            logger._log_stored(filename, step, lambda copier: copier.copy(path, may_link=disk._atomic))
+            session.record_stored(filename, _checked(step), lambda copier: copier.copy(path, may_link=disk._atomic))
 
 
-def _with_run_folder(logger: object) -> BaseLogger | None:
-    """Return the logger if a checkpoint may go straight to its run folder, past no `log_artifact` of the user's."""
-    is_ours = (
-        isinstance(logger, BaseLogger) and getattr(logger.log_artifact, "__func__", None) is BaseLogger.log_artifact
-    )
-    return cast(BaseLogger, logger) if is_ours else None
+def _direct_session(logger: object) -> Session | None:
+    """Return the logger's session if a checkpoint may go straight there, past no `log_artifact` of the user's."""
+    if isinstance(logger, BaseLogger) and getattr(logger.log_artifact, "__func__", None) is BaseLogger.log_artifact:
+        return session_of(logger)
+    return None
+
+
+def _checked(step: object) -> int | None:
+    return None if step is None else check_step(step)
 
 
 def folder_of(save_handler: object, *, as_given: bool = False) -> Path | None:

@@ -91,7 +91,7 @@ def _state_of(item: Any, writer_rank: int, is_writer: bool) -> Any:
 
 def restore(tree: Any, states: Any, **module_options: Any) -> None:
     """Load each object from its part of `states`. If a part is missing, or is a lone shard, nothing is loaded."""
-    pairs = list(_paired(tree, states, ""))
+    pairs = list(paired(tree, states))
     objects = [item for item, _ in pairs]
     for item, state in pairs:
         resharding.require_loadable(item, state, objects)
@@ -104,7 +104,7 @@ def restore(tree: Any, states: Any, **module_options: Any) -> None:
             item.load_state_dict(resharding.for_object(item, state))
 
 
-def _paired(tree: Any, states: Any, path: str) -> Iterator[tuple[Any, Any]]:
+def paired(tree: Any, states: Any, path: str = "") -> Iterator[tuple[Any, Any]]:
     """Yield each object with its state. `path` is the tree's place in the checkpoint, for errors."""
     branches = _branches(tree)
     if branches is None:
@@ -115,7 +115,7 @@ def _paired(tree: Any, states: Any, path: str) -> Iterator[tuple[Any, Any]]:
         if key not in stored:
             others = list(stored)[:MAX_KEYS_SHOWN]
             raise ValueError(f"the checkpoint holds nothing for '{path}{key}'; beside it are {others}")
-        yield from _paired(child, stored[key], f"{path}{key}.")
+        yield from paired(child, stored[key], f"{path}{key}.")
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

@@ -8,11 +8,11 @@ from pathlib import Path
 from weakref import WeakSet
 
 from trackhub.compat import wandb
-from trackhub.compat.logger import DropInLogger
 from trackhub.delivery.configured import chosen_backends
 from trackhub.journal.writer import FolderInUseError
-from trackhub.loggers.hub import Choice
-from trackhub.session.writer import IfExists
+from trackhub.loggers.base import Opening
+from trackhub.loggers.door import open_logger, session_of
+from trackhub.loggers.hub import Choice, HubLogger, RunOptions
 from trackhub.settings import read_settings
 from trackhub.support.notices import warn
 from trackhub.support.paths import user_path
@@ -25,7 +25,7 @@ RUN_FOLDER_NAME = "trackhub"
 class Recording:
     """A logger, and how the writers that share it use it."""
 
-    logger: DropInLogger
+    logger: HubLogger
     writes_events: bool
     """Whether the logger delivers to `log_dir` as it goes. If not, torch's own writer gets every call too."""
     is_wandb_run: bool = False
@@ -34,34 +34,28 @@ class Recording:
     writers: WeakSet[object] = field(default_factory=WeakSet)
 
 
-class _QuietLogger(DropInLogger):
-    """Continues a run that this program has announced already."""
-
-    _announces = False
-
-
 _recordings: dict[str, Recording] = {}
 """The latest of each `log_dir`. Torch lets several writers share a folder, and a run has one logger."""
 
 
-def recording_for(log_dir: str, purge_step: int | None) -> Recording:
-    """Return the open recording for a writer's folder, or else start one."""
+def recording_for(log_dir: str, purge_step: int | None, *, reopens: bool) -> Recording:
+    """Return the open recording for a writer's folder, or else start one. A writer that `reopens` keeps its run."""
     is_remote = "://" in log_dir
     place = log_dir if is_remote else os.path.realpath(log_dir)
     recording = _recordings.get(place)
     syncing_run = wandb.runs.syncing_run()
     if syncing_run is not None:
         prefix = syncing_run._prefix_for(place)
-        recording = Recording(syncing_run._logger, writes_events=False, is_wandb_run=True, prefix=prefix)
-    elif recording is None or not recording.logger.is_recording:
-        logger_class = DropInLogger if recording is None else _QuietLogger
-        recording = _recordings[place] = _start(logger_class, log_dir, is_remote=is_remote)
+        recording = Recording(syncing_run.logger, writes_events=False, is_wandb_run=True, prefix=prefix)
+    elif recording is None or session_of(recording.logger) is None:
+        opening = Opening(announces=recording is None)
+        recording = _recordings[place] = _start(log_dir, opening, is_remote=is_remote, reopens=reopens)
     if purge_step is not None:
         recording.logger.rewind(purge_step - 1)
     return recording
 
 
-def _start(logger_class: type[DropInLogger], log_dir: str, *, is_remote: bool) -> Recording:
+def _start(log_dir: str, opening: Opening, *, is_remote: bool, reopens: bool) -> Recording:
     settings = read_settings()
     others = [name for name in chosen_backends(settings) if name != "tensorboard"]
     name = _run_name(log_dir, settings.root_folder)
@@ -70,13 +64,13 @@ def _start(logger_class: type[DropInLogger], log_dir: str, *, is_remote: bool) -
         folder = user_path(os.path.abspath(log_dir), "log_dir")
         is_live = settings.delivery.value != "manual"
         events: list[Choice] = [{"tensorboard": {"log_dir": str(folder)}}] if is_live else []
-        if_exists: IfExists | None = "continue" if logger_class is _QuietLogger else None
+        options = RunOptions(run_dir=folder / RUN_FOLDER_NAME, name=name, if_exists="continue" if reopens else None)
         try:
-            logger = logger_class([*events, *others], run_dir=folder / RUN_FOLDER_NAME, name=name, if_exists=if_exists)
-            return Recording(logger, writes_events=is_live and logger.is_recording)
+            logger = open_logger([*events, *others], options, opening)
+            return Recording(logger, writes_events=is_live and session_of(logger) is not None)
         except FolderInUseError:
             warn(f"another process records {log_dir}, so this writer's calls make a run of their own")
-    return Recording(DropInLogger(others, name=name), writes_events=False)
+    return Recording(HubLogger(others, name=name), writes_events=False)
 
 
 def _run_name(log_dir: str, root: Path) -> str:

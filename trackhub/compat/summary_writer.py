@@ -15,9 +15,10 @@ from torch.utils.tensorboard.summary import image_boxes
 
 from trackhub.capture.configs import settings_in
 from trackhub.capture.histograms import MAX_BINS
+from trackhub.compat.items import log_counts, logged_at
 from trackhub.compat.log_dirs import Recording, recording_for
-from trackhub.compat.logger import DropInLogger, logged_at
 from trackhub.compat.tiles import as_tensor, tiled, tiled_videos
+from trackhub.loggers.door import session_of
 from trackhub.loggers.hub import HubLogger
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath
@@ -38,7 +39,7 @@ def _journaled(method: _Method) -> _Method:
         recording = self._open_recording()
         if not recording.writes_events:
             torchs_method(self, *args, **kwargs)
-        if recording.logger.is_recording:
+        if session_of(recording.logger):
             method(self, *args, **kwargs)
 
     return cast(_Method, add)
@@ -64,17 +65,17 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
         self._recording: Recording | None = None
         self._hparams: dict[str, Any] = {}
         self._warn = WarnOnce()
-        self._open(purge_step)
+        self._open(purge_step, reopens=False)
 
-    def _open(self, purge_step: int | None) -> Recording:
-        self._recording = recording = recording_for(str(self.log_dir), purge_step)
+    def _open(self, purge_step: int | None, *, reopens: bool) -> Recording:
+        self._recording = recording = recording_for(str(self.log_dir), purge_step, reopens=reopens)
         recording.writers.add(self)
         self._logger, self._prefix = recording.logger, recording.prefix
         return recording
 
     def _open_recording(self) -> Recording:
         """Return the recording. As with torch, a writer that is used after `close` opens again."""
-        return self._recording or self._open(None)
+        return self._recording or self._open(None, reopens=True)
 
     @property
     def logger(self) -> HubLogger:
@@ -99,7 +100,7 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
     ) -> None:
         """Log numbers as `main_tag/tag`. TensorBoard also gets torch's folder for each, to draw them in one chart."""
         super().add_scalars(main_tag, tag_scalar_dict, global_step, walltime)
-        if self._open_recording().logger.is_recording:
+        if session_of(self.logger):
             self._logger.log_metrics({self._prefix + main_tag: dict(tag_scalar_dict)}, _step(global_step), walltime)
 
     def add_hparams(
@@ -114,7 +115,7 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
         hparam_dict = dict(settings_in(hparam_dict))
         masked = Masker().value(hparam_dict)
         super().add_hparams(masked, metric_dict, hparam_domain_discrete, run_name, global_step)
-        if not self._open_recording().logger.is_recording:
+        if session_of(self.logger) is None:
             return
         if any(repr(self._hparams.get(key, value)) != repr(value) for key, value in hparam_dict.items()):
             self._warn(
@@ -148,7 +149,7 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
         stride = math.ceil((len(edges) - 1) / most)
         counts, edges = np.histogram(numbers, np.append(edges[:-1:stride], edges[-1]))
         with logged_at(walltime):
-            self._logger.log_counts(key, edges.tolist(), counts.tolist(), step, (numbers.sum(), numbers @ numbers))
+            log_counts(self._logger, key, edges.tolist(), counts.tolist(), step, (numbers.sum(), numbers @ numbers))
 
     @_journaled
     def add_histogram_raw(
@@ -169,7 +170,7 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
             raise ValueError(f"there are {len(bucket_limits)} bucket_limits and {len(bucket_counts)} bucket_counts")
         edges = np.clip([float(edge) for edge in (min, *bucket_limits)], float(min), float(max)).tolist()
         with logged_at(walltime):
-            self._logger.log_counts(self._prefix + tag, edges, bucket_counts, _step(global_step), (sum, sum_squares))
+            log_counts(self._logger, self._prefix + tag, edges, bucket_counts, _step(global_step), (sum, sum_squares))
 
     @_journaled
     def add_image(
@@ -254,15 +255,20 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
         recording = self._open_recording()
         if not recording.writes_events:
             super().add_text(tag, Masker().logged(text_string, tag), global_step, walltime)
-        if self._logger.is_recording:
+        if session_of(self._logger):
             with logged_at(walltime):
                 self._logger.log_text(self._prefix + tag, text_string, _step(global_step), markdown=True)
 
     def flush(self) -> None:
         """Put all that was added on disk. It waits for the event files only if no other tracker could hold it up."""
         super().flush()
-        if self._recording is not None and self._logger.is_recording:
-            self._logger.flush(None if self._logger.backend_names == ["tensorboard"] else 0)
+        session = session_of(self._logger) if self._recording else None
+        if session is None:
+            return
+        if [target.name for target in session.targets] == ["tensorboard"]:
+            self._logger.flush()
+        else:
+            session.sync()
 
     def close(self) -> None:
         """End the run, unless another writer still has it. As with torch, a later call opens it again."""
@@ -278,7 +284,7 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
         if logger is not None:
             logger.__exit__(*exception)
 
-    def _leave(self) -> DropInLogger | None:
+    def _leave(self) -> HubLogger | None:
         """Let go of the run, and return its logger if that is now to be closed."""
         recording = self._recording
         if recording is not None:

@@ -32,7 +32,6 @@ def open_logger(options: CheckedOptions, run_dir: Path, code_folder: Path) -> Hu
             params=masker.value(options.values),
             delivery=tracking.delivery,
             close_timeout=tracking.close_timeout,
-            if_exists="continue",  # The experiment's folder has checked the options against the saved ones.
             provenance=Scope(diff=tracking.git_diff, folder=str(code_folder), secrets=options.values),
         )
     except (ValueError, TypeError, ImportError) as error:

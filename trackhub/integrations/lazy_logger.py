@@ -9,16 +9,12 @@ from trackhub.backends.discovery import BACKENDS
 from trackhub.bindings.base import Binding
 from trackhub.distributed import get_rank
 from trackhub.journal.folder import RunFolder, new_run_dir
+from trackhub.loggers.base import Opening
+from trackhub.loggers.door import open_logger, session_of
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
 from trackhub.settings import read_settings
 from trackhub.support.paths import user_path
 from trackhub.support.suggestions import suggest
-
-
-class ReopenedLogger(HubLogger):
-    """Continues a run that this program has announced already."""
-
-    _announces = False
 
 
 class LazyLogger:
@@ -48,8 +44,7 @@ class LazyLogger:
     def logger(self) -> HubLogger:
         """The logger, which is opened now if it is not open."""
         if self.opened is None:
-            logger_class = ReopenedLogger if self._has_opened else HubLogger
-            self.opened = logger_class(self._backends, **self.options)
+            self.opened = open_logger(self._backends, self.options, Opening(announces=not self._has_opened))
             self._has_opened = True
             self.options["if_exists"] = self.options.get("if_exists") or "continue"
             self.options.pop("params", None)  # The framework may since have logged what it really used.
@@ -62,7 +57,7 @@ class LazyLogger:
 
     def follow(self, trainer: Binding) -> None:
         """Open the logger, and have it record where this trainer is and where it resumes."""
-        session = self.logger._session
+        session = session_of(self.logger)
         if session is not None:
             session.trainers.watch(trainer, is_named=True)
 
@@ -92,6 +87,12 @@ class LazyLogger:
         for key, text in texts.items():
             self.logger.log_text(key, text, step)
 
+    def sync(self) -> None:
+        """Put all that was logged on disk."""
+        session = session_of(self.opened) if self.opened else None
+        if session is not None:
+            session.sync()
+
     def close(self) -> None:
         """Close the logger if it is open. The next use opens it again."""
         logger = self.opened
@@ -102,7 +103,7 @@ class LazyLogger:
     def _next_step(self) -> int:
         if self._last_step is not None:
             return self._last_step + 1
-        session = self.logger._session
+        session = session_of(self.logger)
         highest = session.steps.highest_so_far if session else None
         return 1 if highest is None else highest + 1
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, Unpack
 
 from trackhub.bindings.base import Binding
-from trackhub.bindings.lightning import callback_for, hyperparameters
+from trackhub.bindings.lightning import MarkedCheckpoints, callback_for, hyperparameters
 from trackhub.engine.events import Events
 from trackhub.engine.state import State
 from trackhub.integrations.lazy_logger import LazyLogger
@@ -30,7 +30,7 @@ else:
     from lightning.pytorch.loggers import Logger
 
 
-class _Progress(Binding):
+class _Progress(MarkedCheckpoints):
     """Shows a logger how many batches its `Trainer` has begun, and when it starts. A new trainer may take over."""
 
     events = (Events.STARTED,)
@@ -45,7 +45,10 @@ class _Progress(Binding):
         self._batches = trainer.fit_loop.epoch_loop.batch_progress
         if trainer not in self._trainers:
             self._trainers.add(trainer)
-            trainer.callbacks.append(callback_for(trainer, self.on_train_start))
+            hooks = (self.on_train_start, self.on_save_checkpoint, self.on_load_checkpoint)
+            trainer.callbacks.append(callback_for(trainer, *hooks))
+        # Most strategies have loaded the checkpoint before a logger hears of the trainer.
+        self.on_load_checkpoint(trainer, None, trainer._checkpoint_connector._loaded_checkpoint)
 
     @property
     def state(self) -> State:
@@ -134,8 +137,8 @@ class LightningLogger(Logger):  # type: ignore[misc]
             error = sys.exception()
             self.experiment.close(status="finished" if is_pruning(error) else status_after_abort(error))
             self.close()
-        elif self._lazy.opened:
-            self.experiment.flush(timeout=0)
+        else:
+            self._lazy.sync()
 
     def close(self) -> None:
         """End the run. Logging again continues it."""

@@ -9,11 +9,13 @@ from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 from transformers.trainer_callback import ExportableState
 
 from trackhub.bindings.transformers import TransformersBinding
-from trackhub.integrations.lazy_logger import ReopenedLogger
 from trackhub.journal.folder import RunFolder
-from trackhub.loggers.hub import HubLogger
+from trackhub.loggers.base import Opening
+from trackhub.loggers.door import open_logger
+from trackhub.loggers.hub import HubLogger, RunOptions
 from trackhub.loggers.setup.standard import StandardHandlers, WhatToLog
 from trackhub.session.session import sync_journals
+from trackhub.settings import read_settings
 from trackhub.support import shutdown
 
 
@@ -31,6 +33,7 @@ class _CallbackBinding(TransformersBinding):
     """Follows a trainer by its callbacks alone, which are given neither the trainer nor its exceptions."""
 
     is_training = False
+    _marks_entry = "report_to"
 
     def _hook_into(self, engine: Any) -> None:
         pass
@@ -48,12 +51,13 @@ class _CallbackBinding(TransformersBinding):
 class TrackhubCallback(TrainerCallback, ExportableState):  # type: ignore[misc]
     """Records each training of a `Trainer` as a run, for the backends of the settings.
 
-    A checkpoint names its run folder, so a resumed training continues that run. An evaluation after the training is
-    added to it.
+    A checkpoint names its run's folder within the root, so a resumed training continues that run. An evaluation after
+    the training is added to it.
     """
 
     def __init__(self) -> None:
-        self._run_dir: str | None = None
+        self._run_dir: Path | None = None
+        self._folder_in_root: str | None = None
         self._binding: _CallbackBinding | None = None
         self._logger: HubLogger | None = None
 
@@ -65,11 +69,11 @@ class TrackhubCallback(TrainerCallback, ExportableState):  # type: ignore[misc]
     @property
     def run_dir(self) -> Path | None:
         """The folder of the latest training's run, once that has begun."""
-        return None if self._run_dir is None else Path(self._run_dir)
+        return self._run_dir
 
     def state(self) -> dict[str, Any]:
         """Return what a checkpoint keeps of this callback. The trainer calls this, and the `on_*` methods."""
-        return {"args": {}, "attributes": {"_run_dir": self._run_dir}}
+        return {"args": {}, "attributes": {}, "folder": self._folder_in_root}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         """Start a run, or continue that of the checkpoint."""
@@ -77,7 +81,7 @@ class TrackhubCallback(TrainerCallback, ExportableState):  # type: ignore[misc]
         if not state.is_world_process_zero:
             return
         self._run_dir = self._run_dir_in(state) if state.global_step else None
-        binding = self._open(args, state, model, HubLogger)
+        binding = self._open(args, state, model, reopens=False)
         binding.is_training = True
         binding.on_train_begin(args, state)
 
@@ -102,28 +106,31 @@ class TrackhubCallback(TrainerCallback, ExportableState):  # type: ignore[misc]
         if self._binding is not None and self._logger is not None:
             self._binding.on_log(logs=logs)
         elif state.is_world_process_zero:
-            self._open(args, state, model, ReopenedLogger if self._run_dir else HubLogger).on_log(logs=logs)
+            self._open(args, state, model, reopens=self._run_dir is not None).on_log(logs=logs)
             self._close()
 
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any = None, **others: Any) -> None:
         """Log the metrics of `predict`."""
         self.on_log(args, state, control, metrics, **others)
 
-    def _run_dir_in(self, state: Any) -> str | None:
+    def _run_dir_in(self, state: Any) -> Path | None:
         """Return the run folder that the loaded checkpoint names, if that is still a run."""
         saved = state.stateful_callbacks.get(type(self).__name__, {})
-        run_dir = saved.get("attributes", {}).get("_run_dir")
-        is_path = isinstance(run_dir, str) and Path(run_dir).is_absolute()
-        return run_dir if is_path and RunFolder(run_dir).is_run() else None
+        named = saved.get("folder") or saved.get("attributes", {}).get("_run_dir")  # Format 2 kept the whole path.
+        if not isinstance(named, str):
+            return None
+        run_dir = read_settings().root_folder / named
+        return run_dir if RunFolder(run_dir).is_run() else None
 
-    def _open(self, args: Any, state: Any, model: Any, logger_class: type[HubLogger]) -> _CallbackBinding:
-        trainer = _Trainer(args, state, model, state.train_batch_size)
-        if self._binding is None or logger_class is HubLogger:
-            self._binding = _CallbackBinding(trainer)
+    def _open(self, args: Any, state: Any, model: Any, *, reopens: bool) -> _CallbackBinding:
+        if self._binding is None or not reopens:
+            self._binding = _CallbackBinding(_Trainer(args, state, model, state.train_batch_size))
         handlers = StandardHandlers(self._binding, None, None, 1, WhatToLog("all", "all", "iteration"))
-        logger = logger_class(run_dir=self._run_dir, if_exists="continue" if self._run_dir else None)
-        self._logger = handlers.attach(logger)
-        self._run_dir = None if self._logger.run_dir is None else str(self._logger.run_dir)
+        options = RunOptions(run_dir=self._run_dir, if_exists="continue" if reopens else None)
+        self._logger = handlers.attach(open_logger(None, options, Opening(announces=not reopens)))
+        self._run_dir = run_dir = self._logger.run_dir
+        is_in_root = run_dir is not None and run_dir.parent == read_settings().root_folder.resolve()
+        self._folder_in_root = run_dir.name if run_dir and is_in_root else None
         # The trainer fails at its next save if the checkpoint that it resumed from has no such entry.
         state.stateful_callbacks[type(self).__name__] = self.state()
         return self._binding

@@ -15,14 +15,11 @@ from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
 from trackhub.journal.records import MAX_STEP, MAX_TIME
 from trackhub.settings import Settings
-from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath, user_path
 
 SYSTEM_INTERVAL = 10.0
 MAX_SAMPLE_RATE = 10_000_000
 MAX_FPS = 1_000
-
-_used_from_environment: set[str] = set()
 
 
 def choose_run_dir(given: StrPath | None) -> Path | None:
@@ -30,15 +27,7 @@ def choose_run_dir(given: StrPath | None) -> Path | None:
     if given:
         return user_path(given, "run_dir")
     named = os.environ.get("TRACKHUB_RUN_DIR")
-    if not named:
-        return None
-    if named in _used_from_environment:
-        warn(
-            f"a second logger continues the run in TRACKHUB_RUN_DIR ({named}); for a run of its own, give run_dir, or "
-            "set TRACKHUB_ROOT instead"
-        )
-    _used_from_environment.add(named)
-    return user_path(named, "TRACKHUB_RUN_DIR")
+    return user_path(named, "TRACKHUB_RUN_DIR") if named else None
 
 
 def choose_mode(given: Mode | None, settings: Settings, targets: list[Target]) -> Mode:

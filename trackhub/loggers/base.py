@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from time import time as now
 from types import TracebackType
-from typing import Any, Self, get_args
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 from trackhub.backends.base import Backend
 from trackhub.capture.limits import check_key
@@ -33,6 +33,18 @@ from trackhub.support.paths import StrPath
 from trackhub.support.shutdown import Ending
 
 
+class Opening(NamedTuple):
+    """How a logger opens its session, beyond what users can choose."""
+
+    records_on: Literal["rank 0", "any rank", "no rank"] = "rank 0"
+    announces: bool = True
+    """False for a run that this program has announced already."""
+    uses_sdk: bool = False
+    """Whether the script calls a tracker's SDK beside the logger."""
+    prepare: Callable[[Session], None] = lambda session: None
+    """Runs once the backends are built, before any is opened."""
+
+
 class BaseLogger(MediaMethods):
     """Records a run in a folder, and delivers it from there to each backend.
 
@@ -51,12 +63,8 @@ class BaseLogger(MediaMethods):
     costs itself and one warning. Any thread may call them.
     """
 
+    _opening = Opening()
     _is_pickled_copy = False
-
-    # For trackhub's subclasses, which stand in for other libraries' loggers.
-    _announces = True
-    _records_on_any_rank = False
-    _uses_sdk = False
 
     def __init__(
         self,
@@ -88,25 +96,26 @@ class BaseLogger(MediaMethods):
         if if_exists not in (None, *get_args(IfExists)):
             raise ValueError(f"if_exists must be 'continue', 'append' or 'error', not {if_exists!r}")
         interval = arguments.check_system_metrics(system_metrics)
-        if get_rank() != 0 and not self._records_on_any_rank:
+        opening = self._opening
+        if opening.records_on == "no rank" or (opening.records_on == "rank 0" and get_rank() != 0):
             return
         path = arguments.choose_run_dir(run_dir)
         root = settings.root_folder
         delivery = arguments.choose_mode(delivery, settings, self._targets)
         timeout = arguments.check_timeout(close_timeout)
-        plan = Plan(self._targets, path, root, labels, delivery, timeout, if_exists, interval, self._announces)
-        if not (self._records_on_any_rank or records_here(path)):
+        plan = Plan(self._targets, path, root, labels, delivery, timeout, if_exists, interval, opening.announces)
+        if opening.records_on == "rank 0" and not records_here(path):
             return
         self._session = Session(plan, self)
         self._attachments = self._session.trainers.attachments
         self._prepare(self._session)
-        self._session.start(uses_sdk=self._uses_sdk)
+        self._session.start(uses_sdk=opening.uses_sdk)
         self.log_params(flat_params)
         if scope is not None:
             self._session.record_provenance(scope)
 
     def _prepare(self, session: Session) -> None:
-        """For subclasses: runs once the backends are built, before any is opened."""
+        self._opening.prepare(session)
 
     @property
     def run_dir(self) -> Path | None:
@@ -278,7 +287,8 @@ class BaseLogger(MediaMethods):
 
     def __getstate__(self) -> dict[str, Any]:
         fresh = {"_warn": WarnOnce(), "_warn_of_value": WarnOnce(), "_params": ParamCapture()}
-        return {"_session": None, "_is_pickled_copy": True, "_attachments": ExitStack(), **fresh}
+        has_recorded = self._session is not None or self._is_pickled_copy
+        return {"_session": None, "_is_pickled_copy": has_recorded, "_attachments": ExitStack(), **fresh}
 
     def _open_session(self) -> Session | None:
         """Return the session to log to, if this process has one."""

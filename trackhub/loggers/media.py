@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trackhub.capture.limits import check_key, shortened, storable_text
-from trackhub.capture.media.artifacts import Copier, MissingSourceError
-from trackhub.capture.media.jobs import Stamp, file_job, image_job, queue_text, stored_job
+from trackhub.capture.media.artifacts import MissingSourceError
+from trackhub.capture.media.jobs import Stamp, file_job, image_job, queue_text
 from trackhub.capture.media.writer import MediaJob
 from trackhub.journal.records import Artifact, Audio, Video
 from trackhub.loggers import arguments
@@ -35,7 +35,7 @@ class MediaMethods:
             raise TypeError(f"text must be a string, not {type(text).__name__}")
         with self._capturing("text", key) as session:
             if session is not None:
-                queue_text(self._stamp(session, key, step), text, bool(markdown), session.recorder, session.media)
+                queue_text(session.stamp(key, step), text, bool(markdown), session.recorder, session.media)
 
     def log_histogram(self, key: str, values: Any, step: int, *, bins: int = 64) -> None:
         """Log the distribution of a tensor, array or sequence. It is counted on its own device."""
@@ -134,18 +134,6 @@ class MediaMethods:
             raise TypeError(f"log_artifact takes a path, not a {type(path).__name__}; give that to the SDK's own run")
         self._log_file(Artifact, name, path, step)
 
-    def _log_stored(self, name: str, step: int | None, store: Callable[[Copier], str]) -> None:
-        """Log as an artifact the blob that `store` puts into the run folder. What that raises is not caught."""
-        step = None if step is None else arguments.check_step(step)
-        session = self._open_session()
-        if session is not None:
-            record = session.stamp(name, step).record(Artifact, "")
-            try:
-                session.media.put(stored_job(record, store(session.copier)))
-            except OSError:
-                session.recorder.lost_points += 1
-                raise
-
     def _log_file(self, record_class: Any, key: str | None, path: StrPath, step: int | None) -> None:
         source = Path(os.path.abspath(user_path(path, f"the {record_class.kind}")))
         key = key or source.name
@@ -158,10 +146,7 @@ class MediaMethods:
         """Queue the job that `make_job` returns. If the queue is full, the item is not even copied."""
         with self._capturing(kind, key) as session:
             if session is not None and session.media.has_room(key):
-                session.media.put(make_job(self._stamp(session, key, step)))
-
-    def _stamp(self, session: Session, key: str, step: int) -> Stamp:
-        return session.stamp(key, step)
+                session.media.put(make_job(session.stamp(key, step)))
 
     @contextmanager
     def _capturing(self, kind: str, key: object) -> Iterator[Session | None]:

@@ -9,7 +9,7 @@ from trackhub.backends.discovery import BACKENDS
 from trackhub.capture.configs import settings_in
 from trackhub.capture.limits import MAX_KEY_LENGTH
 from trackhub.delivery.configured import configured_target
-from trackhub.loggers.base import BaseLogger
+from trackhub.loggers.base import BaseLogger, Opening
 from trackhub.loggers.hub import RunOptions
 from trackhub.session.session import Session
 from trackhub.support.secrets import Masker
@@ -45,7 +45,7 @@ class NamedLogger(BaseLogger):
     An attribute that the logger lacks is looked up on the SDK's own object. Such calls are not journaled.
     """
 
-    _uses_sdk = True
+    _opening = Opening(uses_sdk=True)
     _backend_name: ClassVar[str]
     _sdk_labels: ClassVar[tuple[str, ...]] = ()
     """The labels that the SDK has as options of its own. It still gets them as they are, and they label the run too."""

@@ -10,6 +10,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from msgspec.structs import replace
 
 from trackhub.capture.limits import MAX_VALUES_PER_CALL, check_key
 from trackhub.capture.media.artifacts import Copier
-from trackhub.capture.media.jobs import Stamp
+from trackhub.capture.media.jobs import Stamp, stored_job
 from trackhub.capture.media.writer import MediaWriter
 from trackhub.capture.provenance import ProvenanceCapture
 from trackhub.capture.recorder import STALL_WAIT, Recorder
@@ -30,7 +31,7 @@ from trackhub.journal.folder import RunFolder, new_run_dir
 from trackhub.journal.labels import LabelChange
 from trackhub.journal.lock import TAKEOVER_SECONDS
 from trackhub.journal.reader import Position, bytes_after
-from trackhub.journal.records import End, Scalars, Start
+from trackhub.journal.records import Artifact, End, Scalars, Start
 from trackhub.journal.writer import JournalWriter
 from trackhub.provenance.attempt import Scope, users_script
 from trackhub.session.endings import Verdict, failure_record, verdict_after
@@ -53,6 +54,9 @@ LEAST_OPEN_TIMEOUT = TAKEOVER_SECONDS + 5
 CHECKPOINT_SYNC_TIMEOUT = 5.0
 SLOWEST_READING = 1e6
 """Bytes a second. A run that has no stored overview is read whole when it is continued."""
+
+given_time: ContextVar[float | None] = ContextVar("given_time", default=None)
+"""The time of the items that are being logged, where the caller has named one."""
 
 _open_sessions: list[Session] = []
 _last_failed_opened_at = 0.0
@@ -85,6 +89,7 @@ class Session:
     """
 
     def __init__(self, plan: Plan, owner: object) -> None:
+        self.targets = plan.targets
         self.timeout = plan.timeout
         self.is_open = True
         self.has_automatic_folder = plan.run_dir is None
@@ -169,11 +174,21 @@ class Session:
 
     def stamp(self, key: str, step: Any) -> Stamp:
         """Return the time and the place of an item that is being logged."""
-        stamp = Stamp(time.time(), check_key(key), step, self.trainers.iteration(), self.next_seq())
+        now = time.time()
+        stamp = Stamp(given_time.get() or now, check_key(key), step, self.trainers.iteration(), self.next_seq())
         if key not in self._media_keys and len(self._media_keys) < MAX_VALUES_PER_CALL:
             self._media_keys.add(key)
-            self.recorder.put(FirstItem(stamp.time, stamp.key, step, stamp.at))
+            self.recorder.put(FirstItem(now, stamp.key, step, stamp.at))
         return stamp
+
+    def record_stored(self, name: str, step: int | None, store: Callable[[Copier], str]) -> None:
+        """Queue as an artifact the blob that `store` puts into the run folder. What that raises is not caught."""
+        record = self.stamp(name, step).record(Artifact, "")
+        try:
+            self.media.put(stored_job(record, store(self.copier)))
+        except OSError:
+            self.recorder.lost_points += 1
+            raise
 
     def mark(self) -> dict[str, Any]:
         """Return the run's present place, for a checkpoint to keep."""
@@ -207,18 +222,24 @@ class Session:
         if self._plan.labels.name is None:
             self.label(LabelChange(name=name, by_logger=True))
 
+    def sync(self, timeout: float = 0) -> bool:
+        """Put all that was logged on disk, and return whether it is. Unlike `flush`, it does not publish."""
+        if not self.is_open:
+            return bool(self._has_all)
+        disk_timeout = max(timeout, LEAST_DISK_TIMEOUT)
+        if self._provenance is not None:
+            self._provenance.flush(timeout)
+        has_media = self.media.flush(disk_timeout)
+        return self.recorder.flush(disk_timeout) and has_media
+
     def flush(self, timeout: float) -> bool:
         """Return whether the journal and every tracker have all that was logged."""
         if not self.is_open:
             return bool(self._has_all)
-        disk_timeout = max(timeout, LEAST_DISK_TIMEOUT)
         self.recorder.put(Publish(time.time()))
-        if self._provenance is not None:
-            self._provenance.flush(timeout)
-        has_media = self.media.flush(disk_timeout)
-        is_recorded = self.recorder.flush(disk_timeout)
+        is_recorded = self.sync(timeout)
         is_delivered = self._outlet.flush(timeout)
-        return has_media and is_recorded and is_delivered and not self.recorder.lost_points
+        return is_recorded and is_delivered and not self.recorder.lost_points
 
     def note_ending_error(self, error: BaseException | None) -> None:
         """Say which exception is ending the attempt, or that none is, so that `close` need not guess."""

@@ -24,6 +24,7 @@ from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange, change_labels
 from trackhub.journal.records import Provenance, SystemMetrics
 from trackhub.loggers.base import BaseLogger
+from trackhub.loggers.door import session_of
 from trackhub.runs import Run
 from trackhub.runs.loading import read_run
 from trackhub.support.notices import TrackhubWarning
@@ -253,8 +254,9 @@ class BackendContract:
             logger.log_table("answers", [{"question": "<b>a & b</b>", "score": 0.5}], 2)
             logger.log_audio("speech", sound, 3)
             logger.log_video("episode", film, 4)
-            assert logger._session is not None
-            logger._session.recorder.put(SystemMetrics(time.time(), 5, {"system/cpu": 12.5}))
+            session = session_of(logger)
+            assert session is not None
+            session.recorder.put(SystemMetrics(time.time(), 5, {"system/cpu": 12.5}))
         stored = self._stored()
         if stored.system.get("cpu") != [12.5]:
             _check_equal(self._curve(stored, "system/cpu"), [(5, 12.5)])
@@ -270,8 +272,9 @@ class BackendContract:
         git = {"commit": "c0ffee" + "0" * 34, "branch": "main", "remote": "https://example.org/lab/code.git"}
         facts = Provenance(time.time(), {"script": "train.py", "git": git | {"dirty": False}}, {"host": "private"})
         with suppress(ZeroDivisionError), self._logger(provenance=False) as logger:
-            assert logger._session is not None
-            logger._session.recorder.put(facts)
+            session = session_of(logger)
+            assert session is not None
+            session.recorder.put(facts)
             logger.log_metrics({"loss": 1}, 1)
             raise ZeroDivisionError("no batch")
         stored = self._stored()

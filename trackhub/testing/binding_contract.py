@@ -1,7 +1,6 @@
 """What every binding must do, as a pytest suite."""
 
 import signal
-import warnings
 from collections.abc import Iterator, Set
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +16,6 @@ from trackhub.loggers.handlers.output import global_step_from_engine
 from trackhub.loggers.hub import HubLogger
 from trackhub.loggers.setup.helpers import setup_logging
 from trackhub.runs.loading import read_run
-from trackhub.support.notices import TrackhubWarning
 
 CAPABILITIES = {
     "optimizers": "learning rates are found without being passed",
@@ -270,16 +268,15 @@ class BindingContract:
         self._check_curve("baseline/abandoned", [0])
         self._check_curve("baseline/resumed", [0])
 
-    def test_a_second_training_replaces_nothing_unannounced(self) -> None:
+    def test_a_second_training_replaces_nothing(self) -> None:
         self._needs("rewind")
         engine = self.make_engine(self._task)
-        with self._setup(engine), warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", TrackhubWarning)
+        with self._setup(engine) as logger:
             self.train(engine, self._task)
             self.train(engine, self._task)
-        if not any("second training" in str(warning.message) for warning in caught):
-            losses = self._task.losses
-            self._check_curve("training/loss", range(1, len(losses) + 1), losses)
+        assert logger.run_dir is not None
+        found = sorted(read_run(logger.run_dir).scalars["training/loss"].values.tolist())
+        _check_equal("the losses of both trainings", found, pytest.approx(sorted(self._task.losses), rel=1e-4))
 
     def test_a_second_evaluation_is_kept_apart(self) -> None:
         self._needs("rewind")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Self
 
-from trackhub.compat.logger import DropInLogger
+from trackhub.loggers.hub import HubLogger
 from trackhub.support.paths import StrPath, user_path
 from trackhub.support.secrets import Masker
 
@@ -77,7 +77,7 @@ class Artifact:
 class SavedFiles:
     """The files that belong to a run. Each is logged again whenever it is asked for and has changed."""
 
-    def __init__(self, logger: DropInLogger) -> None:
+    def __init__(self, logger: HubLogger) -> None:
         self._logger = logger
         self._names: dict[Path, str] = {}
         self._logged: dict[Path, tuple[int, int]] = {}

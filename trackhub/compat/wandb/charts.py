@@ -4,8 +4,8 @@ import importlib
 from typing import Any
 
 from trackhub.backends.wandb import WandBBackend
-from trackhub.compat.logger import DropInLogger
 from trackhub.compat.wandb.data_types import Table, as_ours
+from trackhub.loggers.hub import HubLogger
 from trackhub.support.requirements import missing_packages
 
 NAMES = ("plot", "plot_table", "Html", "Plotly", "Object3D", "Molecule")
@@ -44,7 +44,7 @@ def kind_of(value: Any) -> str:
     return f"wandb.{value._name}" if isinstance(value, Maker) else type(value).__name__
 
 
-def log_nearest_form(value: Any, logger: DropInLogger, key: str, step: int) -> bool:
+def log_nearest_form(value: Any, logger: HubLogger, key: str, step: int) -> bool:
     """Log a real chart's table, under W&B's name for that, or a page's markup. Returns False for any other value."""
     match type(value).__name__:
         case "CustomChart":

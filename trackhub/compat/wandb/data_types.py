@@ -12,8 +12,9 @@ import numpy as np
 import PIL.Image
 
 from trackhub.capture.media.images import OVERSHOOT, copy_images, make_picture
-from trackhub.compat.logger import DropInLogger
+from trackhub.compat.items import log_counts
 from trackhub.compat.wandb.real import real_package
+from trackhub.loggers.hub import HubLogger
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import user_path
 
@@ -26,7 +27,7 @@ class Media(ABC):
     """A value that is more than a number."""
 
     @abstractmethod
-    def _log_to(self, logger: DropInLogger, key: str, step: int) -> None:
+    def _log_to(self, logger: HubLogger, key: str, step: int) -> None:
         """Log this under a key."""
 
 
@@ -89,11 +90,11 @@ class Image(_SharedMedia):
             self.image = self.image.convert(mode)
         self._caption = None if caption is None else str(caption)
 
-    def _log_to(self, logger: DropInLogger, key: str, step: int) -> None:
+    def _log_to(self, logger: HubLogger, key: str, step: int) -> None:
         logger.log_image(key, self.image, step, self._caption)
 
 
-def log_images(images: Sequence[Image], logger: DropInLogger, key: str, step: int) -> None:
+def log_images(images: Sequence[Image], logger: HubLogger, key: str, step: int) -> None:
     """Log a list of images as one grid."""
     captions = [image._caption or "" for image in images]
     logger.log_image(key, [image.image for image in images], step, captions if any(captions) else None)
@@ -135,8 +136,8 @@ class Histogram(_SharedMedia):
         if len(self.bins) != len(self.histogram) + 1:
             raise ValueError("np_histogram must be the counts, and one more edge than counts")
 
-    def _log_to(self, logger: DropInLogger, key: str, step: int) -> None:
-        logger.log_counts(key, self.bins, self.histogram, step, self._sums)
+    def _log_to(self, logger: HubLogger, key: str, step: int) -> None:
+        log_counts(logger, key, self.bins, self.histogram, step, self._sums)
 
 
 class Table(_SharedMedia):
@@ -199,7 +200,7 @@ class Table(_SharedMedia):
         """Yield each row with its number."""
         return enumerate(self.data)
 
-    def _log_to(self, logger: DropInLogger, key: str, step: int) -> None:
+    def _log_to(self, logger: HubLogger, key: str, step: int) -> None:
         rows = [[as_ours(cell) for cell in row] for row in self.data]
         for index, column in enumerate(self.columns):
             with_media = [row for row in rows if isinstance(row[index], Media)]
@@ -210,7 +211,7 @@ class Table(_SharedMedia):
         logger.log_table(key, rows, step, columns=self.columns)
 
 
-def log_several(items: Sequence[Media], logger: DropInLogger, key: str, step: int) -> None:
+def log_several(items: Sequence[Media], logger: HubLogger, key: str, step: int) -> None:
     """Log a list of media: images as one grid, and others as `key/0`, `key/1` and so on."""
     images = [item for item in items if isinstance(item, Image)]
     if len(images) == len(items):
@@ -233,7 +234,7 @@ class Audio(Media):
         self._sample_rate = sample_rate
         self._caption = caption
 
-    def _log_to(self, logger: DropInLogger, key: str, step: int) -> None:
+    def _log_to(self, logger: HubLogger, key: str, step: int) -> None:
         rate = {} if self._sample_rate is None else {"sample_rate": self._sample_rate}
         logger.log_audio(key, self._sound, step, **rate)
         _log_caption(self._caption, logger, key, step)
@@ -256,7 +257,7 @@ class Video(Media):
         else:
             self._video = _frames(data_or_path)
 
-    def _log_to(self, logger: DropInLogger, key: str, step: int) -> None:
+    def _log_to(self, logger: HubLogger, key: str, step: int) -> None:
         logger.log_video(key, self._video, step, self._fps, value_range=(0, BRIGHTEST_BYTE), channels="first")
         _log_caption(self._caption, logger, key, step)
 
@@ -274,6 +275,6 @@ def _copy(values: Any) -> Any:
     return values.detach().clone() if hasattr(values, "detach") else np.array(values)
 
 
-def _log_caption(caption: str | None, logger: DropInLogger, key: str, step: int) -> None:
+def _log_caption(caption: str | None, logger: HubLogger, key: str, step: int) -> None:
     if caption:
         logger.log_text(f"{key}/caption", str(caption), step)

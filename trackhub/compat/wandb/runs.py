@@ -15,17 +15,19 @@ from typing import Any, Self
 
 from trackhub.compat.wandb import charts, errors, values
 from trackhub.compat.wandb.artifacts import Artifact, SavedFiles
-from trackhub.compat.wandb.logger import RunLogger
 from trackhub.compat.wandb.mappings import Config, Summary
 from trackhub.compat.wandb.real import unsupported
 from trackhub.compat.wandb.resuming import summary_of
+from trackhub.compat.wandb.sdk import sdk_run_of
 from trackhub.compat.wandb.statistics import parse_statistics, statistics_in, statistics_of
 from trackhub.compat.wandb.watching import watch_model
 from trackhub.loggers.arguments import check_step
+from trackhub.loggers.door import session_of
 from trackhub.loggers.hub import HubLogger
 from trackhub.runs import Run as StoredRun
 from trackhub.runs.loading import read_run
 from trackhub.session.labels import label_change
+from trackhub.session.session import Session
 from trackhub.support.notices import WarnOnce, tell
 from trackhub.support.paths import StrPath, user_path
 from trackhub.support.secrets import Masker
@@ -114,12 +116,12 @@ class Run:
         raise TypeError("a Run is not made directly: call wandb.init()")
 
     @classmethod
-    def _started(cls, logger: RunLogger, start: Start, config: Config) -> Self:
+    def _started(cls, logger: HubLogger, start: Start, config: Config) -> Self:
         run = cls.__new__(cls)
         run._set_up(logger, start, config)
         return run
 
-    def _set_up(self, logger: RunLogger, start: Start, config: Config) -> None:
+    def _set_up(self, logger: HubLogger, start: Start, config: Config) -> None:
         vars(self).update(name=start.name, notes=start.notes, tags=start.tags)  # Assigning would log them.
         self.id = start.id
         self.project = start.project
@@ -146,7 +148,13 @@ class Run:
         self._hooks: dict[int, list[Any]] = {}
         self._prefixes: dict[str, str] = {}
         self._warn = WarnOnce()
-        logger.before_closing(self._wrap_up)
+        session = session_of(logger)
+        if session is not None:
+            session.on_close.callback(self._wrap_up, session)
+
+    @property
+    def _sdk_run(self) -> Any:
+        return sdk_run_of(self._logger)
 
     def log(self, data: Mapping[str, Any], step: int | None = None, commit: bool | None = None) -> None:
         """Log a row. With no step it joins the open step and closes it; with one, that step stays open.
@@ -178,8 +186,8 @@ class Run:
     def _log_media(self, row: Mapping[str, Any], step: int) -> dict[str, Any]:
         """Log all in a row but its numbers, and return those."""
         numbers, for_sdk = values.log_media(row, self._logger, step)
-        if for_sdk and self._logger.sdk_run is not None:
-            self._logger.sdk_run.log(for_sdk | {"global_step": step})
+        if for_sdk and self._sdk_run is not None:
+            self._sdk_run.log(for_sdk | {"global_step": step})
         elif not self.disabled:
             for key, value in for_sdk.items():
                 if not charts.log_nearest_form(value, self._logger, key, step):
@@ -240,17 +248,17 @@ class Run:
             return self._log_assembled(artifact_or_path, aliases, tags)
         path = user_path(artifact_or_path, "the artifact")
         self._logger.log_artifact(path, name=name, step=self.step)
-        if self._logger.sdk_run is None:
+        if self._sdk_run is None:
             return artifact_or_path
-        return self._logger.sdk_run.log_artifact(path, name, type, aliases, tags)
+        return self._sdk_run.log_artifact(path, name, type, aliases, tags)
 
     def _log_assembled(self, artifact: Artifact, aliases: Sequence[str] | None, tags: Sequence[str] | None) -> Any:
         if artifact.metadata:
             self._logger.log_params({"artifacts": {artifact.name: artifact.metadata}})
         self._logger.log_artifact(artifact._folder, name=artifact.name, step=self.step)
-        if self._logger.sdk_run is None:
+        if self._sdk_run is None:
             return artifact
-        return self._logger.sdk_run.log_artifact(artifact._as_real(), aliases=aliases, tags=tags)
+        return self._sdk_run.log_artifact(artifact._as_real(), aliases=aliases, tags=tags)
 
     def log_model(self, path: StrPath, name: str | None = None, aliases: Sequence[str] | None = None) -> None:
         """Log a model's file or folder."""
@@ -268,7 +276,7 @@ class Run:
         """Log histograms of the "gradients", the "parameters" or "all", at every `log_freq`-th pass."""
         if log_graph:
             self._warn("wandb.watch(log_graph=True) is not supported by trackhub's drop-in: the graph is left out")
-        if not self._logger.is_recording:
+        if session_of(self._logger) is None:
             return
         for model in models if isinstance(models, list | tuple) else [models]:
             self.unwatch(model)
@@ -290,8 +298,8 @@ class Run:
         """Log an alert as the text `alert`, and have W&B send it. Without W&B it is printed."""
         masker = Masker()
         self._logger.log_text("alert", f"{title}\n{text}", self.step)
-        if self._logger.sdk_run is not None:
-            self._logger.sdk_run.alert(masker.text(title), masker.text(text), level, wait_duration)
+        if self._sdk_run is not None:
+            self._sdk_run.alert(masker.text(title), masker.text(text), level, wait_duration)
         elif not self.disabled:
             tell(masker.text(f"alert: {title}: {text}"))
 
@@ -320,7 +328,7 @@ class Run:
     @property
     def url(self) -> str | None:
         """The run's page on W&B, or else its folder as a `file:` URL."""
-        sdk_run, run_dir = self._logger.sdk_run, self._logger.run_dir
+        sdk_run, run_dir = self._sdk_run, self._logger.run_dir
         if sdk_run is not None and not self.offline:
             return str(sdk_run.url)
         return None if run_dir is None else run_dir.as_uri()
@@ -337,7 +345,7 @@ class Run:
     @property
     def sweep_id(self) -> str | None:
         """The W&B sweep that the run is a trial of, or None."""
-        return getattr(self._logger.sdk_run, "sweep_id", None)
+        return getattr(self._sdk_run, "sweep_id", None)
 
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
         """End the run. With no exit code, the status is worked out as for any logger."""
@@ -362,31 +370,32 @@ class Run:
         if current is self:
             current = None
 
-    def _wrap_up(self) -> None:
+    def _wrap_up(self, session: Session) -> None:
         """Log what is due at the end: the saved files, and the statistics."""
         self.unwatch()
-        run_dir = self._logger.run_dir
-        assert run_dir is not None
+        run_dir = session.path
         for path in sorted((run_dir / FILES_FOLDER).rglob("*")):
             self._files.add(path, path.relative_to(run_dir / FILES_FOLDER).as_posix())
         self._files.log_all(self.step)
         if any(self._statistics.values()):
-            self._logger.flush(0)
+            session.sync()
             self.summary.update(statistics_of(read_run(run_dir), self._statistics))
         if self._start.syncs_tensorboard and not self._prefixes:
             self._warn("sync_tensorboard saw no writer: after init, make one from `trackhub.compat.SummaryWriter`")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "tags":
-            value = tuple(value)
-            self._logger.relabel(label_change(tags=value, untag=[tag for tag in self.tags if tag not in value]))
-        elif name in LABELS:
-            self._logger.relabel(label_change(**{name: value}))
+        if name in LABELS:
+            value = tuple(value) if name == "tags" else value
+            dropped = [tag for tag in self.tags if tag not in value] if name == "tags" else []
+            change = label_change(**{name: value}, untag=dropped)
+            session = session_of(self._logger)
+            if session is not None:
+                session.label(change)
         object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         """Any other name is the real run's, if this one goes to W&B."""
-        sdk_run = None if name.startswith("_") else self._logger.sdk_run
+        sdk_run = None if name.startswith("_") else self._sdk_run
         if sdk_run is not None:
             return getattr(sdk_run, name)
         if name in ("log_code", "mark_preempting", "link_artifact", "link_model"):  # A script can go on without these.

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,17 @@ import yaml
 from trackhub.backends.options import tag_list
 from trackhub.capture.configs import settings_in
 from trackhub.compat.wandb import errors, resuming, runs
-from trackhub.compat.wandb.logger import DisabledLogger, RunLogger
 from trackhub.compat.wandb.mappings import Config, SweepConfig
 from trackhub.compat.wandb.real import backend_names, unsupported
 from trackhub.compat.wandb.runs import Run, Start
+from trackhub.compat.wandb.sdk import sdk_run_of, share_sdk_run
 from trackhub.compat.wandb.util import generate_id
 from trackhub.distributed import get_rank, get_world_size
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.writer import FolderInUseError
+from trackhub.loggers.base import Opening
+from trackhub.loggers.door import open_logger, session_of
+from trackhub.loggers.hub import HubLogger, RunOptions
 from trackhub.provenance.attempt import users_script
 from trackhub.settings import DEFAULTS, read_settings
 from trackhub.support.notices import warn
@@ -97,7 +101,7 @@ def init(
         )
 
     if start.mode == "disabled":
-        run = Run._started(DisabledLogger(), start, Config(values))
+        run = Run._started(open_logger([], {}, Opening("no rank")), start, Config(values))
     else:
         sdk_options = {"dir": dir, "force": force, "monitor_gym": monitor_gym, "settings": settings}
         run_dir = project_folder / resuming.folder_name(id)
@@ -111,12 +115,12 @@ def init(
             warn(f"another rank records the run {id}, so this one is {start.id}; call wandb.init on one rank alone")
             options["resume"] = "allow"
             run = _open(start, project_folder / resuming.folder_name(start.id), values, sdk_options, **options)
-    if run._logger.is_recording:
+    if session_of(run.logger) is not None:
         if resume == "auto":
             resuming.note_for_auto_resume(project_folder, id)
         script = users_script() if save_code else None
         if script and os.path.isfile(script):
-            run._logger.log_artifact(script, name=f"code/{os.path.basename(script)}")
+            run.logger.log_artifact(script, name=f"code/{os.path.basename(script)}")
     if reinit != "create_new":
         runs.current = run
         for part in ("run", "config", "summary"):  # What a script has assigned would hide the new run's.
@@ -157,9 +161,7 @@ def _open(
         sdk_options["resume"] = "must"
     given = {option: value for option, value in sdk_options.items() if value}
     job_tags = [f"job_type={start.job_type}"] if start.job_type and "wandb" not in names else []
-    logger = RunLogger(
-        {name: given if name == "wandb" else {} for name in names},
-        values,
+    options = RunOptions(
         run_dir=run_dir,
         name=start.name,
         project=start.project,
@@ -169,7 +171,10 @@ def _open(
         if_exists="continue" if resume else None,
         system_metrics=not _setting(sdk_options["settings"], "x_disable_stats"),
     )
-    sdk_run = logger.sdk_run
+    # As in W&B, the script chooses the rank: a pipeline's loss is known on its last rank alone.
+    opening = Opening("any rank", uses_sdk="wandb" in names, prepare=partial(share_sdk_run, values))
+    logger = open_logger({name: given if name == "wandb" else {} for name in names}, options, opening)
+    sdk_run = sdk_run_of(logger)
     if sdk_run is not None and sdk_run.resumed and not exists:  # It was begun with the real package.
         start.resumed, start.step = True, sdk_run.step
         values = dict(sdk_run.config) | values
@@ -179,8 +184,8 @@ def _open(
     return Run._started(logger, start, _logged_config(logger, values))
 
 
-def _logged_config(logger: RunLogger, values: dict[str, Any]) -> Config:
-    sdk_run = logger.sdk_run
+def _logged_config(logger: HubLogger, values: dict[str, Any]) -> Config:
+    sdk_run = sdk_run_of(logger)
     if sdk_run is None or not sdk_run.sweep_id:
         config = Config({}, logger.log_params)
     else:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import PIL.Image
 
 from trackhub.capture.limits import MAX_NESTING, MAX_VALUES_PER_CALL
-from trackhub.compat.logger import DropInLogger
 from trackhub.compat.wandb.charts import Maker
 from trackhub.compat.wandb.data_types import Media, as_ours, is_real, log_several
+from trackhub.loggers.hub import HubLogger
 
 LONGEST_LIST = 32
 """W&B makes a histogram of an array with more elements."""
@@ -37,7 +37,7 @@ def flattened(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> It
             yield f"{prefix}{key}", value
 
 
-def log_media(row: Mapping[Any, Any], logger: DropInLogger, step: int) -> Sorted:
+def log_media(row: Mapping[Any, Any], logger: HubLogger, step: int) -> Sorted:
     """Log all in a row that is not a number, and return the rest."""
     rest = Sorted({}, {})
     for key, value in flattened(row):
@@ -62,7 +62,7 @@ def kept_copy(value: Any) -> Any:
     return value.copy() if hasattr(value, "shape") else value
 
 
-def _log_if_media(value: Any, logger: DropInLogger, key: str, step: int) -> bool:
+def _log_if_media(value: Any, logger: HubLogger, key: str, step: int) -> bool:
     if isinstance(value, Media):
         value._log_to(logger, key, step)
     elif isinstance(value, str):
