@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import lightning
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import trackhub
 from trackhub.integrations import LightningLogger
@@ -37,6 +38,12 @@ class Module(Hooks, lightning.LightningModule):
     pass
 
 
+class Branch(Module):
+    def training_step(self, batch):
+        self.log("branch", float(self.hparams.width))
+        return super().training_step(batch)
+
+
 def make_trainer(package=lightning, **options):
     return package.Trainer(**{**QUIET, "accelerator": "cpu", "max_epochs": 2, **options})
 
@@ -44,9 +51,13 @@ def make_trainer(package=lightning, **options):
 if __name__ == "__main__":
     task = TrainingTask(Path())
     slot = LightningLogger(run_dir="slot")
-    trainer = make_trainer(
-        strategy=sys.argv[1], devices=2, use_distributed_sampler=False, logger=slot, log_every_n_steps=1
-    )
+    options = {"devices": 2, "use_distributed_sampler": False, "logger": slot, "log_every_n_steps": 1}
+    module, origin = Module(task), None
+    if len(sys.argv) > 2:
+        name, origin = sys.argv[2:]
+        module = Branch(task, len(name))
+        options["callbacks"] = [ModelCheckpoint(name, "{step}", save_top_k=-1, every_n_train_steps=2)]
+    trainer = make_trainer(strategy=sys.argv[1], enable_checkpointing="callbacks" in options, **options)
     if sys.argv[1] == "ddp":
         trackhub.setup_logging(trainer, log_every_iters=1)
-    trainer.fit(Module(task), task.batches, task.batches)
+    trainer.fit(module, task.batches, task.batches, ckpt_path=origin or None)

@@ -289,6 +289,25 @@ def what_would_be_wrong_is_refused():
     assert torch.load("gathered/model_1.pt")["0.weight"].shape == (6, 4)
 
 
+def marks_reach_the_writer():
+    def train(folder, kind, writer, branch, origin=None):
+        trainer = trackhub.Engine(lambda *_: {"branch": branch})
+        with trackhub.setup_logging(trainer, log_every_iters=1, backends=[], run_dir=f"{folder}/run") as logger:
+            to_save = {"model": build(kind)[0], "trainer": trainer, "logger": logger}
+            saver = Checkpoint(to_save, f"{folder}/{branch}", n_saved=None, save_on_rank=writer)
+            trainer.add_event_handler(Events.ITERATION_COMPLETED(every=2), saver)
+            if origin:
+                Checkpoint.load_objects(to_save, f"{folder}/1/checkpoint_{origin}.pt")
+            trainer.run(range(6))
+        barrier()
+
+    for kind, writer in (("plain", 1), ("fsdp2", 0), ("fsdp2", 1)):
+        folder = f"marks-{kind}-{writer}"
+        for branch, origin in ((1, None), (2, 2), (3, 4)):
+            train(folder, kind, writer, branch, origin)
+        assert trackhub.read_run(f"{folder}/run").scalars["training/branch"].values.tolist() == [1, 1, 1, 1, 3, 3]
+
+
 def each(case, values, note=""):
     return {f"{case.__name__}-{value}{note}": partial(case, value) for value in values}
 
@@ -309,6 +328,7 @@ ON_TWO = {
             sigterm_waits_for_a_background_save,
             an_object_of_the_users_holds_shards,
             what_would_be_wrong_is_refused,
+            marks_reach_the_writer,
         )
     },
 }

@@ -18,9 +18,8 @@ from torch.utils.tensorboard.summary import hparams
 
 from tests.helpers import curve, everything_in, identity
 from tests.stand_in import OnDevice, reads_on_this_thread
-from trackhub import TrackhubWarning, read_run
+from trackhub import HubLogger, TrackhubWarning, read_run
 from trackhub.compat import SummaryWriter
-from trackhub.journal.writer import JournalWriter
 
 TorchWriter = torch.utils.tensorboard.SummaryWriter
 SECRET = "ghp_" + "a1B2c3D4e5" * 4
@@ -183,7 +182,7 @@ def test_event_files_are_written_where_the_logger_does_not_deliver(variable, mon
 
 def test_a_folder_that_another_process_records(monkeypatch):
     monkeypatch.setattr("trackhub.journal.writer.LOCK_WAIT", 0)
-    other = JournalWriter("logs/trackhub", None, [])
+    other = HubLogger(run_dir="logs/trackhub")
     with pytest.warns(TrackhubWarning, match="another process"), SummaryWriter("logs") as writer:
         writer.add_scalar("loss", 1, 1)
     other.close()
@@ -211,9 +210,29 @@ def test_a_wrong_format_is_named():
         writer.add_image("image", torch.ones(4, 4))
 
 
-def test_a_writer_that_repeats_steps_is_told_of_its_own_remedy():
-    with pytest.warns(TrackhubWarning, match="purge_step=N; for a new run, choose another log_dir"):
-        for _ in range(2):
-            with SummaryWriter("again") as writer:
-                writer.add_scalar("loss", 1.0, 1)
-                writer.add_scalar("loss", 0.5, 2)
+def test_a_second_training_in_a_folder_is_a_new_run():
+    for value in (1, 2):
+        with SummaryWriter("again") as writer:
+            writer.add_scalar("loss", value, 1)
+            writer.add_scalar("loss", value, 2)
+    assert curve("again/trackhub~1", "loss") == [(1, 1), (2, 1)]
+    assert curve("again/trackhub", "loss") == [(1, 2), (2, 2)]
+
+
+def test_a_script_that_died_goes_on_to_one_clean_curve():
+    with pytest.raises(KeyboardInterrupt), SummaryWriter("logs") as writer:
+        for step in range(1, 6):
+            writer.add_scalar("loss", 1, step)
+        raise KeyboardInterrupt
+    with SummaryWriter("logs") as writer:
+        writer.add_scalar("loss", 2, 4)
+    assert curve("logs/trackhub", "loss") == [(1, 1), (2, 1), (3, 1), (4, 2)]
+
+
+def test_every_value_at_a_step_counts_also_after_a_writer_opens_again():
+    writer = SummaryWriter("logs")
+    for _ in range(2):
+        writer.add_scalar("return", 1)
+        writer.add_scalar("return", 2, 1)
+        writer.close()
+    assert curve("logs/trackhub", "return") == [(0, 1), (0, 1), (1, 2), (1, 2)]

@@ -106,8 +106,7 @@ def both(tmp_path_factory):
         patch.setenv("TRACKHUB_BACKENDS", "")
         theirs_seen = script(real_wandb)
         real_wandb.teardown()
-        with pytest.warns(TrackhubWarning, match="drops the row for step 3"):
-            ours_seen = script(wandb)
+        ours_seen = script(wandb)
     (file,) = folder.glob("wandb/offline-run-*/run-r1.wandb")
     records = wandb_records(file)
     rows = [record["history"]["item"] for record in records if record["type"] == "history"]
@@ -142,8 +141,10 @@ def test_the_same_numbers_at_the_same_steps(both):
             if not key.startswith("_") and not is_media and value not in (None, "hello"):
                 theirs.setdefault(key, []).append((row["_step"], float(value)))
     ours = {key: curve(both.run, key) for key in both.run.scalars if not key.startswith("system/")}
+    late_rows = [(3, -1.0), (8, -2.0)]  # W&B drops these.
+    theirs["loss"] = sorted(theirs["loss"] + late_rows, key=lambda point: point[0])
     np.testing.assert_equal(ours, theirs)
-    assert [step for step, _ in ours["loss"]] == [0, 1, 5, 8, 9]
+    assert [step for step, _ in ours["loss"]] == [0, 1, 3, 5, 8, 8, 9]
 
 
 def test_the_same_media(both):
@@ -399,9 +400,21 @@ def test_the_environment_a_config_file_and_copies(monkeypatch, recwarn):
     assert (found.params, list(recwarn)) == ({"epochs": 3, "lr": 0.1}, [])
 
 
-def test_an_id_that_is_used_again_is_told_of_resume():
-    with pytest.warns(TrackhubWarning, match="pass resume='allow'"):
-        for _ in range(2):
-            with wandb.init(id="again") as run:
-                run.log({"loss": 1.0})
-                run.log({"loss": 0.5})
+def test_an_id_that_is_used_again_without_resume_is_a_new_run():
+    for lr in (1, 2):
+        with wandb.init(id="again", config={"lr": lr}) as run:
+            run.log({"loss": lr})
+            run.log({"loss": lr / 2})
+    for name, lr in (("again~1", 1), ("again", 2)):
+        run = read_run(f"runs/uncategorized/{name}")
+        assert (run.params, curve(run, "loss")) == ({"lr": lr}, [(0, lr), (1, lr / 2)])
+
+
+@pytest.mark.parametrize("resume", [None, "allow"])
+def test_a_script_that_died_goes_on_to_one_clean_curve(resume):
+    for steps, sign in ((range(1, 8), 1), (range(5, 10), -1)):
+        run = wandb.init(id="job", resume=resume)
+        for step in steps:
+            run.log({"loss": sign * step}, step=step)
+        run.finish(exit_code=int(sign == 1))
+    assert curve("runs/uncategorized/job", "loss") == identity(range(1, 5)) + [(step, -step) for step in range(5, 10)]

@@ -400,3 +400,25 @@ def test_deterministic_kernels_are_a_choice_and_torchs_flags_come_back(options, 
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     run_experiment(options, {"misc.deterministic_kernels": choice, "engine.nb_epochs": 1}, setup=setup)
     assert (seen, flags()) == ([inside], (False, False, True))
+
+
+def test_a_start_that_died_before_its_first_checkpoint_is_set_aside(options):
+    with pytest.raises(ZeroDivisionError):
+        run(options, "--exp.resume auto", setup=fail_at(4))
+    run(options, "--exp.resume auto --engine.nb_epochs 1")
+    assert [step for step, _ in curve("run", "training/loss")] == list(range(1, 8))
+    assert (read_run("run~1").status, len(values("run~1", "training/loss"))) == ("failed", 3)
+
+
+def test_a_checkpoint_of_an_abandoned_branch_brings_its_curves_back(options):
+    last, kept = Path("run/checkpoints/last.pt"), {}
+    for epochs in (1, 2):
+        run(options, f"--exp.resume auto --engine.nb_epochs {epochs}")
+        kept[epochs] = last.read_bytes()
+    first = values("run", "training/loss")
+    last.write_bytes(kept[1])
+    run(options, "--exp.resume last --engine.nb_epochs 2 --optimizer.lr 0.5")
+    assert values("run", "training/loss") != first
+    last.write_bytes(kept[2])
+    run(options, "--exp.resume last --engine.nb_epochs 3")
+    assert values("run", "training/loss")[:-7] == first

@@ -192,8 +192,8 @@ def test_the_environment_picks_backends_and_folder(monkeypatch):
     monkeypatch.setenv("TRACKHUB_RUN_DIR", "chosen")
     HubLogger().close()
     assert list(Path("chosen/tensorboard").glob("events.*"))
-    with pytest.warns(TrackhubWarning, match="a second logger continues"):
-        HubLogger().close()
+    HubLogger().close()
+    assert len(read_run("chosen").start_times) == 2
 
 
 def run_model_handlers(model, *handlers):

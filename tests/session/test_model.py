@@ -174,7 +174,7 @@ def test_a_folder_shows_each_training_with_exactly_the_history_of_its_last_resum
             lab.evaluate(rng.choice(line))
         elif has_trainer and action != "mark":
             checkpoint = rng.choice(line)
-            state = {key: value for key, value in checkpoint.state.items() if key != "marks"}
+            state = {key: value for key, value in checkpoint.state.items() if key != "trackhub_marks"}
             lab.train(Checkpoint(checkpoint.run, checkpoint.step, checkpoint.items, state), "trainer")
         elif action == "mark":
             lab.train(rng.choice(lab.checkpoints), "trainer" if has_trainer else "mark")
