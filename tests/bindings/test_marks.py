@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import trackhub
 import trackhub.integrations.transformers
-from tests.bindings.lit import Module, make_trainer
+from tests.bindings.lit import Branch, Module, make_trainer
 from tests.bindings.test_transformers import make_engine
 from tests.helpers import curve, everything_in
 from trackhub import Checkpoint, Events, read_run
@@ -100,7 +100,7 @@ def loop(name, origin, log, save, load):
     losses = []
     for step in range(origin[1] + 1 if origin else 1, 9):
         losses.append(len(name) + step / 10)
-        log({"training/loss": losses[-1]})
+        log({"training/loss": losses[-1]}, step)
         save(f"{name}-{step}")
     return losses
 
@@ -183,9 +183,15 @@ def test_a_validation_before_a_new_training_reaches_no_tracker_of_the_old_run():
 
 
 def test_spawned_lightning_processes_mark_their_checkpoints():
-    for name, origin in (("a", ""), ("bb", "a/step=2.ckpt"), ("ccc", "a/step=6.ckpt")):
+    def spawn(name, origin):
         script = Path(__file__).with_name("lit.py")
         subprocess.run([sys.executable, script, "ddp_spawn", name, origin], check=True, capture_output=True)
+
+    spawn("a", "")
+    task, slot = task_for("bb"), LightningLogger(run_dir="slot")
+    make_trainer(logger=slot, log_every_n_steps=1).fit(Branch(task, 2), task.batches, ckpt_path="a/step=2.ckpt")
+    slot.close()
+    spawn("ccc", "a/step=6.ckpt")
     assert curve("slot", "branch") == list(enumerate([1] * 6 + [3] * 2))
 
 

@@ -392,7 +392,9 @@ def _pass_save_checks(engines: list[Any]) -> bool:
     return all(verdicts)
 
 
-def _fire_saved_event(engine: Engine) -> None:
+def _fire_saved_event(engine: object) -> None:
+    if not isinstance(engine, Engine):  # ignite's takes only events of its own.
+        return
     event = engine.last_event_name
     engine.register_events(*CheckpointEvents)
     engine.fire_event(CheckpointEvents.SAVED_CHECKPOINT)
