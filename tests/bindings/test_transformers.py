@@ -189,3 +189,16 @@ def test_the_batch_size_that_was_found_is_the_param():
 def test_run_name_names_a_run_that_has_no_name(given, name):
     setup(bert(run_name="from the arguments"), name=given).close()
     assert trackhub.read_run("run").name == name
+
+
+def test_each_model_of_a_search_is_a_run():
+    model = bert().model
+    trainer = Trainer(model_init=lambda: type(model)(model.config), args=arguments("out"), train_dataset=ROWS[:2])
+    with setup(trainer):
+        for rate in (0.5, 0.25):
+            trainer.args.learning_rate = rate
+            trainer.train()
+    for folder, rate in (("run~1", 0.5), ("run", 0.25)):
+        run = trackhub.read_run(folder)
+        assert (run.status, run.params["learning_rate"]) == ("finished", rate)
+        assert run.scalars["training/loss"].steps.tolist() == [1, 2, 3]

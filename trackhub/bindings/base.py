@@ -33,6 +33,8 @@ class Binding:
     """An engine that evaluates by itself has results: `state.metrics` holds them, and `state.tag` says of what."""
     REPORTED: ClassVar = CallableEventWithFilter("reported", name="REPORTED")
     """Likewise for figures of the training that belong to no single step, such as an epoch's means."""
+    _NEW_MODEL: ClassVar = CallableEventWithFilter("new_model", name="NEW_MODEL")
+    """An engine that has trained is about to start on a model that it has made afresh, as for a search's next trial."""
 
     events: ClassVar[Sequence[Any]] = (
         Events.STARTED,

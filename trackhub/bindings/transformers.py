@@ -16,6 +16,7 @@ _LABEL_TABLES = ("id2label", "label2id")  # They may have thousands of entries.
 class TransformersBinding(Binding):
     """Follows a `Trainer` through a callback. An iteration is an optimizer step, the trainer's `global_step`."""
 
+    events = (*Binding.events, Binding._NEW_MODEL)
     _marks_entry = "setup"
     """Keeps this binding's marks apart from those of `report_to`, which may follow the same trainer."""
 
@@ -74,6 +75,8 @@ class TransformersBinding(Binding):
         return None if args.run_name == args.output_dir else args.run_name  # The default, before Transformers 5.
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        if self._has_trained and not state.global_step and getattr(self.engine, "model_init", None):
+            self.fire(self._NEW_MODEL)
         self._catch_up(state)
         self._has_best_weights = False
         self._logs_of_step.clear()

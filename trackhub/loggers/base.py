@@ -106,11 +106,16 @@ class BaseLogger(MediaMethods):
         plan = Plan(self._targets, path, root, labels, delivery, timeout, if_exists, interval, opening.announces)
         if opening.records_on == "rank 0" and not records_here(path):
             return
+        self._recipe = plan, flat_params, scope
+        self._start_session()
+
+    def _start_session(self) -> None:
+        plan, params, scope = self._recipe
         self._session = Session(plan, self)
         self._attachments = self._session.trainers.attachments
         self._prepare(self._session)
-        self._session.start(uses_sdk=opening.uses_sdk)
-        self.log_params(flat_params)
+        self._session.start(uses_sdk=self._opening.uses_sdk)
+        self.log_params(params)
         if scope is not None:
             self._session.record_provenance(scope)
 

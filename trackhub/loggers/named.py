@@ -175,7 +175,6 @@ class WandBLogger(NamedLogger):
         self._config = {} if config is None else settings_in(config)
         super().__init__(*args, **options)
         params = self._params.flatten(self._config)
-        del self._config  # It need not be picklable, as the logger must.
         backend = self._targets[0].built
         sdk_run = backend.native() if backend else None
         if sdk_run is not None and sdk_run.sweep_id:  # The trial's values have replaced the script's defaults.

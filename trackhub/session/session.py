@@ -90,6 +90,7 @@ class Session:
 
     def __init__(self, plan: Plan, owner: object) -> None:
         self.targets = plan.targets
+        self.if_exists = plan.if_exists
         self.timeout = plan.timeout
         self.is_open = True
         self.has_automatic_folder = plan.run_dir is None

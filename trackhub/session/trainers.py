@@ -62,6 +62,11 @@ class TrainerWatch:
             self.reached = iteration
         return iteration
 
+    @property
+    def has_successor(self) -> bool:
+        """Whether a newer logger follows the trainer too."""
+        return self._failures_before_successor is not None
+
     def failures(self) -> list[BaseException | None]:
         """Return what ended the last training of each engine that counts."""
         if self._failures_before_successor is not None and not self.is_attached:

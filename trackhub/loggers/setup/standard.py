@@ -1,6 +1,7 @@
 """What the set-up helpers attach: the trainer's output, metrics and learning rates, and the evaluators' results."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from trackhub.bindings.base import Binding
@@ -18,6 +19,7 @@ from trackhub.loggers.handlers.output import (
 )
 from trackhub.loggers.setup.iteration import IterationLog, scalars_of
 from trackhub.session.labels import label_change
+from trackhub.session.session import Session
 from trackhub.support.notices import WarnOnce
 
 Optimizers = HasParamGroups | Mapping[str, HasParamGroups] | None
@@ -71,6 +73,9 @@ class StandardHandlers:
             session.trainers.watch(trainer, is_named=True)
             if self._run_name:
                 session.offer_name(self._run_name)
+            if session.if_exists is None and trainer.offers(Binding._NEW_MODEL):
+                next_run = partial(self._start_next_run, logger, session)
+                session.trainers.attachments.callback(trainer.subscribe(Binding._NEW_MODEL, next_run))
         self._attach_iteration_log(logger)
         on(trainer, Events.STARTED, self._log_params)
         if trainer.offers(Binding.REPORTED):
@@ -84,6 +89,16 @@ class StandardHandlers:
         if session is not None:  # An evaluation that failed and was caught does not fail the run.
             session.trainers.engines = {self: trainer}
         return logger
+
+    def _start_next_run(self, logger: BaseLogger, session: Session) -> None:
+        """One training is one run, so the logger ends this one and begins another."""
+        if session.trainers.trainer is None or session.trainers.has_successor:
+            return
+        if len(session.trainers.engines) > 1:
+            self._warn("the trainer's new model gets a run of its own, without the handlers that you attached")
+        session.close()
+        logger._start_session()
+        self.attach(logger)
 
     def _attach_iteration_log(self, logger: BaseLogger) -> None:
         names = self._selection.trainer_metric_names
