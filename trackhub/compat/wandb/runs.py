@@ -17,8 +17,8 @@ from trackhub.compat.wandb import charts, errors, values
 from trackhub.compat.wandb.artifacts import Artifact, SavedFiles
 from trackhub.compat.wandb.mappings import Config, Summary
 from trackhub.compat.wandb.real import unsupported
+from trackhub.compat.wandb.real_run import sdk_run_of
 from trackhub.compat.wandb.resuming import summary_of
-from trackhub.compat.wandb.sdk import sdk_run_of
 from trackhub.compat.wandb.statistics import parse_statistics, statistics_in, statistics_of
 from trackhub.compat.wandb.watching import watch_model
 from trackhub.loggers.arguments import check_step

@@ -14,8 +14,8 @@ from trackhub.capture.configs import settings_in
 from trackhub.compat.wandb import errors, resuming, runs
 from trackhub.compat.wandb.mappings import Config, SweepConfig
 from trackhub.compat.wandb.real import backend_names, unsupported
+from trackhub.compat.wandb.real_run import sdk_run_of, share_sdk_run
 from trackhub.compat.wandb.runs import Run, Start
-from trackhub.compat.wandb.sdk import sdk_run_of, share_sdk_run
 from trackhub.compat.wandb.util import generate_id
 from trackhub.distributed import get_rank, get_world_size
 from trackhub.journal.folder import RunFolder
