@@ -31,8 +31,8 @@ class Scanner:
 
 def _signature(run: str) -> list[object]:
     paths = [os.path.join(run, name) for name in _TELLING_PARTS]
-    with suppress(OSError), os.scandir(os.path.join(run, "journal")) as segments:
-        paths += sorted(segment.path for segment in segments)
+    for home, _, logs in os.walk(os.path.join(run, "journal")):
+        paths += sorted(os.path.join(home, log) for log in logs)
     signature: list[object] = []
     for path in paths:
         with suppress(OSError):

@@ -3,7 +3,7 @@
 import inspect
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -44,6 +44,8 @@ class RunInfo:
     """Whether another process than the one that trains delivers the run."""
     _repeats_from: Position | None = field(default=None, init=False, repr=False)
     """Where the values go on, if the last delivery did not end the run, and so may have written some past that."""
+    _guests_sent: Callable[[], dict[str, int]] = field(default=dict, init=False, repr=False)
+    """Returns how far the values of each guest's log have been sent."""
 
 
 class Backend(ABC):

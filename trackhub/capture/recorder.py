@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
+from trackhub.journal.log import LogWriter
 from trackhub.journal.reader import chunk_of
 from trackhub.journal.records import End, Entry, Lost, Scalars
-from trackhub.journal.writer import FolderInUseError, JournalWriter
+from trackhub.journal.writer import FolderInUseError
 from trackhub.support.notices import BackgroundThread, WarnOnce, tell
 from trackhub.support.waiting import wait_until
 
@@ -40,9 +41,10 @@ class Deferred(NamedTuple):
 class Writer(Protocol):
     """What takes the records to the journal."""
 
-    journal: JournalWriter
     waiting: deque[Entry]
 
+    @property
+    def journal(self) -> LogWriter: ...
     @property
     def has_work(self) -> bool: ...
     def write(self, records: Iterable[Entry]) -> None: ...
@@ -70,6 +72,8 @@ class Recorder:
         self._end: End | None = None
         self._stop_requested = False
         self._wake = threading.Event()
+        self._is_in_exit_hook = not threading.main_thread().is_alive()
+        """If so, nothing may come later that would wait for the queue."""
 
         # Written by the recorder's thread alone.
         self._in_hand: deque[Entry | Deferred] = deque()
@@ -101,6 +105,12 @@ class Recorder:
         else:
             self._queued_bytes += _size_of(item)
         self._queue.append(item)
+        if self._is_in_exit_hook and threading.current_thread() is threading.main_thread():
+            self.flush(STALL_WAIT)
+
+    def hurry(self) -> None:
+        """Have what is queued written now, and do not wait for that."""
+        self._wake.set()
 
     def flush(self, timeout: float) -> bool:
         """Write and sync what is queued, and return whether that worked."""
@@ -202,8 +212,7 @@ class Recorder:
 
     def _check_folder(self) -> None:
         self._checked_at = time.monotonic()
-        if self._journal.is_in_place():
-            self._journal.refresh_labels()
+        if self._journal.check_folder():
             return
         time.sleep(DELETION_WAIT)
         old_path = self._journal.folder.path

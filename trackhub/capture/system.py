@@ -9,8 +9,9 @@ from typing import Any
 import psutil
 
 from trackhub.capture.recorder import Recorder
+from trackhub.journal.folder import RunFolder
 from trackhub.journal.records import SystemMetrics
-from trackhub.journal.writer import JournalWriter
+from trackhub.runs.overview_reader import read_overview
 from trackhub.support.notices import BackgroundThread, WarnOnce
 
 FIRST_INTERVAL = 1.0
@@ -26,10 +27,11 @@ class SystemSampler:
     waits for a device or starts a context on one.
     """
 
-    def __init__(self, recorder: Recorder, journal: JournalWriter, last_step: int, interval: float) -> None:
+    def __init__(self, recorder: Recorder, folder: RunFolder, interval: float, prefix: str) -> None:
         self._recorder = recorder
-        self._journal = journal
-        self._last_steps = {journal.manifest.id: last_step}
+        self._folder = folder
+        self._prefix = f"system/{prefix}"
+        self._last_steps: dict[str, int] = {}
         """By the run, since the attempt may turn out to start a new one."""
         self._interval = interval
         self._process = psutil.Process()
@@ -52,15 +54,19 @@ class SystemSampler:
                     readings |= read()
             for index, gpu in enumerate(gpus):
                 readings |= {f"gpu{index}/{name}": value for name, value in _gpu_readings(gpu)}
-            self._record(readings)
+            with suppress(OSError, ValueError):  # The run may be between two places.
+                self._record(readings)
 
     def _record(self, readings: Readings) -> None:
         now = time.time()
-        run = self._journal.manifest
-        last_step = self._last_steps.get(run.id, -1)
+        run = self._folder.read_manifest()
+        if run.id not in self._last_steps:
+            earlier = read_overview(self._folder).readings.get(f"{self._prefix}cpu_percent")
+            self._last_steps[run.id] = earlier.last.step if earlier else -1
+        last_step = self._last_steps[run.id]
         step = self._last_steps[run.id] = max(last_step + 1, round(now - run.created))  # A clock may be behind.
         if not self._stopped.is_set():
-            values = {f"system/{name}": float(value) for name, value in readings.items()}
+            values = {self._prefix + name: float(value) for name, value in readings.items()}
             self._recorder.put(SystemMetrics(now, step, values))
 
     def _processor(self) -> Readings:
@@ -73,7 +79,7 @@ class SystemSampler:
         }
 
     def _disk(self) -> Readings:
-        usage = psutil.disk_usage(str(self._journal.folder.path))
+        usage = psutil.disk_usage(str(self._folder.path))
         return {"disk_percent": usage.percent, "disk_free_gib": usage.free / GIB}
 
     def _find_gpus(self) -> list[Any]:

@@ -15,7 +15,7 @@ from trackhub import distributed
 from trackhub.checkpoints.files import delete_checkpoint, main_file, save_to_file, write_checkpoint
 from trackhub.loggers.arguments import check_step
 from trackhub.loggers.base import BaseLogger
-from trackhub.loggers.door import session_of
+from trackhub.loggers.door import session_to_log_to
 from trackhub.session.session import Session
 from trackhub.support.arguments import refuse_text
 from trackhub.support.files import explain_disk_errors
@@ -198,7 +198,7 @@ class LoggerSaver(BaseSaveHandler):
 def _direct_session(logger: object) -> Session | None:
     """Return the logger's session if a checkpoint may go straight there, past no `log_artifact` of the user's."""
     if isinstance(logger, BaseLogger) and getattr(logger.log_artifact, "__func__", None) is BaseLogger.log_artifact:
-        return session_of(logger)
+        return session_to_log_to(logger)
     return None
 
 

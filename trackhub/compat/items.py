@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from trackhub.capture.limits import shortened
 from trackhub.loggers import arguments
-from trackhub.loggers.door import session_of
+from trackhub.loggers.door import session_to_log_to
 from trackhub.loggers.hub import HubLogger
 from trackhub.session.session import given_time
 from trackhub.sources.values import histogram_of
@@ -34,7 +34,7 @@ def log_counts(
 ) -> None:
     """Log a histogram that is already counted. Without the values' sum and sum of squares, they are estimated."""
     step = arguments.check_step(step)
-    session = session_of(logger)
+    session = session_to_log_to(logger)
     if session is None:
         return
     try:

@@ -3,12 +3,19 @@
 import os
 import re
 import socket
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 from weakref import WeakSet
+
+import psutil
 
 from trackhub.compat import wandb
 from trackhub.delivery.configured import chosen_backends
+from trackhub.distributed import get_rank, get_world_size
+from trackhub.journal.folder import PLACE_NOTE, RunFolder
 from trackhub.journal.writer import FolderInUseError
 from trackhub.loggers.base import Opening
 from trackhub.loggers.door import open_logger, session_of
@@ -16,9 +23,12 @@ from trackhub.loggers.hub import Choice, HubLogger, RunOptions
 from trackhub.settings import read_settings
 from trackhub.support.notices import warn
 from trackhub.support.paths import user_path
+from trackhub.support.waiting import wait_until
 
 RUN_FOLDER_NAME = "trackhub"
 """The run folder is inside `log_dir`, so that it is continued, moved and deleted with the event files."""
+FIRST_RANK_WAIT = 5.0
+"""How long after it was made the writer of another rank leaves rank 0 to open the same folder."""
 
 
 @dataclass
@@ -31,46 +41,82 @@ class Recording:
     is_wandb_run: bool = False
     prefix: str = ""
     """What goes before each tag, to keep apart the writers of several folders in one run."""
+    is_guest: bool = False
+    """Whether another rank owns the run."""
+    pid: int = field(default_factory=os.getpid)
     writers: WeakSet[object] = field(default_factory=WeakSet)
+
+    @property
+    def is_open(self) -> bool:
+        """In a forked child, the parent's writers show whether it has the run open."""
+        return session_of(self.logger) is not None or (self.pid != os.getpid() and bool(self.writers))
 
 
 _recordings: dict[str, Recording] = {}
 """The latest of each `log_dir`. Torch lets several writers share a folder, and a run has one logger."""
 
 
-def recording_for(log_dir: str, purge_step: int | None, *, reopens: bool) -> Recording:
-    """Return the open recording for a writer's folder, or else start one. A writer that `reopens` keeps its run."""
-    is_remote = "://" in log_dir
-    place = log_dir if is_remote else os.path.realpath(log_dir)
+class Request(NamedTuple):
+    """What a writer was made with, and when. One that `reopens` keeps its run."""
+
+    log_dir: str
+    purge_step: int | None
+    made_at: float
+    reopens: bool = False
+
+
+def recording_for(request: Request) -> Recording:
+    """Return the open recording for a writer's folder, or else start one."""
+    log_dir = request.log_dir
+    place = log_dir if "://" in log_dir else os.path.realpath(log_dir)
     recording = _recordings.get(place)
     syncing_run = wandb.runs.syncing_run()
     if syncing_run is not None:
         prefix = syncing_run._prefix_for(place)
         recording = Recording(syncing_run.logger, writes_events=False, is_wandb_run=True, prefix=prefix)
-    elif recording is None or session_of(recording.logger) is None:
-        opening = Opening(announces=recording is None)
-        recording = _recordings[place] = _start(log_dir, opening, is_remote=is_remote, reopens=reopens)
-    if purge_step is not None:
-        recording.logger.rewind(purge_step - 1)
+    elif recording is None or not recording.is_open:
+        recording = _recordings[place] = _start(request, recording)
+    if request.purge_step is not None:
+        recording.logger.rewind(request.purge_step - 1)
     return recording
 
 
-def _start(log_dir: str, opening: Opening, *, is_remote: bool, reopens: bool) -> Recording:
+def _start(request: Request, earlier: Recording | None) -> Recording:
+    log_dir = request.log_dir
     settings = read_settings()
     others = [name for name in chosen_backends(settings) if name != "tensorboard"]
     name = _run_name(log_dir, settings.root_folder)
     name = re.sub(rf"(?<=-[0-9]{{2}})_{re.escape(socket.gethostname())}", "", name)  # As torch's default folder has it.
-    if not is_remote:
+    if "://" not in log_dir:
         folder = user_path(os.path.abspath(log_dir), "log_dir")
         is_live = settings.delivery.value != "manual"
         events: list[Choice] = [{"tensorboard": {"log_dir": str(folder)}}] if is_live else []
-        options = RunOptions(run_dir=folder / RUN_FOLDER_NAME, name=name, if_exists="continue" if reopens else None)
-        try:
-            logger = open_logger([*events, *others], options, opening)
-            return Recording(logger, writes_events=is_live and session_of(logger) is not None)
-        except FolderInUseError:
-            warn(f"another process records {log_dir}, so this writer's calls make a run of their own")
+        options = RunOptions(run_dir=folder / RUN_FOLDER_NAME, name=name)
+        options["if_exists"] = "continue" if request.reopens else None
+        is_guest = earlier.is_guest if earlier else _has_another_rank(RunFolder(folder / RUN_FOLDER_NAME), request)
+        openings = [] if is_guest else ["rank 0" if get_rank() == 0 else "any rank"]
+        records_on: Any
+        for records_on in [*openings, "a guest rank"] if get_world_size() > 1 or is_guest else openings:
+            with suppress(FolderInUseError):
+                logger = open_logger([*events, *others], options, Opening(records_on, announces=earlier is None))
+                writes_events = is_live and session_of(logger) is not None
+                return Recording(logger, writes_events, is_guest=records_on == "a guest rank")
+        warn(f"another process records {log_dir}, so this writer's calls make a run of their own")
     return Recording(HubLogger(others, name=name), writes_events=False)
+
+
+def _has_another_rank(folder: RunFolder, request: Request) -> bool:
+    """Return whether a rank other than 0 finds that its job has opened the run. If not, it is the one to record."""
+    if get_rank() == 0:
+        return False
+    started_at = psutil.Process().create_time()
+
+    def was_opened() -> bool:
+        with suppress(OSError, ValueError):
+            return folder.has_writer() or folder.inside(PLACE_NOTE).stat().st_mtime > started_at
+        return False
+
+    return wait_until(was_opened, request.made_at + FIRST_RANK_WAIT - time.monotonic())
 
 
 def _run_name(log_dir: str, root: Path) -> str:

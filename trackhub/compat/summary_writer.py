@@ -3,8 +3,11 @@
 import functools
 import io
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, TypeVar, cast
+from weakref import WeakSet
 
 import numpy as np
 import PIL.Image
@@ -16,9 +19,10 @@ from torch.utils.tensorboard.summary import image_boxes
 from trackhub.capture.configs import settings_in
 from trackhub.capture.histograms import MAX_BINS
 from trackhub.compat.items import log_counts, logged_at
-from trackhub.compat.log_dirs import Recording, recording_for
+from trackhub.compat.log_dirs import Recording, Request, recording_for
 from trackhub.compat.tiles import as_tensor, tiled, tiled_videos
-from trackhub.loggers.door import session_of
+from trackhub.distributed import get_rank
+from trackhub.loggers.door import session_of, session_to_log_to
 from trackhub.loggers.hub import HubLogger
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath
@@ -39,7 +43,7 @@ def _journaled(method: _Method) -> _Method:
         recording = self._open_recording()
         if not recording.writes_events:
             torchs_method(self, *args, **kwargs)
-        if session_of(recording.logger):
+        if session_to_log_to(recording.logger):
             method(self, *args, **kwargs)
 
     return cast(_Method, add)
@@ -65,17 +69,23 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
         self._recording: Recording | None = None
         self._hparams: dict[str, Any] = {}
         self._warn = WarnOnce()
-        self._open(purge_step, reopens=False)
-
-    def _open(self, purge_step: int | None, *, reopens: bool) -> Recording:
-        self._recording = recording = recording_for(str(self.log_dir), purge_step, reopens=reopens)
-        recording.writers.add(self)
-        self._logger, self._prefix = recording.logger, recording.prefix
-        return recording
+        self._request = Request(str(self.log_dir), purge_step, time.monotonic())
+        if get_rank() == 0:  # Scripts often make a writer on every rank, and use it on one.
+            self._open_recording()
 
     def _open_recording(self) -> Recording:
         """Return the recording. As with torch, a writer that is used after `close` opens again."""
-        return self._recording or self._open(None, reopens=True)
+        if self._recording is None:
+            self._recording = recording_for(self._request)
+            self._recording.writers.add(self)
+            self._logger, self._prefix = self._recording.logger, self._recording.prefix
+            self._request = self._request._replace(purge_step=None, reopens=True)
+        return self._recording
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process logs into the same run."""
+        recording = self._recording and replace(self._recording, writers=WeakSet[object]())
+        return vars(self) | {"file_writer": None, "all_writers": None, "_recording": recording}
 
     @property
     def logger(self) -> HubLogger:
@@ -100,8 +110,8 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
     ) -> None:
         """Log numbers as `main_tag/tag`. TensorBoard also gets torch's folder for each, to draw them in one chart."""
         super().add_scalars(main_tag, tag_scalar_dict, global_step, walltime)
-        if session_of(self.logger):
-            self._logger.log_metrics({self._prefix + main_tag: dict(tag_scalar_dict)}, _step(global_step), walltime)
+        logger = self.logger
+        logger.log_metrics({self._prefix + main_tag: dict(tag_scalar_dict)}, _step(global_step), walltime)
 
     def add_hparams(
         self,
@@ -115,7 +125,7 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
         hparam_dict = dict(settings_in(hparam_dict))
         masked = Masker().value(hparam_dict)
         super().add_hparams(masked, metric_dict, hparam_domain_discrete, run_name, global_step)
-        if session_of(self.logger) is None:
+        if session_to_log_to(self.logger) is None:
             return
         if any(repr(self._hparams.get(key, value)) != repr(value) for key, value in hparam_dict.items()):
             self._warn(
@@ -255,9 +265,8 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
         recording = self._open_recording()
         if not recording.writes_events:
             super().add_text(tag, Masker().logged(text_string, tag), global_step, walltime)
-        if session_of(self._logger):
-            with logged_at(walltime):
-                self._logger.log_text(self._prefix + tag, text_string, _step(global_step), markdown=True)
+        with logged_at(walltime):
+            self._logger.log_text(self._prefix + tag, text_string, _step(global_step), markdown=True)
 
     def flush(self) -> None:
         """Put all that was added on disk. It waits for the event files only if no other tracker could hold it up."""

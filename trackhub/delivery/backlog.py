@@ -23,7 +23,7 @@ class Backlog(NamedTuple):
 def read_backlogs(folder: RunFolder, manifest: Manifest, labels: Labels, status: Status) -> list[Backlog]:
     """Return the backlogs of the targets that delivery has begun with, and of those that the run names."""
     backlogs = []
-    for target_id, cursor in _cursors(folder, manifest).items():
+    for target_id, cursor in cursors_of(folder, manifest).items():
         points = cursor.points_left(folder)
         owes_status = status not in (cursor.status, "running")
         owes_labels = cursor.owes_labels(labels, manifest)
@@ -33,7 +33,8 @@ def read_backlogs(folder: RunFolder, manifest: Manifest, labels: Labels, status:
     return backlogs
 
 
-def _cursors(folder: RunFolder, manifest: Manifest) -> dict[str, Cursor]:
+def cursors_of(folder: RunFolder, manifest: Manifest) -> dict[str, Cursor]:
+    """Return the stored cursors, and a new one for each target that the run names and delivery has not begun with."""
     cursors = CursorStore(folder, manifest.id).read_all()
     begun = {target_id.rpartition("-")[0] for target_id in cursors}
     for stored in manifest.backends:

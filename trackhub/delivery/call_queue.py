@@ -64,7 +64,8 @@ class CallQueue:
     @property
     def first_set_aside(self) -> Position | None:
         """Where the oldest point is that was set aside, if there is one. The cursor must not pass it."""
-        return min((calls[0].position for calls in self._set_aside.values()), default=None)
+        positions = [calls[0].position for calls in self._set_aside.values()]
+        return next((first for first in positions if all(other.reaches(first) for other in positions)), None)
 
     def load(self, records: Iterable[Entry], position: Position) -> None:
         """Queue records that were read from this position on."""

@@ -39,9 +39,9 @@ class Cursor(msgspec.Struct):
         """Return a cursor that sends everything again, to the same run of the tracker."""
         return Cursor(self.target, state=self.state, folders=self.folders)
 
-    @property
-    def position(self) -> Position:
-        return min(self.values, self.media)
+    def reaches(self, end: Position) -> bool:
+        """Return whether delivery has passed all up to `end`."""
+        return self.values.reaches(end) and self.media.reaches(end)
 
     @property
     def held_points(self) -> int:
@@ -49,7 +49,7 @@ class Cursor(msgspec.Struct):
 
     def has_all(self, end: Position) -> bool:
         """Return whether the tracker has every point up to `end`, with none skipped."""
-        return self.position >= end and not (self.held_points or self.rejected or self.unsupported)
+        return self.reaches(end) and not (self.held_points or self.rejected or self.unsupported)
 
     def owes_labels(self, labels: Labels, manifest: Manifest) -> bool:
         return labels != (self.labels or first_labels(manifest))

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
@@ -16,13 +17,15 @@ from trackhub.backends.private_names import check_private_names
 from trackhub.delivery.call_queue import CallQueue
 from trackhub.delivery.caller import BackendCaller
 from trackhub.delivery.cursor import Cursor, CursorStore
+from trackhub.delivery.shown import shown_records
 from trackhub.delivery.sweep_names import sweep_folders
 from trackhub.delivery.target import Target
-from trackhub.journal.folder import Manifest, RunFolder
+from trackhub.journal.folder import GuestLog, Manifest, RunFolder
 from trackhub.journal.labels import first_labels, read_labels
 from trackhub.journal.lock import Lock
 from trackhub.journal.reader import Chunk, Position, chunk_of, end_position, read_chunks
 from trackhub.journal.records import Failure, Labels, Lane, Status
+from trackhub.runs.overview_reader import OverviewReader
 from trackhub.support.notices import WarnOnce, warn
 
 SAVE_INTERVAL = 1.0  # Each save syncs the disk.
@@ -61,6 +64,7 @@ class JournalFeed:
         self._has_own_files = False
         self._is_sent_again = False
         self._queues: dict[Lane, CallQueue] = {}
+        self._overviews = OverviewReader(folder)
         self._warn = WarnOnce()
 
     def claim(self) -> bool:
@@ -131,7 +135,7 @@ class JournalFeed:
         return self.cursor.owes_labels(read_labels(self.folder, manifest), manifest)
 
     def deliver(self, until: Position) -> Generator[bool, None, None]:
-        """Send the journal at least as far as `until`. After each call, yields whether it was a step forward."""
+        """Send the journal as far as `until`. After each call, yields whether it was a step forward."""
         if self._is_sent_again:
             self._is_sent_again = False
             warn(f"{self.target} no longer has this run where it was, so all of it is sent again")
@@ -143,7 +147,7 @@ class JournalFeed:
             for has_moved in self._deliver("media", until):
                 yield has_moved
                 if time.monotonic() > values_due:
-                    yield from self._deliver("values", end_position(self.folder))
+                    yield from self._deliver("values", end_position(self.folder, until))
                     values_due = time.monotonic() + LONGEST_MEDIA_TURN
         finally:
             self._save_settled()
@@ -202,11 +206,12 @@ class JournalFeed:
         run.path = self.folder.path
         run.is_replay = self._sync is not None
         run._repeats_from = self.cursor.values if self.cursor.status == "running" else None
+        run._guests_sent = lambda: self.cursor.values.guests
         return run
 
     @property
     def _is_at_start(self) -> bool:
-        return max(self.cursor.values, self.cursor.media) == Position()
+        return self.cursor.values == self.cursor.media == Position()
 
     def _as_shown(self, labels: Labels) -> Labels:
         """Return the labels with a name that tells apart the runs of a nested sweep."""
@@ -255,16 +260,19 @@ class JournalFeed:
 
     def _deliver(self, lane: Lane, until: Position) -> Iterator[bool]:
         queue = self._queues[lane]
-        chunks = read_chunks(self.folder, self._loaded[lane], scalars=lane == "values")
+        chunks = read_chunks(self.folder, self._loaded[lane], until, scalars=lane == "values")
+        read_overview = cache(self._overviews.read)
         if lane == Labels._lane and not queue.has_calls:
             self._load_labels(lane)
         while True:
             while queue.has_calls:
                 yield queue.send_next()
             self._move_cursor(lane)
-            chunk = next(chunks, None) if self._loaded[lane] < until else None
+            chunk = next(chunks, None)
             if chunk is None:
                 return
+            if isinstance(chunk.log, GuestLog):
+                chunk.lines = shown_records(chunk, read_overview())
             self._load(lane, chunk)
 
     def _load_labels(self, lane: Lane) -> None:

@@ -234,7 +234,7 @@ class ProcessDelivery(Delivery):
 
     def flush(self, end: Position, timeout: float) -> bool:
         confirming = [target.id for target in self.targets if not target.kind.settle_time]
-        self._wait(lambda: all(self._cursors[target_id].position >= end for target_id in confirming), timeout)
+        self._wait(lambda: all(self._cursors[target_id].reaches(end) for target_id in confirming), timeout)
         return all(cursor.has_all(end) for cursor in self._cursors.values())
 
     def close(self, end: AttemptEnd, timeout: float, *, report: bool = True) -> bool:
@@ -250,7 +250,7 @@ class ProcessDelivery(Delivery):
 
     def _owes(self, target: Target, end: AttemptEnd) -> bool:
         cursor = self._cursors[target.id]
-        return cursor.position < end.position or cursor.status == "running" or cursor.held_points > 0
+        return not cursor.reaches(end.position) or cursor.status == "running" or cursor.held_points > 0
 
     def _wait(self, is_enough: Callable[[], bool], timeout: float) -> None:
         def is_done() -> bool:

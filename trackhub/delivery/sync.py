@@ -47,9 +47,10 @@ class Sync:
         positions = [position for cursor in cursors for position in (cursor.values, cursor.media)]
         return sum(bytes_after(self.folder, position) for position in positions)
 
-    def finish(self, timeout: float) -> ExitCode:
-        """Send what the folder holds now, and its status. Prints what did not arrive."""
+    def finish(self, timeout: float, *, report: bool = True) -> ExitCode:
+        """Send what the folder holds now, and its status. `report` prints what did not arrive."""
         run = read_overview(self.folder)
-        if self._delivery.close(AttemptEnd(end_position(self.folder), run.status, run.end_time, run.error), timeout):
+        end = AttemptEnd(end_position(self.folder), run.status, run.end_time, run.error)
+        if self._delivery.close(end, timeout, report=report):
             return ExitCode.ARRIVED
         return ExitCode.LEFT if self._delivery.has_unsent else ExitCode.SKIPPED

@@ -90,7 +90,7 @@ class Worker:
     @property
     def has_sent_curves(self) -> bool:
         """Whether the tracker is open, and was offered every value of the last round."""
-        return self.feed.is_open and self.feed.values_tried >= self._aim
+        return self.feed.is_open and self.feed.values_tried.reaches(self._aim)
 
     def start(self) -> None:
         if self._thread.ident is None:
@@ -104,7 +104,7 @@ class Worker:
 
     def has_answered(self, end: Position) -> bool:
         """Return whether a round since `hurry` has got to `end`, or there is no use in waiting for that."""
-        has_arrived = self._rounds_done >= self._rounds_asked and self.feed.cursor.position >= end
+        has_arrived = self._rounds_done >= self._rounds_asked and self.feed.cursor.reaches(end)
         return has_arrived or self.is_done or self._is_failing
 
     @property
@@ -163,7 +163,7 @@ class Worker:
         if self.is_held and feed.is_borrowed:  # The user meant it for the training that is starting.
             feed.withdraw()
             return True
-        self._aim = end_position(feed.folder) if end is None else end.position
+        self._aim = end_position(feed.folder, self._aim) if end is None else end.position
         with closing(feed.deliver(self._aim)) as calls:
             for has_moved in calls:
                 self._steps += has_moved
@@ -171,7 +171,7 @@ class Worker:
                     return False
         if end is None:
             return False
-        if feed.cursor.position < end.position:
+        if not feed.cursor.reaches(end.position):
             raise FolderGoneError(f"the journal in {feed.folder.path} is shorter than it was")
         self._close()
         return True
@@ -179,24 +179,25 @@ class Worker:
     def _was_reached(self, end: AttemptEnd) -> bool:
         """Return whether an earlier delivery, or another process, has left nothing for this one to do."""
         cursor = self.feed.cursor
-        if cursor.position < end.position:
+        if not cursor.reaches(end.position):
             return False
         if cursor.held_points or self.feed.owes_labels():
             return False
-        is_continued = cursor.position.segment > end.position.segment  # That attempt's status is not ours to give.
+        is_continued = cursor.media.segment > end.position.segment  # That attempt's status is not ours to give.
         return is_continued or end.status in (cursor.status, "running")
 
     def _close(self) -> None:
         """The status goes with the curves, whatever has become of the media."""
         end, reached = self._end, self.feed.values_tried
-        if end is not None and reached >= end.position and reached.segment == end.position.segment:
+        if end is not None and reached.reaches(end.position) and reached.segment == end.position.segment:
             self.feed.close(end.status, end.end_time, end.failure)
         else:
             self.feed.close("running", None)
 
     @property
     def _fails_only_media(self) -> bool:
-        return self.has_sent_curves and self.feed.cursor.values >= self._aim > self.feed.cursor.media
+        cursor = self.feed.cursor
+        return self.has_sent_curves and cursor.values.reaches(self._aim) and not cursor.media.reaches(self._aim)
 
     @property
     def _is_hopeless(self) -> bool:

@@ -8,13 +8,13 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO
+from typing import Annotated, Any, BinaryIO, Literal, NamedTuple
 
 import msgspec
 
 from trackhub.journal.encoding import UNREADABLE
 from trackhub.journal.lock import is_locked
-from trackhub.journal.records import Seconds, Table
+from trackhub.journal.records import Seconds, Seq, Table
 from trackhub.support.files import atomic_write
 from trackhub.support.keys import natural_order
 from trackhub.support.paths import StrPath, user_path
@@ -22,6 +22,7 @@ from trackhub.support.paths import StrPath, user_path
 FORMAT = 3
 CACHE_FOLDER = ".trackhub-cache"
 MOVE_NOTE = "moving.json"
+PLACE_NOTE = "journal/place.json"
 RECORD_PARTS = (
     "run.json",
     "writer.lock",
@@ -39,7 +40,34 @@ PRUNED_SUFFIX = ".pruned"
 """A blob's folder with this suffix is the note that it was deleted on purpose."""
 
 _SEGMENT_NAME = re.compile(r"([0-9]{4}|[1-9][0-9]{4,})\.jsonl")
+_ATTEMPT_KEY = re.compile(r"[0-9a-f]{8}")
+_GUEST_LOG_NAME = re.compile(r"([0-9]+-[0-9a-f]+)\.(child|rank|job)\.jsonl")
 _LONGEST_FIRST_LINE = 1000
+
+Role = Literal["child", "rank", "job"]
+"""What a guest is: a process that knows the owner's latest number at each call, another rank, or a separate job."""
+
+
+class GuestLog(NamedTuple):
+    """The log of one guest in one attempt."""
+
+    attempt: str
+    """The attempt's key."""
+    id: str
+    """It begins with the log's number in the attempt."""
+    role: Role
+
+    @property
+    def name(self) -> str:
+        """The path within the run folder."""
+        return f"journal/{self.attempt}/{self.id}.{self.role}.jsonl"
+
+
+class OwnersPlace(msgspec.Struct, frozen=True):
+    """What guests are told of the latest attempt: its key, and its number when it last went back."""
+
+    attempt: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{8}\Z")]
+    seq: Seq
 
 
 class PrunedError(ValueError):
@@ -125,9 +153,23 @@ class RunFolder:
         matches = (_SEGMENT_NAME.fullmatch(path.name) for path in self.inside("journal").glob("*.jsonl"))
         return sorted(int(match[1]) for match in matches if match)
 
+    def guest_logs(self) -> dict[GuestLog, int]:
+        """Return the guests' logs, each with its size."""
+        sizes = {}
+        for home in _entries(self.inside("journal")):
+            is_attempts = _ATTEMPT_KEY.fullmatch(home.name) and home.is_dir(follow_symlinks=False)
+            for entry in _entries(home.path) if is_attempts else ():
+                match: Any = _GUEST_LOG_NAME.fullmatch(entry.name)
+                if match and entry.is_file(follow_symlinks=False):
+                    sizes[GuestLog(home.name, match[1], match[2])] = entry.stat().st_size
+        return dict(sorted(sizes.items()))
+
     def open_segment(self, number: int) -> BinaryIO:
-        """Open a segment as it was written. Git or Windows may have changed its line ends, and so its offsets."""
-        file = self.segment(number).open("rb", buffering=1 << 16)
+        return self.open_log(segment_name(number))
+
+    def open_log(self, name: str) -> BinaryIO:
+        """Open a log as it was written. Git or Windows may have changed its line ends, and so its offsets."""
+        file = self.inside(name).open("rb", buffering=1 << 16)
         if file.readline(_LONGEST_FIRST_LINE).endswith(b"\r\n"):
             with file:
                 file.seek(0)
@@ -137,6 +179,16 @@ class RunFolder:
 
     def is_run(self) -> bool:
         return (self.path / "run.json").exists()
+
+    def has_had_owner(self) -> bool:
+        """Return whether the folder holds a run with an attempt. A guest may have made one without."""
+        return self.is_run() and bool(self.segments())
+
+    def create(self, manifest: Manifest) -> None:
+        """Make the folder a run. The caller holds the writer's lock."""
+        self.inside("blobs").mkdir(exist_ok=True)
+        self.inside("blobs", ".gitattributes").write_text("* -text\n")  # Git must not change an artifact's line ends.
+        write_json(self.inside("run.json"), manifest)
 
     def read_manifest(self) -> Manifest:
         """Read `run.json`. Raises `FileNotFoundError` without one, and `ValueError` if it is damaged or too new."""
@@ -161,6 +213,11 @@ def segment_name(number: int) -> str:
     return f"journal/{number:04d}.jsonl"
 
 
+def attempt_key(attempt_id: str, number: int) -> str:
+    """Return the name of an attempt's folders. One of an earlier format has no id, and goes by its segment's number."""
+    return attempt_id[:8] or f"{number:08d}"
+
+
 def new_run_dir(run_id: str = "", root: StrPath = "runs") -> str:
     """Return a path for a run that was given none."""
     suffix = (run_id or uuid.uuid4().hex)[:8]
@@ -180,6 +237,13 @@ def write_json(path: Path, value: object) -> None:
     """Replace a file so that a crash leaves the old content or the new. The caller is the file's only writer."""
     with atomic_write(path, only_writer=True) as file:
         file.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def _entries(folder: StrPath) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def _plain_mode(path: Path) -> int:

@@ -6,6 +6,7 @@ other machines go by, and this one too if there is no `flock`.
 
 import os
 import socket
+import stat
 import threading
 import time
 import weakref
@@ -33,6 +34,10 @@ class _Lease(msgspec.Struct):
     pid: int
     has_flock: bool
     renewed: float
+
+
+_UNREADABLE_LEASE = _Lease("", 0, False, 0.0)
+"""It is damaged, or is just being written."""
 
 
 class Lock:
@@ -67,7 +72,7 @@ class Lock:
         file = self.path.open("ab", buffering=0)
         try:
             self._has_flock = _flock(file, exclusive=True)
-            is_free = self._lease_has_lapsed()
+            is_free = self._take_lease()
         except BlockingIOError:
             self._watched = None
             is_free = False
@@ -76,7 +81,6 @@ class Lock:
             return False
         self._file = file
         self._released = threading.Event()
-        self._renew()
         self._keeper = BackgroundThread("lock", self._keep)
         self._keeper.start()
         return True
@@ -90,9 +94,28 @@ class Lock:
         if self._keeper is not None:
             self._keeper.join(RELEASE_WAIT)
 
-    def _lease_has_lapsed(self) -> bool:
-        lease = _read_lease(self.path)
-        if lease is None or not _may_be_live(lease, self._has_flock):
+    def _take_lease(self) -> bool:
+        """Of those who find the lease free at once, the one who creates its file has it."""
+        path, lease = _lease_path(self.path), _read_lease(self.path)
+        if lease is not None and not self._has_lapsed(lease):
+            return False
+        try:
+            if lease is not None and lease == _read_lease(self.path):
+                path.unlink()
+            with path.open("xb") as file:
+                file.write(self._new_lease())
+        except (FileExistsError, FileNotFoundError):
+            return False
+        except OSError:  # On a full disk, `flock` alone holds the lock.
+            with suppress(OSError):
+                path.unlink()
+        return True
+
+    def _new_lease(self) -> bytes:
+        return msgspec.json.encode(_Lease(socket.gethostname(), os.getpid(), self._has_flock, time.time()))
+
+    def _has_lapsed(self, lease: _Lease) -> bool:
+        if not _may_be_live(lease, self._has_flock):
             return True
         if self._watched is None or self._watched[0] != lease:
             self._watched = lease, time.monotonic()
@@ -110,11 +133,10 @@ class Lock:
                 _lease_path(self.path).unlink()
 
     def _renew(self) -> None:
-        lease = _Lease(socket.gethostname(), os.getpid(), self._has_flock, time.time())
-        with suppress(OSError):  # On a full disk, `flock` alone holds the lock.
+        with suppress(OSError):
             if self.is_in_place():
                 with atomic_write(_lease_path(self.path), durable=False, only_writer=True) as file:
-                    file.write(msgspec.json.encode(lease))
+                    file.write(self._new_lease())
 
     def _drop_in_child(self) -> None:
         """A forked child shares the `flock`, and would keep it after the parent's death."""
@@ -162,6 +184,8 @@ def _flock(file: BinaryIO, *, exclusive: bool) -> bool:
 
 def _may_be_live(lease: _Lease, has_flock: bool) -> bool:
     """Judge a lease whose `flock`, if there is any, was found free."""
+    if lease is _UNREADABLE_LEASE:
+        return not has_flock
     if lease.host != socket.gethostname():
         return True
     if lease.has_flock and has_flock:
@@ -178,11 +202,13 @@ def _lease_path(path: Path) -> Path:
 def _read_lease(path: Path) -> _Lease | None:
     lease_path = _lease_path(path)
     try:
-        if lease_path.is_symlink() or not lease_path.is_file():
-            return None
+        if not stat.S_ISREG(lease_path.lstat().st_mode):
+            return _UNREADABLE_LEASE
         return msgspec.json.decode(lease_path.read_bytes(), type=_Lease)
-    except (OSError, *UNREADABLE):
+    except OSError:
         return None
+    except UNREADABLE:
+        return _UNREADABLE_LEASE
 
 
 def _drop_all_in_child() -> None:

@@ -1,23 +1,32 @@
-"""The one writer of a run."""
+"""The owner's side of the journal."""
 
 import os
 import shutil
-import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import msgspec
 from msgspec.structs import replace
 
 from trackhub.journal import moving
 from trackhub.journal.encoding import encode
-from trackhub.journal.folder import FORMAT, Manifest, RunFolder, StoredTarget, segment_name, write_json
+from trackhub.journal.folder import (
+    FORMAT,
+    PLACE_NOTE,
+    Manifest,
+    OwnersPlace,
+    RunFolder,
+    StoredTarget,
+    attempt_key,
+    segment_name,
+    write_json,
+)
 from trackhub.journal.labels import LabelChange, change_labels, read_labels
 from trackhub.journal.lock import Lock, is_same_file
+from trackhub.journal.log import LogWriter, put_back
 from trackhub.journal.reader import Position
-from trackhub.journal.records import Entry, Start, Table
+from trackhub.journal.records import Start
 from trackhub.support.files import atomic_write
 
 LOCK_WAIT = 2.0  # Readers hold the lock for an instant, to see whether a writer does.
@@ -29,27 +38,21 @@ class FolderInUseError(RuntimeError):
     """Another logger has the run folder open."""
 
 
-class JournalWriter:
-    """Creates or continues a run folder, and appends to a new segment of its journal.
-
-    One thread calls the methods, except for those on blobs. Any thread may read the attributes.
-    """
+class JournalWriter(LogWriter):
+    """Creates or continues a run folder, holds its lock, and appends to a new segment of its journal."""
 
     manifest: Manifest
     _number: int
 
     def __init__(self, folder: RunFolder, start: Start, name: str | None, targets: Sequence[StoredTarget]) -> None:
         """A new run gets `name`, and the id and the time of `start`."""
-        self.folder = folder
+        super().__init__(folder)
         self.start = start
-        self.unwritten = b""
-        """What a failed write has left, which the next one begins with."""
         self._name = name or folder.path.name
         self._targets = targets
         self._segments: dict[int, BinaryIO] = {}
         self._folder_descriptor: int | None = None
-        self._blob_folder = f"blobs/{start.id[:8]}"
-        self._blobs: list[str] = []
+        self._went_back_at = 1
         self._labels_changed_at = 0.0
         if folder.is_run():
             folder.read_manifest()  # Refuse a folder that we cannot read before touching it.
@@ -58,6 +61,7 @@ class JournalWriter:
             moving.end_interrupted_move(folder)
             self._take_up_run()
             self._start_segment(max(folder.segments(), default=0) + 1)
+            self.tell_guests(self._went_back_at)
         except BaseException:
             self.close()
             raise
@@ -67,45 +71,18 @@ class JournalWriter:
         """The position after the last whole record that was written."""
         return Position(self._number, self._size)
 
-    def append(self, records: Sequence[Entry]) -> None:
-        """Write records. After an OSError the rest stays in `unwritten`, and the next call goes on mid-line."""
-        self.unwritten += encode(records)
-        file = self._segments[self._number]
-        while self.unwritten:
-            self.unwritten = self.unwritten[file.write(self.unwritten) :]
-        self._size = file.tell()
-
-    def sync(self) -> None:
-        os.fsync(self._segments[self._number].fileno())
+    @property
+    def attempt_key(self) -> str:
+        return attempt_key(self.start.id, self._number)
 
     def label(self, change: LabelChange) -> None:
         self.labels = change_labels(self.folder, change)
 
-    def add_blob(self, filename: str, write: Callable[[Path], object]) -> str:
-        """Have `write` fill a new file or folder, and return its path within the run folder."""
-        name = f"{self._blob_folder}/{uuid.uuid4().hex[:16]}"
-        home = self.folder.inside(name)
-        try:
-            home.mkdir(parents=True)
-            write(home / filename)
-        except BaseException:
-            shutil.rmtree(home, ignore_errors=True)
-            raise
-        self._blobs.append(name)
-        return f"{name}/{filename}"
-
-    def seal_blob(self, record: Any) -> Entry:
-        """Put a record's files on disk, and return it as the journal has it: a table's rows are a file too."""
-        home = (self.folder.path / record.path).parent
-        if isinstance(record, Table):
-            (home / "rows.json").write_bytes(msgspec.json.encode(record.rows))
-            record = replace(record, rows=[], _rows_path=f"{record.path.rpartition('/')[0]}/rows.json")
-        for path in home.rglob("*"):
-            if path.is_file():
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
-        sealed: Entry = record
-        return sealed
+    def tell_guests(self, seq: int) -> None:
+        """Let guests know that what they log from now on follows this number."""
+        self._went_back_at = seq
+        with atomic_write(self.folder.inside(PLACE_NOTE), durable=False, only_writer=True) as file:
+            file.write(msgspec.json.encode(OwnersPlace(self.attempt_key, seq)))
 
     def name_targets(self) -> None:
         """Add this writer's targets to those that the run names."""
@@ -120,10 +97,10 @@ class JournalWriter:
         Returns where the run went, unless it held nothing but this attempt. After an OSError, call it again.
         """
         own_segment = segment_name(self._number)
-        staying = (own_segment, self._blob_folder)
+        staying = (own_segment, PLACE_NOTE, f"journal/{self.attempt_key}", f"blobs/{self.attempt_key}")
         moving.end_interrupted_move(self.folder, staying)
         aside = moving.set_aside(self.folder, staying) if self.folder.is_run() else None
-        if aside is not None and not aside.segments():
+        if aside is not None and not (aside.segments() or aside.guest_logs()):
             shutil.rmtree(aside.path)
             aside = None
         if aside is not None:  # A cursor may have entered this segment, so that run must not use its number again.
@@ -138,13 +115,14 @@ class JournalWriter:
         self._take_up_run()
         return aside
 
-    def is_in_place(self) -> bool:
-        """Return whether the folder still holds this run, which it does not once it is deleted or moved."""
-        path = self.folder.path / segment_name(self._number)
-        file = self._segments.get(self._number)
-        return file is not None and is_same_file(file, path) and self.folder.is_run()
+    def check_folder(self) -> bool:
+        """The folder no longer holds this run once it is deleted or moved."""
+        is_in_place = is_same_file(self._file, self.folder.path / segment_name(self._number)) and self.folder.is_run()
+        if is_in_place:
+            self._refresh_labels()
+        return is_in_place
 
-    def refresh_labels(self) -> None:
+    def _refresh_labels(self) -> None:
         """Learn of changes that were made from outside, so that `rebuild` can bring them back."""
         with suppress(OSError, ValueError):
             changed_at = (self.folder.path / "labels").stat().st_mtime
@@ -153,10 +131,7 @@ class JournalWriter:
                 self.labels = read_labels(self.folder, self.manifest)
 
     def rebuild(self) -> int:
-        """Make the folder again from the files that are still open. If another run has its place, make it beside.
-
-        Returns how many of this attempt's blobs are gone.
-        """
+        """If another run has the folder's place, this one is made beside it."""
         self._lock.release()
         if self._is_taken():
             self.folder.path = self.folder.path.with_name(f"{self.folder.path.name}-{self.manifest.id[:8]}")
@@ -173,9 +148,9 @@ class JournalWriter:
         if self._number not in self._segments:
             self.unwritten = self.unwritten.partition(b"\n")[2]
             self._start_segment(self._number + 1)
-        gone = {name for name in self._blobs.copy() if not (self.folder.path / name).exists()}
-        self._blobs = [name for name in self._blobs if name not in gone]
-        return len(gone)
+        self._file = self._segments[self._number]
+        self.tell_guests(self._went_back_at)
+        return self._forget_lost_blobs()
 
     def close(self) -> None:
         self._close_segments()
@@ -194,7 +169,8 @@ class JournalWriter:
         self._lock = Lock(self.folder.inside("writer.lock"))
         if not self._lock.acquire(LOCK_WAIT):
             raise FolderInUseError(
-                f"another logger is writing to {self.folder.path}: close it, or choose another run_dir"
+                f"another logger is writing to {self.folder.path}: close it, choose another run_dir, "
+                "or pass if_exists='join' to log into that run"
             )
         with suppress(OSError):  # Windows opens no folder.
             self._folder_descriptor = os.open(self.folder.path, os.O_RDONLY)
@@ -207,18 +183,16 @@ class JournalWriter:
             self.manifest = folder.read_manifest()
         else:
             self.manifest = Manifest(FORMAT, self.start.id, self._name, self.start.time, list(self._targets))
-            # Git must not change the line ends of an artifact.
-            folder.inside("blobs").mkdir(exist_ok=True)
-            folder.inside("blobs", ".gitattributes").write_text("* -text\n")
+            folder.create(self.manifest)
         if self.manifest.format < FORMAT:
             self.manifest = replace(self.manifest, format=FORMAT, old_segments=max(earlier, default=0))
-        write_json(folder.inside("run.json"), self.manifest)
+            write_json(folder.inside("run.json"), self.manifest)
         self.labels = read_labels(folder, self.manifest)
         for number in earlier[-SEGMENTS_KEPT_OPEN:]:
             self._segments[number] = folder.segment(number).open("rb", buffering=0)
 
     def _start_segment(self, number: int) -> None:
-        self._segments[number] = self.folder.segment(number).open("x+b", buffering=0)
+        self._file = self._segments[number] = self.folder.segment(number).open("x+b", buffering=0)
         self._number, self._size = number, 0
         self.unwritten = encode([self.start]) + self.unwritten
         self.append([])
@@ -233,7 +207,7 @@ class JournalWriter:
 
     def _link_moved_parts(self, descriptor: int) -> None:
         """On Linux a moved folder can still be reached, and hard links bring its files back at no cost."""
-        for part in ("blobs", "labels"):
+        for part in ("blobs", "labels", f"journal/{self.attempt_key}"):
             with suppress(OSError):
                 source = f"/proc/self/fd/{descriptor}/{part}"
                 shutil.copytree(source, self.folder.inside(part), copy_function=os.link, dirs_exist_ok=True)
@@ -250,11 +224,4 @@ class JournalWriter:
         except OSError:  # NFS keeps nothing of a file that another machine has deleted.
             del self._segments[number]
             return
-        try:
-            with atomic_write(path, only_writer=True) as copy:
-                file.seek(0)
-                shutil.copyfileobj(file, copy)
-        finally:
-            file.seek(0, os.SEEK_END)
-        self._segments[number] = path.open("a+b", buffering=0)
-        file.close()
+        self._segments[number] = put_back(file, path)

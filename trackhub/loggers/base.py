@@ -1,5 +1,6 @@
 """The one interface that every logger has."""
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from datetime import datetime
@@ -7,6 +8,8 @@ from pathlib import Path
 from time import time as now
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self, get_args
+
+import msgspec
 
 from trackhub.backends.base import Backend
 from trackhub.capture.limits import check_key
@@ -16,16 +19,19 @@ from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
 from trackhub.distributed import get_rank, learn_from_engine
 from trackhub.engine.events import RemovableEventHandle
+from trackhub.journal.labels import LabelChange
 from trackhub.journal.records import MAX_STEP, Axis, Params, Scalars, Summary
 from trackhub.loggers import arguments
 from trackhub.loggers.handlers.attach import attach
 from trackhub.loggers.handlers.output import OptimizerParamsHandler, OutputHandler
 from trackhub.loggers.media import MediaMethods
 from trackhub.provenance.attempt import ProvenanceChoice, scope_of
+from trackhub.session.guest import GuestSession, Invitation, new_ticket
 from trackhub.session.labels import Tags, label_change
+from trackhub.session.owner import OwnerSession
+from trackhub.session.ranks import FolderExchange, guests_rank
 from trackhub.session.requests import mark_in
-from trackhub.session.session import Plan, Session, sync_journals
-from trackhub.session.tasks import records_here
+from trackhub.session.session import Plan, Session, Ticket, sync_journals
 from trackhub.session.writer import IfExists
 from trackhub.settings import read_settings
 from trackhub.support.notices import WarnOnce
@@ -36,7 +42,7 @@ from trackhub.support.shutdown import Ending
 class Opening(NamedTuple):
     """How a logger opens its session, beyond what users can choose."""
 
-    records_on: Literal["rank 0", "any rank", "no rank"] = "rank 0"
+    records_on: Literal["rank 0", "any rank", "a guest rank", "no rank"] = "rank 0"
     announces: bool = True
     """False for a run that this program has announced already."""
     uses_sdk: bool = False
@@ -50,8 +56,8 @@ class BaseLogger(MediaMethods):
 
     `run_dir` is the folder: by default `TRACKHUB_RUN_DIR`, or else a new one. A run that is there is resumed or added
     to, or set aside if training starts over. With `if_exists="continue"` it is never set aside, with "append" nothing
-    of it is superseded either, and "error" refuses it. `name`, `project`, `group`, `tags` and `notes` label the run,
-    and `params` go to `log_params`.
+    of it is superseded either, and "error" refuses it. With "join" this logger is a guest of the run, live or ended.
+    `name`, `project`, `group`, `tags` and `notes` label the run, and `params` go to `log_params`.
 
     `delivery` is "thread", "process" for a child that outlives a crash, or "manual" for a later `trackhub sync`.
     `close_timeout` is the seconds without progress after which `flush` and `close` stop waiting.
@@ -59,12 +65,14 @@ class BaseLogger(MediaMethods):
     `system_metrics` samples the machine every 10 s, or every so many seconds. `provenance` records what made each
     attempt; "shared" also sends that to the trackers, with the diff and the host.
 
-    On ranks other than 0 a logger does nothing. The `log_*` methods raise for misuse; a value that cannot be logged
-    costs itself and one warning. Any thread may call them.
+    On ranks other than 0 a logger does nothing, or with `every_rank` records under `rank_<n>/`. The `log_*` methods
+    raise for misuse; a value that cannot be logged costs itself and one warning. Any thread may call them, and so may
+    any process that gets the logger by fork or pickle, also after `close`.
     """
 
     _opening = Opening()
-    _is_pickled_copy = False
+    _invitation: Invitation | None = None
+    """What a copy that was made by pickle has in place of a session."""
 
     def __init__(
         self,
@@ -81,7 +89,29 @@ class BaseLogger(MediaMethods):
         if_exists: IfExists | None = None,
         system_metrics: bool | float = False,
         provenance: ProvenanceChoice = True,
+        every_rank: bool = False,
     ) -> None:
+        self._set_up(backends)
+        flat_params = {} if params is None else self._params.flatten(params)
+        settings = read_settings()
+        labels = label_change(name, settings.project.value if project is None else project, group, notes, tags)
+        scope = scope_of(provenance, settings)
+        if if_exists not in (None, *get_args(IfExists)):
+            raise ValueError(f"if_exists must be 'continue', 'append', 'join' or 'error', not {if_exists!r}")
+        interval = arguments.check_system_metrics(system_metrics)
+        opening = self._opening
+        if opening.records_on == "no rank":
+            return
+        path = arguments.choose_run_dir(run_dir)
+        root = settings.root_folder
+        delivery = arguments.choose_mode(delivery, settings, self._targets)
+        timeout = arguments.check_timeout(close_timeout)
+        plan = Plan(self._targets, path, root, labels, delivery, timeout, if_exists, interval, opening.announces)
+        self._every_rank = bool(every_rank) or opening.records_on != "rank 0"
+        self._recipe = plan, flat_params, scope
+        self._take_part(plan, flat_params, FolderExchange() if every_rank else None)
+
+    def _set_up(self, backends: tuple[Backend | Target, ...]) -> None:
         self._session: Session | None = None
         self._attachments = ExitStack()  # Closing ends them, also on a rank that has no session.
         self._warn = WarnOnce()
@@ -89,32 +119,38 @@ class BaseLogger(MediaMethods):
         self._scalars = ScalarCapture()
         self._params = ParamCapture()
         self._targets = arguments.as_targets(backends)
-        flat_params = {} if params is None else self._params.flatten(params)
-        settings = read_settings()
-        labels = label_change(name, settings.project.value if project is None else project, group, notes, tags)
-        scope = scope_of(provenance, settings)
-        if if_exists not in (None, *get_args(IfExists)):
-            raise ValueError(f"if_exists must be 'continue', 'append' or 'error', not {if_exists!r}")
-        interval = arguments.check_system_metrics(system_metrics)
-        opening = self._opening
-        if opening.records_on == "no rank" or (opening.records_on == "rank 0" and get_rank() != 0):
-            return
-        path = arguments.choose_run_dir(run_dir)
-        root = settings.root_folder
-        delivery = arguments.choose_mode(delivery, settings, self._targets)
-        timeout = arguments.check_timeout(close_timeout)
-        plan = Plan(self._targets, path, root, labels, delivery, timeout, if_exists, interval, opening.announces)
-        if opening.records_on == "rank 0" and not records_here(path):
-            return
-        self._recipe = plan, flat_params, scope
-        self._start_session()
+
+    def _take_part(self, plan: Plan, params: dict[str, Any], exchange: FolderExchange | None) -> None:
+        """Become the run's owner or a guest, or on a rank that is not to record, neither."""
+        is_joining = plan.if_exists == "join"
+        if is_joining and plan.run_dir is None:
+            raise ValueError("if_exists='join' needs the run's folder: give run_dir, or set TRACKHUB_RUN_DIR")
+        records_on = self._opening.records_on
+        rank = guests_rank(plan.run_dir) if records_on == "rank 0" else None
+        if records_on == "a guest rank":
+            self._become_guest(plan, new_ticket(plan, "rank", get_rank()))
+        elif rank is None and is_joining:
+            self._become_guest(plan, new_ticket(plan, "job"))
+            self.log_params(params)
+        elif rank is None:
+            self._start_session()
+            if exchange is not None and self._session is not None:
+                exchange.offer(self._session.path)
+        elif exchange is not None:
+            plan.run_dir = (not is_joining and exchange.take()) or plan.run_dir
+            self._become_guest(plan, new_ticket(plan, "job" if is_joining else "rank", rank))
+
+    def _become_guest(self, plan: Plan, ticket: Ticket) -> Session:
+        self._session = GuestSession(plan, self, ticket)
+        self._attachments = self._session.trainers.attachments
+        return self._session
 
     def _start_session(self) -> None:
         plan, params, scope = self._recipe
-        self._session = Session(plan, self)
-        self._attachments = self._session.trainers.attachments
-        self._prepare(self._session)
-        self._session.start(uses_sdk=self._opening.uses_sdk)
+        self._session = session = OwnerSession(plan, self)
+        self._attachments = session.trainers.attachments
+        self._prepare(session)
+        session.start(uses_sdk=self._opening.uses_sdk)
         self.log_params(params)
         if scope is not None:
             self._session.record_provenance(scope)
@@ -125,7 +161,9 @@ class BaseLogger(MediaMethods):
     @property
     def run_dir(self) -> Path | None:
         """The run folder. It is None on ranks other than 0, so build no path from it that every rank needs."""
-        return self._session.path if self._session else None
+        if self._session is not None:
+            return self._session.path
+        return self._invitation and Path(self._invitation.ticket.path)
 
     def attach(
         self, engine: Any, log_handler: Callable[..., object], event_name: Any, *args: Any, **kwargs: Any
@@ -135,13 +173,14 @@ class BaseLogger(MediaMethods):
         It runs on rank 0 alone, unless it has an attribute `every_rank` that is true.
         """
         self._yield_to_rank_0(engine)
-        return attach(self, self._session, self._attachments, engine, log_handler, event_name, args, kwargs)
+        session = self._open_session()
+        return attach(self, session, self._attachments, engine, log_handler, event_name, args, kwargs)
 
     def _yield_to_rank_0(self, engine: Any) -> None:
         """End a run that a launcher's task began in a folder that nobody chose, if it turns out to be a rank of one."""
         learn_from_engine(engine)
         session = self._session
-        if session is not None and session.has_automatic_folder and get_rank() != 0:
+        if session is not None and session.is_open and session.has_automatic_folder and get_rank() != 0:
             session.close("finished")
             self._session = None
             self._warn(
@@ -173,8 +212,9 @@ class BaseLogger(MediaMethods):
         wall_time = None if time is None else arguments.check_time(time)
         session = self._session
         if session is None or not session.is_open:
-            self._warn_if_closed()
-            return
+            session = self._open_session()
+            if session is None:
+                return
         steps = session.steps
         if step is None:
             highest = steps.highest_so_far
@@ -203,12 +243,9 @@ class BaseLogger(MediaMethods):
     def log_params(self, params: object) -> None:
         """Log a mapping, or any object with settings in it, under dotted keys. Secrets are masked."""
         values = self._params.flatten(params)
-        if not values:
-            return
-        if self._session is not None and self._session.is_open:  # Params are no sign that a job is still at work.
-            self._session.recorder.put(Params(now(), values))
-        else:
-            self._warn_if_closed()
+        session = self._session_or_guest() if values else None  # Params are no sign that a job is still at work.
+        if session is not None:
+            session.recorder.put(Params(now(), values))
 
     def set_axis(self, keys: str, axis: str) -> None:
         """Have the curves whose keys match `keys`, such as "validation/*", plotted against the curve `axis`."""
@@ -281,30 +318,48 @@ class BaseLogger(MediaMethods):
     def __repr__(self) -> str:
         session = self._session
         if session is None:
-            return f"<{type(self).__name__}, which records nothing in this process>"
+            state = f"for {self.run_dir}" if self._invitation else "which records nothing in this process"
+            return f"<{type(self).__name__}, {state}>"
         backends = ", ".join(target.name for target in self._targets) or "no tracker"
         state = "open" if session.is_open else "closed"
-        return f"<{type(self).__name__} {session.journal.labels.name!r} in {self.run_dir}, for {backends}: {state}>"
+        return f"<{type(self).__name__} {session.name!r} in {self.run_dir}, for {backends}: {state}>"
 
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of a model that holds a logger goes on logging to the same run."""
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        fresh = {"_warn": WarnOnce(), "_warn_of_value": WarnOnce(), "_params": ParamCapture()}
-        has_recorded = self._session is not None or self._is_pickled_copy
-        return {"_session": None, "_is_pickled_copy": has_recorded, "_attachments": ExitStack(), **fresh}
+        return {"invitation": msgspec.to_builtins(self._invite())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._set_up(())
+        self._invitation = msgspec.convert(state.get("invitation"), Invitation | None)
+
+    def _invite(self) -> Invitation | None:
+        session = self._session
+        if session is None:
+            return self._invitation
+        every_rank = self._invitation.every_rank if self._invitation else self._every_rank
+        return Invitation(session.ticket(), session.timeout, every_rank)
 
     def _open_session(self) -> Session | None:
-        """Return the session to log to, if this process has one."""
-        if self._session is not None and self._session.is_open:
-            self._session.last_logged_at = now()
-            return self._session
-        self._warn_if_closed()
-        return None
+        """Return the session to log to, unless this process records nothing."""
+        session = self._session_or_guest()
+        if session is not None:
+            session.last_logged_at = now()
+        return session
 
-    def _warn_if_closed(self) -> None:
-        is_closed = self._session is not None
-        is_copy = self._is_pickled_copy and get_rank() == 0
-        if is_closed or is_copy:
-            self._warn("nothing is logged: this logger is closed, or is a copy made by pickle or fork")
+    def _session_or_guest(self) -> Session | None:
+        """A logger that is closed, or has reached another process, becomes a guest when it is first used."""
+        session = self._session
+        if session is not None and session.is_open:
+            return session
+        invitation = self._invite()
+        ticket = invitation and invitation.ticket_for(get_rank())
+        if invitation is None or ticket is None:
+            return None
+        # A forked child must not share its parent's connections, and so builds backends of its own.
+        is_own = session is not None and session.pid == os.getpid()
+        targets, mode = (session.targets, session.delivery) if session and is_own else ([], "thread")
+        plan = Plan(targets, Path(ticket.path), Path(), LabelChange(), mode, invitation.timeout, None, None)
+        return self._become_guest(plan, ticket)

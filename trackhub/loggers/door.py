@@ -14,6 +14,11 @@ def open_logger(backends: Choices, options: RunOptions, opening: Opening) -> Hub
 
 
 def session_of(logger: BaseLogger) -> Session | None:
-    """Return the session that a logger writes to, or None if it is closed or records nothing in this process."""
+    """Return the session that a logger writes to, or None if it has none open in this process."""
     session = logger._session
     return session if session is not None and session.is_open else None
+
+
+def session_to_log_to(logger: BaseLogger) -> Session | None:
+    """Do as `session_of` does, but make a logger that is closed, or has reached another process, a guest."""
+    return logger._open_session()

@@ -33,6 +33,7 @@ class RunOptions(TypedDict, total=False):
     if_exists: IfExists | None
     system_metrics: bool | float
     provenance: ProvenanceChoice
+    every_rank: bool
 
 
 class HubLogger(BaseLogger):

@@ -78,16 +78,18 @@ class NamedLogger(BaseLogger):
 
     @property
     def _native(self) -> Any:
-        if self._session is None:
+        if self._session is None or self._session.ticket().prefix:
             return _Ignored()
-        backend = self._targets[0].built
+        backend = self._targets[0].built if self._targets else None
         native = backend.native() if backend else None
         if native is not None:
             return native
         if backend:  # Tracking never stops a run, not even through the SDK's own calls.
             self._warn(f"{self._backend_name} is not open, so calls on its SDK are skipped")
         else:
-            self._warn(f"calls on the SDK of {self._backend_name} are skipped: they need delivery='thread'")
+            self._warn(
+                f"calls on the SDK of {self._backend_name} are skipped: only an owner with delivery='thread' has it"
+            )
         return _Ignored()
 
     def __getattr__(self, name: str) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from trackhub.journal.reader import Chunk, Position
+from trackhub.journal.reader import Chunk, Log, Position
 from trackhub.journal.records import Scalars, SystemMetrics
 from trackhub.journal.rows import Rows
 
@@ -11,7 +11,7 @@ BATCH_CHUNKS = 8
 
 
 class Batch(NamedTuple):
-    """Consecutive lines of one attempt."""
+    """Consecutive lines of one log."""
 
     rows: Rows
     readings: Rows
@@ -21,19 +21,16 @@ class Batch(NamedTuple):
     """The time of the last line."""
     damaged: int
     unknown: int
+    log: Log
     end: Position
-
-    @property
-    def attempt(self) -> int:
-        return self.end.segment
 
 
 def batches_of(chunks: Iterable[Chunk], size: int = BATCH_CHUNKS) -> Iterator[Batch]:
-    """Join up to `size` chunks, but none of different attempts."""
+    """Join up to `size` chunks, but none of different logs."""
     waiting: list[Chunk] = []
     for chunk in chunks:
         is_full = len(waiting) >= size
-        if waiting and (is_full or chunk.end.segment != waiting[0].end.segment):
+        if waiting and (is_full or chunk.log != waiting[0].log):
             yield _joined(waiting)
             waiting = []
         waiting.append(chunk)
@@ -54,5 +51,6 @@ def _joined(chunks: list[Chunk]) -> Batch:
         last_time,
         sum(chunk.damaged for chunk in chunks),
         sum(len(chunk.unknown) for chunk in chunks),
+        chunks[-1].log,
         chunks[-1].end,
     )

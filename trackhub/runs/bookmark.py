@@ -6,7 +6,7 @@ import zlib
 from typing import BinaryIO, NamedTuple
 
 from trackhub.journal import format2
-from trackhub.journal.folder import FORMAT, Manifest, RunFolder
+from trackhub.journal.folder import FORMAT, GuestLog, Manifest, RunFolder
 from trackhub.journal.reader import Position
 from trackhub.runs import cache
 
@@ -34,10 +34,14 @@ class NumberedFolder(RunFolder):
         self.path = folder.path
         self.files: list[FileState] = []
         self.old_files: list[FileState] = []
+        self.guest_sizes: dict[str, int] = {}
+        self._guest_logs: dict[GuestLog, int] = {}
         self._rewritten: _Rewritten | None = None
 
     def look(self, manifest: Manifest) -> None:
-        """Note how the segments stand now."""
+        """Note how the logs stand now."""
+        self._guest_logs = super().guest_logs()
+        self.guest_sizes = {log.name: size for log, size in self._guest_logs.items()}
         statuses = {number: os.stat(self.segment(number)) for number in super().segments()}
         self.files = [FileState(number, status.st_size, status.st_mtime_ns) for number, status in statuses.items()]
         is_all_old = manifest.format < FORMAT
@@ -45,6 +49,9 @@ class NumberedFolder(RunFolder):
 
     def segments(self) -> list[int]:
         return [file.number for file in self.files]
+
+    def guest_logs(self) -> dict[GuestLog, int]:
+        return self._guest_logs
 
     def open_segment(self, number: int) -> BinaryIO:
         if not self.old_files or number > self.old_files[-1].number:
@@ -59,23 +66,30 @@ class NumberedFolder(RunFolder):
 
 
 class Bookmark(NamedTuple):
-    """Where a reading of a run has ended, and how its segments stood when it began."""
+    """Where a reading of a run has ended, and how its logs stood when it began."""
 
     run_id: str = ""
     files: list[FileState] = []
     position: Position = Position()
     ending: int = 0
     """The checksum of the last bytes that were read."""
+    guest_sizes: dict[str, int] = {}
 
     @classmethod
     def at(cls, folder: NumberedFolder, run_id: str, position: Position) -> "Bookmark":
         """Return the bookmark of a reading that has got to `position`."""
-        return cls(run_id, folder.files, position, _ending(folder, position))
+        return cls(run_id, folder.files, position, _ending(folder, position), folder.guest_sizes)
+
+    def is_at_end(self, folder: NumberedFolder, run_id: str) -> bool:
+        """Return whether the journal is as it was."""
+        return (self.run_id, self.files, self.guest_sizes) == (run_id, folder.files, folder.guest_sizes)
 
     def holds(self, folder: NumberedFolder, run_id: str) -> bool:
         """Return whether the journal has only grown since."""
         files = folder.files[: len(self.files)]
         if run_id != self.run_id or len(files) < len(self.files) or files[:-1] != self.files[:-1]:
+            return False
+        if any(folder.guest_sizes.get(name, -1) < size for name, size in self.guest_sizes.items()):
             return False
         if files == self.files:
             return True

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trackhub.journal.folder import PrunedError, RunFolder
+from trackhub.journal.folder import GuestLog, PrunedError, RunFolder
 from trackhub.journal.lineage import Lineage
 from trackhub.journal.reader import Position, read_chunks
 from trackhub.journal.records import Merge, Params, Provenance, Summary
@@ -30,6 +30,9 @@ _FROM_OVERVIEW = (
 
 _Piece = tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64]]
 """Steps, values and times."""
+_Writer = tuple[int, str]
+"""Orders the points of a curve: the owner's come first, and then the guests', by attempt and by log."""
+_OWNER = (-1, "")
 
 
 def read_run(path: StrPath, superseded: bool = False, *, keys: str | Iterable[str] | None = None) -> Run:
@@ -72,7 +75,7 @@ class RunReader:
         self._superseded = superseded
         self._bookmark = Bookmark()
         self._lineage: Lineage | None = None
-        self._pieces: dict[str, list[_Piece]] = defaultdict(list)
+        self._pieces: dict[str, dict[_Writer, list[_Piece]]] = defaultdict(dict)
         self._keys_of_readings: list[str] = []
 
     def read(self, keys: Container[str | None] | None = None) -> Run:
@@ -100,29 +103,40 @@ class RunReader:
             self._pieces.clear()
         wants_any = any(map(self._is_wanted, [*overview.keys_ever_logged, *keys_of_readings]))
         chunks = read_chunks(folder, old.position, new.position, media=False) if wants_any else ()
+        attempt_of = overview.lineage().attempt_of
         # Each key costs a little in each batch, so many keys call for large ones.
         for batch in batches_of(chunks, min(BATCH_CHUNKS + len(overview.logged) // 100, 50)):
-            rows = batch.rows
-            self._add(rows, None if lineage is None else lineage.keeps(batch.attempt, rows.seq, rows.step), str)
-            self._add(batch.readings, None, overview.key_of_reading)
+            log = batch.log
+            writer = (attempt_of(log), log.name) if isinstance(log, GuestLog) else _OWNER
+            self._add(writer, batch.rows, None if lineage is None else lineage.keeps(log, batch.rows), str)
+            self._add(writer, batch.readings, None, overview.key_of_reading)
         self._bookmark, self._lineage, self._keys_of_readings = new, lineage, keys_of_readings
 
-    def _add(self, rows: Rows, kept: NDArray[np.bool_] | None, shown_key: Callable[[str], str]) -> None:
+    def _add(
+        self, writer: _Writer, rows: Rows, kept: NDArray[np.bool_] | None, shown_key: Callable[[str], str]
+    ) -> None:
         points = rows.points(kept, lambda key: self._is_wanted(shown_key(key)))
         steps, times = rows.step[points.rows], rows.time[points.rows]
         for key, span in points.by_key():
-            self._pieces[shown_key(key)].append((steps[span], points.values[span], times[span]))
+            pieces = self._pieces[shown_key(key)].setdefault(writer, [])
+            pieces.append((steps[span], points.values[span], times[span]))
 
     def _series(self, key: str) -> Series:
-        pieces = self._pieces[key]
-        if len(pieces) > 1:
-            steps, values, times = map(np.concatenate, zip(*pieces, strict=True))
-            pieces[:] = [(steps, values, times)]
-        steps, values, times = pieces[0]
+        by_writer = self._pieces[key]
+        for pieces in by_writer.values():
+            pieces[:] = [_joined(pieces)]
+        steps, values, times = _joined([by_writer[writer][0] for writer in sorted(by_writer)])
         if self._superseded or (steps[1:] >= steps[:-1]).all():
             return Series(steps, values, times)
         order = steps.argsort(kind="stable")
         return Series(steps[order], values[order], times[order], order)
+
+
+def _joined(pieces: list[_Piece]) -> _Piece:
+    if len(pieces) == 1:
+        return pieces[0]
+    steps, values, times = map(np.concatenate, zip(*pieces, strict=True))
+    return steps, values, times
 
 
 def _read_lists(folder: NumberedFolder, end: Position, lineage: Lineage | None, run: Run) -> None:
@@ -136,7 +150,7 @@ def _read_lists(folder: NumberedFolder, end: Position, lineage: Lineage | None, 
             if type(record) is Summary:
                 run.summary.update(record.values)
         media = [record for record in chunk.others if record._collection]
-        for record in media if lineage is None else lineage.kept(chunk.end.segment, media):
+        for record in media if lineage is None else lineage.kept(chunk.log, media):
             _add_media(run, folder, record)
     if lineage is not None:
         for name in LISTED.keys() - {"param_history", "provenance"}:

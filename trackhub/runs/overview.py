@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from trackhub.journal.folder import attempt_key
 from trackhub.journal.lineage import END, Lineage
 from trackhub.journal.records import End, Failure, Place, Resume, Status
 from trackhub.runs.outlines import Outline, Point
@@ -43,17 +44,22 @@ class Overview(msgspec.Struct, kw_only=True):
     tags: list[str] = []
     notes: str | None = None
     is_live: bool = False
-    """Whether a logger has the run open."""
+    """Whether its owner has the run open."""
     attempts: list[Attempt] = []
     resumes: list[Resume] = []
     params: dict[str, Any] = {}
     summary: dict[str, float] = {}
     axes: dict[str, str] = {}
+    own_curves: dict[str, Outline] = {}
+    """The curves as the owner alone has logged them."""
     logged: dict[str, Outline] = {}
+    """The same with the guests' points."""
+    guests: dict[str, bool] = {}
+    """For each guest's log, whether the guest has closed it."""
     readings: dict[str, Outline] = {}
     """The curves that are trackhub's readings of the machine."""
     curves: dict[str, Outline] = {}
-    """Both together, by the keys that `Run` has."""
+    """These and the logged ones, by the keys that `Run` has."""
     keys_ever_logged: dict[str, None] = {}
     media: int = 0
     """How many texts, histograms and files were logged."""
@@ -76,13 +82,15 @@ class Overview(msgspec.Struct, kw_only=True):
     def training_curves(self) -> dict[str, Outline]:
         """The curves that an attempt which trains has begun."""
         trains = {attempt.number for attempt in self.attempts if attempt.trains}
-        return {key: curve for key, curve in self.logged.items() if curve.attempt in trains}
+        return {key: curve for key, curve in self.own_curves.items() if curve.attempt in trains}
 
     @property
     def status(self) -> Status:
         training = self.training
         if training.end is not None:
             return training.end.status
+        if self.guests and not self.attempts:  # No owner has come.
+            return "finished" if all(self.guests.values()) else "running"
         is_open = self.is_live and (not self.attempts or training is self.attempts[-1])
         return "running" if is_open else "killed"
 
@@ -107,7 +115,8 @@ class Overview(msgspec.Struct, kw_only=True):
     @property
     def step(self) -> int | None:
         """The highest step of training."""
-        return max((curve.last.step for key, curve in self.logged.items() if not is_system_key(key)), default=None)
+        curves = self.own_curves or self.logged
+        return max((curve.last.step for key, curve in curves.items() if not is_system_key(key)), default=None)
 
     @property
     def diverged(self) -> list[str]:
@@ -130,4 +139,5 @@ class Overview(msgspec.Struct, kw_only=True):
         """Return what says which records are in force, now or at an earlier place."""
         resumed = {resume.to.attempt for resume in self.resumes}
         adding = {attempt.number for attempt in self.attempts if not attempt.trains} - resumed
-        return Lineage(self.resumes, adding, end)
+        numbers = {attempt_key(attempt.id, attempt.number): attempt.number for attempt in self.attempts}
+        return Lineage(self.resumes, adding, numbers, end)

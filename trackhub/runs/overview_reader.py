@@ -1,18 +1,19 @@
 """Keeping a run's overview up with its journal."""
 
 import copy
+from bisect import bisect_left
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from trackhub.journal.folder import RunFolder
+from trackhub.journal.folder import GuestLog, RunFolder
 from trackhub.journal.labels import read_labels
 from trackhub.journal.lineage import Lineage
-from trackhub.journal.reader import Position, bytes_after, end_position, read_chunks
+from trackhub.journal.reader import Position, bytes_after, owners_end, read_chunks
 from trackhub.journal.records import Axis, End, Failure, Lost, Params, Place, Resume, Start, Summary
-from trackhub.journal.rows import Points, Rows
 from trackhub.runs import cache
 from trackhub.runs.batches import Batch, batches_of
 from trackhub.runs.bookmark import Bookmark, NumberedFolder
@@ -22,6 +23,15 @@ from trackhub.runs.overview import Attempt, Overview
 _CACHED = "overview"
 
 
+class _Guest(msgspec.Struct):
+    """What one guest's log adds. They are kept apart, so that the order in which logs are read changes no result."""
+
+    attempt: int
+    curves: dict[str, Outline] = {}
+    summary: dict[str, float] = {}
+    params: dict[str, Any] = {}
+
+
 class _Tally(msgspec.Struct):
     """An overview of the journal up to a bookmark."""
 
@@ -29,6 +39,9 @@ class _Tally(msgspec.Struct):
     overview: Overview = msgspec.field(default_factory=Overview)
     last_result: Place = Place(0, 0)
     """The latest place of a point or a summary."""
+    summary_attempts: dict[str, int] = {}
+    """The attempt that logged each value of the owner's summary."""
+    guests: dict[str, _Guest] = {}
 
 
 def read_overview(folder: RunFolder) -> Overview:
@@ -48,6 +61,11 @@ class OverviewReader:
         self._tally: _Tally | None = None
         self._saved = Bookmark()
 
+    def curves_of_guests(self, attempt: int) -> dict[str, Outline]:
+        """Return what the guests of one attempt had logged at the last reading."""
+        guests = self._tally.guests.values() if self._tally else ()
+        return _joined(guest.curves for guest in guests if guest.attempt == attempt)
+
     @property
     def bookmark(self) -> Bookmark:
         """Where the last reading ended."""
@@ -63,10 +81,10 @@ class OverviewReader:
         tally, self._tally = self._tally, None  # After an error it would be ahead of its bookmark.
         if tally is None or not tally.bookmark.holds(folder, manifest.id):
             tally = self._stored(manifest.id)
-        if tally.bookmark.files != folder.files or tally.bookmark.run_id != manifest.id:
+        if not tally.bookmark.is_at_end(folder, manifest.id):
             tally.bookmark = Bookmark.at(folder, manifest.id, _read_on(tally, folder))
         self._tally = tally
-        overview = _copied(tally.overview)
+        overview = _with_guests(tally)
         is_open = not overview.attempts or overview.attempts[-1].end is None
         # A writer that came or went during the reading must not make the run look killed.
         overview.is_live = is_open and (was_live or folder.has_writer())
@@ -92,14 +110,28 @@ class OverviewReader:
 
 
 def _has_torn_end(folder: RunFolder) -> bool:
-    return bytes_after(folder, end_position(folder)) > 0
+    return bytes_after(folder, owners_end(folder), guests=False) > 0
 
 
-def _copied(overview: Overview) -> Overview:
-    """Return an overview that later readings leave as it is."""
-    copied = Overview(**{name: copy.copy(value) for name, value in msgspec.structs.asdict(overview).items()})
-    copied.attempts = list(map(copy.copy, overview.attempts))
-    return copied
+def _with_guests(tally: _Tally) -> Overview:
+    """Return the whole overview, which later readings leave as it is."""
+    overview = Overview(**{name: copy.copy(value) for name, value in msgspec.structs.asdict(tally.overview).items()})
+    overview.attempts = list(map(copy.copy, overview.attempts))
+    guests = [guest for _, guest in sorted(tally.guests.items(), key=lambda item: (item[1].attempt, item[0]))]
+    overview.logged = _joined([overview.own_curves, *(guest.curves for guest in guests)])
+    for guest in guests:
+        overview.params |= {key: value for key, value in guest.params.items() if key not in overview.params}
+        for key, value in guest.summary.items():
+            if guest.attempt >= tally.summary_attempts.get(key, 0):
+                overview.summary[key] = value
+    return overview
+
+
+def _joined(parts: Iterable[dict[str, Outline]]) -> dict[str, Outline]:
+    curves: dict[str, Outline] = {}
+    for part in parts:
+        _lengthen(curves, part.items())
+    return curves
 
 
 def _read_on(tally: _Tally, folder: NumberedFolder) -> Position:
@@ -109,37 +141,70 @@ def _read_on(tally: _Tally, folder: NumberedFolder) -> Position:
     is_outdated = False
     for batch in batches_of(read_chunks(folder, end)):
         end = batch.end
+        if isinstance(batch.log, GuestLog):
+            if batch.log.attempt not in lineage.numbers:
+                lineage = overview.lineage()
+            _add_guests_facts(tally, batch, batch.log.name, lineage.attempt_of(batch.log))
+        else:
+            _add_owners_facts(overview, batch, batch.log)
+            if any(type(record) is Resume for record in batch.others):
+                before, lineage = lineage, overview.lineage()
+                is_outdated = is_outdated or _changes_results(before, lineage, tally)
         _add_facts(overview, batch)
-        if not is_outdated and any(type(record) is Resume for record in batch.others):
-            before, lineage = lineage, overview.lineage()
-            is_outdated = _changes_results(before, lineage, tally.last_result)
         if not is_outdated:
-            _add_results(tally, batch, lineage, overview.attempts[-1])
+            _add_results(tally, batch, lineage)
     if is_outdated:
         _add_all_results_again(tally, folder, end)
     return end
 
 
-def _changes_results(before: Lineage, after: Lineage, last_result: Place) -> bool:
+def _changes_results(before: Lineage, after: Lineage, tally: _Tally) -> bool:
     known = len(before.ancestry)
-    return after.ancestry[:known] != before.ancestry or any(new.to <= last_result for new in after.ancestry[known:])
+    hides = any(tally.guests or new.to <= tally.last_result for new in after.ancestry[known:])
+    return hides or after.ancestry[:known] != before.ancestry
 
 
 def _add_all_results_again(tally: _Tally, folder: NumberedFolder, end: Position) -> None:
     overview = tally.overview
-    overview.logged, overview.summary = {}, {}
-    attempts = {attempt.number: attempt for attempt in overview.attempts}
+    overview.own_curves, overview.summary, tally.summary_attempts = {}, {}, {}
+    for guest in tally.guests.values():
+        guest.curves, guest.summary = {}, {}
     for attempt in overview.attempts:
         attempt.not_finite, attempt.nans = {}, {}
     lineage = overview.lineage()
     for batch in batches_of(read_chunks(folder, Position(), end)):
-        _add_results(tally, batch, lineage, attempts[batch.attempt])
+        _add_results(tally, batch, lineage)
 
 
 def _add_facts(overview: Overview, batch: Batch) -> None:
-    """Take in all that no resume supersedes."""
-    if not overview.attempts or overview.attempts[-1].number != batch.attempt:
-        overview.attempts.append(Attempt(batch.attempt, trains=not overview.attempts))
+    """Take in what no resume supersedes, whoever has logged it."""
+    for record in batch.others:
+        if type(record) is Lost:
+            overview.lost_points += record.count
+        elif type(record) is Axis:
+            overview.axes.pop(record.pattern, None)
+            overview.axes[record.pattern] = record.axis
+        elif record._collection:
+            overview.media += 1
+    for layout in batch.rows.layouts:
+        overview.keys_ever_logged.update(dict.fromkeys(layout))
+    _lengthen(overview.readings, outlines_of(batch.readings, batch.readings.points(), 0))
+    overview.other_records += len(batch.others) - len(batch.readings.step)
+    overview.damaged_lines += batch.damaged
+    overview.unknown_lines += batch.unknown
+
+
+def _add_guests_facts(tally: _Tally, batch: Batch, name: str, attempt: int) -> None:
+    guest = tally.guests.setdefault(name, _Guest(attempt))
+    tally.overview.guests[name] = any(type(record) is End for record in batch.others)
+    for record in batch.others:
+        if type(record) is Params:
+            guest.params.update(record.values)
+
+
+def _add_owners_facts(overview: Overview, batch: Batch, number: int) -> None:
+    if not overview.attempts or overview.attempts[-1].number != number:
+        overview.attempts.append(Attempt(number, trains=not overview.attempts))
     attempt = overview.attempts[-1]
     for record in batch.others:
         _add_fact(overview, attempt, record)
@@ -147,12 +212,6 @@ def _add_facts(overview: Overview, batch: Batch) -> None:
         attempt.last_time = batch.last_time
     if len(batch.rows.time):
         attempt.point_time = float(batch.rows.time[-1])
-    for layout in batch.rows.layouts:
-        overview.keys_ever_logged.update(dict.fromkeys(layout))
-    _lengthen(overview.readings, batch.readings, batch.readings.points(), batch.attempt)
-    overview.other_records += len(batch.others) - len(batch.readings.step)
-    overview.damaged_lines += batch.damaged
-    overview.unknown_lines += batch.unknown
 
 
 def _add_fact(overview: Overview, attempt: Attempt, record: Any) -> None:
@@ -166,32 +225,32 @@ def _add_fact(overview: Overview, attempt: Attempt, record: Any) -> None:
             attempt.end = record
         case Failure():
             attempt.failure = record
-        case Lost():
-            overview.lost_points += record.count
         case Params():
             overview.params.update(record.values)
-        case Axis():
-            overview.axes.pop(record.pattern, None)
-            overview.axes[record.pattern] = record.axis
-        case _ if record._collection:
-            overview.media += 1
 
 
-def _add_results(tally: _Tally, batch: Batch, lineage: Lineage, attempt: Attempt) -> None:
+def _add_results(tally: _Tally, batch: Batch, lineage: Lineage) -> None:
     """Take in the points and the summaries that are in force."""
-    rows = batch.rows
-    points = rows.points(lineage.keeps(batch.attempt, rows.seq, rows.step))
-    _lengthen(tally.overview.logged, rows, points, batch.attempt)
+    overview, rows, number = tally.overview, batch.rows, lineage.attempt_of(batch.log)
+    points = rows.points(lineage.keeps(batch.log, rows))
+    summaries = [record for record in batch.others if type(record) is Summary]
+    summary = {key: value for kept in lineage.kept(batch.log, summaries) for key, value in kept.values.items()}
+    if isinstance(batch.log, GuestLog):
+        guest = tally.guests[batch.log.name]
+        _lengthen(guest.curves, outlines_of(rows, points, number))
+        guest.summary |= summary
+        return
+    _lengthen(overview.own_curves, outlines_of(rows, points, number))
+    overview.summary |= summary
+    tally.summary_attempts |= dict.fromkeys(summary, number)
+    attempt = overview.attempts[bisect_left(overview.attempts, number, key=lambda attempt: attempt.number)]
     attempt.not_finite = dict(first_among(rows, points, ~np.isfinite(points.values))) | attempt.not_finite
     attempt.nans = dict(first_among(rows, points, np.isnan(points.values))) | attempt.nans
-    summaries = [record for record in batch.others if type(record) is Summary]
-    for summary in lineage.kept(batch.attempt, summaries):
-        tally.overview.summary.update(summary.values)
     last_seq = max([int(rows.seq.max(initial=-1)), *(summary.seq for summary in summaries)])
     if last_seq >= 0:
-        tally.last_result = max(tally.last_result, Place(batch.attempt, last_seq))
+        tally.last_result = max(tally.last_result, Place(number, last_seq))
 
 
-def _lengthen(curves: dict[str, Outline], rows: Rows, points: Points, attempt: int) -> None:
-    for key, outline in outlines_of(rows, points, attempt):
+def _lengthen(curves: dict[str, Outline], later: Iterable[tuple[str, Outline]]) -> None:
+    for key, outline in later:
         curves[key] = curves[key].followed_by(outline) if key in curves else outline

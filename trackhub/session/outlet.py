@@ -1,17 +1,22 @@
 """A session's way to its trackers, and to the user's terminal."""
 
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from trackhub.backends.identity import taker_of
+from trackhub.capture.recorder import STALL_WAIT, WRITE_INTERVAL
 from trackhub.delivery.cursor import CursorStore
 from trackhub.delivery.modes import Mode, choose_delivery
 from trackhub.delivery.target import Target
 from trackhub.delivery.worker import AttemptEnd
-from trackhub.journal.reader import Position
+from trackhub.journal.reader import Position, guests_ends
 from trackhub.journal.records import End, Failure
 from trackhub.session.writer import Listener, RunWriter
 from trackhub.support.notices import tell
+from trackhub.support.waiting import call_with_timeout
 
 LEAVING_TIMEOUT = 5.0
 
@@ -65,6 +70,9 @@ class Outlet(Listener):
         if self._is_started:
             self._is_started = False
             position = self.writer.journal.position if self.writer.is_published else self.writer.end_of_earlier
+            guests = guests_ends(self.writer.journal.folder, {})
+            own_logs = f"journal/{self.writer.journal.attempt_key}/"
+            position = replace(position, guests={name: end for name, end in guests.items() if own_logs not in name})
             self._delivery.leave(self._earlier_end(position), LEAVING_TIMEOUT)
 
     def _take_up_earlier_delivery(self) -> None:
@@ -89,17 +97,30 @@ class Outlet(Listener):
 
     def flush(self, timeout: float) -> bool:
         """Wait for delivery, and return whether every tracker has all that the journal has."""
-        return self._is_started and self._delivery.flush(self.writer.journal.position, timeout)
+        return self._is_started and self._delivery.flush(self._with_guests(self.writer.journal.position), timeout)
 
     def close(self, end: End, timeout: float, *, report: bool) -> bool:
         """Deliver the rest, and the run's status: that of this attempt only if it has trained."""
         if not self._is_started:
             self._start()
-        position = self.writer.journal.position
+        position = self._with_guests(self.writer.journal.position)
         ending = self._earlier_end(position)
         if self.writer.trains:
             ending = AttemptEnd(position, end.status, end.time, self.failure)
         return self._delivery.close(ending, timeout, report=report)
+
+    def _with_guests(self, own: Position) -> Position:
+        """Return where all the logs end, once this attempt's guests have had time to write what they were given."""
+        folder, attempt = self.writer.journal.folder, self.writer.journal.attempt_key
+
+        def look() -> Position:
+            if any(log.attempt == attempt for log in folder.guest_logs()):
+                time.sleep(2 * WRITE_INTERVAL)
+            return Position(own.segment, own.offset, guests_ends(folder, {}))
+
+        with suppress(OSError, ValueError):
+            return call_with_timeout(look, max(self._timeout, STALL_WAIT)) if self._delivery.targets else own
+        return own
 
     def _start(self, *, is_held: bool = False, checks: bool = False) -> None:
         journal = self.writer.journal

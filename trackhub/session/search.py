@@ -87,7 +87,7 @@ class Past:
             for line in read_backwards(self._folder, number):
                 items = []
                 if type(line) is Rows:
-                    items = _items_in(line, number, lineage.keeps(number, line.seq, line.step).tolist())
+                    items = _items_in(line, number, lineage.keeps(number, line).tolist())
                 elif isinstance(line, Logged) and lineage.kept(number, [line]):
                     items = [_item_of(line, number)]
                 yield from (item for item in reversed(items) if item.place < self.end)
@@ -124,7 +124,7 @@ class Search:
         raise NotImplementedError
 
     def _is_progress(self, record: Scalars) -> bool:
-        curves = self.past.run.logged
+        curves = self.past.run.own_curves
         goes_on = (key in curves and record.step > curves[key].last.step for key in record.values)
         return record.step != self.step and any(goes_on)
 
@@ -142,7 +142,7 @@ class Search:
         """Return the step before the main curve's next, since `step` is only the highest on any axis."""
         if self.main_key is None:
             return self.step
-        curve = self.past.run.logged[self.main_key]
+        curve = self.past.run.own_curves[self.main_key]
         interval = 1 if curve.second_step is None else curve.second_step - curve.first_step
         return min(self.step, cut.steps.get(self.main_key, curve.last.step + interval) - 1)
 
@@ -243,7 +243,7 @@ class ByStep(Search):
         return cut if self._has_evidence or cut.keeps_points or self.step <= 0 else None
 
     def _learn_from(self, record: Scalars) -> bool:
-        curves = self.past.run.logged
+        curves = self.past.run.own_curves
         keys = [key for key in record.values if key in curves and key not in self._first_steps]
         self._first_steps.update(dict.fromkeys(keys, record.step))
         counting = [key for key in keys if self._counts_the_loops_steps(key, record.step)]
@@ -257,12 +257,12 @@ class ByStep(Search):
         return True
 
     def _counts_the_loops_steps(self, key: str, step: int) -> bool:
-        is_likely = _is_training_loss(key) or len(self.past.run.logged) == 1
+        is_likely = _is_training_loss(key) or len(self.past.run.own_curves) == 1
         return is_likely and self.step < step <= 2 * self.step
 
     def _tells_the_place(self, key: str, step: int) -> bool:
         """A baseline does not, nor the checkpoint's evaluation, nor a curve whose steps repeat."""
-        curve = self.past.run.logged[key]
+        curve = self.past.run.own_curves[key]
         is_baseline = step <= min(curve.first_step, self.step)
         return not is_baseline and step != self.step and curve.has_own_steps
 
@@ -284,13 +284,13 @@ class ByStep(Search):
         """All of a curve goes from its first new step on, unless that may be a baseline."""
         for key in self._first_steps.keys() & item.keys:
             first = self._first_steps[key]
-            if item.step == first or self.past.run.logged[key].first_step < first < (item.step or 0):
+            if item.step == first or self.past.run.own_curves[key].first_step < first < (item.step or 0):
                 return True
         return not item.is_point and super()._is_logged_again(item)
 
     def _may_count_steps(self, key: str) -> bool:
         """Judge a series that has not gone on yet. One that got much further than the loop counts something else."""
-        curves = self.past.run.logged
+        curves = self.past.run.own_curves
         is_faster = key in curves and curves[key].last.step > NEAR * curves[self._key or key].last.step
         return key not in self._first_steps and not is_faster
 
@@ -304,7 +304,7 @@ class ByRepeat(ByStep):
     def __init__(self, past: Past, start: Place, clue: Clue, evidence: Evidence) -> None:
         super().__init__(past, start, past.run.step or 0, clue.key)
         self._repeated_step = clue.step
-        self._first_steps = {key: step for key, step in evidence.first_steps.items() if key in past.run.logged}
+        self._first_steps = {key: step for key, step in evidence.first_steps.items() if key in past.run.own_curves}
         self._again = evidence.first_items
 
     def resumed_step(self, cut: Cut) -> int:
@@ -318,11 +318,11 @@ def main_key(run: Overview, step: int) -> str | None:
     """Return the curve that most likely counts the loop's steps: a training loss, and of equals the slowest."""
 
     def rank(key: str) -> tuple[bool, bool, int]:
-        last_step = run.logged[key].last.step
+        last_step = run.own_curves[key].last.step
         reaches = last_step >= step
         return _is_training_loss(key), reaches, -last_step if reaches else last_step
 
-    return max(run.logged, key=rank, default=None)
+    return max(run.own_curves, key=rank, default=None)
 
 
 def _is_training_loss(key: str) -> bool:

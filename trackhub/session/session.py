@@ -1,48 +1,38 @@
-"""One attempt of a run: its writer, its recorders and its delivery, from opening to the final status."""
+"""What a logger has open: the queues that take its records to a log, and the way from there to the trackers."""
 
 from __future__ import annotations
 
 import os
 import time
-import uuid
-import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import msgspec
-from msgspec.structs import replace
+from typing import Any, NamedTuple
 
 from trackhub.capture.limits import MAX_VALUES_PER_CALL, check_key
 from trackhub.capture.media.artifacts import Copier
 from trackhub.capture.media.jobs import Stamp, stored_job
 from trackhub.capture.media.writer import MediaWriter
 from trackhub.capture.provenance import ProvenanceCapture
-from trackhub.capture.recorder import STALL_WAIT, Recorder
+from trackhub.capture.recorder import STALL_WAIT, Recorder, Writer
 from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
-from trackhub.journal import lineage
-from trackhub.journal.folder import RunFolder, new_run_dir
+from trackhub.journal.folder import Role, RunFolder
 from trackhub.journal.labels import LabelChange
 from trackhub.journal.lock import TAKEOVER_SECONDS
 from trackhub.journal.reader import Position, bytes_after
-from trackhub.journal.records import Artifact, End, Scalars, Start
-from trackhub.journal.writer import JournalWriter
-from trackhub.provenance.attempt import Scope, users_script
-from trackhub.session.endings import Verdict, failure_record, verdict_after
-from trackhub.session.keeper import OverviewKeeper
-from trackhub.session.lifetime import Lifetime, close_abandoned, open_sessions
-from trackhub.session.outlet import Outlet
-from trackhub.session.requests import FirstItem, GoBack, Mark, Publish, Relabel
+from trackhub.journal.records import Artifact, End, Scalars
+from trackhub.provenance.attempt import Scope
+from trackhub.session.counter import Address
+from trackhub.session.endings import Verdict
+from trackhub.session.lifetime import Lifetime, open_sessions
+from trackhub.session.requests import FirstItem, Mark, Publish, Relabel
 from trackhub.session.steps import Steps
 from trackhub.session.trainers import TrainerWatch
-from trackhub.session.writer import IfExists, RunWriter
-from trackhub.support.files import explain_disk_errors
-from trackhub.support.notices import tell
-from trackhub.support.paths import shown_path
+from trackhub.session.writer import IfExists
 from trackhub.support.shutdown import Ending
 from trackhub.support.waiting import call_with_timeout
 
@@ -74,17 +64,39 @@ class Plan:
     """False for a run that this program has announced already."""
 
 
-class Session:
-    """What a logger has open on rank 0.
+class Ticket(NamedTuple):
+    """What a guest needs to log into a run. It is pickled with a logger, so it holds no option of a backend."""
+
+    path: str
+    run_id: str
+    name: str
+    role: Role
+    rank: int = 0
+    """That of the process which made the logger."""
+    prefix: str = ""
+    """What goes before each key."""
+    attempt: str | None = None
+    """The id of the attempt that it belongs to; with None, it follows the latest."""
+    counter: Address | None = None
+    highest_step: int | None = None
+
+
+class Session(ABC):
+    """The one writing interface, for a run's owner and for its guests.
 
     The caller's thread never touches the run folder: all that does runs on other threads, and is waited for with a
     timeout. Its `lifetime` says when it ends, and how.
     """
 
+    next_seq: Callable[[], int]
+    """Gives a record its number. Any thread may call it."""
+
     def __init__(self, plan: Plan, owner: object) -> None:
         self.targets = plan.targets
         self.if_exists = plan.if_exists
         self.timeout = plan.timeout
+        self.delivery = plan.delivery
+        self.pid = os.getpid()
         self.is_open = True
         self.has_automatic_folder = plan.run_dir is None
         self.last_logged_at: float | None = None
@@ -92,50 +104,59 @@ class Session:
         self._plan = plan
         self.lifetime = Lifetime(self, owner)
         self._provenance: ProvenanceCapture | None = None
-        self.next_seq = lineage.numbers().__next__
-        """Gives a record its number. Any thread may call it."""
-        self._outlet = Outlet(plan.targets, plan.delivery, plan.timeout, announces=plan.announces)
-
-        self._writer = self._outlet.writer = self._open_folder()
-        self.journal = self._writer.journal
-        self.steps = Steps(self._writer.earlier.step)
-        self.recorder = Recorder(self._writer, self._outlet.follow_rebuilt_folder)
-        self.media = MediaWriter(self.journal, self.recorder)
-        self.copier = Copier(self.journal, max(self.timeout, LEAST_DISK_TIMEOUT))
         self.trainers = TrainerWatch(self)
         self._media_keys: set[str] = set()
-        self._keeper = OverviewKeeper(self._writer.overviews)
         self.waits_for_trackers = False
         """Whether each record must be seen through, since it may move the SDK's current run."""
+
+    def _connect(self, writer: Writer, highest_step: int | None, on_rebuilt: Callable[[], None]) -> None:
+        self.journal = writer.journal
+        self.steps = Steps(highest_step)
+        self.recorder = Recorder(writer, on_rebuilt)
+        self.media = MediaWriter(self.journal, self.recorder)
+        self.copier = Copier(self.journal, max(self.timeout, LEAST_DISK_TIMEOUT))
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The run's name."""
+
+    @abstractmethod
+    def ticket(self) -> Ticket:
+        """Return what lets another process, or this one after `close`, log into the run. It does no I/O."""
+
+    @abstractmethod
+    def mark(self) -> dict[str, Any]:
+        """Return the run's present place, for a checkpoint to keep."""
+
+    @abstractmethod
+    def go_back(
+        self, step: int | None, *, key: str | None = None, marks: Sequence[Mark] = (), by_trainer: bool = False
+    ) -> None:
+        """Say that training goes on from a checkpoint. `step` is None for one that was made before any point."""
+
+    def expect_trainer(self) -> None:  # noqa: B027
+        """Hear that a trainer will say where it starts."""
+
+    def wait_for_trackers(self) -> None:  # noqa: B027
+        """If what was just queued starts a new run, wait until the SDK's own calls reach that."""
+
+    @abstractmethod
+    def _note_reason(self, verdict: Verdict) -> None:
+        """Record why the session ends."""
+
+    @abstractmethod
+    def _deliver(self, timeout: float) -> bool:
+        """Wait for delivery, and return whether every tracker has what the log has."""
+
+    @abstractmethod
+    def _close_delivery(self, end: End, timeout: float, *, is_recorded: bool, report: bool) -> bool:
+        """Deliver the rest, and return whether every tracker has it."""
 
     @property
     def path(self) -> Path:
         """The run folder."""
         return self.journal.folder.path
-
-    def start(self, *, uses_sdk: bool) -> None:
-        """Start delivery, and take part in the process's shutdown. A wrong setting leaves an earlier run as it was.
-
-        While a run might yet be set aside, its trackers are opened only if the script `uses_sdk` beside the logger.
-        """
-        self.lifetime.begin()
-        writer = self._writer
-        if writer.is_new and self._plan.announces:
-            tell(f"recording a new run in {shown_path(self.path)}")
-        try:
-            self._outlet.start(uses_sdk=uses_sdk)
-        except BaseException as error:
-            self.lifetime.end(verdict_after([error]), min(self.timeout, CHECKPOINT_SYNC_TIMEOUT), report=False)
-            raise
-        self.waits_for_trackers = uses_sdk and writer.may_set_aside
-        if not writer.is_new:
-            self.recorder.put(Relabel(time.time(), replace(self._plan.labels, by_logger=True)))
-        if not writer.may_set_aside:
-            self.recorder.put(Publish(time.time()))
-        if not writer.is_new:
-            self.recorder.settle(LEAST_DISK_TIMEOUT)
-        if self._plan.system_interval is not None:
-            self._sample_system(self._plan.system_interval)
 
     def record_provenance(self, scope: Scope) -> None:
         """Start to look up what made this attempt. Closing waits for that."""
@@ -168,33 +189,6 @@ class Session:
             self.recorder.lost_points += 1
             raise
 
-    def mark(self) -> dict[str, Any]:
-        """Return the run's present place, for a checkpoint to keep."""
-        mark = Mark(self.journal.manifest.id, self.journal.start.id, self.next_seq(), self.steps.highest_so_far)
-        return msgspec.structs.asdict(mark)
-
-    def go_back(
-        self, step: int | None, *, key: str | None = None, marks: Sequence[Mark] = (), by_trainer: bool = False
-    ) -> None:
-        """Say that training goes on from a checkpoint. `step` is None for one that was made before any point."""
-        step = -1 if step is None else step
-        self._media_keys.clear()
-        self.recorder.put(GoBack(time.time(), self.next_seq(), step, key, list(marks), by_trainer))
-        if step or not (by_trainer and self._writer.trains):  # A further stage takes no step back.
-            self.steps.go_back(step)
-        if self.waits_for_trackers:
-            self.wait_for_trackers()
-
-    def expect_trainer(self) -> None:
-        """Hear that a trainer will say where it starts."""
-        self._writer.expects_trainer = self._writer.expects_trainer or self.trainers.trainer is None
-
-    def wait_for_trackers(self) -> None:
-        """If what was just queued starts a new run, wait until the SDK's own calls reach that."""
-        self.recorder.settle(max(self.timeout, LEAST_OPEN_TIMEOUT))
-        self._outlet.wait_until_open()
-        self.waits_for_trackers = self._writer.may_set_aside and not self._writer.is_published
-
     def offer_name(self, name: str) -> None:
         """Name the run, unless its logger was given a name."""
         if self._plan.labels.name is None:
@@ -221,49 +215,23 @@ class Session:
         if not self.is_open:
             return bool(self.lifetime.has_all)
         is_recorded = self.sync(timeout)
-        is_delivered = self._outlet.flush(timeout)
+        is_delivered = self._deliver(timeout)
         return is_recorded and is_delivered and not self.recorder.lost_points
 
     def close(self, status: Ending | None = None, timeout: float | None = None) -> None:
         """End the attempt. A `status` overrides the one that the trainer and the ending exception would give."""
         self.lifetime.close(status, timeout)
 
-    def _open_folder(self) -> RunWriter:
-        plan = self._plan
-        start = Start(time.time(), uuid.uuid4().hex, _script_checksum())
-        path = plan.run_dir or Path(new_run_dir(start.id, plan.root))
-        stored = [target.stored(settled=plan.delivery != "manual") for target in plan.targets if target.registered]
-        timeout = max(self.timeout, LEAST_OPEN_TIMEOUT)
+    @staticmethod
+    def _reading_timeout(folder: RunFolder, least: float) -> float:
+        return least + call_with_timeout(lambda: bytes_after(folder, Position()), least) / SLOWEST_READING
 
-        def open_writer() -> RunWriter:
-            journal = JournalWriter(folder, start, plan.labels.name, stored)
-            try:
-                writer = RunWriter(journal, plan.if_exists, self._outlet)
-                if time.monotonic() > deadline:  # The caller has given up, and nobody else would free the lock.
-                    raise TimeoutError("the disk answered too late")
-                if writer.is_new:
-                    journal.label(replace(plan.labels, by_logger=True))
-            except BaseException:
-                journal.close()
-                raise
-            return writer
+    def _sample_system(self, prefix: str) -> None:
+        if self._plan.system_interval is not None:
+            from trackhub.capture.system import SystemSampler
 
-        with explain_disk_errors(path, "run_dir, or TRACKHUB_ROOT for all runs"):
-            folder = call_with_timeout(lambda: RunFolder(path), timeout)
-            is_refused = plan.if_exists == "error" and call_with_timeout(folder.is_run, timeout)
-            if not is_refused:
-                close_abandoned(folder.path)
-                timeout += call_with_timeout(lambda: bytes_after(folder, Position()), timeout) / SLOWEST_READING
-                deadline = time.monotonic() + timeout
-                return call_with_timeout(open_writer, timeout)
-        raise FileExistsError(f"{folder.path} holds a run already, and if_exists is 'error': choose another run_dir")
-
-    def _sample_system(self, interval: float) -> None:
-        from trackhub.capture.system import SystemSampler
-
-        last_step = max((curve.last.step for curve in self._writer.earlier.readings.values()), default=-1)
-        sampler = SystemSampler(self.recorder, self.journal, last_step, interval)
-        self.on_close.callback(sampler.stop)
+            sampler = SystemSampler(self.recorder, self.journal.folder, self._plan.system_interval, prefix)
+            self.on_close.callback(sampler.stop)
 
     def label(self, change: LabelChange) -> None:
         """Change the run's labels."""
@@ -281,18 +249,12 @@ class Session:
             has_all = self._close_journal_and_delivery(verdict, timeout, report=report)
         return has_all
 
-    def _note_reason(self, verdict: Verdict) -> None:
-        if verdict.is_pruned:
-            self.label(LabelChange(add_tags=["pruned"]))
-        elif verdict.status == "failed" and verdict.error is not None:
-            self._outlet.failure = failure_record(verdict.error)
-            self.recorder.put(self._outlet.failure)
-
     def _close_journal_and_delivery(self, verdict: Verdict, timeout: float, *, report: bool) -> bool:
         """Close each part even if an interrupt ends the wait for the one before, so that each reports its losses."""
         disk_timeout = max(timeout, LEAST_DISK_TIMEOUT)
         reached = None if self.trainers.iteration() is None else self.trainers.reached
         end = End(time.time(), verdict.status, verdict.guessed, at=reached)
+        is_recorded = False
         try:
             try:
                 if self._provenance is not None:
@@ -307,10 +269,7 @@ class Session:
             timeout = 0
             raise
         finally:
-            self._keeper.stop()
-            is_delivered = self._outlet.close(end, timeout, report=report)
-        if is_recorded:
-            self._keeper.wait(disk_timeout)
+            is_delivered = self._close_delivery(end, timeout, is_recorded=is_recorded, report=report)
         return is_recorded and is_delivered
 
 
@@ -322,7 +281,3 @@ def sync_journals() -> None:
     for session in open_sessions():
         if session.recorder.stalled_for < CHECKPOINT_SYNC_TIMEOUT:
             session.recorder.flush(CHECKPOINT_SYNC_TIMEOUT)
-
-
-def _script_checksum() -> int:
-    return zlib.crc32(os.fsencode(os.path.basename(users_script() or "")))

@@ -9,7 +9,7 @@ from typing import Literal
 
 from trackhub.capture.limits import shortened
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.reader import Position, end_position
+from trackhub.journal.reader import Position, owners_end
 from trackhub.journal.records import End, Entry, Logged, Params, Place, Provenance, Resume, Scalars, Summary
 from trackhub.journal.writer import JournalWriter
 from trackhub.runs.overview import Overview
@@ -25,11 +25,12 @@ from trackhub.support.notices import tell, warn
 from trackhub.support.paths import shown_path
 from trackhub.support.suggestions import hint
 
-IfExists = Literal["continue", "append", "error"]
+IfExists = Literal["continue", "append", "join", "error"]
 Action = Callable[[], None]
 
 PUBLISH_AFTER = 10.0
 """An attempt that has only added for this long is sent to the trackers. This changes no result."""
+GUESTS_INTERVAL = 2.0
 
 
 class Listener:
@@ -76,6 +77,7 @@ class RunWriter:
         self._search: Search | None = None
         self._resume: Resume | None = None
         self._publish_at = math.inf
+        self._guests_due_at = time.monotonic() + GUESTS_INTERVAL
         self._has_added = self._has_repeated_summary = False
 
     @property
@@ -91,12 +93,13 @@ class RunWriter:
     @property
     def end_of_earlier(self) -> Position:
         """Where the earlier attempts' lines end."""
-        return end_position(self.journal.folder, before=self._attempt)
+        return owners_end(self.journal.folder, before=self._attempt)
 
     @property
     def has_work(self) -> bool:
         """Whether `write` has something to do without new records."""
-        return bool(self.waiting or self.journal.unwritten) or time.monotonic() > self._publish_at
+        due_at = min(self._publish_at, math.inf if self.trains else self._guests_due_at)
+        return bool(self.waiting or self.journal.unwritten) or time.monotonic() > due_at
 
     def write(self, records: Iterable[Entry]) -> None:
         """Write records and act on requests, in order. After an OSError nothing is lost: call it again."""
@@ -113,6 +116,10 @@ class RunWriter:
                 self._take(record)
             waiting.popleft()
         self._append()
+        if not self.trains and time.monotonic() > self._guests_due_at:
+            self._guests_due_at = time.monotonic() + GUESTS_INTERVAL
+            self._hear_guests(time.time())
+            self._append()
 
     def _take(self, record: Entry) -> None:
         self._due = self._due or self._action_for(record)
@@ -199,8 +206,26 @@ class RunWriter:
         elif clue.sign is not Sign.INSIDE:
             self._train(now, start)
 
+    def _hear_guests(self, now: float) -> None:
+        """Where child processes do all the logging, their curves show what the attempt does."""
+        logs = [log for log in self.journal.folder.guest_logs() if log.attempt == self.journal.attempt_key]
+        if logs:
+            self._note_addition()
+        if self.earlier.training_curves or not any(log.role == "child" for log in logs):
+            return
+        reader = OverviewReader(self.journal.folder)
+        reader.read()
+        curves = reader.curves_of_guests(self._attempt)
+        pairs = [(curve, self.earlier.logged[key]) for key, curve in curves.items() if key in self.earlier.logged]
+        is_anew = any(new.second_step is not None and new.first_step <= old.first_step for new, old in pairs)
+        if is_anew and self.may_set_aside:
+            self._start_over()
+        elif is_anew or any(new.last.step > old.last.step for new, old in pairs):
+            self._train(now)
+
     def _go_back(self, request: GoBack) -> None:
         """A trainer or the user says where training goes on."""
+        self.journal.tell_guests(request.seq)
         has_nothing_to_lose = self._if_exists is None and not self._has_results and self._resume is None
         if self.may_set_aside or has_nothing_to_lose:
             returning = run_set_aside_for(self.journal.folder, self.earlier, request)
@@ -289,6 +314,8 @@ class RunWriter:
 
     def _end(self, end: End) -> None:
         """Settle what is still open, by all that the attempt has logged."""
+        if not self.trains:
+            self._hear_guests(end.time)
         if self.trains:
             return
         if self.may_set_aside and self._was_a_short_training:
@@ -368,7 +395,7 @@ def _search_for(request: GoBack, past: Past, start: Place, mark: Place | None) -
         return ByIteration(past, start, request.step, mark)
     if mark is not None:
         return ByMark(past, start, request.step, mark)
-    key, curves = request.key, past.run.logged
+    key, curves = request.key, past.run.own_curves
     if key is not None and key not in curves:
         if curves:
             warn(f"rewind cannot go by {shortened(key)}: the run has no such curve{hint(key, curves)}")

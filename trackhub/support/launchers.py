@@ -40,6 +40,12 @@ def current_task() -> Task | None:
     return Task(f"{launched.job}/{_spawn_number(spawned.index)}", launched.index * _TASKS_PER_SPAWN + spawned.index)
 
 
+def is_first_on_its_node() -> bool:
+    """Return whether a launcher says that this process is the first of its job on this machine."""
+    places = (os.environ.get(name) for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"))
+    return next(filter(None, places), None) == "0"
+
+
 def _launched_task() -> Task | None:
     for launcher in _LAUNCHERS:
         index, count = _number(launcher.index), _number(launcher.count)

@@ -130,7 +130,7 @@ class TensorboardBackend(Backend):
             notes["repaired_resumes"] = str(repaired)
             if resume != self._resumes[-1]:  # A repair reads the whole run, so the last one stands for all.
                 return
-        if self._write_tails(tails_after(resume, folder, repaired)):
+        if self._write_tails(tails_after(resume, folder, repaired, self._run._guests_sent())):
             self._media_steps = {}
         if repaired is not None:
             del notes["repaired_resumes"]

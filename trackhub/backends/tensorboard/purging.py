@@ -7,6 +7,7 @@ START event, would also drop the points of tags on other axes.
 
 import math
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -79,21 +80,22 @@ class _Curve(NamedTuple):
         return Tail(self.key, first, [Scalars(time, step, {self.key: value}) for time, step, value in rows])
 
 
-def tails_after(resume: Resume, folder: RunFolder, repaired: int | None) -> Iterator[Tail]:
+def tails_after(resume: Resume, folder: RunFolder, repaired: int | None, guests: dict[str, int]) -> Iterator[Tail]:
     """Yield the tail of each curve that is wrong once `resume` is made, on whichever axis it is.
 
     The curves are as the first `repaired` resumes have left them. That is None in formats 1 and 2, which do not say
-    what each resume has superseded.
+    what each resume has superseded. `guests` says how far their logs have been sent.
     """
     reader = OverviewReader(folder)
     run = reader.read()
     lineages = [run.lineage()]
     if repaired is not None:
         counts = run.resumes.index(resume) + 1, repaired
-        lineages = [Lineage(run.resumes[:count], lineages[0].adding) for count in counts]
+        lineages = [Lineage(run.resumes[:count], lineages[0].adding, lineages[0].numbers) for count in counts]
         if lineages[0].ancestry == lineages[1].ancestry:
             return
-    for curve in _curves(_chunks_before(resume, reader.folder), lineages):
+    guests_chunks = read_chunks(reader.folder, Position(), Position(guests=guests))
+    for curve in _curves(chain(_chunks_before(resume, reader.folder), guests_chunks), lineages):
         kept, *before = curve.in_force
         wrong = kept != before[0] if before else ~kept
         if wrong.any():
@@ -105,9 +107,13 @@ def tails_before(position: Position, folder: RunFolder) -> Iterator[Tail]:
     reader = OverviewReader(folder)
     lineage = reader.read().lineage()
     # The reader's folder has old formats rewritten, so the position means nothing there, and points are counted.
-    sent = {curve.key: len(curve.steps) for curve in _curves(read_chunks(folder, Position(), position), [])}
-    for curve in _curves(read_chunks(reader.folder, Position()), [lineage]):
-        is_later = np.arange(len(curve.steps)) >= sent.get(curve.key, 0)
+    owners_part = read_chunks(folder, Position(), Position(position.segment, position.offset))
+    sent = {curve.key: len(curve.steps) for curve in _curves(owners_part, [])}
+    guests_part = list(read_chunks(folder, Position(), Position(guests=position.guests)))
+    early = {curve.key: len(curve.steps) for curve in _curves(guests_part, [])}
+    rest = read_chunks(reader.folder, Position(guests=position.guests))
+    for curve in _curves(chain(guests_part, rest), [lineage]):
+        is_later = np.arange(len(curve.steps)) >= early.get(curve.key, 0) + sent.get(curve.key, 0)
         if is_later.any():
             yield curve.tail(curve.in_force[0] & ~is_later, is_later)
 
@@ -117,7 +123,7 @@ def _curves(chunks: Iterable[Chunk], lineages: list[Lineage]) -> Iterator[_Curve
     for batch in batches_of(chunks):
         mask = np.ones((len(lineages), len(batch.rows.seq) + len(batch.readings.seq)), bool)
         for index, lineage in enumerate(lineages):
-            mask[index, : len(batch.rows.seq)] = lineage.keeps(batch.attempt, batch.rows.seq, batch.rows.step)
+            mask[index, : len(batch.rows.seq)] = lineage.keeps(batch.log, batch.rows)
         parts += [batch.rows, batch.readings]
         masks.append(mask)
     rows, in_force = Rows.joined(parts), np.hstack(masks)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from trackhub.capture.limits import MAX_ARTIFACT_BYTES, storable_text
-from trackhub.journal.writer import JournalWriter
+from trackhub.journal.log import LogWriter
 from trackhub.support.notices import WarnOnce
 from trackhub.support.waiting import StalledError, call_with_timeout
 
@@ -25,7 +25,7 @@ class Copier:
     The work is done on another thread, so that a mount that hangs holds the caller once, for `timeout` seconds.
     """
 
-    def __init__(self, writer: JournalWriter, timeout: float) -> None:
+    def __init__(self, writer: LogWriter, timeout: float) -> None:
         self._writer = writer
         self._timeout = timeout
         self._stalled: _Job | None = None
@@ -62,7 +62,7 @@ class Copier:
 class _Job:
     """One blob under way. `run` is on its own thread; the caller reads `progress` and clears `is_wanted`."""
 
-    def __init__(self, writer: JournalWriter) -> None:
+    def __init__(self, writer: LogWriter) -> None:
         self.progress = 0
         self.is_wanted = True
         self.has_ended = False
@@ -87,7 +87,7 @@ class _Job:
 class _Write(_Job):
     """A file that a function fills. It stands in for the open file, to see the progress."""
 
-    def __init__(self, filename: str, writer: JournalWriter, fill: Callable[[Any], object]) -> None:
+    def __init__(self, filename: str, writer: LogWriter, fill: Callable[[Any], object]) -> None:
         super().__init__(writer)
         self._filename = filename
         self._fill = fill
@@ -113,7 +113,7 @@ class _Write(_Job):
 class _Copy(_Job):
     """A copy of a file or folder."""
 
-    def __init__(self, source: Path, writer: JournalWriter, may_link: bool) -> None:
+    def __init__(self, source: Path, writer: LogWriter, may_link: bool) -> None:
         super().__init__(writer)
         self.linked_folders: list[Path] = []
         self._source = source

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from trackhub.capture.limits import shortened
 from trackhub.capture.recorder import Recorder
+from trackhub.journal.log import LogWriter
 from trackhub.journal.records import Entry
-from trackhub.journal.writer import JournalWriter
 from trackhub.support.notices import BackgroundThread, WarnOnce
 from trackhub.support.waiting import wait_until
 
@@ -51,7 +51,7 @@ class MediaWriter:
     disk is full it is kept, and tried again.
     """
 
-    def __init__(self, writer: JournalWriter, recorder: Recorder) -> None:
+    def __init__(self, writer: LogWriter, recorder: Recorder) -> None:
         self._writer = writer
         self._recorder = recorder
         self._queue: deque[MediaJob] = deque()

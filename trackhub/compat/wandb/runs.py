@@ -22,7 +22,7 @@ from trackhub.compat.wandb.resuming import summary_of
 from trackhub.compat.wandb.statistics import parse_statistics, statistics_in, statistics_of
 from trackhub.compat.wandb.watching import watch_model
 from trackhub.loggers.arguments import check_step
-from trackhub.loggers.door import session_of
+from trackhub.loggers.door import session_of, session_to_log_to
 from trackhub.loggers.hub import HubLogger
 from trackhub.runs import Run as StoredRun
 from trackhub.runs.loading import read_run
@@ -140,6 +140,7 @@ class Run:
         self._logger = logger
         self._start = start
         self._is_finished = False
+        self._pid = os.getpid()
         self._step_lock = threading.RLock()
         self._statistics = statistics_in(start.earlier) if start.earlier else {}
         self._set_by_hand = set(start.earlier.summary if start.earlier else ())
@@ -276,7 +277,7 @@ class Run:
         """Log histograms of the "gradients", the "parameters" or "all", at every `log_freq`-th pass."""
         if log_graph:
             self._warn("wandb.watch(log_graph=True) is not supported by trackhub's drop-in: the graph is left out")
-        if session_of(self._logger) is None:
+        if self.disabled:
             return
         for model in models if isinstance(models, list | tuple) else [models]:
             self.unwatch(model)
@@ -374,7 +375,8 @@ class Run:
         """Log what is due at the end: the saved files, and the statistics."""
         self.unwatch()
         run_dir = session.path
-        for path in sorted((run_dir / FILES_FOLDER).rglob("*")):
+        is_owner = session.if_exists != "join"
+        for path in sorted((run_dir / FILES_FOLDER).rglob("*")) if is_owner else ():
             self._files.add(path, path.relative_to(run_dir / FILES_FOLDER).as_posix())
         self._files.log_all(self.step)
         if any(self._statistics.values()):
@@ -388,7 +390,7 @@ class Run:
             value = tuple(value) if name == "tags" else value
             dropped = [tag for tag in self.tags if tag not in value] if name == "tags" else []
             change = label_change(**{name: value}, untag=dropped)
-            session = session_of(self._logger)
+            session = session_to_log_to(self._logger)
             if session is not None:
                 session.label(change)
         object.__setattr__(self, name, value)
@@ -406,8 +408,12 @@ class Run:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled copy warns if it is logged to, as a logger's does."""
-        return self._started, (self._logger, replace(self._start, earlier=None, step=self.step), self.config)
+        """A pickled copy logs into the same run, as a logger's does."""
+        return self._copied, (self._logger, replace(self._start, earlier=None, step=self.step), self.config.as_dict())
+
+    @classmethod
+    def _copied(cls, logger: HubLogger, start: Start, config: dict[str, Any]) -> Self:
+        return cls._started(logger, start, Config(config, logger.log_params))
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r} of trackhub's wandb drop-in, in {self._logger.run_dir}>"

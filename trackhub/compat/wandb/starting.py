@@ -67,7 +67,7 @@ def init(
 ) -> Run:
     """Start or resume a run in `<root>/<project>/<id>`, with the arguments and `WANDB_*` variables of W&B's `init`."""
     previous = runs.current
-    if previous is not None and reinit != "create_new":
+    if previous is not None and previous._pid == os.getpid() and reinit != "create_new":
         if _keeps_previous(previous, reinit):
             return previous
         previous.finish()
@@ -106,9 +106,15 @@ def init(
         sdk_options = {"dir": dir, "force": force, "monitor_gym": monitor_gym, "settings": settings}
         run_dir = project_folder / resuming.folder_name(id)
         options: dict[str, Any] = {"resume": resume, "rewind": rewind, "is_named": name is not None}
+        is_shared = start.mode == "shared"
         try:
-            run = _open(start, run_dir, values, sdk_options, **options)
+            if is_shared and _setting(settings, "x_primary") is False:
+                run = _join(start, run_dir, values)
+            else:
+                run = _open(start, run_dir, values, sdk_options, **options)
         except FolderInUseError:
+            if is_shared:
+                return _make_current(_join(start, run_dir, values), reinit)
             if get_world_size() == 1:
                 raise
             start.id = f"{id}-rank{get_rank()}"
@@ -121,11 +127,24 @@ def init(
         script = users_script() if save_code else None
         if script and os.path.isfile(script):
             run.logger.log_artifact(script, name=f"code/{os.path.basename(script)}")
+    return _make_current(run, reinit)
+
+
+def _make_current(run: Run, reinit: bool | str | None) -> Run:
     if reinit != "create_new":
         runs.current = run
         for part in ("run", "config", "summary"):  # What a script has assigned would hide the new run's.
             vars(sys.modules["trackhub.compat.wandb"]).pop(part, None)
     return run
+
+
+def _join(start: Start, run_dir: Path, values: dict[str, Any]) -> Run:
+    """Log into a run that another job owns, from its latest step on."""
+    options = RunOptions(run_dir=run_dir, name=start.name, if_exists="join")
+    logger = open_logger([], options, Opening("any rank"))
+    session = session_of(logger)
+    start.step = (session and session.steps.highest_so_far) or 0
+    return Run._started(logger, start, _logged_config(logger, values))
 
 
 def _open(
@@ -140,7 +159,7 @@ def _open(
 ) -> Run:
     """Open the run's logger, and take over what an earlier attempt has left."""
     names = backend_names()
-    exists = RunFolder(run_dir).is_run()
+    exists = RunFolder(run_dir).has_had_owner()
     if resume == "never" and exists:
         raise errors.UsageError(f"the run {start.id} exists already, in {run_dir}, and resume is 'never'")
     if resume == "must" and not exists and "wandb" not in names:
@@ -156,7 +175,7 @@ def _open(
         warn(unsupported("monitor_gym"))
 
     sdk_options |= {"entity": start.entity, "project": start.project, "id": start.id, "job_type": start.job_type}
-    sdk_options["mode"] = None if start.mode == "online" else start.mode
+    sdk_options["mode"] = start.mode if start.mode == "offline" else None
     if resume == "must" and not exists:  # Only W&B can know the run, and it refuses if it does not.
         sdk_options["resume"] = "must"
     given = {option: value for option, value in sdk_options.items() if value}
@@ -216,7 +235,7 @@ def _mode(given: str | None, settings: Any) -> str:
     mode = _given(given or _setting(settings, "mode"), "MODE") or "online"
     mode = FORMER_MODES.get(mode, mode)
     if mode not in MODES:
-        raise errors.UsageError(f"mode must be 'online', 'offline' or 'disabled', not {mode!r}")
+        raise errors.UsageError(f"mode must be 'online', 'offline', 'shared' or 'disabled', not {mode!r}")
     return mode
 
 

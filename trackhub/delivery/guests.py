@@ -1,0 +1,102 @@
+"""Seeing a guest's records to the trackers. A live owner sends them; without one, the guest does."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from trackhub.delivery.backlog import cursors_of
+from trackhub.delivery.configured import configured_stored_target, default_options
+from trackhub.delivery.cursor import Cursor, CursorStore
+from trackhub.delivery.leftovers import sync_command
+from trackhub.delivery.sync import Sync
+from trackhub.delivery.target import Target
+from trackhub.delivery.trust import reason_to_distrust
+from trackhub.delivery.worker import INTERVAL
+from trackhub.journal.folder import RunFolder
+from trackhub.journal.lock import is_locked
+from trackhub.journal.reader import Position
+from trackhub.support.notices import BackgroundThread, tell
+from trackhub.support.waiting import wait_until
+
+SENDING_INTERVAL = 10.0
+
+
+class Courier:
+    """Looks after the logs that `ends` names. `targets` are the guest's own, which join those that the run has.
+
+    It holds a target only while it sends, so that a new owner never waits long. Any thread may call the methods.
+    """
+
+    def __init__(
+        self, folder: RunFolder, ends: Callable[[], dict[str, int]], targets: Sequence[Target], timeout: float
+    ) -> None:
+        self._folder = folder
+        self._ends = ends
+        self._own_targets = targets
+        self._timeout = timeout
+        self._stopped = threading.Event()
+        BackgroundThread("courier", self._run).start()
+
+    def flush(self, timeout: float) -> bool:
+        """Return whether every tracker has the guest's records, after waiting for whoever delivers."""
+        with suppress(OSError, ValueError):
+            return self._see_through(timeout, report=False)
+        return False
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def close(self, timeout: float, *, report: bool) -> bool:
+        """Do as `flush` does, but leave it to a live owner, which looks at all logs again once its lock is gone."""
+        if self._ends() and self._folder.has_writer():
+            return not self._lagging()
+        return self._see_through(timeout, report=report)
+
+    def _run(self) -> None:
+        while not self._stopped.wait(SENDING_INTERVAL):
+            if self._ends() and not self._folder.has_writer():
+                self.flush(self._timeout)
+
+    def _see_through(self, timeout: float, *, report: bool) -> bool:
+        if not self._ends():
+            return True
+        if not self._folder.has_had_owner():  # The owner chooses the trackers, and names the run there.
+            return not self._own_targets
+        started = time.monotonic()
+
+        def is_waiting_in_vain() -> bool:
+            locks = (self._folder.inside("delivery", f"{name}.lock") for name in self._lagging())
+            may_begin = time.monotonic() < started + INTERVAL and self._folder.has_writer() and bool(self._lagging())
+            return not (may_begin or any(map(is_locked, locks)))
+
+        if wait_until(is_waiting_in_vain, timeout, self._lagging) and not self._folder.has_writer():
+            self._send(timeout)
+        if report and self._lagging():
+            tell(f"what this process has logged is not yet delivered. To deliver it: {sync_command(self._folder)}")
+        return not self._lagging() and not any(cursor.rejected or cursor.unsupported for cursor in self._cursors())
+
+    def _cursors(self) -> list[Cursor]:
+        return list(cursors_of(self._folder, self._folder.read_manifest()).values())
+
+    def _lagging(self) -> dict[str, Cursor]:
+        """Return the cursors that have yet to pass the guest's records."""
+        cursors = cursors_of(self._folder, self._folder.read_manifest())
+        if not self._folder.has_writer():
+            cursors = {target.id_among(cursors): Cursor() for target in self._own_targets} | cursors
+        return {name: cursor for name, cursor in cursors.items() if not cursor.reaches(Position(guests=self._ends()))}
+
+    def _send(self, timeout: float) -> None:
+        manifest, lagging = self._folder.read_manifest(), self._lagging()
+        begun = CursorStore(self._folder, manifest.id).read_all()
+        targets = {target.id_among(begun): target for target in self._own_targets}
+        for stored in manifest.backends if lagging.keys() - targets.keys() else ():
+            with suppress(ValueError, TypeError, ImportError):  # The backend is not installed here.
+                target = configured_stored_target(stored, {}, begun)
+                is_trusted = reason_to_distrust(target, default_options(target.name), {}, self._folder) is None
+                if is_trusted and target.id_among(begun) in begun:
+                    target.build()
+                    targets.setdefault(target.id_among(begun), target)
+        due = [target for name, target in targets.items() if name in lagging]
+        if due:
+            Sync(self._folder, due).finish(timeout, report=False)

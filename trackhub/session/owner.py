@@ -1,0 +1,163 @@
+"""The session that owns a run: one attempt, from opening to the final status."""
+
+from __future__ import annotations
+
+import os
+import time
+import uuid
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from trackhub.distributed import get_rank
+from trackhub.journal.folder import RunFolder, new_run_dir
+from trackhub.journal.labels import LabelChange
+from trackhub.journal.records import End, Start
+from trackhub.journal.writer import JournalWriter
+from trackhub.provenance.attempt import users_script
+from trackhub.session.counter import own_counter
+from trackhub.session.endings import Verdict, failure_record, verdict_after
+from trackhub.session.keeper import OverviewKeeper
+from trackhub.session.lifetime import close_abandoned
+from trackhub.session.outlet import Outlet
+from trackhub.session.requests import GoBack, Mark, Publish, Relabel
+from trackhub.session.session import (
+    CHECKPOINT_SYNC_TIMEOUT,
+    LEAST_DISK_TIMEOUT,
+    LEAST_OPEN_TIMEOUT,
+    Plan,
+    Session,
+    Ticket,
+)
+from trackhub.session.writer import RunWriter
+from trackhub.support.files import explain_disk_errors
+from trackhub.support.notices import tell
+from trackhub.support.paths import shown_path
+from trackhub.support.waiting import call_with_timeout
+
+
+class OwnerSession(Session):
+    """Holds a run's lock, decides whether the attempt starts over, resumes or adds, and delivers all of its logs."""
+
+    journal: JournalWriter
+
+    def __init__(self, plan: Plan, owner: object) -> None:
+        super().__init__(plan, owner)
+        self._counter = own_counter()
+        self.next_seq = self._counter.next
+        self._outlet = Outlet(plan.targets, plan.delivery, plan.timeout, announces=plan.announces)
+        self._writer = self._outlet.writer = self._open_folder()
+        self._rank = get_rank()
+        self._connect(self._writer, self._writer.earlier.step, self._outlet.follow_rebuilt_folder)
+        self._keeper = OverviewKeeper(self._writer.overviews)
+
+    @property
+    def name(self) -> str:
+        return self.journal.labels.name
+
+    def ticket(self) -> Ticket:
+        journal, highest = self.journal, self.steps.highest_so_far
+        place = (str(self.path), journal.manifest.id, self.name)
+        return Ticket(*place, "child", self._rank, "", journal.start.id, self._counter.address, highest)
+
+    def start(self, *, uses_sdk: bool) -> None:
+        """Start delivery, and take part in the process's shutdown. A wrong setting leaves an earlier run as it was.
+
+        While a run might yet be set aside, its trackers are opened only if the script `uses_sdk` beside the logger.
+        """
+        self.lifetime.begin()
+        writer = self._writer
+        if writer.is_new and self._plan.announces:
+            tell(f"recording a new run in {shown_path(self.path)}")
+        try:
+            self._outlet.start(uses_sdk=uses_sdk)
+        except BaseException as error:
+            self.lifetime.end(verdict_after([error]), min(self.timeout, CHECKPOINT_SYNC_TIMEOUT), report=False)
+            raise
+        self.waits_for_trackers = uses_sdk and writer.may_set_aside
+        if not writer.is_new:
+            self.recorder.put(Relabel(time.time(), replace(self._plan.labels, by_logger=True)))
+        if not writer.may_set_aside:
+            self.recorder.put(Publish(time.time()))
+        if not writer.is_new:
+            self.recorder.settle(LEAST_DISK_TIMEOUT)
+        self._sample_system("")
+
+    def mark(self) -> dict[str, Any]:
+        mark = Mark(self.journal.manifest.id, self.journal.start.id, self.next_seq(), self.steps.highest_so_far)
+        return msgspec.structs.asdict(mark)
+
+    def go_back(
+        self, step: int | None, *, key: str | None = None, marks: Sequence[Mark] = (), by_trainer: bool = False
+    ) -> None:
+        step = -1 if step is None else step
+        self._media_keys.clear()
+        self.recorder.put(GoBack(time.time(), self.next_seq(), step, key, list(marks), by_trainer))
+        self.recorder.hurry()
+        if step or not (by_trainer and self._writer.trains):  # A further stage takes no step back.
+            self.steps.go_back(step)
+        if self.waits_for_trackers:
+            self.wait_for_trackers()
+
+    def expect_trainer(self) -> None:
+        self._writer.expects_trainer = self._writer.expects_trainer or self.trainers.trainer is None
+
+    def wait_for_trackers(self) -> None:
+        self.recorder.settle(max(self.timeout, LEAST_OPEN_TIMEOUT))
+        self._outlet.wait_until_open()
+        self.waits_for_trackers = self._writer.may_set_aside and not self._writer.is_published
+
+    def _open_folder(self) -> RunWriter:
+        plan = self._plan
+        start = Start(time.time(), uuid.uuid4().hex, _script_checksum())
+        path = plan.run_dir or Path(new_run_dir(start.id, plan.root))
+        stored = [target.stored(settled=plan.delivery != "manual") for target in plan.targets if target.registered]
+        timeout = max(self.timeout, LEAST_OPEN_TIMEOUT)
+
+        def open_writer() -> RunWriter:
+            journal = JournalWriter(folder, start, plan.labels.name, stored)
+            try:
+                writer = RunWriter(journal, plan.if_exists, self._outlet)
+                if time.monotonic() > deadline:  # The caller has given up, and nobody else would free the lock.
+                    raise TimeoutError("the disk answered too late")
+                if writer.is_new:
+                    journal.label(replace(plan.labels, by_logger=True))
+            except BaseException:
+                journal.close()
+                raise
+            return writer
+
+        with explain_disk_errors(path, "run_dir, or TRACKHUB_ROOT for all runs"):
+            folder = call_with_timeout(lambda: RunFolder(path), timeout)
+            is_refused = plan.if_exists == "error" and call_with_timeout(folder.has_had_owner, timeout)
+            if not is_refused:
+                close_abandoned(folder.path)
+                timeout = self._reading_timeout(folder, timeout)
+                deadline = time.monotonic() + timeout
+                return call_with_timeout(open_writer, timeout)
+        raise FileExistsError(f"{folder.path} holds a run already, and if_exists is 'error': choose another run_dir")
+
+    def _note_reason(self, verdict: Verdict) -> None:
+        if verdict.is_pruned:
+            self.label(LabelChange(add_tags=["pruned"]))
+        elif verdict.status == "failed" and verdict.error is not None:
+            self._outlet.failure = failure_record(verdict.error)
+            self.recorder.put(self._outlet.failure)
+
+    def _deliver(self, timeout: float) -> bool:
+        return self._outlet.flush(timeout)
+
+    def _close_delivery(self, end: End, timeout: float, *, is_recorded: bool, report: bool) -> bool:
+        self._keeper.stop()
+        is_delivered = self._outlet.close(end, timeout, report=report)
+        if is_recorded:
+            self._keeper.wait(max(timeout, LEAST_DISK_TIMEOUT))
+        return is_delivered
+
+
+def _script_checksum() -> int:
+    return zlib.crc32(os.fsencode(os.path.basename(users_script() or "")))
