@@ -23,7 +23,7 @@ def use_both(run, writer):
     run.summary["best"] = 2.0
     run.finish()
     writer.add_scalar("return", 2.0, 5)
-    writer.add_text("note", "hello", 5)
+    writer.add_text("note", "**bold**", 5)
     writer.close()
 
 

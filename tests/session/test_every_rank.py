@@ -22,13 +22,14 @@ if not dist.is_initialized():
 engine = trackhub.Engine(lambda engine, batch: {"rank": dist.get_rank()})
 logger.attach_output_handler(engine, trackhub.Events.ITERATION_COMPLETED, "training", output_transform=dict)
 with logger:
-    engine.run(range(2))
     for life in (0, 1):
         for step in range(1 + 2 * life, 5):
             logger.log_metrics({"loss": life}, step)
         dist.barrier()
         if not life:
             logger.rewind(2, key="loss")
+    dist.barrier()
+    engine.run(range(2))
 dist.destroy_process_group()
 """
 

@@ -91,7 +91,7 @@ class Recorder:
     @property
     def stalled_for(self) -> float:
         """The seconds since the recorder last got anything done, or found nothing to do."""
-        return time.monotonic() - self._moved_at
+        return time.monotonic() - self._last_move()
 
     def put(self, item: Entry | Deferred) -> None:
         """Queue an item. This waits only when logging outruns a disk that is writing."""
@@ -127,7 +127,7 @@ class Recorder:
             self._wake.set()
             return self._rounds_done >= goal or self.trouble is not None or not self._thread.is_alive()
 
-        wait_until(is_done, timeout - self.stalled_for, lambda: self._moved_at)
+        wait_until(is_done, timeout - self.stalled_for, self._last_move)
 
     def close(self, end: End, timeout: float) -> bool:
         """Write the rest and `end`, trying for `timeout` seconds after the last progress. Prints what is lost."""
@@ -158,7 +158,10 @@ class Recorder:
 
     def _wait_until(self, is_done: Callable[[], bool], timeout: float) -> None:
         self._wake.set()
-        wait_until(is_done, timeout, lambda: self._moved_at)
+        wait_until(is_done, timeout, self._last_move)
+
+    def _last_move(self) -> float:
+        return max(self._moved_at, self._journal.written_at)
 
     def _report_losses(self) -> bool:
         unwritten = self._journal.unwritten

@@ -43,7 +43,7 @@ def run_lines(run: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _overview(run: Mapping[str, Any]) -> dict[str, str]:
-    error = run["error"]
+    error, parent = run["error"], run["parent"]
     rows = {
         "name": run["name"],
         "folder": run["path"],
@@ -51,6 +51,7 @@ def _overview(run: Mapping[str, Any]) -> dict[str, str]:
         "group": run["group"],
         "tags": ", ".join(run["tags"]),
         "notes": run["notes"],
+        "parent": parent and f"{parent['name']} ({parent['id'][:8]}), after step {parent['step']:,}",
         "status": status_text(run["status"], run["status_is_guess"], run["diverged"]),
         "step": None if run["step"] is None else f"{run['step']:,}",
         "error": error and f"{error['type']}: {error['message']}",

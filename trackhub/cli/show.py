@@ -77,6 +77,7 @@ def _describe(run: Overview, folder: RunFolder) -> dict[str, Any]:
         "group": run.group,
         "tags": run.tags,
         "notes": run.notes,
+        "parent": run.parent and {"id": run.parent.id, "name": run.parent.name, "step": run.parent.step},
         "status": run.status,
         "status_is_guess": run.status_is_guess,
         "diverged": bool(run.diverged),

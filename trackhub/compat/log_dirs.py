@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import time
+from collections.abc import MutableSet
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -44,7 +45,7 @@ class Recording:
     is_guest: bool = False
     """Whether another rank owns the run."""
     pid: int = field(default_factory=os.getpid)
-    writers: WeakSet[object] = field(default_factory=WeakSet)
+    writers: MutableSet[object] = field(default_factory=WeakSet)
 
     @property
     def is_open(self) -> bool:

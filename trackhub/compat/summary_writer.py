@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeVar, cast
-from weakref import WeakSet
 
 import numpy as np
 import PIL.Image
@@ -84,7 +83,7 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process logs into the same run."""
-        recording = self._recording and replace(self._recording, writers=WeakSet[object]())
+        recording = self._recording and replace(self._recording, writers=set())
         return vars(self) | {"file_writer": None, "all_writers": None, "_recording": recording}
 
     @property

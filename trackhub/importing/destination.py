@@ -78,7 +78,7 @@ class Destination:
             stored = [target.stored(settled=True) for target in self._targets]
             journal = JournalWriter(RunFolder(self.path), start, self._name, stored)
             journal.name_targets()
-            self._writer = RunWriter(journal, "continue", Listener())
+            self._writer = RunWriter(journal, "continue", Listener(), journal.folder.path.parent)
             self._writer.write([Publish(start.time, trains=True)])
             earlier = self._writer.earlier
             was_killed = not self._writer.is_new and earlier.training.end is None and earlier.training.script is None

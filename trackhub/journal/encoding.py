@@ -32,6 +32,11 @@ def encode(records: Sequence[Entry]) -> bytes:
     return b"".join(_lines(records))
 
 
+def encode_rows(rows: Rows) -> bytes:
+    """Return the line of some rows."""
+    return _encoder.encode(rows.packed()) + b"\n"
+
+
 def decode(line: bytes) -> Entry | Rows:
     """Return what a line holds. Raises one of `UNREADABLE`."""
     record = _decoder.decode(line)
@@ -65,9 +70,7 @@ def _lines(records: Sequence[Entry]) -> Iterator[bytes]:
 
 
 def _scalar_lines(records: list[Scalars], points: int) -> bytes:
-    if points < FEWEST_PACKED:
-        return _plain_lines(records)
-    return _encoder.encode(Rows.of(records).packed()) + b"\n"
+    return _plain_lines(records) if points < FEWEST_PACKED else encode_rows(Rows.of(records))
 
 
 def _plain_lines(records: Sequence[Entry]) -> bytes:

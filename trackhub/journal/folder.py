@@ -91,6 +91,8 @@ class Manifest(msgspec.Struct):
     backends: list[StoredTarget]
     old_segments: int = 0
     """In a run that began in an earlier format: the number of the last segment that has it."""
+    place: str = ""
+    """A hash of the path at which it was last written, by which a copy is told from its original."""
 
 
 class _Version(msgspec.Struct):

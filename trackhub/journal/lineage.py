@@ -17,9 +17,9 @@ LAST_SEQ = 2**62
 END = Place(LAST_SEQ, LAST_SEQ)
 
 
-def numbers() -> Iterator[int]:
+def numbers(first: int = 1) -> Iterator[int]:
     """Return the numbers for an attempt's records. They are odd, so that a resume can start between any two."""
-    return itertools.count(1, 2)
+    return itertools.count(first, 2)
 
 
 def ancestry(resumes: Sequence[Resume], end: Place = END) -> list[Resume]:

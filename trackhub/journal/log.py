@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -26,6 +27,8 @@ class LogWriter(ABC):
         self.folder = folder
         self.unwritten = b""
         """What a failed write has left, which the next one begins with."""
+        self.written_at = 0.0
+        """When a write last worked, by the monotonic clock."""
         self._size = 0
         self._blobs: list[str] = []
 
@@ -51,6 +54,7 @@ class LogWriter(ABC):
         self.unwritten += encode(records)
         while self.unwritten:
             self.unwritten = self.unwritten[self._file.write(self.unwritten) :]
+            self.written_at = time.monotonic()
         self._size = self._file.tell()
 
     def sync(self) -> None:

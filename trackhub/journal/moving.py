@@ -6,6 +6,7 @@ Only the run's own parts move. Whatever else the user keeps in the folder stays,
 import itertools
 import os
 import re
+import shutil
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -52,6 +53,15 @@ def bring_back(folder: RunFolder, aside: RunFolder) -> None:
     _move(folder, aside, (), is_return=True)
 
 
+def forget_trackers(copy: RunFolder, original_id: str) -> None:
+    """Leave a copied run with nothing that leads to the trackers' runs of its original."""
+    for name in _trackers_folders(copy):
+        with suppress(FileNotFoundError):
+            copy.inside(name).rename(copy.inside(f"{name}~{original_id[:8]}"))
+    with suppress(FileNotFoundError):
+        shutil.rmtree(copy.inside("delivery"))
+
+
 def end_interrupted_move(folder: RunFolder, staying: Collection[str] = ()) -> None:
     """If a run was left half moved, move the rest."""
     with suppress(FileNotFoundError, *UNREADABLE):
@@ -82,10 +92,13 @@ def _move(folder: RunFolder, aside: RunFolder, staying: Collection[str], *, is_r
 def _parts_of(run: RunFolder, staying: Collection[str]) -> list[str]:
     """Return what makes up a run. `run.json` comes last, since it shows which folder has the run."""
     shared = [f"{part}/{path.name}" for part in _SHARED_PARTS for path in run.inside(part).glob("*")]
-    backends = {path.stem.rpartition("-")[0] for path in run.inside("delivery").glob("*-*.json")}
-    trackers_folders = sorted(name for name in backends - {*_SHARED_PARTS} if name.isidentifier())
     own = [name for name in shared if name not in staying]
-    return [*trackers_folders, *own, *_WHOLE_PARTS, "run.json"]
+    return [*_trackers_folders(run), *own, *_WHOLE_PARTS, "run.json"]
+
+
+def _trackers_folders(run: RunFolder) -> list[str]:
+    backends = {path.stem.rpartition("-")[0] for path in run.inside("delivery").glob("*-*.json")}
+    return sorted(name for name in backends - {*_SHARED_PARTS} if name.isidentifier())
 
 
 def _places_aside(folder: RunFolder) -> list[RunFolder]:

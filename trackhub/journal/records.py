@@ -120,6 +120,22 @@ class Resume(Entry):
     """The step that training had reached at `to`."""
 
 
+class Parent(Entry):
+    """The run that this one branches from."""
+
+    _lane = "values"
+
+    id: str
+    """That run's id."""
+    name: str
+    """Its name at the time."""
+    step: Step
+    """The last step that the two have in common."""
+
+    def _fallback(self) -> list[Entry]:
+        return [Params(self.time, {"parent.name": self.name, "parent.id": self.id, "parent.step": self.step})]
+
+
 class End(Logged):
     """The end of an attempt: its logger closed the run."""
 
@@ -433,7 +449,7 @@ class Video(FileMedia):
 KINDS: dict[str, type[Entry]] = {
     record_class.kind: record_class
     for record_class in (
-        *(Start, Resume, End, Lost, Rewind, Restart, Provenance, Failure, Labels),
+        *(Start, Resume, Parent, End, Lost, Rewind, Restart, Provenance, Failure, Labels),
         *(Scalars, SystemMetrics, Params, Summary, Axis),
         *(Text, Histogram, Image, Artifact, Table, Audio, Video),
     )

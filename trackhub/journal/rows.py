@@ -102,6 +102,12 @@ class Rows:
             for layout, seq, step, at, time in zip(*(column.tolist() for column in columns), strict=True)
         ]
 
+    def renumbered(self, kept: NDArray[np.bool_], first_seq: int) -> "Rows":
+        """Return the rows that are `kept`, with consecutive numbers."""
+        values = self.values[kept.repeat(_widths(self.layouts)[self.layout])]
+        seq = first_seq + np.arange(kept.sum())
+        return Rows(self.layouts, self.layout[kept], seq, self.step[kept], self.at[kept], self.time[kept], values)
+
     def points(self, kept: NDArray[np.bool_] | None = None, is_wanted: Callable[[str], bool] | None = None) -> Points:
         """Return the points of the rows that are `kept`, under the wanted keys. By default that is all."""
         keys = list(filter(is_wanted, dict.fromkeys(chain.from_iterable(self.layouts))))

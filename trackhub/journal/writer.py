@@ -27,6 +27,7 @@ from trackhub.journal.lock import Lock, is_same_file
 from trackhub.journal.log import LogWriter, put_back
 from trackhub.journal.reader import Position
 from trackhub.journal.records import Start
+from trackhub.journal.whereabouts import place_of
 from trackhub.support.files import atomic_write
 
 LOCK_WAIT = 2.0  # Readers hold the lock for an instant, to see whether a writer does.
@@ -88,7 +89,25 @@ class JournalWriter(LogWriter):
         """Add this writer's targets to those that the run names."""
         named = {target.backend for target in self._targets}
         others = [old for old in self.manifest.backends if old.backend not in named]
-        self.manifest = replace(self.manifest, backends=[*others, *self._targets])
+        self._change_manifest(backends=[*others, *self._targets])
+
+    def note_place(self) -> None:
+        """Note that the run belongs where its folder is now."""
+        self._change_manifest(place=place_of(self.folder))
+
+    def become_another_run(self) -> None:
+        """Give a copied run an id, a name and trackers' runs of its own."""
+        moving.forget_trackers(self.folder, self.manifest.id)
+        self.manifest = replace(self._new_manifest(), old_segments=self.manifest.old_segments)
+        self.folder.create(self.manifest)
+        self.label(LabelChange(name=self._name, by_logger=True))
+
+    def _new_manifest(self) -> Manifest:
+        start = self.start
+        return Manifest(FORMAT, start.id, self._name, start.time, list(self._targets), place=place_of(self.folder))
+
+    def _change_manifest(self, **changes: object) -> None:
+        self.manifest = replace(self.manifest, **changes)
         write_json(self.folder.inside("run.json"), self.manifest)
 
     def replace_run(self, returning: RunFolder | None) -> RunFolder | None:
@@ -182,11 +201,10 @@ class JournalWriter(LogWriter):
         if folder.is_run():
             self.manifest = folder.read_manifest()
         else:
-            self.manifest = Manifest(FORMAT, self.start.id, self._name, self.start.time, list(self._targets))
+            self.manifest = self._new_manifest()
             folder.create(self.manifest)
         if self.manifest.format < FORMAT:
-            self.manifest = replace(self.manifest, format=FORMAT, old_segments=max(earlier, default=0))
-            write_json(folder.inside("run.json"), self.manifest)
+            self._change_manifest(format=FORMAT, old_segments=max(earlier, default=0))
         self.labels = read_labels(folder, self.manifest)
         for number in earlier[-SEGMENTS_KEPT_OPEN:]:
             self._segments[number] = folder.segment(number).open("rb", buffering=0)

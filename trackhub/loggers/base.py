@@ -273,17 +273,18 @@ class BaseLogger(MediaMethods):
         if session is not None:
             session.go_back(mark.step, marks=[mark])
 
-    def rewind(self, step: int, *, key: str | None = None) -> None:
+    def rewind(self, step: int, *, key: str | None = None, parent: StrPath | None = None) -> None:
         """Say that training goes on after `step`: all that was logged after that step is superseded, on every axis.
 
         This is for a checkpoint that has no `state_dict` of the logger. `key` names a curve that is logged at the
-        loop's steps; without it, the first point that is logged again shows the place.
+        loop's steps; without it, the first point that is logged again shows the place. `parent` is the folder of
+        another run that made the checkpoint: this one then begins with that run's curves up to `step`.
         """
         step = arguments.check_step(step)
         key = None if key is None else check_key(key)
         session = self._open_session()
         if session is not None:
-            session.go_back(step, key=key)
+            session.go_back(step, key=key, parent=parent)
 
     def flush(self, timeout: float | None = None) -> bool:
         """Sync the journal and wait for delivery, except to a tracker that is failing.

@@ -33,6 +33,7 @@ def describe_about(run: Run, private: bool) -> dict[str, Any]:
         "Group": run.group,
         "Tags": run.tags,
         "Notes": run.notes,
+        "Parent": run.parent and f"{run.parent.name}, after step {run.parent.step:,}",
         "Commit": git.get("commit") and f"{git['commit']}{', with uncommitted changes' if git.get('dirty') else ''}",
         "Branch": git.get("branch"),
         "Script": os.path.basename(_text(made.get("script") or "")),

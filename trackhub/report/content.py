@@ -75,6 +75,7 @@ def describe_run(number: int, names: tuple[str, str], run: Overview, layout: Lay
         "group": run.group,
         "tags": run.tags,
         "starts": start_times(run),
+        "branched": None if run.parent is None else run.parent.time,
         "end": run.end_time,
         "step": run.step,
         "lost": run.lost_points,

@@ -80,9 +80,10 @@ def within(curve: Curve, low: float, high: float, by_time: bool) -> Curve:
 
 
 def start_times(run: Overview) -> list[float]:
-    """Return when the run began, which is zero on the time axis, and each time that it was resumed."""
+    """Return when the run began, which is zero on the time axis, and each time that it was resumed or branched."""
     origin = min(run.start_times[:1] + [curve.first_time for curve in run.curves.values()], default=0.0)
-    return [origin, *(attempt.start_time for attempt in run.attempts[1:] if attempt.trains and attempt.start_time)]
+    resumes = [attempt.start_time for attempt in run.attempts[1:] if attempt.trains and attempt.start_time]
+    return [origin, *sorted(resumes + ([run.parent.time] if run.parent else []))]
 
 
 def pack_to_fit(

@@ -18,6 +18,7 @@ from trackhub.journal.records import (
     Histogram,
     Image,
     Params,
+    Parent,
     Status,
     Table,
     Text,
@@ -113,6 +114,8 @@ class Run:
     """The videos under each key, by step."""
     axes: dict[str, str] = field(default_factory=dict)
     """What `set_axis` was told: for each pattern of keys, the key to plot them against. The last match counts."""
+    parent: Parent | None = None
+    """For a fork, the run that it branches from: its `id` and `name`, and the last `step` that they have in common."""
     _has_diverged: bool = field(default=False, init=False)
 
     def _read_lists_later(self, read: Callable[[Run], None]) -> None:

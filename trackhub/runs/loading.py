@@ -24,7 +24,7 @@ from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath
 
 _FROM_OVERVIEW = (
-    *("id", "name", "project", "group", "tags", "notes", "status", "status_is_guess", "error"),
+    *("id", "name", "project", "group", "tags", "notes", "parent", "status", "status_is_guess", "error"),
     *("start_times", "end_time", "params", "summary", "axes", "lost_points", "damaged_lines", "unknown_lines"),
 )
 

@@ -7,7 +7,7 @@ import msgspec
 
 from trackhub.journal.folder import attempt_key
 from trackhub.journal.lineage import END, Lineage
-from trackhub.journal.records import End, Failure, Place, Resume, Status
+from trackhub.journal.records import End, Failure, Parent, Place, Resume, Status
 from trackhub.runs.outlines import Outline, Point
 from trackhub.support.keys import diverged_keys, is_system_key
 
@@ -45,6 +45,7 @@ class Overview(msgspec.Struct, kw_only=True):
     notes: str | None = None
     is_live: bool = False
     """Whether its owner has the run open."""
+    parent: Parent | None = None
     attempts: list[Attempt] = []
     resumes: list[Resume] = []
     params: dict[str, Any] = {}

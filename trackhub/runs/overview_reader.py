@@ -13,7 +13,7 @@ from trackhub.journal.folder import GuestLog, RunFolder
 from trackhub.journal.labels import read_labels
 from trackhub.journal.lineage import Lineage
 from trackhub.journal.reader import Position, bytes_after, owners_end, read_chunks
-from trackhub.journal.records import Axis, End, Failure, Lost, Params, Place, Resume, Start, Summary
+from trackhub.journal.records import Axis, End, Failure, Lost, Params, Parent, Place, Resume, Start, Summary
 from trackhub.runs import cache
 from trackhub.runs.batches import Batch, batches_of
 from trackhub.runs.bookmark import Bookmark, NumberedFolder
@@ -221,6 +221,8 @@ def _add_fact(overview: Overview, attempt: Attempt, record: Any) -> None:
         case Resume() if record.to <= record.start and record.start.attempt == attempt.number:
             attempt.trains = True
             overview.resumes.append(record)
+        case Parent():
+            overview.parent = record
         case End():
             attempt.end = record
         case Failure():

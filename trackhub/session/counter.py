@@ -39,6 +39,10 @@ class Counter:
         self._cells[_LATEST] = number = next(self._numbers)
         return number
 
+    def skip(self, count: int) -> None:
+        """Leave an even count of numbers unused."""
+        self._numbers = lineage.numbers(next(self._numbers) + count)
+
 
 class CounterView:
     """The latest number of a counter, which may be another process's. Raises `OSError` if that is out of reach."""

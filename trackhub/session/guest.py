@@ -27,7 +27,7 @@ from trackhub.session.session import LEAST_OPEN_TIMEOUT, Plan, Session, Ticket
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.launchers import is_first_on_its_node
 from trackhub.support.notices import tell, warn
-from trackhub.support.paths import shown_path
+from trackhub.support.paths import StrPath, shown_path
 from trackhub.support.waiting import call_with_timeout, wait_until
 
 OWNER_WAIT = 30.0
@@ -190,7 +190,13 @@ class GuestSession(Session):
         return asdict(Mark(ticket.run_id, ticket.attempt, self.next_seq() + 1, self.steps.highest_so_far))
 
     def go_back(
-        self, step: int | None, *, key: str | None = None, marks: Sequence[Mark] = (), by_trainer: bool = False
+        self,
+        step: int | None,
+        *,
+        key: str | None = None,
+        marks: Sequence[Mark] = (),
+        by_trainer: bool = False,
+        parent: StrPath | None = None,
     ) -> None:
         if step is not None:
             self.steps.go_back(step)

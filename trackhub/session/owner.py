@@ -7,6 +7,7 @@ import time
 import uuid
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from trackhub.distributed import get_rank
 from trackhub.journal.folder import RunFolder, new_run_dir
 from trackhub.journal.labels import LabelChange
 from trackhub.journal.records import End, Start
+from trackhub.journal.whereabouts import note_attempt
 from trackhub.journal.writer import JournalWriter
 from trackhub.provenance.attempt import users_script
 from trackhub.session.counter import own_counter
@@ -24,7 +26,7 @@ from trackhub.session.endings import Verdict, failure_record, verdict_after
 from trackhub.session.keeper import OverviewKeeper
 from trackhub.session.lifetime import close_abandoned
 from trackhub.session.outlet import Outlet
-from trackhub.session.requests import GoBack, Mark, Publish, Relabel
+from trackhub.session.requests import ROOM_FOR_PARENT, GoBack, Mark, Publish, Relabel
 from trackhub.session.session import (
     CHECKPOINT_SYNC_TIMEOUT,
     LEAST_DISK_TIMEOUT,
@@ -36,7 +38,7 @@ from trackhub.session.session import (
 from trackhub.session.writer import RunWriter
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import tell
-from trackhub.support.paths import shown_path
+from trackhub.support.paths import StrPath, shown_path
 from trackhub.support.waiting import call_with_timeout
 
 
@@ -92,11 +94,21 @@ class OwnerSession(Session):
         return msgspec.structs.asdict(mark)
 
     def go_back(
-        self, step: int | None, *, key: str | None = None, marks: Sequence[Mark] = (), by_trainer: bool = False
+        self,
+        step: int | None,
+        *,
+        key: str | None = None,
+        marks: Sequence[Mark] = (),
+        by_trainer: bool = False,
+        parent: StrPath | None = None,
     ) -> None:
         step = -1 if step is None else step
+        folder = None if parent is None else call_with_timeout(lambda: _run_folder(parent), LEAST_OPEN_TIMEOUT)
+        may_fork = folder is not None or (bool(marks) and all(mark.run != self.journal.manifest.id for mark in marks))
+        if may_fork:
+            self._counter.skip(ROOM_FOR_PARENT)
         self._media_keys.clear()
-        self.recorder.put(GoBack(time.time(), self.next_seq(), step, key, list(marks), by_trainer))
+        self.recorder.put(GoBack(time.time(), self.next_seq(), step, key, list(marks), by_trainer, folder, may_fork))
         self.recorder.hurry()
         if step or not (by_trainer and self._writer.trains):  # A further stage takes no step back.
             self.steps.go_back(step)
@@ -121,7 +133,7 @@ class OwnerSession(Session):
         def open_writer() -> RunWriter:
             journal = JournalWriter(folder, start, plan.labels.name, stored)
             try:
-                writer = RunWriter(journal, plan.if_exists, self._outlet)
+                writer = RunWriter(journal, plan.if_exists, self._outlet, plan.root)
                 if time.monotonic() > deadline:  # The caller has given up, and nobody else would free the lock.
                     raise TimeoutError("the disk answered too late")
                 if writer.is_new:
@@ -136,6 +148,8 @@ class OwnerSession(Session):
             is_refused = plan.if_exists == "error" and call_with_timeout(folder.has_had_owner, timeout)
             if not is_refused:
                 close_abandoned(folder.path)
+                with suppress(OSError):
+                    call_with_timeout(lambda: note_attempt(start.id, folder), LEAST_DISK_TIMEOUT)
                 timeout = self._reading_timeout(folder, timeout)
                 deadline = time.monotonic() + timeout
                 return call_with_timeout(open_writer, timeout)
@@ -157,6 +171,12 @@ class OwnerSession(Session):
         if is_recorded:
             self._keeper.wait(max(timeout, LEAST_DISK_TIMEOUT))
         return is_delivered
+
+
+def _run_folder(path: StrPath) -> RunFolder:
+    folder = RunFolder(path)
+    folder.read_manifest()
+    return folder
 
 
 def _script_checksum() -> int:

@@ -5,8 +5,12 @@ from typing import Any
 
 import msgspec
 
+from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange
 from trackhub.journal.records import Entry, Seq, Step
+
+ROOM_FOR_PARENT = 2**34
+"""So many numbers are left free before a request that may make a fork, for the points of its parent."""
 
 
 class Mark(msgspec.Struct):
@@ -39,6 +43,10 @@ class GoBack(Entry):
     marks: list[Mark] = []
     by_trainer: bool = False
     """Whether `step` is the iteration of a trainer that starts."""
+    parent: RunFolder | None = None
+    """The run that made the checkpoint, if the user has named it."""
+    may_fork: bool = False
+    """Whether the checkpoint is another run's."""
 
 
 class FirstItem(Entry):

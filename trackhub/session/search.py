@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
+from trackhub.capture.limits import shortened
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import read_backwards
 from trackhub.journal.records import Logged, Place, Scalars
@@ -11,8 +12,10 @@ from trackhub.journal.rows import NO_ITERATION, Rows
 from trackhub.runs.bookmark import NumberedFolder
 from trackhub.runs.overview import Overview
 from trackhub.session.evidence import Clue, Evidence
-from trackhub.session.requests import FirstItem
+from trackhub.session.requests import FirstItem, GoBack
 from trackhub.support.keys import Split, better_direction, parse_key
+from trackhub.support.notices import warn
+from trackhub.support.suggestions import hint
 
 NEAR = 1.25
 """A curve that goes on at no more than this many times the resumed step is taken to count the loop's steps."""
@@ -312,6 +315,20 @@ class ByRepeat(ByStep):
 
     def find(self) -> Cut:
         return self._cut(self._repeated_step - 1)
+
+
+def search_for(request: GoBack, past: Past, start: Place, mark: Place | None) -> Search:
+    """Return the search that a request calls for. `mark` is where it has one of this run."""
+    if request.by_trainer:
+        return ByIteration(past, start, request.step, mark)
+    if mark is not None:
+        return ByMark(past, start, request.step, mark)
+    key, curves = request.key, past.run.own_curves
+    if key is not None and key not in curves:
+        if curves:
+            warn(f"rewind cannot go by {shortened(key)}: the run has no such curve{hint(key, curves)}")
+        key = None
+    return ByStep(past, start, request.step, key)
 
 
 def main_key(run: Overview, step: int) -> str | None:

@@ -33,6 +33,7 @@ from trackhub.session.requests import FirstItem, Mark, Publish, Relabel
 from trackhub.session.steps import Steps
 from trackhub.session.trainers import TrainerWatch
 from trackhub.session.writer import IfExists
+from trackhub.support.paths import StrPath
 from trackhub.support.shutdown import Ending
 from trackhub.support.waiting import call_with_timeout
 
@@ -131,7 +132,13 @@ class Session(ABC):
 
     @abstractmethod
     def go_back(
-        self, step: int | None, *, key: str | None = None, marks: Sequence[Mark] = (), by_trainer: bool = False
+        self,
+        step: int | None,
+        *,
+        key: str | None = None,
+        marks: Sequence[Mark] = (),
+        by_trainer: bool = False,
+        parent: StrPath | None = None,
     ) -> None:
         """Say that training goes on from a checkpoint. `step` is None for one that was made before any point."""
 

@@ -3,27 +3,31 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
-from trackhub.capture.limits import shortened
+from msgspec.structs import replace
+
+from trackhub.journal.encoding import encode_rows
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import Position, owners_end
-from trackhub.journal.records import End, Entry, Logged, Params, Place, Provenance, Resume, Scalars, Summary
+from trackhub.journal.records import End, Entry, Logged, Params, Parent, Place, Provenance, Resume, Scalars, Summary
+from trackhub.journal.rows import Rows
 from trackhub.journal.writer import JournalWriter
 from trackhub.runs.overview import Overview
 from trackhub.runs.overview_reader import OverviewReader
 from trackhub.session.evidence import Clue, Evidence, Sign
+from trackhub.session.forks import find_parent, inheritance, separate_from_original
 from trackhub.session.holding import Holding
 from trackhub.session.origins import end_of_branch, place_of_mark, run_set_aside_for
-from trackhub.session.requests import FirstItem, GoBack, Publish, Relabel
-from trackhub.session.search import ByIteration, ByMark, ByRepeat, ByStep, Cut, Past, Search
+from trackhub.session.requests import ROOM_FOR_PARENT, FirstItem, GoBack, Publish, Relabel
+from trackhub.session.search import ByRepeat, Cut, Past, Search, search_for
 from trackhub.sources.base import NewProcess
 from trackhub.support.keys import Split, parse_key
-from trackhub.support.notices import tell, warn
+from trackhub.support.notices import tell
 from trackhub.support.paths import shown_path
-from trackhub.support.suggestions import hint
 
 IfExists = Literal["continue", "append", "join", "error"]
 Action = Callable[[], None]
@@ -53,7 +57,7 @@ class RunWriter:
     nothing. One thread calls `write`; any may read the attributes.
     """
 
-    def __init__(self, journal: JournalWriter, if_exists: IfExists | None, listener: Listener) -> None:
+    def __init__(self, journal: JournalWriter, if_exists: IfExists | None, listener: Listener, root: Path) -> None:
         self.journal = journal
         self.waiting: deque[Entry] = deque()
         """What a failed `write` has left, which the next one begins with."""
@@ -64,7 +68,11 @@ class RunWriter:
         self._listener = listener
         self._ready: list[Entry] = []
         self._due: Action | None = None
+        self._root = root
+        self._inheritance: Iterator[Entry | Rows] | None = None
+        original = separate_from_original(journal, root)
         self._take_up(self.overviews.read())
+        self._original = original
         self._holding = Holding(self.earlier.params)
 
     def _take_up(self, run: Overview) -> None:
@@ -72,6 +80,8 @@ class RunWriter:
         """The run as the attempt found it."""
         self.is_new = self.trains = len(run.attempts) <= 1
         self.is_published = False
+        self._original: Parent | None = None
+        """The run that the folder is a copy of, until the journal says so."""
         self._has_results = not self.is_new and bool(run.logged or run.summary or run.media)
         self._evidence = None if self.is_new else Evidence(run)
         self._search: Search | None = None
@@ -232,6 +242,11 @@ class RunWriter:
             if returning is not None:
                 self._replace_run(returning)
                 self._evidence = None
+                request = replace(request, may_fork=False)
+        if request.may_fork and self._fork(request):
+            if request.marks and not request.by_trainer:
+                return
+            request = replace(request, marks=[])  # What is logged again shows whether too much was taken over.
         evidence = self._evidence
         is_prelude = not self.trains and evidence is not None and not evidence.has_advanced
         run = self.earlier if is_prelude else OverviewReader(self.journal.folder).read()
@@ -247,9 +262,38 @@ class RunWriter:
             # A baseline that came before is of the checkpoint's model, so it stays, unless the run has it already.
             start = Place(self._attempt, evidence.after_baseline if evidence and is_prelude else request.seq)
             end = end_of_branch(run, request, Place(self._attempt, 0) if is_prelude else start)
-            self._search = _search_for(request, self._past(run, end), start, mark)
+            self._search = search_for(request, self._past(run, end), start, mark)
             self._evidence = self._resume = None
             self._follow(self._search, request.time)
+
+    def _fork(self, request: GoBack) -> bool:
+        """Take over the curves of the run that made the checkpoint, and return whether there is such a run."""
+        if self._inheritance is None:
+            if place_of_mark(self.earlier, request) is not None:  # This is a copy of that run.
+                return False
+            parent = find_parent(request, self.journal.folder, self._root)
+            if parent is None or (self._if_exists == "append" and self._has_results):
+                return False
+            if self.may_set_aside:
+                self._start_over()
+            run = OverviewReader(self.journal.folder).read()
+            if self._has_results or any(curve.points > 1 for curve in run.own_curves.values()):
+                start = Place(self._attempt, request.seq - ROOM_FOR_PARENT - 1)
+                self._ready.append(Resume(request.time, start, Place(0, 0), -1))
+            self._inheritance = inheritance(parent, request)
+            self._evidence = self._search = self._resume = self._original = None
+        self._append()
+        for part in self._inheritance:
+            if isinstance(part, Rows):
+                self.journal.unwritten += encode_rows(part)
+            else:
+                self._ready.append(part)
+            if isinstance(part, Parent):
+                self._listener.announce(f"branching from the run {part.name!r} after step {part.step:,}", hides=True)
+            self._append()
+        self._inheritance = None
+        self._begin_training()
+        return True
 
     def _follow(self, search: Search, now: float) -> None:
         """Store what a search finds. A finished run whose job is merely submitted again stays as it is."""
@@ -349,6 +393,11 @@ class RunWriter:
 
     def _publish(self) -> None:
         was_published, self.is_published = self.is_published, True
+        if self._original is not None:
+            step = self._resume.step if self._resume else self.earlier.step or 0
+            self._ready.append(replace(self._original, step=step))
+            self._listener.announce(f"this copy of the run {self._original.name!r} is now a branch of it", hides=True)
+            self._original = None
         self._let_through()
         if not was_published:
             self._listener.publish()
@@ -388,16 +437,3 @@ class RunWriter:
     def _run_in_words(self) -> str:
         status = "" if self.trains else f"{self.earlier.status} "
         return f"the {status}run {self.journal.labels.name!r} in {shown_path(self.journal.folder.path)}"
-
-
-def _search_for(request: GoBack, past: Past, start: Place, mark: Place | None) -> Search:
-    if request.by_trainer:
-        return ByIteration(past, start, request.step, mark)
-    if mark is not None:
-        return ByMark(past, start, request.step, mark)
-    key, curves = request.key, past.run.own_curves
-    if key is not None and key not in curves:
-        if curves:
-            warn(f"rewind cannot go by {shortened(key)}: the run has no such curve{hint(key, curves)}")
-        key = None
-    return ByStep(past, start, request.step, key)

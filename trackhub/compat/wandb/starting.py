@@ -94,16 +94,16 @@ def init(
         syncs_tensorboard=bool(sync_tensorboard or tensorboard),
     )
     values = _config_values(config, config_include_keys, config_exclude_keys)
-    if fork_from:
-        start.step = resuming.parse_moment(fork_from, "fork_from").step + 1
-        warn(
-            "fork_from is not supported by trackhub's drop-in: the run goes on from that step, without what came before"
-        )
+    fork = resuming.parse_moment(fork_from, "fork_from") if fork_from else None
+    parent = None
+    if fork is not None and start.mode != "disabled":
+        start.step, parent = fork.step + 1, _parent_folder(fork, project_folder)
 
     if start.mode == "disabled":
         run = Run._started(open_logger([], {}, Opening("no rank")), start, Config(values))
     else:
         sdk_options = {"dir": dir, "force": force, "monitor_gym": monitor_gym, "settings": settings}
+        sdk_options["fork_from"] = None if parent else fork_from
         run_dir = project_folder / resuming.folder_name(id)
         options: dict[str, Any] = {"resume": resume, "rewind": rewind, "is_named": name is not None}
         is_shared = start.mode == "shared"
@@ -122,12 +122,24 @@ def init(
             options["resume"] = "allow"
             run = _open(start, project_folder / resuming.folder_name(start.id), values, sdk_options, **options)
     if session_of(run.logger) is not None:
+        if fork is not None and parent is not None and not start.resumed:
+            run.logger.rewind(fork.step, parent=parent)
         if resume == "auto":
             resuming.note_for_auto_resume(project_folder, id)
         script = users_script() if save_code else None
         if script and os.path.isfile(script):
             run.logger.log_artifact(script, name=f"code/{os.path.basename(script)}")
     return _make_current(run, reinit)
+
+
+def _parent_folder(fork: resuming.Moment, project_folder: Path) -> Path | None:
+    """Return the folder of the run to fork, or None if only W&B can know that run."""
+    path = project_folder / resuming.folder_name(fork.id)
+    if RunFolder(path).is_run():
+        return path
+    if "wandb" not in backend_names():
+        raise errors.UsageError(f"there is no run {fork.id} to fork: {path} holds none")
+    return None
 
 
 def _make_current(run: Run, reinit: bool | str | None) -> Run:

@@ -170,13 +170,16 @@ function nonFiniteTrace({ x, values, color }) {
 function resumeShapes(lines) {
   const shapes = new Map();
   for (const { run, x, times, color } of lines) {
-    const [origin, ...resumes] = runsById.get(run).starts;
+    const { starts, branched } = runsById.get(run);
+    const [origin, ...resumes] = starts;
     for (const resume of resumes) {
       const first = times.findIndex((time) => time >= resume - origin);
       const [name, at] = [`${run} ${resume}`, x[first]];
       if (first < 1 || shapes.get(name)?.x0 <= at) continue;
       const line = { color: isSeveral() ? color : MUTED, width: 1, dash: "2px,3px" };
-      shapes.set(name, { type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1, layer: "below", line });
+      const font = { size: 10, color: line.color };
+      const label = resume === branched ? { text: "branch", textposition: "end", yanchor: "top", font } : {};
+      shapes.set(name, { type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1, layer: "below", line, label });
     }
   }
   return [...shapes.values()];
