@@ -275,7 +275,7 @@ class BaseLogger(MediaMethods):
     def __exit__(self, *exception: type[BaseException] | BaseException | TracebackType | None) -> None:
         if self._session is not None:
             errors = [item for item in exception if isinstance(item, BaseException)]
-            self._session.note_ending_error(errors[0] if errors else None)
+            self._session.lifetime.note_ending_error(errors[0] if errors else None)
         self.close()
 
     def __repr__(self) -> str:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 import uuid
-import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,16 +34,16 @@ from trackhub.journal.writer import JournalWriter
 from trackhub.provenance.attempt import Scope, users_script
 from trackhub.session.endings import Verdict, failure_record, verdict_after
 from trackhub.session.keeper import OverviewKeeper
+from trackhub.session.lifetime import Lifetime, close_abandoned, open_sessions
 from trackhub.session.outlet import Outlet
 from trackhub.session.requests import FirstItem, GoBack, Mark, Publish, Relabel
 from trackhub.session.steps import Steps
 from trackhub.session.trainers import TrainerWatch
 from trackhub.session.writer import IfExists, RunWriter
-from trackhub.support import shutdown
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import tell
 from trackhub.support.paths import shown_path
-from trackhub.support.shutdown import Ending, Participant, Stage
+from trackhub.support.shutdown import Ending
 from trackhub.support.waiting import call_with_timeout
 
 LEAST_DISK_TIMEOUT = STALL_WAIT
@@ -57,10 +55,6 @@ SLOWEST_READING = 1e6
 
 given_time: ContextVar[float | None] = ContextVar("given_time", default=None)
 """The time of the items that are being logged, where the caller has named one."""
-
-_open_sessions: list[Session] = []
-_last_failed_opened_at = 0.0
-"""When the latest session was opened that has been closed as failed or killed."""
 
 
 @dataclass
@@ -84,8 +78,7 @@ class Session:
     """What a logger has open on rank 0.
 
     The caller's thread never touches the run folder: all that does runs on other threads, and is waited for with a
-    timeout. `close` takes no lock, since a signal may interrupt one call with another; each of its steps bears
-    repeating.
+    timeout. Its `lifetime` says when it ends, and how.
     """
 
     def __init__(self, plan: Plan, owner: object) -> None:
@@ -94,20 +87,10 @@ class Session:
         self.timeout = plan.timeout
         self.is_open = True
         self.has_automatic_folder = plan.run_dir is None
-        self.opened_at = time.time()
         self.last_logged_at: float | None = None
         self.on_close = ExitStack()
         self._plan = plan
-        self._owner = weakref.ref(owner)
-        self._cell = _notebook_cell()
-        self._error_at_open = sys.exception()
-        self._ending_error: Callable[[], BaseException | None] = self._error_in_hand
-        self._shown_error_at_open = getattr(sys, "last_value", None)
-        self._was_terminated = False
-        self._verdict: Verdict | None = None
-        self._has_all: bool | None = None
-        """The outcome of `close`, once that has ended."""
-        self._participants: list[Participant] = []
+        self.lifetime = Lifetime(self, owner)
         self._provenance: ProvenanceCapture | None = None
         self.next_seq = lineage.numbers().__next__
         """Gives a record its number. Any thread may call it."""
@@ -135,20 +118,14 @@ class Session:
 
         While a run might yet be set aside, its trackers are opened only if the script `uses_sdk` beside the logger.
         """
-        _open_sessions.append(self)
-        self._participants = [
-            Participant(Stage.FLUSH, self._on_sigterm),
-            Participant(Stage.CLOSE, lambda: self.close("killed")),
-            Participant(Stage.EXIT, self._on_exit),
-            Participant(Stage.FORK, self._on_fork),
-        ]
+        self.lifetime.begin()
         writer = self._writer
         if writer.is_new and self._plan.announces:
             tell(f"recording a new run in {shown_path(self.path)}")
         try:
             self._outlet.start(uses_sdk=uses_sdk)
         except BaseException as error:
-            self._end(verdict_after([error]), min(self.timeout, CHECKPOINT_SYNC_TIMEOUT), report=False)
+            self.lifetime.end(verdict_after([error]), min(self.timeout, CHECKPOINT_SYNC_TIMEOUT), report=False)
             raise
         self.waits_for_trackers = uses_sdk and writer.may_set_aside
         if not writer.is_new:
@@ -226,7 +203,7 @@ class Session:
     def sync(self, timeout: float = 0) -> bool:
         """Put all that was logged on disk, and return whether it is. Unlike `flush`, it does not publish."""
         if not self.is_open:
-            return bool(self._has_all)
+            return bool(self.lifetime.has_all)
         disk_timeout = max(timeout, LEAST_DISK_TIMEOUT)
         if self._provenance is not None:
             self._provenance.flush(timeout)
@@ -237,31 +214,19 @@ class Session:
         """Return whether the journal and every tracker have all that was logged."""
         if self.is_open:
             self.recorder.put(Publish(time.time()))
-        return self._flush_what_is_published(timeout)
+        return self.flush_what_is_published(timeout)
 
-    def _flush_what_is_published(self, timeout: float) -> bool:
+    def flush_what_is_published(self, timeout: float) -> bool:
+        """As `flush`, but leave it open which run this attempt belongs to."""
         if not self.is_open:
-            return bool(self._has_all)
+            return bool(self.lifetime.has_all)
         is_recorded = self.sync(timeout)
         is_delivered = self._outlet.flush(timeout)
         return is_recorded and is_delivered and not self.recorder.lost_points
 
-    def note_ending_error(self, error: BaseException | None) -> None:
-        """Say which exception is ending the attempt, or that none is, so that `close` need not guess."""
-        self._ending_error = lambda: error
-
-    def _error_in_hand(self) -> BaseException | None:
-        """In a `finally` or `except` block, the exception in hand is taken for the reason to close."""
-        return None if sys.exception() is self._error_at_open else sys.exception()
-
     def close(self, status: Ending | None = None, timeout: float | None = None) -> None:
         """End the attempt. A `status` overrides the one that the trainer and the ending exception would give."""
-        verdict = verdict_after([*self.trainers.failures(), self._ending_error()])
-        if status is not None:
-            verdict = verdict._replace(status=status)
-        if self._was_terminated and status != "finished":
-            verdict = Verdict("killed")
-        self._end(verdict, self.timeout if timeout is None else timeout)
+        self.lifetime.close(status, timeout)
 
     def _open_folder(self) -> RunWriter:
         plan = self._plan
@@ -287,7 +252,7 @@ class Session:
             folder = call_with_timeout(lambda: RunFolder(path), timeout)
             is_refused = plan.if_exists == "error" and call_with_timeout(folder.is_run, timeout)
             if not is_refused:
-                _close_abandoned(folder.path)
+                close_abandoned(folder.path)
                 timeout += call_with_timeout(lambda: bytes_after(folder, Position()), timeout) / SLOWEST_READING
                 deadline = time.monotonic() + timeout
                 return call_with_timeout(open_writer, timeout)
@@ -305,28 +270,16 @@ class Session:
         self.recorder.put(Relabel(time.time(), change))
         self.recorder.settle(LEAST_DISK_TIMEOUT)
 
-    def _end(self, verdict: Verdict, timeout: float, *, report: bool = True) -> None:
-        if self._has_all is not None:
-            return
-        self._verdict = verdict = self._verdict or verdict
-        if verdict.status != "finished":
-            global _last_failed_opened_at
-            _last_failed_opened_at = max(_last_failed_opened_at, self.opened_at)
-        has_all = False
+    def shut(self, verdict: Verdict, timeout: float, *, report: bool) -> bool:
+        """Close every part, and return whether the journal and the trackers have it all. Only `lifetime` calls this."""
         try:
-            try:
-                self.trainers.detach(killed=verdict.status == "killed")
-                self.on_close.close()
-                self._note_reason(verdict)
-            finally:
-                self.is_open = False
-                has_all = self._close_journal_and_delivery(verdict, timeout, report=report)
+            self.trainers.detach(killed=verdict.status == "killed")
+            self.on_close.close()
+            self._note_reason(verdict)
         finally:
-            self._has_all = has_all
-            with suppress(ValueError):
-                _open_sessions.remove(self)
-            for participant in self._participants:
-                participant.leave()
+            self.is_open = False
+            has_all = self._close_journal_and_delivery(verdict, timeout, report=report)
+        return has_all
 
     def _note_reason(self, verdict: Verdict) -> None:
         if verdict.is_pruned:
@@ -360,70 +313,16 @@ class Session:
             self._keeper.wait(disk_timeout)
         return is_recorded and is_delivered
 
-    def _on_sigterm(self) -> None:
-        self._was_terminated = True
-        self.recorder.flush(shutdown.FLUSH_SECONDS)  # Before any media, since the process may die soon.
-        self._flush_what_is_published(shutdown.FLUSH_SECONDS)
-
-    def _on_exit(self) -> None:
-        error = shutdown.uncaught_error()
-        # Newer sessions are closed first, so a later job that the error belongs to has taken it by now.
-        is_left_behind = self.last_logged_at is not None and self.last_logged_at < _last_failed_opened_at
-        if self._was_terminated or (error is not None and not is_left_behind):
-            self.note_ending_error(error)
-            self.close()
-        else:  # A later job of this process has raised, or nothing has; a bare `sys.exit(1)` cannot be seen.
-            self._close_unattended(None, say_so=error is not None)
-
-    def _close_unattended(self, likely_error: BaseException | None, *, say_so: bool) -> None:
-        """Close a session that its user has left open. Only a trainer knows for sure how that one ended."""
-        verdict = verdict_after(self.trainers.failures())
-        if verdict.error is None and self.trainers.trainer is None:
-            verdict = verdict_after([likely_error])._replace(guessed=True)
-        if verdict.guessed and say_so:
-            tell(
-                f"the logger for {self.path} was left open, so its status, {verdict.status}, is a guess. "
-                "Use the logger in a `with` block."
-            )
-        self._end(verdict, self.timeout)
-
-    def _is_abandoned(self) -> bool:
-        """Return whether nobody can be expected to close this session, or to log to it again."""
-        is_of_earlier_cell = self._cell is not None and self._cell != _notebook_cell()
-        return self._owner() is None or is_of_earlier_cell or any(self.trainers.failures())
-
-    def _close_as_abandoned(self) -> None:
-        shown_error = getattr(sys, "last_value", None)
-        self._close_unattended(None if shown_error is self._shown_error_at_open else shown_error, say_so=True)
-
-    def _on_fork(self) -> None:
-        self.is_open = self._has_all = False
-        _open_sessions.clear()
-
 
 def sync_journals() -> None:
     """Put on disk all the scalars that open loggers were given. Called before a checkpoint, so a resume leaves no gap.
 
     A journal that is known to be stalled is not waited for again.
     """
-    for session in _open_sessions.copy():
+    for session in open_sessions():
         if session.recorder.stalled_for < CHECKPOINT_SYNC_TIMEOUT:
             session.recorder.flush(CHECKPOINT_SYNC_TIMEOUT)
 
 
-def _close_abandoned(path: Path) -> None:
-    for session in _open_sessions.copy():
-        if session.path == path and session._is_abandoned():
-            session._close_as_abandoned()
-
-
 def _script_checksum() -> int:
     return zlib.crc32(os.fsencode(os.path.basename(users_script() or "")))
-
-
-def _notebook_cell() -> object:
-    """Return something that differs from cell to cell of a notebook or a prompt, and is None in a script."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    if shell is not None:
-        return shell.execution_count
-    return object() if hasattr(sys, "ps1") else None
