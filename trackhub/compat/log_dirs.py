@@ -5,7 +5,7 @@ import re
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 from trackhub.compat import wandb
 from trackhub.delivery.configured import chosen_backends
@@ -34,8 +34,9 @@ class Recording:
     writers: WeakSet[object] = field(default_factory=WeakSet)
 
 
-_recordings: dict[str, Recording] = {}
+_recordings: WeakValueDictionary[str, Recording] = WeakValueDictionary()
 """The latest of each `log_dir`. Torch lets several writers share a folder, and a run has one logger."""
+_announced: set[str] = set()
 
 
 def recording_for(log_dir: str, purge_step: int | None, *, reopens: bool) -> Recording:
@@ -48,7 +49,8 @@ def recording_for(log_dir: str, purge_step: int | None, *, reopens: bool) -> Rec
         prefix = syncing_run._prefix_for(place)
         recording = Recording(syncing_run.logger, writes_events=False, is_wandb_run=True, prefix=prefix)
     elif recording is None or session_of(recording.logger) is None:
-        opening = Opening(announces=recording is None)
+        opening = Opening(announces=place not in _announced)
+        _announced.add(place)
         recording = _recordings[place] = _start(log_dir, opening, is_remote=is_remote, reopens=reopens)
     if purge_step is not None:
         recording.logger.rewind(purge_step - 1)

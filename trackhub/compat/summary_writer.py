@@ -3,6 +3,7 @@
 import functools
 import io
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar, cast
 
@@ -71,6 +72,8 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
         self._recording = recording = recording_for(str(self.log_dir), purge_step, reopens=reopens)
         recording.writers.add(self)
         self._logger, self._prefix = recording.logger, recording.prefix
+        if session := session_of(recording.logger):
+            session.on_close.callback(_close_if_dropped, weakref.ref(self), self.all_writers or {})
         return recording
 
     def _open_recording(self) -> Recording:
@@ -295,6 +298,13 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
         super().close()
         self._recording = None
         return self._logger if is_last else None
+
+
+def _close_if_dropped(writer: Callable[[], object], file_writers: Mapping[str, Any]) -> None:
+    """Each of torch's own writers has a thread and a file, which only `close` gives back."""
+    if writer() is None:
+        for file_writer in file_writers.values():
+            file_writer.close()
 
 
 def _step(global_step: Any) -> int:

@@ -1,62 +1,186 @@
-"""The process behind `delivery="process"`: it follows a run, and delivers the rest once the logger has ended or died.
+"""The process that delivers for a job: after its death, or with `delivery="process"` all along.
 
-Its argument is the run folder. The rest of its order comes as JSON on standard input.
+Its order comes as a line on standard input.
 """
 
-import json
+import faulthandler
 import os
 import signal
 import sys
 import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
+from trackhub.backends.discovery import BACKENDS
 from trackhub.backends.identity import taker_of
+from trackhub.delivery.configured import configured_stored_target, default_options
+from trackhub.delivery.cursor import CursorStore
 from trackhub.delivery.failures import describe
+from trackhub.delivery.notes import Note, is_own, note_of, read_note
+from trackhub.delivery.orders import Deliver, OrderedTarget, from_line
+from trackhub.delivery.settling import find_remains, settle
 from trackhub.delivery.sync import FOLLOW_POLL, ExitCode, Sync
 from trackhub.delivery.target import Target
+from trackhub.delivery.trust import reason_to_distrust
+from trackhub.delivery.watchdog import TIMEOUT
 from trackhub.journal.folder import RunFolder
 from trackhub.support.notices import tell
+
+PATIENCE = 45.0
+"""How long folders that are in use, and trackers that are down, are waited for once nothing else is left to do."""
+HUNG_AFTER = 300.0
+RETRIED_FOR = 7 * 24 * 3600.0
+"""Later jobs try an attempt again until its note is this old."""
+MISTAKES = (ValueError, TypeError, ImportError)
+
+
+@dataclass
+class Task:
+    """An attempt to deliver the rest of."""
+
+    folder: RunFolder
+    attempt: str
+    targets: Callable[[RunFolder], list[Target]]
+    """Gives the targets, for the folder that has the run by now."""
+    wanted: int
+    """How many targets the attempt had."""
+    timeout: float
+    following: Sync | None = None
+
+    def try_once(self) -> ExitCode | None:
+        """Return how it went, or None if the folder is in use. Unless something is left, the attempt's note goes."""
+        try:
+            code = self._settle()
+        except (OSError, *MISTAKES) as error:
+            tell(describe(error))
+            code = ExitCode.MISTAKE
+        note = note_of(self.folder.path, self.attempt)
+        if code is not None and note is not None:
+            with suppress(OSError):
+                if code in (ExitCode.ARRIVED, ExitCode.SKIPPED) or time.time() > note.stat().st_mtime + RETRIED_FOR:
+                    note.unlink()
+        return code
+
+    def _settle(self) -> ExitCode | None:
+        remains = find_remains(self.folder, self.attempt)
+        if remains is None and self.folder.has_writer():  # The run may be on its way aside.
+            return None
+        if remains is None or remains.is_taken_over:
+            return ExitCode.ARRIVED
+        targets = self.targets(remains.folder)
+        following, self.following = self.following, None
+        code = settle(remains, targets, self.timeout, following, _show_life)
+        return ExitCode.MISTAKE if code is not None and len(targets) < self.wanted else code
 
 
 def main() -> ExitCode:
     # A scheduler signals every process of the job, and this one must see the trainer out.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # So does a tracker's Stop button, through its SDK.
-    order = json.load(sys.stdin)
-    for variable, taker in order["takers"].items():
+    order = from_line(sys.stdin.buffer.readline())
+    _show_life()
+    if isinstance(order, Deliver):
+        return _deliver(order)
+    notes = filter(None, (read_note(Path(path)) for path in order.notes))
+    return _work_off(_task_of_note(folder, note) for folder, note in notes)
+
+
+def _deliver(order: Deliver) -> ExitCode:
+    for variable, taker in order.takers.items():
         taker_of(variable, taker)
-    folder = RunFolder(sys.argv[1])
-    targets = []
-    for name, options in order["backends"]:
+    targets = _built(map(_as_target, order.targets))
+    task = Task(RunFolder(order.folder), order.attempt, lambda _: targets, len(order.targets), order.timeout)
+    if order.follows is not None:
+        task.following = _follow(task.folder, order.run_id, targets, order.follows)
+    return _work_off([task])
+
+
+def _follow(folder: RunFolder, run_id: str, targets: list[Target], parent: int) -> Sync | None:
+    """Keep up with a run until its logger has closed it, or has died. Returns the sync, if that may finish the run."""
+    sync = None
+    while os.getppid() == parent:
+        _show_life()
+        found_id = _run_in(folder)
+        if found_id == run_id and sync is None:
+            sync = Sync(folder, targets)
+            sync.follow()
+        if found_id is not None and (found_id != run_id or not folder.has_writer()):
+            break
+        time.sleep(FOLLOW_POLL)  # A logger makes its folder again if that is gone.
+    if sync is not None and (_run_in(folder) != run_id or folder.has_writer()):
+        sync.stop()
+        return None
+    return sync
+
+
+def _run_in(folder: RunFolder) -> str | None:
+    with suppress(FileNotFoundError):
+        if (folder.path / "writer.lock").exists():
+            return folder.read_manifest().id
+    return None
+
+
+def _work_off(tasks: Iterable[Task]) -> ExitCode:
+    """Try each task in turn, until all are done, or none has got anywhere for a while."""
+    waiting, worst = deque(tasks), ExitCode.ARRIVED
+    deadline = time.monotonic() + PATIENCE
+    while waiting and time.monotonic() < deadline:
+        _show_life()
+        task = waiting.popleft()
+        code = task.try_once()
+        if code is None:
+            waiting.append(task)
+            time.sleep(FOLLOW_POLL)
+        elif code is ExitCode.ARRIVED:
+            deadline = time.monotonic() + PATIENCE
+        else:
+            worst = code
+    return ExitCode.LEFT if waiting else worst
+
+
+def _task_of_note(folder: RunFolder, note: Note) -> Task:
+    """All that is known of this attempt is in its folder, so it is trusted no more than by `trackhub sync`."""
+
+    def targets(home: RunFolder) -> list[Target]:
+        if not (is_own(home.path) and is_own(home.path / "run.json")):
+            return []
+        manifest = home.read_manifest()
+        for stored in manifest.backends:
+            # This environment is that of another job, and a tracker's id in it is for that one.
+            os.environ.pop(BACKENDS.named(stored.backend)._id_variable or "", None)
+        begun = CursorStore(home, manifest.id).read_all()
+        named = [configured_stored_target(stored, {}, begun) for stored in manifest.backends]
+        own = [target for target in named if target.id in note.targets]
+        trusted = [target for target in own if not reason_to_distrust(target, default_options(target.name), {}, home)]
+        return _built(trusted)
+
+    return Task(folder, note.attempt, targets, len(note.targets), TIMEOUT)
+
+
+def _as_target(ordered: OrderedTarget) -> Target:
+    return Target(ordered.name, BACKENDS.named(ordered.name), ordered.options, ordered.location, twin=ordered.twin)
+
+
+def _built(targets: Iterable[Target]) -> list[Target]:
+    built = []
+    for target in targets:
+        for variable in target.kind._process_variables:  # They lead to an SDK's helper, which dies with the job.
+            os.environ.pop(variable, None)
         try:
-            target = Target.named(name, options)
             target.build()
-        except (ValueError, TypeError, ImportError) as error:
+        except MISTAKES as error:
             tell(describe(error))
         else:
-            targets.append(target)
-    if not _wait_for_run(folder, order["run_id"], order["parent"]):
-        return ExitCode.LEFT
-    sync = Sync(folder, targets)
-    sync.follow()
-    while _wait_for_run(folder, order["run_id"], order["parent"]):
-        if not folder.has_writer() and (folder.path / "writer.lock").exists():
-            code = sync.finish(order["timeout"])
-            return code if len(targets) == len(order["backends"]) else ExitCode.MISTAKE
-        time.sleep(FOLLOW_POLL)
-    return ExitCode.LEFT
+            built.append(target)
+    return built
 
 
-def _wait_for_run(folder: RunFolder, run_id: str, parent: int) -> bool:
-    """Return whether the folder holds the run. If it is gone, wait for as long as its logger may make it again."""
-    while True:
-        try:
-            if (folder.path / "writer.lock").exists():
-                return folder.read_manifest().id == run_id
-        except FileNotFoundError:
-            pass
-        if os.getppid() != parent:
-            return False
-        time.sleep(FOLLOW_POLL)
+def _show_life() -> None:
+    """End this process unless this is called again in time, as it is not on a mount that hangs."""
+    faulthandler.dump_traceback_later(HUNG_AFTER, exit=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,6 @@
 """Who delivers a run: threads of this process, a child process, or nobody for now."""
 
-import json
 import os
-import subprocess
-import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,11 +9,11 @@ from itertools import zip_longest
 from typing import Literal
 
 from trackhub.backends.base import RunInfo
-from trackhub.backends.identity import taker_of
 from trackhub.delivery.cursor import Cursor, CursorStore
 from trackhub.delivery.failures import Cause, describe
 from trackhub.delivery.feed import JournalFeed, SyncOptions
 from trackhub.delivery.leftovers import report_skipped, report_unsent, sync_command
+from trackhub.delivery.orders import order_for, start_child
 from trackhub.delivery.target import Target, as_json
 from trackhub.delivery.worker import AttemptEnd, Worker, WorkerState
 from trackhub.journal.folder import RunFolder
@@ -43,6 +40,8 @@ class Delivery(ABC):
     """
 
     folder: RunFolder
+    attempt = ""
+    """The id of the attempt that is being delivered."""
     can_hold = False
     """Whether the trackers can be opened before they may be sent anything."""
 
@@ -198,11 +197,10 @@ class ProcessDelivery(Delivery):
     def __init__(self, targets: Sequence[Target]) -> None:
         super().__init__(targets)
         _check_registered(targets)
-        self._backends = []
         for target in targets:
             check_installed(target.kind.__name__, target.kind.requires)
             try:
-                self._backends.append((target.name, as_json(target.options | target.location)))
+                as_json(target.options | target.location)
             except TypeError as error:
                 raise TypeError(f"delivery='process' needs plain options for {target.name}: {error}") from None
         self._cursors = {target.id: Cursor() for target in targets}
@@ -212,17 +210,9 @@ class ProcessDelivery(Delivery):
     ) -> None:
         self.folder, self._run_id, self._timeout = folder, run_id, timeout
         self._child_path = folder.path
-        # The child must outlive us, so it shares neither our terminal's signals nor our SDKs' helper processes.
-        withheld = {name for target in self.targets for name in target.kind._process_variables}
-        environment = {name: value for name, value in os.environ.items() if name not in withheld}
-        command = [sys.executable, "-P", "-m", "trackhub.delivery.child", str(folder.path)]
-        self._child = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
-        order = {"run_id": run_id, "parent": os.getpid(), "timeout": timeout, "backends": self._backends}
-        variables = [target.kind._id_variable for target in self.targets]
-        order["takers"] = {variable: taker_of(variable, run_id) for variable in variables if variable}
-        assert self._child.stdin
-        with self._child.stdin as pipe:  # Options can hold secrets, which a command line would show to all.
-            pipe.write(json.dumps(order).encode())
+        order = order_for(folder, run_id, self.attempt, self.targets, timeout)
+        order.follows = os.getpid()
+        self._child = start_child(order)
 
     def leave(self, end: AttemptEnd, timeout: float) -> None:
         self._child.kill()

@@ -1,5 +1,6 @@
 """Delivering a run from outside its logger, as `trackhub sync` and a logger's child process do."""
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
 
@@ -41,15 +42,21 @@ class Sync:
         for worker in self._delivery.workers:
             worker.start()
 
+    def stop(self) -> None:
+        """Have delivery end after the calls in hand. Any thread may call this."""
+        for worker in self._delivery.workers:
+            worker.stop()
+
     def bytes_left(self) -> int:
         """Return how much of the journal is unread, added up over the targets and their lanes."""
         cursors = [worker.feed.cursor for worker in self._delivery.workers]
         positions = [position for cursor in cursors for position in (cursor.values, cursor.media)]
         return sum(bytes_after(self.folder, position) for position in positions)
 
-    def finish(self, timeout: float) -> ExitCode:
-        """Send what the folder holds now, and its status. Prints what did not arrive."""
+    def finish(self, timeout: float, before: float = math.inf) -> ExitCode:
+        """Send what the folder holds of the attempts `before` a number, and the status. Prints what did not arrive."""
         run = read_overview(self.folder)
-        if self._delivery.close(AttemptEnd(end_position(self.folder), run.status, run.end_time, run.error), timeout):
+        end = AttemptEnd(end_position(self.folder, before), run.status, run.end_time, run.error)
+        if self._delivery.close(end, timeout):
             return ExitCode.ARRIVED
         return ExitCode.LEFT if self._delivery.has_unsent else ExitCode.SKIPPED

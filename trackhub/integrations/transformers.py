@@ -16,7 +16,7 @@ from trackhub.loggers.hub import HubLogger, RunOptions
 from trackhub.loggers.setup.standard import StandardHandlers, WhatToLog
 from trackhub.session.session import sync_journals
 from trackhub.settings import read_settings
-from trackhub.support import shutdown
+from trackhub.support.exits import uncaught_error
 
 
 @dataclass(eq=False)
@@ -45,7 +45,7 @@ class _CallbackBinding(TransformersBinding):
     def failure(self) -> BaseException | None:
         if not self.is_training:
             return None
-        return shutdown.uncaught_error() or RuntimeError("the training stopped before its end")
+        return uncaught_error() or RuntimeError("the training stopped before its end")
 
 
 class TrackhubCallback(TrainerCallback, ExportableState):  # type: ignore[misc]

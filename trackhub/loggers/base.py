@@ -111,7 +111,7 @@ class BaseLogger(MediaMethods):
 
     def _start_session(self) -> None:
         plan, params, scope = self._recipe
-        self._session = Session(plan, self)
+        self._session = Session(plan)
         self._attachments = self._session.trainers.attachments
         self._prepare(self._session)
         self._session.start(uses_sdk=self._opening.uses_sdk)
@@ -277,6 +277,11 @@ class BaseLogger(MediaMethods):
             errors = [item for item in exception if isinstance(item, BaseException)]
             self._session.lifetime.note_ending_error(errors[0] if errors else None)
         self.close()
+
+    def __del__(self) -> None:
+        session = vars(self).get("_session")
+        if session is not None:
+            session.lifetime.note_dropped(session)
 
     def __repr__(self) -> str:
         session = self._session

@@ -15,28 +15,36 @@ LONGEST_TRACEBACK = 100_000
 
 
 class Verdict(NamedTuple):
-    """An attempt's status, the exception behind it, and whether nothing showed it for sure."""
+    """An attempt's status, and the exception behind it. That is kept as a record, which holds on to no frame."""
 
     status: Ending
-    error: BaseException | None = None
-    guessed: bool = False
-
-    @property
-    def is_pruned(self) -> bool:
-        return is_pruning(self.error)
+    failure: Failure | None = None
+    is_pruned: bool = False
 
 
-def verdict_after(errors: Iterable[BaseException | None]) -> Verdict:
-    """Return the verdict that the first telling one of these exceptions gives."""
-    for error in errors:
-        if is_pruning(error):
-            return Verdict("finished", error)
-        if status_after(error) != "finished":
-            return Verdict(status_after(error), error)
-    return Verdict("finished")
+def verdict_after(error: BaseException | None) -> Verdict:
+    """Return the verdict on an attempt that this exception has ended."""
+    if is_pruning(error):
+        return Verdict("finished", is_pruned=True)
+    if error is None or status_after(error) == "finished":
+        return Verdict("finished")
+    is_bare_exit = isinstance(error, SystemExit) and isinstance(error.code, int) and status_after(error) == "failed"
+    reason = error.__cause__ or error.__context__
+    if is_bare_exit and reason is not None and status_after(reason) != "finished":  # As Hydra ends after a crash.
+        error = reason
+    return Verdict(status_after(error), _failure_record(error))
 
 
-def failure_record(error: BaseException) -> Failure:
+def most_telling(verdicts: Iterable[Verdict | None]) -> Verdict:
+    """Return the first verdict that gives a reason, or else the first that is not `finished`."""
+
+    def weight(verdict: Verdict) -> tuple[bool, bool]:
+        return verdict.failure is not None or verdict.is_pruned, verdict.status != "finished"
+
+    return max(filter(None, verdicts), key=weight, default=Verdict("finished"))
+
+
+def _failure_record(error: BaseException) -> Failure:
     """Return the exception as a record, with secrets masked and the middle of a very long text left out."""
     error_class = type(error)
     module = "" if error_class.__module__ in ("builtins", "__main__") else f"{error_class.__module__}."

@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
+import gc
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from queue import Empty, SimpleQueue
+from typing import Any, Protocol
 
 from trackhub.capture.recorder import Recorder
-from trackhub.session.endings import Verdict, verdict_after
+from trackhub.delivery.watchdog import Watchdog
+from trackhub.session.endings import Verdict, most_telling, verdict_after
+from trackhub.session.jobs import current_job
 from trackhub.session.trainers import TrainerWatch
 from trackhub.support import shutdown
-from trackhub.support.notices import tell
+from trackhub.support.exits import uncaught_error
+from trackhub.support.notices import BackgroundThread
 from trackhub.support.shutdown import Ending, Participant, Stage
 
+DROPPED_WAIT = 3.0
+"""How long a dropped logger stays open, in case the program is about to fail, as in `sys.exit(main())`."""
+FEW_SESSIONS = 8
+
 _open: list[Lifetime] = []
+_collect_at = FEW_SESSIONS
+"""With this many sessions open, some may be garbage that Python has yet to find: a trainer is full of cycles."""
 _last_failed_opened_at = 0.0
 """When the latest session was opened that has been closed as failed or killed."""
 
@@ -40,50 +53,79 @@ class OpenSession(Protocol):
 class Lifetime:
     """Ends a session once, whoever asks first, and gives it its verdict.
 
-    Any thread may call the methods. There is no lock, since a signal may interrupt one call with another; each step
-    of ending bears repeating.
+    It holds the session weakly until the logger is dropped, since the session holds the trainer, and that the logger.
+    Any thread may call the methods. `close` takes no lock, since a signal may interrupt one call with another; each
+    step of ending bears repeating.
     """
 
-    def __init__(self, session: OpenSession, owner: object) -> None:
-        self.session = session
+    def __init__(self, session: OpenSession) -> None:
+        self.watchdog = Watchdog()
         self.has_all: bool | None = None
         """Whether the journal and the trackers got everything, once the session has ended."""
+        self._session = weakref.ref(session)
+        self._dropped: OpenSession | None = None
         self._opened_at = time.time()
-        self._owner = weakref.ref(owner)
+        self._job = current_job()
         self._cell = _notebook_cell()
+        self._cell_verdict: Verdict | None = None
+        """That on the last cell of a notebook which has opened the logger or logged to it."""
+        self._cell_ended_at = 0.0
         self._error_at_open = sys.exception()
-        self._ending_error: Callable[[], BaseException | None] = self._error_in_hand
-        self._shown_error_at_open = getattr(sys, "last_value", None)
+        self._block_verdict: Verdict | None = None
         self._was_terminated = False
         self._verdict: Verdict | None = None
-        self._participants: list[Participant] = []
+        self._hooks = ExitStack()
+        self._news: SimpleQueue[None] = SimpleQueue()  # A finalizer may use this, unlike an event.
+        self._closing_unattended = threading.RLock()
 
-    def begin(self) -> None:
-        """Count the session as open, and take part in the process's shutdown."""
+    @property
+    def session(self) -> OpenSession | None:
+        """The session. It is None for an instant, while the garbage collector finds that the logger is dropped."""
+        return self._dropped or self._session()
+
+    def begin(self, *, uses_sdk: bool) -> None:
+        """Count the session as open, and take part in the process's shutdown.
+
+        If the script `uses_sdk`, it may go on doing so without the logger, so only the next logger ends a dropped one.
+        """
         _open.append(self)
-        self._participants = [
-            Participant(Stage.FLUSH, self._on_sigterm),
-            Participant(Stage.CLOSE, lambda: self.close("killed")),
-            Participant(Stage.EXIT, self._on_exit),
-            Participant(Stage.FORK, self._on_fork),
-        ]
+        actions: dict[Stage, Callable[[], object]] = {
+            Stage.FLUSH: self._on_sigterm,
+            Stage.CLOSE: partial(self.close, "killed"),
+            Stage.EXIT: self._close_unattended,
+            Stage.FORK: self._on_fork,
+        }
+        for stage, action in actions.items():
+            self._hooks.enter_context(Participant(stage, action))
+        if (shell := _notebook_shell()) is not None:
+            shell.events.register("post_run_cell", self._on_cell_end)
+            self._hooks.callback(shell.events.unregister, "post_run_cell", self._on_cell_end)
+        if not uses_sdk:
+            with suppress(RuntimeError):  # No thread starts once the interpreter is shutting down.
+                BackgroundThread("lifetime", self._close_once_dropped).start()
+
+    def note_dropped(self, session: OpenSession) -> None:
+        """Hear that nothing refers to the logger any more. This is for its finalizer, so it only leaves word."""
+        if self.has_all is None:
+            self._dropped = session
+            self._news.put(None)
 
     def note_ending_error(self, error: BaseException | None) -> None:
-        """Say which exception is ending the attempt, or that none is."""
-        self._ending_error = lambda: error
+        """Say which exception is leaving the logger's `with` block, or that none is."""
+        self._block_verdict = verdict_after(error)
 
     def close(self, status: Ending | None = None, timeout: float | None = None) -> None:
-        """End the attempt. A `status` overrides the one that the trainer and the ending exception would give."""
-        verdict = verdict_after([*self.session.trainers.failures(), self._ending_error()])
-        if status is not None:
-            verdict = verdict._replace(status=status)
-        if self._was_terminated and status != "finished":
-            verdict = Verdict("killed")
-        self.end(verdict, self.session.timeout if timeout is None else timeout)
+        """End the attempt. A `status` overrides the one that was observed.
 
-    def end(self, verdict: Verdict, timeout: float, *, report: bool = True) -> None:
+        In a `finally` or `except` block, the exception in hand is taken for the reason to close.
+        """
+        in_hand = None if sys.exception() is self._error_at_open else sys.exception()
+        self._close([self._job_verdict(), self._block_verdict or verdict_after(in_hand)], status, timeout)
+
+    def end(self, verdict: Verdict, timeout: float | None, *, report: bool = True) -> None:
         """End the attempt with this verdict, unless it has one. `report` prints what did not reach a tracker."""
-        if self.has_all is not None:
+        session = self.session
+        if self.has_all is not None or session is None:
             return
         self._verdict = verdict = self._verdict or verdict
         if verdict.status != "finished":
@@ -91,76 +133,105 @@ class Lifetime:
             _last_failed_opened_at = max(_last_failed_opened_at, self._opened_at)
         has_all = False
         try:
-            has_all = self.session.shut(verdict, timeout, report=report)
+            has_all = session.shut(verdict, session.timeout if timeout is None else timeout, report=report)
         finally:
-            self.has_all = has_all
+            self.has_all, self._dropped, self._job = has_all, None, None
             with suppress(ValueError):
                 _open.remove(self)
-            for participant in self._participants:
-                participant.leave()
+            self._news.put(None)
+            self._hooks.close()
+            self.watchdog.release()
 
-    def _error_in_hand(self) -> BaseException | None:
-        """In a `finally` or `except` block, the exception in hand is taken for the reason to close."""
-        return None if sys.exception() is self._error_at_open else sys.exception()
+    def _close(self, seen: list[Verdict | None], status: Ending | None = None, timeout: float | None = None) -> None:
+        verdict = most_telling([*map(verdict_after, self._trainers_failures()), *seen])
+        if status is not None:
+            verdict = verdict._replace(status=status)
+        if self._was_terminated and status != "finished":
+            verdict = Verdict("killed")
+        self.end(verdict, timeout)
+
+    def _close_unattended(self) -> None:
+        """Close a session that was left open, by how its job of a sweep, its notebook's cell or the program ended."""
+        with self._closing_unattended:
+            # At exit newer sessions are closed first, so a later job that the error belongs to has taken it by now.
+            is_left_behind = self._logged_at is not None and self._logged_at < _last_failed_opened_at
+            program = verdict_after(None if is_left_behind else uncaught_error())
+            job = self._job_verdict()
+            has_ended_well = job is not None and job.status == "finished"
+            self._close([job] if has_ended_well else [job, program, self._cell_verdict])
+
+    def _close_once_dropped(self) -> None:
+        self._news.get()
+        if self.has_all is None:
+            with suppress(Empty):
+                self._news.get(timeout=DROPPED_WAIT)
+            self._close_unattended()
+
+    def _is_abandoned(self, wanted: Path) -> bool:
+        """Return whether nobody can be expected to close this session, now that a logger wants this folder."""
+        if self._dropped is not None:
+            return True
+        if self._job is not None and self._job.has_crashed:
+            return True
+        is_of_earlier_cell = self._cell is not None and self._cell != _notebook_cell()
+        return self._holds(wanted) and (is_of_earlier_cell or any(self._trainers_failures()))
+
+    def _holds(self, folder: Path) -> bool:
+        return (session := self.session) is not None and session.path == folder
+
+    @property
+    def _logged_at(self) -> float | None:
+        return None if (session := self.session) is None else session.last_logged_at
+
+    def _trainers_failures(self) -> list[BaseException | None]:
+        return [] if (session := self.session) is None else session.trainers.failures()
+
+    def _job_verdict(self) -> Verdict | None:
+        return None if (job := self._job) is None else job.verdict(self._logged_at)
+
+    def _on_cell_end(self, result: Any) -> None:
+        if (self._logged_at or self._opened_at) > self._cell_ended_at:
+            self._cell_verdict = verdict_after(getattr(result, "error_in_exec", None))
+        self._cell_ended_at = time.time()
 
     def _on_sigterm(self) -> None:
         self._was_terminated = True
-        self.session.recorder.flush(shutdown.FLUSH_SECONDS)  # Before any media, since the process may die soon.
-        self.session.flush_what_is_published(shutdown.FLUSH_SECONDS)
-
-    def _on_exit(self) -> None:
-        error = shutdown.uncaught_error()
-        # Newer sessions are closed first, so a later job that the error belongs to has taken it by now.
-        logged_at = self.session.last_logged_at
-        is_left_behind = logged_at is not None and logged_at < _last_failed_opened_at
-        if self._was_terminated or (error is not None and not is_left_behind):
-            self.note_ending_error(error)
-            self.close()
-        else:  # A later job of this process has raised, or nothing has; a bare `sys.exit(1)` cannot be seen.
-            self._close_unattended(None, say_so=error is not None)
-
-    def _close_unattended(self, likely_error: BaseException | None, *, say_so: bool) -> None:
-        """Close a session that its user has left open. Only a trainer knows for sure how that one ended."""
-        trainers = self.session.trainers
-        verdict = verdict_after(trainers.failures())
-        if verdict.error is None and trainers.trainer is None:
-            verdict = verdict_after([likely_error])._replace(guessed=True)
-        if verdict.guessed and say_so:
-            tell(
-                f"the logger for {self.session.path} was left open, so its status, {verdict.status}, is a guess. "
-                "Use the logger in a `with` block."
-            )
-        self.end(verdict, self.session.timeout)
-
-    def _is_abandoned(self) -> bool:
-        """Return whether nobody can be expected to close this session, or to log to it again."""
-        is_of_earlier_cell = self._cell is not None and self._cell != _notebook_cell()
-        return self._owner() is None or is_of_earlier_cell or any(self.session.trainers.failures())
-
-    def _close_as_abandoned(self) -> None:
-        shown_error = getattr(sys, "last_value", None)
-        self._close_unattended(None if shown_error is self._shown_error_at_open else shown_error, say_so=True)
+        if (session := self.session) is not None:
+            session.recorder.flush(shutdown.FLUSH_SECONDS)  # Before any media, since the process may die soon.
+            session.flush_what_is_published(shutdown.FLUSH_SECONDS)
 
     def _on_fork(self) -> None:
-        self.session.is_open = self.has_all = False
+        self.has_all = False
+        self.watchdog.drop_pipe()
+        if (session := self.session) is not None:
+            session.is_open = False
         _open.clear()
 
 
 def open_sessions() -> list[OpenSession]:
     """Return the sessions that this process has open, the oldest first."""
-    return [lifetime.session for lifetime in _open.copy()]
+    return [session for lifetime in _open.copy() if (session := lifetime.session) is not None]
 
 
-def close_abandoned(path: Path) -> None:
-    """End the session that holds this folder, if nobody else can be expected to."""
+def close_abandoned(wanted: Path) -> None:
+    """End the sessions that nobody else can be expected to, before a new one opens in this folder."""
+    global _collect_at
+    is_crowded = len(_open) >= _collect_at
+    if is_crowded or any(lifetime._holds(wanted) and not lifetime._is_abandoned(wanted) for lifetime in _open.copy()):
+        gc.collect()
     for lifetime in _open.copy():
-        if lifetime.session.path == path and lifetime._is_abandoned():
-            lifetime._close_as_abandoned()
+        if lifetime._is_abandoned(wanted):
+            lifetime._close_unattended()
+    next_time = len(_open) + FEW_SESSIONS
+    _collect_at = next_time if is_crowded else min(_collect_at, next_time)
+
+
+def _notebook_shell() -> Any:
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
 
 
 def _notebook_cell() -> object:
     """Return something that differs from cell to cell of a notebook or a prompt, and is None in a script."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    if shell is not None:
+    if (shell := _notebook_shell()) is not None:
         return shell.execution_count
     return object() if hasattr(sys, "ps1") else None

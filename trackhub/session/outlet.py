@@ -103,6 +103,7 @@ class Outlet(Listener):
 
     def _start(self, *, is_held: bool = False, checks: bool = False) -> None:
         journal = self.writer.journal
+        self._delivery.attempt = journal.start.id
         self._delivery.start(journal.folder, journal.manifest.id, self._timeout, is_held=is_held, checks=checks)
         self._is_started = True
 

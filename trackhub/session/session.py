@@ -24,6 +24,7 @@ from trackhub.capture.provenance import ProvenanceCapture
 from trackhub.capture.recorder import STALL_WAIT, Recorder
 from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
+from trackhub.delivery.watchdog import wait_for_settling
 from trackhub.journal import lineage
 from trackhub.journal.folder import RunFolder, new_run_dir
 from trackhub.journal.labels import LabelChange
@@ -32,7 +33,7 @@ from trackhub.journal.reader import Position, bytes_after
 from trackhub.journal.records import Artifact, End, Scalars, Start
 from trackhub.journal.writer import JournalWriter
 from trackhub.provenance.attempt import Scope, users_script
-from trackhub.session.endings import Verdict, failure_record, verdict_after
+from trackhub.session.endings import Verdict, verdict_after
 from trackhub.session.keeper import OverviewKeeper
 from trackhub.session.lifetime import Lifetime, close_abandoned, open_sessions
 from trackhub.session.outlet import Outlet
@@ -81,7 +82,7 @@ class Session:
     timeout. Its `lifetime` says when it ends, and how.
     """
 
-    def __init__(self, plan: Plan, owner: object) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.targets = plan.targets
         self.if_exists = plan.if_exists
         self.timeout = plan.timeout
@@ -90,7 +91,7 @@ class Session:
         self.last_logged_at: float | None = None
         self.on_close = ExitStack()
         self._plan = plan
-        self.lifetime = Lifetime(self, owner)
+        self.lifetime = Lifetime(self)
         self._provenance: ProvenanceCapture | None = None
         self.next_seq = lineage.numbers().__next__
         """Gives a record its number. Any thread may call it."""
@@ -118,14 +119,16 @@ class Session:
 
         While a run might yet be set aside, its trackers are opened only if the script `uses_sdk` beside the logger.
         """
-        self.lifetime.begin()
-        writer = self._writer
+        self.lifetime.begin(uses_sdk=uses_sdk)
+        writer, journal, plan = self._writer, self.journal, self._plan
+        watchdog = self.lifetime.watchdog
+        watchdog.start(journal.folder, journal.manifest.id, journal.start.id, plan.root, plan.targets, plan.delivery)
         if writer.is_new and self._plan.announces:
             tell(f"recording a new run in {shown_path(self.path)}")
         try:
             self._outlet.start(uses_sdk=uses_sdk)
         except BaseException as error:
-            self.lifetime.end(verdict_after([error]), min(self.timeout, CHECKPOINT_SYNC_TIMEOUT), report=False)
+            self.lifetime.end(verdict_after(error), min(self.timeout, CHECKPOINT_SYNC_TIMEOUT), report=False)
             raise
         self.waits_for_trackers = uses_sdk and writer.may_set_aside
         if not writer.is_new:
@@ -238,6 +241,7 @@ class Session:
         def open_writer() -> RunWriter:
             journal = JournalWriter(folder, start, plan.labels.name, stored)
             try:
+                wait_for_settling(folder)
                 writer = RunWriter(journal, plan.if_exists, self._outlet)
                 if time.monotonic() > deadline:  # The caller has given up, and nobody else would free the lock.
                     raise TimeoutError("the disk answered too late")
@@ -284,15 +288,15 @@ class Session:
     def _note_reason(self, verdict: Verdict) -> None:
         if verdict.is_pruned:
             self.label(LabelChange(add_tags=["pruned"]))
-        elif verdict.status == "failed" and verdict.error is not None:
-            self._outlet.failure = failure_record(verdict.error)
-            self.recorder.put(self._outlet.failure)
+        elif verdict.status == "failed" and verdict.failure is not None:
+            self._outlet.failure = verdict.failure
+            self.recorder.put(verdict.failure)
 
     def _close_journal_and_delivery(self, verdict: Verdict, timeout: float, *, report: bool) -> bool:
         """Close each part even if an interrupt ends the wait for the one before, so that each reports its losses."""
         disk_timeout = max(timeout, LEAST_DISK_TIMEOUT)
         reached = None if self.trainers.iteration() is None else self.trainers.reached
-        end = End(time.time(), verdict.status, verdict.guessed, at=reached)
+        end = End(time.time(), verdict.status, at=reached)
         try:
             try:
                 if self._provenance is not None:

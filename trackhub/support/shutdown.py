@@ -11,13 +11,13 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from types import FrameType
 from typing import Any, Literal, Self
 
+from trackhub.support.exits import uncaught_error, watch_exit
 from trackhub.support.forks import free_orphaned_locks
 from trackhub.support.notices import BackgroundThread
 
@@ -56,6 +56,7 @@ class Participant:
         self.action = action
         _participants.append(self)
         if stage is Stage.EXIT:
+            watch_exit()
             run_first_at_exit()
             _register_thread_exit_hook()
         elif stage is not Stage.FORK:
@@ -85,7 +86,7 @@ def status_after(error: BaseException | None) -> Ending:
         return "finished"
     if isinstance(error, KeyboardInterrupt):
         return "killed"
-    if isinstance(error, SystemExit) and not error.code:
+    if isinstance(error, SystemExit) and (error.code is None or (isinstance(error.code, int) and not error.code)):
         return "finished"
     if isinstance(error, SystemExit) and error.code in KILLED_EXIT_CODES:
         return "killed"
@@ -109,17 +110,6 @@ def status_after_abort(error: BaseException | None) -> Ending:
         return "failed"
     status = status_after(error)
     return "killed" if status == "finished" else status
-
-
-def uncaught_error() -> BaseException | None:
-    """Return the exception that is ending the program. At a prompt there is none: the last one shown ended nothing."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        # multiprocessing catches a worker's exception, and keeps nothing of it but this.
-        if frame.f_globals.get("__name__") == "multiprocessing.process" and frame.f_locals.get("exitcode"):
-            return SystemExit(frame.f_locals["exitcode"])
-    if hasattr(sys, "ps1"):
-        return None
-    return getattr(sys, "last_value", None)
 
 
 def run_first_at_exit() -> None:

@@ -1,0 +1,87 @@
+"""What a job tells the process that delivers for it. Orders travel through a pipe, since options can hold secrets."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from trackhub.backends.identity import taker_of
+from trackhub.delivery.target import Target, as_json
+from trackhub.journal.folder import RunFolder
+
+CHILD_ARGUMENTS = ("-P", "-m", "trackhub.delivery.child")
+
+
+class OrderedTarget(msgspec.Struct):
+    """A target, with all that it takes to build it in another process."""
+
+    name: str
+    options: dict[str, Any]
+    location: dict[str, Any]
+    twin: int
+
+
+class Deliver(msgspec.Struct, tag=True):
+    """Deliver the rest of an attempt, and its status."""
+
+    folder: str
+    attempt: str
+    targets: list[OrderedTarget]
+    timeout: float
+    run_id: str
+    takers: dict[str, str]
+    """By variable: the run that has taken the tracker's id in it."""
+    follows: int | None = None
+    """The process that is still logging, if the run is to be followed until that has ended it."""
+
+
+class Settle(msgspec.Struct, tag=True):
+    """Deliver the rest of the attempts that have left these notes behind."""
+
+    notes: list[str]
+
+
+def order_for(folder: RunFolder, run_id: str, attempt: str, targets: Sequence[Target], timeout: float) -> Deliver:
+    """Return the order for those targets that another process can build, without the options that are live objects."""
+    ordered = [
+        OrderedTarget(target.name, _plain(target.options), _plain(target.location), target.twin)
+        for target in targets
+        if target.registered
+    ]
+    variables = [target.kind._id_variable for target in targets]
+    takers = {variable: taker_of(variable, run_id) for variable in variables if variable}
+    return Deliver(str(folder.path), attempt, ordered, timeout, run_id, takers)
+
+
+def as_line(order: Deliver | Settle) -> bytes:
+    """Return an order as the child reads it. A path need not be UTF-8, so all but ASCII is escaped."""
+    return f"{json.dumps(msgspec.to_builtins(order))}\n".encode()
+
+
+def from_line(line: bytes) -> Deliver | Settle:
+    """Return the order that `as_line` was given."""
+    order: Deliver | Settle = msgspec.convert(json.loads(line), Deliver | Settle)
+    return order
+
+
+def start_child(order: Deliver | Settle, *, is_silent: bool = False) -> subprocess.Popen[bytes]:
+    """Start a process that carries out the order. It must outlive this one, so it shares no terminal's signals."""
+    output = subprocess.DEVNULL if is_silent else None
+    command = [sys.executable, *CHILD_ARGUMENTS]
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True)
+    assert child.stdin
+    with child.stdin as pipe:
+        pipe.write(as_line(order))
+    return child
+
+
+def _plain(options: dict[str, Any]) -> dict[str, Any]:
+    kept = {}
+    for key, value in options.items():
+        with suppress(TypeError, ValueError):
+            kept[key] = as_json(value)
+    return kept
