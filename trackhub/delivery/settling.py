@@ -65,7 +65,7 @@ def settle(
         sync = sync or Sync(folder, _reached(remains, targets))
         before = remains.later[0].number if remains.later else math.inf  # A later one may be for manual delivery.
         with ThreadPoolExecutor(1) as pool:
-            outcome = pool.submit(sync.finish, timeout, before)
+            outcome = pool.submit(sync.finish, timeout, before=before)
             while not wait([outcome], FOLLOW_POLL).done:
                 on_progress()
                 if _is_in_use(folder) or _lease_of(folder) != lease:
