@@ -1,5 +1,7 @@
 import errno
 import json
+import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -76,10 +78,33 @@ def test_a_command_prints_each_warning_once_as_one_line():
 
 
 def test_a_guessed_status_is_shown_as_one(capsys):
-    run_script("import sys, trackhub\nlogger = trackhub.HubLogger(run_dir='run')\nsys.exit(1)")
+    shutil.copytree(Path(__file__).parents[1] / "samples/format-2/imported", "run")
     for command in ("show", "ls"):
         assert "finished (a guess)" in printed(capsys, command, "run")
     assert json.loads(printed(capsys, "ls", "run", "--json"))[0]["status_is_guess"] is True
+
+
+def test_show_lists_how_each_attempt_ended(capsys):
+    failed_run()
+    assert "Endings" not in printed(capsys, "show", "run")
+    with HubLogger(run_dir="run") as logger:
+        log_steps(logger, [3])
+        logger.close(status="killed")
+    with HubLogger(run_dir="run") as logger:
+        logger.log_summary({"test/accuracy": 0.5})
+    with HubLogger(run_dir="run", if_exists="append") as logger:
+        logger.flush()
+        text = printed(capsys, "show", "run")
+        shown = json.loads(printed(capsys, "show", "run", "--json"))
+    assert re.sub(r" at [0-9: -]+", "", text.split("Endings\n")[1]).split("\n")[:4] == [
+        "  attempt 1  failed; KeyError: 'no such batch'",
+        "  attempt 2  killed",
+        "  attempt 3  finished, without training",
+        "  attempt 4  running, without training",
+    ]
+    endings = [(each["status"], bool(each["end_time"]), bool(each["error"])) for each in shown["attempts"]]
+    assert endings[:2] == [("failed", True, True), ("killed", True, False)] and endings[3] == ("running", False, False)
+    assert (shown["status"], shown["error"]) == ("killed", None)
 
 
 def test_label_changes_labels_and_nothing_else(capsys):

@@ -37,6 +37,7 @@ ENDINGS = {
     "exception inside with": ("train()\nwith logger: fail()", 1, "failed", 10),
     "exception with finally": ("train()\ntry: fail()\nfinally: logger.close()", 1, "failed", 10),
     "exception turned into an exit code": ("try: train(fail)\nexcept RuntimeError: sys.exit(5)", 5, "failed", 6),
+    "exit code with the logger left open": ("sys.exit(train() or 3)", 3, "failed", 10),
     "exit 0 inside with": ("train()\nwith logger: sys.exit(0)", 0, "finished", 10),
     "ctrl-c": ("train(send(signal.SIGINT))", -signal.SIGINT, "killed", 6),
     "sigterm": ("train(send(signal.SIGTERM))", -signal.SIGTERM, "killed", 6),
@@ -73,6 +74,7 @@ def test_the_true_status_and_every_point_arrive(script, code, status, last):
     run, stored = read_run("run"), read_tensorboard("tb")
     assert (result.returncode, run.status, stored.status) == (code, status, status), result.stderr
     assert curve(run, "training/loss") == points(stored, "training/loss") == identity(range(1, last + 1))
+    assert not run.status_is_guess
     assert run.end_time and ("RuntimeError: the original error" in result.stderr) == (code == 1)
 
 

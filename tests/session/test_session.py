@@ -118,8 +118,8 @@ def test_one_jobs_error_is_not_the_status_of_others_left_open():
         raise RuntimeError("the last job")
     """)
     endings = [(run.status, run.status_is_guess) for run in map(read_run, ["trained", "plain", "last", "beside it"])]
-    assert endings == [("finished", False), ("finished", True), ("failed", False), ("failed", False)]
-    assert result.stderr.count("is a guess") == 1
+    assert endings == [("finished", False), ("finished", False), ("failed", False), ("failed", False)]
+    assert "guess" not in result.stderr
 
 
 def test_a_logger_that_nobody_can_close_gives_up_its_folder():
@@ -134,11 +134,7 @@ def test_a_logger_that_nobody_can_close_gives_up_its_folder():
     gc.collect()
     HubLogger(run_dir="run").close()
     lines = [json.loads(path.read_text().splitlines()[-1]) for path in sorted(Path("run/journal").iterdir())]
-    assert [(line["status"], line.get("guessed")) for line in lines] == [
-        ("failed", None),
-        ("finished", True),
-        ("finished", None),
-    ]
+    assert [line["status"] for line in lines] == ["failed", "finished", "finished"]
 
 
 def test_notebook_cells_can_be_run_again():
@@ -152,7 +148,8 @@ def test_notebook_cells_can_be_run_again():
     """)
     assert result.stdout.endswith("[False, True, True]\n"), result.stderr
     assert curve("run", "loss") == [(0, 1), (1, 0.5)]
-    assert "status, failed, is a guess" in result.stderr
+    ends = [json.loads(path.read_text().splitlines()[-1]) for path in sorted(Path("run/journal").iterdir())]
+    assert [(end["status"], end.get("guessed")) for end in ends] == [("failed", None), *[("finished", None)] * 2]
 
 
 @pytest.mark.parametrize("first_fails", [False, True])

@@ -111,6 +111,11 @@ class Backend(ABC):
         """
         return {key: os.path.abspath(item) if isinstance(item, os.PathLike) else item for key, item in options.items()}
 
+    @classmethod
+    def _server(cls, options: Mapping[str, Any]) -> str:
+        """For the built-in adapters: what chooses the server in this process, and is no part of the location."""
+        return ""
+
     def name_for(self, key: str) -> str:
         """The tracker's name for a key; records arrive renamed. `safe_name` keeps such names apart and stable."""
         return key

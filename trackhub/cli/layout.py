@@ -22,6 +22,8 @@ LEADING_FACTS = ("script", "command", "directory", "repository", "git", "diff", 
 def run_lines(run: Mapping[str, Any]) -> Iterator[str]:
     """Yield the lines for what `show --json` would print, as wide as the terminal."""
     yield from _rows(_overview(run), indent="")
+    if len(run["attempts"]) > 1:
+        yield from _section("Endings", {f"attempt {each['attempt']}": _ending(each) for each in run["attempts"]})
     previous: dict[str, str] = {}
     for facts in run["provenance"]:
         number = facts["attempt"]
@@ -62,6 +64,16 @@ def _overview(run: Mapping[str, Any]) -> dict[str, str]:
         "damaged": run["damaged_lines"] and f"{run['damaged_lines']:,} line(s)",
     }
     return {name: text for name, text in rows.items() if text}
+
+
+def _ending(attempt: Mapping[str, Any]) -> str:
+    text = status_text(attempt["status"], attempt["status_is_guess"])
+    if ended := _date(attempt["end_time"]):
+        text += f" at {ended}"
+    if not attempt["trains"]:
+        text += ", without training"
+    error = attempt["error"]
+    return _text(f"{text}; {error['type']}: {error['message']}") if error else text
 
 
 def _attempt_rows(facts: Mapping[str, Any], number: int) -> dict[str, str]:

@@ -13,7 +13,7 @@ from trackhub.cli.layout import run_lines
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.pruning import read_pruned
 from trackhub.journal.reader import Position, read_chunks
-from trackhub.journal.records import Provenance
+from trackhub.journal.records import Failure, Provenance
 from trackhub.runs.overview import Overview
 from trackhub.runs.overview_reader import read_overview
 from trackhub.support.notices import printable, tell
@@ -67,8 +67,31 @@ def _provenance(run: Overview) -> list[dict[str, Any]]:
     ]
 
 
+def _attempts(run: Overview) -> list[dict[str, Any]]:
+    """Return how each attempt has ended."""
+    described = []
+    for number, attempt in enumerate(run.attempts, 1):
+        status = run.status_of(attempt)
+        end_time = attempt.end.time if attempt.end else attempt.last_time
+        described.append(
+            {
+                "attempt": number,
+                "trains": attempt.trains,
+                "status": status,
+                "status_is_guess": attempt.end is not None and attempt.end.guessed,
+                "start_time": attempt.start_time,
+                "end_time": None if status == "running" else end_time,
+                "error": _error(attempt.failure),
+            }
+        )
+    return described
+
+
+def _error(error: Failure | None) -> dict[str, str] | None:
+    return None if error is None else {"type": error.type, "message": error.message, "traceback": error.traceback}
+
+
 def _describe(run: Overview, folder: RunFolder) -> dict[str, Any]:
-    error = run.error
     return {
         "path": str(run.path),
         "id": run.id,
@@ -83,7 +106,8 @@ def _describe(run: Overview, folder: RunFolder) -> dict[str, Any]:
         "step": run.step,
         "start_times": run.start_times,
         "end_time": run.end_time,
-        "error": error and {"type": error.type, "message": error.message, "traceback": error.traceback},
+        "error": _error(run.error),
+        "attempts": _attempts(run),
         "provenance": _provenance(run),
         "params": run.params,
         "summary": {key: value if math.isfinite(value) else str(value) for key, value in run.summary.items()},

@@ -20,11 +20,11 @@ from trackhub.delivery.configured import configured_stored_target, default_optio
 from trackhub.delivery.cursor import CursorStore
 from trackhub.delivery.failures import describe
 from trackhub.delivery.notes import Note, is_own, note_of, read_note
-from trackhub.delivery.orders import Deliver, OrderedTarget, from_line
+from trackhub.delivery.orders import Deliver, OrderedTarget, Settle, from_line
 from trackhub.delivery.settling import find_remains, settle
 from trackhub.delivery.sync import FOLLOW_POLL, ExitCode, Sync
 from trackhub.delivery.target import Target
-from trackhub.delivery.trust import reason_to_distrust
+from trackhub.delivery.trust import may_get_credentials_of
 from trackhub.delivery.watchdog import TIMEOUT
 from trackhub.journal.folder import RunFolder
 from trackhub.support.notices import tell
@@ -85,13 +85,14 @@ def main() -> ExitCode:
     if isinstance(order, Deliver):
         return _deliver(order)
     notes = filter(None, (read_note(Path(path)) for path in order.notes))
-    return _work_off(_task_of_note(folder, note) for folder, note in notes)
+    return _work_off(_task_of_note(folder, note, order) for folder, note in notes)
 
 
 def _deliver(order: Deliver) -> ExitCode:
     for variable, taker in order.takers.items():
         taker_of(variable, taker)
-    targets = _built(map(_as_target, order.targets))
+    named = [(_as_target(ordered), ordered.destination) for ordered in order.targets]
+    targets = _built(target for target, destination in named if order.follows or target.destination == destination)
     task = Task(RunFolder(order.folder), order.attempt, lambda _: targets, len(order.targets), order.timeout)
     if order.follows is not None:
         task.following = _follow(task.folder, order.run_id, targets, order.follows)
@@ -141,8 +142,8 @@ def _work_off(tasks: Iterable[Task]) -> ExitCode:
     return ExitCode.LEFT if waiting else worst
 
 
-def _task_of_note(folder: RunFolder, note: Note) -> Task:
-    """All that is known of this attempt is in its folder, so it is trusted no more than by `trackhub sync`."""
+def _task_of_note(folder: RunFolder, note: Note, order: Settle) -> Task:
+    """The attempt's folder gives the targets, its note vouches for them, and the credentials are a later job's."""
 
     def targets(home: RunFolder) -> list[Target]:
         if not (is_own(home.path) and is_own(home.path / "run.json")):
@@ -153,11 +154,10 @@ def _task_of_note(folder: RunFolder, note: Note) -> Task:
             os.environ.pop(BACKENDS.named(stored.backend)._id_variable or "", None)
         begun = CursorStore(home, manifest.id).read_all()
         named = [configured_stored_target(stored, {}, begun) for stored in manifest.backends]
-        own = [target for target in named if target.id in note.targets]
-        trusted = [target for target in own if not reason_to_distrust(target, default_options(target.name), {}, home)]
-        return _built(trusted)
+        own = [target for target in named if target.destination in note.destinations]
+        return _built(each for each in own if may_get_credentials_of(order.servers, default_options(each.name), each))
 
-    return Task(folder, note.attempt, targets, len(note.targets), TIMEOUT)
+    return Task(folder, note.attempt, targets, len(note.destinations), TIMEOUT)
 
 
 def _as_target(ordered: OrderedTarget) -> Target:

@@ -20,8 +20,8 @@ class Note(msgspec.Struct):
     folder: str
     """The run folder, from the note's own folder."""
     attempt: str
-    targets: list[str]
-    """The ids of its targets."""
+    destinations: list[str]
+    """Those of its targets."""
     inode: int
     """That of the note's own file. In a copy of the root, a run looks dead while the original is live."""
 
@@ -38,10 +38,10 @@ def note_of(folder: Path, attempt: str) -> Path | None:
     return next(filter(os.path.exists, paths), None)
 
 
-def write_note(path: Path, folder: Path, attempt: str, targets: list[str]) -> None:
+def write_note(path: Path, folder: Path, attempt: str, destinations: list[str]) -> None:
     """Store a note, which only this user can read."""
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-        note = Note(os.path.relpath(folder, path.parent), attempt, targets, os.fstat(file.fileno()).st_ino)
+        note = Note(os.path.relpath(folder, path.parent), attempt, destinations, os.fstat(file.fileno()).st_ino)
         json.dump(msgspec.to_builtins(note), file)
         file.flush()
         os.fsync(file.fileno())

@@ -4,13 +4,12 @@ import json
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from trackhub.backends.identity import taker_of
-from trackhub.delivery.target import Target, as_json
+from trackhub.delivery.target import Target, plain_options
 from trackhub.journal.folder import RunFolder
 
 CHILD_ARGUMENTS = ("-P", "-m", "trackhub.delivery.child")
@@ -23,6 +22,7 @@ class OrderedTarget(msgspec.Struct):
     options: dict[str, Any]
     location: dict[str, Any]
     twin: int
+    destination: str
 
 
 class Deliver(msgspec.Struct, tag=True):
@@ -43,14 +43,15 @@ class Settle(msgspec.Struct, tag=True):
     """Deliver the rest of the attempts that have left these notes behind."""
 
     notes: list[str]
+    servers: list[tuple[str, dict[str, str]]]
+    """The backends of the job that has found them, each with its address."""
 
 
 def order_for(folder: RunFolder, run_id: str, attempt: str, targets: Sequence[Target], timeout: float) -> Deliver:
-    """Return the order for those targets that another process can build, without the options that are live objects."""
+    """Return the order for these targets, without the options that are live objects."""
     ordered = [
-        OrderedTarget(target.name, _plain(target.options), _plain(target.location), target.twin)
-        for target in targets
-        if target.registered
+        OrderedTarget(each.name, plain_options(each.options), plain_options(each.location), each.twin, each.destination)
+        for each in targets
     ]
     variables = [target.kind._id_variable for target in targets]
     takers = {variable: taker_of(variable, run_id) for variable in variables if variable}
@@ -77,11 +78,3 @@ def start_child(order: Deliver | Settle, *, is_silent: bool = False) -> subproce
     with child.stdin as pipe:
         pipe.write(as_line(order))
     return child
-
-
-def _plain(options: dict[str, Any]) -> dict[str, Any]:
-    kept = {}
-    for key, value in options.items():
-        with suppress(TypeError, ValueError):
-            kept[key] = as_json(value)
-    return kept

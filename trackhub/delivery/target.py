@@ -89,6 +89,18 @@ class Target:
         identity = f"{self.key}{self.twin}" if self.twin else self.key
         return f"{self.name}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
+    @property
+    def destination(self) -> str:
+        """A name for where this process would deliver. One that stands in for a dead job must arrive at the same."""
+        server = without_login(self.kind._server(self.options))
+        return f"{self.id}-{hashlib.sha256(os.fsencode(server)).hexdigest()[:8]}"
+
+    @property
+    def can_be_handed_over(self) -> bool:
+        """Whether another process can stand in. A live object among the options may hold a server, or a login."""
+        is_plain = plain_options(self.options).keys() == self.options.keys()
+        return self.registered and (is_plain or self.kind.address_options == ())
+
     def id_among(self, cursors: Mapping[str, Cursor]) -> str:
         """Return the name of this target's cursor in a run that has these.
 
@@ -116,13 +128,12 @@ def as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=lambda item: os.path.abspath(os.fspath(item))))
 
 
-def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that are set, without live objects."""
+def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options without live objects."""
     kept = {}
     for key, value in options.items():
-        if value is not None:
-            with suppress(TypeError, ValueError):
-                kept[key] = as_json(value)
+        with suppress(TypeError, ValueError):
+            kept[key] = as_json(value)
     return kept
 
 
@@ -135,6 +146,6 @@ def _storable(options: Mapping[str, Any], masker: Masker, names: Names) -> dict[
     """The options without secrets and without live objects."""
     return {
         key: masker.value(without_password(value) if isinstance(value, str) else value)
-        for key, value in _plain(options).items()
-        if not names.is_secret(key)
+        for key, value in plain_options(options).items()
+        if value is not None and not names.is_secret(key)
     }

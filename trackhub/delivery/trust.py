@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -50,14 +50,30 @@ def reason_to_distrust(
     """
     if not _is_remote(target) or was_used(target):
         return None
-    address = address_of(target)
-    if address == address_of(Target.named(target.name, {**defaults, **overrides})):
+    if address_of(target) == address_of(Target.named(target.name, {**defaults, **overrides})):
         return None
-    if any(key in defaults or os.environ.get(f"{target.name}_{key}".upper()) for key in address):
+    if _is_server_named(target, defaults):
         return "your environment or settings name another server"
     if _belongs_to_another_user(folder):
         return "the folder is another user's"
     return None
+
+
+def may_get_credentials_of(
+    servers: Sequence[tuple[str, dict[str, str]]], defaults: Mapping[str, Any], target: Target
+) -> bool:
+    """Return whether a job with these backends and addresses may deliver to a dead job's target, unasked.
+
+    Its credentials are for its own servers. So it may not if it names some of that backend, and this is none of them.
+    """
+    own = [address for name, address in servers if name == target.name]
+    if not own and _is_server_named(target, defaults):
+        own = [address_of(Target.named(target.name, defaults))]
+    return not own or address_of(target) in own or not _is_remote(target)
+
+
+def _is_server_named(target: Target, defaults: Mapping[str, Any]) -> bool:
+    return any(key in defaults or os.environ.get(f"{target.name}_{key}".upper()) for key in address_of(target))
 
 
 def _is_remote(target: Target) -> bool:

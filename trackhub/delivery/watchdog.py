@@ -16,6 +16,7 @@ from trackhub.delivery.modes import Mode
 from trackhub.delivery.notes import note_path, notes_in, read_note, write_note
 from trackhub.delivery.orders import CHILD_ARGUMENTS, Deliver, Settle, as_line, order_for, start_child
 from trackhub.delivery.target import Target
+from trackhub.delivery.trust import address_of
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.lock import LIVE_SECONDS, is_locked
 from trackhub.support.notices import BackgroundThread
@@ -41,6 +42,7 @@ class Watchdog:
 
     def __init__(self) -> None:
         self._shell: subprocess.Popen[bytes] | None = None
+        self._servers: list[tuple[str, dict[str, str]]] = []
         self._released = threading.Event()
         self._thread: BackgroundThread | None = None
 
@@ -50,21 +52,23 @@ class Watchdog:
         """Begin to stand by, and have the dead runs in the root settled. With manual delivery, do neither."""
         if mode == "manual":
             return
-        target_ids = [target.id for target in targets if target.registered]
+        self._servers = [(target.name, address_of(target)) for target in targets]
+        targets = [target for target in targets if target.can_be_handed_over]
+        destinations = [target.destination for target in targets]
 
         def keep_note() -> None:
             real_root = Path(os.path.realpath(root))
             note = note_path(folder.path, attempt, real_root)
-            if target_ids:
+            if targets:
                 with suppress(OSError):
-                    write_note(note, folder.path, attempt, target_ids)
+                    write_note(note, folder.path, attempt, destinations)
             self._settle_others({real_root, note.parent}, folder.path, attempt)
-            if target_ids:
+            if targets:
                 self._released.wait()
                 with suppress(OSError):
                     note.unlink()
 
-        if target_ids and mode == "thread":  # A process that delivers outlives the job anyway.
+        if targets and mode == "thread":  # A process that delivers outlives the job anyway.
             self._start_shell(order_for(folder, run_id, attempt, targets, TIMEOUT))
         with suppress(RuntimeError):  # No thread starts once the interpreter is shutting down.
             thread = BackgroundThread("watchdog", keep_note)
@@ -106,10 +110,29 @@ class Watchdog:
 
     def _settle_others(self, homes: set[Path], own_folder: Path, own_attempt: str) -> None:
         notes = [path for home in homes for path in notes_in(home) if path not in _handed_over]
-        live = _settle_dead(notes, own_folder, own_attempt)
+        live = self._settle_dead(notes, own_folder, own_attempt)
         # The lease of a machine that was lost a moment ago has yet to lapse.
         if live and not self._released.wait(LIVE_SECONDS):
-            _settle_dead(live, own_folder, own_attempt)
+            self._settle_dead(live, own_folder, own_attempt)
+
+    def _settle_dead(self, notes: list[Path], own_folder: Path, own_attempt: str) -> list[Path]:
+        """Start a process for the notes whose attempts are dead, and return those whose folders are in use."""
+        dead, live = [], []
+        for path in notes:
+            found = read_note(path)
+            if found is None or found[1].attempt == own_attempt:
+                continue
+            folder = found[0]
+            with suppress(OSError, ValueError):
+                if folder.path != own_folder and (folder.has_writer() or is_locked(settling_lock(folder))):
+                    live.append(path)
+                else:
+                    dead.append(str(path))
+                    _handed_over.add(path)
+        if dead:
+            with suppress(OSError, RuntimeError):
+                BackgroundThread("settling", start_child(Settle(dead, self._servers), is_silent=True).wait).start()
+        return live
 
 
 def settling_lock(folder: RunFolder) -> Path:
@@ -121,23 +144,3 @@ def wait_for_settling(folder: RunFolder) -> None:
     """Wait for whoever delivers a dead attempt to give way. Call this with the writer's lock, which that one sees."""
     with suppress(ValueError):
         wait_until(lambda: not is_locked(settling_lock(folder)), GIVE_WAY_WAIT)
-
-
-def _settle_dead(notes: list[Path], own_folder: Path, own_attempt: str) -> list[Path]:
-    """Start a process for the notes whose attempts are dead, and return those whose folders are in use."""
-    dead, live = [], []
-    for path in notes:
-        found = read_note(path)
-        if found is None or found[1].attempt == own_attempt:
-            continue
-        folder = found[0]
-        with suppress(OSError, ValueError):
-            if folder.path != own_folder and (folder.has_writer() or is_locked(settling_lock(folder))):
-                live.append(path)
-            else:
-                dead.append(str(path))
-                _handed_over.add(path)
-    if dead:
-        with suppress(OSError, RuntimeError):
-            BackgroundThread("settling", start_child(Settle(dead), is_silent=True).wait).start()
-    return live

@@ -86,12 +86,15 @@ class Overview(msgspec.Struct, kw_only=True):
 
     @property
     def status(self) -> Status:
-        training = self.training
-        if training.end is not None:
-            return training.end.status
         if self.guests and not self.attempts:  # No owner has come.
             return "finished" if all(self.guests.values()) else "running"
-        is_open = self.is_live and (not self.attempts or training is self.attempts[-1])
+        return self.status_of(self.training)
+
+    def status_of(self, attempt: Attempt) -> Status:
+        """Return how one attempt has ended."""
+        if attempt.end is not None:
+            return attempt.end.status
+        is_open = self.is_live and (not self.attempts or attempt is self.attempts[-1])
         return "running" if is_open else "killed"
 
     @property

@@ -22,6 +22,7 @@ from trackhub.journal.records import Axis, End, Entry, Logged, Lost, Params, Sys
 from trackhub.runs.overview_reader import read_overview
 from trackhub.session.counter import CounterView
 from trackhub.session.endings import Verdict
+from trackhub.session.lifetime import close_abandoned
 from trackhub.session.requests import GoBack, Mark, Publish, Relabel
 from trackhub.session.session import LEAST_OPEN_TIMEOUT, Plan, Session, Ticket
 from trackhub.support.files import explain_disk_errors
@@ -155,6 +156,7 @@ class GuestSession(Session):
 
     def __init__(self, plan: Plan, ticket: Ticket) -> None:
         super().__init__(plan)
+        close_abandoned()
         self._ticket = ticket
         self._role: Role = ticket.role
         self.next_seq = lambda: 1

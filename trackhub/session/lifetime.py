@@ -39,6 +39,7 @@ class OpenSession(Protocol):
     """A session, as far as ending it needs one."""
 
     is_open: bool
+    is_owner: bool
     timeout: float
     last_logged_at: float | None
     recorder: Recorder
@@ -128,7 +129,7 @@ class Lifetime:
         if self.has_all is not None or session is None:
             return
         self._verdict = verdict = self._verdict or verdict
-        if verdict.status != "finished":
+        if verdict.status != "finished" and session.is_owner:
             global _last_failed_opened_at
             _last_failed_opened_at = max(_last_failed_opened_at, self._opened_at)
         has_all = False
@@ -167,7 +168,7 @@ class Lifetime:
                 self._news.get(timeout=DROPPED_WAIT)
             self._close_unattended()
 
-    def _is_abandoned(self, wanted: Path) -> bool:
+    def _is_abandoned(self, wanted: Path | None) -> bool:
         """Return whether nobody can be expected to close this session, now that a logger wants this folder."""
         if self._dropped is not None:
             return True
@@ -176,7 +177,7 @@ class Lifetime:
         is_of_earlier_cell = self._cell is not None and self._cell != _notebook_cell()
         return self._holds(wanted) and (is_of_earlier_cell or any(self._trainers_failures()))
 
-    def _holds(self, folder: Path) -> bool:
+    def _holds(self, folder: Path | None) -> bool:
         return (session := self.session) is not None and session.path == folder
 
     @property
@@ -213,8 +214,8 @@ def open_sessions() -> list[OpenSession]:
     return [session for lifetime in _open.copy() if (session := lifetime.session) is not None]
 
 
-def close_abandoned(wanted: Path) -> None:
-    """End the sessions that nobody else can be expected to, before a new one opens in this folder."""
+def close_abandoned(wanted: Path | None = None) -> None:
+    """End the sessions that nobody else can be expected to, before a new one opens. An owner names its folder."""
     global _collect_at
     is_crowded = len(_open) >= _collect_at
     if is_crowded or any(lifetime._holds(wanted) and not lifetime._is_abandoned(wanted) for lifetime in _open.copy()):

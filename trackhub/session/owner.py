@@ -44,6 +44,7 @@ from trackhub.support.waiting import call_with_timeout
 class OwnerSession(Session):
     """Holds a run's lock, decides whether the attempt starts over, resumes or adds, and delivers all of its logs."""
 
+    is_owner = True
     journal: JournalWriter
 
     def __init__(self, plan: Plan) -> None:

@@ -88,6 +88,7 @@ class Session(ABC):
     timeout. Its `lifetime` says when it ends, and how.
     """
 
+    is_owner = False
     next_seq: Callable[[], int]
     """Gives a record its number. Any thread may call it."""
 

@@ -10,6 +10,7 @@ import gc
 import os
 import sys
 import traceback
+from contextlib import suppress
 from types import BuiltinFunctionType, ModuleType
 from typing import NoReturn
 
@@ -56,7 +57,8 @@ def _watch_system_exit() -> None:
     clear_cache = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
     clear_cache()
     if sys.version_info < (3, 12):
-        _make_exit_raise_an_instance()
+        with suppress(AttributeError):  # This build of Python hides its C functions.
+            _make_exit_raise_an_instance()
 
 
 def _read_code(error: SystemExit) -> object:

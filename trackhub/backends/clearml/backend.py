@@ -109,6 +109,10 @@ class ClearMLBackend(Backend):
             "api_host": str(host).rstrip("/") if host and not offline else None,
         }
 
+    @classmethod
+    def _server(cls, options: Mapping[str, Any]) -> str:
+        return variable("CONFIG_FILE")
+
     def native(self) -> Any:
         return self._task.native() if self._is_open else None
 

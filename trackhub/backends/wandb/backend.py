@@ -3,6 +3,7 @@
 import html
 import os
 import re
+import sys
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,13 +23,14 @@ from trackhub.backends.wandb import private
 from trackhub.backends.wandb.config import changes_for, path_in
 from trackhub.backends.wandb.history import AGE, STEP, History, joined_rows
 from trackhub.backends.wandb.labels import apply_labels, project_name
-from trackhub.backends.wandb.modes import stored_mode
 from trackhub.backends.wandb.start import ONLINE_MODES, check_key, continue_run, meaning_of, settings_for, start_run
+from trackhub.backends.wandb.stored_settings import stored_setting
 from trackhub.journal import records
 from trackhub.support.paths import StrPath
 from trackhub.support.secrets import Masker
 from trackhub.support.waiting import wait_until
 
+DEFAULT_SERVER = "https://api.wandb.ai"
 VIDEO_FORMATS = ("gif", "mp4", "webm", "ogg")
 # W&B's own names start with `_`, and it reads a final `*` as a pattern.
 FORBIDDEN = rf"^_|^(?={STEP}\Z)|\*\Z"
@@ -101,7 +103,7 @@ class WandBBackend(Backend):
         where = {key: options.get(key) or os.environ.get(variable) for key, variable in LOCATION_VARIABLES.items()}
         settings = options.get("settings")
         mode_in_settings = settings.get("mode") if isinstance(settings, Mapping) else None
-        where["mode"] = options.get("mode") or mode_in_settings or where["mode"] or stored_mode()
+        where["mode"] = options.get("mode") or mode_in_settings or where["mode"] or stored_setting("mode")
         if where["dir"]:
             where["dir"] = settled_path(where["dir"], "dir")
         if where["mode"] != "offline":  # Then the folder is only a buffer.
@@ -109,6 +111,16 @@ class WandBBackend(Backend):
         if where["mode"] == "online":  # The default.
             del where["mode"]
         return {key: value for key, value in where.items() if value}
+
+    @classmethod
+    def _server(cls, options: Mapping[str, Any]) -> str:
+        current = getattr(sys.modules.get("wandb"), "run", None)
+        settings: Any = options.get("settings") if current is None or current in _our_runs else current.settings
+        given = settings.get("base_url") if isinstance(settings, Mapping) else getattr(settings, "base_url", None)
+        if given == DEFAULT_SERVER:  # A `Settings` object has it unasked.
+            given = None
+        server = given or os.environ.get("WANDB_BASE_URL") or stored_setting("base_url") or DEFAULT_SERVER
+        return str(server).rstrip("/")
 
     def name_for(self, key: str) -> str:
         return safe_name(key, FORBIDDEN, LONGEST_KEY)

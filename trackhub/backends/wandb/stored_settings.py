@@ -1,12 +1,12 @@
-"""The mode that `wandb offline` and `wandb disabled` store, read without the SDK."""
+"""What commands such as `wandb offline` and `wandb login` store, read without the SDK."""
 
 import configparser
 import os
 from pathlib import Path
 
 
-def stored_mode() -> str | None:
-    """Return the mode in W&B's settings files. The working directory's wins over the user's."""
+def stored_setting(name: str) -> str | None:
+    """Return a value in W&B's settings files. The working directory's wins over the user's."""
     user_folder = os.path.expanduser(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb")
     root = os.path.expanduser(os.environ.get("WANDB_DIR") or ".")
     local_folder = ".wandb" if os.path.exists(Path(root, ".wandb")) else "wandb"
@@ -15,4 +15,4 @@ def stored_mode() -> str | None:
         parser.read([Path(user_folder, "settings"), Path(root, local_folder, "settings")])
     except (configparser.Error, UnicodeDecodeError):  # Reporting that is the SDK's job.
         return None
-    return parser.get("default", "mode", fallback=None)
+    return parser.get("default", name, fallback=None)
