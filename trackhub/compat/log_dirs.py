@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import psutil
 
@@ -53,8 +53,10 @@ class Recording:
         return session_of(self.logger) is not None or (self.pid != os.getpid() and bool(self.writers))
 
 
-_recordings: dict[str, Recording] = {}
+_recordings: WeakValueDictionary[str, Recording] = WeakValueDictionary()
 """The latest of each `log_dir`. Torch lets several writers share a folder, and a run has one logger."""
+_is_guest: dict[str, bool] = {}
+"""By each `log_dir` that this process has opened: whether another rank owned it."""
 
 
 class Request(NamedTuple):
@@ -76,13 +78,14 @@ def recording_for(request: Request) -> Recording:
         prefix = syncing_run._prefix_for(place)
         recording = Recording(syncing_run.logger, writes_events=False, is_wandb_run=True, prefix=prefix)
     elif recording is None or not recording.is_open:
-        recording = _recordings[place] = _start(request, recording)
+        recording = _recordings[place] = _start(request, _is_guest.get(place))
+        _is_guest[place] = recording.is_guest
     if request.purge_step is not None:
         recording.logger.rewind(request.purge_step - 1)
     return recording
 
 
-def _start(request: Request, earlier: Recording | None) -> Recording:
+def _start(request: Request, was_guest: bool | None) -> Recording:
     log_dir = request.log_dir
     settings = read_settings()
     others = [name for name in chosen_backends(settings) if name != "tensorboard"]
@@ -94,12 +97,13 @@ def _start(request: Request, earlier: Recording | None) -> Recording:
         events: list[Choice] = [{"tensorboard": {"log_dir": str(folder)}}] if is_live else []
         options = RunOptions(run_dir=folder / RUN_FOLDER_NAME, name=name)
         options["if_exists"] = "continue" if request.reopens else None
-        is_guest = earlier.is_guest if earlier else _has_another_rank(RunFolder(folder / RUN_FOLDER_NAME), request)
+        is_new = was_guest is None
+        is_guest = _has_another_rank(RunFolder(folder / RUN_FOLDER_NAME), request) if is_new else was_guest
         openings = [] if is_guest else ["rank 0" if get_rank() == 0 else "any rank"]
         records_on: Any
         for records_on in [*openings, "a guest rank"] if get_world_size() > 1 or is_guest else openings:
             with suppress(FolderInUseError):
-                logger = open_logger([*events, *others], options, Opening(records_on, announces=earlier is None))
+                logger = open_logger([*events, *others], options, Opening(records_on, announces=is_new))
                 writes_events = is_live and session_of(logger) is not None
                 return Recording(logger, writes_events, is_guest=records_on == "a guest rank")
         warn(f"another process records {log_dir}, so this writer's calls make a run of their own")

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeVar, cast
+from weakref import ref
 
 import numpy as np
 import PIL.Image
@@ -79,6 +80,8 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
             self._recording.writers.add(self)
             self._logger, self._prefix = self._recording.logger, self._recording.prefix
             self._request = self._request._replace(purge_step=None, reopens=True)
+            if session := session_of(self._logger):
+                session.on_close.callback(_close_if_dropped, ref(self), self.all_writers or {})
         return self._recording
 
     def __getstate__(self) -> dict[str, Any]:
@@ -303,6 +306,13 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
         super().close()
         self._recording = None
         return self._logger if is_last else None
+
+
+def _close_if_dropped(writer: Callable[[], object], file_writers: Mapping[str, Any]) -> None:
+    """Each of torch's own writers has a thread and a file, which only `close` gives back."""
+    if writer() is None:
+        for file_writer in file_writers.values():
+            file_writer.close()
 
 
 def _step(global_step: Any) -> int:

@@ -1,14 +1,17 @@
 """Delivering a run from outside its logger, as `trackhub sync` and a logger's child process do."""
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
+
+from msgspec.structs import replace
 
 from trackhub.delivery.feed import SyncOptions
 from trackhub.delivery.modes import ThreadDelivery
 from trackhub.delivery.target import Target
 from trackhub.delivery.worker import AttemptEnd
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.reader import bytes_after, end_position
+from trackhub.journal.reader import bytes_after, guests_ends, owners_end
 from trackhub.runs.overview_reader import read_overview
 
 FOLLOW_POLL = 0.2
@@ -41,16 +44,25 @@ class Sync:
         for worker in self._delivery.workers:
             worker.start()
 
+    def stop(self) -> None:
+        """Have delivery end after the calls in hand. Any thread may call this."""
+        for worker in self._delivery.workers:
+            worker.stop()
+
     def bytes_left(self) -> int:
         """Return how much of the journal is unread, added up over the targets and their lanes."""
         cursors = [worker.feed.cursor for worker in self._delivery.workers]
         positions = [position for cursor in cursors for position in (cursor.values, cursor.media)]
         return sum(bytes_after(self.folder, position) for position in positions)
 
-    def finish(self, timeout: float, *, report: bool = True) -> ExitCode:
-        """Send what the folder holds now, and its status. `report` prints what did not arrive."""
+    def finish(self, timeout: float, *, before: float = math.inf, report: bool = True) -> ExitCode:
+        """Send what the folder holds, of the attempts `before` a number, and its status.
+
+        `report` prints what did not arrive.
+        """
         run = read_overview(self.folder)
-        end = AttemptEnd(end_position(self.folder), run.status, run.end_time, run.error)
+        position = replace(owners_end(self.folder, before), guests=guests_ends(self.folder, {}))
+        end = AttemptEnd(position, run.status, run.end_time, run.error)
         if self._delivery.close(end, timeout, report=report):
             return ExitCode.ARRIVED
         return ExitCode.LEFT if self._delivery.has_unsent else ExitCode.SKIPPED

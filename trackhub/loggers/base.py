@@ -141,13 +141,13 @@ class BaseLogger(MediaMethods):
             self._become_guest(plan, new_ticket(plan, "job" if is_joining else "rank", rank))
 
     def _become_guest(self, plan: Plan, ticket: Ticket) -> Session:
-        self._session = GuestSession(plan, self, ticket)
+        self._session = GuestSession(plan, ticket)
         self._attachments = self._session.trainers.attachments
         return self._session
 
     def _start_session(self) -> None:
         plan, params, scope = self._recipe
-        self._session = session = OwnerSession(plan, self)
+        self._session = session = OwnerSession(plan)
         self._attachments = session.trainers.attachments
         self._prepare(session)
         session.start(uses_sdk=self._opening.uses_sdk)
@@ -315,6 +315,11 @@ class BaseLogger(MediaMethods):
             errors = [item for item in exception if isinstance(item, BaseException)]
             self._session.lifetime.note_ending_error(errors[0] if errors else None)
         self.close()
+
+    def __del__(self) -> None:
+        session = vars(self).get("_session")
+        if session is not None:
+            session.lifetime.note_dropped(session)
 
     def __repr__(self) -> str:
         session = self._session

@@ -22,6 +22,7 @@ from trackhub.journal.records import Axis, End, Entry, Logged, Lost, Params, Sys
 from trackhub.runs.overview_reader import read_overview
 from trackhub.session.counter import CounterView
 from trackhub.session.endings import Verdict
+from trackhub.session.lifetime import close_abandoned
 from trackhub.session.requests import GoBack, Mark, Publish, Relabel
 from trackhub.session.session import LEAST_OPEN_TIMEOUT, Plan, Session, Ticket
 from trackhub.support.files import explain_disk_errors
@@ -153,8 +154,9 @@ class GuestSession(Session):
     Only a job that joins touches the run folder before it logs, so that a wrong place is an error at once.
     """
 
-    def __init__(self, plan: Plan, owner: object, ticket: Ticket) -> None:
-        super().__init__(plan, owner)
+    def __init__(self, plan: Plan, ticket: Ticket) -> None:
+        super().__init__(plan)
+        close_abandoned()
         self._ticket = ticket
         self._role: Role = ticket.role
         self.next_seq = lambda: 1
@@ -170,7 +172,7 @@ class GuestSession(Session):
         self._connect(self._writer, highest, on_rebuilt=lambda: None)
         targets = [] if plan.delivery == "manual" else plan.targets
         self._courier = Courier(journal.folder, lambda: self._writer.ends, targets, plan.timeout)
-        self.lifetime.begin()
+        self.lifetime.begin(uses_sdk=False)
         self._sample_own_machine()
         if self._role == "child":  # Its log shows the owner that there is a guest to wait for.
             self.recorder.put(Publish(time.time()))
