@@ -59,6 +59,7 @@ nav:
       - logging.md
       - own-engine.md
       - runs.md
+      - guests.md
       - settings.md
       - provenance.md
       - clusters.md

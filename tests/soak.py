@@ -2,7 +2,8 @@
 
 The trainer resumes after its last journaled step, so each point is logged once, and one that MLflow holds twice is
 a duplicate. The trainer notes each step and its time in a file of its own, which shows what a kill costs. Its
-media are made from the step's number, so that a torn or mixed-up file shows.
+media are made from the step's number, so that a torn or mixed-up file shows. Each trainer has a child that logs too,
+and meanwhile other jobs join the run and are killed.
 
 Then `tests.soak_checkpoints` kills ranks while they save.
 """
@@ -36,6 +37,12 @@ notes = os.open("logged", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 logger = trackhub.HubLogger(backends, run_dir="run", delivery=delivery, close_timeout=3)
 done = trackhub.read_run("run").scalars.get("loss")
 print(flush=True)
+if not os.fork():
+    life = os.getppid()
+    for step in itertools.takewhile(lambda step: os.getppid() == life, itertools.count()):
+        logger.log_metrics({f"child/{life}": step}, step)
+        time.sleep(0.02)
+    os.kill(os.getpid(), 9)
 for step in itertools.count(int(done.steps[-1]) + 1 if done else 1):
     logger.log_metrics({"loss": step, "life": os.getpid()}, step)
     if step % 50 == 0:
@@ -47,6 +54,23 @@ for step in itertools.count(int(done.steps[-1]) + 1 if done else 1):
     os.write(notes, f"{os.getpid()} {step} {time.time()}\\n".encode())
     time.sleep(0.005)
 """
+GUEST = """
+import itertools, os, time, trackhub
+notes = os.open("logged", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+guest = trackhub.HubLogger(run_dir="run", if_exists="join")
+for step in itertools.count():
+    guest.log_metrics({"guest": os.getpid()}, step)
+    os.write(notes, f"{os.getpid()} {step} {time.time()}\\n".encode())
+    time.sleep(0.02)
+"""
+
+
+def kill_guests(folder, rng, done, deaths):
+    while not done.is_set():
+        with subprocess.Popen([sys.executable, "-W", "ignore", "-c", GUEST], cwd=folder) as guest:
+            done.wait(rng.uniform(0, 15))
+            guest.kill()
+            deaths[guest.pid] = time.time()
 
 
 def unsteady(server, rng, done, stops):
@@ -127,13 +151,19 @@ def main():
 
     rng, done, stops = random.Random(options.seed), threading.Event(), []
     with tempfile.TemporaryDirectory() as name, mlflow_server(folder := Path(name)) as server:
-        chaos = threading.Thread(target=unsteady, args=(server, random.Random(rng.random()), done, stops))
-        chaos.start()
+        guests = {}
+        chaos = [
+            threading.Thread(target=unsteady, args=(server, random.Random(rng.random()), done, stops)),
+            threading.Thread(target=kill_guests, args=(folder, random.Random(rng.random()), done, guests)),
+        ]
+        for thread in chaos:
+            thread.start()
         try:
             deaths = dict(kill_one(folder, server.url, rng) for _ in range(options.kills))
         finally:
             done.set()
-            chaos.join()
+            for thread in chaos:
+                thread.join()
         subprocess.run([sys.executable, "-m", "trackhub", "sync", "run", "--timeout=120"], cwd=folder, check=True)
         run = read_run(folder / "run")
         mlflow, tensorboard = read_mlflow(server.url, run, artifacts=True), read_tensorboard(run.path / "tensorboard")
@@ -141,9 +171,11 @@ def main():
         notes = [line.split() for line in (folder / "logged").read_text().splitlines()]
 
     kept = {(key, *point) for key in run.scalars for point in curve(run, key)}
-    ages = [deaths[int(pid)] - float(at) for pid, step, at in notes if ("life", int(step), int(pid)) not in kept]
-    print(f"{options.kills} kills, {len(stops)} server stops; the run says {run.status}")
-    print(f"points logged: {2 * len(notes):,}; in the journal: {len(kept):,}; damaged lines: {run.damaged_lines}")
+    noted = {(value, step) for key, step, value in kept if key in ("life", "guest")}
+    deaths |= guests
+    ages = [deaths[int(pid)] - float(at) for pid, step, at in notes if (int(pid), int(step)) not in noted]
+    print(f"{options.kills} owners and {len(guests)} guests killed, {len(stops)} server stops; the run is {run.status}")
+    print(f"steps logged: {len(notes):,}; in the journal: {len(noted):,}; damaged lines: {run.damaged_lines}")
     print(f"the oldest lost point was logged {max(ages, default=0) * 1000:.0f} ms before its kill")
     sound &= max(ages, default=0) < 1
     for label, stored in {"MLflow": mlflow, "TensorBoard": tensorboard}.items():

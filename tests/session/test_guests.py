@@ -229,17 +229,22 @@ CROWD = """
         with trackhub.HubLogger([], run_dir="run", if_exists="join") as guest:
             for step in range(20):
                 guest.log_metrics({"shared": number, f"own/{number}": step}, step)
+                if step in (9, 14):
+                    guest.flush()
+                    together.wait()
 
     if sys.argv[1] == "no flock":
         fcntl.flock = refuse
     trackhub.HubLogger, trackhub.read_run
-    jobs = [multiprocessing.get_context("fork").Process(target=work, args=(number,)) for number in range(64)]
-    for job in jobs[:32]:
+    forking = multiprocessing.get_context("fork")
+    together = forking.Barrier(65)
+    jobs = [forking.Process(target=work, args=(number,)) for number in range(64)]
+    for job in jobs:
         job.start()
+    together.wait()
     with trackhub.HubLogger({"tensorboard": {"log_dir": "board"}}, run_dir="run", close_timeout=120) as logger:
         logger.log_metrics({"loss": 1}, 1)
-    for job in jobs[32:]:
-        job.start()
+        together.wait()
     for job in jobs:
         job.join()
     sys.exit(any(job.exitcode for job in jobs))
