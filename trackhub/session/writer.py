@@ -72,7 +72,8 @@ class RunWriter:
         self._inheritance: Iterator[Entry | Rows] | None = None
         original = separate_from_original(journal, root)
         self._take_up(self.overviews.read())
-        self._original = original
+        self._original: Parent | None = original
+        """The run that the folder is a copy of, until the journal says so."""
         self._holding = Holding(self.earlier.params)
 
     def _take_up(self, run: Overview) -> None:
@@ -80,8 +81,7 @@ class RunWriter:
         """The run as the attempt found it."""
         self.is_new = self.trains = len(run.attempts) <= 1
         self.is_published = False
-        self._original: Parent | None = None
-        """The run that the folder is a copy of, until the journal says so."""
+        self._original = None
         self._has_results = not self.is_new and bool(run.logged or run.summary or run.media)
         self._evidence = None if self.is_new else Evidence(run)
         self._search: Search | None = None
