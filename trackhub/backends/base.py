@@ -3,15 +3,24 @@
 import inspect
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from trackhub.journal.reader import Position
 from trackhub.journal.records import Failure, Labels, Scalars, Status
 from trackhub.support.requirements import check_installed
+
+
+@dataclass
+class Predecessor:
+    """A run of the tracker that a successor has replaced."""
+
+    id: str
+    """The `id` that it was opened with."""
+    state: dict[str, str]
+    """The backend's notes on it."""
 
 
 @dataclass
@@ -19,7 +28,7 @@ class RunInfo:
     """The run, as a backend needs to know it."""
 
     id: str
-    """32 hex digits, the same through every resume and every sync."""
+    """32 hex digits, the same through every resume and every sync. A successor has an id of its own."""
     name: str
     """The run's name at `open`. It may change, so find the run by its `id`."""
     start_time: float
@@ -42,10 +51,13 @@ class RunInfo:
     """The `type`, `message` and `traceback` of the exception that ended the run, if any. It is set before `close`."""
     is_replay: bool = False
     """Whether another process than the one that trains delivers the run."""
-    _repeats_from: Position | None = field(default=None, init=False, repr=False)
-    """Where the values go on, if the last delivery did not end the run, and so may have written some past that."""
-    _guests_sent: Callable[[], dict[str, int]] = field(default=dict, init=False, repr=False)
-    """Returns how far the values of each guest's log have been sent."""
+    lasting_id: str = ""
+    """The id of the run folder's run. It is `id` too, unless the tracker's run is a successor."""
+    has_stale_params: bool = False
+    """`write_params` sets it if a param has changed and the tracker cannot follow. The run then gets a successor."""
+
+    def __post_init__(self) -> None:
+        self.lasting_id = self.lasting_id or self.id
 
 
 class Backend(ABC):
@@ -78,6 +90,12 @@ class Backend(ABC):
     """For how long a record may still die with the process after `flush`. Above 0, only `close` confirms delivery."""
     shows_captions: ClassVar[bool] = False
     """Whether `write_image` shows `image.caption`. If not, a caption also arrives as a text."""
+    takes_any_order: ClassVar[bool] = False
+    """Whether the order in which points arrive changes nothing. Then live ones go first while others are sent again."""
+    needs_rising_steps: ClassVar[bool] = False
+    """Whether a step that goes back spoils a curve. Such a curve is then taken back now and then, and sent sorted."""
+    keeps_files: bool = True
+    """Whether the tracker stores a copy of its own of each file, and not just its path. `open` may set it."""
 
     options: dict[str, Any]
     """The constructor's arguments by name."""
@@ -87,6 +105,8 @@ class Backend(ABC):
     # For the built-in adapters alone.
     _private_names: ClassVar[Sequence[str]] = ()
     """The SDK's undocumented names in use, as `module:Class.method`. If one is gone, delivery pauses before `open`."""
+    _stores_retries_twice: ClassVar[bool] = False
+    """Whether the points that may have arrived before a kill should be taken back before they come again."""
     _always_verify: bool = False
     """Whether `has_run` is so cheap that every delivery asks it, and not only `sync --verify`."""
     _has_users_run: bool = False
@@ -144,6 +164,20 @@ class Backend(ABC):
     @abstractmethod
     def write_scalars(self, batch: Sequence[Scalars]) -> None:
         """Write the points of several steps, in order. This is the only method that a backend must have."""
+
+    def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> Mapping[str, int] | None:
+        """Delete each of some curves' points from a step on, and some keys of the summary. They may not exist.
+
+        What is in force of those points then arrives again. If more had to go, return each such curve's lower step.
+        Without this method, training goes on in a successor: `open` is called for a new run, which gets the history.
+        """
+        raise NotImplementedError
+
+    def succeed(self, predecessor: Predecessor, keys: Collection[str]) -> None:  # noqa: B027
+        """Finish with the run that the open one has replaced, now that this has its history.
+
+        It is renamed and tagged already. `keys` are the curves that it may have got from trackhub.
+        """
 
     def flush(self) -> None:  # noqa: B027
         """Return once all that was written is with the tracker. The cursor moves only after this."""

@@ -5,11 +5,30 @@ import os
 
 import msgspec
 
+from trackhub.backends.base import Predecessor
 from trackhub.journal.encoding import UNREADABLE
 from trackhub.journal.folder import Manifest, RunFolder, write_json
 from trackhub.journal.labels import first_labels
 from trackhub.journal.reader import Position, points_after
-from trackhub.journal.records import Labels, Lane, Status
+from trackhub.journal.records import Labels, Status
+
+
+class Correction(msgspec.Struct):
+    """What a tracker has wrong. Once that is taken back, what is in force of it before `end` is sent again."""
+
+    end: Position
+    first_steps: dict[str, int] = {}
+    """The curves that are wrong, each from a step on."""
+    results: list[str] = []
+    """The keys of the summary that the run no longer has."""
+    step: int | None = None
+    """The step from which a resume went on, if that is the cause."""
+    has_stale_params: bool = False
+    is_whole: bool = False
+    """Whether the tracker has nothing yet, and is owed all values."""
+    sorts: bool = False
+    """Whether the curves are only out of order."""
+    is_taken_back: bool = False
 
 
 class Cursor(msgspec.Struct):
@@ -28,20 +47,51 @@ class Cursor(msgspec.Struct):
     """Points that the tracker would not take, and lines that are damaged or of a later trackhub."""
     unsupported: int = 0
     """Points of kinds that the tracker has no form for."""
-    held: dict[Lane, list[str]] = {}
+    held: dict[str, list[str]] = {}
     """Journal lines that are yet to be sent. Only cursors that were stored with format 2 have any; they go first."""
     labels: Labels | None = None
     """The labels that were last sent."""
     folders: str = ""
     """What goes before a name that is only the run folder's, such as `lr0.1/`. It is settled at the first delivery."""
+    is_sending: bool = False
+    """If this is found set, the tracker may have got any later record too."""
+    unsure_to: Position = Position()
+    """How far the tracker may have values past the position."""
+    resumes: int = 0
+    """The tracker has the values that were in force after this many resumes."""
+    compared_from: Position | None = None
+    """After a further resume: from where new points were compared with the superseded ones, and repeats left out."""
+    superseded_results: list[str] = []
+    has_stale_params: bool = False
+    correction: Correction | None = None
+    history: Position = Position()
+    """How far the correction has been sent."""
+    sorted_points: dict[str, int] = {}
+    """For each curve that goes back, how many points it had when it was last sent in the order of its steps."""
+    mixed_from: int | None = None
+    """In a run that can be neither corrected nor replaced: the step after which it has abandoned points too."""
+    generation: int = 0
+    """How often the tracker's run was replaced by a successor."""
+    predecessors: list[Predecessor] = []
+    """The replaced runs that the backend has yet to hear of."""
+    files_sent: Position = Position()
+    """How far those runs have the media."""
 
     def restarted(self) -> "Cursor":
         """Return a cursor that sends everything again, to the same run of the tracker."""
-        return Cursor(self.target, state=self.state, folders=self.folders)
+        cursor = Cursor(self.target, state=self.state, folders=self.folders, resumes=self.resumes)
+        cursor.is_sending, cursor.unsure_to = self.is_sending, self.unsure_to.joined(self.values)
+        cursor.generation, cursor.predecessors = self.generation, self.predecessors
+        cursor.mixed_from, cursor.files_sent = self.mixed_from, self.files_sent
+        return cursor
+
+    @property
+    def is_being_corrected(self) -> bool:
+        return self.correction is not None or bool(self.predecessors)
 
     def reaches(self, end: Position) -> bool:
         """Return whether delivery has passed all up to `end`."""
-        return self.values.reaches(end) and self.media.reaches(end)
+        return self.values.reaches(end) and self.media.reaches(end) and not self.is_being_corrected
 
     @property
     def held_points(self) -> int:
@@ -55,10 +105,12 @@ class Cursor(msgspec.Struct):
         return labels != (self.labels or first_labels(manifest))
 
     def points_left(self, folder: RunFolder) -> int:
-        if self.values == self.media:
-            return self.held_points + points_after(folder, self.values)
-        unread = points_after(folder, self.values, "values") + points_after(folder, self.media, "media")
-        return self.held_points + unread
+        values = self.history if self.correction is not None and self.correction.is_whole else self.values
+        if values == self.media:
+            unread = points_after(folder, values)
+        else:
+            unread = points_after(folder, values, "values") + points_after(folder, self.media, "media")
+        return max(self.held_points + unread, self.is_being_corrected)
 
 
 class CursorStore:

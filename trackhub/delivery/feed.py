@@ -3,34 +3,32 @@
 import copy
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import suppress
-from functools import cache
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from trackhub.backends.base import RunInfo
-from trackhub.backends.errors import UnavailableError
+from trackhub.backends.errors import RejectedError, UnavailableError
 from trackhub.backends.identity import give_back
 from trackhub.backends.private_names import check_private_names
-from trackhub.delivery.call_queue import CallQueue
+from trackhub.delivery import successors
 from trackhub.delivery.caller import BackendCaller
 from trackhub.delivery.cursor import Cursor, CursorStore
-from trackhub.delivery.shown import shown_records
+from trackhub.delivery.shown import RunView
 from trackhub.delivery.sweep_names import sweep_folders
 from trackhub.delivery.target import Target
-from trackhub.journal.folder import GuestLog, Manifest, RunFolder
+from trackhub.delivery.transfer import CannotCorrectError, Transfer
+from trackhub.journal.folder import Manifest, RunFolder
 from trackhub.journal.labels import first_labels, read_labels
 from trackhub.journal.lock import Lock
-from trackhub.journal.reader import Chunk, Position, chunk_of, end_position, read_chunks
-from trackhub.journal.records import Failure, Labels, Lane, Status
-from trackhub.runs.overview_reader import OverviewReader
-from trackhub.support.notices import WarnOnce, warn
+from trackhub.journal.reader import Position, end_position
+from trackhub.journal.records import Failure, Labels, Status
+from trackhub.support.notices import warn
 
 SAVE_INTERVAL = 1.0  # Each save syncs the disk.
-LONGEST_MEDIA_TURN = 2.0
-"""After uploading for this long, newer curves get a turn."""
+UNKNOWN_LABELS = Labels(0, "")
 
 
 class SyncOptions(NamedTuple):
@@ -41,21 +39,26 @@ class SyncOptions(NamedTuple):
 
 
 class JournalFeed:
-    """Reads a journal from one target's cursor on, queues the records for its backend, and moves the cursor.
+    """Holds a target's lock and cursor, and opens, replaces and closes the tracker's run that a `Transfer` sends to.
 
     It knows no thread and no pause: a method that fails may simply be called again.
 
     One thread calls the methods, except for `let_go`. Others may read its public attributes.
     """
 
-    def __init__(self, folder: RunFolder, run_id: str, target: Target, sync: SyncOptions | None = None) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        run_id: str,
+        target: Target,
+        sync: SyncOptions | None = None,
+        on_open: Callable[[RunInfo], None] = lambda run: None,
+    ) -> None:
         self.folder = folder
         self.target = target
         self.backend = target.build()
         self.cursor = Cursor()
         self.is_open = False
-        self.values_tried = Position()
-        """While it is open: how far each value was sent, skipped, or set aside after failing."""
         self._run_id = run_id
         self._sync = sync
         self._must_verify = self.backend._always_verify or (sync is not None and sync.verify)
@@ -63,9 +66,8 @@ class JournalFeed:
         self._has_let_go = False
         self._has_own_files = False
         self._is_sent_again = False
-        self._queues: dict[Lane, CallQueue] = {}
-        self._overviews = OverviewReader(folder)
-        self._warn = WarnOnce()
+        self._view = RunView(folder)
+        self._on_open = on_open
 
     def claim(self) -> bool:
         """Become the one who delivers to this target. While another does, `cursor` follows that one's."""
@@ -108,8 +110,8 @@ class JournalFeed:
                 )
         self._must_verify = False
 
-    def open(self) -> RunInfo:
-        """Open the backend, and return the run as the backend has left it."""
+    def open(self) -> None:
+        """Open the backend."""
         self._before_open = copy.deepcopy(self.cursor)
         self._run = self._run_info()
         directory = self._run.directory
@@ -122,38 +124,48 @@ class JournalFeed:
         if self._store.home is not self.folder and directory.exists():
             warn(f"{self.folder.path} is read-only, so the files of {self.target.name} go to {directory}")
         cursor.status = "running"
-        self._start_queues()
+        if cursor.is_sending:
+            cursor.unsure_to = end_position(self.folder)
+        if cursor.correction is not None and not cursor.correction.is_whole:  # Nobody knows how far it got.
+            cursor.correction = replace(cursor.correction, end=cursor.values, is_taken_back=False)
+            cursor.history = Position()
+        cursor.is_sending = True
+        self._caller = BackendCaller(self.target.name, self.backend, self.folder)
+        self._transfer = Transfer(self, self._view, self._caller, cursor, self._run)
         self._at_open = replace(cursor)
         self._unsettled: deque[tuple[float, Cursor]] = deque()
         self._has_own_files = directory.exists()
         self.is_open = True
         self._save(cursor)
-        return self._run
+        self._on_open(self._run)
 
     def owes_labels(self) -> bool:
         manifest = self._read_manifest()
         return self.cursor.owes_labels(read_labels(self.folder, manifest), manifest)
 
-    def deliver(self, until: Position) -> Generator[bool, None, None]:
-        """Send the journal as far as `until`. After each call, yields whether it was a step forward."""
+    def deliver(self, until: Position, status: Status | None = None) -> Generator[bool, None, None]:
+        """Send the journal as far as `until`. After each call, yields whether it was a step forward.
+
+        `status` is the run's, if delivery is about to end.
+        """
         if self._is_sent_again:
             self._is_sent_again = False
             warn(f"{self.target} no longer has this run where it was, so all of it is sent again")
         try:
-            self._queues["values"].begin_round()
-            yield from self._deliver("values", until)
-            self._queues["media"].begin_round()
-            values_due = time.monotonic() + LONGEST_MEDIA_TURN
-            for has_moved in self._deliver("media", until):
-                yield has_moved
-                if time.monotonic() > values_due:
-                    yield from self._deliver("values", end_position(self.folder, until))
-                    values_due = time.monotonic() + LONGEST_MEDIA_TURN
+            while True:
+                with suppress(CannotCorrectError):
+                    yield from self._transfer.deliver(until, status)
+                    return
+                step = self.cursor.correction.step if self.cursor.correction else None
+                (self._tag_as_mixed if self.backend._has_users_run else self._replace_run)(step)
+                yield True
         finally:
             self._save_settled()
-        for queue in self._queues.values():
-            if queue.first_set_aside is not None and queue.error:
-                raise queue.error
+
+    @property
+    def values_tried(self) -> Position:
+        """How far each value was sent, skipped, or set aside after failing. Nothing counts during a correction."""
+        return self._transfer.values_tried if self.is_open and self.cursor.correction is None else Position()
 
     @property
     def confirmed(self) -> Cursor:
@@ -172,6 +184,7 @@ class JournalFeed:
                 self.cursor, self.is_open = self._at_open, False
             raise
         self.cursor.status = status
+        self.cursor.is_sending &= self._transfer.has_calls
         self.is_open = False
         self._save(self.cursor)
 
@@ -201,26 +214,30 @@ class JournalFeed:
         manifest = self._read_manifest()
         labels = self._as_shown(read_labels(self.folder, manifest))
         directory = self._store.home.inside(self.target.name)
-        run = RunInfo(manifest.id, labels.name, manifest.created, directory, self.cursor.state, self._is_at_start)
+        run_id = successors.id_on_tracker(manifest.id, self.cursor.generation)
+        run = RunInfo(run_id, labels.name, manifest.created, directory, self.cursor.state, self._is_at_start)
+        run.lasting_id = manifest.id
         run.labels = labels
         run.path = self.folder.path
         run.is_replay = self._sync is not None
-        run._repeats_from = self.cursor.values if self.cursor.status == "running" else None
-        run._guests_sent = lambda: self.cursor.values.guests
         return run
 
     @property
     def _is_at_start(self) -> bool:
-        return self.cursor.values == self.cursor.media == Position()
+        cursor, correction = self.cursor, self.cursor.correction
+        has_only_history = correction is not None and correction.is_whole and cursor.values == correction.end
+        return (cursor.history if has_only_history else cursor.values) == cursor.media == Position()
 
     def _as_shown(self, labels: Labels) -> Labels:
         """Return the labels with a name that tells apart the runs of a nested sweep."""
+        if self.cursor.mixed_from is not None:
+            labels = replace(labels, tags=[*labels.tags, f"mixed-after-step={self.cursor.mixed_from}"])
         is_folders_name = labels.name == self.folder.path.name
         return replace(labels, name=self.cursor.folders + labels.name) if is_folders_name else labels
 
     def _start_over(self) -> None:
         self._is_sent_again = True
-        self.cursor = self.cursor.restarted()
+        self.cursor = replace(self.cursor.restarted(), is_sending=False, unsure_to=Position())
 
     def _try_lock(self) -> bool:
         self._store = CursorStore(self.folder, self._run_id)
@@ -240,76 +257,52 @@ class JournalFeed:
             with suppress(Exception), self.backend._around_call():
                 self.backend.close("running")
             self.is_open = False
-            self.cursor = self.cursor.restarted()
+            self.cursor = replace(self.cursor.restarted(), is_sending=False, unsure_to=Position())
         if is_ours:
             self._save(self.confirmed)
         return is_ours
 
-    def _start_queues(self) -> None:
-        caller = BackendCaller(self.target.name, self.backend, self.folder)
-        self._queues = {}
-        self._loaded: dict[Lane, Position] = {}
-        self._loaded_labels: Labels | None = self.cursor.labels
-        for lane in get_args(Lane):
-            self._queues[lane] = CallQueue(caller, self.cursor)
-            self._loaded[lane] = getattr(self.cursor, lane)
-            held = chunk_of(line.encode() for line in self.cursor.held.get(lane, []))
-            held.end = self._loaded[lane]
-            self._load(lane, held)
-        self.values_tried = self.cursor.values
+    def _tag_as_mixed(self, step: int | None) -> None:
+        cursor = self.cursor
+        cursor.correction = None
+        if step is not None and (cursor.mixed_from is None or step < cursor.mixed_from):
+            cursor.mixed_from = step
+            cursor.labels = self._transfer.labels = UNKNOWN_LABELS
+        self.note_moved()
 
-    def _deliver(self, lane: Lane, until: Position) -> Iterator[bool]:
-        queue = self._queues[lane]
-        chunks = read_chunks(self.folder, self._loaded[lane], until, scalars=lane == "values")
-        read_overview = cache(self._overviews.read)
-        if lane == Labels._lane and not queue.has_calls:
-            self._load_labels(lane)
-        while True:
-            while queue.has_calls:
-                yield queue.send_next()
-            self._move_cursor(lane)
-            chunk = next(chunks, None)
-            if chunk is None:
-                return
-            if isinstance(chunk.log, GuestLog):
-                chunk.lines = shown_records(chunk, read_overview())
-            self._load(lane, chunk)
+    def _replace_run(self, step: int | None) -> None:
+        """Each step bears repeating, so a kill at any moment leaves one current run after the next delivery."""
+        earlier, labels = self._run, self._as_shown(read_labels(self.folder, self._read_manifest()))
+        abandoned = successors.abandoned_labels(labels, earlier, self.cursor.generation + 1, step)
+        for call in self._caller.calls_for([abandoned]):
+            with suppress(NotImplementedError, RejectedError):
+                self._caller.send(call)
+        end = self._transfer.loaded["values"]
+        self.close("killed", time.time())
+        if sum(name.rpartition("-")[0] == self.target.name for name in self._store.read_all()) == 1:
+            successors.move_aside(earlier.directory)
+        self.cursor = successors.successors_cursor(self.cursor, earlier, end, keeps_files=self.backend.keeps_files)
+        self._save(self.cursor)
+        self.open()
 
-    def _load_labels(self, lane: Lane) -> None:
+    def labels_to_send(self, sent: Labels | None) -> tuple[Labels, Labels] | None:
+        """Return the run's labels, and the same as the tracker is to show them, unless those were `sent`."""
         manifest = self._read_manifest()
         labels = read_labels(self.folder, manifest)
-        if labels != (self._loaded_labels or first_labels(manifest)):
-            self._loaded_labels = labels
-            self._queues[lane].load([self._as_shown(labels)], self._loaded[lane])
+        return None if labels == (sent or first_labels(manifest)) else (labels, self._as_shown(labels))
 
-    def _load(self, lane: Lane, chunk: Chunk) -> None:
-        self._queues[lane].load([record for record in chunk.records if record._lane == lane], self._loaded[lane])
-        self._loaded[lane] = chunk.end
-        if lane != "values":
-            return
-        if chunk.damaged:
-            self.cursor.rejected += chunk.damaged
-            self._warn(f"{self.folder.path} has damaged lines, which cannot be sent to {self.target.name}")
-        if chunk.unknown:
-            self.cursor.rejected += len(chunk.unknown)
-            self._warn(f"{self.folder.path} has lines that only a later trackhub can send: upgrade first")
+    def note_moved(self) -> None:
+        """Have the cursor stored as it is now, once the tracker can be trusted to have what it says."""
+        self._unsettled.append((time.monotonic() + self.backend.settle_time, replace(self.cursor)))
+        if time.monotonic() > self._saved_at + SAVE_INTERVAL:
+            self._save_settled()
 
-    def _move_cursor(self, lane: Lane) -> None:
-        """Note that the lane's queue has tried all that it was given."""
-        cursor, before = self.cursor, replace(self.cursor)
-        position = self._queues[lane].first_set_aside
-        if position is None:
-            position = self._loaded[lane]
-            cursor.held = {other: lines for other, lines in cursor.held.items() if other != lane}
-            if lane == Labels._lane:
-                cursor.labels = self._loaded_labels
-        if lane == "values":
-            self.values_tried = self._loaded[lane]
-        setattr(cursor, lane, position)  # Last, since other threads take it for the sign that all is done.
-        if cursor != before:
-            self._unsettled.append((time.monotonic() + self.backend.settle_time, replace(cursor)))
-            if time.monotonic() > self._saved_at + SAVE_INTERVAL:
-                self._save_settled()
+    def save_now(self) -> None:
+        """Store what must be known before the tracker is changed. What it has not confirmed stays unsent."""
+        confirmed = self.confirmed
+        self._unsettled.clear()
+        self._at_open = replace(self.cursor, values=confirmed.values, media=confirmed.media, labels=confirmed.labels)
+        self._save(self._at_open)
 
     def _save_settled(self) -> None:
         settled = None

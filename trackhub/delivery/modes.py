@@ -108,8 +108,7 @@ class ThreadDelivery(Delivery):
     def create_workers(self, folder: RunFolder, run_id: str, sync: SyncOptions | None = None) -> None:
         """Make the workers without starting them. `close` starts those that have not been."""
         self.folder = folder
-        feeds = [JournalFeed(folder, run_id, target, sync) for target in self.targets]
-        self.workers = [Worker(feed, _on_open) for feed in feeds]
+        self.workers = [Worker(JournalFeed(folder, run_id, target, sync, _on_open)) for target in self.targets]
 
     def start(
         self, folder: RunFolder, run_id: str, timeout: float, *, is_held: bool = False, checks: bool = False

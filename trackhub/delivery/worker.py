@@ -2,12 +2,10 @@
 
 import threading
 import time
-from collections.abc import Callable
 from contextlib import closing, suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
-from trackhub.backends.base import RunInfo
 from trackhub.delivery.failures import Cause, cause_of, describe, requested_pause
 from trackhub.delivery.feed import FolderGoneError, JournalFeed
 from trackhub.journal.reader import Position, end_position
@@ -55,7 +53,7 @@ class Worker:
     Other threads read those, and make requests through `hurry`, `finish` and `stop`, none of which blocks.
     """
 
-    def __init__(self, feed: JournalFeed, on_open: Callable[[RunInfo], None] = lambda run: None) -> None:
+    def __init__(self, feed: JournalFeed) -> None:
         self.feed = feed
         self.state = WorkerState.STARTING
         self.error: BaseException | None = None
@@ -67,7 +65,6 @@ class Worker:
         """While set, the backend is opened and sent nothing. If it is still set at the end, the run is being left."""
         self.predecessor: Worker | None = None
         """A worker that may still be in a call on the same backend."""
-        self._on_open = on_open
         self._end: AttemptEnd | None = None
         self._stop_requested = False
         self._wake = threading.Event()
@@ -81,7 +78,7 @@ class Worker:
     @property
     def progress(self) -> object:
         """Changes whenever delivery moves, here or in the process that holds this target."""
-        return self._steps, self.feed.cursor.values, self.feed.cursor.media
+        return self._steps, self.feed.cursor.values, self.feed.cursor.media, self.feed.cursor.history
 
     @property
     def is_done(self) -> bool:
@@ -156,7 +153,7 @@ class Worker:
         if not is_ours:
             return False
         if not feed.is_open:
-            self._on_open(feed.open())
+            feed.open()
             self.state = WorkerState.DELIVERING
         if self.is_held and end is None:
             return False
@@ -164,7 +161,7 @@ class Worker:
             feed.withdraw()
             return True
         self._aim = end_position(feed.folder, self._aim) if end is None else end.position
-        with closing(feed.deliver(self._aim)) as calls:
+        with closing(feed.deliver(self._aim, None if end is None else end.status)) as calls:
             for has_moved in calls:
                 self._steps += has_moved
                 if self._stop_requested:
@@ -182,6 +179,8 @@ class Worker:
         if not cursor.reaches(end.position):
             return False
         if cursor.held_points or self.feed.owes_labels():
+            return False
+        if cursor.compared_from is not None and end.status != "running":
             return False
         is_continued = cursor.media.segment > end.position.segment  # That attempt's status is not ours to give.
         return is_continued or end.status in (cursor.status, "running")

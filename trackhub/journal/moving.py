@@ -98,7 +98,8 @@ def _parts_of(run: RunFolder, staying: Collection[str]) -> list[str]:
 
 def _trackers_folders(run: RunFolder) -> list[str]:
     backends = {path.stem.rpartition("-")[0] for path in run.inside("delivery").glob("*-*.json")}
-    return sorted(name for name in backends - {*_SHARED_PARTS} if name.isidentifier())
+    names = sorted(name for name in backends - {*_SHARED_PARTS} if name.isidentifier())
+    return [*names, *(path.name for name in names for path in run.path.glob(f"{name}~*"))]
 
 
 def _places_aside(folder: RunFolder) -> list[RunFolder]:

@@ -37,6 +37,11 @@ class Position(msgspec.Struct, array_like=True, frozen=True):
         has_guests = all(self.guests.get(name, 0) >= offset for name, offset in other.guests.items())
         return (self.segment, self.offset) >= (other.segment, other.offset) and has_guests
 
+    def joined(self, other: "Position") -> "Position":
+        """Return the first position that reaches both."""
+        guests = self.guests | {name: max(end, self.guests.get(name, 0)) for name, end in other.guests.items()}
+        return Position(*max((self.segment, self.offset), (other.segment, other.offset)), guests)
+
     def offset_in(self, log: Log) -> int:
         """Return the byte of a log. It is 0 for any segment but this position's."""
         if isinstance(log, GuestLog):

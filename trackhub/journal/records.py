@@ -95,15 +95,10 @@ class Logged(Entry, kw_only=True):
 class Start(Entry):
     """A logger opened the run: an attempt begins."""
 
-    _lane = "values"
-
     id: str = ""
     """What checkpoints know the attempt by, wherever its folder goes."""
     script: int | None = None
     """A checksum of the script's file name."""
-
-    def _fallback(self) -> list[Entry]:
-        return [] if self.id else _unnumbered_resume(self)
 
 
 class Resume(Entry):
@@ -111,8 +106,6 @@ class Resume(Entry):
 
     With the two equal, it says only that the attempt trains. A later one with the same `start` corrects it.
     """
-
-    _lane = "values"
 
     start: Place
     to: Place
@@ -154,24 +147,14 @@ class Lost(Entry):
 class Rewind(Entry):
     """In format 2: training resumed after `step`, on the axis of `key`."""
 
-    _lane = "values"
-
     step: Step | None
     key: str | None = None
-
-    def _fallback(self) -> list[Entry]:
-        return _unnumbered_resume(self)
 
 
 class Restart(Entry):
     """In format 2: another training begins, which unless `keep` replaces the steps that it logs."""
 
-    _lane = "values"
-
     keep: bool
-
-    def _fallback(self) -> list[Entry]:
-        return _unnumbered_resume(self)
 
 
 class Scalars(Logged):
@@ -455,11 +438,6 @@ KINDS: dict[str, type[Entry]] = {
     )
 }
 """Every kind, by the name that it has in the journal."""
-
-
-def _unnumbered_resume(record: Entry) -> list[Entry]:
-    """Return what tells a backend that formats 1 and 2 may have superseded something here."""
-    return [Resume(record.time, Place(0, -1), Place(0, -1), 0)]
 
 
 def _finite_or_text(numbers: dict[str, float]) -> dict[str, float | str]:

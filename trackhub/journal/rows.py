@@ -93,8 +93,10 @@ class Rows:
         columns = zip(*((part.seq, part.step, part.at, part.time, part.values) for part in parts), strict=True)
         return cls(list(layouts), np.concatenate(layout), *map(np.concatenate, columns))
 
-    def records(self) -> list[Scalars]:
-        """Return a record for each row."""
+    def records(self, kept: NDArray[np.bool_] | None = None) -> list[Scalars]:
+        """Return a record for each row, or for each that is `kept`."""
+        if kept is not None and not kept.all():
+            return self.only(kept).records()
         values = iter(self.values.tolist())
         columns = (self.layout, self.seq, self.step, self.at, self.time)
         return [
@@ -102,11 +104,11 @@ class Rows:
             for layout, seq, step, at, time in zip(*(column.tolist() for column in columns), strict=True)
         ]
 
-    def renumbered(self, kept: NDArray[np.bool_], first_seq: int) -> "Rows":
-        """Return the rows that are `kept`, with consecutive numbers."""
+    def only(self, kept: NDArray[np.bool_]) -> "Rows":
+        """Return the rows that are `kept`."""
         values = self.values[kept.repeat(_widths(self.layouts)[self.layout])]
-        seq = first_seq + np.arange(kept.sum())
-        return Rows(self.layouts, self.layout[kept], seq, self.step[kept], self.at[kept], self.time[kept], values)
+        layout, seq, step, at = (column[kept] for column in (self.layout, self.seq, self.step, self.at))
+        return Rows(self.layouts, layout, seq, step, at, self.time[kept], values)
 
     def points(self, kept: NDArray[np.bool_] | None = None, is_wanted: Callable[[str], bool] | None = None) -> Points:
         """Return the points of the rows that are `kept`, under the wanted keys. By default that is all."""

@@ -32,6 +32,8 @@ class Outline(NamedTuple):
     """The point that was logged last."""
     lowest: Point | None
     highest: Point | None
+    may_go_back: bool
+    """Whether a point may have come after one of a higher step."""
 
     @property
     def has_own_steps(self) -> bool:
@@ -53,6 +55,7 @@ class Outline(NamedTuple):
             later.latest,
             min(filter(None, [self.lowest, later.lowest]), default=None),
             min(filter(None, [self.highest, later.highest]), key=_highest_first, default=None),
+            self.may_go_back or later.may_go_back or later.first_step < self.last.step,
         )
 
 
@@ -88,6 +91,8 @@ def outlines_of(rows: Rows, points: Points, attempt: int) -> Iterator[tuple[str,
 
     first_steps = least(steps)
     second_steps = least(np.where(steps > first_steps.repeat(sizes), steps, no_step))
+    goes_back = np.append(False, steps[1:] < steps[:-1])
+    goes_back[starts] = False
     columns = zip(
         sizes.tolist(),
         [attempt] * len(sizes),
@@ -99,6 +104,7 @@ def outlines_of(rows: Rows, points: Points, attempt: int) -> Iterator[tuple[str,
         points_at(points.bounds[1:] - 1),
         extremes(1),
         extremes(-1),
+        most(goes_back).tolist(),
         strict=True,
     )
     yield from zip(points.keys, map(Outline._make, columns), strict=True)

@@ -139,9 +139,10 @@ class Overview(msgspec.Struct, kw_only=True):
             key = f"{key} (sampled)"
         return key
 
-    def lineage(self, end: Place = END) -> Lineage:
-        """Return what says which records are in force, now or at an earlier place."""
-        resumed = {resume.to.attempt for resume in self.resumes}
-        adding = {attempt.number for attempt in self.attempts if not attempt.trains} - resumed
+    def lineage(self, end: Place = END, *, resumes: int | None = None) -> Lineage:
+        """Return what says which records are in force: now, at an earlier place, or after the first few `resumes`."""
+        made = self.resumes[:resumes]
+        training = {place.attempt for resume in made for place in (resume.start, resume.to)}
+        adding = {attempt.number for attempt in self.attempts[1:]} - training
         numbers = {attempt_key(attempt.id, attempt.number): attempt.number for attempt in self.attempts}
-        return Lineage(self.resumes, adding, numbers, end)
+        return Lineage(made, adding, numbers, end)

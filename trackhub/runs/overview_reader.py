@@ -130,7 +130,8 @@ def _with_guests(tally: _Tally) -> Overview:
 def _joined(parts: Iterable[dict[str, Outline]]) -> dict[str, Outline]:
     curves: dict[str, Outline] = {}
     for part in parts:
-        _lengthen(curves, part.items())
+        shared = {key: part[key]._replace(may_go_back=True) for key in part.keys() & curves.keys()}
+        _lengthen(curves, (part | shared).items())  # Nobody knows in which order several writers' points came.
     return curves
 
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.guests import owners_place
 from trackhub.journal.lineage import LAST_SEQ
@@ -52,10 +54,11 @@ def _inheritance(folder: RunFolder, request: GoBack) -> Iterator[Entry | Rows]:
     seq = request.seq - ROOM_FOR_PARENT
     for chunk in read_chunks(reader.folder, Position(), reader.bookmark.position, media=False):
         for rows in chunk.rows:
-            is_kept = lineage.keeps(chunk.log, rows)
-            if is_kept.any():
-                yield rows.renumbered(is_kept, seq)
-                seq += len(is_kept)
+            kept = rows.only(lineage.keeps(chunk.log, rows))
+            kept.seq = seq + np.arange(len(kept.seq))
+            seq += len(kept.seq)
+            if len(kept.values):
+                yield kept
     yield from (Axis(request.time, pattern, axis) for pattern, axis in run.axes.items())
     yield Parent(request.time, run.id, run.name, step)
 

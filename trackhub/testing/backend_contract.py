@@ -17,7 +17,8 @@ import PIL.Image
 import pytest
 
 from trackhub.backends.base import Backend
-from trackhub.delivery.cursor import CursorStore
+from trackhub.delivery.cursor import Cursor, CursorStore
+from trackhub.delivery.successors import id_on_tracker
 from trackhub.delivery.sync import ExitCode, Sync
 from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder
@@ -44,7 +45,7 @@ CAPABILITIES = {
     "status": "a failed run is told from a finished one",
     "killed": "a killed run is told from a failed one",
     "once": "a point that is sent twice is stored once",
-    "rewind": "a resume from an earlier step removes the later points",
+    "rewind": "a resume is corrected within the tracker's run, with no successor",
     "parallel": "two runs can be open in one process",
     "kinds": "summaries, axes, system metrics, captions, tables, audio, video and labels arrive in some form",
     "labels": "labels and their changes reach the tracker's own fields",
@@ -94,7 +95,14 @@ class BackendContract:
         return logger_class(self.make_backend(self._root), run_dir=self._root / run, close_timeout=TIMEOUT, **options)
 
     def _stored(self, run: str = "run") -> Stored:
-        return self.read_back(self._root, read_run(self._root / run))
+        """Return what the tracker's current run holds, which may be a successor."""
+        whole = read_run(self._root / run)
+        whole.id = id_on_tracker(whole.id, self._cursor(run).generation)
+        return self.read_back(self._root, whole)
+
+    def _cursor(self, run: str = "run") -> Cursor:
+        folder = RunFolder(self._root / run)
+        return CursorStore(folder, folder.read_manifest().id).read(Target.of(self.make_backend(self._root)).id)
 
     def _name(self, key: str) -> str:
         """Return the tracker's name for a key."""
@@ -109,8 +117,7 @@ class BackendContract:
         target = Target.of(self.make_backend(self._root))
         code = Sync(RunFolder(self._root / run), [target], restart=restart, verify=verify).finish(TIMEOUT)
         _check(code in (ExitCode.ARRIVED, ExitCode.SKIPPED), "the replay left something to send")
-        cursor = CursorStore(RunFolder(self._root / run), read_run(self._root / run).id).read(target.id)
-        _check(not cursor.rejected, "the replay had points rejected")
+        _check(not self._cursor(run).rejected, "the replay had points rejected")
 
     def test_each_point_keeps_its_step(self) -> None:
         with self._logger() as logger:
@@ -214,16 +221,35 @@ class BackendContract:
         if "params" not in self.lacks:
             _check_equal([float(stored.params[self._name(key)]) for key in ("epochs", "new10", "new30")], [30, 1, 1])
 
-    def test_resuming_from_an_earlier_step_delivers_the_new_values(self) -> None:
-        for value, steps in [(1, range(1, 7)), (2, range(4, 6))]:
+    def _train(self, first: int, last: int, value: float) -> None:
+        with self._logger(params={"lr": value}) as logger:
+            logger.rewind(first - 1, key="loss")
+            for step in range(first, last + 1):
+                logger.log_metrics({"loss": value, f"only/{value}/{last}": step}, step)
+                logger.log_metrics({"by tokens": value}, 1000 * step)
+
+    def test_after_resumes_the_tracker_has_the_curves_and_params_of_the_run(self) -> None:
+        for first, last, value in [(1, 6, 1), (4, 8, 2), (3, 4, 3)]:
+            self._train(first, last, value)
+        stored, run = self._stored(), read_run(self._root / "run")
+        _check_equal(self._curve(stored, "loss"), [(1, 1), (2, 1), (3, 3), (4, 3)])
+        _check_equal(self._curve(stored, "by tokens"), [(1000, 1), (2000, 1), (3000, 3), (4000, 3)])
+        _check_equal({key for key, points in stored.scalars.items() if points}, set(map(self._name, run.scalars)))
+        if "params" not in self.lacks:
+            _check_equal(float(stored.params[self._name("lr")]), 3)
+
+    def test_a_resume_needs_a_successor_only_if_points_come_out_otherwise(self) -> None:
+        generations = []
+        for first, last, value in [(1, 6, 1), (7, 8, 1), (4, 9, 1), (4, 5, 2)]:
             with self._logger() as logger:
-                logger.rewind(steps[0] - 1)
-                for step in steps:
+                logger.rewind(first - 1)
+                for step in range(first, last + 1):
                     logger.log_metrics({"loss": value}, step)
-        curve = self._curve(self._stored(), "loss")
-        current = [(1, 1), (2, 1), (3, 1), (4, 2), (5, 2)]
-        _check_equal([point for point in curve if point in current], current)
-        self._check_claim("rewind", curve == current)
+            expected = [(step, value if step >= first else 1) for step in range(1, last + 1)]
+            _check_equal(self._curve(self._stored(), "loss"), expected)
+            generations.append(self._cursor().generation)
+        _check(not any(generations[:-1]), "a resume that changed no point has made a successor")
+        self._check_claim("rewind", not generations[-1])
 
     @pytest.mark.parametrize("logger_class", [BaseLogger, _LoggerWithSdk], ids=["plain", "named"])
     def test_starting_over_makes_a_new_run_and_leaves_the_earlier_one_whole(

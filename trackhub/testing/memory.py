@@ -1,6 +1,6 @@
 """A backend for tests."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
@@ -8,7 +8,7 @@ from trackhub.testing.stored import Point
 
 
 class MemoryBackend(Backend):
-    """A backend that keeps all that it is sent, in order. Look at it after the logger's `flush` or `close`."""
+    """A backend that keeps what it is sent, in order. Look at it after the logger's `flush` or `close`."""
 
     def __init__(self) -> None:
         self.scalars: dict[str, list[Point]] = {}
@@ -33,6 +33,10 @@ class MemoryBackend(Backend):
         for record in batch:
             for key, value in record.values.items():
                 self.scalars.setdefault(key, []).append(Point(record.step, value, record.time))
+
+    def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> None:
+        for key in first_steps.keys() & self.scalars.keys():
+            self.scalars[key] = [point for point in self.scalars[key] if point.step < first_steps[key]]
 
     def write_params(self, params: Params) -> None:
         self.params.update(params.values)

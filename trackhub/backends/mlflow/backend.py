@@ -4,12 +4,12 @@ import importlib.util
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
-from trackhub.backends.base import Backend, RunInfo
+from trackhub.backends.base import Backend, Predecessor, RunInfo
 from trackhub.backends.errors import RefusedError, RejectedError
 from trackhub.backends.failures import rejecting
 from trackhub.backends.files import artifact_folder, histogram_json, param_as_text, reason_of, source_facts
@@ -18,6 +18,7 @@ from trackhub.backends.mlflow import private
 from trackhub.backends.mlflow.active_run import CurrentRun, RunCalls, active_run_id, users_run_id
 from trackhub.backends.mlflow.runs import existing_run, find_or_create_run
 from trackhub.backends.mlflow.sdk import log_metrics, milliseconds, sdk_call
+from trackhub.backends.mlflow.successors import take_over
 from trackhub.backends.mlflow.uris import SQLITE, absolute_uri, local_store, location_uri, noted_store
 from trackhub.backends.names import file_name, safe_name
 from trackhub.backends.options import is_true
@@ -54,6 +55,7 @@ class MLflowBackend(Backend):
     address_options = ("tracking_uri",)
     path_options = ("tracking_uri",)
     batch_points = 1000
+    takes_any_order = True
     _private_names = private.NAMES
     _id_variable = "MLFLOW_RUN_ID"
 
@@ -81,7 +83,6 @@ class MLflowBackend(Backend):
         self._has_users_run = bool(self._adopted_id or self.location["run_id"])
         self._current = CurrentRun(self._uri, nested=bool(self.location["nested"]))
         self._warn_of_infinity = WarnOnce()
-        self._warn_of_change = WarnOnce()
         if self._uri.startswith("sqlite:"):
             self.open_wait = SQLITE_OPEN_WAIT
 
@@ -135,6 +136,7 @@ class MLflowBackend(Backend):
             run.state["adopted"] = "yes"
             self._warn_of_unused_options(remote)
         run.state["run_id"] = self._id
+        self._has_users_run = bool(given_id) or "adopted" in run.state
         if self._uri != self.location["tracking_uri"]:
             run.state["store"] = self._uri
         self._stored_params = dict(remote.data.params)
@@ -198,12 +200,20 @@ class MLflowBackend(Backend):
 
     def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
         metrics = []
+        earlier: records.Scalars | None = None
+        timestamp = 0
         for record in batch:
-            timestamp = milliseconds(record.time)
+            is_repeat = earlier and earlier.step == record.step and not earlier.values.keys().isdisjoint(record.values)
+            # Of two values at one step and millisecond, MLflow would take the higher for the latest.
+            timestamp = max(milliseconds(record.time), timestamp + 1 if is_repeat else 0)
+            earlier = record
             for key, value in record.values.items():
                 sent = value if math.isfinite(value) else self._as_nan(key, value)
                 metrics.append({"key": key, "value": sent, "timestamp": timestamp, "step": record.step})
         log_metrics(self._client, self._uri, self._id, metrics)
+
+    def succeed(self, predecessor: Predecessor, keys: Collection[str]) -> None:
+        take_over(self._client, self._id, predecessor, keys)
 
     def write_summary(self, summary: records.Summary) -> None:
         # A metric can be sorted by and changed, as a param cannot. The prefix keeps it off the curve of that name.
@@ -227,11 +237,7 @@ class MLflowBackend(Backend):
                 new_params[key] = text
             else:
                 changes[tag] = text
-                self._warn_of_change(
-                    f"MLflow cannot change a param, so {key!r} keeps its first value there. Look for the latest in the "
-                    f"tag {tag!r}, and likewise for any other param that changes.",
-                    subject="change",
-                )
+                self._run.has_stale_params |= text != self._stored_params.get(key)
         self._log_batch(params=new_params, tags=changes)
         self._stored_params.update(new_params)
         self._stored_tag_names.update(changes)

@@ -13,6 +13,7 @@ from trackhub.backends.mlflow.uris import absolute_uri
 
 DEFAULT_EXPERIMENT_ID = "0"
 ID_TAG = "trackhub.id"
+SUCCESSOR_TAG = "trackhub.successor_id"
 FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # MLflow's name for a kind that trains models.
 
 
@@ -31,11 +32,12 @@ def existing_run(client: Any, run_id: str) -> Any:
 def find_or_create_run(client: Any, run: RunInfo, location: Mapping[str, Any], name: str) -> Any:
     """Return the run that carries our id in the location's experiment, which is made if there is none."""
     experiment_id = _experiment_id(client, run, location)
+    tag = ID_TAG if run.id == run.lasting_id else SUCCESSOR_TAG
     # The reply to an earlier attempt may have been lost.
-    found = client.search_runs([experiment_id], f"tags.`{ID_TAG}` = '{run.id}'")
+    found = client.search_runs([experiment_id], f"tags.`{tag}` = '{run.id}'")
     if found:
         return found[0]
-    tags = {ID_TAG: run.id, "mlflow.user": _user_name()}
+    tags = {ID_TAG: run.lasting_id, tag: run.id, "mlflow.user": _user_name()}
     if location["nested"]:
         tags["mlflow.parentRunId"] = location["nested"]
     return client.create_run(experiment_id, milliseconds(run.start_time), tags, name)

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,11 +20,9 @@ from trackhub.backends.tensorboard.animations import as_animation
 from trackhub.backends.tensorboard.events import FILE_VERSION, labels_in, new_event_file, scalar_encoder
 from trackhub.backends.tensorboard.folders import ARTIFACTS, LOCK_NAME, folder_below, take_folder
 from trackhub.backends.tensorboard.hparams import as_hparams, replace_hparams_file, start_summary
-from trackhub.backends.tensorboard.purging import Steering, Tail, tails_after, tails_before
+from trackhub.backends.tensorboard.purging import Steering
 from trackhub.journal import records
-from trackhub.journal.folder import RunFolder
 from trackhub.journal.lock import Lock
-from trackhub.runs.overview_reader import read_overview
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.framing.tensorboard import framed
 from trackhub.support.paths import StrPath
@@ -44,6 +42,8 @@ class TensorboardBackend(Backend):
     requires = {"tensorboard": "tensorboard", "google_crc32c": "google-crc32c"}
     address_options = ()
     path_options = ("log_dir",)
+    needs_rising_steps = True
+    _stores_retries_twice = True
 
     def __init__(self, log_dir: StrPath | None = None, **writer_options: Any) -> None:
         from tensorboard.compat.proto import event_pb2
@@ -59,6 +59,7 @@ class TensorboardBackend(Backend):
         self._torn: tuple[str, int] | None = None
         """A file in which a write has failed, and its size before that."""
         self._lock = Lock(Path(self.location.get("log_dir", ""), LOCK_NAME))
+        self.keeps_files = bool(self.location)
         self._always_verify = not self.location  # A log_dir elsewhere may be on another machine.
 
     @classmethod
@@ -101,10 +102,7 @@ class TensorboardBackend(Backend):
         self._log_dir = directory
         self._run = run
         self._steering = Steering()
-        self._resumes: list[records.Resume] = []
-        has_files = run.id[:8] in labels_in(directory)
-        self._repeats_from = run._repeats_from if has_files else None
-        self._media_steps: dict[str, float] | None = None if self._repeats_from is None else {}
+        self._media_steps: dict[str, float] | None = None
         """Each tag's last step, once media may be due that replace others: after a resume, or if some come again."""
         if self._writer:  # The user may have kept it. It starts a new file when it is next used.
             self._writer.log_dir, self._writer.filename_suffix = str(directory), self._writer_suffix
@@ -117,41 +115,12 @@ class TensorboardBackend(Backend):
         if self._params:
             replace_hparams_file(self._log_dir, self._run, self._params, status)
 
-    def write_resume(self, resume: records.Resume) -> None:
-        if self._run.path is None:
-            return
-        folder, notes = RunFolder(self._run.path), self._run.state
-        if resume not in self._resumes:
-            self._resumes = read_overview(folder).resumes
-        repaired = None
-        if resume in self._resumes:
-            number = self._resumes.index(resume)
-            repaired = min(number, int(notes.get("repaired_resumes", number)))
-            notes["repaired_resumes"] = str(repaired)
-            if resume != self._resumes[-1]:  # A repair reads the whole run, so the last one stands for all.
-                return
-        if self._write_tails(tails_after(resume, folder, repaired, self._run._guests_sent())):
-            self._media_steps = {}
-        if repaired is not None:
-            del notes["repaired_resumes"]
+    def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> None:
+        self._write([event for tag, step in first_steps.items() for event in self._steering.erasing(tag, step)])
+        self._media_steps = {}
 
     def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
-        if self._run.path and self._repeats_from is not None:
-            self._write_tails(tails_before(self._repeats_from, RunFolder(self._run.path)))
-            self._repeats_from = None
         self._write(self._scalar_events(batch))
-
-    def _write_tails(self, tails: Iterable[Tail]) -> bool:
-        """Replace the ends of some curves, and return whether there were any."""
-        events = []
-        for key, step, points in tails:
-            if points and points[0].step == step:
-                events += [*self._steering.replacing(step), scalar_encoder((key,))(points.pop(0))]
-            else:
-                events += self._steering.erasing(key, step)
-            events += self._scalar_events(points)
-        self._write(events)
-        return bool(events)
 
     def _scalar_events(self, batch: Sequence[records.Scalars]) -> list[bytes]:
         events = []
