@@ -37,7 +37,7 @@ class Abandoned:
         self.first_steps: dict[str, int] = {}
         """For each curve that differs, the lowest step at which it does."""
         self.summary: set[str] = set()
-        """The results that are superseded."""
+        """The keys of the summary that may differ."""
         self.differs = False
         """Whether it is known that the tracker must be corrected."""
         self.resumes = len(view.run.resumes)
@@ -51,7 +51,8 @@ class Abandoned:
         start = Position(min((to.attempt for _, to, _ in changed), default=LAST_SEQ))
         if self._had_all and view.old_end.offset:
             start = Position()
-        self._ranges = [(start, sent, True), (sent, perhaps_sent, False)] if start.segment < LAST_SEQ else []
+        self._ranges = [(start, sent, True)] if start.segment < LAST_SEQ else []
+        self._ranges.append((sent, perhaps_sent, False))
         self._left = 0
         for chunk, has_arrived in self._chunks():
             self._survey(chunk, has_arrived=has_arrived)
@@ -101,24 +102,25 @@ class Abandoned:
         for start, end, has_arrived in self._ranges:
             yield from ((chunk, has_arrived) for chunk in self._view.chunks(start, end))
 
-    def _kept(self, chunk: Chunk, rows: Rows) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """Return which rows were in force, and which are."""
-        return self._then.keeps(chunk.log, rows) | (self._had_all & (rows.seq < 0)), self._now.keeps(chunk.log, rows)
+    def _kept(self, chunk: Chunk, rows: Rows, has_arrived: bool) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Return which rows the tracker may have, and which are in force."""
+        then = self._then.keeps(chunk.log, rows) | (self._had_all & (rows.seq < 0))
+        return then | (not has_arrived), self._now.keeps(chunk.log, rows)
 
     def _survey(self, chunk: Chunk, *, has_arrived: bool) -> None:
         for rows in chunk.rows:
-            then, now = self._kept(chunk, rows)
+            then, now = self._kept(chunk, rows, has_arrived)
             self._left += len(rows.points(then & ~now).values)
             self.differs |= has_arrived and bool((now & ~then).any())  # A resume was undone.
             note_first_steps(self.first_steps, rows, then != now if has_arrived else then & ~now)
         for record in chunk.others:
-            if type(record) is Summary and not self._now.kept(chunk.log, [record]):
-                self.summary.update(record.values if self._then.kept(chunk.log, [record]) else ())
+            if type(record) is Summary and self._now.kept(chunk.log, [record]) != self._then.kept(chunk.log, [record]):
+                self.summary.update(record.values)
 
     def _read_points(self) -> Iterator[tuple[str, _Point]]:
         for chunk, has_arrived in self._chunks():
             for rows in chunk.rows:
-                then, now = self._kept(chunk, rows)
+                then, now = self._kept(chunk, rows, has_arrived)
                 for record in rows.records(then & ~now):
                     for key, value in record.values.items():
                         yield key, _Point(record.step, value, record.time, has_arrived)

@@ -29,17 +29,21 @@ class Corrector:
         self._must_drop_repeats = backend._stores_retries_twice
         self._corrects_params_at_once = not is_new
 
-    def review(self, loaded: Position) -> None:
-        """Learn what new resumes have superseded of all that was read, which ends at `loaded`."""
+    @property
+    def has_new_resumes(self) -> bool:
+        known = self._cursor.resumes if self._abandoned is None else self._abandoned.resumes
+        return known != len(self._view.run.resumes)
+
+    def review(self, loaded: Position) -> list[Entry]:
+        """Learn what new resumes have superseded before `loaded`, and return the results that they bring back."""
         cursor = self._cursor
-        known = cursor.resumes if self._abandoned is None else self._abandoned.resumes
-        if known == len(self._view.run.resumes):
-            return
         if cursor.compared_from is None:
             cursor.compared_from = loaded
         self._abandoned = Abandoned(self._view, cursor.resumes, cursor.compared_from, loaded.joined(cursor.unsure_to))
         cursor.superseded_results = sorted({*cursor.superseded_results, *self._abandoned.summary})
+        results = {key: value for key, value in self._view.run.summary.items() if key in self._abandoned.summary}
         self.note_sent()
+        return [Summary(time.time(), results)] if results else []
 
     def sift(self, records: list[Entry]) -> list[Entry] | None:
         """Return those of some new records that the tracker lacks, or None if it must be corrected first."""
@@ -121,15 +125,8 @@ class Corrector:
             for chunk in chunks if correction.first_steps else ():
                 start = chunk.end
                 yield tails_in(chunk, lineage, correction.first_steps), start
-            yield self._results(correction), start
-
-    def _results(self, correction: Correction) -> list[Entry]:
-        """A result that is superseded gives way to the one before it, or to none."""
-        summary, now = self._view.run.summary, time.time()
-        records: list[Entry] = [Summary(now, dict(summary))] if summary and correction.step is not None else []
-        if correction.results and not hasattr(self._backend, "write_summary"):
-            records.append(Params(now, {f"summary.{key}": None for key in correction.results}))
-        return records
+            if correction.results and not hasattr(self._backend, "write_summary"):  # They are params there.
+                yield [Params(time.time(), {f"summary.{key}": None for key in correction.results})], start
 
     def _settle(self, abandoned: Abandoned) -> None:
         self._cursor.resumes, self._cursor.compared_from, self._abandoned = abandoned.resumes, None, None

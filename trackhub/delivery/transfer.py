@@ -87,7 +87,10 @@ class Transfer:
         corrector = self._corrector
         while True:
             yield from self._correct(until)
-            corrector.review(self.loaded["values"])
+            if corrector.has_new_resumes:
+                self._load("values", corrector.review(self.loaded["values"]), self.loaded["values"])
+                self._keeper.save_now()
+                yield from self._send("values")
             if not corrector.plan(self.loaded["values"], has_ended=False):
                 yield from self._deliver_new_values(until)
                 if not corrector.plan(self.loaded["values"], has_ended=status not in (None, "running")):
@@ -150,7 +153,7 @@ class Transfer:
     def _deliver_live_values(self, until: Position) -> Iterator[bool]:
         if self._caller.backend.takes_any_order:
             self._view.look()
-            if self._cursor.resumes == len(self._view.run.resumes):
+            if not self._corrector.has_new_resumes:
                 yield from self._deliver_new_values(until)
 
     def _deliver_history(self) -> Iterator[bool]:
@@ -174,10 +177,9 @@ class Transfer:
     def _end_successions(self) -> None:
         cursor, backend, run = self._cursor, self._caller.backend, self._view.run
         while cursor.predecessors and not self.has_calls:
+            keys = {backend.name_for(key) for key in (*run.keys_ever_logged, *run.curves)}
             with backend._around_call():
-                backend.succeed(
-                    cursor.predecessors[0], set(map(backend.name_for, [*run.keys_ever_logged, *run.curves]))
-                )
+                backend.succeed(cursor.predecessors[0], keys)
             cursor.predecessors = cursor.predecessors[1:]
             self._keeper.note_moved()
 
