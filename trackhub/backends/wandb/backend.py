@@ -30,7 +30,6 @@ from trackhub.support.paths import StrPath
 from trackhub.support.secrets import Masker
 from trackhub.support.waiting import wait_until
 
-DEFAULT_SERVER = "https://api.wandb.ai"
 VIDEO_FORMATS = ("gif", "mp4", "webm", "ogg")
 # W&B's own names start with `_`, and it reads a final `*` as a pattern.
 FORBIDDEN = rf"^_|^(?={STEP}\Z)|\*\Z"
@@ -116,11 +115,10 @@ class WandBBackend(Backend):
     def _server(cls, options: Mapping[str, Any]) -> str:
         current = getattr(sys.modules.get("wandb"), "run", None)
         settings: Any = options.get("settings") if current is None or current in _our_runs else current.settings
-        given = settings.get("base_url") if isinstance(settings, Mapping) else getattr(settings, "base_url", None)
-        if given == DEFAULT_SERVER:  # A `Settings` object has it unasked.
-            given = None
-        server = given or os.environ.get("WANDB_BASE_URL") or stored_setting("base_url") or DEFAULT_SERVER
-        return str(server).rstrip("/")
+        given = settings.get("base_url") if isinstance(settings, Mapping) else None
+        if hasattr(settings, "base_url") and settings.base_url != type(settings)().base_url:
+            given = settings.base_url
+        return str(given or os.environ.get("WANDB_BASE_URL") or stored_setting("base_url") or "").rstrip("/")
 
     def name_for(self, key: str) -> str:
         return safe_name(key, FORBIDDEN, LONGEST_KEY)
