@@ -153,4 +153,4 @@ def test_a_server_that_only_the_job_knew_is_not_replaced_by_another(monkeypatch)
     assert not os.path.exists("run/wandb")
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:2")
     assert Target.named("wandb", {}).destination != plain
-    assert not Target.named("visdom", {"session": object()}).can_be_handed_over
+    assert not Target.named("mlflow", {"tags": object()}).can_be_handed_over
