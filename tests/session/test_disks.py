@@ -137,8 +137,8 @@ def hung_mount(monkeypatch):
 
 
 LEAST_WAITS = (
-    "loggers.session.session.LEAST_DISK_TIMEOUT",
-    "loggers.session.session.LEAST_OPEN_TIMEOUT",
+    "session.session.LEAST_DISK_TIMEOUT",
+    "session.owner.LEAST_OPEN_TIMEOUT",
     "capture.provenance.SHORT_WAIT",
     "delivery.leftovers.COUNT_TIMEOUT",
     "delivery.modes.CURSOR_TIMEOUT",
