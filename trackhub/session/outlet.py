@@ -97,19 +97,21 @@ class Outlet(Listener):
 
     def flush(self, timeout: float) -> bool:
         """Wait for delivery, and return whether every tracker has all that the journal has."""
-        return self._is_started and self._delivery.flush(self._with_guests(self.writer.journal.position), timeout)
+        if not self._is_started:
+            return False
+        return self._delivery.flush(self._with_guests(self.writer.journal.position, timeout), timeout)
 
     def close(self, end: End, timeout: float, *, report: bool) -> bool:
         """Deliver the rest, and the run's status: that of this attempt only if it has trained."""
         if not self._is_started:
             self._start()
-        position = self._with_guests(self.writer.journal.position)
+        position = self._with_guests(self.writer.journal.position, timeout)
         ending = self._earlier_end(position)
         if self.writer.trains:
             ending = AttemptEnd(position, end.status, end.time, self.failure)
         return self._delivery.close(ending, timeout, report=report)
 
-    def _with_guests(self, own: Position) -> Position:
+    def _with_guests(self, own: Position, timeout: float) -> Position:
         """Return where all the logs end, once this attempt's guests have had time to write what they were given."""
         folder, attempt = self.writer.journal.folder, self.writer.journal.attempt_key
 
@@ -119,7 +121,7 @@ class Outlet(Listener):
             return Position(own.segment, own.offset, guests_ends(folder, {}))
 
         with suppress(OSError, ValueError):
-            return call_with_timeout(look, max(self._timeout, STALL_WAIT)) if self._delivery.targets else own
+            return call_with_timeout(look, max(timeout, STALL_WAIT)) if self._delivery.targets else own
         return own
 
     def _start(self, *, is_held: bool = False, checks: bool = False) -> None:
