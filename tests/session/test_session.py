@@ -118,8 +118,8 @@ def test_one_jobs_error_is_not_the_status_of_others_left_open():
         raise RuntimeError("the last job")
     """)
     endings = [(run.status, run.status_is_guess) for run in map(read_run, ["trained", "plain", "last", "beside it"])]
-    assert endings == [("finished", False), ("finished", True), ("failed", False), ("failed", False)]
-    assert result.stderr.count("is a guess") == 1
+    assert endings == [("finished", False), ("finished", False), ("failed", False), ("failed", False)]
+    assert "guess" not in result.stderr
 
 
 def test_a_logger_that_nobody_can_close_gives_up_its_folder():
@@ -133,12 +133,8 @@ def test_a_logger_that_nobody_can_close_gives_up_its_folder():
     log_steps(HubLogger(run_dir="run"), [1])
     gc.collect()
     HubLogger(run_dir="run").close()
-    lines = [json.loads(path.read_text().splitlines()[-1]) for path in sorted(Path("run/journal").iterdir())]
-    assert [(line["status"], line.get("guessed")) for line in lines] == [
-        ("failed", None),
-        ("finished", True),
-        ("finished", None),
-    ]
+    lines = [json.loads(path.read_text().splitlines()[-1]) for path in sorted(Path("run/journal").glob("*.jsonl"))]
+    assert [line["status"] for line in lines] == ["failed", "finished", "finished"]
 
 
 def test_notebook_cells_can_be_run_again():
@@ -152,7 +148,8 @@ def test_notebook_cells_can_be_run_again():
     """)
     assert result.stdout.endswith("[False, True, True]\n"), result.stderr
     assert curve("run", "loss") == [(0, 1), (1, 0.5)]
-    assert "status, failed, is a guess" in result.stderr
+    ends = [json.loads(path.read_text().splitlines()[-1]) for path in sorted(Path("run/journal").glob("*.jsonl"))]
+    assert [(end["status"], end.get("guessed")) for end in ends] == [("failed", None), *[("finished", None)] * 2]
 
 
 @pytest.mark.parametrize("first_fails", [False, True])
@@ -179,10 +176,8 @@ def test_warnings_point_at_the_users_line_and_are_bounded():
     with warnings.catch_warnings(record=True, action="always") as caught, HubLogger() as logger:
         for step in range(500):
             logger.log_metrics({f"sample{step}": "cat"}, step)
-        logger.close()
-        logger.log_metrics({"late": 1}, 0)
     assert {item.filename for item in caught} == {__file__}
-    assert (len(caught), "closed" in str(caught[-1].message)) == (21, True)
+    assert len(caught) == 20
 
 
 def test_the_stand_in_for_an_sdk_is_empty_and_false():

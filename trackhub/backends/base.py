@@ -3,7 +3,7 @@
 import inspect
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -44,6 +44,8 @@ class RunInfo:
     """Whether another process than the one that trains delivers the run."""
     _repeats_from: Position | None = field(default=None, init=False, repr=False)
     """Where the values go on, if the last delivery did not end the run, and so may have written some past that."""
+    _guests_sent: Callable[[], dict[str, int]] = field(default=dict, init=False, repr=False)
+    """Returns how far the values of each guest's log have been sent."""
 
 
 class Backend(ABC):
@@ -108,6 +110,11 @@ class Backend(ABC):
         Each location has its own cursor. This must work without the SDK and without a network.
         """
         return {key: os.path.abspath(item) if isinstance(item, os.PathLike) else item for key, item in options.items()}
+
+    @classmethod
+    def _server(cls, options: Mapping[str, Any]) -> str:
+        """For the built-in adapters: what chooses the server in this process, and is no part of the location."""
+        return ""
 
     def name_for(self, key: str) -> str:
         """The tracker's name for a key; records arrive renamed. `safe_name` keeps such names apart and stable."""

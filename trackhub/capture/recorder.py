@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
+from trackhub.journal.log import LogWriter
 from trackhub.journal.reader import chunk_of
 from trackhub.journal.records import End, Entry, Lost, Scalars
-from trackhub.journal.writer import FolderInUseError, JournalWriter
+from trackhub.journal.writer import FolderInUseError
 from trackhub.support.notices import BackgroundThread, WarnOnce, tell
 from trackhub.support.waiting import wait_until
 
@@ -40,9 +41,10 @@ class Deferred(NamedTuple):
 class Writer(Protocol):
     """What takes the records to the journal."""
 
-    journal: JournalWriter
     waiting: deque[Entry]
 
+    @property
+    def journal(self) -> LogWriter: ...
     @property
     def has_work(self) -> bool: ...
     def write(self, records: Iterable[Entry]) -> None: ...
@@ -70,6 +72,8 @@ class Recorder:
         self._end: End | None = None
         self._stop_requested = False
         self._wake = threading.Event()
+        self._is_in_exit_hook = not threading.main_thread().is_alive()
+        """If so, nothing may come later that would wait for the queue."""
 
         # Written by the recorder's thread alone.
         self._in_hand: deque[Entry | Deferred] = deque()
@@ -87,7 +91,7 @@ class Recorder:
     @property
     def stalled_for(self) -> float:
         """The seconds since the recorder last got anything done, or found nothing to do."""
-        return time.monotonic() - self._moved_at
+        return time.monotonic() - self._last_move()
 
     def put(self, item: Entry | Deferred) -> None:
         """Queue an item. This waits only when logging outruns a disk that is writing."""
@@ -101,6 +105,12 @@ class Recorder:
         else:
             self._queued_bytes += _size_of(item)
         self._queue.append(item)
+        if self._is_in_exit_hook and threading.current_thread() is threading.main_thread():
+            self.flush(STALL_WAIT)
+
+    def hurry(self) -> None:
+        """Have what is queued written now, and do not wait for that."""
+        self._wake.set()
 
     def flush(self, timeout: float) -> bool:
         """Write and sync what is queued, and return whether that worked."""
@@ -117,7 +127,7 @@ class Recorder:
             self._wake.set()
             return self._rounds_done >= goal or self.trouble is not None or not self._thread.is_alive()
 
-        wait_until(is_done, timeout - self.stalled_for, lambda: self._moved_at)
+        wait_until(is_done, timeout - self.stalled_for, self._last_move)
 
     def close(self, end: End, timeout: float) -> bool:
         """Write the rest and `end`, trying for `timeout` seconds after the last progress. Prints what is lost."""
@@ -148,7 +158,10 @@ class Recorder:
 
     def _wait_until(self, is_done: Callable[[], bool], timeout: float) -> None:
         self._wake.set()
-        wait_until(is_done, timeout, lambda: self._moved_at)
+        wait_until(is_done, timeout, self._last_move)
+
+    def _last_move(self) -> float:
+        return max(self._moved_at, self._journal.written_at)
 
     def _report_losses(self) -> bool:
         unwritten = self._journal.unwritten
@@ -202,8 +215,7 @@ class Recorder:
 
     def _check_folder(self) -> None:
         self._checked_at = time.monotonic()
-        if self._journal.is_in_place():
-            self._journal.refresh_labels()
+        if self._journal.check_folder():
             return
         time.sleep(DELETION_WAIT)
         old_path = self._journal.folder.path

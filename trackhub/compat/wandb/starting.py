@@ -67,7 +67,7 @@ def init(
 ) -> Run:
     """Start or resume a run in `<root>/<project>/<id>`, with the arguments and `WANDB_*` variables of W&B's `init`."""
     previous = runs.current
-    if previous is not None and reinit != "create_new":
+    if previous is not None and previous._pid == os.getpid() and reinit != "create_new":
         if _keeps_previous(previous, reinit):
             return previous
         previous.finish()
@@ -94,21 +94,27 @@ def init(
         syncs_tensorboard=bool(sync_tensorboard or tensorboard),
     )
     values = _config_values(config, config_include_keys, config_exclude_keys)
-    if fork_from:
-        start.step = resuming.parse_moment(fork_from, "fork_from").step + 1
-        warn(
-            "fork_from is not supported by trackhub's drop-in: the run goes on from that step, without what came before"
-        )
+    fork = resuming.parse_moment(fork_from, "fork_from") if fork_from else None
+    parent = None
+    if fork is not None and start.mode != "disabled":
+        start.step, parent = fork.step + 1, _parent_folder(fork, project_folder)
 
     if start.mode == "disabled":
         run = Run._started(open_logger([], {}, Opening("no rank")), start, Config(values))
     else:
         sdk_options = {"dir": dir, "force": force, "monitor_gym": monitor_gym, "settings": settings}
+        sdk_options["fork_from"] = None if parent else fork_from
         run_dir = project_folder / resuming.folder_name(id)
         options: dict[str, Any] = {"resume": resume, "rewind": rewind, "is_named": name is not None}
+        is_shared = start.mode == "shared"
         try:
-            run = _open(start, run_dir, values, sdk_options, **options)
+            if is_shared and _setting(settings, "x_primary") is False:
+                run = _join(start, run_dir, values)
+            else:
+                run = _open(start, run_dir, values, sdk_options, **options)
         except FolderInUseError:
+            if is_shared:
+                return _make_current(_join(start, run_dir, values), reinit)
             if get_world_size() == 1:
                 raise
             start.id = f"{id}-rank{get_rank()}"
@@ -116,16 +122,41 @@ def init(
             options["resume"] = "allow"
             run = _open(start, project_folder / resuming.folder_name(start.id), values, sdk_options, **options)
     if session_of(run.logger) is not None:
+        if fork is not None and parent is not None and not start.resumed:
+            run.logger.rewind(fork.step, parent=parent)
         if resume == "auto":
             resuming.note_for_auto_resume(project_folder, id)
         script = users_script() if save_code else None
         if script and os.path.isfile(script):
             run.logger.log_artifact(script, name=f"code/{os.path.basename(script)}")
+    return _make_current(run, reinit)
+
+
+def _parent_folder(fork: resuming.Moment, project_folder: Path) -> Path | None:
+    """Return the folder of the run to fork, or None if only W&B can know that run."""
+    path = project_folder / resuming.folder_name(fork.id)
+    if RunFolder(path).is_run():
+        return path
+    if "wandb" not in backend_names():
+        raise errors.UsageError(f"there is no run {fork.id} to fork: {path} holds none")
+    return None
+
+
+def _make_current(run: Run, reinit: bool | str | None) -> Run:
     if reinit != "create_new":
         runs.current = run
         for part in ("run", "config", "summary"):  # What a script has assigned would hide the new run's.
             vars(sys.modules["trackhub.compat.wandb"]).pop(part, None)
     return run
+
+
+def _join(start: Start, run_dir: Path, values: dict[str, Any]) -> Run:
+    """Log into a run that another job owns, from its latest step on."""
+    options = RunOptions(run_dir=run_dir, name=start.name, if_exists="join")
+    logger = open_logger([], options, Opening("any rank"))
+    session = session_of(logger)
+    start.step = (session and session.steps.highest_so_far) or 0
+    return Run._started(logger, start, _logged_config(logger, values))
 
 
 def _open(
@@ -140,7 +171,7 @@ def _open(
 ) -> Run:
     """Open the run's logger, and take over what an earlier attempt has left."""
     names = backend_names()
-    exists = RunFolder(run_dir).is_run()
+    exists = RunFolder(run_dir).has_had_owner()
     if resume == "never" and exists:
         raise errors.UsageError(f"the run {start.id} exists already, in {run_dir}, and resume is 'never'")
     if resume == "must" and not exists and "wandb" not in names:
@@ -156,7 +187,7 @@ def _open(
         warn(unsupported("monitor_gym"))
 
     sdk_options |= {"entity": start.entity, "project": start.project, "id": start.id, "job_type": start.job_type}
-    sdk_options["mode"] = None if start.mode == "online" else start.mode
+    sdk_options["mode"] = start.mode if start.mode == "offline" else None
     if resume == "must" and not exists:  # Only W&B can know the run, and it refuses if it does not.
         sdk_options["resume"] = "must"
     given = {option: value for option, value in sdk_options.items() if value}
@@ -216,7 +247,7 @@ def _mode(given: str | None, settings: Any) -> str:
     mode = _given(given or _setting(settings, "mode"), "MODE") or "online"
     mode = FORMER_MODES.get(mode, mode)
     if mode not in MODES:
-        raise errors.UsageError(f"mode must be 'online', 'offline' or 'disabled', not {mode!r}")
+        raise errors.UsageError(f"mode must be 'online', 'offline', 'shared' or 'disabled', not {mode!r}")
     return mode
 
 
