@@ -27,7 +27,7 @@ Made = TypeVar("Made")
 
 def make_model(options: CheckedOptions, datasets: Mapping[str, Any]) -> nn.Module:
     """Return the user's whole model, or a `Model` of the network, criterion and metric."""
-    if options.known.model.factory:
+    if options.get("model.import"):
         return _expect(options, "model", nn.Module, _call_own(options, "model", datasets=datasets))
     options.require("model.network.import")
     name = options.known.model.name or "default"
@@ -45,7 +45,7 @@ def make_model(options: CheckedOptions, datasets: Mapping[str, Any]) -> nn.Modul
 def make_optimizer(options: CheckedOptions, model: nn.Module) -> torch.optim.Optimizer:
     """Return the optimizer of the model's trainable parameters."""
     params = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if options.known.optimizer.factory:
+    if options.get("optimizer.import"):
         optimizer = _call_own(options, "optimizer", model=model, params=params)
     else:
         factory = built_in(options, "optimizer", _subclasses(torch.optim, torch.optim.Optimizer))
@@ -57,7 +57,7 @@ def make_scheduler(options: CheckedOptions, optimizer: torch.optim.Optimizer) ->
     """Return the learning rate's scheduler, or None if there is none."""
     if not options.get(SCHEDULER):
         return None
-    if options.known.optimizer.lr_scheduler.factory:
+    if options.get(f"{SCHEDULER}.import"):
         scheduler = _call_own(options, SCHEDULER, optimizer=optimizer)
     else:
         factory = built_in(options, SCHEDULER, _subclasses(torch.optim.lr_scheduler, LRScheduler), suffix="lr")
@@ -82,7 +82,7 @@ def _make_criterion(options: CheckedOptions, **offers: Any) -> Any:
     given = options.get(section)
     if not given:
         return None
-    if options.known.model.criterion.factory:
+    if given.get("import"):
         return _call_own(options, section, **offers)
     factory = built_in(options, section, _subclasses(nn, _Loss), suffix="loss")
     tensors = {
@@ -107,7 +107,7 @@ def _make_metric(options: CheckedOptions, **offers: Any) -> Any:
     section = "model.metric"
     if not options.get(section):
         return None
-    if options.known.model.metric.factory:
+    if options.get(f"{section}.import"):
         return _call_own(options, section, **offers)
     return _call_built_in(built_in(options, section, {"accuracy": TopK}), options, section)
 

@@ -128,7 +128,7 @@ def _with_import_path(options: CheckedOptions, modules: Mapping[str, Path]) -> C
 
 def _bind_hooks(options: CheckedOptions, setup: Callable[..., object] | None) -> list[BoundFactory]:
     hooks = []
-    if options.known.engine.factory:
+    if options.get("engine.import"):
         hooks.append(BoundFactory(imports.import_factory(options, "engine"), options, "engine", _OFFERED_TO_HOOKS))
     if setup:
         hooks.append(BoundFactory(setup, options, "", _OFFERED_TO_HOOKS))

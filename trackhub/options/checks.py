@@ -3,16 +3,15 @@
 import copy
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
-
-import msgspec
 
 from trackhub.options.conversion import NotUnderstood, convert
 from trackhub.options.criteria import STOPPING, all_criteria
 from trackhub.options.document import Document
 from trackhub.options.files import INCLUDE
-from trackhub.options.schema import FACTORY_SECTIONS, KEYS, SECTIONS, Key, Schema, names_in
-from trackhub.options.trees import Tree, dotted, leaves, put
+from trackhub.options.schema import FACTORY_SECTIONS, KEYS, SECTIONS, Key, names_in
+from trackhub.options.trees import Tree, dotted, get, leaves, put
 from trackhub.support.paths import user_path
 from trackhub.support.secrets import MASK, Masker
 from trackhub.support.suggestions import SURELY_A_SLIP, hint, nearest
@@ -28,8 +27,8 @@ _SAMPLE_SECRET = "q7Zk2Xv9Lm4Tb8Rw3Np6Hd5Y"
 class CheckedOptions(Document):
     """An experiment's options, with the defaults filled in and each key of the schema converted to its type."""
 
-    known: Schema
-    """The keys of the schema, as typed attributes."""
+    known: SimpleNamespace
+    """The sections and keys of the schema, as attributes. A key that is left out is None."""
     run_dir: Path
     """`exp.dir`, as an absolute path."""
     search_path: list[Path]
@@ -47,13 +46,11 @@ def check(options: Document) -> CheckedOptions:
         _check_names(options, section)
     _check_secrets(options)
     values = copy.deepcopy(options.values)
-    known_values: Tree = {}
     for key, rule in KEYS.items():
         value = _checked_value(options, key, rule)
         if value is not None:
             put(values, key, value)
-            put(known_values, key, value)
-    known = msgspec.convert(known_values, Schema)
+    known = _as_attributes(values, "")
     folders = [file.parent for file in options.sources.files]
     folders += [_path(options, "exp.import_path", folder) for folder in known.exp.import_path or ()]
     checked = CheckedOptions(
@@ -67,6 +64,12 @@ def check(options: Document) -> CheckedOptions:
     _check_required(checked)
     all_criteria(checked)
     return checked
+
+
+def _as_attributes(values: Tree, key: str) -> Any:
+    if key in KEYS:
+        return get(values, key)
+    return SimpleNamespace(**{name: _as_attributes(values, dotted(key, name)) for name in names_in(key)})
 
 
 def _check_required(options: CheckedOptions) -> None:

@@ -1,144 +1,82 @@
 """The keys that an experiment knows, with their types, bounds and defaults. docs/experiments.md says what each means.
 
-None is the default of a key that may be left out. Sections may hold more keys than these: see `checks`.
+Sections may hold more keys than these: see `checks`.
 """
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, NamedTuple
-
-import msgspec
-from msgspec import Meta, field, inspect
-
-from trackhub.options.trees import dotted
-
-Positive = Annotated[int, Meta(ge=1)]
-Count = Annotated[int, Meta(ge=0)]
-NonNegative = Annotated[float, Meta(ge=0)]
+from typing import Any, NamedTuple
 
 
-class Section(msgspec.Struct, frozen=True, rename={"factory": "import"}):
-    """A section of the options. The key `import` is the attribute `factory`."""
+class Key(NamedTuple):
+    """What a key takes. With no default, it may be left out."""
+
+    type: type
+    default: Any = None
+    least: float | None = None
+    choices: tuple[str, ...] = ()
 
 
-class Exp(Section, frozen=True):
-    """The run folder, and where factories are found."""
-
-    dir: str | None = None
-    resume: str | None = None
-    import_path: list[Any] | None = None
-
-
-class Part(Section, frozen=True):
-    """Something that the user's factory makes, or a built-in that is picked by name."""
-
-    factory: str | None = None
-    name: str | None = None
-
-
-class Dataset(Part, frozen=True):
-    """The data and its loaders."""
-
-    train_split: str | None = None
-    eval_split: str | None = None
-    batch_size: Positive = 32
-    eval_batch_size: Positive | None = None
-    nb_threads: Count = 0
-    shuffle: bool = True
-    drop_last: bool = False
-
-
-class Model(Part, frozen=True):
-    """The whole model, or its three parts."""
-
-    network: Part = field(default_factory=Part)
-    criterion: Part = field(default_factory=Part)
-    metric: Part = field(default_factory=Part)
-
-
-class Scheduler(Part, frozen=True):
-    """The learning rate's schedule."""
-
-    interval: Literal["epoch", "step"] | None = None
-    criterion: str | None = None
-
-
-class Optimizer(Part, frozen=True):
-    """The optimizer, gradient clipping and the scheduler."""
-
-    lr: NonNegative | None = None
-    grad_clip: float | None = None
-    grad_clip_value: float | None = None
-    lr_scheduler: Scheduler = field(default_factory=Scheduler)
-
-
-class EarlyStopping(Section, frozen=True):
-    """When to give up on a value of the evaluation."""
-
-    criterion: str | None = None
-    patience: Positive | None = None
-    threshold: NonNegative | None = None
-
-
-class Engine(Part, frozen=True):
-    """The loop, its printing and its checkpoints."""
-
-    name: Literal["default", "logger"] | None = None
-    debug: bool | None = None
-    nb_epochs: Positive = 1
-    print_freq: Count = 100
-    saving_criteria: list[Any] | None = None
-    save_every_iters: Positive | None = None
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    accumulation_steps: Positive = 1
-    find_unused_parameters: bool | None = None
-    early_stopping: EarlyStopping = field(default_factory=EarlyStopping)
-
-
-class Misc(Section, frozen=True):
-    """The seed, the device and its kernels."""
-
-    seed: Count = 0
-    cuda: bool | None = None
-    deterministic_kernels: bool | None = None
-
-
-class Views(Section, frozen=True):
-    """The page `view.html`."""
-
-    name: Literal["plotly"] | None = None
-    items: list[Any] | None = None
-    enabled: bool = True
-    interval: NonNegative = 30.0
-
-
-class Tracking(Section, frozen=True):
-    """The logger."""
-
-    backends: Any = None
-    name: str | None = None
-    project: str | None = None
-    group: str | None = None
-    tags: list[Any] | None = None
-    notes: str | None = None
-    delivery: Literal["thread", "process", "manual"] | None = None
-    log_every_iters: Positive = 1
-    close_timeout: NonNegative = 30.0
-    git_diff: bool = True
-
-
-class Schema(Section, frozen=True):
-    """The top level."""
-
-    exp: Exp = field(default_factory=Exp)
-    dataset: Dataset = field(default_factory=Dataset)
-    model: Model = field(default_factory=Model)
-    optimizer: Optimizer = field(default_factory=Optimizer)
-    engine: Engine = field(default_factory=Engine)
-    misc: Misc = field(default_factory=Misc)
-    views: Views = field(default_factory=Views)
-    tracking: Tracking = field(default_factory=Tracking)
-
-
+KEYS = {
+    "exp.dir": Key(str),
+    "exp.resume": Key(str),
+    "exp.import_path": Key(list),
+    "dataset.import": Key(str),
+    "dataset.name": Key(str),
+    "dataset.train_split": Key(str),
+    "dataset.eval_split": Key(str),
+    "dataset.batch_size": Key(int, 32, least=1),
+    "dataset.eval_batch_size": Key(int, least=1),
+    "dataset.nb_threads": Key(int, 0, least=0),
+    "dataset.shuffle": Key(bool, True),
+    "dataset.drop_last": Key(bool, False),
+    "model.import": Key(str),
+    "model.name": Key(str),
+    "model.network.import": Key(str),
+    "model.network.name": Key(str),
+    "model.criterion.import": Key(str),
+    "model.criterion.name": Key(str),
+    "model.metric.import": Key(str),
+    "model.metric.name": Key(str),
+    "optimizer.import": Key(str),
+    "optimizer.name": Key(str),
+    "optimizer.lr": Key(float, least=0),
+    "optimizer.grad_clip": Key(float),
+    "optimizer.grad_clip_value": Key(float),
+    "optimizer.lr_scheduler.import": Key(str),
+    "optimizer.lr_scheduler.name": Key(str),
+    "optimizer.lr_scheduler.interval": Key(str, choices=("epoch", "step")),
+    "optimizer.lr_scheduler.criterion": Key(str),
+    "engine.import": Key(str),
+    "engine.name": Key(str, choices=("default", "logger")),
+    "engine.debug": Key(bool),
+    "engine.nb_epochs": Key(int, 1, least=1),
+    "engine.print_freq": Key(int, 100, least=0),
+    "engine.saving_criteria": Key(list),
+    "engine.save_every_iters": Key(int, least=1),
+    "engine.precision": Key(str, "fp32", choices=("fp32", "bf16", "fp16")),
+    "engine.accumulation_steps": Key(int, 1, least=1),
+    "engine.find_unused_parameters": Key(bool),
+    "engine.early_stopping.criterion": Key(str),
+    "engine.early_stopping.patience": Key(int, least=1),
+    "engine.early_stopping.threshold": Key(float, least=0),
+    "misc.seed": Key(int, 0, least=0),
+    "misc.cuda": Key(bool),
+    "misc.deterministic_kernels": Key(bool),
+    "views.name": Key(str, choices=("plotly",)),
+    "views.items": Key(list),
+    "views.enabled": Key(bool, True),
+    "views.interval": Key(float, 30.0, least=0),
+    "tracking.backends": Key(object),
+    "tracking.name": Key(str),
+    "tracking.project": Key(str),
+    "tracking.group": Key(str),
+    "tracking.tags": Key(list),
+    "tracking.notes": Key(str),
+    "tracking.delivery": Key(str, choices=("thread", "process", "manual")),
+    "tracking.log_every_iters": Key(int, 1, least=1),
+    "tracking.close_timeout": Key(float, 30.0, least=0),
+    "tracking.git_diff": Key(bool, True),
+}
+SECTIONS = list(dict.fromkeys(key.rpartition(".")[0] for key in KEYS))
 FACTORY_SECTIONS = (
     "dataset",
     "model.network",
@@ -148,43 +86,6 @@ FACTORY_SECTIONS = (
     "optimizer.lr_scheduler",
 )
 """Their other keys are arguments of a function, whose signature says which are right."""
-
-
-class Key(NamedTuple):
-    """What the schema says of one key, in the terms that flags and error messages need."""
-
-    type: type
-    default: Any
-    least: float | None
-    choices: tuple[Any, ...]
-
-
-_PYTHON_TYPES: dict[type, type] = {
-    inspect.StrType: str,
-    inspect.LiteralType: str,
-    inspect.IntType: int,
-    inspect.FloatType: float,
-    inspect.BoolType: bool,
-    inspect.ListType: list,
-    inspect.AnyType: object,
-}
-
-
-def _keys_of(struct: Any, section: str) -> Iterator[tuple[str, Key]]:
-    for item in struct.fields:
-        key = dotted(section, item.encode_name)
-        info = item.type
-        if isinstance(info, inspect.StructType):
-            yield from _keys_of(info, key)
-            continue
-        if isinstance(info, inspect.UnionType):
-            info = next(choice for choice in info.types if not isinstance(choice, inspect.NoneType))
-        yield key, Key(_PYTHON_TYPES[type(info)], item.default, getattr(info, "ge", None), getattr(info, "values", ()))
-
-
-KEYS = dict(_keys_of(inspect.type_info(Schema), ""))
-"""Every dotted key of the schema that is not a section."""
-SECTIONS = list(dict.fromkeys(key.rpartition(".")[0] for key in KEYS))
 
 
 def names_in(section: str) -> list[str]:
