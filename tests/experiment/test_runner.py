@@ -336,8 +336,8 @@ def test_auto_leaves_a_scripts_run_alone_but_takes_up_an_empty_start(options):
 def test_lists_typed_as_text(options):
     changes = {
         "optimizer.lr_scheduler": {"name": "MultiStepLR", "milestones": "(1, 2)"},
-        "optimizer.betas": "0.5, 0.6",
-        "model.criterion.weight": "1 2 1",
+        "optimizer.betas": "(0.5, 0.6)",
+        "model.criterion.weight": "(1, 2, 1)",
         "model.metric.topk": ["1 2"],
         "engine.saving_criteria": "loss:min, accuracy_top2:max",
     }

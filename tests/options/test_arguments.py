@@ -31,7 +31,7 @@ def read(name, value):
 
 
 @pytest.mark.parametrize("name", ["steps", "quoted", "rates", "pair"])
-@pytest.mark.parametrize("typed", ["(30, 60)", "30, 60", "30 60", "(30,60,)", "[30; 60]", ["30 60"], ["30", 60]])
+@pytest.mark.parametrize("typed", ["(30, 60)", "(30,60,)", ["30", 60]])
 def test_a_list_of_numbers(name, typed):
     assert repr(read(name, typed)) == "[30, 60]"
 
@@ -43,7 +43,7 @@ def test_a_list_of_numbers(name, typed):
         ("steps", "5", [5]),
         ("limit", "5", 5),
         ("count", "5", 5),
-        ("names", "('a', 'b c')", ["a", "b c"]),
+        ("names", "b c", ["b c"]),
         ("pair", "all", "all"),
         *[(name, "1, 2", "1, 2") for name in ("either", "mode", "folder", "unknown", "bare")],
     ],
@@ -59,3 +59,15 @@ def test_text_is_read_only_where_it_cannot_be_meant_as_text(name, typed, meant):
 def test_what_is_ambiguous_or_no_number_is_refused(name, typed):
     with pytest.raises(NotUnderstood):
         read(name, typed)
+
+
+@pytest.mark.parametrize("name", ["steps", "quoted", "rates", "pair"])
+@pytest.mark.parametrize("typed", ["30, 60", "30 60", "[30; 60]", ["30 60"], "(1,000)", "(30,,60)"])
+def test_a_list_in_any_other_form_is_refused(name, typed):
+    with pytest.raises(NotUnderstood, match="number"):
+        read(name, typed)
+
+
+def test_words_with_commas_are_not_taken_for_one():
+    with pytest.raises(NotUnderstood, match=r"such as \[a, b\]"):
+        read("names", "('a', 'b c')")

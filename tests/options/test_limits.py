@@ -18,19 +18,19 @@ def doubling(first, line):
 ALIASES = ["&a0 {x: 1}", *(f"&a{level} [*a{level - 1}, *a{level - 1}]" for level in range(1, 40))]
 NAMES = "".join(f"to_a{level}: a{level}\n" for level in range(40))
 FILES = {
-    "references in lists": (doubling(list(range(999)), '["${N}", "${N}"]'), "100,000 values"),
-    "references in short lists": (doubling("[x, x]", str(["${N}"] * 9)), "100,000 values"),
+    "references in lists": (doubling(list(range(999)), '["${N}", "${N}"]'), "10,000,000 characters"),
+    "references in short lists": (doubling("[x, x]", str(["${N}"] * 9)), "10,000,000 characters"),
     "references in text": (doubling("x", "${N}${N}"), "10,000,000 characters"),
     "references by a resolver": (doubling("x", "${oc.select:N}${oc.select:N}"), "10,000,000 characters"),
     "computed references": (NAMES + doubling("x", "${${to_N}}${${to_N}}"), "10,000,000 characters"),
     "many references": ("a: x\nb: " + "${a}" * 101, "100 references"),
-    "aliases": (f"a: [{', '.join(ALIASES)}]", "100,000 values"),
+    "aliases": (f"a: [{', '.join(ALIASES)}]", "10,000,000 characters"),
     "aliases of text": (f"a: &a {'x' * 20_000}\nb: [{'*a,' * 600}]", "10,000,000 characters"),
     "nesting": ("a: " + "{a: " * 150 + "1" + "}" * 150, "50 levels"),
     "nesting past the stack": ("a:\n" + "- " * 5000, "50 levels"),
     "nesting by references": ("a0: 1\n" + "".join(f"a{n + 1}: ['${{a{n}}}']\n" for n in range(60)), "50 levels"),
     "long keys": (f"? {'a' * 100_000}\n: {dict.fromkeys(range(200), 1)}", "10,000,000 characters"),
-    "a large file": ("#" * 10_000_001, "10,000,000 bytes"),
+    "a large file": ("#" * 10_000_001, "10,000,000 characters"),
 }
 
 
@@ -43,7 +43,7 @@ def test_files(name):
     assert len(str(caught.value)) < 300
 
 
-@pytest.mark.parametrize(("times", "files", "limit"), [(2, 30, "1,000 files"), (1, 500, "50 levels")])
+@pytest.mark.parametrize(("times", "files", "limit"), [(2, 30, "10,000,000 characters"), (1, 500, "50 levels")])
 def test_includes(times, files, limit):
     for number in range(files):
         Path(f"{number}.yaml").write_text(f"__include__: {[f'{number + 1}.yaml'] * times}")

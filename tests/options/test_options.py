@@ -92,7 +92,7 @@ def test_files_as_windows_saves_them(encoding):
         ("[a]", ["1", "b:min"], ["1", "b:min"]),
         ("[1]", ["[2, 3]"], [2, 3]),
         ("[1]", ["(2, 3)"], [2, 3]),
-        ("[0.5]", ["2,", "3"], [2.0, 3.0]),
+        ("[0.5]", ["2", "3"], [2.0, 3.0]),
         ("???", ["0.5"], 0.5),
     ],
 )
@@ -114,6 +114,7 @@ def test_a_flag_keeps_the_type(old, words, new):
         ("a:\n\tb: 1", [], r"a.yaml:2: not valid YAML: found character '\\t'"),
         ("```yaml\na: 1\n```", [], "a.yaml:1: not valid YAML: found character '`'"),
         ("name: café".encode("cp1252"), [], "a.yaml: .*save it as UTF-8"),
+        ("a: 1\n---\nb: 2", [], "a.yaml:2: not valid YAML: but found another document"),
         ("- a", [], "must hold one YAML document"),
         ("a: &x [*x]", [], "contains itself"),
         ("a: !!python/name:os.getcwd", [], "not valid YAML"),

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 
 from trackhub.options.checks import CheckedOptions
-from trackhub.options.conversion import to_words
 from trackhub.support.notices import warn
 from trackhub.support.suggestions import SURELY_A_SLIP, nearest
 
@@ -28,7 +27,7 @@ def view_panels(options: CheckedOptions, output_names: Iterable[str]) -> list[li
     for item in map(str, options.known.views.items or ()):
         # `a, b` is a list that was typed without its brackets, unless the model has such a name.
         is_list = "," in item and not any("," in key and key in known for key in _keys_in(item))
-        panels += map(_keys_in, to_words(item) if is_list else [item])
+        panels += map(_keys_in, item.split(",") if is_list else [item])
     for panel in panels:
         for key in panel:
             match = nearest(key, known, _SLIP_DESPITE_A_SHARED_TAG)

@@ -5,11 +5,10 @@ import sys
 import typing
 from collections import abc
 from collections.abc import Callable
-from contextlib import suppress
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal, Union
 
-from trackhub.options.conversion import NotUnderstood, convert, to_number, to_numbers, to_words
+from trackhub.options.conversion import NotUnderstood, convert, to_number, to_numbers
 
 _SIMPLE_TYPES = (bool, int, float, str)
 _LIST_TYPES = (list, tuple, set, frozenset, abc.Sequence, abc.Iterable, abc.Collection)
@@ -23,7 +22,7 @@ def as_declared(value: Any, parameter: inspect.Parameter, factory: Callable[...,
     annotation = _evaluated(parameter.annotation, factory)
     if annotation in _SIMPLE_TYPES:
         return convert(value, annotation)
-    if not _holds_text(value):
+    if not _texts_in(value):
         return value
     choices = _alternatives(annotation)
     if any(choice is str or typing.get_origin(choice) is Literal for choice in choices):
@@ -32,13 +31,14 @@ def as_declared(value: Any, parameter: inspect.Parameter, factory: Callable[...,
     takes_numbers = bool(item_types) and item_types <= {int, float}
     if isinstance(value, list):
         return to_numbers(value) if takes_numbers else like(parameter.default, value)
-    if takes_numbers and {int, float} & set(choices):
-        with suppress(NotUnderstood):
-            return to_number(value)
+    if takes_numbers and {int, float} & set(choices) and not value.startswith("("):
+        return to_number(value)
     if takes_numbers:
         return to_numbers(value)
     if item_types == {str}:
-        return to_words(value)
+        if "," in value:
+            raise NotUnderstood("a list, such as [a, b]")
+        return [value]
     for simple in (float, int, bool):
         if simple in choices:
             return convert(value, simple)
@@ -53,19 +53,14 @@ def like(example: Any, value: Any) -> Any:
         return convert(value, float) if isinstance(example, float) else to_number(value)
     example_types = {type(item) for item in example} if isinstance(example, list | tuple) else set()
     # An example is only a hint: where a list of numbers goes, a word such as "all" may go too.
-    if example_types and example_types <= {int, float} and _holds_text(value) and not _holds_words(value):
+    if example_types and example_types <= {int, float} and any(not text[:1].isalpha() for text in _texts_in(value)):
         return to_numbers(value)
     return value
 
 
-def _holds_words(value: Any) -> bool:
+def _texts_in(value: Any) -> list[str]:
     items = value if isinstance(value, list) else [value]
-    return any(isinstance(item, str) and item[:1].isalpha() for item in items)
-
-
-def _holds_text(value: Any) -> bool:
-    items = value if isinstance(value, list) else [value]
-    return any(isinstance(item, str) for item in items)
+    return [item for item in items if isinstance(item, str)]
 
 
 def _evaluated(annotation: Any, factory: Callable[..., Any]) -> Any:

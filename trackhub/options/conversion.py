@@ -1,9 +1,10 @@
-"""Understanding a value as the type that is meant: a number in quotes, or a list typed as in Python."""
+"""Understanding a value as the type that is meant: a number in quotes, or a tuple as in Python."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
+
+from trackhub.options.dialect import parse_word
 
 TYPE_NAMES: Mapping[type, str] = {
     str: "text",
@@ -14,9 +15,6 @@ TYPE_NAMES: Mapping[type, str] = {
     dict: "a section of keys",
 }
 _TRUTH_VALUES = {"true": True, "false": False, "1": True, "0": False}
-_BRACKETS = ("()", "[]")
-_ONE_NUMBER_WITH_COMMAS = re.compile(r"[-+]?(\d+,\d+|\d{1,3}(,\d{3})+)")  # 0,5 or 10,000,000
-_LEADING_ZERO = re.compile(r"[-+]?0\d")  # What is left of 1,000 or 0,05 between two commas.
 
 
 class NotUnderstood(ValueError):
@@ -56,30 +54,11 @@ def to_number(text: str, wanted: type = float) -> int | float:
 
 
 def to_numbers(value: str | list[Any]) -> list[Any]:
-    """Return the numbers in `(1, 2)`, `1, 2` or `1 2`, or in a list that holds such text, as `[1 2]` does."""
-    if isinstance(value, list):
-        numbers = []
-        for item in value:
-            numbers += to_numbers(item) if isinstance(item, str) else [item]
-        return numbers
-    expected = NotUnderstood("a list of numbers, such as [1, 2]")
-    if _ONE_NUMBER_WITH_COMMAS.fullmatch(value.strip()):
-        raise expected
-    words = [word for word in re.split(r"[\s,;]+", _without_brackets(value)) if word]
-    if any(map(_LEADING_ZERO.match, words)):
-        raise expected
-    try:
-        return [to_number(word) for word in words]
-    except NotUnderstood:
-        raise expected from None
-
-
-def to_words(text: str) -> list[str]:
-    """Return the items of `a, b` or `("a", "b")`."""
-    items = [item.strip().strip("\"'") for item in _without_brackets(text).split(",")]
-    return [item for item in items if item]
-
-
-def _without_brackets(text: str) -> str:
-    text = text.strip()
-    return text[1:-1] if text[:1] + text[-1:] in _BRACKETS else text
+    """Return the numbers in a list, or in a text such as `(1, 2)`. One number is a list of one."""
+    if isinstance(value, str):
+        is_tuple = value.startswith("(") and value.endswith(")")
+        value = value[1:-1].removesuffix(",").split(",") if is_tuple else [value]
+    numbers = [parse_word(item.strip()) if isinstance(item, str) else item for item in value]
+    if any(isinstance(item, str | bool | None) for item in numbers):
+        raise NotUnderstood("a list of numbers, such as [1, 2]")
+    return numbers

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from trackhub.options.errors import OptionsError
-from trackhub.options.limits import MAX_VALUES, TOO_DEEP, TOO_MANY_VALUES, Budget
+from trackhub.options.limits import MAX_SIZE, TOO_DEEP, TOO_LARGE, VALUE_SIZE, Budget
 from trackhub.options.trees import dotted
 
 _TAG = "tag:yaml.org,2002:"
@@ -23,7 +23,7 @@ _RESOLVERS = [(_TAG + name, re.compile(rf"(?:{form})\Z")) for name, form in _UNQ
 
 _NO_BREAK_SPACE = "\xa0"
 _INDENT_AND_KEY = re.compile(r"^[\ufeff \xa0-]*+(?:[\w.]++:[ \xa0]*+)?", re.MULTILINE)
-_MAX_NODES = 2 * MAX_VALUES  # Keys are nodes too.
+_MAX_NODES = 2 * MAX_SIZE // VALUE_SIZE  # Keys are nodes too.
 
 
 class _Loader(yaml.SafeLoader):
@@ -76,16 +76,17 @@ class Parser:
         self.places: dict[str, str] = {}
         """The name and line of each dotted key that was parsed."""
 
-    def parse(self, content: str | bytes, section: str, depth: int) -> list[Any]:
-        """Return the documents that are not empty, which belong at `section`, `depth` levels down."""
-        documents = []
+    def parse(self, content: str | bytes, section: str, depth: int) -> Any:
+        """Return the document, which belongs at `section`, `depth` levels down. An empty one is None."""
         try:
             loader = _Loader(content)
-            while loader.check_node():
-                node = loader.get_node()
-                if node is not None and node.tag != _TAG + "null":
-                    self._inspect(node, section, depth)
-                    documents.append(self._construct(loader, node))
+            node = loader.get_single_node()
+            if node is None:
+                return None
+            self._inspect(node, section, depth)
+            return loader.construct_document(node)
+        except OptionsError:
+            raise
         except yaml.reader.ReaderError as error:
             raise OptionsError(f"{self._name}: not valid YAML: {error.reason}; save it as UTF-8 text") from None
         except yaml.MarkedYAMLError as error:
@@ -93,10 +94,11 @@ class Parser:
             context = f", {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
             raise OptionsError(f"{self._name}:{line}: not valid YAML: {error.problem}{context}") from None
         except OverflowError:
-            raise OptionsError(f"{self._name}: {TOO_MANY_VALUES}") from None
+            raise OptionsError(f"{self._name}: {TOO_LARGE}") from None
         except RecursionError:
             raise OptionsError(f"{self._name}: {TOO_DEEP}") from None
-        return documents
+        except (ValueError, LookupError, AttributeError):  # What PyYAML lets through, as for `!!int many`.
+            raise OptionsError(f"{self._name}: not valid YAML: a value does not fit its type") from None
 
     def _inspect(self, node: yaml.Node, key: str, depth: int) -> None:
         """Count a node with its aliases expanded, note each key's line, and refuse repeated keys."""
@@ -121,9 +123,3 @@ class Parser:
             names.add(name.value)
             self.places[inner_key] = place
             self._inspect(value, inner_key, depth + 1)
-
-    def _construct(self, loader: _Loader, node: yaml.Node) -> Any:
-        try:
-            return loader.construct_document(node)
-        except (ValueError, LookupError, AttributeError):  # What PyYAML lets through, as for `!!int many`.
-            raise OptionsError(f"{self._name}: not valid YAML: a value does not fit its type") from None

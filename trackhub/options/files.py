@@ -6,7 +6,7 @@ from typing import Any
 
 from trackhub.options.dialect import Parser
 from trackhub.options.errors import OptionsError, Sources
-from trackhub.options.limits import MAX_CHARACTERS, MAX_FILES, Budget
+from trackhub.options.limits import LEAST_FILE_SIZE, MAX_SIZE, Budget
 from trackhub.options.trees import Tree, dotted, merged
 from trackhub.support.paths import StrPath, user_path
 from trackhub.support.suggestions import hint
@@ -28,7 +28,6 @@ class _Reader:
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
         self._budget = Budget(sources)
-        self._bytes_left = MAX_CHARACTERS
         self._including: list[Path] = []  # From the first file to the one whose includes are being read.
 
     def local(self, path: StrPath, what: str) -> Path:
@@ -43,14 +42,14 @@ class _Reader:
         """Return the options of a file that is included at `section`. An include counts as a level of depth."""
         self._refuse_cycle(file)
         self.sources.files.append(file.absolute())
-        if len(self.sources.files) > MAX_FILES:
-            raise self._error(f"the includes pass the limit of {MAX_FILES:,} files")
+        content = self._read_bytes(file)
+        self._budget.count(section, depth, max(len(content), LEAST_FILE_SIZE))
         parser = Parser(str(file), self._budget)
-        documents = parser.parse(self._read_bytes(file), section, depth) or [{}]
-        if len(documents) > 1 or not isinstance(documents[0], dict):
+        document = parser.parse(content, section, depth)
+        if not isinstance(document, dict | None):
             raise OptionsError(f"{file} must hold one YAML document of `key: value` lines")
         self._including.append(file)
-        tree = self._expand_includes(documents[0], section, depth)
+        tree = self._expand_includes(document or {}, section, depth)
         self._including.pop()
         self.sources.places.update(parser.places)  # After the includes, since this file's values win.
         return tree
@@ -79,13 +78,9 @@ class _Reader:
     def _read_bytes(self, file: Path) -> bytes:
         try:
             with file.open("rb") as stream:
-                content = stream.read(self._bytes_left + 1)
+                return stream.read(MAX_SIZE)
         except OSError as error:
             raise self._error(_why_unreadable(file, error)) from None
-        self._bytes_left -= len(content)
-        if self._bytes_left < 0:
-            raise self._error(f"with {file}, the options files pass the limit of {MAX_CHARACTERS:,} bytes")
-        return content
 
     def _error(self, problem: str) -> OptionsError:
         """Return an error that names the including file, if there is one."""

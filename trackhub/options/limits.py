@@ -7,13 +7,13 @@ from typing import Any
 from trackhub.options.errors import Sources
 from trackhub.options.trees import dotted
 
-MAX_VALUES = 100_000
-MAX_CHARACTERS = 10_000_000
+MAX_SIZE = 10_000_000
+"""In characters of text and dotted keys. Values and files take time to read, and so count for more."""
+VALUE_SIZE = 100
+LEAST_FILE_SIZE = 10_000
 MAX_DEPTH = 50
-MAX_FILES = 1000
-MAX_REFERENCES_IN_A_VALUE = 100
 
-TOO_MANY_VALUES = f"the options pass the limit of {MAX_VALUES:,} values"
+TOO_LARGE = f"the options pass the limit of {MAX_SIZE:,} characters, where each value counts as {VALUE_SIZE} more"
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels, or contains itself"
 
 
@@ -22,17 +22,13 @@ class Budget:
 
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
-        self._values = 0
-        self._characters = 0
+        self._size = 0
 
     def count(self, key: str, depth: int, characters: int = 0) -> None:
         """Count one value, list or section, and the characters of its text and its key."""
-        self._values += 1
-        self._characters += characters + len(key)
-        if self._values > MAX_VALUES:
-            raise self._sources.mistake(key, TOO_MANY_VALUES)
-        if self._characters > MAX_CHARACTERS:
-            raise self._sources.mistake(key, f"the options pass the limit of {MAX_CHARACTERS:,} characters")
+        self._size += VALUE_SIZE + characters + len(key)
+        if self._size > MAX_SIZE:
+            raise self._sources.mistake(key, TOO_LARGE)
         if depth > MAX_DEPTH:
             raise self._sources.mistake(key, TOO_DEEP)
 

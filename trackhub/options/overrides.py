@@ -4,7 +4,6 @@ import copy
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from trackhub.options.conversion import TYPE_NAMES, NotUnderstood, convert, to_numbers
@@ -35,11 +34,8 @@ def apply_overrides(
     return editor.tree, editor.sources
 
 
-@dataclass
-class _Words:
+class _Words(list[str]):
     """What follows a flag. Its type is not known until its key is."""
-
-    words: list[str]
 
 
 def _parse_flags(arguments: Sequence[str]) -> dict[str, _Words]:
@@ -54,7 +50,7 @@ def _parse_flags(arguments: Sequence[str]) -> dict[str, _Words]:
         elif key is None:
             raise OptionsError(f"{Masker().text(word)!r} follows no flag; write --KEY VALUE, as in --optimizer.lr 1e-3")
         else:
-            flags[key].words.append(word)
+            flags[key].append(word)
     return flags
 
 
@@ -80,11 +76,11 @@ class _Editor:
         if not isinstance(given, _Words):
             given = self._budget.copy(given, key)
         try:
-            new = self._read(given.words, key, wanted, old) if isinstance(given, _Words) else given
+            new = self._read(given, key, wanted, old) if isinstance(given, _Words) else given
             keeps_its_type = _is_reference(new) or _widens_zero(key, old, new)
             section[name] = new if keeps_its_type else convert(new, wanted)
         except NotUnderstood:
-            shown = Masker().value(" ".join(given.words) if isinstance(given, _Words) else given, key)
+            shown = Masker().value(" ".join(given) if isinstance(given, _Words) else given, key)
             raise self._error(key, f"expected {TYPE_NAMES.get(wanted, 'a value')}, not {shown!r}") from None
 
     def _note_place(self, key: str) -> None:
@@ -126,7 +122,7 @@ class _Editor:
         if text in ("null", "None"):
             return None
         if wanted is not str and text.startswith(("[", "{")):
-            return Parser(self.sources.place_of(key), self._budget).parse(text, key, depth=0)[0]
+            return Parser(self.sources.place_of(key), self._budget).parse(text, key, depth=0)
         if wanted is list or (wanted is object and len(words) > 1):
             return self._read_list(words, key, old)
         if len(words) > 1:
@@ -140,15 +136,11 @@ class _Editor:
     def _read_list(self, words: list[str], key: str, old: Any) -> list[Any]:
         """Return a list whose items are of the type that the old list's share."""
         old_types = {type(item) for item in old} if isinstance(old, list) else set()
-        holds_numbers = bool(old_types) and old_types <= {int, float}
+        if old_types and old_types <= {int, float}:
+            numbers = to_numbers(words if len(words) > 1 else words[0])
+            return numbers if old_types == {int} else [convert(number, float) for number in numbers]
         item_type = next(iter(old_types)) if len(old_types) == 1 else object
-        items = [self._read([word], key, item_type, old) for word in words]
-        if not holds_numbers:
-            return [convert(item, item_type) for item in items]
-        if any(isinstance(item, str) for item in items):
-            items = to_numbers(" ".join(words))
-        fractions = [convert(item, float) for item in items]
-        return items if old_types == {int} else fractions
+        return [convert(self._read([word], key, item_type, old), item_type) for word in words]
 
     def _error(self, key: str, problem: str) -> OptionsError:
         return OptionsError(f"{self.sources.place_of(key)}: {problem}")

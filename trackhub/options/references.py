@@ -12,10 +12,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trackhub.options.errors import OptionsError, Sources
-from trackhub.options.limits import MAX_REFERENCES_IN_A_VALUE, TOO_DEEP, Budget
+from trackhub.options.limits import TOO_DEEP, Budget
 from trackhub.options.trees import KeyPath, Tree, leaves, map_text
 from trackhub.support.suggestions import hint
 
+MAX_REFERENCES_IN_A_VALUE = 100  # OmegaConf joins them all before the text can be counted.
 _PLACEHOLDER = re.compile(r"trackhub_unresolved_[0-9]+")
 
 
