@@ -57,9 +57,7 @@ class Evidence:
         """Whether curves of the training were logged, and each only at its first step."""
         keys = self.first_steps.keys() & self._curves.keys()
         return (
-            bool(keys)
-            and not self.signs
-            and all(self.first_steps[key] <= self._curves[key].first_step for key in keys)
+            bool(keys) and not self.signs and all(self.first_steps[key] <= self._curves[key].first_step for key in keys)
         )
 
     def hear(self, record: Scalars) -> Clue | None:

@@ -1,10 +1,13 @@
 """The drop-in for the `wandb` package: `from trackhub.compat import wandb`.
 
-The run goes to the backends of the settings. With none there, it goes to W&B if that package is installed.
+The run goes to the backends of the settings. With none there, it goes to W&B if that package is installed. `log`,
+`define_metric`, `save`, `log_artifact`, `log_model`, `watch`, `unwatch` and `alert` are those of the current `Run`.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from trackhub.compat.wandb import charts, errors, runs, util
 from trackhub.compat.wandb.artifacts import Artifact
@@ -13,7 +16,6 @@ from trackhub.compat.wandb.mappings import Config, Summary
 from trackhub.compat.wandb.real import real_package, unsupported
 from trackhub.compat.wandb.runs import AlertLevel, Run
 from trackhub.compat.wandb.starting import Settings, init
-from trackhub.support.paths import StrPath
 
 __all__ = [
     "AlertLevel",
@@ -44,6 +46,9 @@ if TYPE_CHECKING:
     config: Config
     summary: Summary
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
 
 def _current_run(wanted: str) -> Run:
     if runs.current is None:
@@ -51,65 +56,26 @@ def _current_run(wanted: str) -> Run:
     return runs.current
 
 
-def log(data: Mapping[str, Any], step: int | None = None, commit: bool | None = None) -> None:
-    """Log a row of numbers, texts and media to the current run. See `Run.log`."""
-    _current_run("log").log(data, step, commit)
+def _of_current_run(method: Callable[Concatenate[Run, _Arguments], _Result]) -> Callable[_Arguments, _Result]:
+    """Return a method of `Run` as a function of this module."""
+
+    def function(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        return method(_current_run(method.__name__), *args, **kwargs)
+
+    function.__name__ = function.__qualname__ = method.__name__
+    function.__doc__ = method.__doc__
+    vars(function)["__signature__"] = inspect.signature(MethodType(method, Run))  # Without `self`.
+    return function
 
 
-def define_metric(
-    name: str,
-    step_metric: Any = None,
-    step_sync: bool | None = None,
-    hidden: bool | None = None,
-    summary: str | None = None,
-    goal: str | None = None,
-    overwrite: bool | None = None,
-) -> str:
-    """Choose the axis and the summary of some keys of the current run. See `Run.define_metric`."""
-    return _current_run("define_metric").define_metric(name, step_metric, step_sync, hidden, summary, goal, overwrite)
-
-
-def save(glob_str: StrPath, base_path: StrPath | None = None, policy: str = "live", glob: bool = True) -> list[str]:
-    """Log the files that match a pattern to the current run. See `Run.save`."""
-    return _current_run("save").save(glob_str, base_path, policy, glob)
-
-
-def log_artifact(
-    artifact_or_path: Artifact | StrPath,
-    name: str | None = None,
-    type: str | None = None,
-    aliases: Sequence[str] | None = None,
-    tags: Sequence[str] | None = None,
-) -> Any:
-    """Log a file, a folder or an `Artifact` to the current run. See `Run.log_artifact`."""
-    return _current_run("log_artifact").log_artifact(artifact_or_path, name, type, aliases, tags)
-
-
-def log_model(path: StrPath, name: str | None = None, aliases: Sequence[str] | None = None) -> None:
-    """Log a model's file or folder to the current run."""
-    _current_run("log_model").log_model(path, name, aliases)
-
-
-def watch(
-    models: Any,
-    criterion: Any = None,
-    log: str | None = "gradients",
-    log_freq: int = 1000,
-    idx: int | None = None,
-    log_graph: bool = False,
-) -> None:
-    """Log histograms of a model's gradients or parameters to the current run. See `Run.watch`."""
-    _current_run("watch").watch(models, criterion, log, log_freq, idx, log_graph)
-
-
-def unwatch(models: Any = None) -> None:
-    """Stop watching these models, or all."""
-    _current_run("unwatch").unwatch(models)
-
-
-def alert(title: str, text: str, level: Any = None, wait_duration: Any = None) -> None:
-    """Log an alert to the current run. See `Run.alert`."""
-    _current_run("alert").alert(title, text, level, wait_duration)
+log = _of_current_run(Run.log)
+define_metric = _of_current_run(Run.define_metric)
+save = _of_current_run(Run.save)
+log_artifact = _of_current_run(Run.log_artifact)
+log_model = _of_current_run(Run.log_model)
+watch = _of_current_run(Run.watch)
+unwatch = _of_current_run(Run.unwatch)
+alert = _of_current_run(Run.alert)
 
 
 def finish(exit_code: int | None = None, quiet: bool | None = None) -> None:
