@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import torch
 
 from trackhub.checkpoints.shard_detection import is_sharded_tensor
-from trackhub.checkpoints.trees import Keys, map_leaves
 from trackhub.support.notices import BackgroundThread, tell
 from trackhub.support.shutdown import Participant, Stage
+from trackhub.support.trees import Keys, map_leaves
 
 SIGTERM_SECONDS = 600.0
 """The longest that SIGTERM waits for a write: it may have caught the main thread with a lock that the write needs."""

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from trackhub.checkpoints import shard_detection
 from trackhub.checkpoints.shard_files import has_stored_tensors, laid_out
-from trackhub.checkpoints.trees import Keys, leaves
 from trackhub.distributed import is_dtensor
+from trackhub.support.trees import Keys, leaves
 
 
 def fsdp1_optimizer_state(optimizer: Optimizer, objects: list[Any]) -> Any:

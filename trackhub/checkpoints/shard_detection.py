@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from trackhub.checkpoints.trees import leaves
 from trackhub.distributed import group_size, is_dtensor, is_split
+from trackhub.support.trees import leaves
 
 
 def is_sharded_object(item: Any) -> bool:

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from trackhub.checkpoints.shard_detection import is_distributed, is_sharded_tensor
-from trackhub.checkpoints.trees import Keys, leaves, map_leaves
 from trackhub.distributed import is_dtensor
+from trackhub.support.trees import Keys, leaves, map_leaves
 
 
 @dataclass(frozen=True)

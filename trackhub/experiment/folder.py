@@ -15,12 +15,12 @@ from trackhub.options import files
 from trackhub.options.checks import CheckedOptions
 from trackhub.options.criteria import file_stem
 from trackhub.options.errors import OptionsError
-from trackhub.options.trees import leaves
 from trackhub.runs.loading import read_run
 from trackhub.support.files import atomic_write, explain_disk_errors
 from trackhub.support.notices import tell
 from trackhub.support.secrets import MASK
 from trackhub.support.suggestions import hint
+from trackhub.support.trees import flattened
 
 OPTIONS = "options.yaml"
 CHECKPOINTS = "checkpoints"
@@ -126,8 +126,8 @@ class ExperimentFolder:
             if get_rank() == 0:
                 tell(f"the earlier options cannot be compared: {error}")
             return []
-        before = dict(leaves(written))
-        now = dict(leaves(self._options.without_secrets()))
+        before = dict(flattened(written))
+        now = dict(flattened(self._options.without_secrets()))
         keys = [key for key in before | now if not key.startswith("exp.")]
         changed = [key for key in keys if _differ(before.get(key), now.get(key))]
         defining = [key for key in changed if f"{key}.".startswith(_DEFINING_KEYS)]

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from trackhub.options.checks import CheckedOptions
-from trackhub.options.trees import leaves
 from trackhub.support.suggestions import hint
+from trackhub.support.trees import flattened
 
 Factory = Callable[..., Any]
 
@@ -20,7 +20,7 @@ DEFAULT_FACTORY = "factory"
 def find_user_modules(options: CheckedOptions) -> dict[str, Path]:
     """Return, for each top-level module that the options import and that is the user's own, the folder it is in."""
     folders = {}
-    for key, value in leaves(options.values):
+    for key, value in flattened(options.values):
         if not (key.endswith(".import") and value):
             continue
         module = str(value).partition(":")[0]

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
-import torch
 from torch.utils._pytree import tree_leaves
 
-from trackhub.distributed import all_reduce, get_rank, group_size, whole
+from trackhub.distributed import all_reduce, gather_objects, get_rank, whole
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 from trackhub.loggers.setup.iteration import scalars_of
-from trackhub.options.trees import leaves
+from trackhub.support.trees import flattened
 from trackhub.training.metrics.weighted import WeightedMean
 
 Totals = dict[str, tuple[float, int]]
@@ -23,7 +22,7 @@ def named_scalars(output: Mapping[Any, Any]) -> dict[str, Any]:
     """Return the scalars of a model's output, with nested names joined by `/`."""
     # The predictions for a batch of one example have one element too, so whatever has a dimension is left out.
     dimensionless = {
-        name: whole(value) for name, value in leaves(output, separator="/") if not getattr(value, "ndim", 0)
+        name: whole(value) for name, value in flattened(output, separator="/") if not getattr(value, "ndim", 0)
     }
     return {name: value for name, value in scalars_of(dimensionless).items() if not isinstance(value, Mapping)}
 
@@ -100,7 +99,4 @@ class Meter:
 
     def _names_on_any_rank(self) -> list[str]:
         """Return the same names in the same order on every rank: a model need not give each name in each batch."""
-        names_by_rank = [list(self._means)] * group_size()
-        if group_size() > 1:
-            torch.distributed.all_gather_object(names_by_rank, list(self._means))
-        return list(dict.fromkeys(name for names in names_by_rank for name in names))
+        return list(dict.fromkeys(name for names in gather_objects(list(self._means)) for name in names))

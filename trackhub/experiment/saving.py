@@ -14,8 +14,8 @@ from trackhub.experiment.experiment import Experiment
 from trackhub.experiment.folder import AUTO, CHECKPOINTS, LAST, ExperimentFolder
 from trackhub.options.arguments import like
 from trackhub.options.criteria import SAVING, criteria_at
-from trackhub.options.trees import leaves
 from trackhub.support.notices import tell
+from trackhub.support.trees import flattened
 from trackhub.training.common import setup_common_training_handlers
 
 FIXED_NAME = "{filename_prefix}.{ext}"
@@ -109,7 +109,7 @@ def _check_optimizer(experiment: Experiment, saved_settings: Mapping[str, Any]) 
 def _optimizer_settings(experiment: Experiment) -> dict[str, Any]:
     """Return the section `optimizer` by dotted keys, with its secrets masked."""
     options = experiment.options
-    return dict(leaves(options.masker().value(options.get("optimizer"))))
+    return dict(flattened(options.masker().value(options.get("optimizer"))))
 
 
 class _OwnState:

@@ -11,10 +11,11 @@ from trackhub.options.criteria import STOPPING, all_criteria
 from trackhub.options.document import Document
 from trackhub.options.files import INCLUDE
 from trackhub.options.schema import FACTORY_SECTIONS, KEYS, SECTIONS, Key, names_in
-from trackhub.options.trees import Tree, dotted, get, leaves, put
+from trackhub.options.trees import Tree, dotted, get, put
 from trackhub.support.paths import user_path
 from trackhub.support.secrets import MASK, Masker
 from trackhub.support.suggestions import SURELY_A_SLIP, hint, nearest
+from trackhub.support.trees import flattened
 
 FREE_SECTIONS = ("", "misc")
 """Users keep settings of their own here."""
@@ -106,7 +107,7 @@ def _check_names(options: Document, section: str) -> None:
 def _check_secrets(options: Document) -> None:
     """Refuse a mask that stands where a secret would be masked, as in a run's saved options."""
     masker = Masker()
-    for key, value in leaves(options.values):
+    for key, value in flattened(options.values):
         if not isinstance(value, str) or MASK not in value:
             continue
         filled = value.replace(MASK, _SAMPLE_SECRET)

@@ -11,9 +11,10 @@ from trackhub.options.dialect import Parser, parse_word
 from trackhub.options.errors import OptionsError, Sources
 from trackhub.options.limits import Budget
 from trackhub.options.schema import KEYS, SECTIONS
-from trackhub.options.trees import Tree, leaves
+from trackhub.options.trees import Tree
 from trackhub.support.secrets import Masker, is_secret_name
 from trackhub.support.suggestions import nearest
+from trackhub.support.trees import flattened
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
@@ -105,7 +106,7 @@ class _Editor:
             section = section[name]
 
     def _suggest_flag(self, key: str) -> str:
-        keys = [other for other, value in leaves(self.tree) if value != {}]
+        keys = [other for other, value in flattened(self.tree) if value != {}]
         if self._open_prefixes:  # Only an experiment's options have the schema's keys.
             keys += KEYS
         longer = [other for other in keys if other.endswith(f".{key}")]

@@ -13,8 +13,9 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trackhub.options.errors import OptionsError, Sources
 from trackhub.options.limits import TOO_DEEP, Budget
-from trackhub.options.trees import KeyPath, Tree, leaves, map_text
+from trackhub.options.trees import Tree, map_text
 from trackhub.support.suggestions import hint
+from trackhub.support.trees import Keys, flattened
 
 MAX_REFERENCES_IN_A_VALUE = 100  # OmegaConf joins them all before the text can be counted.
 _PLACEHOLDER = re.compile(r"trackhub_unresolved_[0-9]+")
@@ -42,7 +43,7 @@ class _Resolver:
     def __init__(self, written: Tree, sources: Sources) -> None:
         self._sources = sources
         self._budget = Budget(sources)
-        self._unresolved: dict[str, tuple[KeyPath, str]] = {}
+        self._unresolved: dict[str, tuple[Keys, str]] = {}
         self._converted: dict[int, tuple[Any, Any]] = {}  # By id. Holding the node keeps its id from being reused.
         self._config = OmegaConf.create(map_text(self._set_aside, written))
 
@@ -50,7 +51,7 @@ class _Resolver:
         OmegaConf.to_container(self._config, throw_on_missing=True)  # Name a `???` itself, not what refers to it.
         return self._plain(self._config)
 
-    def _set_aside(self, text: str, path: KeyPath) -> str:
+    def _set_aside(self, text: str, path: Keys) -> str:
         if "${" not in text:
             return text
         if text.count("${") - text.count("\\${") > MAX_REFERENCES_IN_A_VALUE:
@@ -101,7 +102,7 @@ class _Resolver:
         return True
 
 
-def _key(path: KeyPath) -> str:
+def _key(path: Keys) -> str:
     return ".".join(map(str, path))
 
 
@@ -113,5 +114,5 @@ def _explained(error: OmegaConfBaseException, key: str, written: Tree, sources: 
     elif "RecursionError" in reason:
         reason = TOO_DEEP
     elif unknown:
-        reason = f"there is no option {unknown[1]}{hint(unknown[1], dict(leaves(written)))}"
+        reason = f"there is no option {unknown[1]}{hint(unknown[1], dict(flattened(written)))}"
     return sources.mistake(key, reason)

@@ -1,26 +1,16 @@
 """Options as nested dicts and lists, addressed by dotted keys."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
+from trackhub.support.trees import Keys, map_leaves
+
 Tree = dict[Any, Any]
-KeyPath = tuple[Any, ...]
-"""The names and list indices that lead to a value."""
 
 
-def dotted(section: str, name: object, separator: str = ".") -> str:
+def dotted(section: str, name: object) -> str:
     """Return the key of a name inside a section. The top level is the section ""."""
-    return f"{section}{separator}{name}" if section else str(name)
-
-
-def leaves(tree: Mapping[Any, Any], section: str = "", separator: str = ".") -> Iterator[tuple[str, Any]]:
-    """Yield each dotted key with its value. Lists and empty sections are values."""
-    for name, value in tree.items():
-        key = dotted(section, name, separator)
-        if isinstance(value, Mapping) and value:
-            yield from leaves(value, key, separator)
-        else:
-            yield key, value
+    return f"{section}.{name}" if section else str(name)
 
 
 def get(tree: Tree, key: str) -> Any:
@@ -50,10 +40,6 @@ def merged(earlier: Any, later: Any) -> Any:
     return earlier | {name: merged(earlier.get(name), value) for name, value in later.items()}
 
 
-def map_text(change: Callable[[str, KeyPath], str], value: Any, path: KeyPath = ()) -> Any:
-    """Return a copy of a value with `change` applied to each string in it, and its path."""
-    if isinstance(value, dict):
-        return {name: map_text(change, item, (*path, name)) for name, item in value.items()}
-    if isinstance(value, list):
-        return [map_text(change, item, (*path, index)) for index, item in enumerate(value)]
-    return change(value, path) if isinstance(value, str) else value
+def map_text(change: Callable[[str, Keys], str], value: Any) -> Any:
+    """Return a copy of a value with `change` applied to each string in it, and its keys."""
+    return map_leaves(value, lambda keys, leaf: change(leaf, keys) if isinstance(leaf, str) else leaf)

@@ -10,18 +10,15 @@ from typing import Any
 
 from trackhub.journal.records import Axis, Entry, Histogram, Params, Scalars, Summary, Table
 from trackhub.sources.base import NewProcess, SourceRun
+from trackhub.support.trees import flattened
 
 _ESCAPED_STAR = re.compile(r"__[0-9a-f]{8}\Z")  # What MLflow, which forbids a `*`, has for a final one.
 _PREFORMATTED = re.compile(r"<pre>([^<]*)</pre>")
 
 
-def dotted_items(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted_items(values: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
     """Yield the values of nested mappings under dotted keys. A mapping with a `_type` is media, and stays whole."""
-    for key, value in values.items():
-        if isinstance(value, dict) and "_type" not in value:
-            yield from dotted_items(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+    return flattened(values, is_section=lambda value: "_type" not in value)
 
 
 def typed(text: str) -> Any:

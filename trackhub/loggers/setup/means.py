@@ -1,7 +1,7 @@
 """Logging the mean over the ranks of a trainer's output."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from time import time as now
 from typing import Any
 
@@ -12,6 +12,7 @@ from trackhub.device import RankSum
 from trackhub.distributed import RollCall, group_size, whole
 from trackhub.journal.records import Scalars
 from trackhub.loggers.setup.iteration import IterationLog
+from trackhub.support.trees import leaves
 
 MAX_MEANS = 255
 """Every rank sends this many numbers, so that the exchange fits even if their outputs differ."""
@@ -42,7 +43,7 @@ class MeanIterationLog(IterationLog):
         if group_size() == 1:
             super()._log(step, values, rates, metrics)
             return
-        outputs = dict(_flattened(values))
+        outputs = {"/".join(str(text_of(key)) for key in keys): value for keys, value in leaves(values)}
         for name in [name for name, value in outputs.items() if _is_complex(value)]:
             self._logger.log_metrics({name: outputs.pop(name)}, step)  # This says why it cannot be logged.
         others = dict(values)
@@ -76,14 +77,6 @@ class MeanIterationLog(IterationLog):
             return [Scalars(time, step, {check_key(name): value for name, value in values.items()}, at=at, seq=seq)]
 
         session.recorder.put(Deferred(resolve, len(names), RECORD_BYTES + POINT_BYTES * MAX_MEANS, total.is_ready))
-
-
-def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{text_of(key)}/")
-        else:
-            yield f"{prefix}{text_of(key)}", value
 
 
 def _is_complex(value: Any) -> bool:

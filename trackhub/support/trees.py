@@ -1,4 +1,4 @@
-"""Walking the nested mappings and lists of a state dict."""
+"""Walking nested mappings and lists."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +18,17 @@ def leaves(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
             yield from leaves(child, (*keys, index))
     else:
         yield keys, tree
+
+
+def flattened(
+    tree: Mapping[Any, Any], separator: str = ".", is_section: Callable[[Any], bool] = bool, prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
+    """Yield each value under its joined keys. Lists are values, and so are mappings that are no sections."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and is_section(value):
+            yield from flattened(value, separator, is_section, f"{prefix}{key}{separator}")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def map_leaves(tree: Any, change: Callable[[Keys, Any], Any], keys: Keys = ()) -> Any:
