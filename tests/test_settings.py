@@ -122,7 +122,7 @@ def test_a_trackers_own_variable_wins_over_the_file(monkeypatch):
     [
         ("projcet = 'a'", "no setting 'projcet'; did you mean 'project'"),
         ("delivery = 'proces'", "did you mean 'process'"),
-        ("backends = ['mlfow']", "Did you mean 'mlflow'"),
+        ("backends = ['mlfow']", "did you mean 'mlflow'"),
         ("[backends.mlflow]\ntracking_url = 'a'", "did you mean 'tracking_uri'"),
         ("[backends.wandb]\nentty = 'a'", "did you mean 'entity'"),
         ("[backends.wandb]\nroot = 'a'", "above the first"),

@@ -117,11 +117,11 @@ def test_a_name_clash_names_both_packages(add_package, capsys):
 
 
 def test_an_unknown_name_gives_the_nearest(capsys):
-    with pytest.raises(ValueError, match="Did you mean 'sqlite'"):
+    with pytest.raises(ValueError, match="did you mean 'sqlite'"):
         trackhub.HubLogger("sqlit")
     train()
     assert main(["sync", "run", "--to", "sqlit"]) == 2
-    assert capsys.readouterr().err.count("Did you mean 'sqlite'") == 1
+    assert capsys.readouterr().err.count("did you mean 'sqlite'") == 1
 
 
 def test_a_missing_sdk_names_its_package(add_package, capsys):

@@ -105,9 +105,9 @@ def test_a_folder_of_runs_with_a_bad_one_among_them(capsys):
     [
         ("nowhere", "no run folder at or below nowhere"),
         ("run", "choose one with --to"),
-        ("run --to tensorbord", "Did you mean 'tensorboard'"),
+        ("run --to tensorbord", "did you mean 'tensorboard'"),
         ("run --to mlflow --option uri", "KEY=VALUE"),
-        ("run --to mlflow --option tracking_url=x", "Did you mean 'tracking_uri'"),
+        ("run --to mlflow --option tracking_url=x", "did you mean 'tracking_uri'"),
         ("run --to mlflow --to wandb --option project=x", "NAME.project"),
     ],
 )

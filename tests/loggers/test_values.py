@@ -174,8 +174,8 @@ def test_misuse_raises_at_the_call(logger):
         (ValueError, "bins", lambda: logger.log_histogram("h", [1], 1, bins=0)),
         (ValueError, "status must be", lambda: logger.close(status="done")),
         (ValueError, "delivery must be", lambda: HubLogger(delivery="later")),
-        (ValueError, "Did you mean 'mlflow'", lambda: HubLogger(["mlfow"])),
-        (TypeError, "Did you mean 'tracking_uri'", lambda: HubLogger({"mlflow": {"tracking_url": "x"}})),
+        (ValueError, "did you mean 'mlflow'", lambda: HubLogger(["mlfow"])),
+        (TypeError, "did you mean 'tracking_uri'", lambda: HubLogger({"mlflow": {"tracking_url": "x"}})),
     ]:
         with pytest.raises(error, match=message):
             call()

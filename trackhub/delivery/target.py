@@ -16,7 +16,7 @@ from trackhub.delivery.cursor import Cursor
 from trackhub.journal.folder import StoredTarget
 from trackhub.support.secrets import Masker, is_secret_name, without_login, without_password
 from trackhub.support.secrets.names import Names
-from trackhub.support.suggestions import suggest
+from trackhub.support.suggestions import hint
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Target:
         known = option_names(kind)
         for option in options:
             if option not in known and not takes_any_option(kind):
-                raise TypeError(f"the backend {name!r} has no option {option!r}. {suggest(option, known)}")
+                raise TypeError(f"the backend {name!r} has no option {option!r}{hint(option, known)}")
         return cls(name, kind, dict(options), kind.locate(options))
 
     @classmethod

@@ -14,7 +14,7 @@ from trackhub.loggers.door import open_logger, session_of
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
 from trackhub.settings import read_settings
 from trackhub.support.paths import user_path
-from trackhub.support.suggestions import suggest
+from trackhub.support.suggestions import hint
 
 
 class LazyLogger:
@@ -28,7 +28,7 @@ class LazyLogger:
         known = RunOptions.__annotations__
         for option in options:
             if option not in known:
-                raise TypeError(f"there is no option {option!r}. {suggest(option, known)}")
+                raise TypeError(f"there is no option {option!r}{hint(option, known)}")
         self.run_dir = _settled_run_dir(options)
         self.options: RunOptions = {**options, "run_dir": self.run_dir}
         self.opened: HubLogger | None = None

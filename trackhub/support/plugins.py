@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from typing import Generic, TypeVar
 
-from trackhub.support.suggestions import suggest
+from trackhub.support.suggestions import hint
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ def provider(entry: EntryPoint) -> str:
 def _only_claim(plugins: PluginGroup[object], name: str, search_path: tuple[str, ...]) -> EntryPoint:
     claims = plugins.offered()
     if name not in claims:
-        raise ValueError(f"there is no {plugins.noun} named {name!r}. {suggest(name, claims)}")
+        raise ValueError(f"there is no {plugins.noun} named {name!r}{hint(name, claims)}")
     if len(claims[name]) > 1:
         rivals = " and ".join(sorted(map(provider, claims[name])))
         raise ValueError(f"the {plugins.noun} name {name!r} is claimed by {rivals}: uninstall all but one")

@@ -28,11 +28,3 @@ def hint(name: object, choices: Iterable[object]) -> str:
     if match:
         return f"; did you mean {match!r}?"
     return f"; the choices are {', '.join(names)}" if names else ""
-
-
-def suggest(name: object, choices: Iterable[object]) -> str:
-    """Return whole sentences for a short list of choices: the nearest one, and all of them."""
-    names = list(map(str, choices))
-    listing = f"The choices are: {', '.join(names)}."
-    match = nearest(name, names)
-    return f"Did you mean {match!r}? {listing}" if match else listing
