@@ -1,11 +1,15 @@
-"""The two ways to keep a checkpoint: one file from one rank, or a folder to which every rank writes its shards."""
+"""The two ways to keep a checkpoint: one file from one rank, or a folder to which every rank writes its shards.
+
+A store is made on the training thread, and may write on another. `writes_here` says whether this rank has anything to
+write. On the rank that deletes old checkpoints, the new one is whole when `write` returns.
+"""
 
 import uuid
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -17,16 +21,6 @@ from trackhub.support.files import explain_disk_errors, sync_folder
 
 _own_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """For the default process group, the one on which saves exchange their plans without disturbing training's."""
-
-
-class Store(Protocol):
-    """Keeps what a `Checkpoint` has decided to save. It is made on the training thread, and may write on another."""
-
-    writes_here: bool
-    """Whether this rank has anything to write."""
-
-    def write(self, content: Any, filename: str, info: SaveInfo) -> None:
-        """Store a checkpoint, or raise. On the rank that deletes old ones, it is whole when this returns."""
 
 
 class FileStore:

@@ -1,6 +1,6 @@
 """Keeping an engine's handlers, and calling them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from trackhub.engine.events import EventEnum, Events, RemovableEventHandle, members_of, name_of
@@ -104,9 +104,6 @@ class Dispatcher(IgniteCompatible):
             self._fire(handlers)
         else:
             self.last_event_name = handlers.event
-
-    def _event_names(self) -> Collection[str]:
-        return self._events
 
     def _give_counters_to_state(self) -> None:
         if isinstance(self.state, State):

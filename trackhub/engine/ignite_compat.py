@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection
+from typing import Any
 
 # These modules check `isinstance(engine, ignite.engine.Engine)`, yet need nothing that our engine lacks.
 _MODULES_THAT_CHECK_THE_CLASS = ("ignite.handlers.early_stopping", "ignite.handlers.logger_utils")
@@ -10,13 +11,12 @@ _MODULES_THAT_CHECK_THE_CLASS = ("ignite.handlers.early_stopping", "ignite.handl
 class IgniteCompatible:
     """A base of `Engine` with the two things that ignite's handlers use besides its public methods."""
 
-    def _event_names(self) -> Collection[str]:
-        raise NotImplementedError
+    _events: dict[str, Any]
 
     @property
     def _allowed_events(self) -> Collection[str]:
         """The registered events, where ignite's progress bar looks for them."""
-        return self._event_names()
+        return self._events
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
