@@ -2,8 +2,8 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from email.utils import mktime_tz, parsedate_tz
 
 from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
@@ -49,19 +49,28 @@ def _http_date(text: str) -> float | None:
 
 
 @contextmanager
-def rejecting(tracker: str, *also: type[Exception]) -> Iterator[None]:
+def translating(meaning_of: Callable[[Exception], Exception | None]) -> Iterator[None]:
+    """Raise the block's failure as the error that `meaning_of` gives for it, if it gives one."""
+    try:
+        yield
+    except Exception as error:
+        meaning = meaning_of(error)
+        if meaning is None:
+            raise
+        raise meaning from error
+
+
+def rejecting(tracker: str, *also: type[Exception]) -> AbstractContextManager[None]:
     """Raise the block's `ValueError`, `TypeError` or `OverflowError`, or one of `also`, as a `RejectedError`.
 
     Put this around the one SDK call that checks a value, so that a bug in the adapter is not taken for a rejection.
     """
-    try:
-        yield
-    except RejectedError:
-        raise
-    except Exception as error:
-        if isinstance(error, also) or says_invalid(error):
-            raise RejectedError(f"{tracker}: {error}") from error
-        raise
+
+    def meaning_of(error: Exception) -> Exception | None:
+        is_rejection = isinstance(error, also) or says_invalid(error)
+        return RejectedError(f"{tracker}: {error}") if is_rejection and not isinstance(error, RejectedError) else None
+
+    return translating(meaning_of)
 
 
 def says_invalid(error: BaseException) -> bool:

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import msgspec
 
+from trackhub.backends import failures
 from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
-from trackhub.backends.failures import REFUSED_STATUSES, UNAVAILABLE_STATUSES, causes, error_for_status, rejecting
 from trackhub.backends.mlflow import private
 
 LOG_BATCH = f"{private.API}runs/log-batch"
@@ -19,7 +20,7 @@ EXISTS_CODE = "RESOURCE_ALREADY_EXISTS"
 INVALID_CODE = "INVALID_PARAMETER_VALUE"
 TOO_LARGE = 413
 # Not 400: MLflow answers so for any error of its database, and most of those pass.
-_TELLING_STATUSES = (*REFUSED_STATUSES, *UNAVAILABLE_STATUSES, TOO_LARGE)
+_TELLING_STATUSES = (*failures.REFUSED_STATUSES, *failures.UNAVAILABLE_STATUSES, TOO_LARGE)
 _STATUS_IN_MESSAGE = re.compile(r"(?:error code|too many) ([0-9]{3})\b")
 _DATABASE_REJECTION = re.compile(r"\b(Data|Integrity)Error\b")
 
@@ -35,12 +36,8 @@ def sdk_call(opening: bool) -> Iterator[None]:
     private.check_replies()
     token = private.in_our_call.set(True)
     try:
-        yield
-    except Exception as error:
-        meaning = _meaning_of(error, opening)
-        if meaning is None:
-            raise
-        raise meaning from error
+        with failures.translating(partial(_meaning_of, opening=opening)):
+            yield
     finally:
         private.in_our_call.reset(token)
 
@@ -54,7 +51,7 @@ def _meaning_of(error: Exception, opening: bool) -> Exception | None:
     message = f"MLflow: {error}"
     status, headers = _http_reply(error)
     if status in _TELLING_STATUSES:
-        return error_for_status(status, message, headers)
+        return failures.error_for_status(status, message, headers)
     code = error.error_code if isinstance(error, MlflowException) else None
     is_gone = code == MISSING_CODE or (code == INVALID_CODE and "'active' state" in message)
     # A deleted run is no fault of the record in hand, and it can be restored.
@@ -69,7 +66,7 @@ def _meaning_of(error: Exception, opening: bool) -> Exception | None:
 
 def _http_reply(error: Exception) -> tuple[int, Any]:
     """Return the status and the headers of the reply behind an error, as far as it has kept them; else 0 and None."""
-    for cause in causes(error):
+    for cause in failures.causes(error):
         response = getattr(cause, "response", None)
         if response is not None and hasattr(response, "status_code"):
             return response.status_code, response.headers
@@ -85,15 +82,17 @@ def log_metrics(client: Any, uri: str, run_id: str, metrics: list[dict[str, Any]
         _post_metrics(uri, run_id, metrics)
         return
     entities = [Metric(item["key"], float(item["value"]), item["timestamp"], item["step"]) for item in metrics]
-    with rejecting("MLflow"):
+    with failures.rejecting("MLflow"):
         client.log_batch(run_id, entities, synchronous=True)
 
 
 def _post_metrics(uri: str, run_id: str, metrics: list[dict[str, Any]]) -> None:
     """Post a batch whose body is encoded here: the client's own encoding would take much Python time from training."""
     response = private.post(uri, LOG_BATCH, msgspec.json.encode({"run_id": run_id, "metrics": metrics}))
-    if response.status_code in UNAVAILABLE_STATUSES:  # MLflow's own error would drop the headers.
-        raise error_for_status(response.status_code, f"MLflow answered HTTP {response.status_code}", response.headers)
+    if response.status_code in failures.UNAVAILABLE_STATUSES:  # MLflow's own error would drop the headers.
+        raise failures.error_for_status(
+            response.status_code, f"MLflow answered HTTP {response.status_code}", response.headers
+        )
     private.raise_if_failed(response, LOG_BATCH)
 
 

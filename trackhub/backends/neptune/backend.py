@@ -15,12 +15,12 @@ import msgspec
 
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RejectedError
-from trackhub.backends.failures import rejecting
+from trackhub.backends.failures import rejecting, translating
 from trackhub.backends.files import artifact_files, iso_time, reason_of, source_facts, step_suffix
 from trackhub.backends.identity import keep_trackers_name, wanted_labels, warn_if_shared
 from trackhub.backends.names import safe_name
 from trackhub.backends.neptune import private
-from trackhub.backends.neptune.errors import sdk_call
+from trackhub.backends.neptune.errors import meaning_of
 from trackhub.backends.neptune.fields import ATOM, Fields
 from trackhub.backends.options import tag_list
 from trackhub.backends.private_names import check_private_attributes
@@ -129,7 +129,7 @@ class NeptuneBackend(Backend):
         return self._sdk_run
 
     def _around_call(self, *, opening: bool = False) -> AbstractContextManager[None]:
-        return sdk_call()
+        return translating(meaning_of)
 
     def open(self, run: RunInfo) -> None:
         self._run = run

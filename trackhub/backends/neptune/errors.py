@@ -1,8 +1,6 @@
 """Sorting the errors of Neptune's client."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
@@ -30,19 +28,7 @@ LONGEST_MESSAGE = 300
 _COLOURS_AND_RULES = re.compile(r"\x1b\[[0-9;]*m|-{4,}")
 
 
-@contextmanager
-def sdk_call() -> Iterator[None]:
-    """Raise the client's failures in the block as delivery understands them."""
-    try:
-        yield
-    except Exception as error:
-        meaning = _meaning_of(error)
-        if meaning is None:
-            raise
-        raise meaning from error
-
-
-def _meaning_of(error: Exception) -> Exception | None:
+def meaning_of(error: Exception) -> Exception | None:
     """Return the error to raise for one of the client's, or None if it says nothing in particular."""
     names = {kind.__name__ for kind in type(error).__mro__}
     text = " ".join(_COLOURS_AND_RULES.sub(" ", str(error)).split())
