@@ -8,18 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trackhub.journal.records import Entry, Scalars
+from trackhub.sources import csv_table
 from trackhub.sources.base import Source, SourceRun
-from trackhub.sources.csv_table import (
-    MISSING,
-    STEP_NAMES,
-    Header,
-    Numbers,
-    find_header,
-    is_header,
-    parse_moment,
-    rows_below,
-    unended_line,
-)
 from trackhub.sources.files import name_below, unreadable, version_of, walk_folders
 from trackhub.sources.settings_files import params_beside, settings_files
 from trackhub.sources.values import new_rows
@@ -39,7 +29,7 @@ _DEFUSED = re.compile(r"\A'(?=\s*[-=+@])")
 class _Log(NamedTuple):
     """A file, and which of its runs is meant if it is an export of several."""
 
-    header: Header
+    header: csv_table.Header
     label: str | None
 
 
@@ -51,7 +41,7 @@ class CsvSource(Source):
             for path in folder.files:
                 is_named = str(path) == location
                 try:
-                    header = find_header(path) if is_named or path.suffix.lower() in SUFFIXES else None
+                    header = csv_table.find_header(path) if is_named or path.suffix.lower() in SUFFIXES else None
                     if header is not None and (is_named or _looks_like_a_log(path, header)):
                         yield from _runs_in(path, header, location)
                 except OSError as error:
@@ -63,18 +53,18 @@ class CsvSource(Source):
         yield from new_rows(run, lambda: _Reader(run).rows())
 
 
-def _looks_like_a_log(path: Path, header: Header) -> bool:
+def _looks_like_a_log(path: Path, header: csv_table.Header) -> bool:
     """A folder may hold data sets too, and some have a column `step`."""
     is_usual = path.stem.lower() in USUAL_STEMS or header.column("value") is not None
     return is_usual or any(map(better_direction, header.names))
 
 
-def _runs_in(path: Path, header: Header, location: str) -> Iterator[SourceRun]:
+def _runs_in(path: Path, header: csv_table.Header, location: str) -> Iterator[SourceRun]:
     version = version_of([path, *settings_files(path.parent)])
     run_column = header.column("run")
     first_rows: dict[str | None, list[str]] = {}
     with suppress(ValueError):  # `read` will say so.
-        for _, row in rows_below(path, header):
+        for _, row in csv_table.rows_below(path, header):
             if run_column is None:
                 first_rows[None] = row
                 break
@@ -95,17 +85,17 @@ class _Reader:
         self._run = run
         self._path = run.path
         self._first_header, self._label = run.details
-        self._numbers = Numbers(run.path, self._first_header)
+        self._numbers = csv_table.Numbers(run.path, self._first_header)
         self._changed_at = run.path.stat().st_mtime
         self._use(self._first_header)
 
-    def _use(self, header: Header) -> None:
+    def _use(self, header: csv_table.Header) -> None:
         """Read the rows that follow by this header."""
         names = [name for name in header.names if name]
         if len(set(names)) < len(names):
             raise ValueError(f"{self._path} has two columns named {max(names, key=names.count)!r}")
         self._header = header
-        self._step_column = header.column(*STEP_NAMES)
+        self._step_column = header.column(*csv_table.STEP_NAMES)
         self._time_column = header.column(*TIME_NAMES)
         self._run_column = header.column("run")
         self._split_column = header.column(*SPLIT_NAMES)
@@ -113,10 +103,10 @@ class _Reader:
         self._value_column = header.column("value")
 
     def rows(self) -> Iterator[Scalars]:
-        unended = unended_line(self._path)
+        unended = csv_table.unended_line(self._path)
         last_step = -math.inf
-        for line, cells in rows_below(self._path, self._first_header):
-            if is_header(cells):  # A logger that appends writes its header again.
+        for line, cells in csv_table.rows_below(self._path, self._first_header):
+            if csv_table.is_header(cells):  # A logger that appends writes its header again.
                 self._use(self._header._replace(names=cells))
                 continue
             width = len(self._header.names)
@@ -143,8 +133,8 @@ class _Reader:
         """Remove a row's clock time and return it. A log without one has only the time at which it was last written."""
         cell = row.get(self._time_column, "")
         number = self._numbers.parse(cell, line)
-        time = parse_moment(cell) if number is None else number
-        if time is None and cell.lower() not in MISSING:
+        time = csv_table.parse_moment(cell) if number is None else number
+        if time is None and cell.lower() not in csv_table.MISSING:
             self._run.left_out["times that are neither seconds nor like 2026-03-01 14:00"] += 1
             del row[self._time_column]
         if time is None or time < EARLIEST_CLOCK_TIME:
@@ -162,7 +152,7 @@ class _Reader:
             cells = {name: row[column] for column, name in enumerate(self._header.names) if column in row}
         values = {}
         for key, cell in cells.items():
-            if cell.lower() in MISSING:
+            if cell.lower() in csv_table.MISSING:
                 continue
             is_list = cell.strip('"').startswith("[") and cell.strip('"').endswith("]")
             items = cell.strip('"')[1:-1].split(", ") if is_list else [cell]

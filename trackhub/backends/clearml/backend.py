@@ -10,22 +10,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from trackhub.backends import files
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.clearml import private
 from trackhub.backends.clearml.environment import ambient_task_id, current_task, variable
 from trackhub.backends.clearml.offline import OfflineTask
 from trackhub.backends.clearml.server import ServerTask
 from trackhub.backends.failures import rejecting
-from trackhub.backends.files import (
-    MAX_ROWS_SHOWN,
-    artifact_folder,
-    histogram_bars,
-    iso_time,
-    param_as_text,
-    reason_of,
-    source_facts,
-    step_suffix,
-)
 from trackhub.backends.identity import keep_trackers_name, project_of, wanted_labels, warn_if_shared
 from trackhub.backends.names import DIGEST_LENGTH, file_name
 from trackhub.backends.options import is_true, tag_list
@@ -196,7 +187,7 @@ class ClearMLBackend(Backend):
             self._task.set_params(properties)
 
     def write_provenance(self, provenance: records.Provenance) -> None:
-        facts = source_facts(provenance)
+        facts = files.source_facts(provenance)
         if not self._id and facts:  # An agent runs an existing task from these fields.
             self._task.set_script({field: facts.get(name, "") for name, field in SCRIPT_FIELDS.items()})
 
@@ -205,10 +196,10 @@ class ClearMLBackend(Backend):
         self._task.add_events([{"type": "log", "task": self._task.id, "timestamp": round(text.time * 1000), **line}])
 
     def write_histogram(self, histogram: records.Histogram) -> None:
-        self._plot(histogram, histogram_bars(histogram))
+        self._plot(histogram, files.histogram_bars(histogram))
 
     def write_table(self, table: records.Table) -> None:
-        rows = table.rows[:MAX_ROWS_SHOWN]
+        rows = table.rows[: files.MAX_ROWS_SHOWN]
         columns = [[_cell(row[index]) for row in rows] for index in range(len(table.columns))]
         header = {"values": [[_cell(name)] for name in table.columns]}
         self._plot(table, {"type": "table", "header": header, "cells": {"values": columns}})
@@ -226,10 +217,7 @@ class ClearMLBackend(Backend):
         place = {"key": path, "url": self._task.upload(file, path, is_artifact=False)}
         self._task.add_events([self._event("training_debug_image", record) | self._series_apart(record.key) | place])
 
-    def write_image(self, image: records.Image) -> None:
-        self._write_sample(image)
-
-    write_audio = write_video = _write_sample
+    write_image = write_audio = write_video = _write_sample
 
     def write_artifact(self, artifact: records.Artifact) -> None:
         source = Path(artifact.path)
@@ -243,11 +231,11 @@ class ClearMLBackend(Backend):
             self._add_artifact(artifact, Path(archive), "archive")
 
     def _add_artifact(self, artifact: records.Artifact, file: Path, artifact_type: str) -> None:
-        path = f"{self._folder()}/artifacts/{artifact_folder(artifact)}/{_safe_file_name(file)}"
+        path = f"{self._folder()}/artifacts/{files.artifact_folder(artifact)}/{_safe_file_name(file)}"
         with file.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()
         entry = {
-            "key": artifact.key + step_suffix(artifact),
+            "key": artifact.key + files.step_suffix(artifact),
             "type": artifact_type,
             "mode": "output",
             "uri": self._task.upload(file, path, is_artifact=True),
@@ -270,8 +258,8 @@ class ClearMLBackend(Backend):
         if "adopted" in run.state:
             status = "running"
         elif run.end_time:  # The server sets the task's own times, which are those of the delivery.
-            self._set_properties({"started": iso_time(run.start_time), "ended": iso_time(run.end_time)})
-        self._task.close(status, reason_of(run.failure) if run.failure else "")
+            self._set_properties({"started": files.iso_time(run.start_time), "ended": files.iso_time(run.end_time)})
+        self._task.close(status, files.reason_of(run.failure) if run.failure else "")
 
 
 def _task_name(name: str) -> str:
@@ -341,4 +329,4 @@ def _param(key: str, value: object) -> dict[str, str]:
     param = {"section": "General", "name": key}
     if value is None:
         return param | {"value": ""}
-    return param | {"value": param_as_text(value), "type": type(value).__name__}
+    return param | {"value": files.param_as_text(value), "type": type(value).__name__}

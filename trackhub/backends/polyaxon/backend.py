@@ -19,15 +19,6 @@ from trackhub.backends.names import safe_name
 from trackhub.backends.options import is_true, settled_path, tag_list
 from trackhub.backends.polyaxon import private
 from trackhub.backends.polyaxon.online import OnlineRun, is_on_server
-from trackhub.backends.polyaxon.private import (
-    NAME_FIELDS,
-    STATUSES,
-    make_sdk_run,
-    managed_job,
-    names_of,
-    options_allow,
-    users_run,
-)
 from trackhub.backends.polyaxon.runs import OfflineRun, StoredRun
 from trackhub.backends.private_names import check_private_attributes
 from trackhub.journal import records
@@ -78,26 +69,26 @@ class PolyaxonBackend(Backend):
         self._labels = Masker().value(
             {"name": name, "description": description, "tags": tag_list(tags, separator=",") or None}
         )
-        self._users_run = users_run(self.options)
-        self._is_managed = given_uuid is not None and given_uuid == managed_job().get("run_uuid")
+        self._users_run = private.users_run(self.options)
+        self._is_managed = given_uuid is not None and given_uuid == private.managed_job().get("run_uuid")
         self._has_users_run = bool(self._users_run or given_uuid)
         self._access = client, token
         self._sdk_run = self._new_sdk_run()
         self._is_open = False
 
     def _new_sdk_run(self) -> Any:
-        return self._users_run or make_sdk_run(self.location, *self._access)
+        return self._users_run or private.make_sdk_run(self.location, *self._access)
 
     @classmethod
     def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
-        where = {key: options.get(key) for key in (*NAME_FIELDS, "is_offline")}
+        where = {key: options.get(key) for key in (*private.NAME_FIELDS, "is_offline")}
         client = options.get("client")
-        run = users_run(options)
-        job = managed_job()
+        run = private.users_run(options)
+        job = private.managed_job()
         if run:
-            where = names_of(run) | {"is_offline": private.is_offline(run)}
+            where = private.names_of(run) | {"is_offline": private.is_offline(run)}
             client = run.client
-        elif options_allow(options, job):
+        elif private.options_allow(options, job):
             where |= job
         if where["is_offline"] is None:
             where["is_offline"] = is_true(os.environ.get("POLYAXON_IS_OFFLINE"))
@@ -262,7 +253,7 @@ class PolyaxonBackend(Backend):
         self._stored.flush(everything=True)
         if status != "running" and "adopted" not in self._run.state:
             reason = reason_of(self._run.failure) if self._run.failure else None
-            self._stored.set_status(STATUSES[status], _date(self._run.end_time or self._run.start_time), reason)
+            self._stored.set_status(private.STATUSES[status], _date(self._run.end_time or self._run.start_time), reason)
         self._stored.check_complete()
         self._is_open = False
         self._sdk_run = self._new_sdk_run()  # This one has the run's row, which must not go into the next.

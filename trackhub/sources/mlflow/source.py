@@ -9,14 +9,7 @@ from typing import Literal
 from trackhub.journal.records import Artifact, End, Entry, Image, Labels, Params, Provenance, Scalars, Summary, Text
 from trackhub.sources.base import Source, SourceRun
 from trackhub.sources.files import Databases, small_text, unreadable
-from trackhub.sources.mlflow.stores import (
-    TABLES,
-    StoredRun,
-    run_folders,
-    run_in_folder,
-    runs_in_database,
-    runs_on_server,
-)
+from trackhub.sources.mlflow import stores
 from trackhub.sources.values import histogram_of, own_params, table_of, typed
 
 ENDINGS: dict[str, Literal["finished", "failed", "killed"]]
@@ -35,21 +28,21 @@ class MLflowSource(Source):
     """A tracking server by its URL, an SQLite database, or an `mlruns` folder. Deleted runs stay behind."""
 
     def __init__(self) -> None:
-        self._databases = Databases(TABLES)
+        self._databases = Databases(stores.TABLES)
 
     def find(self, location: str) -> Iterator[SourceRun]:
         if location.startswith(("http://", "https://", "databricks")):
-            yield from map(_as_found, runs_on_server(location))
+            yield from map(_as_found, stores.runs_on_server(location))
             return
-        for folder in run_folders(location):
+        for folder in stores.run_folders(location):
             try:
-                yield from map(_as_found, run_in_folder(folder))
+                yield from map(_as_found, stores.run_in_folder(folder))
             except (ValueError, OSError) as error:
                 yield unreadable(folder, error)
-        yield from self._databases.runs_at(location, lambda database: map(_as_found, runs_in_database(database)))
+        yield from self._databases.runs_at(location, lambda database: map(_as_found, stores.runs_in_database(database)))
 
     def read(self, run: SourceRun) -> Iterator[Entry]:
-        stored: StoredRun = run.details
+        stored: stores.StoredRun = run.details
         run.start_time = stored.start_time / 1000 if stored.start_time else None
         tags = stored.texts("tags")
         is_own = OWN_TAG in tags
@@ -63,12 +56,12 @@ class MLflowSource(Source):
         yield End((stored.end_time or 0) / 1000, ENDINGS.get(stored.status, "killed"), stored.status not in ENDINGS)
 
 
-def _as_found(stored: StoredRun) -> SourceRun:
+def _as_found(stored: stores.StoredRun) -> SourceRun:
     name = str(stored.name or stored.id[:SHORT_ID_LENGTH])
     return SourceRun(stored.id, name, stored.home, version=stored.version, details=stored)
 
 
-def _labels(stored: StoredRun, tags: dict[str, str], name: str) -> Labels:
+def _labels(stored: stores.StoredRun, tags: dict[str, str], name: str) -> Labels:
     users = {key: value for key, value in tags.items() if not key.startswith(("mlflow.", "trackhub.", "current."))}
     experiment = None if stored.experiment in (None, "Default") else str(stored.experiment)
     return Labels(
@@ -91,7 +84,7 @@ def _provenance(tags: dict[str, str], run: SourceRun) -> Iterator[Entry]:
         run.state["has_commit"] = True
 
 
-def _metric(stored: StoredRun, key: str, run: SourceRun, *, is_own: bool) -> Iterator[Entry]:
+def _metric(stored: stores.StoredRun, key: str, run: SourceRun, *, is_own: bool) -> Iterator[Entry]:
     counts = run.state.setdefault("points", {})
     for point in stored.points(key, counts.get(key, 0)):
         if point is None:
@@ -103,7 +96,7 @@ def _metric(stored: StoredRun, key: str, run: SourceRun, *, is_own: bool) -> Ite
         counts[key] = counts.get(key, 0) + 1
 
 
-def _artifacts(stored: StoredRun, run: SourceRun, *, is_own: bool) -> Iterator[Entry]:
+def _artifacts(stored: stores.StoredRun, run: SourceRun, *, is_own: bool) -> Iterator[Entry]:
     taken = run.state.setdefault("artifacts", {})
     try:
         sizes = stored.artifacts()

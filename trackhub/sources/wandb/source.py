@@ -12,17 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trackhub.journal.records import (
-    Artifact,
-    Axis,
-    End,
-    Entry,
-    Labels,
-    Params,
-    Scalars,
-    Summary,
-    SystemMetrics,
-)
+from trackhub.journal.records import Artifact, Axis, End, Entry, Labels, Params, Scalars, Summary, SystemMetrics
 from trackhub.sources.base import NewProcess, Source, SourceRun
 from trackhub.sources.files import file_within, version_of, walk_folders
 from trackhub.sources.values import dotted_items
