@@ -20,22 +20,21 @@ _WORD_OF_A_NAME = re.compile(r".+?(?:[-_/,\s]+|\.(?=[a-zA-Z])|\Z)", re.DOTALL)
 _SET_ASIDE = re.compile(r"~[0-9]+\Z")
 
 
-def folders_at(paths: StrPath | Iterable[StrPath]) -> list[RunFolder]:
-    """Return the runs that the paths name, each once. A path is a run folder, or a folder with some below it."""
-    given = [paths] if isinstance(paths, str | os.PathLike) else paths
-    folders = {folder.path: folder for path in given for folder in _runs_in(RunFolder(path))}
+def folders_at(paths: StrPath | Iterable[StrPath], *, with_inner: bool = False) -> list[RunFolder]:
+    """Return the runs that the paths name, each once. A path is a run folder, or a folder with some below it.
+
+    `with_inner` adds the runs inside a named run, such as an experiment's evaluations.
+    """
+    folders = {}
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        named = RunFolder(path)
+        found = [named] if named.is_run() and not with_inner else list(find_runs(named.path))
+        if not found:
+            raise FileNotFoundError(f"there is no run folder at or below {path}")
+        folders.update({folder.path: folder for folder in found})
     if not folders:
         raise ValueError("give at least one run folder")
     return list(folders.values())
-
-
-def _runs_in(folder: RunFolder) -> list[RunFolder]:
-    if folder.is_run():
-        return [folder]
-    below = list(find_runs(folder.path))
-    if not below:
-        raise FileNotFoundError(f"{folder.path} is not a run folder, and has none below it")
-    return below
 
 
 def read_overviews(folders: Sequence[RunFolder], complain: Callable[[str], object]) -> dict[str, Overview]:

@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from trackhub.analysis.runs import folders_at
 from trackhub.delivery.backlog import read_backlogs
-from trackhub.journal.folder import RunFolder, find_runs
+from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import read_labels
 from trackhub.runs.overview import Overview
 from trackhub.settings import read_settings
@@ -13,13 +14,7 @@ from trackhub.settings import read_settings
 
 def runs_at(paths: Iterable[str]) -> list[RunFolder]:
     """Return the runs at or below these paths, each once; with no paths, in the root. A path with none is a mistake."""
-    folders = {}
-    for path in list(paths) or [read_settings().root.value]:
-        found = {folder.path: folder for folder in find_runs(path)}
-        if not found:
-            raise FileNotFoundError(f"there is no run folder at or below {path}")
-        folders.update(found)
-    return list(folders.values())
+    return folders_at(list(paths) or read_settings().root.value, with_inner=True)
 
 
 def trackers_of(run: Overview) -> list[dict[str, Any]]:

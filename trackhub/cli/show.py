@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from trackhub.analysis.runs import warn_of_damage
-from trackhub.cli.common import print_json, print_lines, runs_at, trackers_of
+from trackhub.analysis.runs import folders_at, warn_of_damage
+from trackhub.cli.common import print_json, print_lines, trackers_of
 from trackhub.cli.layout import run_lines
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.pruning import read_pruned
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _only_run_at(path: str) -> RunFolder:
-    folders = [RunFolder(path)] if RunFolder(path).is_run() else runs_at([path])
+    folders = folders_at(path)
     if len(folders) > 1:
         raise ValueError(f"{path} holds {len(folders)} runs: name one of those that `trackhub ls` lists")
     return folders[0]
