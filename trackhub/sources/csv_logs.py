@@ -12,7 +12,7 @@ from trackhub.sources import csv_table
 from trackhub.sources.base import Source, SourceRun
 from trackhub.sources.files import name_below, unreadable, version_of, walk_folders
 from trackhub.sources.settings_files import params_beside, settings_files
-from trackhub.sources.values import new_rows
+from trackhub.sources.values import new_rows, seconds_of
 from trackhub.support.keys import better_direction
 
 SUFFIXES = (".csv", ".tsv", ".log", ".txt")
@@ -132,8 +132,10 @@ class _Reader:
     def _take_time(self, row: dict[int | None, str], line: int) -> float:
         """Remove a row's clock time and return it. A log without one has only the time at which it was last written."""
         cell = row.get(self._time_column, "")
-        number = self._numbers.parse(cell, line)
-        time = csv_table.parse_moment(cell) if number is None else number
+        time = self._numbers.parse(cell, line)
+        if time is None:
+            with suppress(ValueError):
+                time = seconds_of(cell)
         if time is None and cell.lower() not in csv_table.MISSING:
             self._run.left_out["times that are neither seconds nor like 2026-03-01 14:00"] += 1
             del row[self._time_column]

@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections import deque
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -124,12 +123,3 @@ def _is_float(text: str) -> bool:
     except ValueError:
         return False
     return "_" not in text
-
-
-def parse_moment(cell: str) -> float | None:
-    """Return a date that begins with its year as seconds since the epoch, or None. Without a zone it is in UTC."""
-    try:
-        moment = datetime.fromisoformat(cell.replace("/", "-"))
-    except ValueError:
-        return None
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

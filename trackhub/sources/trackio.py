@@ -2,16 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trackhub.journal.records import Artifact, Audio, Entry, Image, Labels, Params, Scalars, Text, Video
 from trackhub.sources.base import Source, SourceRun
 from trackhub.sources.files import Database, Databases, file_within
-from trackhub.sources.values import dotted_items, histogram_of, own_params, table_of
-
-_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+from trackhub.sources.values import dotted_items, histogram_of, is_number, own_params, seconds_of, table_of
 
 
 class _Rows(NamedTuple):
@@ -40,7 +37,7 @@ class TrackioSource(Source):
         query = f"SELECT id, timestamp, step, metrics FROM metrics WHERE {column} = ? AND id > ? ORDER BY id"
         for number, timestamp, step, text in database.rows(query, value, run.state.get("row", -1)):
             try:
-                yield from _row(json.loads(text), _seconds(timestamp), step, database.path.parent / "media", run)
+                yield from _row(json.loads(text), seconds_of(timestamp), step, database.path.parent / "media", run)
             except (ValueError, TypeError, AttributeError):
                 run.left_out["damaged rows"] += 1
             run.state["row"] = number
@@ -57,7 +54,7 @@ def _runs_in(database: Database) -> Iterator[SourceRun]:
 
 def _settings(config: dict[str, Any], run: SourceRun, project: str) -> Iterator[Entry]:
     if isinstance(config.get("_Created"), str):
-        run.start_time = _seconds(config["_Created"])
+        run.start_time = seconds_of(config["_Created"])
     tags, notes = config.get("trackhub.tags") or [], config.get("trackhub.notes")
     yield Labels(0, run.name, config.get("trackhub.project") or project, config.get("_Group"), tags, notes)
     params = {key: value for key, value in config.items() if not key.startswith("_")}
@@ -67,9 +64,7 @@ def _settings(config: dict[str, Any], run: SourceRun, project: str) -> Iterator[
 
 def _row(row: dict[str, Any], time: float, step: int, media: Path, run: SourceRun) -> Iterator[Entry]:
     values = {key: value for key, value in dotted_items(row) if value is not None}
-    numbers = {
-        key: float(value) for key, value in values.items() if isinstance(value, int | float) or value in _NOT_FINITE
-    }
+    numbers = {key: float(value) for key, value in values.items() if is_number(value)}
     if numbers:
         yield Scalars(time, step, numbers)
     for key, value in values.items():
@@ -100,8 +95,3 @@ def _media(value: Any, key: str, time: float, step: int, media: Path) -> Entry:
             record_class: Any = {"audio": Audio, "video": Video}.get(kind, Artifact)
             record: Entry = record_class(time, key, step, str(file_within(media, value["file_path"])))
             return record
-
-
-def _seconds(timestamp: str) -> float:
-    moment = datetime.fromisoformat(timestamp)
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

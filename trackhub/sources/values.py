@@ -5,6 +5,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
 from itertools import islice, pairwise
 from typing import Any
 
@@ -19,6 +20,17 @@ _PREFORMATTED = re.compile(r"<pre>([^<]*)</pre>")
 def dotted_items(values: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
     """Yield the values of nested mappings under dotted keys. A mapping with a `_type` is media, and stays whole."""
     return flattened(values, is_section=lambda value: "_type" not in value)
+
+
+def is_number(value: Any) -> bool:
+    """Return whether a stored value is a number. Some SDKs have written those that are not finite as text."""
+    return isinstance(value, int | float) or value in ("NaN", "Infinity", "-Infinity")
+
+
+def seconds_of(date: str) -> float:
+    """Return a date that begins with its year as seconds since the epoch. Without a zone it is in UTC."""
+    moment = datetime.fromisoformat(date.replace("/", "-"))
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
 def typed(text: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from trackhub.journal.records import Artifact, Audio, Entry, Image, Scalars, Text, Video
 from trackhub.sources.base import SourceRun
 from trackhub.sources.files import file_within, small_text
-from trackhub.sources.values import dotted_items, histogram_of, preformatted, table_of
+from trackhub.sources.values import dotted_items, histogram_of, is_number, preformatted, table_of
 
 _LISTS_OF_MEDIA = ("audio", "videos")
 
@@ -38,11 +38,6 @@ def records_in(row: dict[str, Any], time: float, step: int, files: Path, run: So
             yield from _others(value, key, time, step, files, run)
         except (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError, OSError):
             run.left_out["media that is missing or damaged"] += 1
-
-
-def is_number(value: Any) -> bool:
-    """Return whether a stored value is a number. Some SDKs have written those that are not finite as text."""
-    return isinstance(value, int | float) or value in ("NaN", "Infinity", "-Infinity")
 
 
 def _others(value: Any, key: str, time: float, step: int, files: Path, run: SourceRun) -> Iterator[Entry]:

@@ -15,8 +15,8 @@ import numpy as np
 from trackhub.journal.records import Artifact, Axis, End, Entry, Labels, Params, Scalars, Summary, SystemMetrics
 from trackhub.sources.base import NewProcess, Source, SourceRun
 from trackhub.sources.files import file_within, version_of, walk_folders
-from trackhub.sources.values import dotted_items
-from trackhub.sources.wandb.history import is_number, records_in, values_of
+from trackhub.sources.values import dotted_items, is_number
+from trackhub.sources.wandb.history import records_in, values_of
 from trackhub.sources.wandb.steps import Steps
 from trackhub.support.framing.wandb import RecordFile
 from trackhub.support.secrets import Masker
