@@ -23,7 +23,7 @@ from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange, change_labels
 from trackhub.journal.records import Provenance, SystemMetrics
-from trackhub.loggers.base import BaseLogger
+from trackhub.loggers.base import BaseLogger, Opening
 from trackhub.loggers.door import session_of
 from trackhub.runs import Run
 from trackhub.runs.loading import read_run
@@ -66,7 +66,7 @@ TIME_TOLERANCE = 0.002
 class _LoggerWithSdk(BaseLogger):
     """As a named logger does, it opens a folder's run at once, and the same backend again if training starts over."""
 
-    _uses_sdk = True
+    _opening = Opening(uses_sdk=True)
 
 
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
