@@ -213,7 +213,7 @@ class _PartReader:
         for value in values:
             if value.WhichOneof("value") == "simple_value":
                 numbers[self._key_for(value.tag)] = value.simple_value
-            elif not (self._is_own and value.HasField("obsolete_old_style_histogram")):  # That only drops points.
+            elif not (self.is_own and value.HasField("obsolete_old_style_histogram")):  # That only drops points.
                 yield from self._others(value, event.wall_time, event.step)
         if numbers:
             self._run.state.pop("ending", None)
