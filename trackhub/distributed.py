@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, ClassVar, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from trackhub.support.launchers import Task, current_task
 from trackhub.support.notices import warn
@@ -23,6 +23,7 @@ ROLL_CALL_SECONDS = 60.0
 on_one_rank_alone: ContextVar[bool] = ContextVar("on_one_rank_alone", default=False)
 """Set while code runs that the other ranks do not, in which an exchange with them could only hang."""
 _tasks_are_ranks = False
+_keys_made: Counter[str] = Counter()
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -121,13 +122,17 @@ def key_value_store() -> Any:
     return sys.modules["torch.distributed"].distributed_c10d._get_default_store()
 
 
+def next_key(subject: str) -> str:
+    """Return a new key in that store. The ranks' calls are matched by their subject, and then in order."""
+    _keys_made[subject] += 1
+    return f"trackhub/{subject}/{_keys_made[subject]}"
+
+
 class RollCall:
     """Finds out whether every rank runs some code that needs them all, without a collective that could hang.
 
     Each rank makes one with the same `name`. Those of one name are matched in the order in which they are first asked.
     """
-
-    _made: ClassVar[Counter[str]] = Counter()
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -147,8 +152,7 @@ class RollCall:
         return self._answer
 
     def _call_the_roll(self) -> bool:
-        self._made[self._name] += 1
-        key = f"trackhub/{self._name}/{self._made[self._name]}"
+        key = next_key(self._name)
         store = key_value_store()
         deadline = time.monotonic() + ROLL_CALL_SECONDS
         present = store.add(key, 1)

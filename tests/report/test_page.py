@@ -147,7 +147,7 @@ def test_the_output_is_whole_or_as_it_was():
     ("runs", "output", "views", "message"),
     [
         ([], "page.html", None, "at least one run"),
-        ("elsewhere", "page.html", None, "not a run folder"),
+        ("elsewhere", "page.html", None, "no run folder"),
         ("run", "run", None, "plain file"),
         ("run", "run/run.json", None, "part of a run"),
         ("run", "run/journal/0001.jsonl", None, "part of a run"),

@@ -6,8 +6,7 @@ process group's key-value store instead.
 
 import json
 import time
-from collections import Counter
-from typing import Any, ClassVar
+from typing import Any
 
 from trackhub import distributed
 from trackhub.bindings.base import MARKS_KEY
@@ -22,17 +21,14 @@ _APART = "apart"
 
 
 class WritersVerdict:
-    """One handler's side of the exchange. The ranks' calls are matched by their `subject`, and then in order."""
-
-    _calls: ClassVar[Counter[str]] = Counter()
+    """One handler's side of the exchange."""
 
     def __init__(self) -> None:
         self._wait = WRITER_WAIT
 
     def share(self, subject: str, own: Admission | None, is_writer: bool) -> tuple[bool, Admission | None]:
         """Return whether the ranks have agreed, which all of them learn alike, and the verdict to go by."""
-        self._calls[subject] += 1
-        key = f"trackhub/checkpoint/{subject}/{self._calls[subject]}"
+        key = distributed.next_key(f"checkpoint/{subject}")
         store = distributed.key_value_store()
         if not is_writer:
             _wait_for(key, self._wait)
@@ -54,9 +50,7 @@ class WritersVerdict:
 
 
 class MarksCourier:
-    """Brings the marks from rank 0, where loggers record, to a writer on another rank. Calls are matched in order."""
-
-    _calls: ClassVar[Counter[str]] = Counter()
+    """Brings the marks from rank 0, where loggers record, to a writer on another rank."""
 
     def __init__(self) -> None:
         self._wait = MARKS_WAIT
@@ -66,8 +60,7 @@ class MarksCourier:
         holders = [(item, state) for item, state in stateful.paired(to_save, states) if _holds_marks(item)]
         if not holders:
             return
-        self._calls[subject] += 1
-        key = f"trackhub/marks/{subject}/{self._calls[subject]}"
+        key = distributed.next_key(f"marks/{subject}")
         store = distributed.key_value_store()
         if distributed.get_rank() == 0:
             store.set(key, json.dumps([_marks_in(item, state) for item, state in holders]))

@@ -21,7 +21,7 @@ from trackhub.checkpoints.savers import DiskSaver, LoggerSaver, OptionDiskSaver,
 from trackhub.checkpoints.scores import MetricScore, ScoreFunction, ScoreReader
 from trackhub.checkpoints.shard_detection import holds_shards, is_sharded_object
 from trackhub.checkpoints.shard_files import with_sums_taken
-from trackhub.checkpoints.stores import FileStore, FolderStore, require_disk_saver
+from trackhub.checkpoints.stores import FileStore, FolderStore, Store, require_disk_saver
 from trackhub.engine.engine import Engine, leave_after_run, running_engines
 from trackhub.engine.events import EventEnum
 from trackhub.session.session import sync_journals
@@ -359,12 +359,7 @@ class Checkpoint:
         return retention.admit_by_step(self._saved, new)
 
     def _save(
-        self,
-        store: FileStore | FolderStore,
-        states: dict[str, Any],
-        admission: Admission,
-        step: int | None,
-        syncs_journals: bool,
+        self, store: Store, states: dict[str, Any], admission: Admission, step: int | None, syncs_journals: bool
     ) -> bool:
         """Save the new checkpoint, then delete those that it replaces. Returns whether to announce it."""
         if syncs_journals:  # A resume does not repeat the steps so far, so their points must be on disk first.

@@ -91,6 +91,9 @@ class FolderStore:
         return outcome[0]
 
 
+Store = FileStore | FolderStore
+
+
 def require_disk_saver(save_handler: object) -> DiskSaver:
     """Return the save handler, or raise `ValueError` if it would want sharded state as one object."""
     if isinstance(save_handler, DiskSaver) and type(save_handler).__call__ is DiskSaver.__call__:
