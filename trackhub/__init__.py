@@ -5,4 +5,6 @@ The public names are listed in `__init__.pyi`, and each is imported when it is f
 
 import lazy_loader
 
+from trackhub.support import script as _script  # noqa: F401  It notes the working directory, which a tuner may change.
+
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -6,10 +6,11 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import platformdirs
 
+from trackhub.support import script
 from trackhub.support.notices import WarnOnce, tell
 from trackhub.support.paths import user_path
 from trackhub.support.secrets import NOT_SECRETS_VARIABLE, SECRETS_VARIABLE
@@ -17,10 +18,21 @@ from trackhub.support.suggestions import hint
 
 FILE_NAME = "trackhub.toml"
 PREFIX = "TRACKHUB_"
-DEFAULTS: dict[str, Any] = {"root": "runs", "project": None, "backends": (), "delivery": "thread"}
+DEFAULTS: dict[str, Any] = {
+    "root": "runs",
+    "project": None,
+    "backends": (),
+    "delivery": "thread",
+    "provenance": True,
+    "console": True,
+}
 FILE_KEYS = (*DEFAULTS, "options", "trusted")
 VARIABLES = (*(PREFIX + key.upper() for key in DEFAULTS), "TRACKHUB_RUN_DIR", SECRETS_VARIABLE, NOT_SECRETS_VARIABLE)
 DELIVERY_MODES = ("thread", "process", "manual")
+SHARINGS = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False, "shared": "shared"}
+
+Sharing = bool | Literal["shared"]
+"""Whether something private is recorded, and whether it also goes to the trackers."""
 
 _LOCAL_URI = re.compile(r"(?P<scheme>sqlite:///|file:|)(?!databricks)(?P<path>[^/:][^:]*)")
 _warn = WarnOnce()
@@ -42,6 +54,8 @@ class Settings:
     project: Setting
     backends: Setting
     delivery: Setting
+    provenance: Setting
+    console: Setting
     options: dict[str, dict[str, Setting]]
 
     @property
@@ -83,11 +97,15 @@ def user_file() -> Path:
 
 
 def _project_file() -> Path | None:
-    try:
-        here = Path.cwd()
-    except OSError:  # The working directory is gone.
-        return None
-    candidates = (folder / FILE_NAME for folder in (here, *here.parents))
+    """Return the nearest file in or above the working directory, or else a place that a tuner has taken us from."""
+    main = script.users_script()
+    places = (
+        script.working_directory(),
+        os.environ.get("TUNE_ORIG_WORKING_DIR"),  # Ray's workers run none of the user's scripts.
+        script.FIRST_DIRECTORY,
+        main and os.path.dirname(os.path.realpath(main)),
+    )
+    candidates = (folder / FILE_NAME for place in places if place for folder in (Path(place), *Path(place).parents))
     return next(filter(os.path.isfile, candidates), None)
 
 
@@ -170,6 +188,11 @@ def _checked(key: str, value: Any, folder: Path) -> Any:
     if key == "backends":
         names = list(value) if isinstance(value, dict) else _texts(key, value)
         return tuple(" ".join(names).replace(",", " ").split())
+    if key in ("provenance", "console"):
+        word = str(value).strip().lower()
+        if word not in SHARINGS:
+            raise ValueError(f'{key} must be true, false or "shared", not {value!r}')
+        return SHARINGS[word]
     if not isinstance(value, str):
         raise ValueError(f"{key} must be text in quotes, not {type(value).__name__}")
     if key == "root":

@@ -1,4 +1,3 @@
-import json
 import sys
 from pathlib import Path
 
@@ -57,7 +56,7 @@ def test_what_a_run_records(options, capsys):
         epoch = best(values("run", f"validation/{name}")) + 1
         assert checkpoint("run", f"best_{name}")["trainer"]["iteration"] == 7 * epoch
     assert checkpoint("run")["trainer"]["iteration"] == 21
-    assert "python" in json.loads(record.texts["environment"][0].text)
+    assert not record.texts and "train batch 5/7  loss" in record.console
     assert list(Path("run").rglob("events.out.*"))
     printed = capsys.readouterr().out
     assert (printed.count("train batch 5/7  loss"), printed.count("/3  eval ")) == (3, 3)

@@ -155,7 +155,7 @@ def test_the_private_part_reaches_a_tracker_only_when_shared(choice):
         assert seen == files == [facts]
     else:
         assert not files
-        assert set(seen[0]) == {"started", "script", "command", "python", "git", "packages", "job"}
+        assert set(seen[0]) == {"started", "script", "python", "git", "packages", "job"}
 
 
 def test_it_can_be_off_and_a_wrong_choice_raises():

@@ -23,7 +23,7 @@ class ProvenanceCapture:
 
     def __init__(self, scope: Scope, recorder: Recorder, media: MediaWriter) -> None:
         self._facts = Facts(scope)
-        self._is_shared = scope.shared
+        self._is_shared = scope.provenance == "shared"
         self._recorder = recorder
         self._media = media
         self._first_to_queue = threading.Lock()  # Taken once, and never waited for.
@@ -57,6 +57,8 @@ class ProvenanceCapture:
         if not self._first_to_queue.acquire(blocking=False):
             return
         values, private = _storable(self._facts.values), _storable(self._facts.private)
+        if missing := list(self._facts.missing.copy().values()):
+            values["missing"] = _storable(missing)
         if not self._is_shared:
             self._recorder.put(Provenance(self._facts.time, values, private))
             return

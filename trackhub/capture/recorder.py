@@ -188,6 +188,7 @@ class Recorder:
     def _write_out(self, end: End | None, *, is_asked: bool) -> None:
         if is_asked or self.trouble or time.monotonic() > self._checked_at + FOLDER_CHECK_INTERVAL:
             self._check_folder()
+        self._journal.private.store()
         self._resolve_in_hand()  # What a failed write left; until that is out, the queue fills and then drops.
         if not self._has_written_end:
             self._queued_bytes = 0

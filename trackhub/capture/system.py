@@ -50,7 +50,7 @@ class SystemSampler:
             for read in (self._processor, self._memory, self._disk):
                 with suppress(OSError, psutil.Error):  # A container may hide some.
                     readings |= read()
-            for index, gpu in enumerate(gpus):
+            for index, gpu in gpus.items():
                 readings |= {f"gpu{index}/{name}": value for name, value in _gpu_readings(gpu)}
             self._record(readings)
 
@@ -76,17 +76,18 @@ class SystemSampler:
         usage = psutil.disk_usage(str(self._journal.folder.path))
         return {"disk_percent": usage.percent, "disk_free_gib": usage.free / GIB}
 
-    def _find_gpus(self) -> list[Any]:
+    def _find_gpus(self) -> dict[int, Any]:
         import pynvml
 
+        from trackhub.support.gpus import job_gpus
+
         try:
-            pynvml.nvmlInit()
-            return [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            return job_gpus()
         except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
-            return []
+            return {}
         except pynvml.NVMLError as error:
             self._warn(f"system metrics leave out the GPUs, since NVIDIA's driver says: {error}")
-            return []
+            return {}
 
 
 def _gpu_readings(gpu: Any) -> Iterator[tuple[str, float]]:

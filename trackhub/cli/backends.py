@@ -46,6 +46,8 @@ def _setting_rows() -> list[dict[str, object]]:
         "project": settings.project,
         "backends": Setting(", ".join(chosen_backends(settings)) or None, settings.backends.source),
         "delivery": settings.delivery,
+        "provenance": settings.provenance,
+        "console": settings.console,
     }
     warn_of_unknown_backends(settings)
     for backend in sorted(settings.options.keys() & BACKENDS.offered().keys()):

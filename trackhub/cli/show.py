@@ -10,7 +10,9 @@ from msgspec.structs import asdict
 from trackhub.analysis.runs import warn_of_damage
 from trackhub.cli.common import print_json, print_lines, runs_at, trackers_of
 from trackhub.cli.layout import run_lines
+from trackhub.journal.console import console_of
 from trackhub.journal.folder import RunFolder
+from trackhub.journal.private import whole_failure, whole_provenance
 from trackhub.journal.pruning import read_pruned
 from trackhub.journal.reader import Position, read_chunks
 from trackhub.journal.records import Provenance
@@ -24,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder")
     forms = parser.add_mutually_exclusive_group()
     forms.add_argument("--json", action="store_true", help="print JSON, with all packages and each diff")
+    forms.add_argument("--console", action="store_true", help="print only what the attempts printed")
     forms.add_argument(
         "--diff",
         nargs="?",
@@ -41,6 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
     warn_of_damage([shown])
     if arguments.diff is not None:
         _print_diff(shown, arguments.diff)
+    elif arguments.console:
+        _print_console(folder)
     elif arguments.json:
         print_json(_describe(shown, folder))
     else:
@@ -59,16 +64,17 @@ def _only_run_at(path: str) -> RunFolder:
 def _provenance(run: Overview) -> list[dict[str, Any]]:
     """Return what made each attempt that recorded it, with the attempt's number, from 1."""
     numbers = {attempt.number: number for number, attempt in enumerate(run.attempts, 1)}
+    folder, ids = RunFolder(run.path), {attempt.number: attempt.id for attempt in run.attempts}
     return [
-        record.values | record.private | {"attempt": numbers[chunk.end.segment]}
-        for chunk in read_chunks(RunFolder(run.path), Position(), scalars=False)
+        whole_provenance(folder, ids[chunk.end.segment], record) | {"attempt": numbers[chunk.end.segment]}
+        for chunk in read_chunks(folder, Position(), scalars=False)
         for record in chunk.lines
         if type(record) is Provenance and chunk.end.segment in numbers
     ]
 
 
 def _describe(run: Overview, folder: RunFolder) -> dict[str, Any]:
-    error = run.error
+    error = whole_failure(folder, run.training.id, run.error)
     return {
         "path": str(run.path),
         "id": run.id,
@@ -104,6 +110,13 @@ def _pruned_lines(notes: list[dict[str, Any]]) -> list[str]:
     return lines
 
 
+def _print_console(folder: RunFolder) -> None:
+    text = console_of(folder)
+    if not text:
+        tell("there is no output: the run printed none, had console=False, or is another user's or a copy made by git")
+    print_lines("\t".join(map(printable, line.split("\t"))) for line in text.split("\n")[:-1])
+
+
 def _print_diff(run: Overview, attempt: int) -> None:
     attempts = {facts["attempt"]: facts for facts in _provenance(run)}
     if not attempts:
@@ -113,7 +126,8 @@ def _print_diff(run: Overview, attempt: int) -> None:
         raise ValueError(f"--diff takes an attempt that has provenance: {', '.join(map(str, attempts))}")
     diff = facts.get("diff")
     if not isinstance(diff, str):
-        raise ValueError("that attempt has no diff: its code was in no repository, or git was not asked or had none")
+        reason = f"it lacks {facts['missing']}" if facts.get("missing") else "git was not asked, or found no repository"
+        raise ValueError(f"that attempt has no diff: {reason}")
     if not diff:
         tell("that attempt had no uncommitted edits")
     elif diff.startswith("#"):

@@ -158,7 +158,7 @@ class JournalFeed:
 
     def close(self, status: Status, end_time: float | None, failure: Failure | None = None) -> None:
         self._run.end_time = end_time
-        self._run.failure = failure
+        self._run.failure = failure and failure._shared()
         self._save(self.confirmed)
         try:
             with self.backend._around_call():

@@ -1,20 +1,47 @@
 """Finding and importing the factories that options name."""
 
 import importlib
+import json
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trackhub.journal.folder import RunFolder
+from trackhub.journal.private import read_private
+from trackhub.loggers.base import BaseLogger
+from trackhub.loggers.door import session_of
 from trackhub.options.checks import CheckedOptions
 from trackhub.options.trees import leaves
+from trackhub.runs.overview_reader import read_overview
 from trackhub.support.suggestions import hint
 
 Factory = Callable[..., Any]
 
 DEFAULT_FACTORY = "factory"
+CODE_FOLDERS = "code-folders.json"
+
+
+def note_folders(logger: BaseLogger, folders: Iterable[Path]) -> None:
+    """Keep where the factories were found among the run's private files, so that its saved options find them too."""
+    session = session_of(logger)
+    if session is not None:
+        session.journal.private.files[CODE_FOLDERS] = json.dumps(list(map(str, folders))).encode()
+
+
+def with_folders_of_saved_run(options: CheckedOptions) -> CheckedOptions:
+    """If these are a run's saved options, have them look where that run found its factories."""
+    found: list[str] = []
+    for file in options.sources.files:
+        with suppress(OSError, ValueError):
+            folder = RunFolder(file.parent)
+            for attempt in reversed(read_overview(folder).attempts):
+                found += read_private(folder, attempt.id, CODE_FOLDERS, list[str]) or []
+    *named, working_directory = options.search_path
+    return replace(options, search_path=[*named, *map(Path, found), working_directory])
 
 
 def find_user_modules(options: CheckedOptions) -> dict[str, Path]:

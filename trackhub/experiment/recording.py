@@ -1,6 +1,5 @@
 """What an experiment logs and prints."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,9 @@ from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.handlers.output import OptimizerParamsHandler, OutputHandler
 from trackhub.loggers.hub import HubLogger
 from trackhub.options.checks import CheckedOptions
-from trackhub.provenance import env_info
+from trackhub.options.trees import map_text
 from trackhub.provenance.attempt import Scope
+from trackhub.support.paths import without_machine
 
 
 def open_logger(options: CheckedOptions, run_dir: Path, code_folder: Path) -> HubLogger:
@@ -29,7 +29,7 @@ def open_logger(options: CheckedOptions, run_dir: Path, code_folder: Path) -> Hu
             group=tracking.group,
             tags=",".join(map(str, tracking.tags or ())),  # A flag gives one text, and YAML may give numbers.
             notes=tracking.notes,
-            params=masker.value(options.values),
+            params=_params(options),
             delivery=tracking.delivery,
             close_timeout=tracking.close_timeout,
             provenance=Scope(diff=tracking.git_diff, folder=str(code_folder), secrets=options.values),
@@ -38,25 +38,12 @@ def open_logger(options: CheckedOptions, run_dir: Path, code_folder: Path) -> Hu
         raise options.mistake("tracking.backends", masker.text(str(error))) from None
 
 
-def log_environment_at_start(
-    options: CheckedOptions, logger: BaseLogger, code_folder: Path, trainer: Engine | None
-) -> None:
-    """Log `env_info` as text. Among the params, the host and the command would tell every run from every other."""
-    if trainer is None:
-        _log_environment(options, logger, code_folder, 0)
-        return
-    # By then the logger has noted where the trainer resumes, so the text belongs to the new attempt.
-    logger.attach(
-        trainer, lambda *_: _log_environment(options, logger, code_folder, trainer.state.iteration), Events.STARTED
-    )
-
-
-def _log_environment(options: CheckedOptions, logger: BaseLogger, code_folder: Path, step: int) -> None:
-    facts = options.masker().value(env_info(code_folder, diff=options.known.tracking.git_diff))
-    diff = (facts["git"] or {}).pop("diff", None)
-    logger.log_text("environment", json.dumps(facts, indent=2, ensure_ascii=False), step)
-    if diff:
-        logger.log_text("environment/git_diff", diff, step)
+def _params(options: CheckedOptions) -> dict[str, Any]:
+    """Return the options without their secrets, and without the paths that say where the run and its code are."""
+    params: dict[str, Any] = options.masker().value(options.values)
+    for section in ("exp", "tracking"):
+        params[section] = map_text(lambda text, _: without_machine(text), params.get(section, {}))
+    return params
 
 
 def attach_logging(experiment: Experiment, logger: BaseLogger) -> None:

@@ -1,10 +1,9 @@
 """Running an experiment, from its options to its final page."""
 
-import copy
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -55,22 +54,21 @@ def run_experiment(
     raises a ValueError before anything is trained; a loss that is not finite, a FloatingPointError.
     """
     checked = _read_and_check(options, overrides)
+    checked = imports.with_folders_of_saved_run(checked)
     modules = imports.find_user_modules(checked)
-    checked = _with_import_path(checked, modules)
-    code_folder = next(iter(modules.values()), Path.cwd())
     device = _choose_device(checked)
     with imports.importable(modules), _process_group(device), kernel_choice(checked.known.misc.deterministic_kernels):
         folder = ExperimentFolder(checked)
         hooks = _bind_hooks(checked, setup)
         manual_seed(checked.known.misc.seed)
         experiment = Experiment(checked, device)
-        _run(experiment, folder, hooks, code_folder)
+        _run(experiment, folder, hooks, list(modules.values()))
         barrier()
     evaluator = experiment.engines.get("eval")
     return Outcome(folder.run_dir, experiment.model, dict(evaluator.state.metrics) if evaluator else {})
 
 
-def _run(experiment: Experiment, folder: ExperimentFolder, hooks: list[BoundFactory], code_folder: Path) -> None:
+def _run(experiment: Experiment, folder: ExperimentFolder, hooks: list[BoundFactory], code_folders: list[Path]) -> None:
     """Make the last checks that need no folder, and then record the training or the evaluation."""
     options, trainer = experiment.options, experiment.engines.get("train")
     is_main_rank = get_rank() == 0
@@ -82,12 +80,14 @@ def _run(experiment: Experiment, folder: ExperimentFolder, hooks: list[BoundFact
     barrier()  # Every rank has looked at the folder before rank 0 fills it.
     if is_main_rank:
         folder.check_writable()
+    code_folder = next(iter(code_folders), Path.cwd())
     # The final page is drawn after the logger has closed, so that it shows how the run ended.
     with ExitStack() as after_the_logger, recording.open_logger(options, folder.run_dir, code_folder) as logger:
         if is_main_rank and logger.run_dir is None:
             raise options.mistake("exp.dir", "another task of this job has it; give each its own, or use torchrun")
         if is_main_rank:
             folder.save_options()
+            imports.note_folders(logger, code_folders)
         if is_main_rank and options.known.views.enabled:
             view = View(folder.run_dir, view_panels(options, output_names), options.known.views.interval)
             after_the_logger.enter_context(view)
@@ -98,8 +98,6 @@ def _run(experiment: Experiment, folder: ExperimentFolder, hooks: list[BoundFact
         manual_seed(options.known.misc.seed + get_rank())
         if trainer:
             saving.attach_checkpoints(experiment, folder, users_state)
-        if is_main_rank:
-            recording.log_environment_at_start(options, logger, code_folder, trainer)
         if trainer is None:
             experiment.evaluate()
             return
@@ -117,13 +115,6 @@ def _read_and_check(options: Options | StrPath, overrides: Overrides) -> Checked
         raise TypeError(f"run_experiment takes Options or a file's path, not {type(options).__name__}")
     written, sources = apply_overrides(written, sources, overrides, _OPEN_TO_NEW_FLAGS)
     return check(Document.resolve(written, sources))
-
-
-def _with_import_path(options: CheckedOptions, modules: Mapping[str, Path]) -> CheckedOptions:
-    """Return the options with the folders that their factories are in, so that the saved copy finds them too."""
-    values = copy.deepcopy(options.values)
-    values["exp"]["import_path"] = list(dict.fromkeys(map(str, modules.values())))
-    return replace(options, values=values)
 
 
 def _bind_hooks(options: CheckedOptions, setup: Callable[..., object] | None) -> list[BoundFactory]:

@@ -21,6 +21,7 @@ from trackhub.support.paths import StrPath, user_path
 
 FORMAT = 3
 CACHE_FOLDER = ".trackhub-cache"
+PRIVATE_FOLDER = ".trackhub-private"
 MOVE_NOTE = "moving.json"
 RECORD_PARTS = (
     "run.json",
@@ -32,6 +33,7 @@ RECORD_PARTS = (
     "delivery",
     "tasks",
     CACHE_FOLDER,
+    PRIVATE_FOLDER,
     MOVE_NOTE,
 )
 """The names in a run folder that are trackhub's own."""

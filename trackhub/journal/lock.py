@@ -4,6 +4,7 @@ The holder takes `flock` where it can, which is exact. It also renews a lease be
 other machines go by, and this one too if there is no `flock`.
 """
 
+import hashlib
 import os
 import socket
 import threading
@@ -105,12 +106,12 @@ class Lock:
             self._renew()
         with suppress(OSError), file:
             lease = _read_lease(self.path)
-            is_ours = lease is not None and (lease.host, lease.pid) == (socket.gethostname(), os.getpid())
+            is_ours = lease is not None and (lease.host, lease.pid) == (_this_host(), os.getpid())
             if is_ours and is_same_file(file, self.path):
                 _lease_path(self.path).unlink()
 
     def _renew(self) -> None:
-        lease = _Lease(socket.gethostname(), os.getpid(), self._has_flock, time.time())
+        lease = _Lease(_this_host(), os.getpid(), self._has_flock, time.time())
         with suppress(OSError):  # On a full disk, `flock` alone holds the lock.
             if self.is_in_place():
                 with atomic_write(_lease_path(self.path), durable=False, only_writer=True) as file:
@@ -162,13 +163,18 @@ def _flock(file: BinaryIO, *, exclusive: bool) -> bool:
 
 def _may_be_live(lease: _Lease, has_flock: bool) -> bool:
     """Judge a lease whose `flock`, if there is any, was found free."""
-    if lease.host != socket.gethostname():
+    if lease.host != _this_host():
         return True
     if lease.has_flock and has_flock:
         return False
     import psutil
 
     return 0 < lease.pid < 2**31 and bool(psutil.pid_exists(lease.pid))
+
+
+def _this_host() -> str:
+    """Return what stands for this machine in a lease, which other users can read."""
+    return hashlib.sha256(os.fsencode(socket.gethostname())).hexdigest()[:16]
 
 
 def _lease_path(path: Path) -> Path:

@@ -13,10 +13,10 @@ from pathlib import Path
 import msgspec
 
 from trackhub.journal.encoding import UNREADABLE
-from trackhub.journal.folder import CACHE_FOLDER, MOVE_NOTE, RunFolder, write_json
+from trackhub.journal.folder import CACHE_FOLDER, MOVE_NOTE, PRIVATE_FOLDER, RunFolder, write_json
 
 _WHOLE_PARTS = ("labels", "delivery", "import.json", CACHE_FOLDER)
-_SHARED_PARTS = ("journal", "blobs")
+_SHARED_PARTS = ("journal", "blobs", PRIVATE_FOLDER)
 """The attempt that moves a run has its own files in these."""
 
 
@@ -33,7 +33,7 @@ def runs_set_aside(folder: RunFolder) -> list[RunFolder]:
 
 
 def set_aside(folder: RunFolder, staying: Collection[str]) -> RunFolder:
-    """Move a run to `<folder>~<number>`, but for the files of the journal and the blobs that are named in `staying`.
+    """Move a run to `<folder>~<number>`, but for the segment, blobs and private files that are named in `staying`.
 
     That lies beside the folder, or inside it if there is no room beside it, as for a volume that a container mounts.
     """
@@ -68,7 +68,8 @@ def _move(folder: RunFolder, aside: RunFolder, staying: Collection[str], *, is_r
         for name in _parts_of(source, staying):
             target = destination.inside(name)
             target.parent.mkdir(exist_ok=True)
-            with suppress(FileNotFoundError):
+            # Only its owner can move a private folder, so a colleague's stays where it is.
+            with suppress(FileNotFoundError, *([PermissionError] if name.startswith(PRIVATE_FOLDER) else [])):
                 source.inside(name).replace(target)
     folder.inside(MOVE_NOTE).unlink()
     if is_return:

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple,
 
 import msgspec
 
+from trackhub.support.paths import without_machine
+
 if TYPE_CHECKING:
     import pandas
 
@@ -255,8 +257,8 @@ class Labels(Entry):
 class Provenance(Entry):
     """What made an attempt, with secrets masked.
 
-    `values` may go to trackers. `private`, which has the diff and the host's details, goes only if `path` names a file
-    with all of it, which is there when the user asked for that.
+    `values` may go to trackers. `private` has the command, the diff and the machine. It goes to trackers and into the
+    journal only if `path` names a file with all the facts, which is there when the user asked for that.
     """
 
     _lane = "media"
@@ -274,7 +276,7 @@ class Provenance(Entry):
 
 
 class Failure(Entry):
-    """The exception that ended an attempt, with secrets masked."""
+    """The exception that ended an attempt, with secrets masked. Only the run's owner gets its paths in full."""
 
     _lane = "values"
 
@@ -284,6 +286,22 @@ class Failure(Entry):
     """Its text."""
     traceback: str
     """The traceback, as Python prints it."""
+
+    def _shared(self) -> Self:
+        message, traceback = without_machine(self.message), without_machine(self.traceback)
+        return msgspec.structs.replace(self, message=message, traceback=traceback)
+
+
+class Console(Entry):
+    """What an attempt printed, if the user asked to share that. `path` is a text file."""
+
+    _lane = "media"
+    _has_blob = True
+
+    path: str
+
+    def _fallback(self) -> list[Entry]:
+        return [Artifact(self.time, "trackhub/console", None, self.path)]
 
 
 class Text(Logged):
@@ -433,7 +451,7 @@ class Video(FileMedia):
 KINDS: dict[str, type[Entry]] = {
     record_class.kind: record_class
     for record_class in (
-        *(Start, Resume, End, Lost, Rewind, Restart, Provenance, Failure, Labels),
+        *(Start, Resume, End, Lost, Rewind, Restart, Provenance, Failure, Console, Labels),
         *(Scalars, SystemMetrics, Params, Summary, Axis),
         *(Text, Histogram, Image, Artifact, Table, Audio, Video),
     )

@@ -13,9 +13,10 @@ from msgspec.structs import replace
 
 from trackhub.journal import moving
 from trackhub.journal.encoding import encode
-from trackhub.journal.folder import FORMAT, Manifest, RunFolder, StoredTarget, segment_name, write_json
+from trackhub.journal.folder import FORMAT, PRIVATE_FOLDER, Manifest, RunFolder, StoredTarget, segment_name, write_json
 from trackhub.journal.labels import LabelChange, change_labels, read_labels
 from trackhub.journal.lock import Lock, is_same_file
+from trackhub.journal.private import PrivateFiles
 from trackhub.journal.reader import Position
 from trackhub.journal.records import Entry, Start, Table
 from trackhub.support.files import atomic_write
@@ -44,6 +45,7 @@ class JournalWriter:
         self.start = start
         self.unwritten = b""
         """What a failed write has left, which the next one begins with."""
+        self.private = PrivateFiles(folder, start.id)
         self._name = name or folder.path.name
         self._targets = targets
         self._segments: dict[int, BinaryIO] = {}
@@ -120,7 +122,7 @@ class JournalWriter:
         Returns where the run went, unless it held nothing but this attempt. After an OSError, call it again.
         """
         own_segment = segment_name(self._number)
-        staying = (own_segment, self._blob_folder)
+        staying = (own_segment, self._blob_folder, self.private.name)
         moving.end_interrupted_move(self.folder, staying)
         aside = moving.set_aside(self.folder, staying) if self.folder.is_run() else None
         if aside is not None and not aside.segments():
@@ -173,6 +175,7 @@ class JournalWriter:
         if self._number not in self._segments:
             self.unwritten = self.unwritten.partition(b"\n")[2]
             self._start_segment(self._number + 1)
+        self.private.store(anew=True)
         gone = {name for name in self._blobs.copy() if not (self.folder.path / name).exists()}
         self._blobs = [name for name in self._blobs if name not in gone]
         return len(gone)
@@ -233,7 +236,7 @@ class JournalWriter:
 
     def _link_moved_parts(self, descriptor: int) -> None:
         """On Linux a moved folder can still be reached, and hard links bring its files back at no cost."""
-        for part in ("blobs", "labels"):
+        for part in ("blobs", "labels", PRIVATE_FOLDER):
             with suppress(OSError):
                 source = f"/proc/self/fd/{descriptor}/{part}"
                 shutil.copytree(source, self.folder.inside(part), copy_function=os.link, dirs_exist_ok=True)

@@ -27,7 +27,7 @@ from trackhub.session.requests import mark_in
 from trackhub.session.session import Plan, Session, sync_journals
 from trackhub.session.tasks import records_here
 from trackhub.session.writer import IfExists
-from trackhub.settings import read_settings
+from trackhub.settings import Sharing, read_settings
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath
 from trackhub.support.shutdown import Ending
@@ -57,7 +57,8 @@ class BaseLogger(MediaMethods):
     `close_timeout` is the seconds without progress after which `flush` and `close` stop waiting.
 
     `system_metrics` samples the machine every 10 s, or every so many seconds. `provenance` records what made each
-    attempt; "shared" also sends that to the trackers, with the diff and the host.
+    attempt, and `console` what it prints. Both are on unless the settings say otherwise. The diff, the host and the
+    output are for the run's owner alone; "shared" also sends them to the trackers.
 
     On ranks other than 0 a logger does nothing. The `log_*` methods raise for misuse; a value that cannot be logged
     costs itself and one warning. Any thread may call them.
@@ -80,7 +81,8 @@ class BaseLogger(MediaMethods):
         notes: str | None = None,
         if_exists: IfExists | None = None,
         system_metrics: bool | float = False,
-        provenance: ProvenanceChoice = True,
+        provenance: ProvenanceChoice = None,
+        console: Sharing | None = None,
     ) -> None:
         self._session: Session | None = None
         self._attachments = ExitStack()  # Closing ends them, also on a rank that has no session.
@@ -92,7 +94,7 @@ class BaseLogger(MediaMethods):
         flat_params = {} if params is None else self._params.flatten(params)
         settings = read_settings()
         labels = label_change(name, settings.project.value if project is None else project, group, notes, tags)
-        scope = scope_of(provenance, settings)
+        scope = scope_of(provenance, console, settings)
         if if_exists not in (None, *get_args(IfExists)):
             raise ValueError(f"if_exists must be 'continue', 'append' or 'error', not {if_exists!r}")
         interval = arguments.check_system_metrics(system_metrics)
@@ -116,8 +118,7 @@ class BaseLogger(MediaMethods):
         self._prepare(self._session)
         self._session.start(uses_sdk=self._opening.uses_sdk)
         self.log_params(params)
-        if scope is not None:
-            self._session.record_provenance(scope)
+        self._session.record_provenance(scope)
 
     def _prepare(self, session: Session) -> None:
         self._opening.prepare(session)

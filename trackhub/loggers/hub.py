@@ -11,7 +11,7 @@ from trackhub.loggers.base import BaseLogger
 from trackhub.provenance.attempt import ProvenanceChoice
 from trackhub.session.labels import Tags
 from trackhub.session.writer import IfExists
-from trackhub.settings import read_settings
+from trackhub.settings import Sharing, read_settings
 from trackhub.support.paths import StrPath
 
 Choice = str | Backend | Mapping[str, Mapping[str, Any] | None]
@@ -33,6 +33,7 @@ class RunOptions(TypedDict, total=False):
     if_exists: IfExists | None
     system_metrics: bool | float
     provenance: ProvenanceChoice
+    console: Sharing | None
 
 
 class HubLogger(BaseLogger):

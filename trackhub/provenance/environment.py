@@ -22,7 +22,8 @@ def env_info(path: str | os.PathLike[str] = ".", *, diff: bool = True) -> dict[s
     `git` is None outside a repository or without git. Neither torch nor CUDA is started.
     """
     masker = Masker()
-    repository = Repository.around(os.fspath(path))
+    with Repository.around(os.fspath(path)) as repository:
+        git = masker.value(_describe(repository, diff, masker)) if repository else None
     return {
         "python": machine.python_version(),
         **machine.host_facts(os.environ),
@@ -31,22 +32,22 @@ def env_info(path: str | os.PathLike[str] = ".", *, diff: bool = True) -> dict[s
         "command": shlex.join(masker.value(sys.orig_argv)),
         "directory": os.getcwd(),
         "packages": machine.packages(sys.path),
-        "git": masker.value(_describe(repository, diff, masker)) if repository else None,
+        "git": git,
     }
 
 
 def _describe(repository: Repository, with_diff: bool, masker: Masker) -> dict[str, Any]:
-    changes = repository.changes()
+    edits = repository.edits()
     facts = {
         "root": repository.root,
         "commit": repository.commit(),
         "branch": repository.branch(),
-        "dirty": None if changes is None else any(changes),
-        "untracked": changes.untracked[:MOST_UNTRACKED] if changes else [],
+        "dirty": edits and (edits.is_dirty or bool(edits.untracked)),
+        "untracked": edits.untracked[:MOST_UNTRACKED] if edits else [],
     }
     if not with_diff:
         return facts
-    diff = repository.diff()
+    diff = edits.diff.removesuffix("\n") if edits else None
     return facts | {"diff": diff and _masked_diff(diff, masker)}
 
 

@@ -27,6 +27,7 @@ def describe_about(run: Run, private: bool) -> dict[str, Any]:
     made = run.provenance[-1] if run.provenance else {}
     git = made["git"] if isinstance(made.get("git"), dict) else {}
     packages = made["packages"] if isinstance(made.get("packages"), list) else []
+    error = run.error if private else run.error and run.error._shared()
     facts = {
         "Folder": valid_unicode(str(run.path)) if private else None,
         "Project": run.project,
@@ -39,7 +40,7 @@ def describe_about(run: Run, private: bool) -> dict[str, Any]:
         "Python": made.get("python"),
         "Packages": main_packages(map(str, packages)),
         **{title: made.get(name) for title, name in _PRIVATE_FACTS.items() if private},
-        "Error": run.error and f"{run.error.type}: {run.error.message}",
+        "Error": error and f"{error.type}: {error.message}",
     }
     return {
         "facts": [(name, clipped(_text(fact), LONGEST_FACT)) for name, fact in facts.items() if fact],

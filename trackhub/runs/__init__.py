@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trackhub.journal.console import console_of
+from trackhub.journal.folder import RunFolder
 from trackhub.journal.records import (
     KINDS,
     Artifact,
@@ -114,6 +117,11 @@ class Run:
     axes: dict[str, str] = field(default_factory=dict)
     """What `set_axis` was told: for each pattern of keys, the key to plot them against. The last match counts."""
     _has_diverged: bool = field(default=False, init=False)
+
+    @cached_property
+    def console(self) -> str:
+        """What the attempts printed, as far as this user may read it. It is read at its first use."""
+        return console_of(RunFolder(self.path))
 
     def _read_lists_later(self, read: Callable[[Run], None]) -> None:
         """Have `read` fill the fields that list records, when one of them is first used."""

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from trackhub.journal.folder import PrunedError, RunFolder
 from trackhub.journal.lineage import Lineage
+from trackhub.journal.private import whole_failure, whole_provenance
 from trackhub.journal.reader import Position, read_chunks
-from trackhub.journal.records import Merge, Params, Provenance, Summary
+from trackhub.journal.records import Merge, Params, Provenance, Start, Summary
 from trackhub.journal.rows import Rows
 from trackhub.runs import LISTED, Run, Series
 from trackhub.runs.batches import BATCH_CHUNKS, batches_of
@@ -82,6 +83,7 @@ class RunReader:
         end = self._overviews.bookmark.position
         self._read_on(overview, lineage)
         run = Run(overview.path, **{name: getattr(overview, name) for name in _FROM_OVERVIEW})
+        run.error = whole_failure(self._overviews.folder, overview.training.id, overview.error)
         run._has_diverged = bool(overview.diverged)
         run._read_lists_later(partial(_read_lists, copy.copy(self._overviews.folder), end, lineage))
         for key in [*overview.keys_ever_logged, *self._keys_of_readings]:
@@ -129,9 +131,13 @@ def _read_lists(folder: NumberedFolder, end: Position, lineage: Lineage | None, 
     """Give a run the fields that list records."""
     for name, empty in LISTED.items():
         setattr(run, name, empty())
+    attempt_id = ""
     for chunk in read_chunks(folder, Position(), end, scalars=False):
+        attempt_id = next((record.id for record in chunk.lines if type(record) is Start), attempt_id)
         run.param_history += [record for record in chunk.lines if type(record) is Params]
-        run.provenance += [record.values | record.private for record in chunk.lines if type(record) is Provenance]
+        run.provenance += [
+            whole_provenance(folder, attempt_id, record) for record in chunk.lines if type(record) is Provenance
+        ]
         for record in chunk.lines if lineage is None else ():
             if type(record) is Summary:
                 run.summary.update(record.values)

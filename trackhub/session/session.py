@@ -18,6 +18,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from trackhub.capture.console.capture import ConsoleCapture
 from trackhub.capture.limits import MAX_VALUES_PER_CALL, check_key
 from trackhub.capture.media.artifacts import Copier
 from trackhub.capture.media.jobs import Stamp, stored_job
@@ -33,7 +34,7 @@ from trackhub.journal.lock import TAKEOVER_SECONDS
 from trackhub.journal.reader import Position, bytes_after
 from trackhub.journal.records import Artifact, End, Scalars, Start
 from trackhub.journal.writer import JournalWriter
-from trackhub.provenance.attempt import Scope, users_script
+from trackhub.provenance.attempt import Scope
 from trackhub.session.endings import Verdict, failure_record, verdict_after
 from trackhub.session.keeper import OverviewKeeper
 from trackhub.session.outlet import Outlet
@@ -45,6 +46,7 @@ from trackhub.support import shutdown
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import tell
 from trackhub.support.paths import shown_path
+from trackhub.support.script import users_script
 from trackhub.support.shutdown import Ending, Participant, Stage
 from trackhub.support.waiting import call_with_timeout
 
@@ -109,6 +111,7 @@ class Session:
         """The outcome of `close`, once that has ended."""
         self._participants: list[Participant] = []
         self._provenance: ProvenanceCapture | None = None
+        self._console: ConsoleCapture | None = None
         self.next_seq = lineage.numbers().__next__
         """Gives a record its number. Any thread may call it."""
         self._outlet = Outlet(plan.targets, plan.delivery, plan.timeout, announces=plan.announces)
@@ -161,8 +164,13 @@ class Session:
             self._sample_system(self._plan.system_interval)
 
     def record_provenance(self, scope: Scope) -> None:
-        """Start to look up what made this attempt. Closing waits for that."""
-        self._provenance = ProvenanceCapture(scope, self.recorder, self.media)
+        """Start to keep the console and to look up what made this attempt, as far as `scope` asks for them."""
+        if scope.console:
+            self._console = ConsoleCapture(
+                self.journal, scope.secrets, self.media if scope.console == "shared" else None
+            )
+        if scope.provenance:
+            self._provenance = ProvenanceCapture(scope, self.recorder, self.media)
 
     def record_iteration(self, iteration: int, numbers: dict[str, float]) -> None:
         """Queue the trainer's current iteration, whose keys and numbers need no check."""
@@ -230,6 +238,8 @@ class Session:
         disk_timeout = max(timeout, LEAST_DISK_TIMEOUT)
         if self._provenance is not None:
             self._provenance.flush(timeout)
+        if self._console is not None:
+            self._console.flush()
         has_media = self.media.flush(disk_timeout)
         return self.recorder.flush(disk_timeout) and has_media
 
@@ -342,6 +352,8 @@ class Session:
         end = End(time.time(), verdict.status, verdict.guessed, at=reached)
         try:
             try:
+                if self._console is not None:
+                    self._console.close(None if verdict.status == "finished" else verdict.error)
                 if self._provenance is not None:
                     self._provenance.close(timeout)
                 self.media.close(disk_timeout)

@@ -10,7 +10,7 @@ from typing import Literal
 from trackhub.capture.limits import shortened
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import Position, end_position
-from trackhub.journal.records import End, Entry, Logged, Params, Place, Provenance, Resume, Scalars, Summary
+from trackhub.journal.records import End, Entry, Failure, Logged, Params, Place, Provenance, Resume, Scalars, Summary
 from trackhub.journal.writer import JournalWriter
 from trackhub.runs.overview import Overview
 from trackhub.runs.overview_reader import OverviewReader
@@ -120,6 +120,8 @@ class RunWriter:
             self._append()  # A search reads the journal, and a move takes it along.
             self._due()
             self._due = None
+        if isinstance(record, Provenance | Failure):
+            record = self.journal.private.keep_back(record)
         if isinstance(record, Params | Provenance | Relabel):
             self._holding.records.append(record)
             self._let_through()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from trackhub.capture.limits import MAX_ARTIFACT_BYTES, storable_text
+from trackhub.journal.folder import PRIVATE_FOLDER
 from trackhub.journal.writer import JournalWriter
 from trackhub.support.notices import WarnOnce
 from trackhub.support.waiting import StalledError, call_with_timeout
@@ -135,6 +136,8 @@ class _Copy(_Job):
         files, size = [], 0
         for path in source.rglob("*"):
             self.progress += 1
+            if PRIVATE_FOLDER in path.relative_to(source).parts:
+                continue
             if path.is_file() and not path.resolve().is_relative_to(blobs):
                 files.append(path)
                 size += path.stat().st_size

@@ -23,10 +23,10 @@ from trackhub.journal.writer import FolderInUseError
 from trackhub.loggers.base import Opening
 from trackhub.loggers.door import open_logger, session_of
 from trackhub.loggers.hub import HubLogger, RunOptions
-from trackhub.provenance.attempt import users_script
 from trackhub.settings import DEFAULTS, read_settings
 from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath, user_path
+from trackhub.support.script import users_script
 
 DEFAULT_PROJECT_FOLDER = "uncategorized"
 DEFAULTS_FILE = "config-defaults.yaml"
@@ -170,6 +170,7 @@ def _open(
         tags=[*start.tags, *job_tags],
         if_exists="continue" if resume else None,
         system_metrics=not _setting(sdk_options["settings"], "x_disable_stats"),
+        console=False if _given(_setting(sdk_options["settings"], "console"), "CONSOLE") == "off" else None,
     )
     # As in W&B, the script chooses the rank: a pipeline's loss is known on its last rank alone.
     opening = Opening("any rank", uses_sdk="wandb" in names, prepare=partial(share_sdk_run, values))

@@ -8,6 +8,7 @@ _ISSUED_TOKEN = re.compile(
     r"\b(?:(?:hf|gh[pousr])_[A-Za-z0-9]{30}|(?:github_pat_|sk-|xox[abp]-)[\w-]{30}|glpat-[\w-]{20})[\w-]*+"
     r"|(?<![\w-])eyJ[\w-]{10,}+\.eyJ[\w-]{10,}+\.[\w-]++"  # A JSON Web Token.
 )
+_BEGUN_TOKEN = re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|sk-|xox[abp]-|glpat-|eyJ)[\w.-]++\Z")
 _PREFIXES_THAT_NAMES_HAVE_TOO = ("hf_", "sk-")
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(-----END [A-Z ]*PRIVATE KEY-----|\Z)", re.DOTALL)
 _USERINFO = re.compile(
@@ -33,6 +34,11 @@ def mask_by_form(text: str) -> str:
     if "@" in text:
         text = _USERINFO.sub(_masked_login, text)
     return _ISSUED_TOKEN.sub(lambda token: token[0] if _reads_as_words(token[0]) else MASK, text)
+
+
+def mask_begun_token(text: str) -> str:
+    """Return a text with its end masked if that is how a token of a well-known service begins."""
+    return _BEGUN_TOKEN.sub(lambda token: token[0] if _reads_as_words(token[0]) else MASK, text)
 
 
 def without_password(url: str) -> str:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from trackhub.support.secrets.forms import mask_by_form
+from trackhub.support.secrets.forms import mask_begun_token, mask_by_form
 from trackhub.support.secrets.names import Names, Risk
 from trackhub.support.secrets.texts import NAME, mask_by_name
 from trackhub.support.secrets.values import (
@@ -24,6 +24,8 @@ _WORD = re.compile(r"""[^\s"'`,]+""")
 _PHRASE = re.compile(r"(?!(?:Bearer|Basic|Token) \S+$)\S++\s")
 _CURL_LOGIN_FLAGS = ("-u", "--user", "-U", "--proxy-user")
 _VALUE_COLUMNS = ("value", "values", "1")  # The last is the second of a table without names.
+_SHORTEST_BEGUN_SECRET = 4
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 
 
 class Masker:
@@ -47,6 +49,26 @@ class Masker:
     def text(self, text: str) -> str:
         """Return a command line, a diff, a traceback or a message with its secrets masked."""
         return mask_by_name(self._without_known(text), self._names, may_be_prose=False)
+
+    def output(self, text: str) -> str:
+        """Return what `text` would, but quickly for many lines that differ only in their numbers, as a loop's do."""
+        lines = text.encode(errors="replace").translate(_DIGITS_AS_ZEROS).split(b"\n")
+        shapes = b"\n".join(dict.fromkeys(lines)).decode()
+        is_suspect = (
+            self._names.declares_digits
+            or any(secret in text for secret in self._known)
+            or any(self._names.risk_of(name) is not Risk.NONE for name in set(NAME.findall(shapes)))
+            or mask_by_form(shapes) != shapes
+        )
+        return self.text(text) if is_suspect else text
+
+    def without_begun_secret(self, text: str) -> str:
+        """Return a text whose rest is yet to come, with its end masked if that is how a secret begins."""
+        for secret in self._known:
+            for length in range(min(len(secret), len(text)), _SHORTEST_BEGUN_SECRET - 1, -1):
+                if text.endswith(secret[:length]):
+                    return text[:-length] + MASK
+        return mask_begun_token(text)
 
     def logged(self, text: str, name: str = "") -> str:
         """Return a text that a user logged, under `name` if it has one. Prose and code that hold no secret stay."""

@@ -52,6 +52,8 @@ class Names:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._secret = _declared(environment.get(SECRETS_VARIABLE, ""))
         self._ordinary = _declared(environment.get(NOT_SECRETS_VARIABLE, ""))
+        self.declares_digits = any(map(str.isdigit, environment.get(SECRETS_VARIABLE, "")))
+        """Whether a digit can make a name a secret's."""
 
     def is_secret(self, name: str) -> bool:
         return self.risk_of(name) in (Risk.ALWAYS, Risk.UNLESS_VOCABULARY)

@@ -11,20 +11,21 @@ from trackhub.support.notices import WarnOnce
 
 
 class GpuInfo:
-    """Publishes `gpu:0 mem(%)` and `gpu:0 util(%)` for each GPU of this machine, numbered as `nvidia-smi` does."""
+    """Publishes `gpu:0 mem(%)` and `gpu:0 util(%)` for each GPU of the job, numbered as in `cuda:0`."""
 
     def __init__(self) -> None:
         try:
             import pynvml
         except ImportError as error:
             raise ModuleNotFoundError("GPU statistics need NVML's bindings: pip install nvidia-ml-py") from error
+        from trackhub.support.gpus import job_gpus
+
         try:
-            pynvml.nvmlInit()
-            self._gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            self._gpus = job_gpus()
         except pynvml.NVMLError as error:
             raise RuntimeError(f"GPU statistics need an NVIDIA GPU and its driver; NVML says: {error}") from error
         if not self._gpus:
-            raise RuntimeError("GPU statistics need an NVIDIA GPU, and NVML finds none")
+            raise RuntimeError("GPU statistics need an NVIDIA GPU, and NVML finds none that this job may use")
         self._nvml = pynvml
         self._warn = WarnOnce()
 
@@ -34,7 +35,7 @@ class GpuInfo:
 
     def completed(self, engine: Engine, name: str) -> None:
         """Put the present figures in `engine.state.metrics`."""
-        for index, gpu in enumerate(self._gpus):
+        for index, gpu in self._gpus.items():
             for label, query in (("mem(%)", self._memory), ("util(%)", self._load)):
                 key = f"{name}:{index} {label}"
                 try:

@@ -1,0 +1,1 @@
+"""Keeping what an attempt prints."""
