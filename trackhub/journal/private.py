@@ -39,6 +39,11 @@ class PrivateFiles:
         self._stored: dict[str, bytes] = {}
         self._warn = WarnOnce()
 
+    @property
+    def has_changed(self) -> bool:
+        """Whether `store` has something to write."""
+        return self.files.copy() != self._stored
+
     def keep_back(self, record: Provenance | Failure) -> Provenance | Failure:
         """Store what is private in a record, and return the record as the journal may have it."""
         shared = record._shared()
@@ -54,11 +59,9 @@ class PrivateFiles:
         """Write what has changed, or with `anew` everything. What the disk refuses is left for the next call."""
         if anew:
             self._stored = {}
-        files = self.files.copy()
-        if files == self._stored:
-            return
         try:
-            self._store(files)
+            if self.has_changed:
+                self._store(self.files.copy())
         except (PermissionError, ValueError) as error:
             self._warn(f"the console's output and the private part of the provenance cannot be kept: {error}", "denied")
         except OSError:  # The journal has the same trouble, and says so.

@@ -34,6 +34,7 @@ class RunOptions(TypedDict, total=False):
     system_metrics: bool | float
     provenance: ProvenanceChoice
     console: Sharing | None
+    every_rank: bool
 
 
 class HubLogger(BaseLogger):
