@@ -153,8 +153,8 @@ class GuestSession(Session):
     Only a job that joins touches the run folder before it logs, so that a wrong place is an error at once.
     """
 
-    def __init__(self, plan: Plan, owner: object, ticket: Ticket) -> None:
-        super().__init__(plan, owner)
+    def __init__(self, plan: Plan, ticket: Ticket) -> None:
+        super().__init__(plan)
         self._ticket = ticket
         self._role: Role = ticket.role
         self.next_seq = lambda: 1
@@ -170,7 +170,7 @@ class GuestSession(Session):
         self._connect(self._writer, highest, on_rebuilt=lambda: None)
         targets = [] if plan.delivery == "manual" else plan.targets
         self._courier = Courier(journal.folder, lambda: self._writer.ends, targets, plan.timeout)
-        self.lifetime.begin()
+        self.lifetime.begin(uses_sdk=False)
         self._sample_own_machine()
         if self._role == "child":  # Its log shows the owner that there is a guest to wait for.
             self.recorder.put(Publish(time.time()))

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from trackhub.capture.console.capture import ConsoleCapture
 from trackhub.capture.provenance import ProvenanceCapture
+from trackhub.delivery.watchdog import wait_for_settling
 from trackhub.distributed import get_rank
 from trackhub.journal.folder import RunFolder, new_run_dir
 from trackhub.journal.labels import LabelChange
@@ -22,7 +23,7 @@ from trackhub.journal.records import End, Start
 from trackhub.journal.writer import JournalWriter
 from trackhub.provenance.attempt import Scope
 from trackhub.session.counter import own_counter
-from trackhub.session.endings import Verdict, failure_record, verdict_after
+from trackhub.session.endings import Verdict, verdict_after
 from trackhub.session.keeper import OverviewKeeper
 from trackhub.session.lifetime import close_abandoned
 from trackhub.session.outlet import Outlet
@@ -48,8 +49,8 @@ class OwnerSession(Session):
 
     journal: JournalWriter
 
-    def __init__(self, plan: Plan, owner: object) -> None:
-        super().__init__(plan, owner)
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
         self._counter = own_counter()
         self.next_seq = self._counter.next
         self._outlet = Outlet(plan.targets, plan.delivery, plan.timeout, announces=plan.announces)
@@ -72,14 +73,16 @@ class OwnerSession(Session):
 
         While a run might yet be set aside, its trackers are opened only if the script `uses_sdk` beside the logger.
         """
-        self.lifetime.begin()
-        writer = self._writer
+        self.lifetime.begin(uses_sdk=uses_sdk)
+        writer, journal, plan = self._writer, self.journal, self._plan
+        watchdog = self.lifetime.watchdog
+        watchdog.start(journal.folder, journal.manifest.id, journal.start.id, plan.root, plan.targets, plan.delivery)
         if writer.is_new and self._plan.announces:
             tell(f"recording a new run in {shown_path(self.path)}")
         try:
             self._outlet.start(uses_sdk=uses_sdk)
         except BaseException as error:
-            self.lifetime.end(verdict_after([error]), min(self.timeout, CHECKPOINT_SYNC_TIMEOUT), report=False)
+            self.lifetime.end(verdict_after(error), min(self.timeout, CHECKPOINT_SYNC_TIMEOUT), report=False)
             raise
         self.waits_for_trackers = uses_sdk and writer.may_set_aside
         if not writer.is_new:
@@ -132,6 +135,7 @@ class OwnerSession(Session):
         def open_writer() -> RunWriter:
             journal = JournalWriter(folder, start, plan.labels.name, stored)
             try:
+                wait_for_settling(folder)
                 writer = RunWriter(journal, plan.if_exists, self._outlet)
                 if time.monotonic() > deadline:  # The caller has given up, and nobody else would free the lock.
                     raise TimeoutError("the disk answered too late")
@@ -155,9 +159,9 @@ class OwnerSession(Session):
     def _note_reason(self, verdict: Verdict) -> None:
         if verdict.is_pruned:
             self.label(LabelChange(add_tags=["pruned"]))
-        elif verdict.status == "failed" and verdict.error is not None:
-            self._outlet.failure = failure_record(verdict.error)
-            self.recorder.put(self._outlet.failure)
+        elif verdict.status == "failed" and verdict.failure is not None:
+            self._outlet.failure = verdict.failure
+            self.recorder.put(verdict.failure)
 
     def _deliver(self, timeout: float) -> bool:
         return self._outlet.flush(timeout)

@@ -91,7 +91,7 @@ class Session(ABC):
     next_seq: Callable[[], int]
     """Gives a record its number. Any thread may call it."""
 
-    def __init__(self, plan: Plan, owner: object) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.targets = plan.targets
         self.if_exists = plan.if_exists
         self.timeout = plan.timeout
@@ -102,7 +102,7 @@ class Session(ABC):
         self.last_logged_at: float | None = None
         self.on_close = ExitStack()
         self._plan = plan
-        self.lifetime = Lifetime(self, owner)
+        self.lifetime = Lifetime(self)
         self._provenance: ProvenanceCapture | None = None
         self._console: ConsoleCapture | None = None
         self.trainers = TrainerWatch(self)
@@ -252,7 +252,7 @@ class Session(ABC):
         """Close each part even if an interrupt ends the wait for the one before, so that each reports its losses."""
         disk_timeout = max(timeout, LEAST_DISK_TIMEOUT)
         reached = None if self.trainers.iteration() is None else self.trainers.reached
-        end = End(time.time(), verdict.status, verdict.guessed, at=reached)
+        end = End(time.time(), verdict.status, at=reached)
         is_recorded = False
         try:
             try:
