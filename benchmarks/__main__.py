@@ -155,6 +155,15 @@ def opening():
         show(f"Opening with provenance over without: a {part} logger", ratios, "x", most=1.5, note=note)
 
 
+def console():
+    for label, buffering in (("a file", -1), ("a terminal's buffering", 1)):
+        rounds = [measure("console.prints", buffering=buffering) for _ in range(ROUNDS)]
+        pairs = [pair for pairs in rounds for pair in pairs]
+        off, on = (median(pair[side] for pair in pairs) * 1e6 for side in (0, 1))
+        note = f"{on:.2f} against {off:.2f} µs"
+        show(f"The console adds to a print: {label}", [(on - off) * 1e6 for off, on in pairs], " µs", most=5, note=note)
+
+
 def saves():
     rounds = [[measure("saves.save", background=choice) for choice in (False, True)] for _ in range(ROUNDS)]
     blocking, background = (median(pair[index]["held"] for pair in rounds) for index in (0, 1))
@@ -183,6 +192,7 @@ GROUPS = {
         importing,
         startup,
         opening,
+        console,
         saves,
     )
 }

@@ -57,6 +57,18 @@ def everything_in(folder):
     return b"".join(path.read_bytes() for path in Path(folder).rglob("*") if path.is_file())
 
 
+def open_to_others(folder):
+    """The content of the files that another user could read."""
+
+    def is_open(path):
+        parts = [path, *(parent for parent in path.parents if parent.is_relative_to(folder))]
+        return all(part.stat().st_mode & 0o077 for part in parts)
+
+    folder = Path(folder).resolve()
+    files = {path.resolve() for path in folder.rglob("*") if path.is_file()}
+    return b"".join(path.read_bytes() for path in files if path.is_relative_to(folder) and is_open(path))
+
+
 class Faulty(MemoryBackend):
     """`fault(call, argument)` runs before each call, and may block or raise."""
 

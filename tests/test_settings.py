@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import everything_in
+from tests.helpers import everything_in, run_script
 from trackhub import BaseLogger, HubLogger, TensorboardLogger, TrackhubWarning, read_run, settings
 from trackhub.cli.main import main
 from trackhub.delivery.configured import configured_stored_target, configured_target, default_options
@@ -186,3 +186,13 @@ def test_secrets_are_neither_stored_nor_shown_nor_sent_where_a_folder_says(users
     assert configured_stored_target(StoredTarget("visdom", stored), {}, {}).options["password"] == SECRET
     elsewhere = stored | {"server": "http://127.0.0.2"}
     assert "password" not in configured_stored_target(StoredTarget("visdom", elsewhere), {}, {}).options
+
+
+@pytest.mark.parametrize("moves", ["import os, trackhub; os.chdir({!r})", "import os; os.chdir({!r}); import trackhub"])
+def test_a_projects_settings_apply_after_a_tuner_has_changed_the_directory(moves, tmp_path, monkeypatch):
+    for folder in ("project", "scratch"):
+        Path(folder).mkdir()
+    monkeypatch.chdir("project")
+    Path("trackhub.toml").write_text('root = "kept"')
+    run_script(moves.format(str(tmp_path / "scratch")) + "; trackhub.HubLogger().close()")
+    assert [path.parent.parent for path in tmp_path.rglob("run.json")] == [tmp_path / "project/kept"]

@@ -11,7 +11,7 @@ import wandb
 
 from tests.backends.readers import read_wandb, wandb_records
 from tests.backends.wandb_server import WandBServer
-from tests.helpers import everything_in, identity, log_steps, points, run_script, start_script
+from tests.helpers import everything_in, identity, log_steps, open_to_others, points, run_script, start_script
 from tests.servers import wait_for
 from trackhub import TrackhubWarning, WandBLogger, read_run
 from trackhub.backends.wandb import WandBBackend
@@ -42,6 +42,18 @@ def test_the_users_own_calls_reach_the_named_loggers_run():
     rows = [record["history"]["item"] for record in wandb_records(file) if record["type"] == "history"]
     assert [row.get("direct", row.get("loss")) for row in rows] == [1, 5]
     assert read_wandb("run", read_run("run").id).params == {"optimizer": {"lr": 0.1, "decay": 2}, "model.depth": 3}
+
+
+def test_the_sdk_gives_away_neither_the_host_nor_a_path(tmp_path):
+    source = """
+        import socket, trackhub
+        socket.gethostname = lambda: "hidden-node"
+        trackhub.WandBLogger(run_dir="run", mode="offline").close()
+    """
+    assert run_script(source).returncode == 0
+    (file,) = Path("run").glob("wandb/offline-*/*.wandb")
+    assert b"hidden-node" not in file.read_bytes()
+    assert str(tmp_path).encode() not in open_to_others("run")
 
 
 def test_the_config_reaches_only_the_run_that_it_trains():

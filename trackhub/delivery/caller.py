@@ -76,7 +76,7 @@ class BackendCaller:
                 yield record
                 yield Text(record.time, f"{record.key}/caption", record.step, record.caption)
             elif type(record) is Provenance:  # A backend gets the facts, and the file as any other does.
-                yield Provenance(record.time, record.values | record._shared().private)
+                yield Provenance(record.time, record._shared_facts())
                 yield from self._forms(record._fallback())
             else:
                 yield record

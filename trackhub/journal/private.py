@@ -11,6 +11,7 @@ import msgspec
 from trackhub.journal.encoding import UNREADABLE
 from trackhub.journal.folder import PRIVATE_FOLDER, RunFolder
 from trackhub.journal.records import Failure, Provenance
+from trackhub.support.files import make_private
 from trackhub.support.notices import WarnOnce
 
 FACTS = "provenance.json"
@@ -72,8 +73,7 @@ class PrivateFiles:
         if not (self._stored and home.exists()):
             self._stored = {}
             home.parent.mkdir(exist_ok=True)
-            home.mkdir(0o700, exist_ok=True)
-            _write(home / ".gitignore", b"*\n", 0)
+            make_private(home)
         for name, content in files.items():
             old = self._stored.get(name)
             if content != old:

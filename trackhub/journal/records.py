@@ -8,6 +8,7 @@ records are public and the facts are not; all of trackhub may read them.
 from __future__ import annotations
 
 import math
+import os
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -270,6 +271,15 @@ class Provenance(Entry):
 
     def _shared(self) -> Self:
         return self if self.path else msgspec.structs.replace(self, private={})
+
+    def _shared_facts(self) -> dict[str, Any]:
+        if self.path:
+            return self.values | self.private
+        # Earlier formats have the command and the script's whole path among the values.
+        facts = {name: fact for name, fact in self.values.items() if name != "command"}
+        if isinstance(script := facts.get("script"), str) and os.path.isabs(script):
+            facts["script"] = os.path.basename(script)
+        return facts
 
     def _fallback(self) -> list[Entry]:
         return [] if self.path is None else [Artifact(self.time, "trackhub/provenance", None, self.path)]

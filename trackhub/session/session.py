@@ -257,7 +257,7 @@ class Session(ABC):
         try:
             try:
                 if self._console is not None:
-                    self._console.close(None if verdict.status == "finished" else verdict.error)
+                    self._console.close(None if verdict.status == "finished" else verdict.failure)
                 if self._provenance is not None:
                     self._provenance.close(timeout)
                 self.media.close(disk_timeout)

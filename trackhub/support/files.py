@@ -55,3 +55,11 @@ def explain_disk_errors(path: Path, option: str) -> Iterator[None]:
         explained = type(error)(f"{path} cannot be written ({cause}): choose another place with {option}")
         explained.errno = error.errno
         raise explained from error
+
+
+def make_private(folder: Path) -> None:
+    """Make a folder, or change one, so that only its owner can look into it and git ignores it."""
+    folder.mkdir(0o700, exist_ok=True)
+    with suppress(OSError):  # Some file systems have no modes.
+        folder.chmod(0o700)
+    (folder / ".gitignore").write_text("*\n")

@@ -1,14 +1,17 @@
 """Starting a run of the SDK: its settings, and what a failure to start means."""
 
+import os
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
 from trackhub.backends.failures import REFUSED_STATUSES, UNAVAILABLE_STATUSES, error_for_status, rejecting
 from trackhub.backends.wandb import private
+from trackhub.support.files import make_private
 from trackhub.support.notices import warn
 
 ONLINE_MODES = ("online", "shared")
@@ -39,6 +42,7 @@ def settings_for(given: Any, *, is_replay: bool) -> dict[str, Any]:
     known = {name: value for name, value in recent.items() if name in wandb.Settings.model_fields}
     if "finish_timeout" not in known:  # In an outage, such an SDK would hold up the exit for days.
         known |= {"x_graphql_retry_max": 3, "x_file_stream_retry_max": 6, "x_file_transfer_retry_max": 6}
+    known["host"] = os.environ.get("WANDB_HOST", "")  # The SDK would send the machine's name.
     return SETTINGS | known | as_dict(given or {})
 
 
@@ -69,11 +73,15 @@ def start_run(arguments: Mapping[str, Any]) -> Any:
         time.sleep(1)
     try:
         with rejecting("W&B", wandb.errors.UsageError):
-            return wandb.init(**arguments)
+            sdk_run = wandb.init(**arguments)
     except wandb.errors.CommError as error:
         rewound = str(arguments.get("resume_from") or arguments["settings"].get("resume_from"))
         private.forget_run(arguments["id"] or rewound.partition("?")[0])
         raise meaning_of(error) from error
+    with suppress(OSError):  # The SDK's logs name the machine's paths. A disabled run has none.
+        if not sdk_run.disabled:
+            make_private(Path(sdk_run.settings.log_dir))
+    return sdk_run
 
 
 def check_key(settings: Mapping[str, Any]) -> None:

@@ -1,10 +1,8 @@
 """Recording the console for each open logger, with one thread for all of them."""
 
 import os
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +10,7 @@ from trackhub.capture.console.streams import Streams
 from trackhub.capture.console.transcript import Transcript
 from trackhub.capture.media.writer import Encoded, MediaJob, MediaWriter
 from trackhub.journal.console import ConsoleLog
-from trackhub.journal.records import Console
+from trackhub.journal.records import Console, Failure
 from trackhub.journal.writer import JournalWriter
 from trackhub.support.notices import BackgroundThread, warn
 
@@ -73,16 +71,15 @@ class ConsoleCapture:
         with _lock:
             self._listener.catch_up()
 
-    def close(self, error: BaseException | None) -> None:
-        """Stop. `error` is the exception that ends the attempt, which Python may print only later."""
+    def close(self, failure: Failure | None) -> None:
+        """Stop. `failure` is the exception that ends the attempt, which Python may print only later."""
         global _listener
-        ending = _as_printed(error)
         with _lock:
             listener = self._listener
             if self._log not in listener.transcript.logs:
                 return
             listener.catch_up(settles=True)
-            listener.transcript.leave(self._log, ending)
+            listener.transcript.leave(self._log, _yet_to_print(failure, self._log))
             if not listener.transcript.logs:
                 listener.stop()
                 _listener = None
@@ -91,13 +88,12 @@ class ConsoleCapture:
             self._media.put(MediaJob("console", len(content), lambda hurry: Encoded(record, content)))
 
 
-def _as_printed(error: BaseException | None) -> str:
-    """Return what Python will print for an exception that ends the program; nothing if it has done so."""
-    if error is None or (error is getattr(sys, "last_value", None) and "IPython" not in sys.modules):
+def _yet_to_print(failure: Failure | None, log: ConsoleLog) -> str:
+    """Return an exception's traceback, unless the log has it. Python prints none for an exit."""
+    if failure is None or failure.type == "SystemExit":
         return ""
-    if isinstance(error, SystemExit):
-        return f"{error.code}\n" if isinstance(error.code, str) else ""
-    return "".join(traceback.format_exception(error))
+    last_line = failure.traceback.rstrip().rpartition("\n")[2]
+    return "" if last_line in log.text()[-len(failure.traceback) :] else failure.traceback
 
 
 def _forget_in_child() -> None:
