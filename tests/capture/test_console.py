@@ -239,9 +239,7 @@ def test_it_reaches_a_tracker_and_a_copy_by_git_only_when_shared(choice):
     with opened(backend, console=choice):
         print("result")
     assert read_run("run").console == ("result\n" if choice else "")
-    assert [artifact.key for artifact in backend.artifacts] == (
-        ["trackhub/console"] if choice == "shared" else []
-    )
+    assert [artifact.key for artifact in backend.artifacts] == (["trackhub/console"] if choice == "shared" else [])
     subprocess.run("git init -q && git add . && git checkout-index -a --prefix=copy/", shell=True, check=True)
     assert read_run("copy/run").console == ("result\n" if choice == "shared" else "")
 

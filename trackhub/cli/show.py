@@ -15,7 +15,7 @@ from trackhub.journal.folder import RunFolder
 from trackhub.journal.private import whole_failure, whole_provenance
 from trackhub.journal.pruning import read_pruned
 from trackhub.journal.reader import Position, read_chunks
-from trackhub.journal.records import Provenance
+from trackhub.journal.records import Failure, Provenance
 from trackhub.runs.overview import Overview
 from trackhub.runs.overview_reader import read_overview
 from trackhub.support.notices import printable, tell
@@ -73,8 +73,31 @@ def _provenance(run: Overview) -> list[dict[str, Any]]:
     ]
 
 
+def _attempts(run: Overview) -> list[dict[str, Any]]:
+    """Return how each attempt has ended."""
+    described = []
+    for number, attempt in enumerate(run.attempts, 1):
+        status = run.status_of(attempt)
+        end_time = attempt.end.time if attempt.end else attempt.last_time
+        described.append(
+            {
+                "attempt": number,
+                "trains": attempt.trains,
+                "status": status,
+                "status_is_guess": attempt.end is not None and attempt.end.guessed,
+                "start_time": attempt.start_time,
+                "end_time": None if status == "running" else end_time,
+                "error": _error(whole_failure(RunFolder(run.path), attempt.id, attempt.failure)),
+            }
+        )
+    return described
+
+
+def _error(error: Failure | None) -> dict[str, str] | None:
+    return None if error is None else {"type": error.type, "message": error.message, "traceback": error.traceback}
+
+
 def _describe(run: Overview, folder: RunFolder) -> dict[str, Any]:
-    error = whole_failure(folder, run.training.id, run.error)
     return {
         "path": str(run.path),
         "id": run.id,
@@ -83,13 +106,15 @@ def _describe(run: Overview, folder: RunFolder) -> dict[str, Any]:
         "group": run.group,
         "tags": run.tags,
         "notes": run.notes,
+        "parent": run.parent and {"id": run.parent.id, "name": run.parent.name, "step": run.parent.step},
         "status": run.status,
         "status_is_guess": run.status_is_guess,
         "diverged": bool(run.diverged),
         "step": run.step,
         "start_times": run.start_times,
         "end_time": run.end_time,
-        "error": error and {"type": error.type, "message": error.message, "traceback": error.traceback},
+        "error": _error(whole_failure(folder, run.training.id, run.error)),
+        "attempts": _attempts(run),
         "provenance": _provenance(run),
         "params": run.params,
         "summary": {key: value if math.isfinite(value) else str(value) for key, value in run.summary.items()},

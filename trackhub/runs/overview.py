@@ -7,7 +7,7 @@ import msgspec
 
 from trackhub.journal.folder import attempt_key
 from trackhub.journal.lineage import END, Lineage
-from trackhub.journal.records import End, Failure, Place, Resume, Status
+from trackhub.journal.records import End, Failure, Parent, Place, Resume, Status
 from trackhub.runs.outlines import Outline, Point
 from trackhub.support.keys import diverged_keys, is_system_key
 
@@ -45,6 +45,7 @@ class Overview(msgspec.Struct, kw_only=True):
     notes: str | None = None
     is_live: bool = False
     """Whether its owner has the run open."""
+    parent: Parent | None = None
     attempts: list[Attempt] = []
     resumes: list[Resume] = []
     params: dict[str, Any] = {}
@@ -86,12 +87,15 @@ class Overview(msgspec.Struct, kw_only=True):
 
     @property
     def status(self) -> Status:
-        training = self.training
-        if training.end is not None:
-            return training.end.status
         if self.guests and not self.attempts:  # No owner has come.
             return "finished" if all(self.guests.values()) else "running"
-        is_open = self.is_live and (not self.attempts or training is self.attempts[-1])
+        return self.status_of(self.training)
+
+    def status_of(self, attempt: Attempt) -> Status:
+        """Return how one attempt has ended."""
+        if attempt.end is not None:
+            return attempt.end.status
+        is_open = self.is_live and (not self.attempts or attempt is self.attempts[-1])
         return "running" if is_open else "killed"
 
     @property

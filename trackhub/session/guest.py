@@ -22,12 +22,13 @@ from trackhub.journal.records import Axis, End, Entry, Logged, Lost, Params, Sys
 from trackhub.runs.overview_reader import read_overview
 from trackhub.session.counter import CounterView
 from trackhub.session.endings import Verdict
+from trackhub.session.lifetime import close_abandoned
 from trackhub.session.requests import GoBack, Mark, Publish, Relabel
 from trackhub.session.session import LEAST_OPEN_TIMEOUT, Plan, Session, Ticket
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.launchers import is_first_on_its_node
 from trackhub.support.notices import tell, warn
-from trackhub.support.paths import shown_path
+from trackhub.support.paths import StrPath, shown_path
 from trackhub.support.waiting import call_with_timeout, wait_until
 
 OWNER_WAIT = 30.0
@@ -155,6 +156,7 @@ class GuestSession(Session):
 
     def __init__(self, plan: Plan, ticket: Ticket) -> None:
         super().__init__(plan)
+        close_abandoned()
         self._ticket = ticket
         self._role: Role = ticket.role
         self.next_seq = lambda: 1
@@ -190,7 +192,13 @@ class GuestSession(Session):
         return asdict(Mark(ticket.run_id, ticket.attempt, self.next_seq() + 1, self.steps.highest_so_far))
 
     def go_back(
-        self, step: int | None, *, key: str | None = None, marks: Sequence[Mark] = (), by_trainer: bool = False
+        self,
+        step: int | None,
+        *,
+        key: str | None = None,
+        marks: Sequence[Mark] = (),
+        by_trainer: bool = False,
+        parent: StrPath | None = None,
     ) -> None:
         if step is not None:
             self.steps.go_back(step)
