@@ -231,13 +231,12 @@ class TensorboardBackend(Backend):
 
     def write_artifact(self, artifact: records.Artifact) -> None:
         # Inside the run folder the artifact is at hand already, and a second copy would only fill the disk.
-        where = Path(artifact.path)
+        where, home = Path(artifact.path), self._run.path or self._log_dir
         if self.location:
             with explain_disk_errors(self._log_dir, "log_dir"):
-                where = copy_artifact_to(artifact, self._log_dir / ARTIFACTS)
-        self.write_text(
-            records.Text(artifact.time, f"trackhub/artifacts/{artifact.key}", artifact.step or 0, str(where))
-        )
+                where, home = copy_artifact_to(artifact, self._log_dir / ARTIFACTS), self._log_dir
+        name = os.path.relpath(where, home)  # A whole path is private.
+        self.write_text(records.Text(artifact.time, f"trackhub/artifacts/{artifact.key}", artifact.step or 0, name))
 
     def close(self, status: records.Status) -> None:
         if self._writer:
