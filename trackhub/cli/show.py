@@ -139,6 +139,7 @@ def _print_console(folder: RunFolder) -> None:
     text = console_of(folder)
     if not text:
         tell("there is no output: the run printed none, had console=False, or is another user's or a copy made by git")
+        return
     print_lines("\t".join(map(printable, line.split("\t"))) for line in text.split("\n")[:-1])
 
 
@@ -151,7 +152,8 @@ def _print_diff(run: Overview, attempt: int) -> None:
         raise ValueError(f"--diff takes an attempt that has provenance: {', '.join(map(str, attempts))}")
     diff = facts.get("diff")
     if not isinstance(diff, str):
-        reason = f"it lacks {facts['missing']}" if facts.get("missing") else "git was not asked, or found no repository"
+        missing = facts["missing"] if isinstance(facts.get("missing"), list) else []
+        reason = f"it lacks {'; '.join(map(str, missing))}" if missing else "git was not asked, or found no repository"
         raise ValueError(f"that attempt has no diff: {reason}")
     if not diff:
         tell("that attempt had no uncommitted edits")
