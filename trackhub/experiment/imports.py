@@ -17,6 +17,7 @@ from trackhub.loggers.door import session_of
 from trackhub.options.checks import CheckedOptions
 from trackhub.options.trees import leaves
 from trackhub.runs.overview_reader import read_overview
+from trackhub.session.owner import OwnerSession
 from trackhub.support.suggestions import hint
 
 Factory = Callable[..., Any]
@@ -28,7 +29,7 @@ CODE_FOLDERS = "code-folders.json"
 def note_folders(logger: BaseLogger, folders: Iterable[Path]) -> None:
     """Keep where the factories were found among the run's private files, so that its saved options find them too."""
     session = session_of(logger)
-    if session is not None:
+    if isinstance(session, OwnerSession):
         session.journal.private.files[CODE_FOLDERS] = json.dumps(list(map(str, folders))).encode()
 
 
