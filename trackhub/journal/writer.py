@@ -14,6 +14,7 @@ from trackhub.journal.encoding import encode
 from trackhub.journal.folder import (
     FORMAT,
     PLACE_NOTE,
+    PRIVATE_FOLDER,
     Manifest,
     OwnersPlace,
     RunFolder,
@@ -25,6 +26,7 @@ from trackhub.journal.folder import (
 from trackhub.journal.labels import LabelChange, change_labels, read_labels
 from trackhub.journal.lock import Lock, is_same_file
 from trackhub.journal.log import LogWriter, put_back
+from trackhub.journal.private import PrivateFiles
 from trackhub.journal.reader import Position
 from trackhub.journal.records import Start
 from trackhub.journal.whereabouts import place_of
@@ -49,6 +51,7 @@ class JournalWriter(LogWriter):
         """A new run gets `name`, and the id and the time of `start`."""
         super().__init__(folder)
         self.start = start
+        self.private = PrivateFiles(folder, start.id)
         self._name = name or folder.path.name
         self._targets = targets
         self._segments: dict[int, BinaryIO] = {}
@@ -116,7 +119,13 @@ class JournalWriter(LogWriter):
         Returns where the run went, unless it held nothing but this attempt. After an OSError, call it again.
         """
         own_segment = segment_name(self._number)
-        staying = (own_segment, PLACE_NOTE, f"journal/{self.attempt_key}", f"blobs/{self.attempt_key}")
+        staying = (
+            own_segment,
+            PLACE_NOTE,
+            f"journal/{self.attempt_key}",
+            f"blobs/{self.attempt_key}",
+            self.private.name,
+        )
         moving.end_interrupted_move(self.folder, staying)
         aside = moving.set_aside(self.folder, staying) if self.folder.is_run() else None
         if aside is not None and not (aside.segments() or aside.guest_logs()):
@@ -169,6 +178,7 @@ class JournalWriter(LogWriter):
             self._start_segment(self._number + 1)
         self._file = self._segments[self._number]
         self.tell_guests(self._went_back_at)
+        self.private.store(anew=True)
         return self._forget_lost_blobs()
 
     def close(self) -> None:
@@ -225,7 +235,7 @@ class JournalWriter(LogWriter):
 
     def _link_moved_parts(self, descriptor: int) -> None:
         """On Linux a moved folder can still be reached, and hard links bring its files back at no cost."""
-        for part in ("blobs", "labels", f"journal/{self.attempt_key}"):
+        for part in ("blobs", "labels", f"journal/{self.attempt_key}", PRIVATE_FOLDER):
             with suppress(OSError):
                 source = f"/proc/self/fd/{descriptor}/{part}"
                 shutil.copytree(source, self.folder.inside(part), copy_function=os.link, dirs_exist_ok=True)

@@ -33,7 +33,7 @@ from trackhub.session.ranks import FolderExchange, guests_rank
 from trackhub.session.requests import mark_in
 from trackhub.session.session import Plan, Session, Ticket, sync_journals
 from trackhub.session.writer import IfExists
-from trackhub.settings import read_settings
+from trackhub.settings import Sharing, read_settings
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath
 from trackhub.support.shutdown import Ending
@@ -63,7 +63,8 @@ class BaseLogger(MediaMethods):
     `close_timeout` is the seconds without progress after which `flush` and `close` stop waiting.
 
     `system_metrics` samples the machine every 10 s, or every so many seconds. `provenance` records what made each
-    attempt; "shared" also sends that to the trackers, with the diff and the host.
+    attempt, and `console` what it prints. Both are on unless the settings say otherwise. The diff, the host and the
+    output are for the run's owner alone; "shared" also sends them to the trackers.
 
     On ranks other than 0 a logger does nothing, or with `every_rank` records under `rank_<n>/`. The `log_*` methods
     raise for misuse; a value that cannot be logged costs itself and one warning. Any thread may call them, and so may
@@ -88,14 +89,15 @@ class BaseLogger(MediaMethods):
         notes: str | None = None,
         if_exists: IfExists | None = None,
         system_metrics: bool | float = False,
-        provenance: ProvenanceChoice = True,
+        provenance: ProvenanceChoice = None,
+        console: Sharing | None = None,
         every_rank: bool = False,
     ) -> None:
         self._set_up(backends)
         flat_params = {} if params is None else self._params.flatten(params)
         settings = read_settings()
         labels = label_change(name, settings.project.value if project is None else project, group, notes, tags)
-        scope = scope_of(provenance, settings)
+        scope = scope_of(provenance, console, settings)
         if if_exists not in (None, *get_args(IfExists)):
             raise ValueError(f"if_exists must be 'continue', 'append', 'join' or 'error', not {if_exists!r}")
         interval = arguments.check_system_metrics(system_metrics)
@@ -152,8 +154,7 @@ class BaseLogger(MediaMethods):
         self._prepare(session)
         session.start(uses_sdk=self._opening.uses_sdk)
         self.log_params(params)
-        if scope is not None:
-            self._session.record_provenance(scope)
+        session.record_provenance(scope)
 
     def _prepare(self, session: Session) -> None:
         self._opening.prepare(session)

@@ -14,6 +14,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from trackhub.capture.console.capture import ConsoleCapture
+from trackhub.capture.provenance import ProvenanceCapture
 from trackhub.delivery.watchdog import wait_for_settling
 from trackhub.distributed import get_rank
 from trackhub.journal.folder import RunFolder, new_run_dir
@@ -21,7 +23,7 @@ from trackhub.journal.labels import LabelChange
 from trackhub.journal.records import End, Start
 from trackhub.journal.whereabouts import note_attempt
 from trackhub.journal.writer import JournalWriter
-from trackhub.provenance.attempt import users_script
+from trackhub.provenance.attempt import Scope
 from trackhub.session.counter import own_counter
 from trackhub.session.endings import Verdict, verdict_after
 from trackhub.session.keeper import OverviewKeeper
@@ -40,6 +42,7 @@ from trackhub.session.writer import RunWriter
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import tell
 from trackhub.support.paths import StrPath, shown_path
+from trackhub.support.script import users_script
 from trackhub.support.waiting import call_with_timeout
 
 
@@ -92,6 +95,14 @@ class OwnerSession(Session):
         if not writer.is_new:
             self.recorder.settle(LEAST_DISK_TIMEOUT)
         self._sample_system("")
+
+    def record_provenance(self, scope: Scope) -> None:
+        """Start to keep the console and to look up what made this attempt, as far as `scope` asks for them."""
+        if scope.console:
+            shared_by = self.media if scope.console == "shared" else None
+            self._console = ConsoleCapture(self.journal, scope.secrets, shared_by)
+        if scope.provenance:
+            self._provenance = ProvenanceCapture(scope, self.recorder, self.media)
 
     def mark(self) -> dict[str, Any]:
         mark = Mark(self.journal.manifest.id, self.journal.start.id, self.next_seq(), self.steps.highest_so_far)

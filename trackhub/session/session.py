@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trackhub.capture.console.capture import ConsoleCapture
 from trackhub.capture.limits import MAX_VALUES_PER_CALL, check_key
 from trackhub.capture.media.artifacts import Copier
 from trackhub.capture.media.jobs import Stamp, stored_job
@@ -25,7 +26,6 @@ from trackhub.journal.labels import LabelChange
 from trackhub.journal.lock import TAKEOVER_SECONDS
 from trackhub.journal.reader import Position, bytes_after
 from trackhub.journal.records import Artifact, End, Scalars
-from trackhub.provenance.attempt import Scope
 from trackhub.session.counter import Address
 from trackhub.session.endings import Verdict
 from trackhub.session.lifetime import Lifetime, open_sessions
@@ -106,6 +106,7 @@ class Session(ABC):
         self._plan = plan
         self.lifetime = Lifetime(self)
         self._provenance: ProvenanceCapture | None = None
+        self._console: ConsoleCapture | None = None
         self.trainers = TrainerWatch(self)
         self._media_keys: set[str] = set()
         self.waits_for_trackers = False
@@ -166,10 +167,6 @@ class Session(ABC):
         """The run folder."""
         return self.journal.folder.path
 
-    def record_provenance(self, scope: Scope) -> None:
-        """Start to look up what made this attempt. Closing waits for that."""
-        self._provenance = ProvenanceCapture(scope, self.recorder, self.media)
-
     def record_iteration(self, iteration: int, numbers: dict[str, float]) -> None:
         """Queue the trainer's current iteration, whose keys and numbers need no check."""
         if not numbers:
@@ -209,6 +206,8 @@ class Session(ABC):
         disk_timeout = max(timeout, LEAST_DISK_TIMEOUT)
         if self._provenance is not None:
             self._provenance.flush(timeout)
+        if self._console is not None:
+            self._console.flush()
         has_media = self.media.flush(disk_timeout)
         return self.recorder.flush(disk_timeout) and has_media
 
@@ -265,6 +264,8 @@ class Session(ABC):
         is_recorded = False
         try:
             try:
+                if self._console is not None:
+                    self._console.close(None if verdict.status == "finished" else verdict.failure)
                 if self._provenance is not None:
                     self._provenance.close(timeout)
                 self.media.close(disk_timeout)
