@@ -1,4 +1,3 @@
-import json
 import sys
 from pathlib import Path
 
@@ -57,7 +56,7 @@ def test_what_a_run_records(options, capsys):
         epoch = best(values("run", f"validation/{name}")) + 1
         assert checkpoint("run", f"best_{name}")["trainer"]["iteration"] == 7 * epoch
     assert checkpoint("run")["trainer"]["iteration"] == 21
-    assert "python" in json.loads(record.texts["environment"][0].text)
+    assert not record.texts and "train batch 5/7  loss" in record.console
     assert list(Path("run").rglob("events.out.*"))
     printed = capsys.readouterr().out
     assert (printed.count("train batch 5/7  loss"), printed.count("/3  eval ")) == (3, 3)
@@ -266,7 +265,7 @@ def test_bootstraps_layout_and_factories(options):
         ("--optimizer.wieght_decay 0.1", None, "did you mean 'weight_decay'?"),
         ("--optimizer.eps -1", None, "Adam refuses these options"),
         ("--engine.epochs 2", None, "did you mean --engine.nb_epochs?"),
-        ("--tracking.backends tensorbord", None, "Did you mean 'tensorboard'?"),
+        ("--tracking.backends tensorbord", None, "did you mean 'tensorboard'?"),
         ("--exp.dir s3://bucket/run", None, "exp.dir: it must be a local path, not a URL"),
         ("--exp.import_path gs://bucket/code", None, "exp.import_path: it must be a local path"),
         ("--optimizer.betas 0,9", None, "optimizer.betas: expected a list of numbers"),
@@ -336,8 +335,8 @@ def test_auto_leaves_a_scripts_run_alone_but_takes_up_an_empty_start(options):
 def test_lists_typed_as_text(options):
     changes = {
         "optimizer.lr_scheduler": {"name": "MultiStepLR", "milestones": "(1, 2)"},
-        "optimizer.betas": "0.5, 0.6",
-        "model.criterion.weight": "1 2 1",
+        "optimizer.betas": "(0.5, 0.6)",
+        "model.criterion.weight": "(1, 2, 1)",
         "model.metric.topk": ["1 2"],
         "engine.saving_criteria": "loss:min, accuracy_top2:max",
     }

@@ -4,6 +4,7 @@ The holder takes `flock` where it can, which is exact. It also renews a lease be
 other machines go by, and this one too if there is no `flock`.
 """
 
+import hashlib
 import os
 import socket
 import stat
@@ -112,7 +113,7 @@ class Lock:
         return True
 
     def _new_lease(self) -> bytes:
-        return msgspec.json.encode(_Lease(socket.gethostname(), os.getpid(), self._has_flock, time.time()))
+        return msgspec.json.encode(_Lease(_this_host(), os.getpid(), self._has_flock, time.time()))
 
     def _has_lapsed(self, lease: _Lease) -> bool:
         if not _may_be_live(lease, self._has_flock):
@@ -128,7 +129,7 @@ class Lock:
             self._renew()
         with suppress(OSError), file:
             lease = _read_lease(self.path)
-            is_ours = lease is not None and (lease.host, lease.pid) == (socket.gethostname(), os.getpid())
+            is_ours = lease is not None and (lease.host, lease.pid) == (_this_host(), os.getpid())
             if is_ours and is_same_file(file, self.path):
                 _lease_path(self.path).unlink()
 
@@ -186,13 +187,18 @@ def _may_be_live(lease: _Lease, has_flock: bool) -> bool:
     """Judge a lease whose `flock`, if there is any, was found free."""
     if lease is _UNREADABLE_LEASE:
         return not has_flock
-    if lease.host != socket.gethostname():
+    if lease.host != _this_host():
         return True
     if lease.has_flock and has_flock:
         return False
     import psutil
 
     return 0 < lease.pid < 2**31 and bool(psutil.pid_exists(lease.pid))
+
+
+def _this_host() -> str:
+    """Return what stands for this machine in a lease, which other users can read."""
+    return hashlib.sha256(os.fsencode(socket.gethostname())).hexdigest()[:16]
 
 
 def _lease_path(path: Path) -> Path:

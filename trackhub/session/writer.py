@@ -13,7 +13,19 @@ from msgspec.structs import replace
 from trackhub.journal.encoding import encode_rows
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import Position, owners_end
-from trackhub.journal.records import End, Entry, Logged, Params, Parent, Place, Provenance, Resume, Scalars, Summary
+from trackhub.journal.records import (
+    End,
+    Entry,
+    Failure,
+    Logged,
+    Params,
+    Parent,
+    Place,
+    Provenance,
+    Resume,
+    Scalars,
+    Summary,
+)
 from trackhub.journal.rows import Rows
 from trackhub.journal.writer import JournalWriter
 from trackhub.runs.overview import Overview
@@ -109,12 +121,14 @@ class RunWriter:
     def has_work(self) -> bool:
         """Whether `write` has something to do without new records."""
         due_at = min(self._publish_at, math.inf if self.trains else self._guests_due_at)
-        return bool(self.waiting or self.journal.unwritten) or time.monotonic() > due_at
+        has_unwritten = self.waiting or self.journal.unwritten or self.journal.private.has_changed
+        return bool(has_unwritten) or time.monotonic() > due_at
 
     def write(self, records: Iterable[Entry]) -> None:
         """Write records and act on requests, in order. After an OSError nothing is lost: call it again."""
         waiting = self.waiting
         waiting += records
+        self.journal.private.store()
         if time.monotonic() > self._publish_at:
             self._publish_at = math.inf
             waiting.append(Publish(time.time()))
@@ -137,6 +151,8 @@ class RunWriter:
             self._append()  # A search reads the journal, and a move takes it along.
             self._due()
             self._due = None
+        if isinstance(record, Provenance | Failure):
+            record = self.journal.private.keep_back(record)
         if isinstance(record, Params | Provenance | Relabel):
             self._holding.records.append(record)
             self._let_through()
