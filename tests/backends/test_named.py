@@ -11,6 +11,7 @@ import pytest
 
 import trackhub
 from tests.backends.readers import read_mlflow, read_tensorboard
+from tests.helpers import curve, everything_in, points
 from trackhub.backends.base import option_names
 from trackhub.backends.discovery import BACKENDS
 
@@ -80,20 +81,46 @@ def test_log_audio_and_log_video_take_polyaxons_form_and_ours():
     assert (list(run.audio), list(run.videos)) == (["ours"], ["ours"])
 
 
-def test_calls_that_bypass_the_run_folder_work_and_warn_once():
+@pytest.mark.parametrize("delivery", ["thread", "manual"])
+def test_the_sdks_common_calls_are_recorded(delivery, mlflow_server):
     import wandb
-    from torch.utils.tensorboard import SummaryWriter
 
-    with pytest.warns(trackhub.TrackhubWarning) as caught:
-        with trackhub.TensorboardLogger("events") as logger:
-            logger.writer.add_scalar("loss", 1, 1)
-            logger.add_scalar("loss", 2, global_step=2)
-            assert type(logger.writer) is SummaryWriter
-        with trackhub.WandBLogger(mode="disabled") as logger:
-            logger.log({"loss": 3})
-            logger.log({"loss": 4})
-            assert logger.summary["loss"] == 4
+    options = {"delivery": delivery}
+    with trackhub.TensorboardLogger("events", run_dir="tb", **options) as logger:
+        logger.writer.add_scalar("a/b", 1, 1)
+        logger.add_image("picture", np.zeros((3, 2, 2)), global_step=1)
+        logger.writer.close()
+        logger.add_pr_curve("pr", np.array([0, 1]), np.array([0.2, 0.9]))
+    with trackhub.WandBLogger(mode="disabled", run_dir="wandb_run", **options) as logger:
+        logger.log({"a/b": 1, "picture": wandb.Image(np.zeros((2, 2, 3), "uint8"))}, step=1)
     wandb.teardown()  # It keeps the settings of its first use.
-    said = [str(item.message) for item in caught if item.category is trackhub.TrackhubWarning]
-    assert [message.rpartition("trackhub.compat import ")[2] for message in said] == ["SummaryWriter`.", "wandb`."]
-    assert [point.value for point in read_tensorboard("events").scalars["loss"]] == [1, 2]
+    with trackhub.MLflowLogger(mlflow_server.url, run_dir="mlflow", **options) as logger:
+        logger.log_metric("a/b", 1, step=1)
+        logger.log_param("lr", 0.1)
+        logger.set_tag("stage", "first")
+        logger.set_tags({"stage": "last", "mlflow.runName": "named"})
+    with trackhub.PolyaxonLogger(is_offline=True, run_dir="polyaxon", **options) as logger:
+        logger.log_metric(name="a/b", value=1, step=1)
+        logger.log_inputs(lr=0.1)
+    with trackhub.ClearMLLogger(run_dir="clearml", delivery="manual") as logger:
+        logger.report_scalar("a", "b", 1, iteration=1)
+        logger.report_table("a", "table", 1, [["x"], [2]])
+    runs = {name: trackhub.read_run(name) for name in ("tb", "wandb_run", "mlflow", "polyaxon", "clearml")}
+    assert [curve(run, "a/b") for run in runs.values()] == [[(1, 1)]] * 5
+    assert list(runs["tb"].images) == list(runs["wandb_run"].images) == ["picture"]
+    assert runs["mlflow"].params == runs["polyaxon"].params == {"lr": 0.1}
+    assert (runs["mlflow"].name, runs["mlflow"].tags) == ("named", ["stage=last"])
+    assert runs["clearml"].tables["a/table"][0].rows == [[2]]
+    assert b"pr_curves" in everything_in("events")
+    if delivery == "thread":
+        stored = read_mlflow(mlflow_server.url, runs["mlflow"])
+        assert (stored.params, stored.labels["tags"]) == ({"lr": "0.1"}, ["stage=last"])
+        assert points(stored, "a/b") == points(read_tensorboard("events"), "a/b") == [(1, 1)]
+
+
+def test_any_other_call_raises_where_there_is_no_sdk():
+    with trackhub.MLflowLogger("http://127.0.0.1:9", delivery="manual") as logger:
+        for call in (lambda: logger.log_dict({}, "a.json"), lambda: logger.log_metric("a", 1, run_id="other")):
+            with pytest.raises(RuntimeError, match="delivery='thread'"):
+                call()
+        assert not hasattr(logger, "client")

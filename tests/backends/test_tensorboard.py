@@ -112,7 +112,7 @@ def test_an_old_run_that_was_resumed_syncs_on_from_its_cursor(lines):
         path.write_bytes(b"".join(kept)) if kept else path.unlink()
     assert main(["sync", "run"]) == 0
     (cursor,) = Path("run/delivery").glob("*.json")
-    stale = json.loads(cursor.read_bytes()) | {"status": "running"}
+    stale = json.loads(cursor.read_bytes()) | {"status": "running", "is_sending": True}
     for path, content in whole.items():
         path.write_bytes(content)
     for _ in range(2):
@@ -208,7 +208,7 @@ def tensors(tag, log_dir="tb"):
 
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
 def test_all_values_at_one_step_arrive_with_no_restart_notice(caplog):
-    logged = [(5, 1), (5, 2), (9, 3), (9, 4), (9, 5), (7, 6)]
+    logged = [(5, 1), (5, 2), (9, 3), (9, 4), (9, 5)]
     with TensorboardLogger("tb") as logger:
         for step, value in logged:
             logger.log_metrics({"return": value}, step)

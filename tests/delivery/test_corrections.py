@@ -169,8 +169,9 @@ def test_the_earlier_run_is_renamed_and_keeps_the_large_files(monkeypatch):
     server = Server()
     Path("small").write_bytes(b"1"), Path("large").write_bytes(bytes(101))
     with open_run([Plugin(server)], name="job") as logger:
+        train(logger, 1, 1, 1)
         logger.log_artifact("small", step=1), logger.log_artifact("large", step=1)
-        train(logger, 1, 5, 1)
+        train(logger, 2, 5, 1)
         logger.flush()
         train(logger, 3, 4, 2)
         logger.log_artifact("large", name="later")

@@ -318,7 +318,7 @@ def test_a_kind_from_a_later_version_does_not_count_as_delivered():
         log_steps(logger, [1])
     journal = Path("run/journal/0001.jsonl")
     *lines, end = journal.read_text().splitlines(keepends=True)
-    journal.write_text("".join([*lines, '{"kind":"future","time":1,"step":2,"values":{"loss":2}}\n', end]))
+    journal.write_text("".join([*lines, '{"kind":"future","time":1,"seq":9,"step":2,"values":{"loss":2}}\n', end]))
     with pytest.warns(TrackhubWarning, match="upgrade"):
         assert read_run("run").unknown_lines == 1
     backend = Faulty()

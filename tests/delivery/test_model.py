@@ -1,9 +1,11 @@
 """Random logs, faults, crashes and syncs through journal and delivery, against a simple model."""
 
+import math
 import random
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from tests.helpers import curve
 from trackhub import Backend, RejectedError, read_run
@@ -13,7 +15,19 @@ from trackhub.journal.encoding import encode
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange, change_labels
 from trackhub.journal.reader import end_position
-from trackhub.journal.records import Axis, End, Place, Resume, Scalars, Start, Summary, SystemMetrics, Table, Text
+from trackhub.journal.records import (
+    Axis,
+    End,
+    Logged,
+    Place,
+    Resume,
+    Scalars,
+    Start,
+    Summary,
+    SystemMetrics,
+    Table,
+    Text,
+)
 from trackhub.journal.writer import JournalWriter
 from trackhub.runs.overview_reader import read_overview
 
@@ -46,6 +60,11 @@ class Flaky(Backend):
 
     def write_scalars(self, batch):
         self.add([(key, record.step, value) for record in batch for key, value in record.values.items()])
+
+    def take_back(self, first_steps, results):
+        self.tracker.maybe(ConnectionError(), 0.2)
+        kept = [point for point in self.tracker.received if point[1] < first_steps.get(point[0], math.inf)]
+        self.tracker.received = kept
 
     def write_text(self, text):
         self.add([(text.key, text.step, float(text.text))])
@@ -106,8 +125,8 @@ def sync(folder, tracker):
             try:
                 if not feed.is_open:
                     feed.open()
-                list(feed.deliver(end_position(folder)))
                 run = read_overview(folder)
+                list(feed.deliver(end_position(folder), run.status))
                 return feed.close(run.status, run.end_time)
             except OSError:
                 continue
@@ -142,7 +161,7 @@ def test_the_end_state_is_the_models(seed, monkeypatch):
             logged += [(key, step, value) for key, value in values.items()]
             history += [(place, key, step, value) for key, value in values.items()]
             record, point = another_kind(rng, writer, step, len(logged) + 0.5)
-            writer.append([record])
+            writer.append([replace(record, seq=place.seq) if isinstance(record, Logged) else record])
             logged.append(point)
             if rng.random() < 0.1:
                 tag, is_added = rng.choice("xyz"), rng.random() < 0.7
@@ -168,8 +187,18 @@ def test_the_end_state_is_the_models(seed, monkeypatch):
     assert found == {key: sorted(curves[key], key=lambda point: point[0]) for key in curves}
     assert run.tags == tracker.tags and set(run.tags) == {tag for tag, is_added in tags.items() if is_added}
     assert run.status == tracker.status == status
-    arrived = set(tracker.received) if tracker.uncertain else tracker.received
-    accepted = [point for point in logged if point[2] >= 0]
+    shown = [point[1:] for point in history]
+    shown += [point for point in logged if point[0] in ("system", "axis.*")]
+    shown += [("text", text.step, float(text.text)) for text in run.texts.get("text", [])]
+    shown += [("table", table.step, table.rows[0][0]) for table in run.tables.get("table", [])]
+    shown += [("summary", 0, value) for value in run.summary.values()]
+    # Superseded media stay, and so do the earlier values of a result.
+    arrived = [point for point in tracker.received if point in shown or point[0] not in ("text", "table", "summary")]
+    if tracker.uncertain:
+        arrived = set(arrived)
+    else:  # A result that a resume brings back is sent again.
+        arrived = [point for point in arrived if point[0] != "summary"] + [*{p for p in arrived if p[0] == "summary"}]
+    accepted = [point for point in shown if point[2] >= 0]
     # A point that was passed over is not sent once a later value for its step has arrived, which it would replace.
     latest = {point[:2]: point for point in accepted}
     overtaken = {point for point in accepted if latest[point[:2]] != point} - set(arrived)

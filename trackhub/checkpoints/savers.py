@@ -153,14 +153,15 @@ class LoggerSaver(BaseSaveHandler):
             return
         is_stored = False
         step = getattr(metadata, "step", None)
+        score = float(metadata["priority"]) if isinstance(metadata, SaveInfo) and metadata.scored else None
         try:
             if self.disk is None:
-                self._write_to_logger(checkpoint, filename, step)
+                self._write_to_logger(checkpoint, filename, step, score)
                 is_stored = True
             else:
                 self.disk(checkpoint, filename, metadata)
                 is_stored = True
-                self._log_file(self.disk, filename, step)
+                self._log_file(self.disk, filename, step, score)
         except Exception as error:
             outcome = "is in its folder, but was not logged" if is_stored else "was not saved"
             self._warn(f"the checkpoint {filename} {outcome}, and training goes on: {error}")
@@ -176,23 +177,27 @@ class LoggerSaver(BaseSaveHandler):
         except OSError as error:
             self._warn(f"the old checkpoint {filename} was not deleted: {error}")
 
-    def _write_to_logger(self, checkpoint: Mapping[str, Any], filename: str, step: int | None) -> None:
+    def _write_to_logger(
+        self, checkpoint: Mapping[str, Any], filename: str, step: int | None, score: float | None
+    ) -> None:
         session = _direct_session(self.logger)
         if session is None:
             with tempfile.TemporaryDirectory(prefix="trackhub-", ignore_cleanup_errors=True) as scratch:
                 disk = OptionDiskSaver(scratch, "LoggerSaver's dirname, or TMPDIR", **self.kwargs)
                 disk(checkpoint, filename)
-                self._log_file(disk, filename, step)
+                self._log_file(disk, filename, step, score)
             return
         save = partial(save_to_file, checkpoint, options=self.kwargs)
-        session.record_stored(filename, _checked(step), lambda copier: copier.write(Path(filename).name, save))
+        session.record_stored(filename, _checked(step), lambda copier: copier.write(Path(filename).name, save), score)
 
-    def _log_file(self, disk: DiskSaver, filename: str, step: int | None) -> None:
+    def _log_file(self, disk: DiskSaver, filename: str, step: int | None, score: float | None) -> None:
         session, path = _direct_session(self.logger), disk.dirname / filename
         if session is None:
             self.logger.log_artifact(path, name=filename, step=step)
         else:  # An atomic save replaces a file, and so leaves a link to the earlier one as it was.
-            session.record_stored(filename, _checked(step), lambda copier: copier.copy(path, may_link=disk._atomic))
+            session.record_stored(
+                filename, _checked(step), lambda copier: copier.copy(path, may_link=disk._atomic), score
+            )
 
 
 def _direct_session(logger: object) -> Session | None:

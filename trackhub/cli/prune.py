@@ -21,8 +21,6 @@ from trackhub.runs.loading import read_run
 from trackhub.support.notices import printable, tell
 
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
-KEEPS_NO_FILES = "tensorboard"
-"""Without a `log_dir` of its own, this tracker only points at the file in the run folder."""
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
@@ -68,7 +66,7 @@ def _prune(folder: RunFolder, keep: int, dry_run: bool) -> None:
 
 
 def _older_artifacts(folder: RunFolder, keep: int) -> list[Artifact]:
-    """Return the artifacts whose files are there, apart from the latest of those that no resume has superseded."""
+    """Return the artifacts whose files are there, apart from the latest and the best of those in force."""
     # In this order, what a live run adds meanwhile is left alone.
     logged = [artifact for artifact in _artifacts_after(folder, Position()) if folder.inside(artifact.path).exists()]
     in_force = {artifact.path for versions in read_run(folder.path).artifacts.values() for artifact in versions}
@@ -76,9 +74,22 @@ def _older_artifacts(folder: RunFolder, keep: int) -> list[Artifact]:
     for artifact in logged:
         if str(folder.blob(artifact.path)) in in_force:
             is_checkpoint = artifact.key.lower().endswith(CHECKPOINT_SUFFIXES)
-            families[_NUMBER.sub("0", artifact.key) if is_checkpoint else artifact.key].append(artifact.path)
-    latest = {path for paths in families.values() for path in paths[::-1][:keep]}
-    return [artifact for artifact in logged if artifact.path not in latest]
+            families[_NUMBER.sub("0", artifact.key) if is_checkpoint else artifact.key].append(artifact)
+    staying = {kept.path for family in families.values() for kept in (*family[::-1][:keep], *_best_among(family))}
+    return [artifact for artifact in logged if artifact.path not in staying]
+
+
+def _best_among(family: list[Artifact]) -> list[Artifact]:
+    """Go by the recorded scores. A score in a name does not say which way is better, so then both extremes stay."""
+
+    def fractions(artifact: Artifact) -> list[float]:
+        return [float(found[0]) for found in _NUMBER.finditer(artifact.key) if found[1]]
+
+    scored = [artifact for artifact in family if artifact.score is not None]
+    if scored:
+        return [max(scored, key=lambda artifact: artifact.score or 0)]
+    latest = family[-1:] if "best" in family[0].key.lower() else []
+    return [*latest, min(family, key=fractions), max(family, key=fractions)] if fractions(family[0]) else latest
 
 
 def _reasons_to_stay(folder: RunFolder, artifacts: list[Artifact]) -> dict[str, str]:
@@ -88,13 +99,17 @@ def _reasons_to_stay(folder: RunFolder, artifacts: list[Artifact]) -> dict[str, 
     paths = {artifact.path for artifact in artifacts}
     if len(read_backlogs(folder, manifest, read_labels(folder, manifest), "running")) > len(cursors):
         return dict.fromkeys(paths, "a tracker has yet to get the run (see trackhub sync)")
-    if all(cursor.target == KEEPS_NO_FILES for cursor in cursors.values()):
-        return dict.fromkeys(paths, "no tracker has a copy")
-    reasons: dict[str, str] = {}
+    copies = {path for cursor in cursors.values() if cursor.keeps_files for path in paths - {*cursor.passed_over}}
+    reasons = dict.fromkeys(paths - copies, "no tracker has a copy")
+    # Most trackers keep one file for each name and step.
+    last_versions = {(artifact.key, artifact.step): artifact.path for artifact in _artifacts_after(folder, Position())}
+    reasons |= dict.fromkeys(copies - {*last_versions.values()}, "a later version may have replaced the tracker's copy")
     for target_id, cursor in cursors.items():
         tracker = cursor.target or target_id
         if cursor.rejected or cursor.unsupported or cursor.held.get("media"):
             return dict.fromkeys(paths, f"{tracker} has skipped some records (see trackhub show)")
+        if cursor.is_sending and cursor.confirms_late:
+            return dict.fromkeys(paths, f"{tracker} has yet to confirm them (see trackhub sync)")
         owed = paths & {artifact.path for artifact in _artifacts_after(folder, cursor.media)}
         reasons |= dict.fromkeys(owed, f"{tracker} has yet to get them (see trackhub sync)")
     return reasons

@@ -23,7 +23,7 @@ from trackhub.delivery.configured import chosen_backends, configured_stored_targ
 from trackhub.delivery.cursor import Cursor, CursorStore
 from trackhub.delivery.sync import FOLLOW_POLL, ExitCode, Sync
 from trackhub.delivery.target import Target
-from trackhub.delivery.trust import reason_to_distrust
+from trackhub.delivery.trust import is_trusted
 from trackhub.journal.folder import RunFolder, StoredTarget
 from trackhub.settings import read_settings
 from trackhub.support.notices import BackgroundThread, printable, tell
@@ -103,7 +103,7 @@ def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Sync | N
     targets, options = _targets(folder, arguments)
     for target in targets:
         tell(f"{os.path.relpath(folder.path)} -> {target}")
-    trusted = [target for target in targets if arguments.trust or _is_trusted(target, options[target.name], folder)]
+    trusted = [target for target in targets if arguments.trust or _is_trusted(target, options[target.name])]
     if arguments.dry_run:
         return None, True
     built = [target for target in trusted if _can_build(target)]
@@ -139,14 +139,14 @@ def _tell_of_no_backend(paths: list[Path]) -> None:
     tell(f"{subject} no backend: choose one with --to")
 
 
-def _is_trusted(target: Target, overrides: dict[str, Any], folder: RunFolder) -> bool:
-    reason = reason_to_distrust(target, default_options(target.name), overrides, folder)
-    if reason:
-        tell(
-            f"{target} is left out, since it would get your credentials: your loggers have not used it, and {reason}. "
-            "Pass --trust to deliver there, or name your own server with --option."
-        )
-    return reason is None
+def _is_trusted(target: Target, overrides: dict[str, Any]) -> bool:
+    if is_trusted(target, default_options(target.name), overrides):
+        return True
+    tell(
+        f"{target} is left out, since it would get your credentials: your settings do not name it, and your loggers "
+        "have not used it. Pass --trust to deliver there, or name your own server with --option."
+    )
+    return False
 
 
 def _can_build(target: Target) -> bool:

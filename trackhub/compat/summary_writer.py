@@ -308,6 +308,18 @@ class SummaryWriter(_TorchWriter):  # type: ignore[misc]
         return self._logger if is_last else None
 
 
+class LoggersWriter(SummaryWriter):
+    """The `writer` of a `TensorboardLogger`. Closing it leaves the logger open."""
+
+    def __init__(self, logger: HubLogger, log_dir: str, **options: Any) -> None:
+        _TorchWriter.__init__(self, log_dir, **options)
+        self._recording = Recording(logger, writes_events=True)
+        self._logger, self._prefix, self._hparams, self._warn = logger, "", {}, WarnOnce()
+
+    def _leave(self) -> None:
+        _TorchWriter.close(self)
+
+
 def _close_if_dropped(writer: Callable[[], object], file_writers: Mapping[str, Any]) -> None:
     """Each of torch's own writers has a thread and a file, which only `close` gives back."""
     if writer() is None:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from trackhub.backends.base import Backend
 from trackhub.backends.errors import RejectedError, UnavailableError
+from trackhub.delivery.uploads import Upload
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.records import Axis, Entry, Image, Provenance, Scalars, Text
 from trackhub.support.notices import WarnOnce
@@ -21,6 +22,8 @@ class BackendCaller:
         self.name = name
         self.backend = backend
         self.folder = folder
+        self.upload: Upload | None = None
+        """The file that is being sent. Any thread may read this."""
         self._renames = type(backend).name_for is not Backend.name_for
         self._names: dict[str, str] = {}
         self._unreported: list[str] = []
@@ -59,9 +62,14 @@ class BackendCaller:
             call = [self._renamed(record) for record in call]
             self._report_renames()
         record = call[0]
-        with self.backend._around_call():
-            write(call if type(record) is Scalars else self._with_full_path(record._shared()))
-            self.backend.flush()
+        content: Any = call if type(record) is Scalars else self._with_full_path(record._shared())
+        self.upload = Upload(content.path) if record._has_blob and content.path else None
+        try:
+            with self.backend._around_call():
+                write(content)
+                self.backend.flush()
+        finally:
+            self.upload = None
 
     def _forms(self, records: Iterable[Entry]) -> Iterator[Entry]:
         for record in records:

@@ -8,7 +8,7 @@ from trackhub.backends.base import Backend, option_names
 from trackhub.backends.discovery import BACKENDS
 from trackhub.delivery.cursor import Cursor
 from trackhub.delivery.target import Target, takes_any_option
-from trackhub.delivery.trust import address_of, note_as_used, was_used
+from trackhub.delivery.trust import address_of, was_used
 from trackhub.journal.folder import StoredTarget
 from trackhub.settings import DEFAULTS, Setting, Settings, anchored, read_settings
 from trackhub.support.notices import WarnOnce
@@ -58,9 +58,7 @@ def configured_target(name: str, given: Mapping[str, Any]) -> Target:
     """
     defaults = default_options(name)
     gaps = {key: value for key, value in defaults.items() if given.get(key) is None}
-    target = Target.named(name, {**given, **gaps})
-    note_as_used(target)
-    return target
+    return Target.named(name, {**given, **gaps})
 
 
 def configured_stored_target(stored: StoredTarget, overrides: Mapping[str, Any], begun: Mapping[str, Cursor]) -> Target:

@@ -9,8 +9,9 @@ from trackhub.backends.base import Backend
 from trackhub.delivery.abandoned import Abandoned, note_first_steps
 from trackhub.delivery.cursor import Correction, Cursor
 from trackhub.delivery.shown import RunView, tails_in
-from trackhub.journal.reader import Chunk, Position
+from trackhub.journal.reader import Position, read_chunks
 from trackhub.journal.records import Entry, Params, Summary
+from trackhub.runs.batches import batches_of
 
 GROWTH_BETWEEN_SORTS = 1.25
 
@@ -26,7 +27,7 @@ class Corrector:
         self._backend = backend
         self._cursor = cursor
         self._abandoned: Abandoned | None = None
-        self._must_drop_repeats = backend._stores_retries_twice
+        self._repeats_from = cursor.values if backend._stores_retries_twice else None
         self._corrects_params_at_once = not is_new
 
     @property
@@ -60,7 +61,7 @@ class Corrector:
     def plan(self, loaded: Position, *, has_ended: bool) -> bool:
         """Put a correction into the cursor if one is due, and return whether one is. It is, once training has ended."""
         cursor, abandoned, run = self._cursor, self._abandoned, self._view.run
-        correction = Correction(loaded, first_steps=self._repeats(loaded))
+        correction = Correction(loaded, first_steps=self._repeats())
         results = [key for key in cursor.superseded_results if key not in run.summary]
         has_stale_params = cursor.has_stale_params and (has_ended or self._corrects_params_at_once)
         is_wrong = has_ended and (abandoned is not None or bool(results))
@@ -131,12 +132,11 @@ class Corrector:
     def _settle(self, abandoned: Abandoned) -> None:
         self._cursor.resumes, self._cursor.compared_from, self._abandoned = abandoned.resumes, None, None
 
-    def _repeats(self, loaded: Position) -> dict[str, int]:
-        """Return where the points begin that a delivery may have written before it was cut off, and will again."""
+    def _repeats(self) -> dict[str, int]:
+        """Return where the points begin that a delivery may have written before it was cut off, and that come again."""
+        start, self._repeats_from = self._repeats_from, None
         first_steps: dict[str, int] = {}
-        chunks: Iterator[Chunk] = self._view.chunks(loaded, self._cursor.unsure_to)
-        for chunk in chunks if self._must_drop_repeats else ():
-            for rows in chunk.rows:
-                note_first_steps(first_steps, rows)
-        self._must_drop_repeats = False
+        for batch in batches_of(read_chunks(self._view.folder, start, self._cursor.unsure_to) if start else ()):
+            note_first_steps(first_steps, batch.rows)
+            note_first_steps(first_steps, batch.readings)
         return first_steps

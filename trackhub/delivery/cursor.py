@@ -53,8 +53,8 @@ class Cursor(msgspec.Struct):
     """The labels that were last sent."""
     folders: str = ""
     """What goes before a name that is only the run folder's, such as `lr0.1/`. It is settled at the first delivery."""
-    is_sending: bool = False
-    """If this is found set, the tracker may have got any later record too."""
+    is_sending: bool | None = None
+    """If this is found set, the tracker may have got any later record too. Format 2 has only `status` to go by."""
     unsure_to: Position = Position()
     """How far the tracker may have values past the position."""
     resumes: int = 0
@@ -70,6 +70,12 @@ class Cursor(msgspec.Struct):
     """For each curve that goes back, how many points it had when it was last sent in the order of its steps."""
     mixed_from: int | None = None
     """In a run that can be neither corrected nor replaced: the step after which it has abandoned points too."""
+    keeps_files: bool = False
+    """Whether the tracker stores a copy of its own of each file."""
+    confirms_late: bool = False
+    """Whether the positions are only assumed for as long as `is_sending`."""
+    passed_over: list[str] = []
+    """The artifacts before the position that were superseded before they could be sent."""
     generation: int = 0
     """How often the tracker's run was replaced by a successor."""
     predecessors: list[Predecessor] = []
@@ -82,7 +88,7 @@ class Cursor(msgspec.Struct):
         cursor = Cursor(self.target, state=self.state, folders=self.folders, resumes=self.resumes)
         cursor.is_sending, cursor.unsure_to = self.is_sending, self.unsure_to.joined(self.values)
         cursor.generation, cursor.predecessors = self.generation, self.predecessors
-        cursor.mixed_from, cursor.files_sent = self.mixed_from, self.files_sent
+        cursor.mixed_from = self.mixed_from
         return cursor
 
     @property

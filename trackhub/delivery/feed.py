@@ -123,13 +123,14 @@ class JournalFeed:
         cursor = self.cursor
         if self._store.home is not self.folder and directory.exists():
             warn(f"{self.folder.path} is read-only, so the files of {self.target.name} go to {directory}")
-        cursor.status = "running"
-        if cursor.is_sending:
+        if cursor.is_sending or (cursor.is_sending is None and cursor.status == "running" and not self._is_at_start):
             cursor.unsure_to = end_position(self.folder)
+        cursor.status = "running"
         if cursor.correction is not None and not cursor.correction.is_whole:  # Nobody knows how far it got.
             cursor.correction = replace(cursor.correction, end=cursor.values, is_taken_back=False)
             cursor.history = Position()
-        cursor.is_sending = True
+        cursor.is_sending, cursor.keeps_files = True, self.backend.keeps_files
+        cursor.confirms_late = bool(self.backend.settle_time)
         self._caller = BackendCaller(self.target.name, self.backend, self.folder)
         self._transfer = Transfer(self, self._view, self._caller, cursor, self._run)
         self._at_open = replace(cursor)
@@ -163,6 +164,12 @@ class JournalFeed:
             self._save_settled()
 
     @property
+    def upload_progress(self) -> object:
+        """Changes while a file is on its way."""
+        upload = self._caller.upload if self.is_open else None
+        return upload and upload.progress()
+
+    @property
     def values_tried(self) -> Position:
         """How far each value was sent, skipped, or set aside after failing. Nothing counts during a correction."""
         return self._transfer.values_tried if self.is_open and self.cursor.correction is None else Position()
@@ -184,7 +191,7 @@ class JournalFeed:
                 self.cursor, self.is_open = self._at_open, False
             raise
         self.cursor.status = status
-        self.cursor.is_sending &= self._transfer.has_calls
+        self.cursor.is_sending = self._transfer.has_calls
         self.is_open = False
         self._save(self.cursor)
 

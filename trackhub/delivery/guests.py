@@ -11,7 +11,7 @@ from trackhub.delivery.cursor import Cursor, CursorStore
 from trackhub.delivery.leftovers import sync_command
 from trackhub.delivery.sync import Sync
 from trackhub.delivery.target import Target
-from trackhub.delivery.trust import reason_to_distrust
+from trackhub.delivery.trust import is_trusted
 from trackhub.delivery.worker import INTERVAL
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.lock import is_locked
@@ -93,8 +93,7 @@ class Courier:
         for stored in manifest.backends if lagging.keys() - targets.keys() else ():
             with suppress(ValueError, TypeError, ImportError):  # The backend is not installed here.
                 target = configured_stored_target(stored, {}, begun)
-                is_trusted = reason_to_distrust(target, default_options(target.name), {}, self._folder) is None
-                if is_trusted and target.id_among(begun) in begun:
+                if is_trusted(target, default_options(target.name), {}) and target.id_among(begun) in begun:
                     target.build()
                     targets.setdefault(target.id_among(begun), target)
         due = [target for name, target in targets.items() if name in lagging]

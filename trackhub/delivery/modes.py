@@ -60,6 +60,10 @@ class Delivery(ABC):
     def check_settings(self) -> None:  # noqa: B027
         """Wait as `wait_until_open` does, and raise if a tracker has met a wrong setting."""
 
+    def wrong_setting(self) -> BaseException | None:
+        """Return the wrong setting that a tracker has named too late for `check_settings`."""
+        return None
+
     def release(self) -> None:  # noqa: B027
         """End the hold."""
 
@@ -129,6 +133,10 @@ class ThreadDelivery(Delivery):
         for worker in self.workers:
             _check_settings(worker, self._started_at)
 
+    def wrong_setting(self) -> BaseException | None:
+        late = (worker for worker in self.workers if worker.has_answered_late and worker.cause is Cause.REJECTED)
+        return next((worker.error for worker in late if not worker.feed.is_open), None)
+
     def release(self) -> None:
         for worker in self.workers:
             worker.is_held = False
@@ -147,7 +155,7 @@ class ThreadDelivery(Delivery):
         for worker in self.workers:
             worker.hurry()
         self._wait(self.workers, lambda worker: worker.has_answered(end), timeout)
-        return all(worker.feed.cursor.has_all(end) for worker in self.workers)
+        return all(worker.feed.confirmed.has_all(end) for worker in self.workers)
 
     def close(self, end: AttemptEnd, timeout: float, *, report: bool = True) -> bool:
         try:
@@ -224,7 +232,7 @@ class ProcessDelivery(Delivery):
     def flush(self, end: Position, timeout: float) -> bool:
         confirming = [target.id for target in self.targets if not target.kind.settle_time]
         self._wait(lambda: all(self._cursors[target_id].reaches(end) for target_id in confirming), timeout)
-        return all(cursor.has_all(end) for cursor in self._cursors.values())
+        return len(confirming) == len(self.targets) and all(cursor.has_all(end) for cursor in self._cursors.values())
 
     def close(self, end: AttemptEnd, timeout: float, *, report: bool = True) -> bool:
         try:
@@ -290,6 +298,7 @@ def _check_settings(worker: Worker, started_at: float) -> None:
         worker.stop()
         raise worker.error
     if not has_answered:
+        worker.has_answered_late = True
         warn(f"{worker.feed.target} has not answered yet. Training goes on, and delivery will catch up.")
 
 

@@ -1,5 +1,6 @@
 """What trackers get of a journal: what `read_run` shows."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.lineage import Lineage
 from trackhub.journal.reader import CHUNK_POINTS, Chunk, Position, owners_end, read_chunks
-from trackhub.journal.records import Entry, Logged, Params, Parent, Scalars, Summary
+from trackhub.journal.records import MAX_STEP, Entry, Logged, Params, Parent, Scalars, Summary, SystemMetrics
 from trackhub.journal.rows import Rows
 from trackhub.runs.overview import Overview
 from trackhub.runs.overview_reader import OverviewReader
@@ -26,16 +27,16 @@ class RunView:
         self.lineage = self.run.lineage()
         self.old_end = Position()
         """Where the segments of formats 1 and 2 end."""
-        self._folder = folder
+        self.folder = folder
         self._reader = OverviewReader(folder)
 
     def look(self) -> None:
         """Catch up with the journal."""
-        self._reader.folder.path = self._folder.path
+        self._reader.folder.path = self.folder.path
         self.run = self._reader.read()
         self.lineage = self.run.lineage()
         old = self._reader.folder.old_files
-        self.old_end = owners_end(self._folder, before=old[-1].number + 1) if old else Position()
+        self.old_end = owners_end(self.folder, before=old[-1].number + 1) if old else Position()
 
     def chunks(self, start: Position, end: Position) -> Iterator[Chunk]:
         """Yield the values between two of a cursor's positions. Old formats come rewritten, in whole segments."""
@@ -94,12 +95,13 @@ class RunView:
 
 def tails_in(chunk: Chunk, lineage: Lineage, first_steps: Mapping[str, int]) -> list[Entry]:
     """Return the points that are in force on some curves, each from a step on."""
-    records: list[Entry] = []
+    records: list[Any] = [record for record in chunk.lines if type(record) is SystemMetrics]
     for rows in chunk.rows:
         firsts = [[first_steps[key] for key in layout if key in first_steps] for layout in rows.layouts]
-        lowest = np.array([min(steps, default=np.iinfo(np.int64).max) for steps in firsts], np.int64)
-        for record in rows.records(lineage.keeps(chunk.log, rows) & (rows.step >= lowest[rows.layout])):
-            step = record.step
-            values = {key: value for key, value in record.values.items() if step >= first_steps.get(key, step + 1)}
-            records.append(replace(record, values=values))
-    return records
+        lowest = np.array([min(steps, default=MAX_STEP + 1) for steps in firsts], np.int64)
+        records += rows.records(lineage.keeps(chunk.log, rows) & (rows.step >= lowest[rows.layout]))
+    tails = []
+    for record in records:
+        values = {key: value for key, value in record.values.items() if record.step >= first_steps.get(key, math.inf)}
+        tails += [replace(record, values=values)] if values else []
+    return tails

@@ -43,6 +43,7 @@ def successors_cursor(cursor: Cursor, run: RunInfo, end: Position, *, keeps_file
         correction=Correction(end, is_whole=True, is_taken_back=True),
         generation=cursor.generation + 1,
         predecessors=[*cursor.predecessors, Predecessor(run.id, dict(run.state))],
+        passed_over=cursor.passed_over,
         files_sent=cursor.files_sent.joined(cursor.media) if keeps_files else cursor.files_sent,
     )
 

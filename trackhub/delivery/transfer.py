@@ -14,7 +14,7 @@ from trackhub.delivery.cursor import Correction, Cursor
 from trackhub.delivery.shown import RunView
 from trackhub.delivery.successors import stays_behind
 from trackhub.journal.reader import Chunk, Position, chunk_of, end_position, read_chunks
-from trackhub.journal.records import Entry, Labels, Status
+from trackhub.journal.records import Artifact, Entry, Labels, Restart, Rewind, Start, Status
 from trackhub.support.notices import WarnOnce
 
 LONGEST_TURN = 2.0
@@ -106,6 +106,9 @@ class Transfer:
             cursor.resumes = len(self._view.run.resumes)
             cursor.values = self.loaded["values"] = self.values_tried = end
         elif not self.loaded["values"].reaches(end):
+            chunks = read_chunks(self._caller.folder, self.loaded["values"], end, scalars=False, media=False)
+            if any(isinstance(line, Start | Rewind | Restart) for chunk in chunks for line in chunk.lines):
+                cursor.resumes = 0
             yield from self._deliver_new_values(end)
 
     def _deliver_new_values(self, until: Position) -> Iterator[bool]:
@@ -130,6 +133,8 @@ class Transfer:
                 records = self._view.shown(chunk)
                 if is_repeat:
                     records = [record for record in records if not stays_behind(folder, record)]
+                elif files := [line.path for line in chunk.lines if type(line) is Artifact and line not in records]:
+                    self._cursor.passed_over = [*self._cursor.passed_over, *files]
                 self._load("media", records, chunk.end)
                 yield from self._send("media")
 
@@ -187,6 +192,7 @@ class Transfer:
         self._queues[name] = CallQueue(self._caller, self._cursor)
         self.loaded[name] = getattr(self._cursor, name)
         held = chunk_of(line.encode() for line in self._cursor.held.get(name, []))
+        self._count_unreadable(held)
         self._load(name, held.records, self.loaded[name])
 
     def _load(self, name: Queue, records: list[Entry], end: Position) -> None:

@@ -12,7 +12,6 @@ import platformdirs
 
 from trackhub.backends.base import option_names
 from trackhub.delivery.target import Target
-from trackhub.journal.folder import RunFolder
 from trackhub.support.secrets import is_secret_name, without_login
 
 _URL_WITH_HOST = re.compile(r"://[^/]")
@@ -41,22 +40,14 @@ def was_used(target: Target) -> bool:
     return os.path.exists(_note_of(target))
 
 
-def reason_to_distrust(
-    target: Target, defaults: Mapping[str, Any], overrides: Mapping[str, Any], folder: RunFolder
-) -> str | None:
-    """Return why the server that a run folder names must not get the user's credentials, or None if it may.
+def is_trusted(target: Target, defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> bool:
+    """Return whether the server that a run folder names may get the user's credentials.
 
     `defaults` are the options in the user's settings, and `overrides` those of the command.
     """
     if not _is_remote(target) or was_used(target):
-        return None
-    if address_of(target) == address_of(Target.named(target.name, {**defaults, **overrides})):
-        return None
-    if _is_server_named(target, defaults):
-        return "your environment or settings name another server"
-    if _belongs_to_another_user(folder):
-        return "the folder is another user's"
-    return None
+        return True
+    return address_of(target) == address_of(Target.named(target.name, {**defaults, **overrides}))
 
 
 def may_get_credentials_of(
@@ -84,9 +75,3 @@ def _is_remote(target: Target) -> bool:
 def _note_of(target: Target) -> Path:
     digest = hashlib.sha256(repr(sorted(address_of(target).items())).encode()).hexdigest()
     return platformdirs.user_state_path("trackhub") / "servers" / f"{target.name}-{digest}"
-
-
-def _belongs_to_another_user(folder: RunFolder) -> bool:
-    if not hasattr(os, "getuid"):  # Windows.
-        return False
-    return any(path.stat().st_uid != os.getuid() for path in (folder.path, folder.path / "run.json"))

@@ -61,6 +61,8 @@ class Worker:
         self._rounds_asked = self._rounds_done = 0
         self.raises_at_start = False
         """While set, someone waits to raise a wrong setting, so it needs no warning."""
+        self.has_answered_late = False
+        """Whether that wait has ended before the first answer."""
         self.is_held = False
         """While set, the backend is opened and sent nothing. If it is still set at the end, the run is being left."""
         self.predecessor: Worker | None = None
@@ -78,7 +80,9 @@ class Worker:
     @property
     def progress(self) -> object:
         """Changes whenever delivery moves, here or in the process that holds this target."""
-        return self._steps, self.feed.cursor.values, self.feed.cursor.media, self.feed.cursor.history
+        cursor = self.feed.cursor
+        upload = None if self._is_failing else self.feed.upload_progress  # Or each retry would count.
+        return self._steps, cursor.values, cursor.media, cursor.history, upload
 
     @property
     def is_done(self) -> bool:

@@ -390,6 +390,8 @@ class Artifact(Logged):
     """The step at which it was logged, if one was given."""
     path: str
     """The file or folder."""
+    score: float | None = None
+    """For a checkpoint that was saved by a score: that score, of which higher is better."""
 
 
 class FileMedia(Logged):

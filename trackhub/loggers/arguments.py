@@ -13,6 +13,7 @@ from typing import Any
 from trackhub.backends.base import Backend
 from trackhub.delivery.modes import Mode
 from trackhub.delivery.target import Target
+from trackhub.delivery.trust import note_as_used
 from trackhub.journal.records import MAX_STEP, MAX_TIME
 from trackhub.settings import Settings
 from trackhub.support.paths import StrPath, user_path
@@ -47,6 +48,8 @@ def as_targets(backends: tuple[Backend | Target, ...]) -> list[Target]:
             raise TypeError(f"BaseLogger takes Backend objects, not {backend!r}; HubLogger picks backends by name")
         target = backend if isinstance(backend, Target) else Target.of(backend)
         target.twin = sum((other.name, other.key) == (target.name, target.key) for other in targets)
+        if target.registered:
+            note_as_used(target)
         targets.append(target)
     return targets
 

@@ -1,6 +1,7 @@
 """The one interface that every logger has."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from datetime import datetime
@@ -300,11 +301,16 @@ class BaseLogger(MediaMethods):
         """End the run. Waits while there is progress, and gives up after `timeout` seconds without any.
 
         The status is worked out unless it is given. What did not arrive is printed, with the command that sends it.
+        A wrong setting is raised here if its tracker was too slow to name it at the start.
         """
         if status is not None and status not in get_args(Ending):
             raise ValueError(f"status must be 'finished', 'failed' or 'killed', not {status!r}")
         if self._session is not None:
+            was_open = self._session.is_open
             self._session.close(status, None if timeout is None else arguments.check_timeout(timeout))
+            error = self._session.wrong_setting()
+            if error is not None and was_open and sys.exception() is None:
+                raise error
         else:
             self._attachments.close()
 

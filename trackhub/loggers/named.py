@@ -1,7 +1,10 @@
 """One logger per tracker: one backend, plus the way to its SDK."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from trackhub.backends.base import option_names
@@ -9,6 +12,7 @@ from trackhub.backends.discovery import BACKENDS
 from trackhub.capture.configs import settings_in
 from trackhub.capture.limits import MAX_KEY_LENGTH
 from trackhub.delivery.configured import configured_target
+from trackhub.loggers import sdk_calls
 from trackhub.loggers.base import BaseLogger, Opening
 from trackhub.loggers.hub import RunOptions
 from trackhub.session.session import Session
@@ -16,7 +20,7 @@ from trackhub.support.secrets import Masker
 
 
 class _Ignored:
-    """Stands for the SDK where there is none, as on ranks other than 0, so that a script needs no check.
+    """Stands for the SDK on ranks other than 0, so that a script needs no check.
 
     Every call and attribute gives the same stand-in, which is empty and false.
     """
@@ -39,21 +43,22 @@ class _Ignored:
         return 0
 
 
+class _NoSdkError(RuntimeError, AttributeError):
+    """The SDK's object is not there. It is an `AttributeError` too, so that `hasattr` answers."""
+
+
 class NamedLogger(BaseLogger):
     """Takes the keyword arguments of `BaseLogger`; all others are the backend's options.
 
-    An attribute that the logger lacks is looked up on the SDK's own object. Such calls are not journaled.
+    The SDK's common calls are recorded. Any other attribute that the logger lacks is looked up on the SDK's own object.
     """
 
     _opening = Opening(uses_sdk=True)
     _backend_name: ClassVar[str]
     _sdk_labels: ClassVar[tuple[str, ...]] = ()
     """The labels that the SDK has as options of its own. It still gets them as they are, and they label the run too."""
-
-    _bypasses: ClassVar[tuple[str, ...]] = ()
-    """The SDK's calls that log what the run folder could have kept. They work, with one warning."""
-    _drop_in: ClassVar[str | None] = None
-    """The name in `trackhub.compat` that takes those calls as they are."""
+    _calls: ClassVar[object] = None
+    """Has the SDK's calls that are recorded, as functions of the logger."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         names = option_names(BACKENDS.named(self._backend_name))
@@ -76,48 +81,42 @@ class NamedLogger(BaseLogger):
         if backend is not None:
             session.on_close.enter_context(backend.as_current_run())
 
-    @property
     def _native(self) -> Any:
-        if self._session is None or self._session.ticket().prefix:
+        invitation = self._invite()
+        if invitation is None or invitation.ticket.prefix:
             return _Ignored()
         backend = self._targets[0].built if self._targets else None
         native = backend.native() if backend else None
         if native is not None:
             return native
-        if backend:  # Tracking never stops a run, not even through the SDK's own calls.
-            self._warn(f"{self._backend_name} is not open, so calls on its SDK are skipped")
-        else:
-            self._warn(
-                f"calls on the SDK of {self._backend_name} are skipped: only an owner with delivery='thread' has it"
-            )
-        return _Ignored()
+        reason = "it is not connected" if backend else "only the run's owner has it, with delivery='thread'"
+        raise _NoSdkError(f"the SDK of {self._backend_name} cannot be called, since {reason}")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return self._from_sdk(self._native, name)
+        record = getattr(self._calls, name, None)
+        if record is None:
+            return self._from_sdk(name)
 
-    def _from_sdk(self, owner: Any, name: str) -> Any:
-        """Return an attribute of one of the SDK's objects."""
-        attribute = getattr(owner, name)
-        if name not in self._bypasses or isinstance(attribute, _Ignored) or hasattr(attribute, "_warns_of_bypass"):
-            return attribute
-
-        @functools.wraps(attribute)
         def call(*args: Any, **kwargs: Any) -> Any:
-            self._warn_of_bypass(name)
-            return attribute(*args, **kwargs)
+            with suppress(sdk_calls.NoRecordError):
+                if _takes(record, (self, *args), kwargs):
+                    return record(self, *args, **kwargs)
+            return self._from_sdk(name)(*args, **kwargs)
 
-        call.__dict__["_warns_of_bypass"] = True
         return call
 
-    def _warn_of_bypass(self, name: str) -> None:
-        drop_in = f", or keep such calls with `from trackhub.compat import {self._drop_in}`" if self._drop_in else ""
-        self._warn(
-            f"{name} goes straight to {self._backend_name}: the run folder, reports and other trackers do not get what "
-            f"it logs. Use the logger's log_metrics and the like{drop_in}.",
-            "bypass",
-        )
+    def _from_sdk(self, name: str) -> Any:
+        return getattr(self._native(), name)
+
+
+def _takes(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def _as_label(label: str, value: Any) -> Any:
@@ -133,26 +132,47 @@ class TensorboardLogger(NamedLogger):
     """Logs to TensorBoard event files: `TensorboardLogger(log_dir)`."""
 
     _backend_name = "tensorboard"
-    _bypasses = tuple(
-        f"add_{kind}"
-        for kind in ("scalar", "scalars", "hparams", "text", "histogram", "image", "images", "figure", "audio", "video")
-    )
-    _drop_in = "SummaryWriter"
+
+    def _prepare(self, session: Session) -> None:
+        backend: Any = self._targets[0].built
+        if backend is not None:
+            logger = weakref.ref(self)  # Until it has a writer, a logger that is dropped can be closed.
+            backend.make_writer = lambda log_dir, **options: _writer_of(logger(), log_dir, **options)
 
     @property
     def writer(self) -> Any:
         """A `SummaryWriter` on the same folder."""
-        writer = self._native
-        if not isinstance(writer, _Ignored) and self._bypasses[0] not in vars(writer):
-            vars(writer).update({name: self._from_sdk(writer, name) for name in self._bypasses})
+        try:
+            return self._native()
+        except _NoSdkError:
+            return self._own_writer
+
+    @functools.cached_property
+    def _own_writer(self) -> Any:
+        """Event files need no connection, so the writer is there in every delivery mode."""
+        session = self._open_session()
+        if session is None:
+            return _Ignored()
+        log_dir = self._targets[0].location.get("log_dir") if self._targets else None
+        writer = _writer_of(self, str(log_dir or session.path / "tensorboard"))
+        session.on_close.callback(writer.close)
         return writer
+
+    def _from_sdk(self, name: str) -> Any:
+        return getattr(self.writer, name)
+
+
+def _writer_of(logger: object, log_dir: str, **options: Any) -> Any:
+    from trackhub.compat.named import writer_of
+
+    return writer_of(logger, log_dir, **options)
 
 
 class MLflowLogger(NamedLogger):
     """Logs to MLflow: `MLflowLogger(tracking_uri, experiment_name=, run_name=, run_id=, tags=, nested=)`."""
 
     _backend_name = "mlflow"
-    _bypasses = ("log_metric", "log_param", "log_batch")
+    _calls = sdk_calls.MLflow
     _sdk_labels = ("tags",)
 
     def _is_for_sdk(self, label: str, value: object) -> bool:
@@ -161,7 +181,7 @@ class MLflowLogger(NamedLogger):
     def log_table(self, *args: Any, **kwargs: Any) -> Any:
         """Log a table as every logger does. A call in MLflow's form, `log_table(data, artifact_file)`, goes there."""
         is_ours = "key" in kwargs or (args and isinstance(args[0], str))
-        log = super().log_table if is_ours else self._native.log_table
+        log = super().log_table if is_ours else self._native().log_table
         return log(*args, **kwargs)
 
 
@@ -169,8 +189,6 @@ class WandBLogger(NamedLogger):
     """Logs to Weights & Biases, with the arguments of `wandb.init`."""
 
     _backend_name = "wandb"
-    _bypasses = ("log",)
-    _drop_in = "wandb"
     _sdk_labels = ("project", "group", "tags", "notes")
 
     def __init__(self, *args: Any, config: object = None, **options: Any) -> None:
@@ -195,7 +213,16 @@ class WandBLogger(NamedLogger):
     @property
     def run(self) -> Any:
         """The `wandb.Run`."""
-        return self._native
+        return self._native()
+
+    @functools.cached_property
+    def _drop_in(self) -> Any:
+        from trackhub.compat.named import run_of
+
+        return run_of(self)
+
+    def _from_sdk(self, name: str) -> Any:
+        return getattr(self._drop_in if name in ("log", "define_metric") else self._native(), name)
 
     def finish(self, exit_code: int | None = None) -> None:
         """`close` by W&B's name: finishing the SDK's run alone would cut off what is on its way."""
@@ -206,20 +233,20 @@ class ClearMLLogger(NamedLogger):
     """Logs to ClearML: `ClearMLLogger(project_name=, task_name=)`."""
 
     _backend_name = "clearml"
-    _bypasses = ("report_scalar", "report_single_value", "report_image", "report_table")
+    _calls = sdk_calls.ClearML
     _sdk_labels = ("tags",)
 
     def get_task(self) -> Any:
         """Return the `clearml.Task` that the run is delivered to."""
-        return self._native
+        return self._native()
 
     @property
     def clearml_logger(self) -> Any:
         """That task's `clearml.Logger`. What it reports goes to ClearML alone, and not to the run folder."""
-        return self._native.get_logger()
+        return self._native().get_logger()
 
-    def __getattr__(self, name: str) -> Any:
-        return self._from_sdk(self.clearml_logger, name) if name.startswith("report_") else super().__getattr__(name)
+    def _from_sdk(self, name: str) -> Any:
+        return getattr(self.clearml_logger if name.startswith("report_") else self._native(), name)
 
 
 class NeptuneLogger(NamedLogger):
@@ -231,17 +258,17 @@ class NeptuneLogger(NamedLogger):
     @property
     def experiment(self) -> Any:
         """The `neptune.Run`."""
-        return self._native
+        return self._native()
 
     def stop(self, *, seconds: float | None = None) -> None:
         """`close` by Neptune's name."""
         self.close(seconds)
 
     def __getitem__(self, key: str) -> Any:
-        return self._native[key]
+        return self._native()[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self._native[key] = value
+        self._native()[key] = value
 
 
 class VisdomLogger(NamedLogger):
@@ -254,22 +281,22 @@ class PolyaxonLogger(NamedLogger):
     """Logs to Polyaxon: `PolyaxonLogger(owner, project)`, or with no arguments inside a managed job."""
 
     _backend_name = "polyaxon"
-    _bypasses = ("log_metric", "log_inputs", "log_outputs")
+    _calls = sdk_calls.Polyaxon
     _sdk_labels = ("project", "tags")
 
     @property
     def experiment(self) -> Any:
         """The `traceml.tracking.Run`."""
-        return self._native
+        return self._native()
 
     def log_audio(self, *args: Any, **kwargs: Any) -> Any:
         """Log audio as every logger does. A call in Polyaxon's form, `log_audio(data, name)`, goes there."""
-        log = self._native.log_audio if _is_polyaxons_form(args, kwargs) else super().log_audio
+        log = self._native().log_audio if _is_polyaxons_form(args, kwargs) else super().log_audio
         return log(*args, **kwargs)
 
     def log_video(self, *args: Any, **kwargs: Any) -> Any:
         """Log video as every logger does. A call in Polyaxon's form, `log_video(data, name)`, goes there."""
-        log = self._native.log_video if _is_polyaxons_form(args, kwargs) else super().log_video
+        log = self._native().log_video if _is_polyaxons_form(args, kwargs) else super().log_video
         return log(*args, **kwargs)
 
     def end(self) -> None:

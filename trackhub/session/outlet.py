@@ -49,6 +49,10 @@ class Outlet(Listener):
                 self._has_wrong_setting = True
                 raise
 
+    def wrong_setting(self) -> BaseException | None:
+        """Return what `start` would have raised, had the tracker answered in time."""
+        return self._delivery.wrong_setting()
+
     def wait_until_open(self) -> None:
         """Wait for each tracker's first answer, as a new logger does."""
         if self._is_started:

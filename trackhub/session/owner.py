@@ -133,6 +133,9 @@ class OwnerSession(Session):
     def expect_trainer(self) -> None:
         self._writer.expects_trainer = self._writer.expects_trainer or self.trainers.trainer is None
 
+    def wrong_setting(self) -> BaseException | None:
+        return self._outlet.wrong_setting()
+
     def wait_for_trackers(self) -> None:
         self.recorder.settle(max(self.timeout, LEAST_OPEN_TIMEOUT))
         self._outlet.wait_until_open()

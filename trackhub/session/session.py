@@ -147,6 +147,10 @@ class Session(ABC):
     def expect_trainer(self) -> None:  # noqa: B027
         """Hear that a trainer will say where it starts."""
 
+    def wrong_setting(self) -> BaseException | None:
+        """Return what opening would have raised, had the tracker answered in time."""
+        return None
+
     def wait_for_trackers(self) -> None:  # noqa: B027
         """If what was just queued starts a new run, wait until the SDK's own calls reach that."""
 
@@ -185,9 +189,9 @@ class Session(ABC):
             self.recorder.put(FirstItem(now, stamp.key, step, stamp.at))
         return stamp
 
-    def record_stored(self, name: str, step: int | None, store: Callable[[Copier], str]) -> None:
+    def record_stored(self, name: str, step: int | None, store: Callable[[Copier], str], score: float | None) -> None:
         """Queue as an artifact the blob that `store` puts into the run folder. What that raises is not caught."""
-        record = self.stamp(name, step).record(Artifact, "")
+        record = self.stamp(name, step).record(Artifact, "", score)
         try:
             self.media.put(stored_job(record, store(self.copier)))
         except OSError:

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -33,6 +33,12 @@ UNKNOWN_STEP = math.inf
 PROMPT_PARAM_CALLS = 64
 
 
+def _torchs_writer(log_dir: str, **options: Any) -> Any:
+    from torch.utils.tensorboard import SummaryWriter
+
+    return SummaryWriter(log_dir, **options)
+
+
 class TensorboardBackend(Backend):
     """Writes event files to `log_dir`, or by default inside the run folder.
 
@@ -54,6 +60,7 @@ class TensorboardBackend(Backend):
         self._event = event_pb2.Event
         self._writer_options = writer_options
         self._file: BinaryIO | None = None
+        self.make_writer: Callable[..., Any] = _torchs_writer
         self._writer: Any = None
         self._has_opened = False
         self._torn: tuple[str, int] | None = None
@@ -69,10 +76,8 @@ class TensorboardBackend(Backend):
 
     def native(self) -> Any:
         if self._writer is None and self._has_opened:
-            from torch.utils.tensorboard import SummaryWriter
-
             options = self._writer_options | {"filename_suffix": self._writer_suffix}
-            self._writer = SummaryWriter(str(self._log_dir), **options)
+            self._writer = self.make_writer(str(self._log_dir), **options)
         return self._writer
 
     @property

@@ -17,11 +17,13 @@ from trackhub.support.notices import BackgroundThread, WarnOnce
 from trackhub.support.waiting import wait_until
 
 BUDGET = 512_000_000
-"""Bytes of copies that may wait for the encoder. Past that, new media is dropped and counted."""
+"""Bytes of copies that may wait for the encoder. Past that, logging waits for room."""
 HURRY_AT = BUDGET // 16
 """With this many bytes waiting, encoders trade size for speed."""
 LONGEST_ENCODING = 60.0
 """For this long, encoding one item counts as progress. It may be waiting for a device that hangs."""
+LONGEST_STORING = 10.0
+"""A disk that takes longer than this for one item is stuck, and logging waits for it no more."""
 RETRY_INTERVAL = 0.5
 
 _MAY_PASS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ESTALE, errno.ENOENT)
@@ -47,7 +49,7 @@ class MediaJob(NamedTuple):
 class MediaWriter:
     """Encodes jobs in order, stores their files, and then gives their records to the recorder.
 
-    Any thread may call the methods, and `put` never waits. A job stays in the queue until it is stored, so while the
+    Any thread may call the methods, and only `has_room` may wait. A job stays in the queue until it is stored, so while the
     disk is full it is kept, and tried again.
     """
 
@@ -58,6 +60,7 @@ class MediaWriter:
         self._bytes_in = 0
         self._jobs_in = 0
         self._last_job_of: dict[str, int] = {}
+        self._stuck_at: int | None = None
         self._stop_requested = False
         self._wake = threading.Event()
         self._warn = WarnOnce()
@@ -72,17 +75,23 @@ class MediaWriter:
         self._thread.start()
 
     def has_room(self, key: str) -> bool:
-        """Return whether another item may be copied. If not, it is counted as lost."""
-        if self._bytes_in - self._bytes_out < BUDGET:
+        """Wait until another item may be copied. If storing is stuck, return False and count the item as lost."""
+        if self._is_crowded and self._stuck_at != self._jobs_out:
+            wait_until(lambda: not self._is_crowded or self._disk_error is not None, LONGEST_STORING, self._progress)
+            self._stuck_at = self._jobs_out if self._is_crowded else None
+        if not self._is_crowded:
             return True
         self._recorder.lost_points += 1
         self._warn(
-            f"media is logged faster than it can be stored, and {BUDGET // 10**6} MB of it are waiting. Until there is "
-            f"room, new items are dropped and counted, from {shortened(key)} on; scalars are not affected. Log fewer "
-            "or smaller ones, or call flush() between them.",
+            f"media cannot be stored, and {BUDGET // 10**6} MB of it are waiting. Until there is room, new items are "
+            f"dropped and counted, from {shortened(key)} on; scalars are not affected.",
             subject="budget",
         )
         return False
+
+    @property
+    def _is_crowded(self) -> bool:
+        return self._bytes_in - self._bytes_out >= BUDGET
 
     def is_waiting(self, key: str) -> bool:
         """Return whether a job under this key is queued, which a later item must then not overtake."""
