@@ -338,7 +338,7 @@ def test_lists_typed_as_text(options):
         "optimizer.lr_scheduler": {"name": "MultiStepLR", "milestones": "(1, 2)"},
         "optimizer.betas": "(0.5, 0.6)",
         "model.criterion.weight": "(1, 2, 1)",
-        "model.metric.topk": ["1 2"],
+        "model.metric.topk": "(1, 2)",
         "engine.saving_criteria": "loss:min, accuracy_top2:max",
     }
     run_experiment(options, changes)
