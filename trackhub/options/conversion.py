@@ -55,6 +55,8 @@ def to_number(text: str, wanted: type = float) -> int | float:
 
 def to_numbers(value: str | list[Any]) -> list[Any]:
     """Return the numbers in a list, or in a text such as `(1, 2)`. One number is a list of one."""
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):  # Text that has replaced a list.
+        value = value[0]
     if isinstance(value, str):
         is_tuple = value.startswith("(") and value.endswith(")")
         value = value[1:-1].removesuffix(",").split(",") if is_tuple else [value]
