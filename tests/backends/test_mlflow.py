@@ -125,6 +125,7 @@ def test_a_run_that_the_user_started_is_adopted_and_never_ended(mlflow_server):
         mlflow.set_tracking_uri(None)
 
 
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
 def test_a_given_run_id_is_continued_and_a_wrong_one_raises(mlflow_server):
     client = mlflow.MlflowClient(mlflow_server.url)
     run_id = client.create_run("0").info.run_id
@@ -132,9 +133,9 @@ def test_a_given_run_id_is_continued_and_a_wrong_one_raises(mlflow_server):
         log_steps(logger, [1])
     assert (client.get_run(run_id).info.status, client.get_run(run_id).data.metrics) == ("FINISHED", {"loss": 1})
     with pytest.raises(ValueError, match="0123"):
-        MLflowLogger(mlflow_server.url, run_id="0123")
+        MLflowLogger(mlflow_server.url, run_id="0123").close()
     with pytest.raises(ValueError, match="nonsense"):
-        MLflowLogger("nonsense://x")
+        MLflowLogger("nonsense://x").close()
 
 
 def test_one_run_feeds_two_places(mlflow_server):
@@ -353,7 +354,7 @@ def test_databricks_needs_an_experiment_and_its_retries_leave_the_random_state_a
     for name, value in {"HOST": proxy.url, "TOKEN": "made-up", "AUTH_TYPE": "pat"}.items():
         monkeypatch.setenv(f"DATABRICKS_{name}", value)
     with pytest.raises(ValueError, match="pass experiment_name"):
-        HubLogger({"mlflow": {"tracking_uri": "databricks"}})
+        HubLogger({"mlflow": {"tracking_uri": "databricks"}}).close()
     faults = [429]
     with HubLogger({"mlflow": {"tracking_uri": "databricks", "experiment_id": "0"}}, run_dir="run") as logger:
         before = random.getstate()

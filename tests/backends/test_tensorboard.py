@@ -259,7 +259,6 @@ def curves_by_folder(key="loss"):
     return [[value for _, value in points(read_tensorboard(folder), key)] for folder in folders]
 
 
-@pytest.mark.filterwarnings("ignore:add_scalar goes straight")
 @pytest.mark.parametrize("run_dir", [None, "run"])
 def test_a_log_dir_names_the_latest_training_and_keeps_the_earlier_below_it(run_dir):
     for value, length in [(1, 5), (2, 3)]:

@@ -58,9 +58,19 @@ def test_scalars_reach_the_journal_while_the_encoder_is_busy(logger, slow_encode
     assert logger.flush() and len(read_run("run").images["image"]) == 1
 
 
-def test_media_that_outruns_its_encoder_is_dropped_and_counted_and_no_scalar_is(logger, slow_encoder, monkeypatch):
+def test_media_that_outruns_its_encoder_waits_for_room(logger, slow_encoder, monkeypatch):
     monkeypatch.setattr(media, "BUDGET", 30_000)
-    with pytest.warns(TrackhubWarning, match="faster than it can be stored") as caught:
+    threading.Timer(0.3, slow_encoder.set).start()
+    for step in range(10):
+        logger.log_image("image", np.zeros((100, 100), np.uint8), step)
+    assert logger.flush() and len(stored(logger).images["image"]) == 10
+
+
+def test_media_behind_an_encoder_that_hangs_is_dropped_and_counted_and_no_scalar_is(logger, slow_encoder, monkeypatch):
+    monkeypatch.setattr(media, "LONGEST_ENCODING", 0.1)
+    monkeypatch.setattr(media, "LONGEST_STORING", 0.1)
+    monkeypatch.setattr(media, "BUDGET", 30_000)
+    with pytest.warns(TrackhubWarning, match="media cannot be stored") as caught:
         for step in range(10):
             logger.log_image("image", np.zeros((100, 100), np.uint8), step)
             log_steps(logger, [step])

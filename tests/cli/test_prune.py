@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 import trackhub
 from trackhub.cli.main import main
@@ -58,6 +59,31 @@ def test_what_a_tracker_is_still_owed_stays_and_what_a_resume_superseded_goes(ca
             logger.log_artifact("file", name="log.txt", step=step)
     assert (main(["prune", "run"]), steps_on_disk()) == (0, [1, 2, 3, 4, 7, 8])
     assert "1 older one(s) stay, since tensorboard" in capsys.readouterr().out
+
+
+def test_the_best_checkpoint_stays_by_its_score_or_else_by_its_name():
+    scores = iter((0.7, 0.9, 0.8, 0.75))
+    evaluator = trackhub.Engine(lambda engine, batch: engine.state.metrics.update(accuracy=next(scores)))
+    with trackhub.HubLogger(TRACKER, run_dir="run", provenance=False) as logger:
+        saver, model = trackhub.LoggerSaver(logger), torch.nn.Linear(1, 1)
+        trackhub.gen_save_best_models_by_val_score(saver, evaluator, model, "accuracy", n_saved=4)
+        for step, loss in enumerate((0.5, 0.1, 0.4, 0.3)):
+            evaluator.run([0])
+            Path("file").touch()
+            logger.log_artifact("file", name=f"epoch={step}-loss={loss}.ckpt", step=step)
+    assert main(["prune", "run", "--keep", "0"]) == 0
+    kept = [name.rpartition("=")[2] for name in trackhub.read_run("run").artifacts]
+    assert sorted(kept) == ["0.1.ckpt", "0.5.ckpt", "0.9000.pt"]
+
+
+def test_a_version_that_the_tracker_has_overwritten_or_never_got_stays():
+    with trackhub.HubLogger(TRACKER, run_dir="run", delivery="manual", provenance=False) as logger:
+        for number, step in enumerate([1, 1, 2, 3]):
+            mark = logger.state_dict()
+            Path("file").write_text(f"step {number}")
+            logger.log_artifact("file", step=step)
+        logger.load_state_dict(mark)
+    assert (main(["sync", "run"]), main(["prune", "run"]), steps_on_disk()) == (0, 0, [0, 2, 3])
 
 
 def test_a_negative_number_is_refused(capsys):

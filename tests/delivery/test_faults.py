@@ -61,6 +61,52 @@ def test_a_wrong_setting_raises_at_the_call_and_frees_the_folder():
     BaseLogger(run_dir="run").close()
 
 
+def test_a_wrong_setting_that_is_named_late_raises_at_the_end_with_all_recorded():
+    answering = threading.Event()
+    slow = Faulty(lambda call, _: answering.wait() and failing(ValueError("no such project"), "open")(call, None))
+    slow.open_wait = 0.05
+    with pytest.warns(TrackhubWarning), pytest.raises(ValueError, match="no such project"):
+        with BaseLogger(slow, run_dir="run") as logger:
+            log_steps(logger, [1])
+            answering.set()
+    assert (read_run("run").status, len(read_run("run").scalars["loss"])) == ("finished", 1)
+
+
+class Uploading(MemoryBackend):
+    """Reads a file byte by byte, for as long as the server takes any."""
+
+    def __init__(self, pause, hangs=None):
+        super().__init__()
+        self.pause, self.hangs = pause, hangs
+
+    def write_artifact(self, artifact):
+        with open(artifact.path, "rb", buffering=0) as file:
+            while file.read(1):
+                time.sleep(self.pause)
+                if self.hangs:
+                    self.hangs.wait()
+        super().write_artifact(artifact)
+
+
+def test_close_sees_a_moving_upload_through_and_gives_up_on_one_that_hangs(capsys):
+    Path("model.pt").write_bytes(bytes(250))
+    moving, stuck = Uploading(0.02), Uploading(0, threading.Event())
+    for backend, timeout in ((moving, 3), (stuck, 0.5)):
+        with BaseLogger(backend, close_timeout=timeout) as logger:
+            logger.log_artifact("model.pt")
+    assert (len(moving.artifacts), moving.status, stuck.artifacts) == (1, "finished", [])
+    assert capsys.readouterr().err.count("To deliver it") == 1
+    stuck.hangs.set()
+
+
+def test_flush_is_false_until_a_tracker_that_confirms_late_has():
+    backend = type("Late", (MemoryBackend,), {"settle_time": 0.01})()
+    with BaseLogger(backend) as logger:
+        log_steps(logger, [1])
+        assert not logger.flush() and points(backend, "loss") == [(1, 1)]
+    assert logger.flush()
+
+
 def test_a_rejected_value_costs_only_itself(capsys):
     def fault(call, batch):
         if call == "write" and any(record.values.get("picky") == 77 for record in batch):

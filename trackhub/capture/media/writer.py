@@ -49,8 +49,8 @@ class MediaJob(NamedTuple):
 class MediaWriter:
     """Encodes jobs in order, stores their files, and then gives their records to the recorder.
 
-    Any thread may call the methods, and only `has_room` may wait. A job stays in the queue until it is stored, so while the
-    disk is full it is kept, and tried again.
+    Any thread may call the methods. A job stays in the queue until it is stored, so while the disk is full it is kept,
+    and tried again.
     """
 
     def __init__(self, writer: LogWriter, recorder: Recorder) -> None:
