@@ -33,8 +33,8 @@ class TestContract(BackendContract):
     def read_back(self, folder, run):
         stored = read_tensorboard(run.path / "tensorboard")
         for text in stored.texts:  # Inside the run folder, an artifact is named and not copied.
-            if text.startswith(str(run.path / "blobs")):
-                stored.files |= files_below(Path(text).parent)
+            if text.startswith("blobs/"):
+                stored.files |= files_below((run.path / text).parent)
         return stored
 
 
