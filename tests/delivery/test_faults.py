@@ -65,10 +65,13 @@ def test_a_wrong_setting_that_is_named_late_raises_at_the_end_with_all_recorded(
     answering = threading.Event()
     slow = Faulty(lambda call, _: answering.wait() and failing(ValueError("no such project"), "open")(call, None))
     slow.open_wait = 0.05
-    with pytest.warns(TrackhubWarning), pytest.raises(ValueError, match="no such project"):
-        with BaseLogger(slow, run_dir="run") as logger:
-            log_steps(logger, [1])
-            answering.set()
+    with (
+        pytest.warns(TrackhubWarning),
+        pytest.raises(ValueError, match="no such project"),
+        BaseLogger(slow, run_dir="run") as logger,
+    ):
+        log_steps(logger, [1])
+        answering.set()
     assert (read_run("run").status, len(read_run("run").scalars["loss"])) == ("finished", 1)
 
 
