@@ -79,17 +79,17 @@ def test_a_resume_that_begins_with_a_baseline_is_known_in_a_later_import(look):
     assert (curve(run, "loss"), curve(run, "val/loss")) == (flat(range(1, 6), 1) + flat([6, 7], 2), [(0, 9)])
 
 
-def test_a_second_training_a_late_score_and_episodes_lose_nothing(look):
+def test_a_late_score_and_episodes_lose_nothing(look):
     first = [point for step in range(1, 7) for point in [("loss", step, 1), ("lr", step, 1), ("val/acc", step, 1)]]
-    second = [*losses([1, 2, 3], 2), ("lr", 3, 2), ("return", 3, 1)]
+    second = [("return", 3, 1)]
     for process, points in [(1, first), (2, [("val/acc", 3, 5)]), (3, second), (3, [("return", 3, 2)])]:
         log("", process, points)
         look()
     run = look(last=True)
-    assert {key: len(series) for key, series in run.scalars.items()} == {"loss": 9, "lr": 7, "val/acc": 7, "return": 2}
+    assert {key: len(series) for key, series in run.scalars.items()} == {"loss": 6, "lr": 6, "val/acc": 7, "return": 2}
 
 
-def test_our_own_event_files_give_what_is_in_force(look):
+def test_our_own_event_files_give_what_is_in_force(look, on_another_machine):
     checkpoint = None
     for steps in (range(1, 9), range(5, 7)):
         with trackhub.TensorboardLogger("board", run_dir="original/run") as logger:

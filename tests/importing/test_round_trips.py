@@ -13,6 +13,8 @@ from tests.sources.test_formats import PIXELS, pixels_of
 from trackhub.cli.main import main
 from trackhub.runs import axis_among
 
+pytestmark = pytest.mark.usefixtures("on_another_machine")
+
 LABELS = {"name": "first", "project": "lm", "group": "g", "tags": ["a", "b=c"], "notes": "why\nnot"}
 PARAMS = {"lr": 0.1, "model.depth": 2, "name": "007", "sizes": [1, 2], "on": True, "none": None}
 TEXT = "<b>not bold</b> & *plain*\nsecond line"

@@ -198,9 +198,9 @@ class TestWandB(SourceContract):
     @pytest.mark.parametrize(
         ("first", "second", "expected"),
         [
-            ([0, 10, 20], [0, 10], [(0, 1), (0, 2), (10, 1), (10, 2), (20, 1)]),
-            ([0, 1, 2], [0, 1, 2], [(0, 1), (0, 2), (1, 1), (1, 2), (2, 1), (2, 2)]),
-            ([0, 1, 2], [2, 3], [(0, 1), (1, 1), (2, 2), (3, 2)]),
+            ([0, 10, 20], [0, 10], [[(0, 1), (10, 1), (20, 1)], [(0, 2), (10, 2)]]),
+            ([0, 1, 2], [0, 1, 2], [[(0, 1), (1, 1), (2, 1)], [(0, 2), (1, 2), (2, 2)]]),
+            ([0, 1, 2], [2, 3], [[(0, 1), (1, 1), (2, 2), (3, 2)]]),
         ],
     )
     def test_the_steps_that_a_restarted_script_gave_are_kept(self, first, second, expected):
@@ -214,9 +214,9 @@ class TestWandB(SourceContract):
                 if attempt == 1:
                     run.summary["best"] = 0.5
                     Path(run.dir, "config.txt").write_text("saved")
-            found, _ = imported()
-        assert (curve(found, "loss"), found.summary) == (expected, {"best": 0.5})
-        assert Path(found.artifacts["config.txt"][-1].path).read_text() == "saved"
+            runs = [read_run(result.path) for result in import_runs("source")]
+        assert ([curve(found, "loss") for found in runs], runs[0].summary) == (expected, {"best": 0.5})
+        assert Path(runs[0].artifacts["config.txt"][-1].path).read_text() == "saved"
 
     def test_an_older_sdks_given_steps_are_kept_too(self):
         from wandb.proto.wandb_internal_pb2 import Record
@@ -231,7 +231,7 @@ class TestWandB(SourceContract):
             Path(f"source/{attempt}").mkdir(parents=True)
             data = wandb_framed([record.SerializeToString() for record in records])
             Path(f"source/{attempt}/run-a1.wandb").write_bytes(data)
-        assert curve(imported()[0], "loss") == [(0, 1), (0, 2), (10, 1), (10, 2)]
+        assert [curve(each.path, "loss") for each in import_runs("source")] == [[(0, 1), (10, 1)], [(0, 2), (10, 2)]]
 
     def test_a_cut_at_any_record_makes_no_row_a_final_value(self):
         from tests.importing.test_importing import wandb_framed

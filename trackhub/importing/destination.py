@@ -9,17 +9,31 @@ from typing import Any
 import msgspec
 
 from trackhub.delivery.target import Target
+from trackhub.importing.numbering import Numbering
 from trackhub.journal.encoding import UNREADABLE
 from trackhub.journal.folder import RunFolder, write_json
 from trackhub.journal.labels import LabelChange
 from trackhub.journal.lineage import numbers
-from trackhub.journal.records import End, Entry, Logged, Place, Resume, Start
+from trackhub.journal.records import End, Entry, Logged, Place, Resume, Scalars, Start
 from trackhub.journal.writer import JournalWriter
 from trackhub.session.requests import Publish, Relabel
 from trackhub.session.writer import Listener, RunWriter
-from trackhub.sources.base import NewProcess
+from trackhub.sources.base import NewProcess, Retraction
+from trackhub.sources.trainings import Beginning
 
 LEDGER_NAME = "import.json"
+
+
+class Seat(msgspec.Struct):
+    """That a run was the last training in a file, which a resumed job may begin anew."""
+
+    place: int
+    """A checksum of the file's path."""
+    digest: str
+    """What the run was last found under."""
+    beginning: Beginning
+    """Under checksums of the keys."""
+    time: float
 
 
 class Ledger(msgspec.Struct):
@@ -38,6 +52,11 @@ class Ledger(msgspec.Struct):
     """Whether a process has begun whose points have yet to show whether it resumes."""
     last_time: float = 0.0
     ending: tuple[str, bool] | None = None
+    last_point: Place = Place(0, 0)
+    numbering: Numbering = msgspec.field(default_factory=Numbering)
+    missing: list[str] = []
+    """The files that the run names and lacked, relative to its path."""
+    seat: Seat | None = None
 
 
 def read_ledger(path: Path, source: str, renames: Mapping[str, str]) -> Ledger:
@@ -100,10 +119,18 @@ class Destination:
     def append(self, records: Sequence[Any]) -> None:
         """Number records, and add them to the journal."""
         writer = self._opened()
+        journal, ready = writer.journal, []
+        last_seq = None
         for record in records:
             if isinstance(record, Logged | NewProcess):
                 record.seq = next(self._seq)
-        writer.write([writer.journal.seal_blob(record) if _has_file(record) else record for record in records])
+                last_seq = record.seq if type(record) is Scalars else last_seq
+            elif isinstance(record, Retraction):
+                record = Resume(record.time, self._next_place(journal), self.ledger.last_point, record.step)
+            ready.append(journal.seal_blob(record) if _has_file(record) else record)
+        writer.write(ready)
+        if last_seq is not None:
+            self.ledger.last_point = Place(journal.position.segment, last_seq)
 
     def commit(self) -> None:
         """Put all that was written on disk, and only then the ledger, so that a crash loses nothing."""
@@ -122,9 +149,13 @@ class Destination:
             if self._writer is not None:
                 self._writer.overviews.read(saves=True)
         finally:
-            if self._writer is not None:
-                self._writer.journal.close()
-            self._writer = None
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Let go of the folder. Without an ending, the next import supersedes all that came after the last commit."""
+        if self._writer is not None:
+            self._writer.journal.close()
+        self._writer = None
 
 
 def _has_file(record: Any) -> bool:

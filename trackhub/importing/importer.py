@@ -1,13 +1,16 @@
 """Finding the runs of some sources, importing each, and delivering them."""
 
 import hashlib
+import math
 import os
 import re
 import time
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -15,13 +18,15 @@ from trackhub.capture.limits import MAX_KEY_LENGTH, storable_text
 from trackhub.capture.params import ParamCapture
 from trackhub.delivery.configured import configured_target
 from trackhub.delivery.sync import ExitCode, Sync
-from trackhub.importing.destination import Destination, NoDestination, read_ledger
+from trackhub.importing.delivered import RunsAtHand
+from trackhub.importing.destination import Destination, NoDestination, Seat, read_ledger
 from trackhub.importing.renaming import check_renames
 from trackhub.importing.run_import import ImportedRun, RunImport
 from trackhub.journal.folder import RunFolder
 from trackhub.settings import read_settings
 from trackhub.sources.base import SOURCES, Source, SourceRun
-from trackhub.support.notices import warn
+from trackhub.sources.trainings import resumes
+from trackhub.support.notices import tell, warn
 from trackhub.support.paths import StrPath, user_path
 from trackhub.support.requirements import check_installed
 from trackhub.support.secrets import Masker, without_login
@@ -29,6 +34,7 @@ from trackhub.support.secrets import Masker, without_login
 POLL_SECONDS = 1.0
 IDLE_SECONDS = 1800.0
 """While following, a run without a status counts as live until it has been silent for this long."""
+RETRY_SECONDS = 60.0
 DELIVERY_TIMEOUT = 30.0
 DIGEST_LENGTH = 10
 LONGEST_NAME_IN_PATH = 100
@@ -94,7 +100,10 @@ class Importer:
         """By the digest of their run in its source, since that may have been renamed."""
         self._results: dict[str, ImportedRun] = {}
         self._versions: dict[str, str | None] = {}
+        self._retry_at: dict[str, float] = {}
         self._live: dict[str, _Live] = {}
+        self._delivered: set[str] = set()
+        """The origins of the runs that are trackhub's own copies."""
 
     def run(self, *, follow: bool) -> list[ImportedRun]:
         """Import all that there is, and with `follow` all that comes until Ctrl-C."""
@@ -121,10 +130,15 @@ class Importer:
     def poll(self, *, keeps_open: bool) -> None:
         """Take what is new in each run."""
         for digest, name, run in self._find(may_be_empty=keeps_open):
+            run._is_followed = keeps_open
             version = run.error or run.version
-            if version is None or version != self._versions.get(digest):
+            is_due = time.monotonic() > self._retry_at.get(digest, math.inf)
+            if version is None or version != self._versions.get(digest) or is_due:
                 self._versions[digest] = version
+                self._retry_at.pop(digest, None)
                 self._take(digest, name, run)
+                if self._results[digest].error and not run.error and keeps_open:
+                    self._retry_at[digest] = time.monotonic() + RETRY_SECONDS
             if digest in self._live and not (keeps_open and _is_live(self._live[digest].run_import)):
                 self._finish(digest)
             elif digest in self._live:
@@ -138,12 +152,43 @@ class Importer:
             runs = [(name, run) for name in self._sources for run in self._runs_of(name, location)]
             if not runs and not may_be_empty:
                 raise FileNotFoundError(_nothing_found(location, self._sources))
+            runs = self._without_delivered(runs, location)
             locations[location] = [run for _, run in runs]
             for name, run in runs:
-                identity = storable_text(f"{name} {run.id}").encode()
-                found.setdefault(hashlib.sha256(identity).hexdigest()[:DIGEST_LENGTH], (name, run))
+                found.setdefault(_own_digest(name, run), (name, run))
         _tell_names_apart(locations)
-        return ((digest, name, run) for digest, (name, run) in found.items())
+        return ((self._digest_of(run, digest), name, run) for digest, (name, run) in found.items())
+
+    def _without_delivered(self, runs: list[tuple[str, SourceRun]], location: str) -> list[tuple[str, SourceRun]]:
+        at_hand = RunsAtHand([self._into, *([Path(location)] if os.path.isdir(location) else [])])
+        origins = {run.origin for _, run in runs if run.origin} - self._delivered
+        new = {origin for origin in origins if origin in at_hand}
+        if new:
+            tell(
+                f"skipped {len(new):,} of trackhub's own runs in {without_login(location)}, whose run folders are there"
+            )
+        self._delivered |= new
+        return [(name, run) for name, run in runs if run.origin not in self._delivered]
+
+    def _digest_of(self, run: SourceRun, digest: str) -> str:
+        """Return the digest of the run that a file goes on with, if a resumed job has begun it anew; else its own."""
+        seat = _seat_of(run, digest)
+        if seat is None or RunFolder(self._folders.get(digest, self._into / digest)).is_run():
+            return digest
+        earlier = {owner: other for owner, other in self._seats.items() if other.place == seat.place}
+        for owner, other in earlier.items():
+            if other.digest == digest:
+                return owner
+        latest = max(earlier, key=lambda owner: earlier[owner].time, default=None)
+        return latest if latest and resumes(earlier[latest].beginning, seat.beginning) else digest
+
+    @cached_property
+    def _seats(self) -> dict[str, Seat]:
+        seats = {}
+        for digest, path in self._folders.items():
+            with suppress(ValueError, OSError):
+                seats[digest] = read_ledger(path, "", {}).seat
+        return {digest: seat for digest, seat in seats.items() if seat is not None}
 
     def _runs_of(self, name: str, location: str) -> Iterator[SourceRun]:
         try:
@@ -165,11 +210,15 @@ class Importer:
             if digest not in self._live:
                 self._live[digest] = _Live(self._new_import(path, result))
             run_import = self._live[digest].run_import
-            if run.version is None or run.version != run_import.ledger.version:
+            if run_import.has_news(run):
                 source = self._sources[source_name]
                 check_installed(type(source).__name__, source.requires)
-                run.state = run_import.ledger.state
-                run_import.take(run, source.read(run))
+                if seat := _seat_of(run, _own_digest(source_name, run)):
+                    first = run_import.ledger.seat
+                    if first is not None and _own_digest(source_name, run) != digest:
+                        seat.beginning = first.beginning
+                    self._seats[digest] = run_import.ledger.seat = seat
+                run_import.take(run, source.read)
         except Exception as error:  # One bad run must not stop the rest, even if the fault is a plugin's.
             is_expected = isinstance(error, ValueError | OSError | ImportError)
             result.error = Masker().text(str(error) if is_expected else repr(error))
@@ -198,12 +247,26 @@ class Importer:
         result = live.run_import.result
         try:
             live.run_import.close()
-            if self._backends and result.path is not None and not self._is_dry_run:
+            if live.replay is not None and not live.run_import.is_sound:
+                live.replay.stop()
+            elif self._backends and result.path is not None and live.run_import.is_sound and not self._is_dry_run:
                 replay = live.replay or self._replay(result.path)
                 result.is_delivered = replay.finish(DELIVERY_TIMEOUT) is ExitCode.ARRIVED
         except (ValueError, OSError) as error:
             result.error = result.error or str(error)
         self._report(result)
+
+
+def _own_digest(source_name: str, run: SourceRun) -> str:
+    return hashlib.sha256(storable_text(f"{source_name} {run.id}").encode()).hexdigest()[:DIGEST_LENGTH]
+
+
+def _seat_of(run: SourceRun, digest: str) -> Seat | None:
+    if run._place is None:
+        return None
+    place, beginning = run._place
+    unnamed = {str(zlib.crc32(ascii(key).encode())): steps for key, steps in beginning.items()}
+    return Seat(zlib.crc32(os.fsencode(place)), digest, unnamed, time.time())
 
 
 def _tell_names_apart(runs_by_location: Mapping[str, list[SourceRun]]) -> None:
@@ -220,7 +283,7 @@ def _tell_names_apart(runs_by_location: Mapping[str, list[SourceRun]]) -> None:
 def _is_live(run_import: RunImport) -> bool:
     has_ended = run_import.end is not None and not run_import.end.guessed
     is_recent = time.time() - run_import.ledger.last_time < IDLE_SECONDS
-    return run_import.destination.is_open and is_recent and not has_ended
+    return run_import.is_sound and run_import.destination.is_open and is_recent and not has_ended
 
 
 def _settled(location: StrPath) -> str:
@@ -257,7 +320,7 @@ def _nothing_found(location: str, sources: Mapping[str, Source]) -> str:
         return "no source is installed: install trackhub again, so that its entry points are found"
     message = f"there is no run at or below {without_login(location)}; the formats looked for are {', '.join(sources)}"
     if os.path.isfile(location):
-        message += ". A CSV log must be UTF-8 text, with a column named step or epoch"
+        message += ". A CSV or JSON Lines log must be UTF-8 text, with a column such as step, epoch or loss"
     return message
 
 

@@ -69,7 +69,8 @@ def _checked_path(named: str, run: SourceRun) -> Path:
     """Return a file that a record names, unless it lies outside the run: a source's files are untrusted."""
     path = Path(os.path.realpath(named))
     home = run.path and (run.path if run.path.is_dir() else run.path.parent)
-    is_inside = _is_scratch(path, run) or (home is not None and path.is_relative_to(os.path.realpath(home)))
+    places = [*run._elsewhere, *([home] if home else [])]
+    is_inside = _is_scratch(path, run) or any(path.is_relative_to(os.path.realpath(place)) for place in places)
     if not is_inside or not path.is_file() or path.stat().st_size > MAX_ARTIFACT_BYTES:
         raise ValueError(f"{named} is missing, too large, or outside the run")
     return path

@@ -1,9 +1,10 @@
 """Taking one run's records from its source."""
 
+import os
 import time
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,35 +56,68 @@ class RunImport:
         self.result = result
         self.end: End | None = None
         """The ending that the source gave in the last reading."""
+        self.is_sound = True
+        """False once an interrupt or the disk has cut a write short: the ledger then covers records that were lost."""
         self._params = params
         self._names = Names(self.ledger.renames)
         self._waiting: list[Entry] = []
+        self._is_writing = False
         self._labels: list[LabelChange] = []
         self._committed_at = time.monotonic()
         is_new = not self.ledger.last_time
         self._default_project = read_settings().project.value if is_new else None
 
-    def take(self, run: SourceRun, records: Iterable[Entry]) -> None:
-        """Write the records. If the source fails, what it gave before is written, and then its error is raised."""
+    def has_news(self, run: SourceRun) -> bool:
+        """Return whether a run may have changed since it was last read."""
+        return run.version is None or run.version != self.ledger.version or self._has_missing_file_come(run)
+
+    def _has_missing_file_come(self, run: SourceRun) -> bool:
+        return any(os.path.isfile(os.path.join(run.path or "", name)) for name in self.ledger.missing)
+
+    def take(self, run: SourceRun, read: Callable[[SourceRun], Iterable[Entry]]) -> None:
+        """Write what is new. If the source fails, what it gave before is written, and then its error is raised."""
         self._run = run
-        self.end = None
-        if self.ledger.awaits_evidence and not self.destination.is_open:
-            self._add_other(NewProcess(0))
+        self._take_all(read, anew=self._has_missing_file_come(run) or self.ledger.numbering.was_mistaken)
+        if self.ledger.numbering.was_mistaken:
+            self.result.added.clear()
+            self._take_all(read, anew=True)
+
+    def _take_all(self, read: Callable[[SourceRun], Iterable[Entry]], *, anew: bool) -> None:
+        run, ledger = self._run, self.ledger
+        self.end, self.is_sound = None, False
+        if anew:
+            ledger.state, ledger.missing = {}, []
+        if anew or (ledger.awaits_evidence and not self.destination.is_open):
+            self._add_other(NewProcess(0, replaces_all=anew))
+        run.state, run.left_out, ledger.version = ledger.state, Counter(), None
         try:
-            for record in records:
+            for record in read(run):
                 if len(self._waiting) >= RECORDS_PER_WRITE:
                     self._write(commits=time.monotonic() > self._committed_at + COMMIT_SECONDS)
                 if type(record) is Scalars:
                     self._add_scalars(record)
                 else:
                     self._add_other(record)
-            self.ledger.version = run.version
-        finally:
-            self.result.left_out += run.left_out
-            self._write(commits=True)
+            ledger.version = run.version
+        except Exception:
+            if not self._is_writing:
+                self._end_reading()
+            raise
+        self._end_reading()
+
+    def _end_reading(self) -> None:
+        run = self._run
+        self.result.left_out += run.left_out
+        home = os.path.realpath(run.path or "")
+        self.ledger.missing = sorted({*self.ledger.missing, *(os.path.relpath(path, home) for path in run._missing)})
+        self._write(commits=True)
+        self.is_sound = True
 
     def close(self) -> None:
         """Give the run its status, which is a guess unless the source has one."""
+        if not self.is_sound:
+            self.destination.abandon()
+            return
         end = self.end or End(0, "finished", guessed=True)
         has_changed = self.end is not None and self.ledger.ending not in (None, (end.status, end.guessed))
         if self.destination.is_open or has_changed:
@@ -198,7 +232,10 @@ class RunImport:
         if not (has_content or self.destination.is_open or self.ledger.last_time):
             return
         self._begin(0)
+        self._is_writing = True
         records, self._waiting = self._waiting, []
+        if self._run._defaults_to_step_0:
+            records = list(self.ledger.numbering.number(records))
         last_time = self.ledger.last_time or self.destination.start_time or time.time()
         for record in records:
             if not 0 < record.time <= MAX_TIME:
@@ -213,3 +250,4 @@ class RunImport:
         if commits:
             self.destination.commit()
             self._committed_at = time.monotonic()
+        self._is_writing = False

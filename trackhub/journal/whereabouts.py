@@ -31,13 +31,18 @@ def folders_of_run(run_id: str, attempt_id: str, homes: Iterable[Path]) -> Itera
                 yield folder
 
 
-def _candidates(attempt_id: str, homes: Iterable[Path]) -> Iterator[RunFolder]:
-    start = f"{attempt_id} ".encode()
+def noted_attempts() -> Iterator[tuple[str, str]]:
+    """Yield the id of each attempt in the user's list, and where it was written."""
     with suppress(OSError, ValueError), _list_path().open("rb") as file:
         for line in file:
-            if line.startswith(start):
-                folder = RunFolder(os.fsdecode(line[len(start) : -1]))
-                yield from (folder, *runs_set_aside(folder))
+            attempt_id, _, path = os.fsdecode(line[:-1]).partition(" ")
+            yield attempt_id, path
+
+
+def _candidates(attempt_id: str, homes: Iterable[Path]) -> Iterator[RunFolder]:
+    with suppress(OSError, ValueError):
+        for folder in (RunFolder(path) for noted_id, path in noted_attempts() if noted_id == attempt_id):
+            yield from (folder, *runs_set_aside(folder))
     for home in dict.fromkeys(homes):
         with suppress(OSError):
             yield from map(RunFolder, sorted(home.iterdir()))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from trackhub.journal.records import Entry
+from trackhub.sources.trainings import Beginning
 from trackhub.support.plugins import PluginGroup
 
 
@@ -31,11 +32,22 @@ class SourceRun:
     """Whatever `find` wants to tell `read`."""
     error: str | None = None
     """Why it cannot be read, if `find` knows that already. A damaged run must not end the search."""
+    origin: str | None = None
+    """If trackhub has delivered it, the id that it gave the run. It is not imported while its run folder is there."""
     state: dict[str, Any] = field(default_factory=dict, init=False)
     """How far `read` has got, as JSON values. It is stored, and handed to the next `read`."""
     left_out: Counter[str] = field(default_factory=Counter, init=False)
     """What `read` could not take, counted under a plural noun such as "graphs". The user is shown it."""
     _scratch: tempfile.TemporaryDirectory[str] | None = field(default=None, init=False, repr=False)
+    _defaults_to_step_0: bool = field(default=False, init=False, repr=False)
+    """Whether a value that was logged with no step is stored at step 0."""
+    _place: tuple[str, Beginning] | None = field(default=None, init=False, repr=False)
+    """For a file that a resumed job may begin anew: what stays the same then, and how the run begins."""
+    _is_followed: bool = field(default=False, init=False, repr=False)
+    _elsewhere: list[Path] = field(default_factory=list, init=False, repr=False)
+    """The files and folders outside `path` that its media may come from."""
+    _missing: set[Path] = field(default_factory=set, init=False, repr=False)
+    """The files that it names and lacks. If one turns up, the run is read anew."""
 
     def scratch_folder(self) -> Path:
         """Return a folder for media that the source holds as bytes. A file there is deleted once it is imported."""
@@ -52,6 +64,12 @@ class NewProcess(Entry):
     replaces_all: bool = False
     """Whether all that came before is superseded, since it is all yielded again."""
     seq: int = 0
+
+
+class Retraction(Entry):
+    """The last row that was yielded is wrong, as when it was cut inside a value. `step` is that of the row before."""
+
+    step: int
 
 
 class Source(ABC):

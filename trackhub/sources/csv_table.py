@@ -5,16 +5,23 @@ import re
 import unicodedata
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
+from functools import lru_cache
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 SEPARATORS = ",;\t|"
 LINES_BEFORE_HEADER = 20
 LONGEST_HEADER = 1_000_000
-STEP_NAMES = ("step", "global_step", "_step", "iteration", "iter", "epoch")
-"""Of several, the first is the step and the others are curves."""
+STEP_NAMES = (
+    *("step", "global_step", "_step", "global_steps", "current_steps", "train_step", "training_step", "timestep"),
+    *("total_timesteps", "timesteps_total", "num_timesteps", "total_env_interacts", "env_step", "env_steps"),
+    *("iteration", "iter", "iter_num", "training_iteration", "epoch", "episode"),
+    *("steps", "num_steps", "timesteps", "iterations", "iters", "epochs", "update", "updates", "num_updates", "round"),
+)
+"""Of several, the first is the step and the others are curves. `time/total_timesteps` counts as its last part."""
 MISSING = ("", "na", "n/a", "#n/a", "none", "null", "-")
+_SECTIONS = ("time", "train", "trainer", "training", "progress")
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
 _GROUPED = re.compile(r"[-+]?[0-9]{1,3}(?:([., '\u00a0\u202f])[0-9]{3})(?:\1[0-9]{3})*(?:(?!\1)[.,][0-9]+)?")
 
@@ -27,26 +34,41 @@ class Header(NamedTuple):
     names: list[str]
 
     def column(self, *wanted: str) -> int | None:
-        """Return the column of the first of these names that there is, in any letter case."""
-        names = [name.lower().replace(" ", "_") for name in self.names]
-        return next((names.index(name) for name in wanted if name in names), None)
+        """Return the column of the first of these names that there is, in any letter case and with any separators."""
+        names = [_plain(name) for name in self.names]
+        return next((names.index(name) for name in map(_plain, wanted) if name in names), None)
+
+    def step_column(self) -> int | None:
+        """Return the column of steps. A name with a section before it counts only if no plain one is there."""
+        sections = [name.partition("/") for name in self.names]
+        last_parts = [last if first.lower() in _SECTIONS else "" for first, _, last in sections]
+        plain = self.column(*STEP_NAMES)
+        return self._replace(names=last_parts).column(*STEP_NAMES) if plain is None else plain
+
+
+@lru_cache(maxsize=10_000)
+def _plain(name: str) -> str:
+    return name[:1].lower() + re.sub(r"[ _-]", "", name[1:].lower())
 
 
 def find_header(path: Path) -> Header | None:
-    """Return the first row that has a column of steps, if there is one near the top."""
+    """Return the first row near the top that has a column of steps; or else, the one just above the first numbers."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         lines = file.read(LONGEST_HEADER).split("\n")[:LINES_BEFORE_HEADER]
+    rows = []
     for number, line in enumerate(lines):
         options = [Header(number, separator, _cells(line, separator)) for separator in SEPARATORS]
         header = max(options, key=lambda option: len(option.names))
-        if len(header.names) > 1 and header.column(*STEP_NAMES) is not None:
+        if len(header.names) > 1 and header.step_column() is not None:
             return header
-    return None
+        rows += [header] if any(header.names) else []
+    above_numbers = (row for row, below in pairwise(rows) if any(map(_is_float, below.names)))
+    return next(above_numbers, None)
 
 
 def is_header(cells: list[str]) -> bool:
-    """Return whether a row names a column of steps, and holds no number."""
-    return any(cell.lower() in STEP_NAMES for cell in cells) and not any(map(_is_float, cells))
+    """Return whether a row holds no number, and names a column of steps."""
+    return not any(map(_is_float, cells)) and Header(0, ",", cells).step_column() is not None
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -89,8 +111,10 @@ class Numbers:
     def parse(self, cell: str, line: int) -> float | None:
         """Return a cell's number, or None if it is something else. Raises `ValueError` if it could be two numbers."""
         text = unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
-        if self._header.separator == "," and _is_float(text):
+        if self._header.separator in ("", ",") and _is_float(text):
             return float(text)
+        if not self._header.separator:  # JSON has one way to write a number.
+            return None
         if _THOUSANDS.fullmatch(text):
             has_groups = self._decimal_mark(cell, line) not in text
         else:

@@ -70,11 +70,24 @@ def version_of(paths: Iterable[Path]) -> str:
     return f"{len(statuses)} {size} {changed}"
 
 
+class MissingFileError(ValueError):
+    """A source names a file that is not there, though it may yet come. The argument is its path."""
+
+
+def leave_out(run: SourceRun, what: str, error: Exception) -> None:
+    """Count what an error has cost. If a file is missing, a later import looks for it again."""
+    run.left_out[what] += 1
+    if isinstance(error, MissingFileError):
+        run._missing.add(error.args[0])
+
+
 def file_within(folder: Path, relative: object) -> Path:
     """Return a plain file that a source names. Raises `ValueError` if there is none, or it lies outside the folder."""
     path = Path(os.path.realpath(folder / str(relative)))
-    if not path.is_relative_to(os.path.realpath(folder)) or not path.is_file():
+    if not path.is_relative_to(os.path.realpath(folder)):
         raise ValueError(f"{relative} is not a file in {folder}")
+    if not path.is_file():
+        raise MissingFileError(path)
     return path
 
 

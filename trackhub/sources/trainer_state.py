@@ -9,6 +9,8 @@ from typing import Any
 from trackhub.journal.records import End, Entry, Params, Scalars
 from trackhub.sources.base import Source, SourceRun
 from trackhub.sources.files import name_below, version_of, walk_folders
+from trackhub.sources.settings_files import params_beside, settings_files
+from trackhub.sources.trainings import numbered
 from trackhub.sources.values import new_rows
 
 FILE_NAME = "trainer_state.json"
@@ -17,11 +19,12 @@ SETTINGS = ("max_steps", "num_train_epochs", "train_batch_size", "logging_steps"
 TOP_BYTES = 100_000
 _GLOBAL_STEP = re.compile(rb'"global_step":\s*([0-9]{1,19})')
 _FIRST_ENTRY = re.compile(rb'"log_history":\s*\[\s*(\{[^}]*\})')
+_NO_ENTRY = re.compile(rb'"log_history":\s*(\[\s*\])')
 _CHECKPOINT = re.compile(r"checkpoint-[0-9]+")
 
 
 class TrainerStateSource(Source):
-    """Each checkpoint has the history so far, so an output folder is one run, read from its latest state."""
+    """Each checkpoint has the history so far, so a training is read from its latest state."""
 
     def find(self, location: str) -> Iterator[SourceRun]:
         states: dict[Path, list[Path]] = {}
@@ -30,16 +33,22 @@ class TrainerStateSource(Source):
                 home = folder.path.parent if _CHECKPOINT.fullmatch(folder.path.name) else folder.path
                 states.setdefault(home, []).append(folder.path / FILE_NAME)
         for home, paths in states.items():
-            latest = max(paths, key=_place_in_training)
             # Another training in the same folder begins otherwise, and is another run.
-            identity = f"{home.resolve()} {_near_top(latest, _FIRST_ENTRY)}"
-            yield SourceRun(identity, name_below(home, location), latest, version=version_of([latest]))
+            trainings: dict[str, list[Path]] = {}
+            for path in sorted(paths, key=lambda path: path.stat().st_mtime):
+                trainings.setdefault(_near_top(path, _FIRST_ENTRY), []).append(path)
+            if len(trainings) > 1:  # Such a state was saved before anything was logged, or is damaged.
+                trainings[""] = [path for path in trainings.pop("", []) if not _near_top(path, _NO_ENTRY)]
+            for index, (first_entry, own) in enumerate(item for item in trainings.items() if item[1]):
+                latest, name = max(own, key=_place_in_training), numbered(name_below(home, location), index)
+                version = version_of([latest, *settings_files(latest.parent)])
+                yield SourceRun(f"{home.resolve()} {first_entry}", name, latest, version=version)
 
     def read(self, run: SourceRun) -> Iterator[Entry]:
         assert run.path is not None
         state, time = _load(run.path), run.path.stat().st_mtime
         settings = {name: state[name] for name in SETTINGS if state.get(name) is not None}
-        yield Params(time, settings | (state.get("trial_params") or {}))
+        yield Params(time, params_beside(run.path.parent, run).values | settings | (state.get("trial_params") or {}))
         yield from new_rows(run, lambda: _rows(state["log_history"], time, run))
         has_ended = state.get("global_step", 0) >= state.get("max_steps", 0)
         # With token counts, every entry has `train_runtime`, so that does not mark the closing one.

@@ -4,13 +4,14 @@ import html
 import json
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any
 
 from trackhub.journal.records import Axis, Entry, Histogram, Params, Scalars, Summary, Table
-from trackhub.sources.base import NewProcess, SourceRun
+from trackhub.sources.base import NewProcess, Retraction, SourceRun
 from trackhub.support.trees import flattened
 
 _ESCAPED_STAR = re.compile(r"__[0-9a-f]{8}\Z")  # What MLflow, which forbids a `*`, has for a final one.
@@ -90,26 +91,39 @@ def own_params(time: float, params: Mapping[str, Any]) -> Iterator[Entry]:
 def new_rows(run: SourceRun, read_all: Callable[[], Iterator[Scalars]]) -> Iterator[Entry]:
     """Yield the rows of a file that is written anew as it grows, less those that were taken before.
 
-    If those have changed, all rows are yielded again, and supersede them.
+    If the last of those has changed, it is replaced. If another has, all rows are yielded again, and supersede them.
     """
-    count, checksum = run.state.get("rows", (0, 0))
+    state, left_out, beginning = run.state, run.left_out.copy(), zlib.crc32(ascii(run.id).encode())
+    if state.get("beginning", beginning) != beginning:  # A resumed job has begun the file anew.
+        yield NewProcess(0)
+        state.update(rows=(0, 0), has_lost_rows=True)
+    state["beginning"] = beginning
+    count, checksum = state.get("rows", (0, 0))
     rows, paces = read_all(), _Paces()
-    found_checksum = 0
-    for row in islice(rows, count):
-        found_checksum = _with_row(found_checksum, row)
+    but_last, step = 0, 0
+    for row in islice(rows, max(count - 1, 0)):
+        but_last, step = _with_row(but_last, row), row.step
         paces.goes_back(row)
-    if found_checksum != checksum:
-        run.left_out["rows of an earlier version of the file, which are now superseded"] += count
-        count, checksum, rows, paces = 0, 0, read_all(), _Paces()
-        yield NewProcess(0, replaces_all=True)
+    last = list(islice(rows, min(count, 1)))
+    if (_with_row(but_last, last[0]) if last else but_last) == checksum:
+        run.left_out = left_out  # The rest was told the last time.
+        for row in last:
+            paces.goes_back(row)
+    elif but_last == state.get("but_last"):
+        yield Retraction(0, step)
+        count, checksum, rows = count - 1, but_last, chain(last, rows)
+        state.update(rows=(count, checksum), but_last=None)
     else:
-        run.left_out.clear()  # It was told the last time.
+        run.left_out = left_out + Counter({"rows of an earlier version of the file, which are now superseded": count})
+        yield NewProcess(0, replaces_all=not state.get("has_lost_rows"))
+        count, checksum, rows, paces = 0, 0, read_all(), _Paces()
+        state.update(rows=(0, 0), but_last=None)
     for row in rows:
         if paces.goes_back(row):
             yield NewProcess(row.time)
-        count, checksum = count + 1, _with_row(checksum, row)
+        count, but_last, checksum = count + 1, checksum, _with_row(checksum, row)
         yield row
-        run.state["rows"] = count, checksum
+        state["rows"], state["but_last"] = (count, checksum), but_last
 
 
 class _Paces:

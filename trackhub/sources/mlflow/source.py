@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -34,9 +35,10 @@ class MLflowSource(Source):
         if location.startswith(("http://", "https://", "databricks")):
             yield from map(_as_found, stores.runs_on_server(location))
             return
+        models_in = cache(stores.models_in_folder)
         for folder in stores.run_folders(location):
             try:
-                yield from map(_as_found, stores.run_in_folder(folder))
+                yield from map(_as_found, stores.run_in_folder(folder, models_in(folder.parent)))
             except (ValueError, OSError) as error:
                 yield unreadable(folder, error)
         yield from self._databases.runs_at(location, lambda database: map(_as_found, stores.runs_in_database(database)))
@@ -58,7 +60,11 @@ class MLflowSource(Source):
 
 def _as_found(stored: stores.StoredRun) -> SourceRun:
     name = str(stored.name or stored.id[:SHORT_ID_LENGTH])
-    return SourceRun(stored.id, name, stored.home, version=stored.version, details=stored)
+    origin = stored.texts("tags").get(OWN_TAG)
+    run = SourceRun(stored.id, name, stored.home, version=stored.version, details=stored, origin=origin)
+    run._defaults_to_step_0 = origin is None
+    run._elsewhere = [place for place in stored.models.values() if isinstance(place, Path)]
+    return run
 
 
 def _labels(stored: stores.StoredRun, tags: dict[str, str], name: str) -> Labels:
@@ -102,7 +108,9 @@ def _artifacts(stored: stores.StoredRun, run: SourceRun, *, is_own: bool) -> Ite
         sizes = stored.artifacts()
     except (OSError, ImportError):
         run.left_out["artifact stores that cannot be reached"] += 1
+        run.version = None
         return
+    run.left_out["artifact stores and models that are kept elsewhere"] += stored.elsewhere
     for name, size in sizes.items():
         image = _STEPPED_IMAGE.fullmatch(name)
         if taken.get(name) == size or (image and "compressed" in image["rest"]):
@@ -114,7 +122,11 @@ def _artifacts(stored: stores.StoredRun, run: SourceRun, *, is_own: bool) -> Ite
                 yield Image(int(image["time"]) / 1000, key, int(image["step"]), str(path), 0, 0)
             else:
                 yield _own_media(name, path) if is_own else Artifact(0, name, None, str(path))
-        except (ValueError, TypeError, KeyError, OSError):
+        except OSError:
+            run.left_out["artifacts that could not be fetched, and are tried again next time"] += 1
+            run.version = None
+            continue
+        except (ValueError, TypeError, KeyError):
             run.left_out["artifacts that are damaged, or links to elsewhere"] += 1
         taken[name] = size
 

@@ -5,9 +5,9 @@ import os
 import sys
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,9 +15,23 @@ from urllib.parse import unquote, urlsplit
 
 from trackhub.sources.files import Database, file_within, small_text, version_of, walk_folders
 from trackhub.sources.settings_files import load_mapping
+from trackhub.support.waiting import call_with_timeout
 
 STATUS_NUMBERS = {1: "RUNNING", 2: "SCHEDULED", 3: "FINISHED", 4: "FAILED", 5: "KILLED"}
 TABLES = ("runs", "params", "tags", "metrics", "experiments")
+FIRST_ANSWER_SECONDS = 10.0
+IMPATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1"}
+"""By default the client tries a dead server for four minutes. What fails here is tried again by the next import."""
+
+
+class Model(NamedTuple):
+    """A model that MLflow 3 keeps beside the runs. `place` is its folder if found, or on a server its record."""
+
+    run_id: str | None
+    created: int
+    id: str
+    name: str
+    place: Any
 
 
 class Point(NamedTuple):
@@ -41,6 +55,17 @@ class StoredRun(ABC):
     home: Path | None
     """The folder with its artifacts, if that is on this machine."""
     version: str | None
+    models: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    """The place of each model that it has logged, by the folder that MLflow 2 had it in among the artifacts."""
+    elsewhere: int = field(default=0, kw_only=True)
+    """How many of its models, and of its one store of artifacts, are out of reach."""
+
+    def take_models(self, models: Iterable[Model]) -> None:
+        """Note those that are this run's."""
+        for model in sorted((model for model in models if model.run_id == self.id), key=lambda model: model[1:3]):
+            self.elsewhere += model.place is None
+            if model.place is not None:
+                self.models[f"{model.name}-{model.id}" if model.name in self.models else model.name] = model.place
 
     @abstractmethod
     def texts(self, kind: str) -> dict[str, str]:
@@ -55,14 +80,25 @@ class StoredRun(ABC):
         """Yield a metric's points from the `start`-th on, in the order of logging. None stands for a damaged one."""
 
     def artifacts(self) -> dict[str, int]:
-        """Return the size of each file among its artifacts."""
-        paths = sorted(self.home.rglob("*")) if self.home else []
-        return {path.relative_to(self.home or "").as_posix(): path.stat().st_size for path in paths if path.is_file()}
+        """Return the size of each file among its artifacts and models."""
+        sizes = self._sizes_in(None)
+        for name, place in self.models.items():
+            sizes |= {f"{name}/{path}": size for path, size in self._sizes_in(place).items()}
+        return sizes
 
     def artifact(self, name: str, scratch: Path) -> Path:
         """Return one of those files. A store that has to fetch it puts it into `scratch`."""
-        assert self.home is not None
-        return file_within(self.home, name)
+        model, _, path = name.partition("/")
+        is_models = model in self.models and path in self._sizes_in(self.models[model])
+        return self._fetch(self.models[model], path, scratch) if is_models else self._fetch(None, name, scratch)
+
+    def _sizes_in(self, model: Any) -> dict[str, int]:
+        folder = model or self.home
+        paths = sorted(folder.rglob("*")) if folder else []
+        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
+
+    def _fetch(self, model: Any, name: str, scratch: Path) -> Path:
+        return file_within(model or self.home, name)
 
 
 @dataclass
@@ -100,13 +136,27 @@ def run_folders(location: str) -> Iterator[Path]:
             yield folder
 
 
-def run_in_folder(folder: Path) -> Iterator[StoredRun]:
+def models_in_folder(experiment: Path) -> list[Model]:
+    """Return the models of an experiment in an `mlruns` folder."""
+    models = []
+    for path in experiment.glob("models/*/meta.yaml"):
+        meta = load_mapping(path)
+        place = _artifact_folder(
+            experiment.parent.parent, str(meta.get("artifact_location")), path.parent / "artifacts"
+        )
+        if meta.get("lifecycle_stage") != "deleted":
+            facts = meta.get("source_run_id"), meta.get("creation_timestamp") or 0, path.parent.name
+            models.append(Model(*facts, str(meta.get("name")), place))
+    return models
+
+
+def run_in_folder(folder: Path, models: list[Model]) -> Iterator[StoredRun]:
     """Yield the run in a folder, unless it is deleted, or the folder is a model's."""
     meta = load_mapping(folder / "meta.yaml")
     if meta.get("lifecycle_stage") == "deleted" or "model_id" in meta:
         return
     experiment = folder.parent / "meta.yaml"
-    yield _RunInFolder(
+    run = _RunInFolder(
         str(meta.get("run_id") or meta.get("run_uuid") or folder.name),
         meta.get("run_name") or meta.get("name"),
         load_mapping(experiment).get("name") if experiment.is_file() else None,
@@ -117,6 +167,17 @@ def run_in_folder(folder: Path) -> Iterator[StoredRun]:
         version_of(folder.rglob("*")),
         folder,
     )
+    yield _with_local_models(run, models, str(meta.get("artifact_uri")))
+
+
+def _with_local_models(run: StoredRun, models: list[Model], artifact_uri: str) -> StoredRun:
+    run.take_models(models)
+    if run.models:
+        run.version = f"{run.version} {version_of(path for place in run.models.values() for path in place.rglob('*'))}"
+    address = urlsplit(artifact_uri)
+    is_remote = address.scheme not in ("", "file", "mlflow-artifacts")
+    run.elsewhere += run.home is None and (is_remote or os.path.isdir(unquote(address.path)))
+    return run
 
 
 @dataclass
@@ -142,10 +203,18 @@ class _RunInDatabase(StoredRun):
 def runs_in_database(database: Database) -> Iterator[StoredRun]:
     """Yield the runs of an SQLite database."""
     experiments = {row["experiment_id"]: row["name"] for row in database.rows("SELECT * FROM experiments")}
+    project, models = database.path.parent, []
+    for row in database.rows("SELECT * FROM logged_models") if database.columns("logged_models") else ():
+        usual = project / "mlruns" / str(row["experiment_id"]) / "models" / row["model_id"] / "artifacts"
+        place = _artifact_folder(project, row["artifact_location"], usual)
+        if row["lifecycle_stage"] != "deleted":
+            models.append(
+                Model(row["source_run_id"], row["creation_timestamp_ms"], row["model_id"], row["name"], place)
+            )
     for row in list(database.rows("SELECT * FROM runs WHERE lifecycle_stage != 'deleted' ORDER BY start_time")):
         beside = database.path.parent / "mlruns" / str(row["experiment_id"]) / row["run_uuid"] / "artifacts"
         home = _artifact_folder(database.path.parent, row["artifact_uri"] or "", beside)
-        yield _RunInDatabase(
+        run = _RunInDatabase(
             row["run_uuid"],
             row["name"],
             experiments.get(row["experiment_id"]),
@@ -156,6 +225,7 @@ def runs_in_database(database: Database) -> Iterator[StoredRun]:
             f"{database.version} {version_of(home.rglob('*') if home else ())}",
             database,
         )
+        yield _with_local_models(run, models, row["artifact_uri"] or "")
 
 
 def _artifact_folder(project: Path, uri: str, usual: Path) -> Path | None:
@@ -189,20 +259,29 @@ class _RunOnServer(StoredRun):
         for metric in sorted(history, key=lambda metric: (metric.timestamp, metric.step))[start:]:
             yield Point(metric.timestamp, metric.step, _unclipped(metric.value))
 
-    def artifacts(self, folder: str | None = None) -> dict[str, int]:
+    def _sizes_in(self, model: Any, folder: str | None = None) -> dict[str, int]:
         sizes: dict[str, int] = {}
         with _server_errors():
-            for item in self.client.list_artifacts(self.id, folder):
-                sizes |= self.artifacts(item.path) if item.is_dir else {item.path: item.file_size}
+            if model is None:
+                items = self.client.list_artifacts(self.id, folder)
+            else:
+                items = self.client.list_logged_model_artifacts(model.model_id, folder)
+        for item in items:
+            sizes |= self._sizes_in(model, item.path) if item.is_dir else {item.path: item.file_size}
         return sizes
 
-    def artifact(self, name: str, scratch: Path) -> Path:
+    def _fetch(self, model: Any, name: str, scratch: Path) -> Path:
+        from mlflow.artifacts import download_artifacts
+
         with _server_errors():
-            return file_within(scratch, self.client.download_artifacts(self.id, name, str(scratch)))
+            if model is None:
+                return file_within(scratch, self.client.download_artifacts(self.id, name, str(scratch)))
+            address, server = f"{model.artifact_location}/{name}", self.client.tracking_uri
+            return file_within(scratch, download_artifacts(address, dst_path=str(scratch), tracking_uri=server))
 
 
 def runs_on_server(uri: str) -> Iterator[StoredRun]:
-    """Yield the runs of a tracking server."""
+    """Return the runs of a tracking server."""
     try:
         from mlflow import MlflowClient
     except ImportError:
@@ -210,17 +289,38 @@ def runs_on_server(uri: str) -> Iterator[StoredRun]:
 
     with _server_errors():
         client = MlflowClient(uri)
+        call_with_timeout(lambda: client.search_experiments(max_results=1), FIRST_ANSWER_SECONDS)
+        runs: list[StoredRun] = []
         for experiment in _all_pages(client.search_experiments):
-            for run in _all_pages(client.search_runs, [experiment.experiment_id]):
-                info = run.info
-                times = info.start_time, info.end_time
-                version = f"{info.status} {info.end_time} {_digest(run.data)}" if info.status != "RUNNING" else None
-                facts = info.run_id, info.run_name, experiment.name, info.status
-                yield _RunOnServer(*facts, *times, None, version, client, run.data)
+            models = _models_on_server(client, experiment.experiment_id)
+            for found in _all_pages(client.search_runs, [experiment.experiment_id]):
+                info = found.info
+                facts = info.run_id, info.run_name, experiment.name, info.status, info.start_time, info.end_time
+                run = _RunOnServer(*facts, None, None, client, found.data)
+                run.take_models(models)
+                with suppress(OSError, ImportError):  # Then it has no version, and `read` will say why.
+                    run.version = None if info.status == "RUNNING" else _version_on_server(run)
+                runs.append(run)
+    return iter(runs)
 
 
-def _digest(data: Any) -> int:
-    return zlib.crc32(ascii([sorted(part.items()) for part in (data.metrics, data.params, data.tags)]).encode())
+def _models_on_server(client: Any, experiment_id: str) -> list[Model]:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        found = list(_all_pages(client.search_logged_models, [experiment_id]))
+    except AttributeError:  # The client is of MLflow 2.
+        return []
+    except MlflowException as error:
+        if error.error_code == "ENDPOINT_NOT_FOUND" or "404" in str(error):  # The server is.
+            return []
+        raise
+    return [Model(each.source_run_id, each.creation_timestamp, each.model_id, each.name, each) for each in found]
+
+
+def _version_on_server(run: _RunOnServer) -> str:
+    parts = (run.data.metrics, run.data.params, run.data.tags, run.artifacts())
+    return f"{run.status} {run.end_time} {zlib.crc32(ascii([sorted(part.items()) for part in parts]).encode())}"
 
 
 def _all_pages(search: Any, *arguments: Any) -> Iterator[Any]:
@@ -235,10 +335,15 @@ def _all_pages(search: Any, *arguments: Any) -> Iterator[Any]:
 def _server_errors() -> Iterator[None]:
     from mlflow.exceptions import MlflowException
 
+    unset = {name: value for name, value in IMPATIENCE.items() if name not in os.environ}
+    os.environ.update(unset)
     try:
         yield
     except MlflowException as error:
         raise OSError(f"MLflow: {error}") from None
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
 
 
 def _unclipped(value: float) -> float:

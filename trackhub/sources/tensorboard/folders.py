@@ -1,16 +1,19 @@
-"""Which folders of event files make up one run. Keras and torch both spread a run over several."""
+"""Which event files make up one run. Keras and torch spread a run over folders, and a folder may hold several."""
 
+import math
+import os
 import re
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from trackhub.sources.trainings import Beginning, note_steps, starts_over
 from trackhub.support.framing.tensorboard import EventFile
 
 KERAS_FOLDERS = ("train", "validation")
 OWN_FILE = ".trackhub-"
-EVENTS_TO_JUDGE_BY = 1_000
+EVENTS_TO_JUDGE_BY = 3_000
 _NAMED_BY_TIME = re.compile(r"[0-9]{9,}\.[0-9]+")
 _HOST_AND_PROCESS = re.compile(r"tfevents\.[0-9]+\.(.+?\.[0-9]+)\.[0-9]+")
 
@@ -38,11 +41,61 @@ class Part(NamedTuple):
         return self.path.parent.name if self.is_from_add_scalars else self.prefix
 
 
+class _Head(NamedTuple):
+    """What a file's first events show. `steps` is None if they cannot be read: `read` will say why."""
+
+    size: int
+    began_at: float
+    first_point_at: float
+    last_point_at: float
+    steps: Beginning | None
+
+
 class RunFolders:
-    """Groups folders into runs. It remembers what it had to read for that, since `--follow` asks every second."""
+    """Groups files into runs. It remembers what it had to read for that, since `--follow` asks every second."""
 
     def __init__(self) -> None:
-        self._first_tags: dict[Path, set[str]] = {}
+        self._heads: dict[Path, _Head] = {}
+
+    def trainings_among(self, parts: list[Part]) -> list[list[Part]]:
+        """Return the parts of each training in a run's folders, in order. Those that trackhub wrote come last."""
+        own = [part for part in parts if OWN_FILE in part.path.name]
+        others = [part for part in parts if part not in own]
+        if not own and len({part.series for part in others}) == len(others):
+            return [others]
+        trainings: list[list[Part]] = []
+        earlier: Beginning = {}
+        logged_until = 0.0
+        for process in self._processes_among(others):
+            heads = {part: self._head_of(part.path) for part in process}
+            if own and [head.steps for part, head in heads.items() if not part.series] == [{}]:
+                continue  # It is what the drop-in writes itself, beside the files that trackhub delivers.
+            steps = {
+                part.key_for(tag): each for part, head in heads.items() for tag, each in (head.steps or {}).items()
+            }
+            is_another_rank = min(head.first_point_at for head in heads.values()) < logged_until
+            if not trainings or (starts_over(earlier, steps) and not is_another_rank):
+                trainings.append([])
+                earlier = {}
+            trainings[-1] += process
+            earlier = steps | {key: each for key, each in earlier.items() if len(each) > 1 or key not in steps}
+            logged_until = max(head.last_point_at for head in heads.values())
+        return [[part for part in parts if part in training] for training in (*trainings, own) if training]
+
+    def _processes_among(self, parts: list[Part]) -> list[list[Part]]:
+        """A process begins one file in each series, so a second file there is the next process's."""
+        processes: list[list[Part]] = []
+        for part in sorted(parts, key=lambda part: self._head_of(part.path).began_at):
+            if not processes or part.series in [other.series for other in processes[-1]]:
+                processes.append([])
+            processes[-1].append(part)
+        return processes
+
+    def _head_of(self, path: Path) -> _Head:
+        known = self._heads.get(path)
+        if known is None or (known.size >= 0 and known.size != os.path.getsize(path)):
+            known = self._heads[path] = _read_head(path)
+        return known
 
     def runs_among(self, files: EventFiles) -> dict[Path, list[Part]]:
         """Return the parts of each run, by the run's own folder."""
@@ -51,10 +104,10 @@ class RunFolders:
             prefix = _prefix_in_parent(folder, files)
             is_from_add_scalars = False
             if not prefix and _may_be_from_add_scalars(folder, files):
-                tags = self._first_tags.get(folder) or _read_first_tags(paths)
+                steps = (self._head_of(path).steps for path in paths)
+                tags = next(filter(None, ([""] if each is None else list(each) for each in steps)), None)
                 if not tags:  # It holds nothing yet, so it can wait until it shows what it is.
                     continue
-                self._first_tags[folder] = tags
                 is_from_add_scalars = all(_add_scalars_key(folder, tag) for tag in tags)
             home = folder.parent if prefix or is_from_add_scalars else folder
             runs.setdefault(home, []).extend(Part(path, prefix, is_from_add_scalars) for path in paths)
@@ -76,10 +129,7 @@ def _prefix_in_parent(folder: Path, files: EventFiles) -> str:
 
 def _may_be_from_add_scalars(folder: Path, files: EventFiles) -> bool:
     """Return whether the folder has a fitting name, and was written by a process that wrote its parent too."""
-    parents_files = files.get(folder.parent, [])
-    if "_" not in folder.name or any(OWN_FILE in path.name for path in parents_files):  # Those have the curves already.
-        return False
-    return not _writers_of(files[folder]).isdisjoint(_writers_of(parents_files))
+    return "_" in folder.name and not _writers_of(files[folder]).isdisjoint(_writers_of(files.get(folder.parent, [])))
 
 
 def _writers_of(paths: list[Path]) -> set[str]:
@@ -94,16 +144,21 @@ def _add_scalars_key(folder: Path, tag: str) -> str | None:
     return f"{tag}/{folder.name.removeprefix(beginning)}"
 
 
-def _read_first_tags(paths: list[Path]) -> set[str]:
-    """Return the tags of a folder's first events. It is "" if the files cannot be read: `read` will say why."""
+def _read_head(path: Path) -> _Head:
+    """Read a file's first events. The size is -1 once more of them would show nothing new."""
+    size = os.path.getsize(path)
     with suppress(Exception):
         from tensorboard.compat.proto.event_pb2 import Event
 
-        for path in paths:
-            file = EventFile(path, 0)
-            events = map(Event.FromString, islice(chain.from_iterable(file.batches()), EVENTS_TO_JUDGE_BY))
-            tags = {value.tag for event in events for value in event.summary.value}
-            if tags or file.trouble == "damaged":
-                return tags or {""}
-        return set()
-    return {""}
+        file, count, times, point_times = EventFile(path, 0), 0, [], []
+        steps: Beginning = {}
+        for data in islice(chain.from_iterable(file.batches()), EVENTS_TO_JUDGE_BY):
+            event, count = Event.FromString(data), count + 1
+            tags = [value.tag for value in event.summary.value if not value.tag.startswith("_hparams_/")]
+            note_steps(steps, tags, event.step)
+            times.append(event.wall_time)
+            point_times += [event.wall_time] if tags else []
+        if steps or file.trouble != "damaged":
+            span = min(point_times, default=math.inf), max(point_times, default=0.0)
+            return _Head(-1 if count == EVENTS_TO_JUDGE_BY else size, times[0] if times else math.inf, *span, steps)
+    return _Head(size, math.inf, math.inf, 0.0, None)

@@ -18,6 +18,7 @@ from trackhub.sources.settings_files import params_beside, settings_files
 from trackhub.sources.tensorboard.folders import OWN_FILE, Part, RunFolders
 from trackhub.sources.tensorboard.purges import Purges
 from trackhub.sources.tensorboard.summaries import own_hparams, records_in
+from trackhub.sources.trainings import numbered
 from trackhub.sources.values import own_params
 from trackhub.support.framing.tensorboard import EventFile
 from trackhub.support.notices import warn
@@ -25,6 +26,7 @@ from trackhub.support.secrets import Masker
 
 MAX_KNOWN_LAYOUTS = 100_000
 FRAME_BYTES = 16
+LABEL_LENGTH = 8
 _OWN_PARAMS_FILE = ".tfevents.0.trackhub-"
 _LABEL_LINE = re.compile(r"^(name|project|group|tags): (.*)$|^(notes): ((?s:.*))", re.MULTILINE)
 # An event with one plain scalar: its time, its step unless that is 0, the summary up to the value, and the value.
@@ -34,7 +36,7 @@ _TIME_AND_VALUE = struct.Struct("<df")
 
 
 class TensorboardSource(Source):
-    """Event files of PyTorch, Lightning, Keras and TensorFlow. A folder is a run."""
+    """Event files of PyTorch, Lightning, Keras and TensorFlow. Each training in a folder is a run."""
 
     requires = {"tensorboard": "tensorboard", "google_crc32c": "google-crc32c"}
 
@@ -47,19 +49,28 @@ class TensorboardSource(Source):
             event_files = [path for path in paths if "tfevents" in path.name]
             if event_files:
                 files[folder] = event_files
-        for home, parts in self._folders.runs_among(files).items():
-            first = next((part.path for part in parts if _OWN_PARAMS_FILE not in part.path.name), parts[0].path)
-            version = version_of([*(part.path for part in parts), *settings_files(home)])
-            name = _without_host(name_below(home, location), first.name)
-            yield SourceRun(f"{home.resolve()} {first.name}", name, home, version=version, details=parts)
+        for home, all_parts in self._folders.runs_among(files).items():
+            trainings = self._folders.trainings_among(all_parts)
+            for index, parts in enumerate(trainings):
+                first = next((part.path for part in parts if _OWN_PARAMS_FILE not in part.path.name), parts[0].path)
+                later = [part for training in trainings[index + 1 :] for part in training]
+                version = version_of([*(part.path for part in parts), *([] if later else settings_files(home))])
+                name = numbered(_without_host(name_below(home, location), first.name), index)
+                run = SourceRun(f"{home.resolve()} {first.name}", name, home, version=version, details=(parts, later))
+                run.origin = first.name.partition(OWN_FILE)[2][:LABEL_LENGTH] or None
+                run._defaults_to_step_0 = run.origin is None
+                yield run
 
     def read(self, run: SourceRun) -> Iterator[Entry]:
         assert run.path is not None
-        in_yaml: set[str] = set()
-        for params in params_beside(run.path, run):
-            in_yaml.update(params.values)
-            yield params
-        readers = [_PartReader(run, part, in_yaml) for part in run.details]
+        parts, later = run.details
+        # A later training has overwritten the files of the others.
+        params = Params(0, {}) if later else params_beside(run.path, run)
+        yield params
+        if not all(_PartReader(run, part, set()).is_new for part in later):  # It had yet to show what it is.
+            yield from _start_again(run)
+            run.state.pop("process", None)
+        readers = [_PartReader(run, part, set(params.values)) for part in parts]
         is_own = any(reader.is_own for reader in readers)
         yield from (_own_records if is_own else _merged_records)(run, readers)
         run.left_out += Counter(f"{reader.trouble} ends of event files" for reader in readers if reader.trouble)

@@ -14,7 +14,7 @@ from trackhub.sources.values import histogram_of, preformatted, table_of, typed
 
 MAX_TENSOR_ELEMENTS = 1_000_000
 _TEXT_SUFFIX = "/text_summary"
-_PARAMS_TAG = "_hparams_/session_start_info"
+PARAMS_TAG = "_hparams_/session_start_info"
 _NAMES_OF_PLUGINS = {"pr_curves": "PR curves", "mesh": "meshes", "graph_keras_model": "graphs"}
 _OWN_TABLE = re.compile(r"<table><thead>(.*)</thead><tbody>(.*)</tbody></table>", re.DOTALL)
 
@@ -23,7 +23,7 @@ def records_in(value: Any, plugin: str, key: str, time: float, step: int, run: S
     """Yield the records for a value that is not a plain scalar. `plugin` is the one that its tag has named."""
     kind = value.WhichOneof("value")
     if plugin == "hparams":
-        if value.tag == _PARAMS_TAG:
+        if value.tag == PARAMS_TAG:
             yield Params(time, hparams_in(value))
     elif kind == "image":
         yield Image(time, key, step, _file_of(value.image.encoded_image_string, "image", run), 0, 0)

@@ -7,7 +7,7 @@ from typing import Any
 
 from trackhub.journal.records import Artifact, Audio, Entry, Image, Scalars, Text, Video
 from trackhub.sources.base import SourceRun
-from trackhub.sources.files import file_within, small_text
+from trackhub.sources.files import file_within, leave_out, small_text
 from trackhub.sources.values import dotted_items, histogram_of, is_number, preformatted, table_of
 
 _LISTS_OF_MEDIA = ("audio", "videos")
@@ -36,8 +36,8 @@ def records_in(row: dict[str, Any], time: float, step: int, files: Path, run: So
             continue
         try:
             yield from _others(value, key, time, step, files, run)
-        except (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError, OSError):
-            run.left_out["media that is missing or damaged"] += 1
+        except (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError, OSError) as error:
+            leave_out(run, "media that is missing or damaged", error)
 
 
 def _others(value: Any, key: str, time: float, step: int, files: Path, run: SourceRun) -> Iterator[Entry]:

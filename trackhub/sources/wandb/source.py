@@ -15,6 +15,7 @@ import numpy as np
 from trackhub.journal.records import Artifact, Axis, End, Entry, Labels, Params, Scalars, Summary, SystemMetrics
 from trackhub.sources.base import NewProcess, Source, SourceRun
 from trackhub.sources.files import file_within, version_of, walk_folders
+from trackhub.sources.trainings import Beginning, note_steps, numbered, starts_over
 from trackhub.sources.values import dotted_items, is_number
 from trackhub.sources.wandb.history import records_in, values_of
 from trackhub.sources.wandb.steps import Steps
@@ -25,6 +26,8 @@ OWN_STEP = "global_step"
 OWN_AGE = "system/seconds"
 KILLED_EXIT_CODE = 255
 RECORDS_BEFORE_RUN = 10
+RECORDS_TO_JUDGE_BY = 2_000
+LAST_WRITE_SECONDS = 2.0
 _SDKS_OWN_FILES = ("media/", "wandb-", "output.log", "config.yaml", "requirements.txt", "conda-environment.yaml")
 _EXTREMES = {"min": np.fmin, "max": np.fmax}
 _MAY_HOLD_SECRETS = ("code/", "diff", "upstream_diff")
@@ -36,6 +39,10 @@ class _Origin(NamedTuple):
     start: int
     run: str
     name: str
+    is_fresh: bool = False
+    """Whether it is known that the script did not ask to resume."""
+    is_own: bool = False
+    """Whether trackhub wrote it."""
 
 
 def _origin_of(path: Path) -> _Origin | None:
@@ -43,15 +50,57 @@ def _origin_of(path: Path) -> _Origin | None:
     with suppress(Exception):
         from wandb.proto.wandb_internal_pb2 import Record
 
-        for record in map(Record.FromString, islice(RecordFile(path, 0).records(), RECORDS_BEFORE_RUN)):
-            if record.HasField("run"):
-                run = record.run
-                return _Origin(run.start_time.ToMicroseconds(), f"{run.project}/{path.stem}", run.display_name)
+        records = list(map(Record.FromString, islice(RecordFile(path, 0).records(), RECORDS_BEFORE_RUN)))
+        run = next(record.run for record in records if record.HasField("run"))
+        # Older SDKs do not store offline what the script asked for. They have no `segment_id` either.
+        is_fresh = bool(getattr(run, "segment_id", "")) and not (
+            run.resumed or run.resume or run.HasField("branch_point")
+        )
+        is_own = any(_is_own_step(record.metric) for record in records)
+        return _Origin(
+            run.start_time.ToMicroseconds(), f"{run.project}/{path.stem}", run.display_name, is_fresh, is_own
+        )
     return None
 
 
+def _is_own_step(metric: Any) -> bool:
+    """Return whether this is the definition with which trackhub's adapter begins."""
+    return bool(metric.name == OWN_STEP and metric.options.hidden)
+
+
+def _given_steps(path: Path) -> Beginning | None:
+    """Return how a file's curves begin, or None if the SDK counted its rows."""
+    beginning: Beginning = {}
+    is_given, rows = False, 0
+    with suppress(Exception):  # `read` will say why.
+        from wandb.proto.wandb_internal_pb2 import Record
+
+        for record in map(Record.FromString, islice(RecordFile(path, 0).records(), RECORDS_TO_JUDGE_BY)):
+            is_given |= record.telemetry.feature.set_step_log
+            if record.HasField("history"):
+                row = values_of(record.history.item)
+                step = int(row.get("_step", record.history.step.num))
+                is_given, rows = is_given or step != rows, rows + 1
+                note_steps(beginning, [key for key in row if not key.startswith("_")], step)
+    return beginning if is_given or not rows else None
+
+
+def _trainings_among(paths: dict[_Origin, Path]) -> list[list[_Origin]]:
+    """Part the folders with one id. Where the SDK counts the rows, only the script's `resume` tells."""
+    first, *others = sorted(paths)
+    trainings, earlier = [[first]], _given_steps(paths[first]) if others else None
+    for origin in others:
+        later = _given_steps(paths[origin])
+        is_another = origin.is_fresh and earlier is None if later is None else starts_over(earlier or {}, later)
+        if is_another and not origin.is_own:
+            trainings.append([])
+        earlier = later if is_another or earlier == {} else earlier
+        trainings[-1].append(origin)
+    return trainings
+
+
 class WandBSource(Source):
-    """The folders that the SDK leaves in `wandb/`, online or offline. Those with one project and id are one run."""
+    """The folders that the SDK leaves in `wandb/`, online or offline. Those of one training are one run."""
 
     requires = {"wandb": "wandb"}
 
@@ -62,24 +111,35 @@ class WandBSource(Source):
         attempts: dict[str, dict[_Origin, Path]] = {}
         for path in (path for folder in walk_folders(location) for path in folder.files if path.suffix == ".wandb"):
             origin = self._origins.get(path) or _origin_of(path)
-            if origin is not None:
+            if origin is not None and (
+                origin.is_own or datetime.now().timestamp() > path.stat().st_mtime + LAST_WRITE_SECONDS
+            ):
                 self._origins[path] = origin
             origin = origin or _Origin(0, str(path), "")
             attempts.setdefault(origin.run, {})[origin] = path  # A copy of a folder counts once.
         for by_origin in attempts.values():
-            paths = [by_origin[origin] for origin in sorted(by_origin)]
-            first = min(by_origin)
-            home = Path(os.path.commonpath([path.parent for path in paths]))
-            name = first.name or paths[0].stem.removeprefix("run-")
-            yield SourceRun(f"{first.run} {first.start}", name, home, version=version_of(paths), details=paths)
+            trainings = _trainings_among(by_origin)
+            for index, origins in enumerate(trainings):
+                first, paths = origins[0], [by_origin[origin] for origin in origins]
+                later = [by_origin[origin] for training in trainings[index + 1 :] for origin in training]
+                home = Path(os.path.commonpath([path.parent for path in paths]))
+                run_id = paths[0].stem.removeprefix("run-")
+                run = SourceRun(f"{first.run} {first.start}", first.name or numbered(run_id, index), home)
+                run.version, run.details = version_of(paths), (paths, later)
+                run.origin = run_id if all(origin.is_own for origin in origins) else None
+                yield run
 
     def read(self, run: SourceRun) -> Iterator[Entry]:
         from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
         from wandb.proto.wandb_internal_pb2 import Record
 
+        paths, later = run.details
+        if any(path.parent.name in run.state.get("offsets", ()) for path in later):  # It had yet to show what it is.
+            yield NewProcess(0, replaces_all=True)
+            run.state.clear()
         offsets = run.state.setdefault("offsets", {})
-        readers = [_Reader(run, path.parent / "files") for path in run.details]
-        for path, reader in zip(run.details, readers, strict=True):
+        readers = [_Reader(run, path.parent / "files") for path in paths]
+        for path, reader in zip(paths, readers, strict=True):
             if offsets and path.parent.name not in offsets:
                 run.state.pop("ending", None)
                 yield NewProcess(0)
@@ -98,8 +158,11 @@ class WandBSource(Source):
         summary = run.state.get("summary", {})
         yield Summary(0, {key: float(text) for key, (kind, text) in summary.items() if kind == "number"})
         yield Params(0, {f"summary.{key}": text for key, (kind, text) in summary.items() if kind == "text"})
-        time, status = run.state.get("ending", (0, "killed"))
-        yield End(time, status, guessed="ending" not in run.state)
+        run.left_out["tables, media and lists that are only in the summary"] += sum(
+            kind == "other" for kind, _ in summary.values()
+        )
+        ended_at, status = run.state.get("ending", (0, "killed"))
+        yield End(ended_at, status, guessed="ending" not in run.state)
 
 
 def _forget_saved_files(run: SourceRun, later_files: Path) -> None:
@@ -137,6 +200,8 @@ class _Reader:
                 # Such a copy of a row comes before the row, and would outlast it in a file that was cut between them.
                 items = [item for item in record.summary.update if not getattr(item, "latest_from_history", False)]
                 self._note_summary(values_of(items))
+                for item in record.summary.remove:
+                    self._summary.pop(".".join(item.nested_key or [item.key]), None)
             case "metric":
                 yield from self._definition(record.metric)
             case "files":
@@ -149,6 +214,8 @@ class _Reader:
                 self._run.left_out["artifacts that are kept elsewhere"] += 1
 
     def _start(self, run: Any) -> Iterator[Entry]:
+        if run.telemetry.feature.tensorboard_sync or run.telemetry.feature.tensorboard_patch:
+            self._state["syncs_tensorboard"] = True
         if run.HasField("start_time"):
             self._state["started"] = run.start_time.ToMicroseconds() / 1e6
             self._run.start_time = self._run.start_time or self._state["started"]
@@ -167,7 +234,7 @@ class _Reader:
 
     def _definition(self, metric: Any) -> Iterator[Entry]:
         pattern = metric.name or metric.glob_name
-        if pattern == OWN_STEP and metric.options.hidden:  # How trackhub's adapter begins.
+        if _is_own_step(metric):
             self._state["is_own"] = True
         elif metric.step_metric and not (self._state.get("is_own") and metric.step_metric in (OWN_STEP, OWN_AGE)):
             yield Axis(0, pattern, metric.step_metric)
@@ -184,6 +251,9 @@ class _Reader:
         if self._state.get("is_own"):
             is_system = OWN_AGE in row
             step = row.pop(OWN_AGE if is_system else OWN_STEP, step)
+        elif self._state.get("syncs_tensorboard") and is_number(row.get(OWN_STEP)):  # W&B's own step counts the rows.
+            self._steps.in_whole_run(int(step), has_step_field=history.HasField("step"))
+            step = row.pop(OWN_STEP)
         else:
             step = self._steps.in_whole_run(int(step), has_step_field=history.HasField("step"))
         for record in records_in(row, time, int(step), self._files, self._run):
@@ -201,6 +271,8 @@ class _Reader:
                 self._summary[key] = ["number", repr(self._over_all_attempts(key, float(value)))]  # JSON has no NaN.
             elif isinstance(value, str):
                 self._summary[key] = ["text", Masker().value(value, key)]
+            elif value is not None and key not in last_values:
+                self._summary[key] = ["other", ""]
 
     def _over_all_attempts(self, key: str, value: float) -> float:
         """Offline, the `loss.min` that `define_metric` asks for starts over when the run is resumed."""
@@ -223,10 +295,28 @@ class _Reader:
             version = version_of([self._files / name])
             if version != taken:
                 try:
-                    yield Artifact(0, name, None, str(file_within(self._files, name)))
+                    yield Artifact(0, name, None, str(self._original_of(name) or file_within(self._files, name)))
+                    self._saved[name] = version
                 except ValueError:
-                    self._run.left_out["saved files that are missing, or links to elsewhere"] += 1
-                self._saved[name] = version
+                    self._run.left_out["saved files that are missing, changed since, or outside the project"] += 1
+                    self._run.version = None
+
+    def _original_of(self, name: str) -> Path | None:
+        """Return the file that `wandb.save` has linked to, if it is in the project and no later run has changed it."""
+        link, project = self._files / name, Path(os.path.realpath(self._files)).parents[2]
+        original = Path(os.path.realpath(link))
+        if not (original.is_file() and original.is_relative_to(project) and original.name == link.name):
+            return None
+        is_hidden = any(part.startswith(".") for part in original.relative_to(project).parts)
+        logs = [path.stat() for path in self._files.parent.glob("*.wandb")]
+        status = original.stat()
+        is_runs = any(
+            status.st_uid == log.st_uid and status.st_mtime < log.st_mtime + LAST_WRITE_SECONDS for log in logs
+        )
+        if is_hidden or not is_runs or self._files.parent.parent.name != "wandb":
+            return None
+        self._run._elsewhere.append(original)
+        return original
 
     def _note_exit(self, ending: Any) -> None:
         status = {0: "finished", KILLED_EXIT_CODE: "killed"}.get(ending.exit_code, "failed")

@@ -40,6 +40,5 @@ class Steps:
     def _warn_of_move(self) -> None:
         warn(
             f"the W&B run {Masker().text(self._run.name)!r} was started again and counted from 0, so the rows logged "
-            f"without a step now go on from step {self._attempt['first_step']:,}. If that was a new training, import "
-            "each of the run's folders by itself, into a new place."
+            f"without a step now go on from step {self._attempt['first_step']:,}"
         )
