@@ -118,7 +118,8 @@ def test_tensorboard_has_the_same_media(both):
 
 def test_the_run_has_it_too(both):
     run = read_run(both[1] / "trackhub")
-    assert (run.status, run.params, run.summary) == ("finished", {"lr": 0.1, "optimizer": "sgd"}, {"final": 0.9})
+    params = {"lr": 0.1, "optimizer": "sgd", "gamma": 0.99}
+    assert (run.status, run.params, run.summary) == ("finished", params, {"final": 0.9})
     assert (curve(run, "both/b"), curve(run, "numpy")) == ([(0, 0), (1, -1), (2, -2)], identity(range(3)))
     assert sorted(run.images) == ["batch", "boxes", "chw", "figure", "hwc", "nhwc", "wh"]
     assert (run.histograms["raw"][0].edges, run.histograms["raw"][0].counts) == ([0, 1, 2, 3], [1, 2, 3])

@@ -233,7 +233,7 @@ def test_it_works_without_the_package_and_replaces_no_module():
         sys.modules["wandb"] = None
         from trackhub.compat import wandb
         assert wandb.login() and wandb.init(id="r3").url.startswith("file:")
-        wandb.log({"loss": 1, "chart": wandb.plot.line(wandb.Table(), "x", "y")})
+        wandb.log({"loss": 1, "chart": wandb.plot.confusion_matrix(y_true=[0], preds=[0])})
         assert sys.modules["wandb"] is None and "torch" not in sys.modules
         wandb.Api()
         """,
@@ -255,7 +255,7 @@ def test_resuming_by_id():
         wandb.init(id="r4", resume="never")
     with wandb.init(id="r4", resume="must") as run:
         assert (run.resumed, run.step, run.name, run.config.a) == (True, 4, "mine", {"b": 1})
-        assert dict(run.summary) == {"loss": 3, "verdict": "good"}
+        assert dict(run.summary) == {"loss": 3, "verdict": "good", "_step": 3}
         run.log({"loss": 4})
     assert curve("runs/uncategorized/r4", "loss") == identity(range(5))
     with wandb.init(resume_from="r4?_step=1") as run:
@@ -378,8 +378,8 @@ def test_what_is_unsupported_says_so_by_name():
     with wandb.init() as run:
         with pytest.raises(AttributeError, match="use_artifact is not supported"):
             run.use_artifact("data:latest")
-        with pytest.warns(TrackhubWarning, match="'cloud' is left out: Object3D"):
-            run.log({"cloud": wandb.Object3D(np.ones((2, 3))), "loss": 1})
+        with pytest.warns(TrackhubWarning, match="'graph' is left out: a wandb.Graph"):
+            run.log({"graph": real_wandb.Graph(), "loss": 1})
         with pytest.warns(TrackhubWarning, match="log_code"):
             run.log_code()
     assert curve(run.logger.run_dir, "loss") == [(0, 1)]

@@ -202,3 +202,13 @@ def test_a_pruned_trial_is_not_failed(tmp_path, monkeypatch):
         accelerator.end_training()
     for run in map(trackhub.read_run, ("lightning", "accelerate")):
         assert (run.status, list(run.tags)) == ("finished", ["pruned"])
+
+
+def test_the_experiment_takes_the_calls_of_lightnings_default_logger():
+    logger = pickle.loads(pickle.dumps(LightningLogger([], run_dir="run")))
+    logger.experiment.add_image("sample", torch.ones(3, 2, 2), 3)
+    logger.experiment.add_scalars("loss", {"a": 1}, 4)
+    logger.experiment.add_pr_curve("pr", torch.tensor([0, 1]), torch.tensor([0.2, 0.7]))
+    logger.close()
+    run = trackhub.read_run("run")
+    assert (run.images["sample"][0].step, run.scalars["loss/a"].steps.tolist()) == (3, [4])

@@ -13,10 +13,12 @@ from weakref import WeakSet, WeakValueDictionary
 
 import psutil
 
-from trackhub.compat import wandb
+from trackhub.backends.tensorboard import TensorboardBackend
+from trackhub.compat.named_folder import free_named_folder
+from trackhub.compat.takeover import current_run
 from trackhub.delivery.configured import chosen_backends
 from trackhub.distributed import get_rank, get_world_size
-from trackhub.journal.folder import PLACE_NOTE, RunFolder
+from trackhub.journal.folder import PLACE_NOTE, RunFolder, new_run_dir
 from trackhub.journal.writer import FolderInUseError
 from trackhub.loggers.base import Opening
 from trackhub.loggers.door import open_logger, session_of
@@ -24,6 +26,7 @@ from trackhub.loggers.hub import Choice, HubLogger, RunOptions
 from trackhub.settings import read_settings
 from trackhub.support.notices import warn
 from trackhub.support.paths import user_path
+from trackhub.support.requirements import missing_packages
 from trackhub.support.waiting import wait_until
 
 RUN_FOLDER_NAME = "trackhub"
@@ -57,6 +60,8 @@ _recordings: WeakValueDictionary[str, Recording] = WeakValueDictionary()
 """The latest of each `log_dir`. Torch lets several writers share a folder, and a run has one logger."""
 _is_guest: dict[str, bool] = {}
 """By each `log_dir` that this process has opened: whether another rank owned it."""
+_places: dict[Path, str] = {}
+"""The `log_dir` that has taken a folder which `TRACKHUB_RUN_DIR` names."""
 
 
 class Request(NamedTuple):
@@ -73,19 +78,24 @@ def recording_for(request: Request) -> Recording:
     log_dir = request.log_dir
     place = log_dir if "://" in log_dir else os.path.realpath(log_dir)
     recording = _recordings.get(place)
-    syncing_run = wandb.runs.syncing_run()
-    if syncing_run is not None:
-        prefix = syncing_run._prefix_for(place)
-        recording = Recording(syncing_run.logger, writes_events=False, is_wandb_run=True, prefix=prefix)
+    run = current_run()
+    if run is not None and run._start.syncs_tensorboard:
+        recording = Recording(run.logger, writes_events=False, is_wandb_run=True, prefix=run._prefix_for(place))
     elif recording is None or not recording.is_open:
-        recording = _recordings[place] = _start(request, _is_guest.get(place))
+        recording = _recordings[place] = _start(request, _is_guest.get(place), _run_dir_of(place))
         _is_guest[place] = recording.is_guest
     if request.purge_step is not None:
         recording.logger.rewind(request.purge_step - 1)
     return recording
 
 
-def _start(request: Request, was_guest: bool | None) -> Recording:
+def _run_dir_of(place: str) -> Path | None:
+    """Return `TRACKHUB_RUN_DIR` for the first `log_dir` that finds it free. A run has the curves of only one."""
+    folder = free_named_folder()
+    return folder if folder is not None and _places.setdefault(folder, place) == place else None
+
+
+def _start(request: Request, was_guest: bool | None, named_folder: Path | None) -> Recording:
     log_dir = request.log_dir
     settings = read_settings()
     others = [name for name in chosen_backends(settings) if name != "tensorboard"]
@@ -93,12 +103,13 @@ def _start(request: Request, was_guest: bool | None) -> Recording:
     name = re.sub(rf"(?<=-[0-9]{{2}})_{re.escape(socket.gethostname())}", "", name)  # As torch's default folder has it.
     if "://" not in log_dir:
         folder = user_path(os.path.abspath(log_dir), "log_dir")
-        is_live = settings.delivery.value != "manual"
+        is_live = settings.delivery.value != "manual" and not missing_packages(TensorboardBackend.requires)
         events: list[Choice] = [{"tensorboard": {"log_dir": str(folder)}}] if is_live else []
-        options = RunOptions(run_dir=folder / RUN_FOLDER_NAME, name=name)
+        run_dir = named_folder or folder / RUN_FOLDER_NAME
+        options = RunOptions(run_dir=run_dir, name=name)
         options["if_exists"] = "continue" if request.reopens else None
         is_new = was_guest is None
-        is_guest = _has_another_rank(RunFolder(folder / RUN_FOLDER_NAME), request) if is_new else was_guest
+        is_guest = _has_another_rank(RunFolder(run_dir), request) if is_new else was_guest
         openings = [] if is_guest else ["rank 0" if get_rank() == 0 else "any rank"]
         records_on: Any
         for records_on in [*openings, "a guest rank"] if get_world_size() > 1 or is_guest else openings:
@@ -106,8 +117,10 @@ def _start(request: Request, was_guest: bool | None) -> Recording:
                 logger = open_logger([*events, *others], options, Opening(records_on, announces=is_new))
                 writes_events = is_live and session_of(logger) is not None
                 return Recording(logger, writes_events, is_guest=records_on == "a guest rank")
-        warn(f"another process records {log_dir}, so this writer's calls make a run of their own")
-    return Recording(HubLogger(others, name=name), writes_events=False)
+        warn(f"another process records {named_folder or log_dir}, so this writer's calls make a run of their own")
+        named_folder = None
+    run_dir = named_folder or Path(new_run_dir(root=settings.root_folder))
+    return Recording(HubLogger(others, run_dir=run_dir, name=name), writes_events=False)
 
 
 def _has_another_rank(folder: RunFolder, request: Request) -> bool:

@@ -24,7 +24,7 @@ class LazyLogger:
     once, so that every opening, in whichever process and working directory, continues the same run.
     """
 
-    def __init__(self, backends: Choices, options: RunOptions) -> None:
+    def __init__(self, backends: Choices, options: RunOptions, kind: type[HubLogger] = HubLogger) -> None:
         known = RunOptions.__annotations__
         for option in options:
             if option not in known:
@@ -33,6 +33,7 @@ class LazyLogger:
         self.options: RunOptions = {**options, "run_dir": self.run_dir}
         self.opened: HubLogger | None = None
         self._backends = _with_settled_paths(backends)
+        self._kind = kind
         self._last_step: int | None = None
         self._has_opened = False
         if options.get("if_exists") == "error":  # Asked once and here, since later openings find this logger's own run.
@@ -44,7 +45,7 @@ class LazyLogger:
     def logger(self) -> HubLogger:
         """The logger, which is opened now if it is not open."""
         if self.opened is None:
-            self.opened = open_logger(self._backends, self.options, Opening(announces=not self._has_opened))
+            self.opened = open_logger(self._backends, self.options, Opening(announces=not self._has_opened), self._kind)
             self._has_opened = True
             self.options["if_exists"] = self.options.get("if_exists") or "continue"
             self.options.pop("params", None)  # The framework may since have logged what it really used.

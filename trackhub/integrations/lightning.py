@@ -1,5 +1,6 @@
 """The class for the `logger=` slot of Lightning's `Trainer` and of Fabric."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Mapping
@@ -13,6 +14,7 @@ from trackhub.bindings.lightning import MarkedCheckpoints, callback_for, hyperpa
 from trackhub.engine.events import Events
 from trackhub.engine.state import State
 from trackhub.integrations.lazy_logger import LazyLogger
+from trackhub.loggers.door import session_to_log_to
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
 from trackhub.support.shutdown import is_pruning, status_after_abort
 
@@ -63,6 +65,26 @@ class _Progress(MarkedCheckpoints):
         return _Progress, ()  # Subscriptions belong to one process's logger.
 
 
+class _Experiment(HubLogger):
+    """Also takes the `add_*` calls of `SummaryWriter`, which modules make on Lightning's default logger."""
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("add_"):
+            raise AttributeError(f"'HubLogger' object has no attribute {name!r}")
+        return getattr(self._writer, name) if session_to_log_to(self) else lambda *_, **__: None
+
+    @functools.cached_property
+    def _writer(self) -> Any:
+        from trackhub.compat.named import writer_of
+
+        session = session_to_log_to(self)
+        assert session is not None
+        folders = [target.location.get("log_dir") for target in session.targets if target.name == "tensorboard"]
+        writer = writer_of(self, str(next(filter(None, folders), session.path / "tensorboard")))
+        session.on_close.callback(writer.close)
+        return writer
+
+
 class LightningLogger(Logger):  # type: ignore[misc]
     """A Lightning logger that takes the arguments of `HubLogger`. Names and steps are logged as Lightning gives them.
 
@@ -76,13 +98,13 @@ class LightningLogger(Logger):  # type: ignore[misc]
 
     def __init__(self, backends: Choices = None, **options: Unpack[RunOptions]) -> None:
         super().__init__()
-        self._lazy = LazyLogger(backends, options)
+        self._lazy = LazyLogger(backends, options, _Experiment)
         self._progress = _Progress()
         Binding.wrap(self, "log_graph", self._follow_trainer)  # Not an override, which a subclass's would replace.
 
     @property
     def experiment(self) -> HubLogger:
-        """The logger itself, for images, histograms and artifacts."""
+        """The logger itself, for images, histograms and artifacts. It takes `SummaryWriter`'s `add_*` calls too."""
         return self._lazy.logger
 
     @property

@@ -5,9 +5,11 @@ from trackhub.loggers.hub import Choices, HubLogger, RunOptions
 from trackhub.session.session import Session
 
 
-def open_logger(backends: Choices, options: RunOptions, opening: Opening) -> HubLogger:
+def open_logger(
+    backends: Choices, options: RunOptions, opening: Opening, kind: type[HubLogger] = HubLogger
+) -> HubLogger:
     """Return `HubLogger(backends, **options)`, opened as `opening` says."""
-    logger = HubLogger.__new__(HubLogger)
+    logger = HubLogger.__new__(kind)
     logger._opening = opening
     HubLogger.__init__(logger, backends, **options)
     return logger

@@ -5,17 +5,19 @@ The run goes to the backends of the settings. With none there, it goes to W&B if
 """
 
 import inspect
+import sys
 from collections.abc import Callable
-from types import MethodType
+from types import MethodType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from trackhub.compat.wandb import charts, errors, runs, util
+from trackhub.compat.wandb import charts, errors, runs, starting, util
 from trackhub.compat.wandb.artifacts import Artifact
 from trackhub.compat.wandb.data_types import Audio, Histogram, Image, Table, Video
 from trackhub.compat.wandb.mappings import Config, Summary
-from trackhub.compat.wandb.real import real_package, unsupported
-from trackhub.compat.wandb.runs import AlertLevel, Run
-from trackhub.compat.wandb.starting import Settings, init
+from trackhub.compat.wandb.real import is_installed, real_package, unsupported
+from trackhub.compat.wandb.runs import AlertLevel, Run, Settings
+from trackhub.compat.wandb.starting import init
+from trackhub.support.notices import tell
 
 __all__ = [
     "AlertLevel",
@@ -46,6 +48,9 @@ if TYPE_CHECKING:
     config: Config
     summary: Summary
 
+FOLLOWED_VERSION = "0.32.0"
+"""That of the real package whose interface this has."""
+_OTHER_METHODS = ("use_artifact", "use_model", "link_model", "mark_preempting")
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -90,12 +95,56 @@ def login(*args: Any, **kwargs: Any) -> bool:
     return package is None or bool(package.login(*args, **kwargs))
 
 
+def teardown(exit_code: int | None = None) -> None:
+    """End the current run, and the real package's helper process if there is one."""
+    finish(exit_code)
+    if is_installed() and "wandb" in sys.modules:
+        sys.modules["wandb"].teardown(exit_code)
+
+
+def _attach(attach_id: Run) -> Run:
+    return attach_id
+
+
+class _NoRun:
+    """Stands for `config` or `summary` while there is no run."""
+
+    def __init__(self, name: str) -> None:
+        vars(self)["_name"] = name
+
+    def _refuse(self, *_: object) -> Any:
+        raise errors.UsageError(f"wandb.{self._name} needs a run: call wandb.init() first")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._refuse()
+
+    __getitem__ = __setitem__ = __setattr__ = __iter__ = _refuse
+
+
+class _Module(ModuleType):
+    """Notices `wandb.config = ...`."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "config" and runs.current is not None:
+            runs.current.config._follow(value)
+        elif name == "config":
+            starting.early_config[:] = [value]
+
+
+sys.modules[__name__].__class__ = _Module
+
+
 def __getattr__(name: str) -> Any:
     """Give the current run's parts. Any other name is the real package's, if runs go to W&B."""
     if name == "run":
         return runs.current
     if name in ("config", "summary"):
-        return getattr(_current_run(name), name)
+        return _NoRun(name) if runs.current is None else getattr(runs.current, name)
+    if name in _OTHER_METHODS:
+        return lambda *args, **kwargs: getattr(_current_run(name), name)(*args, **kwargs)
     if name in errors.NAMES:
         return getattr(errors, name)
     package = real_package() if name == "__version__" or not name.startswith("_") else None
@@ -103,6 +152,10 @@ def __getattr__(name: str) -> Any:
         return getattr(package, name)
     if name in charts.NAMES:
         return charts.Maker(name)
-    if name == "require":  # It only switches on features of the real package.
+    if name in ("require", "setup"):  # They only prepare the real package.
         return lambda *_, **__: None
+    if name in ("termlog", "termwarn", "termerror"):
+        return lambda string="", *_, **__: tell(string)
+    if name in (facts := {"__version__": FOLLOWED_VERSION, "api": SimpleNamespace(api_key=None)}):
+        return facts[name]
     raise AttributeError(unsupported(f"wandb.{name}"))

@@ -5,22 +5,21 @@ import os
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import PIL.Image
 
-from trackhub.capture.media.images import OVERSHOOT, copy_images, make_picture
 from trackhub.compat.items import log_counts
+from trackhub.compat.wandb.files import Files, files_of, log_files, overlays_of
+from trackhub.compat.wandb.inputs import finite_numbers, picture_of, range_of
 from trackhub.compat.wandb.real import real_package
 from trackhub.loggers.hub import HubLogger
-from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import user_path
 
 DEFAULT_FPS = 4
-BRIGHTEST_BYTE = 255
-_warn = WarnOnce()
 
 
 class Media(ABC):
@@ -47,24 +46,82 @@ class _SharedMedia(Media):
 
 
 def as_ours(value: Any) -> Any:
-    """Return the real package's image, histogram or table as ours, also within a list, and any other value as it is."""
+    """Return the real package's media, or a Plotly figure, as ours, also within a list; any other value as it is."""
     if isinstance(value, list | tuple):
         return [as_ours(item) for item in value] if value and is_real(value[0]) else value
-    match type(value).__name__ if is_real(value) else None:
-        case "Image" if value.image is not None and not (
-            getattr(value, "_boxes", None) or getattr(value, "_masks", None)
-        ):
-            return Image._own(value.image, caption=getattr(value, "_caption", None))
+    if not is_real(value):
+        return File(files_of(value)) if hasattr(type(value), "to_plotly_json") else value
+    path, caption = getattr(value, "_path", None), getattr(value, "_caption", None)
+    match type(value).__name__:
+        case "Image" if value.image is not None:
+            layers = {"boxes": value._boxes, "masks": value._masks, "classes": value._classes}
+            return Image._own(value.image, caption=caption, **layers)
         case "Histogram":
             return Histogram._own(np_histogram=(value.histogram, value.bins))
         case "Table":
             return Table._own(value.columns, value.data)
-    return value
+        case "CustomChart":
+            return Chart(as_ours(value.table))
+        case "Html":
+            return Html(value.html)
+        case "Audio" if path:
+            return Audio(path, caption=caption)
+        case "Video" if path:
+            return Video(path, caption)
+    return File(files_of(path)) if path else value
 
 
 def is_real(value: Any) -> bool:
     """Return whether this is an object of the real package."""
     return type(value).__module__.partition(".")[0] == "wandb"
+
+
+class File(Media):
+    """A value that is kept as an artifact."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+
+    def _log_to(self, logger: HubLogger, key: str, step: int) -> None:
+        log_files(self._files, logger, key, step)
+
+
+class Html(Media):
+    """A page, which is kept as its markup."""
+
+    def __init__(self, given: Any) -> None:
+        is_file = not isinstance(given, str) or (given.endswith(".html") and os.path.isfile(given))
+        self.html = b"".join(files_of(given).values()).decode() if is_file else given
+
+    def _log_to(self, logger: HubLogger, key: str, step: int) -> None:
+        logger.log_text(key, self.html, step)
+
+
+class Chart(Media):
+    """What `wandb.plot` makes. Its table is kept, under W&B's name for that."""
+
+    def __init__(self, table: "Table") -> None:
+        self.table = table
+
+    def _log_to(self, logger: HubLogger, key: str, step: int) -> None:
+        self.table._log_to(logger, f"{key}_table", step)
+
+
+class _Unusable(Media):
+    """What a class turns into if its data is bad. Logging it says why, with the key, and training goes on."""
+
+    _reason: str
+
+    @classmethod
+    @contextmanager
+    def after_error(cls, media: Any) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            media.__class__, media._reason = cls, str(error)
+
+    def _log_to(self, logger: HubLogger, key: str, step: int) -> None:
+        raise ValueError(self._reason)
 
 
 class Image(_SharedMedia):
@@ -82,52 +139,48 @@ class Image(_SharedMedia):
         file_type: str | None = None,
         normalize: bool = True,
     ) -> None:
-        if boxes or masks:
-            _warn("the boxes and masks of wandb.Image are not supported by trackhub's drop-in: draw them on the image")
-        self.image = _picture(data_or_path)
-        """The picture, as a PIL image."""
-        if mode is not None:
-            self.image = self.image.convert(mode)
         self._caption = None if caption is None else str(caption)
+        with _Unusable.after_error(self):
+            picture = _picture(data_or_path)
+            self.image = picture if mode is None else picture.convert(mode)
+            """The picture, as a PIL image."""
+            self._layers = overlays_of(boxes, masks, classes)
 
     def _log_to(self, logger: HubLogger, key: str, step: int) -> None:
         logger.log_image(key, self.image, step, self._caption)
+        self._log_layers(logger, key, step)
+
+    def _log_layers(self, logger: HubLogger, key: str, step: int) -> None:
+        if self._layers:
+            log_files(self._layers, logger, f"{key}/layers", step)
 
 
 def log_images(images: Sequence[Image], logger: HubLogger, key: str, step: int) -> None:
     """Log a list of images as one grid."""
     captions = [image._caption or "" for image in images]
     logger.log_image(key, [image.image for image in images], step, captions if any(captions) else None)
+    for number, image in enumerate(images):
+        image._log_layers(logger, f"{key}/{number}", step)
 
 
 def _picture(given: Any) -> PIL.Image.Image:
-    if isinstance(given, Image):
-        return given.image
     if isinstance(given, str | os.PathLike):
         with PIL.Image.open(user_path(given, "the image")) as opened:
-            return _picture(opened)
-    copies = copy_images(given, None)
-    arrays = [copy.read() for copy in copies]
-    brightest = max(array.max() for array in arrays)
-    has_bytes_range = 1 + OVERSHOOT < brightest <= BRIGHTEST_BYTE and min(array.min() for array in arrays) >= 0
-    value_range = (0, BRIGHTEST_BYTE) if has_bytes_range and arrays[0].dtype != np.uint8 else None
-    return make_picture(copies, value_range, _warn_of_pixels)
-
-
-def _warn_of_pixels(trouble: str) -> None:
-    _warn(f"a wandb.Image {trouble.partition(';')[0]}; give it values from 0 to 1, or from 0 to 255", "pixels")
+            return picture_of(opened)
+    return picture_of(given.image if isinstance(given, Image) or is_real(given) else given)
 
 
 class Histogram(_SharedMedia):
-    """The distribution of a sequence, or what `numpy.histogram` has returned."""
+    """The distribution of a sequence's finite values, or what `numpy.histogram` has returned."""
 
     def __init__(self, sequence: Any = None, np_histogram: Any = None, num_bins: int = 64) -> None:
         self._sums: tuple[float, float] | None = None
         if np_histogram is None:
-            values = sequence.detach().cpu().double() if hasattr(sequence, "detach") else sequence
-            numbers = np.asarray(values, np.float64).reshape(-1)
-            np_histogram = np.histogram(numbers, num_bins)
-            self._sums = float(numbers.sum()), float(numbers @ numbers)
+            np_histogram = [], [0]
+            with _Unusable.after_error(self):
+                numbers = finite_numbers(sequence)
+                np_histogram = np.histogram(numbers, num_bins)
+                self._sums = float(numbers.sum()), float(numbers @ numbers)
         counts, edges = np_histogram
         self.histogram = np.asarray(counts).tolist()
         """The count of each bin."""
@@ -202,13 +255,19 @@ class Table(_SharedMedia):
 
     def _log_to(self, logger: HubLogger, key: str, step: int) -> None:
         rows = [[as_ours(cell) for cell in row] for row in self.data]
+        beside = {}
         for index, column in enumerate(self.columns):
-            with_media = [row for row in rows if isinstance(row[index], Media)]
-            if with_media:
-                log_several([row[index] for row in with_media], logger, f"{key}/{column}", step)
-            for number, row in enumerate(with_media):
-                row[index] = f"{key}/{column} [{number}]"
+            media: list[Media] = []
+            for row in rows:
+                items = row[index] if isinstance(row[index], list) else [row[index]]
+                if items and all(isinstance(item, Media) for item in items):
+                    row[index] = f"{key}/{column} {list(range(len(media), len(media) + len(items)))}"
+                    media += items
+            if media:
+                beside[f"{key}/{column}"] = media
         logger.log_table(key, rows, step, columns=self.columns)
+        for name, media in beside.items():
+            log_several(media, logger, name, step)
 
 
 def log_several(items: Sequence[Media], logger: HubLogger, key: str, step: int) -> None:
@@ -217,7 +276,7 @@ def log_several(items: Sequence[Media], logger: HubLogger, key: str, step: int) 
     if len(images) == len(items):
         log_images(images, logger, key, step)
         return
-    for number, item in enumerate(items):
+    for number, item in sorted(enumerate(items), key=lambda pair: isinstance(pair[1], _Unusable)):
         item._log_to(logger, f"{key}/{number}", step)
 
 
@@ -241,13 +300,18 @@ class Audio(Media):
 
 
 class Video(Media):
-    """Bytes as T x C x H x W or N x T x C x H x W, the path of a video file, or a `BytesIO` with one."""
+    """Frames as T x C x H x W or N x T x C x H x W, the path of a video file, or a `BytesIO` with one."""
 
     def __init__(
-        self, data_or_path: Any, caption: str | None = None, fps: float | None = None, format: str | None = None
+        self,
+        data_or_path: Any,
+        caption: str | None = None,
+        fps: float | None = None,
+        format: str | None = None,
+        audio: Any = None,
     ) -> None:
-        self._caption = caption
-        self._fps = fps or DEFAULT_FPS
+        self._caption, self._fps, self._audio = caption, fps or DEFAULT_FPS, audio
+        self._range: tuple[float, float] | None = None
         if isinstance(data_or_path, io.BytesIO):
             self._folder = tempfile.TemporaryDirectory(prefix="trackhub-video-")
             self._video: Any = Path(self._folder.name, f"video.{Path(format or 'gif').name}")
@@ -255,20 +319,24 @@ class Video(Media):
         elif isinstance(data_or_path, str | os.PathLike):
             self._video = user_path(data_or_path, "the video")
         else:
-            self._video = _frames(data_or_path)
+            with _Unusable.after_error(self):
+                self._take_frames(data_or_path)
+
+    def _take_frames(self, given: Any) -> None:
+        from trackhub.compat.tiles import as_tensor, tiled_videos
+
+        frames = as_tensor(given)
+        if frames.ndim not in (4, 5):
+            raise ValueError(f"wandb.Video takes T x C x H x W or N x T x C x H x W, not {tuple(frames.shape)}")
+        self._video = tiled_videos(frames if frames.ndim == 5 else frames[None])
+        if frames.element_size() > 1:
+            self._range = range_of(float(frames.min()), float(frames.max()), is_integer=not frames.is_floating_point())
 
     def _log_to(self, logger: HubLogger, key: str, step: int) -> None:
-        logger.log_video(key, self._video, step, self._fps, value_range=(0, BRIGHTEST_BYTE), channels="first")
+        logger.log_video(key, self._video, step, self._fps, value_range=self._range, channels="first")
         _log_caption(self._caption, logger, key, step)
-
-
-def _frames(given: Any) -> Any:
-    from trackhub.compat.tiles import as_tensor, tiled_videos
-
-    frames = as_tensor(given)
-    if frames.ndim not in (4, 5):
-        raise ValueError(f"wandb.Video takes T x C x H x W or N x T x C x H x W, not {tuple(frames.shape)}")
-    return tiled_videos(frames if frames.ndim == 5 else frames[None])
+        if self._audio is not None:
+            as_ours(self._audio)._log_to(logger, f"{key}/audio", step)
 
 
 def _copy(values: Any) -> Any:

@@ -1,8 +1,9 @@
-"""`wandb.errors`. Where runs go to W&B these are the real package's classes, so one `except` catches both sides."""
+"""`wandb.errors`. Where the real package is in use these are its classes, so one `except` catches both sides."""
 
+import sys
 from typing import Any
 
-from trackhub.compat.wandb.real import real_package, unsupported
+from trackhub.compat.wandb.real import is_installed, real_package, unsupported
 
 NAMES = ("Error", "UsageError", "CommError")
 
@@ -12,7 +13,8 @@ class _Error(Exception):
 
 
 def __getattr__(name: str) -> Any:
-    package = None if name.startswith("_") else real_package()
+    imported = sys.modules.get("wandb") if is_installed() else None
+    package = None if name.startswith("_") else imported or real_package()
     if package is not None:
         return getattr(package.errors, name)
     if name in NAMES:

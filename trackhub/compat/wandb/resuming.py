@@ -57,12 +57,17 @@ def folder_name(text: str) -> str:
     return safe_name(text, r'[\x00-\x1f/\\:*?"<>|]|^\.', LONGEST_FOLDER_NAME)
 
 
+def has_died(run_dir: Path) -> bool:
+    """Return whether a folder holds a run that failed or was killed."""
+    folder = RunFolder(run_dir)
+    return folder.is_run() and read_overview(folder).status in ("failed", "killed")
+
+
 def unfinished_id(project_folder: Path) -> str | None:
     """Return the id of the project's last run with `resume="auto"`, if that has died."""
     with suppress(OSError, ValueError):
         run_id = (project_folder / _AUTO_RESUME_NOTE).read_text("utf-8")
-        folder = RunFolder(project_folder / folder_name(run_id))
-        if folder.is_run() and read_overview(folder).status in ("failed", "killed"):
+        if has_died(project_folder / folder_name(run_id)):
             return run_id
     return None
 

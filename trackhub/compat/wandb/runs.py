@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob as globbing
 import os
+import sys
 import tempfile
 import threading
 import time
@@ -13,13 +14,15 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
 
-from trackhub.compat.wandb import charts, errors, values
+from trackhub.compat.wandb import errors
 from trackhub.compat.wandb.artifacts import Artifact, SavedFiles
+from trackhub.compat.wandb.data_types import is_real
 from trackhub.compat.wandb.mappings import Config, Summary
 from trackhub.compat.wandb.real import unsupported
 from trackhub.compat.wandb.real_run import sdk_run_of
 from trackhub.compat.wandb.resuming import summary_of
-from trackhub.compat.wandb.statistics import parse_statistics, statistics_in, statistics_of
+from trackhub.compat.wandb.statistics import Metric, parse_statistics, statistics_in, statistics_of
+from trackhub.compat.wandb.values import Rows
 from trackhub.compat.wandb.watching import watch_model
 from trackhub.loggers.arguments import check_step
 from trackhub.loggers.door import session_of, session_to_log_to
@@ -28,6 +31,7 @@ from trackhub.runs import Run as StoredRun
 from trackhub.runs.loading import read_run
 from trackhub.session.labels import label_change
 from trackhub.session.session import Session
+from trackhub.support.keys import matches
 from trackhub.support.notices import WarnOnce, tell
 from trackhub.support.paths import StrPath, user_path
 from trackhub.support.secrets import Masker
@@ -36,13 +40,22 @@ from trackhub.support.shutdown import Ending
 FILES_FOLDER = "files"
 LABELS = ("name", "notes", "tags")
 """The attributes that a script may assign to."""
+CONFIG_INTERVAL = 2.0
+"""How often, at most, `log` looks for changes within the config."""
 
 current: Run | None = None
 
 
-def syncing_run() -> Run | None:
-    """Return the current run, if it takes what `SummaryWriter` is given."""
-    return current if current is not None and current._start.syncs_tensorboard else None
+class Settings(dict[str, Any]):
+    """Settings of the real package, by keyword. They matter only where runs go to W&B."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self.get(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
 
 
 class AlertLevel(StrEnum):
@@ -74,6 +87,8 @@ class Start:
     step: int = 0
     earlier: StoredRun | None = None
     """What the run held, if it is resumed."""
+    summary: dict[str, Any] | None = None
+    """The summary that it goes on from, if only W&B has that."""
 
 
 class Run:
@@ -134,9 +149,15 @@ class Run:
         self.start_time = time.time()
         self.starting_step = start.step
         self.step = start.step
-        self.config = config
-        self._last_values = summary_of(start.earlier) if start.earlier else {}
-        self.summary = Summary(self._last_values, self._log_summary)
+        self._rows = Rows(logger)
+        self._last_values = dict(
+            self._rows.flattened(summary_of(start.earlier) if start.earlier else start.summary or {})
+        )
+        self._last_values |= {"_step": start.step - 1} if start.resumed and start.step else {}
+        summary = Summary(self._last_values, self._rows.sections, self._log_summary, self._statistics_of)
+        vars(self).update(config=config, summary=summary)
+        self._config_due_at = 0.0
+        self._statistics_so_far: dict[str, dict[str, float]] | None = None
         self._logger = logger
         self._start = start
         self._is_finished = False
@@ -167,12 +188,16 @@ class Run:
         if self._is_finished:
             raise errors.UsageError(f"the run {self.id} has finished: call wandb.init() for another")
         row_step = self._step_for(None if step is None else check_step(step), commit)
-        numbers = self._log_media(data, row_step)
+        last_values, now = self._last_values, time.time()
+        numbers = self._rows.log_media(data, row_step, last_values)
         self._logger.log_metrics(numbers, row_step)
         if not self._set_by_hand.isdisjoint(numbers):  # As in W&B, a logged value replaces one that was set.
             self._logger.log_summary({key: numbers[key] for key in self._set_by_hand.intersection(numbers)})
-        for key, value in numbers.items():
-            self._last_values[key] = value if type(value) is float else values.kept_copy(value)
+        last_values.update(_step=row_step, _timestamp=now, _runtime=now - self.start_time)
+        vars(self)["_statistics_so_far"] = None
+        if now > self._config_due_at:
+            self._config_due_at = now + CONFIG_INTERVAL
+            self.config._catch_up()
 
     def _step_for(self, given: int | None, commit: bool | None) -> int:
         """Return the step of a row, and move the open step."""
@@ -181,26 +206,29 @@ class Run:
                 return given
             row_step = self.step if given is None else given
             closes_step = given is None if commit is None else commit
-            self.step = row_step + 1 if closes_step else row_step
+            vars(self)["step"] = row_step + 1 if closes_step else row_step  # Quicker than `__setattr__`.
             return row_step
 
-    def _log_media(self, row: Mapping[str, Any], step: int) -> dict[str, Any]:
-        """Log all in a row but its numbers, and return those."""
-        numbers, for_sdk = values.log_media(row, self._logger, step)
-        if for_sdk and self._sdk_run is not None:
-            self._sdk_run.log(for_sdk | {"global_step": step})
-        elif not self.disabled:
-            for key, value in for_sdk.items():
-                if not charts.log_nearest_form(value, self._logger, key, step):
-                    self._warn(f"{key!r} is left out: {unsupported(charts.kind_of(value))}")
-        return numbers
-
     def _log_summary(self, changes: dict[str, Any]) -> None:
-        flat = dict(values.flattened(changes))
+        flat = dict(self._rows.flattened(changes))
         self._set_by_hand.update(flat)
         texts = {key: value for key, value in flat.items() if isinstance(value, str)}
         self._logger.log_params({"summary": texts} if texts else {})
-        self._logger.log_summary(self._log_media({key: flat[key] for key in flat if key not in texts}, self.step))
+        others = {key: flat[key] for key in flat if key not in texts}
+        self._logger.log_summary(self._rows.log_media(others, self.step, {}))
+        self._last_values.update(flat)
+
+    def _statistics_of(self, key: str) -> dict[str, float] | None:
+        """Return what `define_metric` has asked for of a key. It comes from the journal, which knows of resumes."""
+        run_dir, session = self._logger.run_dir, session_of(self._logger)
+        patterns = [pattern for pattern, names in self._statistics.items() if names]
+        if run_dir is None or key in self._set_by_hand or not matches(key, patterns):
+            return None
+        if self._statistics_so_far is None:
+            if session is not None:
+                session.sync()
+            self._statistics_so_far = statistics_of(read_run(run_dir), self._statistics)
+        return self._statistics_so_far.get(key)
 
     def define_metric(
         self,
@@ -211,13 +239,16 @@ class Run:
         summary: str | None = None,
         goal: str | None = None,
         overwrite: bool | None = None,
-    ) -> str:
-        """Plot the keys that match `name` against `step_metric`, and add statistics such as `name.max` at the end."""
+    ) -> Metric:
+        """Plot the keys that match `name` against `step_metric`, and keep statistics such as `name.max`."""
+        metric = Metric(name)
         if step_metric is not None:
-            self._logger.set_axis(name, step_metric)
+            metric.step_metric = str(step_metric)
+            self._logger.set_axis(name, metric.step_metric)
         if summary is not None:
             self._statistics[name] = parse_statistics(summary, goal)
-        return name
+            self._statistics_so_far = None
+        return metric
 
     def save(
         self, glob_str: StrPath, base_path: StrPath | None = None, policy: str = "live", glob: bool = True
@@ -245,21 +276,18 @@ class Run:
         tags: Sequence[str] | None = None,
     ) -> Any:
         """Log a file, a folder or an `Artifact`. W&B also gets it under its own name, type and aliases."""
-        if isinstance(artifact_or_path, Artifact):
-            return self._log_assembled(artifact_or_path, aliases, tags)
-        path = user_path(artifact_or_path, "the artifact")
+        sdk_run, given = self._sdk_run, artifact_or_path
+        if isinstance(given, Artifact) or is_real(given):
+            artifact = given if isinstance(given, Artifact) else Artifact._from_real(given)
+            artifact._log_to(self._logger, self.step)
+            if sdk_run is None:
+                return artifact
+            return sdk_run.log_artifact(given if is_real(given) else artifact._as_real(), aliases=aliases, tags=tags)
+        path = user_path(given, "the artifact")
         self._logger.log_artifact(path, name=name, step=self.step)
-        if self._sdk_run is None:
-            return artifact_or_path
-        return self._sdk_run.log_artifact(path, name, type, aliases, tags)
-
-    def _log_assembled(self, artifact: Artifact, aliases: Sequence[str] | None, tags: Sequence[str] | None) -> Any:
-        if artifact.metadata:
-            self._logger.log_params({"artifacts": {artifact.name: artifact.metadata}})
-        self._logger.log_artifact(artifact._folder, name=artifact.name, step=self.step)
-        if self._sdk_run is None:
-            return artifact
-        return self._sdk_run.log_artifact(artifact._as_real(), aliases=aliases, tags=tags)
+        if sdk_run is None:
+            return Artifact(name or path.name, type or "unspecified")
+        return sdk_run.log_artifact(path, name, type, aliases, tags)
 
     def log_model(self, path: StrPath, name: str | None = None, aliases: Sequence[str] | None = None) -> None:
         """Log a model's file or folder."""
@@ -344,6 +372,22 @@ class Run:
         return "/".join(part for part in (self.entity, self.project, self.id) if part)
 
     @property
+    def settings(self) -> Any:
+        """The real run's settings; without W&B, the few that this run knows."""
+        own = Settings(mode=self._start.mode, run_id=self.id, run_name=self.name, project=self.project)
+        return getattr(self._sdk_run, "settings", own)
+
+    @property
+    def _attach_id(self) -> Self:
+        """What Lightning pickles, and gives `wandb._attach` in the processes that it spawns."""
+        return self
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Frameworks ask whether a run is of the real class, and else leave out calls such as `define_metric`."""
+        return getattr(sys.modules.get("wandb.sdk.wandb_run"), "Run", Run)
+
+    @property
     def sweep_id(self) -> str | None:
         """The W&B sweep that the run is a trial of, or None."""
         return getattr(self._sdk_run, "sweep_id", None)
@@ -372,8 +416,10 @@ class Run:
             current = None
 
     def _wrap_up(self, session: Session) -> None:
-        """Log what is due at the end: the saved files, and the statistics."""
+        """Log what is due at the end: the config's last changes, whole tables, saved files and the statistics."""
         self.unwatch()
+        self.config._catch_up()
+        self._rows.log_whole_tables()
         run_dir = session.path
         is_owner = session.if_exists != "join"
         for path in sorted((run_dir / FILES_FOLDER).rglob("*")) if is_owner else ():
@@ -381,9 +427,9 @@ class Run:
         self._files.log_all(self.step)
         if any(self._statistics.values()):
             session.sync()
-            self.summary.update(statistics_of(read_run(run_dir), self._statistics))
+            self._logger.log_summary(dict(self._rows.flattened(statistics_of(read_run(run_dir), self._statistics))))
         if self._start.syncs_tensorboard and not self._prefixes:
-            self._warn("sync_tensorboard saw no writer: after init, make one from `trackhub.compat.SummaryWriter`")
+            self._warn("sync_tensorboard saw no writer that was made after init")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in LABELS:
@@ -393,10 +439,15 @@ class Run:
             session = session_to_log_to(self._logger)
             if session is not None:
                 session.label(change)
-        object.__setattr__(self, name, value)
+        if name == "config":
+            self.config._follow(value)
+        else:
+            object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         """Any other name is the real run's, if this one goes to W&B."""
+        if name in ("_label", "_telemetry_callback"):  # How frameworks tell W&B that they are in use.
+            return lambda *_, **__: None
         sdk_run = None if name.startswith("_") else self._sdk_run
         if sdk_run is not None:
             return getattr(sdk_run, name)

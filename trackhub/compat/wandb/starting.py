@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,10 @@ import yaml
 
 from trackhub.backends.options import tag_list
 from trackhub.capture.configs import settings_in
+from trackhub.compat.named_folder import free_named_folder
+from trackhub.compat.takeover import take_all
 from trackhub.compat.wandb import errors, resuming, runs
-from trackhub.compat.wandb.mappings import Config, SweepConfig
+from trackhub.compat.wandb.mappings import Config
 from trackhub.compat.wandb.real import backend_names, unsupported
 from trackhub.compat.wandb.real_run import sdk_run_of, share_sdk_run
 from trackhub.compat.wandb.runs import Run, Start
@@ -33,9 +36,8 @@ DEFAULTS_FILE = "config-defaults.yaml"
 MODES = ("online", "offline", "disabled", "shared")
 FORMER_MODES = {"run": "online", "dryrun": "offline"}
 
-
-class Settings(dict[str, Any]):
-    """Settings of the real package, by keyword. They matter only where runs go to W&B."""
+early_config: list[Any] = []
+"""What a script has assigned to `wandb.config` while there was no run. The next run takes it."""
 
 
 def init(
@@ -65,7 +67,11 @@ def init(
     settings: Any = None,
     anonymous: str | None = None,
 ) -> Run:
-    """Start or resume a run in `<root>/<project>/<id>`, with the arguments and `WANDB_*` variables of W&B's `init`."""
+    """Start or resume a run with the arguments and `WANDB_*` variables of W&B's `init`.
+
+    Its folder is `TRACKHUB_RUN_DIR`, or else `<root>/<project>/<id>`.
+    """
+    take_all()
     previous = runs.current
     if previous is not None and previous._pid == os.getpid() and reinit != "create_new":
         if _keeps_previous(previous, reinit):
@@ -77,7 +83,12 @@ def init(
     project = _given(project, "PROJECT") or read_settings().project.value
     project_folder = _root(dir) / resuming.folder_name(project or DEFAULT_PROJECT_FOLDER)
     id = rewind.id if rewind else _given(id, "RUN_ID")
-    if id is None and resume == "auto":
+    named_folder = free_named_folder()
+    is_known_by_folder = id is None and named_folder is not None
+    if named_folder is not None and id is None:
+        id = named_folder.name
+        resume = "allow" if resume and resuming.has_died(named_folder) else None
+    elif id is None and resume == "auto":
         id = resuming.unfinished_id(project_folder)
     id = id or generate_id()
     name = _given(name, "NAME")
@@ -104,7 +115,8 @@ def init(
     else:
         sdk_options = {"dir": dir, "force": force, "monitor_gym": monitor_gym, "settings": settings}
         sdk_options["fork_from"] = None if parent else fork_from
-        run_dir = project_folder / resuming.folder_name(id)
+        sdk_options["id"] = None if is_known_by_folder else id  # Other jobs' folders may have the same name.
+        run_dir = named_folder or project_folder / resuming.folder_name(id)
         options: dict[str, Any] = {"resume": resume, "rewind": rewind, "is_named": name is not None}
         is_shared = start.mode == "shared"
         try:
@@ -117,14 +129,15 @@ def init(
                 return _make_current(_join(start, run_dir, values), reinit)
             if get_world_size() == 1:
                 raise
-            start.id = f"{id}-rank{get_rank()}"
+            start.id = f"{generate_id() if is_known_by_folder else id}-rank{get_rank()}"
+            sdk_options["id"] = start.id
             warn(f"another rank records the run {id}, so this one is {start.id}; call wandb.init on one rank alone")
             options["resume"] = "allow"
             run = _open(start, project_folder / resuming.folder_name(start.id), values, sdk_options, **options)
     if session_of(run.logger) is not None:
         if fork is not None and parent is not None and not start.resumed:
             run.logger.rewind(fork.step, parent=parent)
-        if resume == "auto":
+        if resume == "auto" and named_folder is None:
             resuming.note_for_auto_resume(project_folder, id)
         script = users_script() if save_code else None
         if script and os.path.isfile(script):
@@ -145,6 +158,8 @@ def _parent_folder(fork: resuming.Moment, project_folder: Path) -> Path | None:
 def _make_current(run: Run, reinit: bool | str | None) -> Run:
     if reinit != "create_new":
         runs.current = run
+        with suppress(IndexError, TypeError):
+            run.config.setdefaults(early_config.pop())
         for part in ("run", "config", "summary"):  # What a script has assigned would hide the new run's.
             vars(sys.modules["trackhub.compat.wandb"]).pop(part, None)
     return run
@@ -186,7 +201,7 @@ def _open(
     if sdk_options["monitor_gym"] and "wandb" not in names:
         warn(unsupported("monitor_gym"))
 
-    sdk_options |= {"entity": start.entity, "project": start.project, "id": start.id, "job_type": start.job_type}
+    sdk_options |= {"entity": start.entity, "project": start.project, "job_type": start.job_type}
     sdk_options["mode"] = start.mode if start.mode == "offline" else None
     if resume == "must" and not exists:  # Only W&B can know the run, and it refuses if it does not.
         sdk_options["resume"] = "must"
@@ -207,8 +222,12 @@ def _open(
     opening = Opening("any rank", uses_sdk="wandb" in names, prepare=partial(share_sdk_run, values))
     logger = open_logger({name: given if name == "wandb" else {} for name in names}, options, opening)
     sdk_run = sdk_run_of(logger)
-    if sdk_run is not None and sdk_run.resumed and not exists:  # It was begun with the real package.
-        start.resumed, start.step = True, sdk_run.step
+    if sdk_run is not None and sdk_options["id"] is None:
+        start.id = sdk_run.id
+    if sdk_run is not None and sdk_run.resumed and not exists:  # It was begun on another disk, or without trackhub.
+        start.summary = {key: value for key, value in sdk_run.summary._as_dict().items() if key != "_wandb"}
+        last_step = start.summary.get("global_step")  # W&B's own step only counts the rows that trackhub has sent.
+        start.resumed, start.step = True, int(last_step) + 1 if isinstance(last_step, int | float) else sdk_run.step
         values = dict(sdk_run.config) | values
     if rewind is not None:
         logger.rewind(rewind.step)
@@ -218,11 +237,9 @@ def _open(
 
 def _logged_config(logger: HubLogger, values: dict[str, Any]) -> Config:
     sdk_run = sdk_run_of(logger)
-    if sdk_run is None or not sdk_run.sweep_id:
-        config = Config({}, logger.log_params)
-    else:
-        config = SweepConfig({}, logger.log_params)
-        config.lock(dict(sdk_run.config))
+    config = Config({}, logger.log_params)
+    if sdk_run is not None and sdk_run.sweep_id:
+        config._lock(dict(sdk_run.config))
     config.update(values)
     return config
 

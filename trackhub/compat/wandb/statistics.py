@@ -17,6 +17,17 @@ STATISTICS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+class Metric(str):
+    """What `define_metric` returns: the name, which may be another's `step_metric`."""
+
+    step_metric: str | None = None
+
+    @property
+    def name(self) -> str:
+        """The key or pattern."""
+        return str(self)
+
+
 def parse_statistics(summary: str, goal: str | None) -> list[str]:
     """Return the statistics in a text such as "min,max". "none" and "copy" ask for none."""
     best = "max" if goal and goal.startswith("max") else "min"

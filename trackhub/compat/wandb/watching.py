@@ -1,11 +1,41 @@
 """`wandb.watch`: histograms of a model's gradients and parameters."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
 
 Log = Callable[[str, Any], None]
 KINDS = ("gradients", "parameters", "all", None)
+_loss_scales: list[Any] = []
+"""What a `GradScaler` has multiplied the loss by, while the backward pass from that loss runs."""
+
+
+@functools.cache
+def _watch_loss_scale() -> None:
+    """A hook sees a gradient before the scaler has divided it, and nothing leads from a model to its scaler."""
+    import torch
+
+    scaler_class: Any = torch.amp.GradScaler
+    scale_loss = scaler_class.scale
+
+    def begin_pass(factor: Any, _: Any) -> None:
+        _loss_scales[:] = [factor]
+        torch.autograd.Variable._execution_engine.queue_callback(_loss_scales.clear)
+
+    @functools.wraps(scale_loss)
+    def scale(scaler: Any, outputs: Any) -> Any:
+        scaled = scale_loss(scaler, outputs)
+        for loss in scaled if isinstance(scaled, list | tuple) else [scaled]:
+            if scaler.is_enabled() and getattr(loss, "requires_grad", False):
+                loss.register_hook(functools.partial(begin_pass, scaler._scale))
+        return scaled
+
+    scaler_class.scale = scale
+
+
+def _unscaled(gradient: Any) -> Any:
+    return gradient / _loss_scales[0].to(gradient.device, non_blocking=True) if _loss_scales else gradient
 
 
 class _EveryNth:
@@ -35,7 +65,7 @@ def watch_model(model: Any, kind: str | None, period: int, prefix: str, log: Log
             log(f"parameters/{prefix}{name}", parameter)
 
     def gradient_hook(name: str) -> _EveryNth:
-        hook = _EveryNth(period, lambda gradient: log(f"gradients/{prefix}{name}", gradient))
+        hook = _EveryNth(period, lambda gradient: log(f"gradients/{prefix}{name}", _unscaled(gradient)))
         vars(hook)["__torch_unserializable__"] = True  # Or `torch.save` warns that it leaves the hook out.
         return hook
 
@@ -43,6 +73,7 @@ def watch_model(model: Any, kind: str | None, period: int, prefix: str, log: Log
     if kind in ("parameters", "all"):
         handles.append(model.register_forward_hook(_EveryNth(period, log_parameters)))
     if kind in ("gradients", "all"):
+        _watch_loss_scale()
         trained = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
         handles += [parameter.register_hook(gradient_hook(name)) for name, parameter in trained]
     return handles

@@ -1,0 +1,1 @@
+"""The folder that `trackhub exec` puts on `PYTHONPATH`."""
