@@ -10,10 +10,9 @@ from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
-from trackhub.support.notices import TrackhubWarning, tell
-
 COMMANDS = {
     "run": "Train or evaluate the experiment that an options file describes.",
+    "exec": "Run any command with its wandb and its SummaryWriter recorded.",
     "ls": "List runs, with each one's status, step, labels and delivery.",
     "watch": "Show a live table of runs, and report it when one diverges, stalls or ends.",
     "show": "Show a run's labels, status, origin, params and delivery.",
@@ -40,12 +39,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = command_parser(name).parse_args(words[1:])
-        with nullcontext() if name == "run" else _plain_warnings():
+        with nullcontext() if name in ("run", "exec") else _plain_warnings():
             return int(arguments.command(arguments))
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except MISTAKES as error:
+        from trackhub.support.notices import tell
+
         tell(str(error))
         return 2
     except KeyboardInterrupt:
@@ -72,6 +73,8 @@ def command_parser(name: str) -> argparse.ArgumentParser:
 @contextmanager
 def _plain_warnings() -> Iterator[None]:
     """Print each of our warnings once, and without a line of code: only `run` has any of the user's to point at."""
+    from trackhub.support.notices import TrackhubWarning
+
     usual_format = warnings.formatwarning
     seen: set[str] = set()
 

@@ -85,6 +85,11 @@ class Watchdog:
         if self._thread is not None:
             self._thread.join(RELEASE_WAIT)
 
+    @property
+    def pipes(self) -> list[int]:
+        """The end of the pipe, if there is one. Whoever holds a copy keeps the shell waiting too."""
+        return [self._shell.stdin.fileno()] if self._shell and self._shell.stdin else []
+
     def drop_pipe(self) -> None:
         """Close this process's end of the pipe. A forked child must, or the shell would wait for its death too."""
         shell, self._shell = self._shell, None

@@ -1,11 +1,12 @@
 """An attempt's output among its private files: UTF-8 text in pieces, each named after the byte at which it starts."""
 
 import re
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from contextlib import suppress
 
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.private import private_path
+from trackhub.journal.private import PrivateFiles, private_path
 from trackhub.journal.reader import Position, read_chunks
 from trackhub.journal.records import Console, Start
 
@@ -69,6 +70,31 @@ def console_of(folder: RunFolder) -> str:
             heading = f"[trackhub: attempt {number}]\n" if number > 1 else ""
             parts.append(heading + text.removesuffix("\n") + "\n")
     return "".join(parts)
+
+
+def add_missing_lines(folder: RunFolder, attempt_id: str, output: str) -> None:
+    """Give an attempt that has ended the lines of its command's masked output that it lacks, each near its place."""
+    own = _printed_by(folder, attempt_id, None).splitlines(keepends=True)
+    places: dict[str, deque[int]] = defaultdict(deque)
+    for index, line in enumerate(own):
+        places[line].append(index)
+    missing: list[str] = []
+    before: dict[int, list[str]] = defaultdict(list)
+    for line in output.splitlines(keepends=True):
+        if places.get(line):
+            before[places[line].popleft()] += missing
+            missing = []
+        else:
+            missing.append(line)
+    if not (missing or any(before.values())):
+        return
+    files = PrivateFiles(folder, attempt_id)
+    merged = [each for index, line in enumerate(own) for each in (*before.get(index, ()), line)]
+    ConsoleLog(files.files).add("".join(merged + missing))
+    files.store()
+    for path in private_path(folder, attempt_id).glob("console-*.txt"):
+        if path.name not in files.files:
+            path.unlink()
 
 
 def _printed_by(folder: RunFolder, attempt_id: str, shared: Console | None) -> str:

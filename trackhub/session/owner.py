@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
+import sys
 import time
 import uuid
 import zlib
@@ -39,6 +41,7 @@ from trackhub.session.session import (
     Ticket,
 )
 from trackhub.session.writer import RunWriter
+from trackhub.support import supervisor
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import tell
 from trackhub.support.paths import StrPath, shown_path
@@ -98,11 +101,22 @@ class OwnerSession(Session):
 
     def record_provenance(self, scope: Scope) -> None:
         """Start to keep the console and to look up what made this attempt, as far as `scope` asks for them."""
+        self._tell_exec(keeps_console=bool(scope.console))
         if scope.console:
             shared_by = self.media if scope.console == "shared" else None
             self._console = ConsoleCapture(self.journal, scope.secrets, shared_by)
         if scope.provenance:
             self._provenance = ProvenanceCapture(scope, self.recorder, self.media)
+
+    def _tell_exec(self, *, keeps_console: bool) -> None:
+        """Have the `trackhub exec` above this process, if there is one, follow the attempt."""
+        if supervisor.VARIABLE not in os.environ:
+            return
+        if keeps_console and isinstance(sys.stdout, io.TextIOWrapper):
+            with suppress(OSError, ValueError):
+                sys.stdout.reconfigure(line_buffering=True)  # A crash would take the last lines with it.
+        attempt = {"folder": str(self.path), "attempt": self.journal.start.id, "pid": os.getpid()}
+        supervisor.report(attempt | {"console": keeps_console}, self.lifetime.watchdog.pipes)
 
     def mark(self) -> dict[str, Any]:
         mark = Mark(self.journal.manifest.id, self.journal.start.id, self.next_seq(), self.steps.highest_so_far)

@@ -8,6 +8,7 @@ from typing import Any
 
 from trackhub.capture.console.screen import Screen
 from trackhub.journal.console import LAST_PIECES, PIECE_BYTES, ConsoleLog
+from trackhub.support import supervisor
 from trackhub.support.secrets import Masker
 
 LOOK_BACKS = (200, 10_000)
@@ -36,6 +37,7 @@ class Transcript:
         """Mask the secrets in these settings too, besides those of the environment."""
         self._secrets |= settings
         self._masker = Masker(settings=self._environment | self._secrets)
+        supervisor.report({"secrets": dict(os.environ) | self._environment | self._secrets})
 
     def write(self, writes: Iterable[tuple[int, str]], *, settles: bool = False) -> None:
         """Take in texts, each with the number of its stream. With `settles`, no finished line is held back."""
