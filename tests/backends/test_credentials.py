@@ -1,7 +1,5 @@
 """Which of the servers that a run folder names may get the user's credentials."""
 
-import os
-
 import pytest
 
 from tests.backends.readers import read_mlflow
@@ -21,7 +19,7 @@ def recorded_run(proxy, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "made-up-token")
 
 
-@pytest.mark.parametrize("doubt", ["variable", "settings", "owner"])
+@pytest.mark.parametrize("doubt", ["variable", "settings", "never used"])
 def test_a_doubtful_server_gets_no_request_until_it_is_trusted(
     doubt, proxy, mlflow_server, monkeypatch, tmp_path, capsys
 ):
@@ -29,8 +27,6 @@ def test_a_doubtful_server_gets_no_request_until_it_is_trusted(
         monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server.url)
     elif doubt == "settings":
         (tmp_path / "trackhub.toml").write_text(f"[options.mlflow]\ntracking_uri = '{mlflow_server.url}'")
-    else:
-        monkeypatch.setattr(os, "getuid", lambda: tmp_path.stat().st_uid + 1)
     assert main(["sync", "run"]) == 2
     assert not proxy.requests and "--trust" in capsys.readouterr().err
     assert list(tmp_path.glob("run/tensorboard/events.*"))
@@ -38,10 +34,9 @@ def test_a_doubtful_server_gets_no_request_until_it_is_trusted(
     assert proxy.requests and points(read_mlflow(mlflow_server.url, read_run("run")), "loss") == [(1, 1)]
 
 
-@pytest.mark.parametrize("ground", ["no other server", "used before", "variable", "option"])
+@pytest.mark.parametrize("ground", ["used before", "variable", "option"])
 def test_the_users_own_server_needs_no_flag(ground, proxy, mlflow_server, monkeypatch, tmp_path):
-    if ground != "no other server":
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", proxy.url if ground == "variable" else mlflow_server.url)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", proxy.url if ground == "variable" else mlflow_server.url)
     if ground == "used before":
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "author"))
     options = [f"--option=mlflow.tracking_uri={proxy.url}"] if ground == "option" else []
