@@ -1,7 +1,7 @@
 """`make soak`: kill a real trainer at random moments while a real MLflow server stops and starts.
 
-The trainer resumes after its last journaled step, so each point is logged once, and one that MLflow holds twice is
-a duplicate. The trainer notes each step and its time in a file of its own, which shows what a kill costs. Its
+The trainer resumes after its last journaled step, or now and then from an earlier one, so that the trackers must be
+corrected. In the end each must hold what `read_run` shows, and nothing twice. The trainer notes each step and its time in a file of its own, which shows what a kill costs. Its
 media are made from the step's number, so that a torn or mixed-up file shows. Each trainer has a child that logs too,
 and meanwhile other jobs join the run and are killed.
 
@@ -31,11 +31,15 @@ from tests.quiet import stay_on_loopback
 
 TRAINER = """
 import itertools, os, sys, time, numpy, trackhub
-url, delivery = sys.argv[1:]
-backends = {"mlflow": {"tracking_uri": url}, "tensorboard": {}}
+url, delivery, back = sys.argv[1:]
+backends = {"mlflow": {"tracking_uri": url}, "tensorboard": {}, "trackio": {"project": "soak"}}
 notes = os.open("logged", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 logger = trackhub.HubLogger(backends, run_dir="run", delivery=delivery, close_timeout=3)
 done = trackhub.read_run("run").scalars.get("loss")
+last = int(done.steps[-1]) if done else 0
+if 0 < int(back) < last:
+    last -= int(back)
+    logger.rewind(last, key="loss")
 print(flush=True)
 if not os.fork():
     life = os.getppid()
@@ -43,10 +47,11 @@ if not os.fork():
         logger.log_metrics({f"child/{life}": step}, step)
         time.sleep(0.02)
     os.kill(os.getpid(), 9)
-for step in itertools.count(int(done.steps[-1]) + 1 if done else 1):
+for step in itertools.count(last + 1):
     logger.log_metrics({"loss": step, "life": os.getpid()}, step)
     if step % 50 == 0:
-        life, noise = os.getpid(), numpy.random.default_rng(step).integers(256, size=(4, 64, 64, 3), dtype="uint8")
+        life = os.getpid()
+        noise = numpy.random.default_rng([life, step]).integers(256, size=(4, 64, 64, 3), dtype="uint8")
         logger.log_image(f"image-{life}", noise[0], step)
         logger.log_table(f"table-{life}", [{"step": step}], step)
         logger.log_audio(f"audio-{life}", numpy.zeros(step % 1000 + 100), step)
@@ -83,7 +88,7 @@ def unsteady(server, rng, done, stops):
 
 def kill_one(folder, url, rng):
     delivery = rng.choice(["thread"] * 8 + ["process", "manual"])
-    command = [sys.executable, "-W", "ignore", "-c", TRAINER, url, delivery]
+    command = [sys.executable, "-W", "ignore", "-c", TRAINER, url, delivery, str(rng.choice([0] * 9 + [80]))]
     with (
         (folder / "errors").open("w") as errors,
         subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=errors) as trainer,
@@ -97,7 +102,7 @@ def kill_one(folder, url, rng):
 
 def is_whole(kind, item):
     if kind == "images":
-        noise = np.random.default_rng(item.step).integers(256, size=(4, 64, 64, 3), dtype="uint8")
+        noise = np.random.default_rng([int(item.key[6:]), item.step]).integers(256, size=(4, 64, 64, 3), dtype="uint8")
         return np.array_equal(Image.open(item.path), noise[0])
     if kind == "tables":
         return item.rows == [[item.step]]
@@ -128,8 +133,8 @@ def check_media(run, mlflow, tensorboard):
         "MLflow has each table once": sorted(tables) == sorted(table.rows for table in kept["tables"]),
         "MLflow has each image once": pixels(mlflow.images) == pixels(contents("images").elements()),  # It re-encodes.
         "MLflow has each sound and video once": files == contents("audio", "videos"),
-        "TensorBoard has each image once": pngs == contents("images"),
-        "TensorBoard has each video once": len(tensorboard.images) - pngs.total() == len(kept["videos"]),
+        "TensorBoard has each image once": all(pngs[image] == 1 for image in contents("images")),
+        "TensorBoard has each video": len(tensorboard.images) - pngs.total() >= len(kept["videos"]),
     }
     for claim, holds in arrived.items():
         print(f"{claim}: {holds}")
@@ -140,11 +145,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only-loggers", action="store_true", help="leave out the checkpoints")
     options = parser.parse_args()
     stay_on_loopback()
     os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
 
-    from tests.backends.readers import read_mlflow, read_tensorboard
+    from tests.backends.readers import read_mlflow, read_tensorboard, read_trackio
     from tests.helpers import curve, points
     from tests.servers import mlflow_server
     from trackhub import read_run
@@ -167,22 +173,26 @@ def main():
         subprocess.run([sys.executable, "-m", "trackhub", "sync", "run", "--timeout=120"], cwd=folder, check=True)
         run = read_run(folder / "run")
         mlflow, tensorboard = read_mlflow(server.url, run, artifacts=True), read_tensorboard(run.path / "tensorboard")
+        trackio, everything = read_trackio("soak", run.id), read_run(run.path, superseded=True)
         sound = check_media(run, mlflow, tensorboard)
         notes = [line.split() for line in (folder / "logged").read_text().splitlines()]
 
     kept = {(key, *point) for key in run.scalars for point in curve(run, key)}
-    noted = {(value, step) for key, step, value in kept if key in ("life", "guest")}
+    noted = {(value, step) for key in ("life", "guest") for step, value in curve(everything, key)}
     deaths |= guests
     ages = [deaths[int(pid)] - float(at) for pid, step, at in notes if (int(pid), int(step)) not in noted]
     print(f"{options.kills} owners and {len(guests)} guests killed, {len(stops)} server stops; the run is {run.status}")
     print(f"steps logged: {len(notes):,}; in the journal: {len(noted):,}; damaged lines: {run.damaged_lines}")
     print(f"the oldest lost point was logged {max(ages, default=0) * 1000:.0f} ms before its kill")
     sound &= max(ages, default=0) < 1
-    for label, stored in {"MLflow": mlflow, "TensorBoard": tensorboard}.items():
+    for label, stored in {"MLflow": mlflow, "TensorBoard": tensorboard, "Trackio": trackio}.items():
         held = Counter((key, *point) for key in stored.scalars for point in points(stored, key))
         missing, duplicated = len(kept - set(held)), held.total() - len(held)
-        print(f"{label}: kept {len(held):,}, missing {missing}, duplicated {duplicated}, status {stored.status}")
+        counts = f"kept {len(held):,}, missing {missing}, superseded {len(set(held) - kept)}, duplicated {duplicated}"
+        print(f"{label}: {counts}, status {stored.status}")
         sound &= set(held) == kept and not duplicated and stored.status == "killed"
+    if options.only_loggers:
+        sys.exit(not sound)
     saves = [sys.executable, "-m", "tests.soak_checkpoints", f"--kills={options.kills}", f"--seed={options.seed}"]
     sys.exit(subprocess.run(saves).returncode or not sound)
 
