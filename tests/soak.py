@@ -1,9 +1,9 @@
 """`make soak`: kill a real trainer at random moments while a real MLflow server stops and starts.
 
 The trainer resumes after its last journaled step, or now and then from an earlier one, so that the trackers must be
-corrected. In the end each must hold what `read_run` shows, and nothing twice. The trainer notes each step and its time in a file of its own, which shows what a kill costs. Its
-media are made from the step's number, so that a torn or mixed-up file shows. Each trainer has a child that logs too,
-and meanwhile other jobs join the run and are killed.
+corrected. In the end each must hold what `read_run` shows, and nothing twice. The trainer notes each step and its
+time in a file of its own, which shows what a kill costs. Its media are made from the step's number, so that a torn or
+mixed-up file shows. Each trainer has a child that logs too, and meanwhile other jobs join the run and are killed.
 
 Then `tests.soak_checkpoints` kills ranks while they save.
 """

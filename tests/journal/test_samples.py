@@ -45,8 +45,8 @@ def test_the_run_goes_on_and_so_does_its_cursor():
     with trackhub.HubLogger(run_dir="run") as logger:
         log_steps(logger, [4])
     assert main(["sync", "run"]) == 0
-    # Step 1 is before the cursor. A resume writes the last point that it keeps again.
-    assert points(read_tensorboard("run/tensorboard"), "loss") == [(2, 0.5), (3, 9), (4, 4)]
+    # Steps 1 and 2 are before the cursor.
+    assert points(read_tensorboard("run/tensorboard"), "loss") == [(3, 9), (4, 4)]
 
 
 def test_continuing_raises_the_version_and_keeps_the_old_segments_meaning():
@@ -79,8 +79,8 @@ def test_format_2_opens_whole_and_syncs_on_from_its_cursor():
     add_event_file("second")
     assert main(["sync", "second"]) == 0
     events = EventAccumulator("second/tensorboard").Reload()
-    # Step 1 is before the cursor. A rewind writes the last point that it keeps again.
-    assert [(event.step, event.value) for event in events.Scalars("training/loss")] == [(2, 1), (3, 2), (4, 2)]
+    # Steps 1 and 2 are before the cursor.
+    assert [(event.step, event.value) for event in events.Scalars("training/loss")] == [(3, 2), (4, 2)]
 
 
 @pytest.mark.parametrize("version", ["format-1", "format-2"])

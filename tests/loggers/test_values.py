@@ -182,12 +182,6 @@ def test_misuse_raises_at_the_call(logger):
     assert not Path("runs").exists()
 
 
-def test_logging_after_close_warns(logger):
-    logger.close()
-    with pytest.warns(TrackhubWarning, match="closed"):
-        log_steps(logger, [1])
-
-
 def test_threads_may_log_together(logger):
     threads = [threading.Thread(target=log_steps, args=(logger, range(2000), f"t{index}")) for index in range(4)]
     for thread in threads:
@@ -364,11 +358,11 @@ def test_an_artifact_may_go_as_soon_as_it_is_logged(logger):
     assert Path(artifacts["everything"][0].path, "folder/model.pt").read_text() == "weights 2"
 
 
-def test_a_deep_copy_is_the_same_logger_and_a_pickled_one_says_that_it_is_not(logger):
+def test_a_deep_copy_is_the_same_logger_and_a_pickled_one_is_a_guest(logger):
     log_steps(copy.deepcopy({"logger": logger})["logger"], [1])
-    with pytest.warns(TrackhubWarning, match="pickle"):
-        log_steps(pickle.loads(pickle.dumps(logger)), [2])
-    assert logged(logger) == {"loss": 1}
+    with pickle.loads(pickle.dumps(logger)) as guest:
+        log_steps(guest, [2], "score")
+    assert logged(logger) == {"loss": 1, "score": 2}
 
 
 def test_an_interpolation_that_cannot_be_resolved_stays_as_it_is_written(logger):

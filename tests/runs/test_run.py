@@ -129,8 +129,8 @@ def test_a_line_being_written_is_left_for_later():
         with JOURNAL.open("ab") as file:
             file.write(b'{"kind":"scal')
         folder = RunFolder("run")
-        assert [(chunk.damaged, chunk.end) for chunk in read_chunks(folder, Position())] == [(0, (1, whole))]
-        assert end_position(folder) == (1, whole)
+        assert [(chunk.damaged, chunk.end) for chunk in read_chunks(folder, Position())] == [(0, Position(1, whole))]
+        assert end_position(folder) == Position(1, whole)
 
 
 def test_a_long_backlog_is_estimated(monkeypatch):

@@ -90,7 +90,7 @@ def test_a_checkpoint_from_before_the_first_point_starts_over():
     assert (curve("runs/a", "loss"), curve("runs/a~1", "loss")) == ([(10, 10)], [(10, 0.1), (20, 0.1)])
 
 
-def test_another_runs_checkpoint_starts_over():
+def test_another_runs_checkpoint_starts_over_as_a_fork():
     train(0.1)
     with HubLogger(run_dir="other") as other:
         log_steps(other, [1, 2])
@@ -98,7 +98,7 @@ def test_another_runs_checkpoint_starts_over():
     with HubLogger(run_dir="runs/a") as logger:
         logger.load_state_dict(state)
         log_steps(logger, [3])
-    assert (curve("runs/a", "loss"), results("runs/a~1")) == ([(3, 3)], (0.1, {0.1}, 0.1, 1))
+    assert (curve("runs/a", "loss"), results("runs/a~1")) == ([(1, 1), (2, 2), (3, 3)], (0.1, {0.1}, 0.1, 1))
 
 
 def test_a_baseline_of_many_batches_before_the_checkpoint_is_loaded_costs_no_run():
@@ -195,7 +195,7 @@ def test_a_disk_error_while_a_run_is_moved_loses_nothing(failing, monkeypatch):
     calls = iter(range(1, 10**6))
 
     def move(path, target):
-        if path.name not in (".writer.lease.partial", ".run.json.partial") and next(calls) == failing:
+        if not path.name.startswith((".writer.lease", ".run.json", ".place.json")) and next(calls) == failing:
             raise OSError(errno.EIO, "Input/output error")
         os.replace(path, target)
 

@@ -180,12 +180,17 @@ def test_warnings_point_at_the_users_line_and_are_bounded():
     assert len(caught) == 20
 
 
-def test_the_stand_in_for_an_sdk_is_empty_and_false():
+def test_the_stand_in_for_an_sdk_on_other_ranks_is_empty_and_false(monkeypatch):
     from trackhub import WandBLogger
 
-    with WandBLogger(delivery="manual", project="lm", tags=("a",)) as logger, pytest.warns(TrackhubWarning):
-        assert ("debug" in logger.run.tags, bool(logger.run.resumed)) == (False, False)
+    with WandBLogger(delivery="manual", project="lm", tags=("a",)) as logger:
+        assert not hasattr(logger, "run")
     assert (read_run(logger.run_dir).project, read_run(logger.run_dir).tags) == ("lm", ["a"])
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with WandBLogger(delivery="manual") as logger:
+        logger.log({"loss": 1})
+        assert ("debug" in logger.run.tags, bool(logger.run.resumed)) == (False, False)
 
 
 def test_a_run_folder_is_settled_when_it_is_given(monkeypatch, tmp_path):

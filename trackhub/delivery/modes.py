@@ -123,7 +123,8 @@ class ThreadDelivery(Delivery):
         for worker, predecessor in zip_longest(self.workers, earlier):
             worker.is_held, worker.predecessor = is_held, predecessor
             worker.raises_at_start = checks
-            worker.start()
+            if checks or not is_held:  # Otherwise the run is about to be left, and is opened only if something is owed.
+                worker.start()
 
     def wait_until_open(self) -> None:
         for worker in self.workers:

@@ -93,9 +93,10 @@ class GuestWriter:
         self._waits_until = -math.inf
         # A rank goes back when the owner does, so what it has logged until then keeps the earlier place.
         while goes_back := next((index + 1 for index, item in enumerate(self.waiting) if type(item) is GoBack), 0):
-            before = self._place
-            self._append(goes_back, before or self._owners_place())
+            before = self._place or replace(self._owners_place(), seq=1)
+            self._append(goes_back, before)
             wait_until(lambda: self._owners_place() != before, GO_BACK_WAIT)  # noqa: B023
+            self._place = self._owners_place()
         self._append(len(self.waiting), self._owners_place())
 
     def _awaits_owner(self) -> bool:
