@@ -71,9 +71,8 @@ def test_nothing_is_imported_until_the_program_does(no_wandb):
     program = python("import sys; print(sys.path, sys.modules['sitecustomize'].__file__); print(*sys.modules)")
     plain, below = subprocess.check_output(program, text=True).splitlines(), execute(*program).stdout.splitlines()
     assert below[0] == plain[0]
-    assert set(below[1].split()) - set(plain[1].split()) <= {
-        *("trackhub.compat.startup.sitecustomize", "__future__", "warnings", "re", "enum", "copyreg", "_sre")
-    }
+    added = set(below[1].split()) - set(plain[1].split())
+    assert added <= {"trackhub.compat.startup.sitecustomize", "__future__"}
 
 
 def test_the_command_has_the_terminal():
@@ -147,7 +146,14 @@ def test_the_true_status_and_all_output_are_kept(ending, code, status, error, no
         assert wait_until(lambda: read_tensorboard(run.path / "tensorboard").status == "failed", 100)
 
 
-def test_a_script_that_sets_pythonpath_and_has_two_trainings(monkeypatch):
+def test_a_python_that_is_out_of_reach_is_named_at_once():
+    command = [*EXEC, "sh", "-c", f"PYTHONPATH=. {sys.executable} -c 'input()'"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        assert "PYTHONPATH was replaced" in process.stderr.readline()
+        process.communicate("\n")
+
+
+def test_a_script_with_two_trainings_that_then_fails():
     source = """
         import sys
         from wandb import init
@@ -156,7 +162,7 @@ def test_a_script_that_sets_pythonpath_and_has_two_trainings(monkeypatch):
         wandb.config = {"name": sys.argv[1]}
         wandb.log({"loss": 1})
     """
-    line = f"PYTHONPATH={Path(__file__).parents[2]} {' '.join(python(source))}"
+    line = f"PYTHONPATH=.:$PYTHONPATH {' '.join(python(source))}"
     assert execute("sh", "-c", f"{line} a; {line} b; exit 1").returncode == 1
     found = [(run.params, run.status, curve(run, "loss")) for run in read_runs("runs")]
     assert found == [({"name": name}, "finished", [(0, 1)]) for name in "ab"]

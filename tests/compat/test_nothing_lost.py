@@ -162,7 +162,7 @@ def test_the_job_scripts_folder_is_obeyed_and_a_requeue_goes_on(monkeypatch):
     for exit_code in (1, 0):
         wandb.init(resume="allow").log({"loss": exit_code})
         with SummaryWriter("board") as writer:
-            writer.add_scalar("other", 1, exit_code)
+            writer.add_scalar("other", 1, 2 - exit_code)
         wandb.finish(exit_code)
     assert curve("job", "loss") == [(0, 1), (1, 0)]
     monkeypatch.setenv("TRACKHUB_RUN_DIR", "second")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import os
 import threading
+import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from trackhub.supervising.relay import Relay
 
 INTERVAL = 0.2
+LONGEST_PAUSE = 60.0
+"""Between two searches for processes that are not recorded. The first ones come sooner."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     relay.stop()
     attempts = listener.stop()
     if attempts is None or not attempts.count:
-        _tell("no run was recorded on this machine: the command made none, or its Python ignores the environment")
+        _tell("no run was recorded on this machine: the command made none, or its Python did not get our PYTHONPATH")
     else:
         attempts.end(child.pid, code, command.is_interrupted)
     return command.end_like(code)
@@ -63,6 +66,9 @@ class _Listener:
     def __init__(self, relay: Relay) -> None:
         self._heard = relay.heard
         self._attempts: Attempts | None = None
+        self._complaints: set[str] = set()
+        self._pause = 0.5
+        self._search_at = time.monotonic() + self._pause
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -86,8 +92,19 @@ class _Listener:
                     self._attempts = Attempts()
                 if self._attempts is not None:
                     self._attempts.hear(news)
+                if not is_last and time.monotonic() > self._search_at:
+                    self._search_for_strays()
             except Exception as error:  # Whatever goes wrong here, the command goes on.
                 _tell(f"some of the command's output could not be kept: {error!r}")
+
+    def _search_for_strays(self) -> None:
+        from trackhub.supervising.strays import complaints
+
+        self._pause = min(1.5 * self._pause, LONGEST_PAUSE)
+        self._search_at = time.monotonic() + self._pause
+        for complaint in set(complaints()) - self._complaints:
+            self._complaints.add(complaint)
+            _tell(complaint)
 
 
 def _tell(message: str) -> None:

@@ -25,10 +25,6 @@ is_installed = VARIABLE in os.environ
 """Whether the drop-ins take every call, and not only those made while a script has one of their runs open."""
 
 
-class Startup(Warning):
-    """Never issued. Python imports this module for a filter that names it, also if a script has set `PYTHONPATH`."""
-
-
 class Finder:
     """Lets Python find each module as ever, and hands it to `takeover` once it has run."""
 
@@ -63,16 +59,8 @@ def watch_imports() -> None:
 
 def variables_for_children(environment: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that make each Python which inherits them run this module."""
-
-    def beginning_with(entry: str, variable: str, separator: str) -> str:
-        others = environment[variable].split(separator) if environment.get(variable) else []
-        return separator.join([entry, *(other for other in others if other != entry)])
-
-    return {
-        VARIABLE: "1",
-        "PYTHONPATH": beginning_with(FOLDER, "PYTHONPATH", os.pathsep),
-        "PYTHONWARNINGS": beginning_with(f"ignore::{NAME}.Startup", "PYTHONWARNINGS", ","),
-    }
+    others = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
+    return {VARIABLE: "1", "PYTHONPATH": os.pathsep.join([FOLDER, *(other for other in others if other != FOLDER)])}
 
 
 def _give_way() -> None:

@@ -71,6 +71,7 @@ class Config(_WithAttributes):
         vars(self)["_chosen"] = chosen
 
     def _follow(self, assigned: Any) -> None:
+        self._catch_up()
         if assigned is not self:
             vars(self).update(_assigned=assigned, _assigned_had={})
         self._catch_up()
