@@ -51,6 +51,7 @@ nav:
       - guide.md
       - concepts.md
   - Moving in:
+      - exec.md
       - from-wandb.md
       - from-tensorboard.md
       - from-ignite.md

@@ -18,6 +18,7 @@ from benchmarks.harness import cleanup, measure, missed, options, scratch, show,
 from benchmarks.importing import importing  # noqa: E402
 from benchmarks.reading import reading  # noqa: E402
 from benchmarks.trackio_log import trackio  # noqa: E402
+from benchmarks.unchanged import unchanged  # noqa: E402
 from tests.servers import mlflow_server  # noqa: E402
 
 
@@ -182,6 +183,7 @@ GROUPS = {
         trackers,
         trackio,
         drop_ins,
+        unchanged,
         engines,
         images,
         loop,

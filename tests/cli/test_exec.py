@@ -14,6 +14,7 @@ import pytest
 
 from tests.backends.readers import read_tensorboard, read_wandb
 from tests.helpers import curve, everything_in, points, run_script
+from tests.quiet import GUARD
 from trackhub import read_run, read_runs
 from trackhub.support.waiting import wait_until
 
@@ -43,7 +44,7 @@ def add_to_path(folder, monkeypatch):
 def no_wandb(monkeypatch):
     """The user's own sitecustomize hides the package."""
     Path("site").mkdir()
-    Path("site/sitecustomize.py").write_text(HIDE_WANDB)
+    Path("site/sitecustomize.py").write_text((GUARD / "sitecustomize.py").read_text() + HIDE_WANDB)
     add_to_path("site", monkeypatch)
 
 

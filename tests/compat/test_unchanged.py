@@ -23,7 +23,8 @@ TIMES = ("time/", "profiling/", "runtime", "per_second", "step_time")
 @pytest.fixture(scope="module")
 def sides(tmp_path_factory):
     """The folders in which the trainings ran as they are, and under `exec`."""
-    names = ["stable_baselines", "lightning", "transformers", *(name for name in OPTIONAL if find_spec(OPTIONAL[name]))]
+    names = ["lightning", "transformers", *(name for name in OPTIONAL if find_spec(OPTIONAL[name]))]
+    names.append("stable_baselines")  # The real package goes on syncing every later writer.
     command = [sys.executable, "-P", Path(__file__).with_name("unchanged.py"), *names]
     folders = tmp_path_factory.mktemp("real"), tmp_path_factory.mktemp("exec")
     for folder, prefix in zip(folders, ([], [sys.executable, "-m", "trackhub", "exec", "--"]), strict=True):
@@ -63,7 +64,10 @@ def both_runs(sides, run_id, step="_step"):
             is_media = any(key.startswith(other.removesuffix("_type")) for other in row if other.endswith("._type"))
             if isinstance(value, int | float) and not is_media and key != step:
                 curves.setdefault(key, []).append((row[step], value))
-    assert curves_of(run) == comparable(curves) != {}
+    ours, theirs = curves_of(run), comparable(curves)
+    for axis in set(run.axes.values()):  # W&B repeats its last value in each row that has none.
+        assert set(ours.pop(axis)) <= set(theirs.pop(axis))
+    assert ours == theirs != {}
     config = {key for record in records if record["type"] == "config" for key in record["config"].get("update", {})}
     config = {key.partition(".")[0] for key in config if not key.startswith("_wandb")}
     assert config == {key.partition(".")[0] for key in run.params if not key.startswith("_wandb")} != set()

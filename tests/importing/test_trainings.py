@@ -237,8 +237,7 @@ def test_trackios_inbox_before_and_after_the_dashboard_takes_it():
         subprocess.run([sys.executable, "-c", f"import trackio; {source}"], env=environment, check=True)
 
     trackio(
-        "trackio.init('my.lab', 'a', config={'rate': 1});"
-        "[trackio.log({'loss': n}) for n in range(3)]; trackio.finish()"
+        "trackio.init('my.lab', 'a', config={'rate': 1});[trackio.log({'loss': n}) for n in range(3)]; trackio.finish()"
     )
     run, _ = imported("store")
     assert (curve(run, "loss"), run.params) == (identity(range(3)), {"rate": 1})

@@ -62,9 +62,8 @@ def take(module: ModuleType) -> None:
 
 def stand_in_for(name: str) -> ModuleSpec | None:
     """Return what is imported in place of a module that is not installed."""
-    from trackhub.compat.wandb.stand_in import StandIn
-
-    return StandIn.find_spec(name)
+    spec: ModuleSpec | None = importlib.import_module(f"{_DROP_IN}.stand_in").StandIn.find_spec(name)
+    return spec
 
 
 def current_run() -> Any:

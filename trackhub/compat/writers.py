@@ -70,7 +70,7 @@ class JournaledWriter(_Base):  # type: ignore[misc]
     def _adopt(cls, writer: Any, purge_step: int | None) -> None:
         """Turn a real writer that has just been made into a drop-in."""
         if not isinstance(writer, JournaledWriter):
-            writer.__class__ = _with_drop_in(type(writer), cls)
+            writer.__class__ = _with_drop_in(type(writer), cls)  # type: ignore[arg-type]
             writer._set_up(purge_step)
 
     def _set_up(self, purge_step: int | None) -> None:

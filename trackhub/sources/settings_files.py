@@ -40,7 +40,7 @@ def _describe(loader: _Loader, tag: str, node: yaml.Node) -> Any:
 _Loader.add_multi_constructor("", _describe)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9]+[eE][-+][0-9]+$"), list("-+0123456789")
-)  # type: ignore[no-untyped-call]
+)
 
 
 def load_mapping(path: Path) -> dict[Any, Any]:

@@ -49,7 +49,7 @@ class Relay:
         home = "/tmp" if os.access("/tmp", os.W_OK) else os.environ.get("TMPDIR", ".")
         self.address = os.path.abspath(f"{home}/trackhub-{os.urandom(8).hex()}/exec")
         os.mkdir(os.path.dirname(self.address), 0o700)
-        self._server = socket.create_server(self.address, family=socket.AF_UNIX)  # type: ignore[arg-type]
+        self._server = socket.create_server(self.address, family=socket.AF_UNIX)
         self._stopped, self._stopper = os.pipe()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self.follow_size()

@@ -165,7 +165,7 @@ class Summary(_WithAttributes):
     def __getitem__(self, key: str) -> Any:
         path = f"{self._prefix}{key}"
         if path in self._values:
-            value = (self._statistics and self._statistics(path)) or self._values[path]
+            value: Any = (self._statistics and self._statistics(path)) or self._values[path]
             return value.item() if getattr(value, "ndim", None) == 0 else value
         section = Summary(self._values, self._sections, self._on_change, self._statistics)
         vars(section)["_prefix"] = f"{path}."

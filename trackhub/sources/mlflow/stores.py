@@ -93,12 +93,13 @@ class StoredRun(ABC):
         return self._fetch(self.models[model], path, scratch) if is_models else self._fetch(None, name, scratch)
 
     def _sizes_in(self, model: Any) -> dict[str, int]:
-        folder = model or self.home
+        folder: Any = model or self.home
         paths = sorted(folder.rglob("*")) if folder else []
         return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
 
     def _fetch(self, model: Any, name: str, scratch: Path) -> Path:
-        return file_within(model or self.home, name)
+        folder: Any = model or self.home
+        return file_within(folder, name)
 
 
 @dataclass
