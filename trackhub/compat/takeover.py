@@ -108,7 +108,7 @@ def _mend_input(kind: Any, parameter: str, function: str) -> None:
 
     @functools.wraps(initialize)
     def mended(self: Any, *args: Any, **kwargs: Any) -> None:
-        if current_run() is not None:
+        if hook.is_installed or current_run() is not None:
             mend = getattr(importlib.import_module(f"{_DROP_IN}.inputs"), function)
             if args:
                 args = (mend(args[0]), *args[1:])

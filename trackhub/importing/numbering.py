@@ -12,8 +12,8 @@ class Numbering(msgspec.Struct):
     """Counts the values of each key that has no other step than 0."""
 
     counts: dict[str, int] = {}
-    stepped: set[str] = set()
-    """The keys that have another."""
+    stepped: set[str] = msgspec.field(default_factory=lambda: {"hp_metric"})
+    """The keys that have another; and the placeholder that Lightning logs at step 0 with its params."""
 
     @property
     def was_mistaken(self) -> bool:

@@ -37,4 +37,6 @@ def _row_in(line: str) -> dict[str, str] | None:
 
 
 def _as_cell(value: Any) -> str:
+    if value is None:
+        return ""
     return str(int(value) if isinstance(value, bool) else value).strip()

@@ -5,7 +5,7 @@ import os
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,7 +35,10 @@ class _SharedMedia(Media):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         package = real_package() if args or kwargs else None
-        return getattr(package, cls.__name__)(*args, **kwargs) if package else super().__new__(cls)
+        if package is not None:
+            with suppress(Exception):  # Ours will say what is wrong.
+                return getattr(package, cls.__name__)(*args, **kwargs)
+        return super().__new__(cls)
 
     @classmethod
     def _own(cls, *args: Any, **kwargs: Any) -> Self:

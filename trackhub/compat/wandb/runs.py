@@ -332,6 +332,10 @@ class Run:
         elif not self.disabled:
             tell(masker.text(f"alert: {title}: {text}"))
 
+    def _tensorboard_callback(self, *_: object, **__: object) -> None:
+        """The real package calls this for each new writer, once a script has called `wandb.tensorboard.patch`."""
+        self._start.syncs_tensorboard = True
+
     def _prefix_for(self, log_dir: str) -> str:
         """Return what goes before the tags of a synced writer: nothing for the first folder, and later its name."""
         if log_dir not in self._prefixes:
