@@ -34,7 +34,7 @@ MISTAKES = (ValueError, OSError, ImportError)
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
     words = sys.argv[1:] if argv is None else argv
-    name = _main_parser().parse_args(words[:1]).command
+    name = words[0] if words and words[0] in COMMANDS else _main_parser().parse_args(words[:1]).command
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not end a command whose terminal cannot show it.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -16,6 +16,8 @@ from trackhub.support.notices import WarnOnce
 
 LONGEST_LIST = 32
 """W&B makes a histogram of an array with more elements."""
+_PLAIN_NUMBERS = frozenset({float, int})
+_PLAIN_KEYS = frozenset({str})
 _HAVE_RECORDS = ("Image", "Histogram", "Table", "Audio", "Video")
 
 
@@ -44,6 +46,9 @@ class Rows:
 
     def log_media(self, row: Mapping[Any, Any], step: int, last_values: dict[str, Any]) -> dict[str, Any]:
         """Log all in a row that is not a number, and return the rest. Numbers and texts also go to `last_values`."""
+        if _PLAIN_NUMBERS.issuperset(map(type, row.values())) and _PLAIN_KEYS.issuperset(map(type, row)):
+            last_values.update(row)
+            return dict(row)
         numbers = {}
         for key, value in self.flattened(row):
             while key in numbers:  # As with `a.b` beside `b` within `a`.
