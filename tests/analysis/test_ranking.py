@@ -127,7 +127,7 @@ def test_groups_are_ranked_by_their_mean(sweep, command):
     table = command("compare", *over, "--metric", "accuracy:last")
     assert [re.split(r"\s\s+", line) for line in table.splitlines()[1:]] == [
         ["1", "2", "0.7 ± 0.14", "0.01"],
-        ["2", "2, 2 diverged, 1 unfinished", "0.1 (of 1)", "1e-1"],
+        ["-", "2, 2 diverged, 1 unfinished", "-", "1e-1"],
     ]
     command("compare", "--over", "seed")
     assert "each group has only one run" in command.notices
@@ -136,7 +136,7 @@ def test_groups_are_ranked_by_their_mean(sweep, command):
 def test_a_pruned_trial_does_not_pass_for_a_whole_one(sweep, command):
     change_labels(RunFolder("runs/a2"), LabelChange(add_tags=["pruned"]))
     assert re.search(r"a2 +finished +pruned ", command("compare"))
-    assert re.search(r"2, 1 pruned +0.85 ", command("compare", "--over", "seed,aug,betas"))
+    assert re.search(r"2, 1 pruned +0.8 \(of 1\)", command("compare", "--over", "seed,aug,betas"))
     assert re.search(r"\n1 +1 +0.8 ", command("compare", "--over", "seed,aug,betas", "--where", "tag!=pruned"))
 
 
@@ -186,8 +186,8 @@ def test_a_spread_is_no_score():
 def test_a_diverged_run_is_marked_until_it_is_rewound(command):
     make_run("runs/bad", {"loss": [1, math.nan]})
     make_run("runs/good", {"loss": [math.nan, 2], "grad_norm": [1, math.inf]})
-    for name in "ls", "compare":
-        assert ["diverged" in line for line in command(name).splitlines()] == [False, True, False]
+    for name, marked in ("ls", [False, True, False]), ("compare", [False, False, True]):
+        assert ["diverged" in line for line in command(name).splitlines()] == marked
     make_run("runs/bad", more=lambda writer: [Resume(0, writer.begin, Place(1, 2), 0)])
     assert "diverged" not in command("ls") + command("compare")
 
@@ -249,7 +249,7 @@ def test_runs_display_as_curves(sweep):
     make_run("runs/odd", {HOSTILE: [0.003] * 3, "broken": [math.nan], "huge": [1e308, -1e308]}, name=HOSTILE)
     figure = ElementTree.fromstring(read_runs()._repr_html_())
     text = "".join(figure.itertext())
-    assert text.index("b1 (diverged)") < text.index("a2") < text.index("a1")
+    assert text.index("a2") < text.index("a1") < text.index("b1 (diverged)")
     assert len(figure.findall(".//polyline")) == 11
     figure = ElementTree.fromstring(read_run("runs/odd")._repr_html_())
     assert (figure[0].text, figure.find(".//img")) == (f"{HOSTILE}: finished, diverged", None)

@@ -3,11 +3,13 @@
 import argparse
 import json
 import math
+import os
 import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -49,7 +51,7 @@ def webhook(monkeypatch):
         server.shutdown()
 
 
-def test_each_event_is_reported_once_and_old_runs_not_at_all():
+def test_each_event_is_reported_once_and_old_runs_not_at_all(monkeypatch):
     make_run("runs/old", {"loss": [math.nan]}, status="failed")
     watching = Watch(["runs"], Triggers.parse([DEFAULT_EVENTS]))
 
@@ -67,7 +69,12 @@ def test_each_event_is_reported_once_and_old_runs_not_at_all():
     writer.append([Scalars(now, step, {"loss": loss}) for step, loss in [(4, math.inf), (5, math.nan), (6, 1)]])
     assert events() == [("nan", 4)]
     for step in 7, 8:
-        writer.append([Scalars(now - 700 + step, step, {"loss": 1})])
+        writer.append([Scalars(now - 7000, step, {"loss": 1})])
+        assert events() == []
+        later = time.monotonic() + 700 * step
+        monkeypatch.setattr(
+            "trackhub.analysis.watching.time", Mock(monotonic=lambda later=later: later, time=time.time)
+        )
         assert events() == [("stalled", step)]
     writer.close()
     assert events() == [("killed", 8)]
@@ -80,6 +87,7 @@ def test_the_table_has_pace_values_silence_and_backlog(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     writer, now = Writer("runs/live", None, [StoredTarget("unknown", {})]), time.time()
     writer.append([Scalars(now - 330 + step / 4, step, {"lr": 1, "loss": 0.25, "acc": 0.5}) for step in range(101)])
+    os.utime("runs/live/journal/0001.jsonl", (now, now - 305))
     make_run("runs/ended", {"loss": [math.nan]})
     Path(make_run("runs/torn"), "run.json").write_text("")
     assert watch("runs/live", "--once") == 0

@@ -31,7 +31,7 @@ def show(browser, request):
 
     def show(path):
         address = path if isinstance(path, str) else path.as_uri()
-        opened.append(address.partition("?")[0])
+        opened.append(re.split("[?#]", address)[0])
         page.goto(address)
         page.locator("main details, #empty:not(:empty)").first.wait_for()
         return page

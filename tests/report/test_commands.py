@@ -169,7 +169,7 @@ def test_a_damaged_run_costs_only_itself(capsys, sweep, damage):
     for line in "compare runs --json", "export runs --output points.csv", "report runs":
         assert main(line.split()) == 1
         printed = capsys.readouterr()
-        assert re.fullmatch(r"trackhub: the run \S+/runs/a is left out: .+\n", printed.err)
+        assert re.fullmatch(r"trackhub: the run \S+/runs/a is left out: .+\n(trackhub: ranking by .+\n)?", printed.err)
         if "compare" in line:
             assert [entry["run"] for entry in strict_json(printed.out)] == ["c", "b", "d"]
     assert {row["run"] for row in csv.DictReader(Path("points.csv").read_text().splitlines())} == {"b", "c", "d"}

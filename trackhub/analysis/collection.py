@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, overload
 
 from trackhub.analysis.export import chosen_keys
+from trackhub.analysis.goals import direction_of
 from trackhub.analysis.runs import folders_at, read_overviews, warn_of_damage
 from trackhub.analysis.selection import Selection, Texts
 from trackhub.runs import Run
@@ -15,7 +16,6 @@ from trackhub.runs.loading import read_curves, read_run
 from trackhub.runs.outlines import Point
 from trackhub.runs.overview import Overview
 from trackhub.settings import read_settings
-from trackhub.support.keys import goal_direction
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath
 from trackhub.support.suggestions import hint
@@ -84,7 +84,7 @@ class Runs:
     def to_pandas(self) -> pandas.DataFrame:
         """Return a row per run: its labels, `params.NAME`, `summary.KEY`, and `KEY:last`, `:best`, `:min` and `:max`.
 
-        A key has `:best` if its name says which way is better. Needs pandas.
+        A key has `:best` if the run's goal or its name says which way is better. Needs pandas.
         """
         import pandas
 
@@ -133,7 +133,7 @@ def _row(label: str, run: Overview) -> dict[str, Any]:
     for key, curve in run.curves.items():
         extremes = {"min": curve.lowest, "max": curve.highest}
         row[f"{key}:last"] = curve.last.value
-        direction = goal_direction(key)
+        direction = direction_of(run, key)
         if direction:
             row[f"{key}:best"] = _value_at(extremes[direction])
         row |= {f"{key}:{mode}": _value_at(point) for mode, point in extremes.items()}

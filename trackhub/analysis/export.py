@@ -4,11 +4,14 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trackhub.analysis.runs import left_out
 from trackhub.runs import Series
-from trackhub.runs.loading import read_curves
+from trackhub.runs.loading import read_curves, stream_curves
 from trackhub.runs.overview import Overview
 from trackhub.support.keys import no_such_key
 from trackhub.support.spreadsheets import csv_text
@@ -18,31 +21,69 @@ POINTS_PER_BATCH = 2**16
 _CSV_MINUS_INFINITY = "-1e999"
 
 
-class LabelledCurve(NamedTuple):
-    """One key's points in one run."""
+Columns = dict[str, NDArray[Any]]
+
+
+class LabelledColumns(NamedTuple):
+    """The rows of one key in one run, or some of them."""
 
     run: str
     key: str
-    series: Series
+    columns: Columns
+
+
+class Request(NamedTuple):
+    """What to export. `patterns` choose keys, and with `bins` each curve has at most so many rows."""
+
+    patterns: Sequence[str] | None = None
+    superseded: bool = False
+    bins: int | None = None
+    in_pieces: bool = False
+    """Whether a curve's rows may be scattered, so that no curve need be held whole."""
+
+    def columns_of(self, series: Series) -> Columns:
+        """Return the rows for some points."""
+        points = {"step": series.steps, "value": series.values, "time": series.times}
+        return points if self.bins is None else _binned(series, self.bins)
+
+    @property
+    def no_rows(self) -> Columns:
+        """The columns, empty."""
+        return self.columns_of(Series(np.zeros(0, np.int64), np.zeros(0), np.zeros(0)))
 
 
 def select(
-    runs: Mapping[str, Overview], patterns: Sequence[str] | None, superseded: bool, give_up: Callable[[str], object]
-) -> Iterator[LabelledCurve]:
-    """Return the curves that the patterns choose, read one run at a time. `give_up` hears of a run that is gone."""
+    runs: Mapping[str, Overview], request: Request, give_up: Callable[[str], object]
+) -> Iterator[LabelledColumns]:
+    """Return the rows that are asked for, read one run at a time. `give_up` hears of a run that is gone."""
+    superseded = request.superseded
     known = {key for run in runs.values() for key in (*run.curves, *(run.superseded_keys if superseded else ()))}
-    keys = chosen_keys(known, patterns)
+    keys = chosen_keys(known, request.patterns)
 
-    def curves() -> Iterator[LabelledCurve]:
+    def curves_of(run: Overview) -> Iterable[tuple[str, Series]]:
+        if request.in_pieces and request.bins is None:
+            return stream_curves(run.folder, keys, superseded)
+        return read_curves(run.folder, keys, superseded).items()
+
+    def rows() -> Iterator[LabelledColumns]:
         for label, run in runs.items():
             try:
-                found = read_curves(run.folder, keys, superseded)
+                yield from (LabelledColumns(label, key, request.columns_of(series)) for key, series in curves_of(run))
             except (ValueError, OSError) as error:
                 give_up(left_out(run.path, error))
-                continue
-            yield from (LabelledCurve(label, key, series) for key, series in found.items())
 
-    return curves()
+    return rows()
+
+
+def _binned(series: Series, bins: int) -> Columns:
+    """Split the points evenly. A row has its last step and time, and its values' mean, extremes and number."""
+    count = min(bins, len(series))
+    edges = np.arange(count + 1) * len(series) // max(count, 1)
+    starts, lasts, sizes = edges[:-1], edges[1:] - 1, np.diff(edges)
+    with np.errstate(over="ignore", invalid="ignore"):
+        means = np.add.reduceat(series.values, starts) / sizes
+    extremes = {"min": np.fmin.reduceat(series.values, starts), "max": np.fmax.reduceat(series.values, starts)}
+    return {"step": series.steps[lasts], "value": means, "time": series.times[lasts], **extremes, "points": sizes}
 
 
 def chosen_keys(keys: set[str], patterns: Iterable[str] | None) -> set[str]:
@@ -59,30 +100,28 @@ def _matching(pattern: str, keys: set[str]) -> set[str]:
     return matches
 
 
-def csv_lines(curves: Iterable[LabelledCurve]) -> Iterator[str]:
-    """Yield the curves as lines of CSV, after a header. No cell of them is a formula to a spreadsheet."""
-    yield "run,key,step,value,time\n"
-    for label, key, series in curves:
-        names = f"{csv_text(label)},{csv_text(key)}"
-        for step, value, time in _points(series):
-            number = _CSV_MINUS_INFINITY if value == -math.inf else value
-            yield f"{names},{step},{number},{time}\n"
+def csv_lines(curves: Iterable[LabelledColumns], names: Iterable[str]) -> Iterator[str]:
+    """Yield the rows as lines of CSV, after a header. No cell of them is a formula to a spreadsheet."""
+    yield f"run,key,{','.join(names)}\n"
+    for label, key, columns in curves:
+        start = f"{csv_text(label)},{csv_text(key)},"
+        for row in _rows(columns):
+            yield start + ",".join(map(str, row)).replace("-inf", _CSV_MINUS_INFINITY) + "\n"
 
 
-def json_lines(curves: Iterable[LabelledCurve]) -> Iterator[str]:
-    """Yield the curves as JSON Lines. A value that is not finite is a string."""
-    for label, key, series in curves:
-        names = f'"run":{_json_text(label)},"key":{_json_text(key)}'
-        for step, value, time in _points(series):
-            number = value if math.isfinite(value) else f'"{value}"'
-            yield f'{{{names},"step":{step},"value":{number},"time":{time}}}\n'
+def json_lines(curves: Iterable[LabelledColumns]) -> Iterator[str]:
+    """Yield the rows as JSON Lines. A value that is not finite is a string."""
+    for label, key, columns in curves:
+        start = f'{{"run":{_json_text(label)},"key":{_json_text(key)},'
+        fields = ",".join(f'"{name}":{{}}' for name in columns)
+        for row in _rows(columns):
+            yield start + fields.format(*(number if math.isfinite(number) else f'"{number}"' for number in row)) + "}\n"
 
 
-def _points(series: Series) -> Iterator[tuple[int, float, float]]:
-    """Yield each point's step, value and time, without making Python numbers of a whole series at once."""
-    for start in range(0, len(series), POINTS_PER_BATCH):
-        columns = (series.steps, series.values, series.times)
-        yield from zip(*(column[start : start + POINTS_PER_BATCH].tolist() for column in columns), strict=True)
+def _rows(columns: Columns) -> Iterator[tuple[float, ...]]:
+    """Yield each row, without making Python numbers of a whole curve at once."""
+    for start in range(0, len(columns["step"]), POINTS_PER_BATCH):
+        yield from zip(*(column[start : start + POINTS_PER_BATCH].tolist() for column in columns.values()), strict=True)
 
 
 def _json_text(text: str) -> str:

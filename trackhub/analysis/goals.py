@@ -2,11 +2,15 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import cache, partial
 from typing import NamedTuple, Self, TypedDict
 
 from trackhub.runs.overview import Overview
-from trackhub.support.keys import Split, goal_direction, no_such_key, parse_key
+from trackhub.support.keys import Split, goal_direction, natural_order, no_such_key, parse_key, standing
 
 MAX_GUESSES = 3
 _GOAL = re.compile(r"(.+?):\s*(min|max|last|last:min|last:max)\s*", re.IGNORECASE | re.DOTALL)
@@ -77,27 +81,65 @@ def meaning(key: str) -> tuple[tuple[int, bool], str]:
     return _preference(key), parse_key(key)[1]
 
 
+def direction_of(run: Overview, key: str) -> str | None:
+    """Return which way is better for one of a run's keys: as its goal says, or else by the name."""
+    goal = run.goal
+    is_goal = goal is not None and goal.key in (key, parse_key(key)[1])
+    return goal.mode if goal is not None and is_goal else goal_direction(key)
+
+
 def keys_of(runs: Iterable[Overview]) -> set[str]:
     """Return the keys of all the runs' curves and summaries."""
     return {key for run in runs for key in (*run.curves, *run.summary)}
 
 
-def settle_goals(keys: Collection[str], goals: Sequence[Goal]) -> list[Goal]:
-    """Return the goals under their whole keys, or if there are none, those that the keys' names suggest."""
-    return [Goal(full_key(goal.key, keys), goal.mode) for goal in goals] or guess_goals(keys)
+class Judgement(NamedTuple):
+    """The goals that order some runs, and in words why the first was chosen. That is empty if the user has named it."""
+
+    goals: list[Goal]
+    reason: str
+
+
+def judge(runs: Collection[Overview], asked: Sequence[Goal] = ()) -> Judgement:
+    """Return the goals that were `asked` for, or else the one that most runs have recorded, or else go by names."""
+    keys = keys_of(runs)
+    if asked:
+        return Judgement([Goal(key, goal.mode) for goal in asked for key in _keys_for(goal.key, keys)], "")
+    guesses = guess_goals(keys)
+    whole_key = cache(partial(full_key, keys=keys))
+    sources = defaultdict(list)
+    for recorded in (run.goal for run in runs if run.goal is not None):
+        with suppress(ValueError):  # Nothing has been logged under it yet.
+            sources[Goal(whole_key(recorded.key), recorded.mode)].append(recorded.source)
+    if not sources:
+        return Judgement(guesses, "going by its name, since no run has recorded a goal")
+    goal = max(sources, key=lambda goal: len(sources[goal]))
+    named = " and ".join(sorted({source or "set_goal" for source in sources[goal]}))
+    others = [guess for guess in guesses if meaning(guess.key) != meaning(goal.key)]
+    reason = f"the goal of {len(sources[goal]):,} of {len(runs):,} run(s), from {named}"
+    return Judgement([goal, *others][:MAX_GUESSES], reason)
+
+
+def _keys_for(name: str, keys: Collection[str]) -> list[str]:
+    matching = [] if name in keys else [key for key in keys if fnmatchcase(key, name)]
+    return sorted(matching, key=natural_order) or [full_key(name, keys)]
 
 
 def guess_goals(keys: Collection[str]) -> list[Goal]:
-    """Return goals for the keys whose names say which way is better, from the best split. Scores come first."""
+    """Return goals for the keys whose names say which way is better: the most telling, and others of its split."""
+
+    def order(goal: Goal) -> tuple[object, ...]:
+        tier, is_lesser = standing(goal.key)
+        is_strictest = "50-95" in goal.key  # Of a detector's mAPs.
+        name = parse_key(goal.key)[1]
+        return tier, _preference(goal.key), is_lesser, goal.mode != "max", not is_strictest, len(name), goal.key
+
     spellings = {meaning(key): key for key in sorted(keys, reverse=True)}
     directions = {key: goal_direction(key) for key in spellings.values()}
-    goals = [Goal(key, direction) for key, direction in directions.items() if direction]
-    preferred = min((_preference(goal.key) for goal in goals), default=None)
-    goals = [goal for goal in goals if _preference(goal.key) == preferred]
+    goals = sorted((Goal(key, direction) for key, direction in directions.items() if direction), key=order)
+    goals = [goal for goal in goals if _preference(goal.key) == _preference(goals[0].key)]
     # An epoch's mean says more than its luckiest batch.
-    goals = [goal for goal in goals if "batch" not in goal.key] or goals
-    goals.sort(key=lambda goal: (goal.mode != "max", len(parse_key(goal.key)[1]), goal.key))
-    return goals[:MAX_GUESSES]
+    return ([goal for goal in goals if "batch" not in goal.key] or goals)[:MAX_GUESSES]
 
 
 def full_key(name: str, keys: Collection[str]) -> str:

@@ -1,8 +1,9 @@
 """Writing a result to the file that the user named."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 from trackhub.journal.folder import RECORD_PARTS, RunFolder
 from trackhub.support.files import atomic_write, explain_disk_errors
@@ -11,6 +12,12 @@ from trackhub.support.paths import StrPath, user_path
 
 def replace_file(output: StrPath, pieces: Iterable[str], option: str = "output") -> Path:
     """Write text to a file atomically, and return its path. `option` is what errors call the path."""
+    encoded = (piece.encode(errors="backslashreplace") for piece in pieces)
+    return fill_file(output, lambda file: file.writelines(encoded), option)
+
+
+def fill_file(output: StrPath, write: Callable[[BinaryIO], object], option: str) -> Path:
+    """Do as `replace_file` does, with what `write` puts into the file."""
     path = Path(os.path.realpath(user_path(output, option)))
     with explain_disk_errors(path, option):
         if path.exists() and not path.is_file():
@@ -20,7 +27,7 @@ def replace_file(output: StrPath, pieces: Iterable[str], option: str = "output")
         if not path.parent.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:
-            file.writelines(piece.encode(errors="backslashreplace") for piece in pieces)
+            write(file)
     return path
 
 

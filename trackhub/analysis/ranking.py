@@ -4,7 +4,7 @@ import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
 
 from trackhub.analysis.goals import Best, Goal, best
@@ -27,7 +27,7 @@ class RankedRun(TypedDict):
 
 
 class Spread(TypedDict):
-    """The mean and the sample standard deviation of the `count` runs of a group that have a value."""
+    """The mean and the sample standard deviation of the `count` runs of a group that count and have a value."""
 
     key: str
     mode: str
@@ -51,7 +51,7 @@ class RankedGroup(TypedDict):
 Row = TypeVar("Row", RankedRun, RankedGroup)
 
 
-def rank(runs: Mapping[str, Overview], goals: Sequence[Goal]) -> list[RankedRun]:
+def rank(runs: Mapping[str, Overview], goals: Sequence[Goal], *, diverged_last: bool = False) -> list[RankedRun]:
     """Return the runs, best first. One with no finite value of the first goal comes last, and has no rank."""
     differing = differing_params(runs.values())
     rows = [
@@ -67,16 +67,27 @@ def rank(runs: Mapping[str, Overview], goals: Sequence[Goal]) -> list[RankedRun]
         )
         for label, run in runs.items()
     ]
-    return _ranked(rows, goals, lambda row: [found["value"] for found in row["metrics"]])
+    values = [[found["value"] for found in row["metrics"]] for row in rows]
+    return _ranked(rows, goals, values, [diverged_last and row["diverged"] for row in rows])
 
 
 def rank_groups(runs: Mapping[str, Overview], goals: Sequence[Goal], over: Sequence[str]) -> list[RankedGroup]:
-    """Group the runs that differ only in the params that `over` names, and return the groups, best mean first."""
+    """Group the runs that differ only in the params that `over` names, and return the groups, best mean first.
+
+    A mean is that of the runs which have finished well, unless none at all has. The groups with the smallest share of
+    diverged runs come first.
+    """
     ignored = _params_among(over, {name for run in runs.values() for name in run.params})
     members = defaultdict(list)
     for row in rank(runs, goals):
         row["params"] = {name: value for name, value in row["params"].items() if name not in ignored}
         members[json.dumps({name: _plain(value) for name, value in row["params"].items()})].append(row)
+    has_results = any(_is_complete(row) for rows in members.values() for row in rows)
+
+    def spreads(rows: list[RankedRun]) -> list[Spread]:
+        counted = [row for row in rows if (_is_complete(row) if has_results else not row["diverged"])]
+        return [_spread(goal, [row["metrics"][index] for row in counted]) for index, goal in enumerate(goals)]
+
     groups = [
         RankedGroup(
             rank=None,
@@ -84,12 +95,17 @@ def rank_groups(runs: Mapping[str, Overview], goals: Sequence[Goal], over: Seque
             diverged=[row["run"] for row in rows if row["diverged"]],
             unfinished=[row["run"] for row in rows if row["status"] != "finished"],
             pruned=[row["run"] for row in rows if "pruned" in row["tags"]],
-            metrics=[_spread(goal, [row["metrics"][index] for row in rows]) for index, goal in enumerate(goals)],
+            metrics=spreads(rows),
             params=rows[0]["params"],
         )
         for rows in members.values()
     ]
-    return _ranked(groups, goals, lambda group: [spread["mean"] for spread in group["metrics"]])
+    means = [[spread["mean"] for spread in group["metrics"]] for group in groups]
+    return _ranked(groups, goals, means, [len(group["diverged"]) / len(group["runs"]) for group in groups])
+
+
+def _is_complete(row: RankedRun) -> bool:
+    return row["status"] == "finished" and not row["diverged"] and "pruned" not in row["tags"]
 
 
 def _params_among(patterns: Sequence[str], params: Collection[str]) -> set[str]:
@@ -116,14 +132,17 @@ def _spread(goal: Goal, results: Sequence[Best]) -> Spread:
     return Spread(key=goal.key, mode=goal.mode, mean=mean, deviation=deviation, count=len(values))
 
 
-def _ranked(rows: list[Row], goals: Sequence[Goal], values_of: Callable[[Row], list[float | None]]) -> list[Row]:
-    def costs_of(row: Row) -> tuple[float, ...]:
-        return tuple(map(Goal.cost, goals, values_of(row)))
-
-    rows = sorted(rows, key=costs_of)
-    ranks: dict[tuple[float, ...], int] = {}
-    for position, row in enumerate(rows, 1):
-        costs = costs_of(row)
-        if costs and costs[0] < math.inf:
-            row["rank"] = ranks.setdefault(costs, position)  # Equal runs share a rank.
-    return rows
+def _ranked(
+    rows: list[Row], goals: Sequence[Goal], values: Sequence[Sequence[float | None]], handicaps: Sequence[float]
+) -> list[Row]:
+    """Sort the rows that have a value by their handicap, and then by their values."""
+    costs = [tuple(map(Goal.cost, goals, own)) for own in values]
+    orders = [
+        (not cost or cost[0] == math.inf, handicap, cost) for cost, handicap in zip(costs, handicaps, strict=True)
+    ]
+    ranked = sorted(zip(orders, rows, strict=True), key=lambda pair: pair[0])
+    ranks: dict[object, int] = {}
+    for position, (order, row) in enumerate(ranked, 1):
+        if not order[0]:
+            row["rank"] = ranks.setdefault(order, position)  # Equal runs share a rank.
+    return [row for _, row in ranked]

@@ -4,6 +4,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -11,7 +12,8 @@ from trackhub.analysis.runs import shown_name
 from trackhub.analysis.scanning import Scanner
 from trackhub.analysis.selection import between_commas
 from trackhub.journal.folder import RunFolder
-from trackhub.runs.overview import Overview
+from trackhub.journal.moving import runs_set_aside
+from trackhub.runs.overview import Attempt, Overview
 from trackhub.runs.overview_reader import OverviewReader
 from trackhub.support.keys import diverged_keys, is_system_key
 from trackhub.support.paths import StrPath
@@ -65,7 +67,7 @@ class WatchedRun:
     All runs share `reported`, so that one which is set aside or brought back repeats no event.
     """
 
-    def __init__(self, folder: RunFolder, reported: set[Hashable]) -> None:
+    def __init__(self, folder: RunFolder, reported: set[Hashable], *, is_new: bool) -> None:
         self.folder = folder
         self.name = folder.path.name
         self.status = "unreadable"
@@ -76,6 +78,8 @@ class WatchedRun:
         self._reader = OverviewReader(folder)
         self._samples: deque[tuple[float, int]] = deque(maxlen=PACE_SAMPLES)
         self._reported = reported
+        self._is_new = is_new
+        self._active_at: float | None = None
 
     @property
     def pace(self) -> float | None:
@@ -88,11 +92,7 @@ class WatchedRun:
     @property
     def silence(self) -> float | None:
         """The seconds since the last point, or since the attempt began if it has none."""
-        return max(time.time() - self._active_time, 0) if self._active_time else None
-
-    @property
-    def _active_time(self) -> float | None:
-        return self.overview.training.point_time or self.overview.training.start_time
+        return None if self._active_at is None else max(time.monotonic() - self._active_at, 0)
 
     def read(self, patience: float) -> list[Event]:
         """Take in what is new, and return the events that have not been returned before."""
@@ -102,11 +102,27 @@ class WatchedRun:
         except (ValueError, OSError) as error:
             self.status, self.problem = "unreadable", str(error)
             return []
-        self.name, self.status, self.problem = shown_name(self.overview), self.overview.status, ""
-        if (before.id, before.resumes) != (self.overview.id, self.overview.resumes):
+        run = self.overview
+        self.name, self.status, self.problem = shown_name(run), run.status, ""
+        if (before.id, before.resumes) != (run.id, run.resumes):
             self._samples.clear()  # The pause before a resume is no part of the pace.
         self._note_pace()
-        return [*self._broken_values(), *self.stall(patience), *self._ending()]
+        self._note_activity(before)
+        events = list(self._events_of(run))
+        if before.id and before.id != run.id:
+            events = [*self._events_of_run_set_aside(before.id), *events]
+        return [*events, *self.stall(patience)]
+
+    def _note_activity(self, before: Overview) -> None:
+        """Go by this machine's clock and the journal's growth: the job's clock may be wrong."""
+        if self._active_at is None:
+            training, files = self.overview.training, self._reader.folder.files
+            active = training.point_time or training.start_time
+            if active is not None:
+                quiet = (self.overview.attempts[-1].last_time or active) - active
+                self._active_at = time.monotonic() - quiet - (time.time() - files[-1].modified / 1e9)
+        elif _activity(before) != _activity(self.overview):
+            self._active_at = time.monotonic()
 
     def _note_pace(self) -> None:
         run = self.overview
@@ -118,40 +134,70 @@ class WatchedRun:
         if not self._samples or leading.last.step > self._samples[-1][1]:
             self._samples.append((leading.last_time, leading.last.step))
 
-    def _broken_values(self) -> Iterator[Event]:
+    def _events_of_run_set_aside(self, run_id: str) -> Iterator[Event]:
+        for aside in runs_set_aside(self.folder):
+            with suppress(ValueError, OSError):
+                if aside.read_manifest().id == run_id:
+                    yield from self._events_of(OverviewReader(aside).read())
+
+    def _events_of(self, run: Overview) -> Iterator[Event]:
+        """Yield the events of each attempt that trains. At the first look, only the latest one's are news."""
+        trainings = [attempt for attempt in run.attempts if attempt.trains] or [run.training]
+        for attempt in trainings:
+            events = [*self._broken_values(run, attempt), *self._ending(run, attempt)]
+            if attempt is trainings[-1] or self.revision > 1 or self._is_new:
+                yield from events
+
+    def _broken_values(self, run: Overview, attempt: Attempt) -> Iterator[Event]:
         """A NaN in another curve is reported too, but does not keep a later one in the loss from being reported."""
-        training = self.overview.training
-        values = {key: point.value for key, point in training.not_finite.items()}
-        diverged = diverged_keys(dict.fromkeys(self.overview.logged, 0.0) | values)
-        losses = {key: training.not_finite[key] for key in diverged}
-        points = losses or {key: point for key, point in training.nans.items() if not is_system_key(key)}
+        values = {key: point.value for key, point in attempt.not_finite.items()}
+        diverged = diverged_keys(dict.fromkeys(run.keys_ever_logged, 1.0) | values) if values else []
+        losses = {key: attempt.not_finite[key] for key in diverged}
+        points = losses or {key: point for key, point in attempt.nans.items() if not is_system_key(key)}
         if points:
             key = min(points, key=lambda key: points[key].step)
-            subject = "diverged" if losses else "nan"
-            yield from self._once(subject, "nan", f"logged {points[key].value} for {key}", points[key].step)
+            words = f"logged {points[key].value} for {key}"
+            yield from self._once(run, attempt, "diverged" if losses else "nan", "nan", words, points[key].step)
 
     def stall(self, patience: float) -> Iterator[Event]:
         """Yield an event if the run is live and has been silent for too long, once for each silence."""
-        silence = self.silence or 0
+        run, silence = self.overview, self.silence or 0
         if self.status == "running" and silence > patience:
             words = f"has logged no point for {duration_text(silence)}"
-            yield from self._once(("stalled", self._active_time), "stalled", words, self.overview.step)
+            yield from self._once(run, run.training, ("stalled", self._active_at), "stalled", words, run.step)
 
-    def _ending(self) -> Iterator[Event]:
-        if self.status == "running":
-            return
-        words = "was killed" if self.status == "killed" else self.status
-        error = self.overview.error
-        cause = f": {error.type}: {error.message}" if error else ""
-        yield from self._once(self.status, self.status, words, self.overview.step, cause)
+    def _ending(self, run: Overview, attempt: Attempt) -> Iterator[Event]:
+        is_latest = attempt.number == run.training.number
+        status, step = (run.status, run.step) if is_latest else (run.status_of(attempt), attempt.step)
+        if status != "running":
+            error = attempt.failure
+            cause = f": {error.type}: {error.message}" if error else ""
+            yield from self._once(
+                run, attempt, status, status, "was killed" if status == "killed" else status, step, cause
+            )
 
-    def _once(self, subject: Hashable, event: str, words: str, step: int | None, cause: str = "") -> Iterator[Event]:
+    def _once(
+        self,
+        run: Overview,
+        attempt: Attempt,
+        subject: Hashable,
+        event: str,
+        words: str,
+        step: int | None,
+        cause: str = "",
+    ) -> Iterator[Event]:
         """Yield an event, unless the attempt has had one on this subject."""
-        subject = self.overview.id, self.overview.training.number, self.overview.training.id, subject
+        subject = run.id, attempt.number, attempt.id, subject
         if subject not in self._reported:
             self._reported.add(subject)
-            place = "" if step is None else f" at step {step:,}"
-            yield Event(event, self.name, str(self.folder.path), step, f"{self.name} {words}{place}{cause}")
+            name, place = shown_name(run), "" if step is None else f" at step {step:,}"
+            yield Event(event, name, run.folder, step, f"{name} {words}{place}{cause}")
+
+
+def _activity(run: Overview) -> object:
+    """Return what changes when a run logs anything but a reading of the machine."""
+    points = sum(curve.points for key, curve in run.logged.items() if not is_system_key(key))
+    return run.id, run.training.number, points, run.media
 
 
 class Watch:
@@ -177,7 +223,8 @@ class Watch:
         # A live run that is not found is kept: its mount may come back, and then its end must still be reported.
         missing = {path: run for path, run in self.runs.items() if path not in found and run.status == "running"}
         self.runs = {
-            path: self.runs.get(path) or WatchedRun(folder, self._reported) for path, (folder, _) in found.items()
+            path: self.runs.get(path) or WatchedRun(folder, self._reported, is_new=self._has_looked)
+            for path, (folder, _) in found.items()
         }
         events = []
         for path, run in self.runs.items():

@@ -6,6 +6,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 from trackhub.analysis.goals import Goal, best, full_key, keys_of
@@ -17,6 +18,7 @@ Test = Callable[[Overview], bool]
 Lookup = Callable[[Overview], Any]
 
 MAX_TOKENS = 400
+MAX_BRACKETS = 50
 FIELDS: dict[str, Lookup] = {
     **{name: operator.attrgetter(name) for name in ("name", "project", "group", "notes", "status", "step")},
     "diverged": lambda run: bool(run.diverged),
@@ -46,6 +48,8 @@ class _Parser:
     def whole(self) -> Test:
         if len(self._tokens) > MAX_TOKENS:
             raise ValueError(f"it has more than {MAX_TOKENS} words")
+        if max(accumulate((token == "(") - (token == ")") for token in self._tokens), default=0) > MAX_BRACKETS:
+            raise ValueError(f"it has more than {MAX_BRACKETS} levels of brackets")
         test = self._any()
         if self._tokens:
             raise ValueError(f"{self._tokens[0]!r} is unexpected: join with `and` or `or`, and quote spaces")

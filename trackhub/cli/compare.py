@@ -4,12 +4,12 @@ import argparse
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trackhub.analysis.goals import Best, Goal, keys_of, own_key, settle_goals
+from trackhub.analysis.goals import Best, Goal, judge, keys_of, own_key
 from trackhub.analysis.ranking import RankedGroup, RankedRun, Spread, rank, rank_groups
 from trackhub.analysis.runs import param_text
 from trackhub.analysis.selection import between_commas
 from trackhub.cli.common import print_json, status_text
-from trackhub.cli.reading import add_metric_argument, add_selection_arguments, choose_runs
+from trackhub.cli.reading import add_metric_argument, add_selection_arguments, choose_runs, count
 from trackhub.cli.tables import print_table
 from trackhub.runs.overview import Overview
 from trackhub.support.notices import tell
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--over", action="append", metavar="PARAM", help="average the runs that differ only in this param; repeatable"
     )
+    parser.add_argument("--limit", type=count, metavar="N", help="only the best N")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
@@ -32,9 +33,11 @@ def run(arguments: argparse.Namespace) -> int:
     asked = [Goal.parse(text) for text in arguments.metric or ()]
     chosen = choose_runs(arguments)
     keys = keys_of(chosen.runs.values())
-    goals = settle_goals(keys, asked)
+    goals, reason = judge(chosen.runs.values(), asked)
     if keys and not goals:
         raise ValueError(f"no key is known as a loss or a score: name one, as in --metric {min(keys)}:max")
+    if goals and reason:
+        tell(f"ranking by {goals[0]}, {reason}")
     _tell_of_assumptions(chosen.runs, goals)
     ranking: Sequence[Mapping[str, Any]]
     if arguments.over:
@@ -42,9 +45,10 @@ def run(arguments: argparse.Namespace) -> int:
         _tell_if_nothing_is_grouped(groups)
         rows = [_group_row(group, goals) for group in groups]
     else:
-        ranking = runs = rank(chosen.runs, goals)
+        ranking = runs = rank(chosen.runs, goals, diverged_last=not asked)
         has_tags = any(ranked["tags"] for ranked in runs)
         rows = [_run_row(ranked, goals, has_tags) for ranked in runs]
+    ranking, rows = ranking[: arguments.limit], rows[: arguments.limit]
     if arguments.json:
         print_json(ranking)
     else:

@@ -33,6 +33,7 @@ def run_lines(run: Mapping[str, Any]) -> Iterator[str]:
         yield from _section(f"Attempt {number}, where it differs" if previous else f"Attempt {number}", news)
         previous = rows
     yield from _section("Params", {key: _text(value) for key, value in run["params"].items()})
+    yield from _section("Curves", {key: _curve_text(curve) for key, curve in run["metrics"].items()})
     yield from _section("Summary", {key: _text(value) for key, value in run["summary"].items()})
     if run["trackers"]:
         yield from ("", "Delivery")
@@ -42,6 +43,11 @@ def run_lines(run: Mapping[str, Any]) -> Iterator[str]:
         yield from ("", "Traceback")
         for line in run["error"]["traceback"].rstrip("\n").split("\n"):
             yield from _wrapped(line, "  ", "      ")
+
+
+def _curve_text(curve: Mapping[str, Any]) -> str:
+    points = {name: curve[name] for name in ("last", "best") if curve[name]}
+    return ", ".join(f"{name} {float(at['value']):.6g} at step {at['step']:,}" for name, at in points.items())
 
 
 def _overview(run: Mapping[str, Any]) -> dict[str, str]:
@@ -54,6 +60,7 @@ def _overview(run: Mapping[str, Any]) -> dict[str, str]:
         "tags": ", ".join(run["tags"]),
         "notes": run["notes"],
         "parent": parent and f"{parent['name']} ({parent['id'][:8]}), after step {parent['step']:,}",
+        "goal": run["goal"] and "{key}:{mode}, from {source}".format(**run["goal"]),
         "status": status_text(run["status"], run["status_is_guess"], run["diverged"]),
         "step": None if run["step"] is None else f"{run['step']:,}",
         "error": error and f"{error['type']}: {error['message']}",

@@ -7,7 +7,7 @@ from typing import Any
 
 from trackhub.analysis.runs import read_overviews
 from trackhub.cli.common import delivery_text, print_json, runs_at, status_text, trackers_of
-from trackhub.cli.reading import add_selection_arguments, none_chosen, selection_of
+from trackhub.cli.reading import add_selection_arguments, count, none_chosen, selection_of
 from trackhub.cli.tables import print_table
 from trackhub.journal.folder import RunFolder
 from trackhub.runs.overview import Overview
@@ -20,6 +20,7 @@ _COLUMNS_THAT_STAY = ("run", "status", "started")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     add_selection_arguments(parser)
+    parser.add_argument("--limit", type=count, metavar="N", help="only the N that were started last")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
@@ -27,23 +28,32 @@ def run(arguments: argparse.Namespace) -> int:
     """Print the runs. Returns the exit code."""
     folders = runs_at(arguments.runs)
     selection = selection_of(arguments)
+    shown, overviews = folders, {}
     if selection:
-        chosen = selection.apply(read_overviews(folders, complain=tell))
-        runs = [_describe(RunFolder(run.path), run) for run in chosen.values()]
-    else:
-        runs = list(map(_describe, folders))
+        overviews = {run.path: run for run in selection.apply(read_overviews(folders, complain=tell)).values()}
+        shown = [folder for folder in folders if folder.path in overviews]
+    if arguments.limit:
+        shown = sorted(shown, key=_created)[-arguments.limit :]
+    runs = [_describe(folder, overviews.get(folder.path)) for folder in shown]
     if arguments.json:
         print_json(runs)
     elif runs:
         rows = list(map(_row, runs))
-        shown = [name for name in rows[0] if name in _COLUMNS_THAT_STAY or any(row[name] for row in rows)]
-        print_table([{name: row[name] for name in shown} for row in rows], name_column="run")
+        columns = [name for name in rows[0] if name in _COLUMNS_THAT_STAY or any(row[name] for row in rows)]
+        print_table([{name: row[name] for name in columns} for row in rows], name_column="run")
     else:
         tell(none_chosen(len(folders)))
     return 0
 
 
-def _describe(folder: RunFolder, run: Overview | None = None) -> dict[str, Any]:
+def _created(folder: RunFolder) -> float:
+    try:
+        return folder.read_manifest().created
+    except (ValueError, OSError):
+        return 0
+
+
+def _describe(folder: RunFolder, run: Overview | None) -> dict[str, Any]:
     try:
         run = run or read_overview(folder)
         created, trackers = folder.read_manifest().created, trackers_of(run)

@@ -21,7 +21,7 @@ COMMANDS = {
     "report": "Write one HTML page of runs' curves, params and media.",
     "serve": "Show runs live in a browser.",
     "compare": "Rank runs, or groups of runs, by their best or last values.",
-    "export": "Write the points of runs' curves as CSV or JSON Lines.",
+    "export": "Write the points of runs' curves as CSV, JSON Lines or Parquet.",
     "import": "Import runs from another tracker's files or server.",
     "sync": "Send trackers what they are missing of a run, or replay the run into a new one.",
     "prune": "Free the space of older artifacts that every tracker has received.",
@@ -35,6 +35,11 @@ MISTAKES = (ValueError, OSError, ImportError)
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
     words = sys.argv[1:] if argv is None else argv
+    if list(words[:1]) == ["--version"]:
+        from importlib.metadata import version
+
+        print(f"trackhub {version('trackhub-ml')}")
+        return 0
     name = _main_parser().parse_args(words[:1]).command
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not end a command whose terminal cannot show it.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -54,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _main_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="trackhub", description="Log once, deliver anywhere.")
+    parser.add_argument("--version", action="store_true", help="print the version, and exit")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         subparsers.add_parser(name, help=summary)

@@ -26,6 +26,13 @@ class Chosen:
         self.exit_code = SOME_LEFT_OUT
 
 
+def count(text: str) -> int:
+    """Read an argument that is a whole number above 0."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
+    return int(text)
+
+
 def add_runs_argument(parser: argparse.ArgumentParser) -> None:
     """Add the positional argument `runs`."""
     parser.add_argument(
@@ -48,7 +55,7 @@ def add_metric_argument(parser: argparse.ArgumentParser) -> None:
         "--metric",
         action="append",
         metavar="NAME:min|max|last",
-        help="repeatable: the first ranks, and the others break ties (default: losses and scores, known by name)",
+        help="repeatable: the first ranks, and the others break ties (default: the runs' goal, or else by names)",
     )
 
 

@@ -2,28 +2,35 @@
 
 import argparse
 import math
+import os
 import sys
 from typing import Any
 
 from msgspec.structs import asdict
 
-from trackhub.analysis.runs import folders_at, warn_of_damage
+from trackhub.analysis.goals import direction_of
+from trackhub.analysis.runs import clipped, folders_at, read_overviews, shown_name, warn_of_damage
 from trackhub.cli.common import print_json, print_lines, trackers_of
 from trackhub.cli.layout import run_lines
 from trackhub.journal.console import console_of
-from trackhub.journal.folder import RunFolder
+from trackhub.journal.folder import RunFolder, find_runs
 from trackhub.journal.private import whole_failure, whole_provenance
 from trackhub.journal.pruning import read_pruned
 from trackhub.journal.reader import Position, read_chunks
 from trackhub.journal.records import Failure, Provenance
+from trackhub.runs.outlines import Point
 from trackhub.runs.overview import Overview
 from trackhub.runs.overview_reader import read_overview
+from trackhub.settings import read_settings
+from trackhub.support.keys import by_importance
 from trackhub.support.notices import printable, tell
+from trackhub.support.paths import user_path
+from trackhub.support.suggestions import hint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
-    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("run", metavar="RUN", help="a run folder, or the name of a run in the root")
     forms = parser.add_mutually_exclusive_group()
     forms.add_argument("--json", action="store_true", help="print JSON, with all packages and each diff")
     forms.add_argument("--console", action="store_true", help="print only what the attempts printed")
@@ -55,10 +62,44 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _only_run_at(path: str) -> RunFolder:
-    folders = folders_at(path)
+    folders = folders_at(path) if os.path.lexists(user_path(path, "RUN")) else _runs_named(path)
     if len(folders) > 1:
         raise ValueError(f"{path} holds {len(folders)} runs: name one of those that `trackhub ls` lists")
     return folders[0]
+
+
+def _runs_named(name: str) -> list[RunFolder]:
+    folders = list(find_runs(read_settings().root_folder))
+    runs = read_overviews(folders, complain=lambda problem: None).values() if folders else []
+    named = [RunFolder(run.path) for run in runs if name in (shown_name(run), run.path.name, run.id)]
+    if not named:
+        names = [shown_name(run) for run in runs]
+        raise FileNotFoundError(
+            f"there is no run folder {name}, and no run of that name{clipped(hint(name, names), 400)}"
+        )
+    if len(named) > 1:
+        paths = ", ".join(os.path.relpath(folder.path) for folder in named)
+        raise ValueError(f"{len(named):,} runs are called {name!r}: give the folder of one ({clipped(paths, 400)})")
+    return named
+
+
+def _curves(run: Overview) -> dict[str, dict[str, Any]]:
+    """Return each curve's last point, and its best if it is known which way is better."""
+
+    def described(point: Point | None) -> dict[str, Any] | None:
+        return point and {"value": point.value if math.isfinite(point.value) else str(point.value), "step": point.step}
+
+    curves = {}
+    for key in sorted(run.curves, key=by_importance):
+        curve, direction = run.curves[key], direction_of(run, key)
+        best = {"min": curve.lowest, "max": curve.highest}.get(direction or "")
+        curves[key] = {
+            "points": curve.points,
+            "last": described(curve.last),
+            "best": described(best),
+            "mode": direction,
+        }
+    return curves
 
 
 def _provenance(run: Overview) -> list[dict[str, Any]]:
@@ -118,6 +159,8 @@ def _describe(run: Overview, folder: RunFolder) -> dict[str, Any]:
         "provenance": _provenance(run),
         "params": run.params,
         "summary": {key: value if math.isfinite(value) else str(value) for key, value in run.summary.items()},
+        "goal": run.goal and {"key": run.goal.key, "mode": run.goal.mode, "source": run.goal.source or "set_goal"},
+        "metrics": _curves(run),
         "curves": len(run.curves),
         "points": sum(curve.points for curve in run.curves.values()),
         "lost_points": run.lost_points,

@@ -227,6 +227,15 @@ class Axis(Entry):
         return [Params(self.time, {f"axis.{self.pattern}": self.axis})]
 
 
+class Goal(Entry):
+    """What the run is judged by."""
+
+    key: str
+    mode: Literal["min", "max"]
+    source: str = ""
+    """What has said so, such as "early stopping". It is empty for the user, whom nothing else overrules."""
+
+
 class Labels(Entry):
     """All that a run is called and filed under, as it stands now."""
 
@@ -463,7 +472,7 @@ KINDS: dict[str, type[Entry]] = {
     record_class.kind: record_class
     for record_class in (
         *(Start, Resume, Parent, End, Lost, Rewind, Restart, Provenance, Failure, Console, Labels),
-        *(Scalars, SystemMetrics, Params, Summary, Axis),
+        *(Scalars, SystemMetrics, Params, Summary, Axis, Goal),
         *(Text, Histogram, Image, Artifact, Table, Audio, Video),
     )
 }

@@ -21,7 +21,7 @@ from trackhub.delivery.target import Target
 from trackhub.distributed import get_rank, learn_from_engine
 from trackhub.engine.events import RemovableEventHandle
 from trackhub.journal.labels import LabelChange
-from trackhub.journal.records import MAX_STEP, Axis, Params, Scalars, Summary
+from trackhub.journal.records import MAX_STEP, Axis, Goal, Params, Scalars, Summary
 from trackhub.loggers import arguments
 from trackhub.loggers.handlers.attach import attach
 from trackhub.loggers.handlers.output import OptimizerParamsHandler, OutputHandler
@@ -252,6 +252,15 @@ class BaseLogger(MediaMethods):
     def set_axis(self, keys: str, axis: str) -> None:
         """Have the curves whose keys match `keys`, such as "validation/*", plotted against the curve `axis`."""
         record = Axis(now(), check_key(keys), check_key(axis))
+        session = self._open_session()
+        if session is not None:
+            session.recorder.put(record)
+
+    def set_goal(self, key: str, mode: Literal["min", "max"]) -> None:
+        """Say which curve or result the run is judged by, and whether "min" or "max" is better."""
+        if mode not in ("min", "max"):
+            raise ValueError(f"mode must be 'min' or 'max', not {mode!r}")
+        record = Goal(now(), check_key(key), mode)
         session = self._open_session()
         if session is not None:
             session.recorder.put(record)

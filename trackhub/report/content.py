@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from trackhub.analysis.goals import Goal, best, keys_of, meaning, own_key, settle_goals
-from trackhub.analysis.runs import differing_params, param_text, short_names
+from trackhub.analysis.goals import Goal, best, full_key, judge, keys_of, meaning, own_key
+from trackhub.analysis.runs import clipped, differing_params, param_text, short_names
 from trackhub.report.axes import axis_for
 from trackhub.report.curves import start_times
 from trackhub.report.panels import Panel, arrange
 from trackhub.runs.overview import Overview
-from trackhub.support.keys import by_importance, goal_direction, is_system_key, natural_order
+from trackhub.support.keys import by_importance, goal_direction, is_system_key, natural_order, parse_key
 
 MAX_METRICS = 100
 PARAM_WIDTH = 1000
@@ -25,8 +25,12 @@ class Layout(NamedTuple):
     """Each key of the panels, the curve to plot it against, and which way is better. Curves name a key by its place."""
     metrics: list[tuple[str, str | None]]
     """The keys that runs can be sorted by, and which way is better."""
+    aliases: list[tuple[str, str]]
+    """Names without a split, each with the one of those keys that it means."""
     goals: list[tuple[str, str, str | None]]
     """The table's first columns: a key, which of its values counts, and which way is better."""
+    reason: str
+    """Why the first of those was chosen, unless it was asked for."""
     differing: list[str]
     common: list[tuple[str, str]]
     """The params that all the runs agree on, and their values."""
@@ -38,19 +42,25 @@ def lay_out(labelled: Mapping[str, Overview], views: Sequence[Sequence[str]], as
     panels = arrange(runs, views)
     keys = list(dict.fromkeys(key for panel in panels for key in panel.keys))
     logged = keys_of(runs)
-    goals = settle_goals(logged, asked)
+    goals, reason = judge(runs, asked)
     candidates = sorted((key for key in sorted(logged) if not is_system_key(key)), key=by_importance)
     metrics = {meaning(key): key for key in reversed(candidates)}
     kept = [key for key in candidates if metrics[meaning(key)] == key][:MAX_METRICS]
     differing = sorted(differing_params(runs), key=natural_order) if runs else []
     common = sorted(set(runs[0].params).difference(differing), key=natural_order) if runs else []
     with_axes = [run for run in runs if run.axes]
+    directions = {goal.key: goal.direction for goal in goals if reason}
     return Layout(
         title=valid_unicode(next(iter(labelled))) if len(runs) == 1 else f"{len(runs):,} runs",
         panels=panels,
-        keys=[(key, axis_for(key, with_axes), goal_direction(key)) for key in keys],
-        metrics=[(key, goal_direction(key)) for key in dict.fromkeys([*(goal.key for goal in goals), *kept])],
+        keys=[(key, axis_for(key, with_axes), directions.get(key) or goal_direction(key)) for key in keys],
+        metrics=[
+            (key, directions.get(key) or goal_direction(key))
+            for key in dict.fromkeys([*(goal.key for goal in goals), *kept])
+        ],
         goals=[(goal.key, goal.mode.partition(":")[0], goal.direction) for goal in goals],
+        aliases=[(name, full_key(name, kept)) for name in dict.fromkeys(parse_key(key)[1] for key in kept)],
+        reason=reason,
         differing=differing,
         common=[(name, param_text(runs[0].params[name], PARAM_WIDTH)) for name in common],
     )
@@ -68,6 +78,8 @@ def describe_run(number: int, names: tuple[str, str], run: Overview, layout: Lay
         "id": number,
         "label": names[0],
         "short": names[1],
+        "name": valid_unicode(run.name),
+        "notes": run.notes and clipped(run.notes, PARAM_WIDTH),
         "status": run.status,
         "guessed": run.status_is_guess,
         "diverged": run.diverged,

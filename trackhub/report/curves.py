@@ -23,7 +23,7 @@ TICKS_PER_SECOND = 1024
 # A table has a column for each point, and these rows: step, elapsed time, value, mean, count, position and stretch.
 _TABLE_ROWS = 7
 _VALUE_AND_MEAN_ROWS = slice(2, 4)
-_VALUE_BITS = np.uint64(2**64 - 2**24)  # Eight digits, and all of a float32, in five bytes.
+_VALUE_BITS = np.uint64(2**64 - 2**24)  # Eight digits, and all of a float32, in five bytes. Counts stay whole.
 
 
 class Curve(NamedTuple):
@@ -121,7 +121,8 @@ def pack(curves_and_limits: Iterable[tuple[Curve, int]]) -> bytes:
         headers.append((curve.run, curve.key, curve.positions is not None, curve.last, curve.span, *counts))
     joined = np.hstack(tables)
     value_bits = joined[_VALUE_AND_MEAN_ROWS].view(np.uint64)
-    value_bits &= _VALUE_BITS
+    is_fraction = joined[_VALUE_AND_MEAN_ROWS] != np.round(joined[_VALUE_AND_MEAN_ROWS])
+    value_bits[is_fraction] &= _VALUE_BITS
     numbers = np.concatenate([[len(headers)], np.ravel(headers), joined.ravel()]).astype("<f8")
     # Every number's first byte, then every second byte, and so on: neighbours are alike, which compresses well.
     byte_planes = numbers.view(np.uint8).reshape(-1, numbers.itemsize).T

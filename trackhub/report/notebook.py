@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from trackhub.analysis.goals import best, guess_goals, keys_of, meaning
+from trackhub.analysis.goals import judge, meaning
+from trackhub.analysis.ranking import rank
 from trackhub.analysis.runs import short_names
 from trackhub.report import sketch
 from trackhub.runs import Run
@@ -21,11 +22,10 @@ def runs_figure(runs: Mapping[str, Overview]) -> str:
     """Return HTML with the leading curves of the best runs."""
     title = f"{len(runs):,} run(s)"
     labels = list(runs)
-    goals = guess_goals(keys_of(runs.values()))
+    goals = judge(runs.values()).goals
     if goals:
-        goal = goals[0]
-        labels.sort(key=lambda label: goal.cost(best(runs[label], goal)["value"]))
-        title += f", best first by {goal}"
+        labels = [row["run"] for row in rank(runs, goals, diverged_last=True)]
+        title += f", best first by {goals[0]}"
     if len(labels) > len(sketch.COLORS):
         labels = labels[: len(sketch.COLORS)]
         title += f"; the first {len(labels)} are drawn"

@@ -13,6 +13,7 @@ SCRIPTS = (
     "view",
     "source",
     "runs",
+    "where",
     "cards",
     "plots",
     "lines",

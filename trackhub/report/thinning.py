@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from trackhub.runs import Series
 
 MIN_POINTS = 5
+FEWEST_WITH_GRID = 60
 
 
 def points_at(series: Series, chosen: NDArray[np.intp] | NDArray[np.bool_]) -> Series:
@@ -32,7 +33,8 @@ def thin(values: NDArray[np.float64], stretches: NDArray[np.intp], limit: int) -
     """Return at most `limit` rising indices of the points to draw.
 
     They are the ends of the stretches, if there is room, and of each bucket of points the lowest value, the highest and
-    the first that is not finite.
+    the first that is not finite. Every second, fourth or eighth point and so on is among them too: the runs of a group
+    then have steps in common, at which their mean is exact.
     """
     if len(values) <= limit:
         return np.arange(len(values))
@@ -40,6 +42,9 @@ def thin(values: NDArray[np.float64], stretches: NDArray[np.intp], limit: int) -
     if 4 * len(breaks) > limit - MIN_POINTS:
         breaks = breaks[:0]
     ends = [0, *breaks, *(breaks + 1), len(values) - 1]
+    if limit >= FEWEST_WITH_GRID:
+        stride = 2 ** math.ceil(math.log2(len(values) / (limit // 4)))
+        ends += range(0, len(values), stride)
     finite = np.isfinite(values)
     # Each of these picks one point from every bucket: the one where it is lowest.
     criteria = [np.where(finite, values, np.inf), np.where(finite, -values, np.inf)]

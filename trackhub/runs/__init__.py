@@ -119,6 +119,8 @@ class Run:
     """What `set_axis` was told: for each pattern of keys, the key to plot them against. The last match counts."""
     parent: Parent | None = None
     """For a fork, the run that it branches from: its `id` and `name`, and the last `step` that they have in common."""
+    goal: tuple[str, str] | None = None
+    """The key that the run is judged by, and "min" or "max", if it has recorded that."""
     _has_diverged: bool = field(default=False, init=False)
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -56,6 +56,25 @@ def read_curves(path: StrPath, keys: Container[str], superseded: bool = False) -
     return RunReader(RunFolder(path), keys.__contains__, superseded=superseded).read().scalars
 
 
+def stream_curves(path: StrPath, keys: Container[str], superseded: bool = False) -> Iterator[tuple[str, Series]]:
+    """Yield some of a run's curves piece by piece, as they were logged, and so hold none of them whole."""
+    reader = OverviewReader(RunFolder(path))
+    overview = reader.read()
+    lineage = overview.lineage()
+    for batch in batches_of(read_chunks(reader.folder, Position(), reader.bookmark.position, media=False)):
+        yield from _pieces_of(batch.rows, None if superseded else lineage.keeps(batch.log, batch.rows), str, keys)
+        yield from _pieces_of(batch.readings, None, overview.key_of_reading, keys)
+
+
+def _pieces_of(
+    rows: Rows, kept: NDArray[np.bool_] | None, shown_key: Callable[[str], str], keys: Container[str]
+) -> Iterator[tuple[str, Series]]:
+    points = rows.points(kept, lambda key: shown_key(key) in keys)
+    steps, times = rows.step[points.rows], rows.time[points.rows]
+    for key, span in points.by_key():
+        yield shown_key(key), Series(steps[span], points.values[span], times[span])
+
+
 def warn_of_skipped_lines(path: StrPath, damaged: int, unknown: int) -> None:
     """Warn of the lines that a reader could not use, if there are any."""
     if damaged:
@@ -87,6 +106,7 @@ class RunReader:
         self._read_on(overview, lineage)
         run = Run(overview.path, **{name: getattr(overview, name) for name in _FROM_OVERVIEW})
         run.error = whole_failure(self._overviews.folder, overview.training.id, overview.error)
+        run.goal = None if overview.goal is None else (overview.goal.key, overview.goal.mode)
         run._has_diverged = bool(overview.diverged)
         run._read_lists_later(partial(_read_lists, copy.copy(self._overviews.folder), end, lineage))
         for key in [*overview.keys_ever_logged, *self._keys_of_readings]:

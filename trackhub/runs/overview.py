@@ -7,7 +7,7 @@ import msgspec
 
 from trackhub.journal.folder import attempt_key
 from trackhub.journal.lineage import END, Lineage
-from trackhub.journal.records import End, Failure, Parent, Place, Resume, Status
+from trackhub.journal.records import End, Failure, Goal, Parent, Place, Resume, Status
 from trackhub.runs.outlines import Outline, Point
 from trackhub.support.keys import diverged_keys, is_system_key
 
@@ -27,8 +27,10 @@ class Attempt(msgspec.Struct):
     """The time of its last point."""
     end: End | None = None
     failure: Failure | None = None
+    step: int | None = None
+    """The step of its last point."""
     not_finite: dict[str, Point] = {}
-    """The first NaN or infinity that it logged under each key, if that is in force."""
+    """The first NaN or infinity that it logged under each key, even if that is superseded."""
     nans: dict[str, Point] = {}
     """The same for NaN alone, since an infinity is no trouble in every curve."""
 
@@ -46,6 +48,7 @@ class Overview(msgspec.Struct, kw_only=True):
     is_live: bool = False
     """Whether its owner has the run open."""
     parent: Parent | None = None
+    goal: Goal | None = None
     attempts: list[Attempt] = []
     resumes: list[Resume] = []
     params: dict[str, Any] = {}

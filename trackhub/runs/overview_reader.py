@@ -1,7 +1,6 @@
 """Keeping a run's overview up with its journal."""
 
 import copy
-from bisect import bisect_left
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -13,7 +12,7 @@ from trackhub.journal.folder import GuestLog, RunFolder
 from trackhub.journal.labels import read_labels
 from trackhub.journal.lineage import Lineage
 from trackhub.journal.reader import Position, bytes_after, owners_end, read_chunks
-from trackhub.journal.records import Axis, End, Failure, Lost, Params, Parent, Place, Resume, Start, Summary
+from trackhub.journal.records import Axis, End, Failure, Goal, Lost, Params, Parent, Place, Resume, Start, Summary
 from trackhub.runs import cache
 from trackhub.runs.batches import Batch, batches_of
 from trackhub.runs.bookmark import Bookmark, NumberedFolder
@@ -170,8 +169,6 @@ def _add_all_results_again(tally: _Tally, folder: NumberedFolder, end: Position)
     overview.own_curves, overview.summary, tally.summary_attempts = {}, {}, {}
     for guest in tally.guests.values():
         guest.curves, guest.summary = {}, {}
-    for attempt in overview.attempts:
-        attempt.not_finite, attempt.nans = {}, {}
     lineage = overview.lineage()
     for batch in batches_of(read_chunks(folder, Position(), end)):
         _add_results(tally, batch, lineage)
@@ -212,7 +209,11 @@ def _add_owners_facts(overview: Overview, batch: Batch, number: int) -> None:
     if batch.last_time is not None:
         attempt.last_time = batch.last_time
     if len(batch.rows.time):
-        attempt.point_time = float(batch.rows.time[-1])
+        attempt.point_time, attempt.step = float(batch.rows.time[-1]), int(batch.rows.step[-1])
+    if not np.isfinite(batch.rows.values).all():
+        rows, points = batch.rows, batch.rows.points()
+        attempt.not_finite = dict(first_among(rows, points, ~np.isfinite(points.values))) | attempt.not_finite
+        attempt.nans = dict(first_among(rows, points, np.isnan(points.values))) | attempt.nans
 
 
 def _add_fact(overview: Overview, attempt: Attempt, record: Any) -> None:
@@ -222,6 +223,8 @@ def _add_fact(overview: Overview, attempt: Attempt, record: Any) -> None:
         case Resume() if record.to <= record.start and record.start.attempt == attempt.number:
             attempt.trains = True
             overview.resumes.append(record)
+        case Goal() if not record.source or overview.goal is None or overview.goal.source:
+            overview.goal = record
         case Parent():
             overview.parent = record
         case End():
@@ -246,9 +249,6 @@ def _add_results(tally: _Tally, batch: Batch, lineage: Lineage) -> None:
     _lengthen(overview.own_curves, outlines_of(rows, points, number))
     overview.summary |= summary
     tally.summary_attempts |= dict.fromkeys(summary, number)
-    attempt = overview.attempts[bisect_left(overview.attempts, number, key=lambda attempt: attempt.number)]
-    attempt.not_finite = dict(first_among(rows, points, ~np.isfinite(points.values))) | attempt.not_finite
-    attempt.nans = dict(first_among(rows, points, np.isnan(points.values))) | attempt.nans
     last_seq = max([int(rows.seq.max(initial=-1)), *(summary.seq for summary in summaries)])
     if last_seq >= 0:
         tally.last_result = max(tally.last_result, Place(number, last_seq))

@@ -34,24 +34,44 @@ _PADDED_DIGITS = 20
 _MAX_SUGGESTIONS = 3
 _REMEMBERED_KEYS = 1 << 15
 
-_LOSS_WORDS = {"error", "err", "nll", "perplexity", "ppl", "mse", "rmse", "mae", "mape", "wer", "cer", "fid"}
-_SCORE_WORDS = {"accuracy", "acc", "f1", "auc", "auroc", "iou", "miou", "map", "dice", "bleu", "psnr", "reward"}
+_LOSS_WORDS = {"nll", "mse"}
+_ERROR_WORDS = {"error", "err", "perplexity", "ppl", "bpb", "bpc", "rmse", "mae", "mape", "wer", "cer", "fid", "lpips"}
+_REWARD_WORDS = {"reward", "rewards", "rew", "return", "returns", "success", "winrate"}
+_SCORE_WORDS = {
+    *("accuracy", "accuracies", "acc", "top1", "f1", "auc", "auroc"),
+    *("iou", "miou", "map", "dice", "bleu", "psnr"),
+}
+_LESSER_SCORE_WORDS = {
+    *("precision", "recall", "ap", "auprc", "ndcg", "mrr", "rouge", "rougel", "rougelsum", "sacrebleu", "ssim"),
+    *("exact", "spearman", "spearmanr", "pearson", "matthews", "mcc", "r2", "score", "fitness", "pass"),
+}
+_WORD = re.compile(r"f1|(?<![a-z])(?:r2|top1)(?![0-9])|[a-z]+")
+_AVERAGE = re.compile(r"/(mean|avg|average|total|all)(@[0-9]+)?\Z", re.IGNORECASE)
 _NEGATIONS = {"neg", "negative", "minus"}
 _SPREAD_WORDS = {"std", "stdev", "stddev", "sd", "var", "variance", "sem", "stderr", "ci", "iqr", "spread", "deviation"}
 # `loss_scale` and `reward_coef` are settings that are named after a result.
-_SETTING_WORDS = {"scale", "scaler", "weight", "coef", "coeff", "coefficient"}
+_SETTING_WORDS = {"scale", "scaler", "weight", "coef", "coeff", "coefficient", "time", "seconds", "count", "length"}
 
 
 def better_direction(name: str) -> Literal["min", "max"] | None:
     """Return "min" for a name like a loss's, "max" for one like a score's, and None if it is neither or is negated."""
-    words = set(re.findall(r"f1|[a-z]+", name.lower()))
+    words = set(_WORD.findall(name.lower()))
     if words & _NEGATIONS or name.startswith("-"):
         return None
-    if words & _LOSS_WORDS or any(word.endswith("loss") for word in words):
+    if _is_loss(words) or words & _ERROR_WORDS:
         return "min"
-    if words & _SCORE_WORDS:
+    if words & (_REWARD_WORDS | _SCORE_WORDS | _LESSER_SCORE_WORDS):
         return "max"
     return None
+
+
+def _is_loss(words: set[str]) -> bool:
+    return bool(words & _LOSS_WORDS) or any(word.endswith("loss") for word in words)
+
+
+def _last_part(name: str) -> str:
+    """Return the part of a name that says what is measured. In `reward/mean`, that is not the last."""
+    return _AVERAGE.sub("", name).rpartition("/")[2]
 
 
 @lru_cache(maxsize=_REMEMBERED_KEYS)
@@ -61,7 +81,25 @@ def goal_direction(key: str) -> Literal["min", "max"] | None:
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     if is_system_key(key) or _SPREAD_WORDS.intersection(words) or _SETTING_WORDS.intersection(words[-1:]):
         return None
-    return better_direction(name.rpartition("/")[2])
+    return better_direction(_last_part(name))
+
+
+def standing(key: str) -> tuple[int, bool]:
+    """Return a sort key that puts first what judges a model best, of the keys that have a direction.
+
+    Results come before losses. But one on the training data, unless it is a reward, says less than a held-out loss.
+    """
+    split, name = parse_key(key)
+    words = set(_WORD.findall(_last_part(name).lower()))
+    is_result = not _is_loss(words)
+    if is_result and (split is not Split.TRAINING or words & _REWARD_WORDS):
+        tier = 0
+    elif split > Split.NONE:
+        tier = 1
+    else:
+        tier = 2 if is_result else 3
+    is_headline = goal_direction(key) == "min" or bool(words & (_REWARD_WORDS | _SCORE_WORDS))
+    return tier, not is_headline or bool(words & {"min", "max"})
 
 
 def by_importance(key: str) -> tuple[bool, bool, bool, int, list[str]]:
@@ -76,11 +114,16 @@ def is_system_key(key: str) -> bool:
 
 
 def diverged_keys(last_values: Mapping[str, float]) -> list[str]:
-    """Return the losses that end in NaN or an infinity. Where no key is named like a loss, any curve counts."""
+    """Return the losses that end in NaN or an infinity. Where no key is named like a loss, any curve counts.
+
+    So does a gradient norm beside a training loss of exactly 0, which is what some trainers report for a NaN.
+    """
     broken = [key for key, value in last_values.items() if not math.isfinite(value) and not is_system_key(key)]
-    if broken and any(goal_direction(key) == "min" for key in last_values):
-        return [key for key in broken if goal_direction(key) == "min"]
-    return broken
+    losses = [key for key in last_values if goal_direction(key) == "min"] if broken else []
+    if not losses:
+        return broken
+    is_hidden = any(last_values[key] == 0 and parse_key(key)[0] <= Split.NONE for key in losses)
+    return [key for key in broken if key in losses or (is_hidden and "grad" in key.lower())]
 
 
 def matches(key: str, patterns: Collection[str]) -> bool:

@@ -77,9 +77,11 @@ function pointCells({ key, values, smoothed, x, steps, times, isEstimate }, inde
 }
 
 function groupCells({ spreads, x }, index, axis) {
-  const { mean, deviation, count } = spreads[index];
+  const { mean, deviation, count, smoothed, isEstimate } = spreads[index];
+  const about = isEstimate ? "≈ " : "";
   const place = axis.unit ? formatDuration(x[index] * axis.unit) : formatExactly(x[index]);
-  return [count ? formatExactly(mean) : "–", count > 1 ? formatNumber(deviation, 3) : "–", count, place];
+  const spread = [count ? about + formatExactly(mean) : "–", count > 1 ? about + formatNumber(deviation, 3) : "–"];
+  return [...spread, ...(smoothing() ? [formatNumber(smoothed)] : []), count, place];
 }
 
 // The best values come first, and the line that is nearest to the pointer is always among the rows.
@@ -104,7 +106,7 @@ function hoverRows(lines, [at, height], namesKeys, axis) {
   });
   if (shown.length < points.length) rows.push([`and ${points.length - shown.length} more`]);
   const optional = [lines[0].smoothed && "smoothed", axis.isKey && axis.label].filter(Boolean);
-  const ofGroups = [smoothing() ? "smoothed mean" : "mean", "deviation", "runs", axis.unit ? "time" : axis.label];
+  const ofGroups = ["mean", "deviation", ...(smoothing() ? ["smoothed"] : []), "runs", axis.unit ? "time" : axis.label];
   return [["", ...(lines[0].spreads ? ofGroups : ["value", ...optional, "step", "time"])], ...rows];
 }
 
@@ -133,6 +135,11 @@ function curveNotes(curves, isLog) {
     longest > 0 && `thinned from ${plural(longest, "point")}`,
     isGrouped() && curves.length && "mean ± standard deviation",
   ];
+}
+
+function reaches(places, [from, to], unit = 1) {
+  const [low, high] = extent(places);
+  return low * unit <= to && high * unit >= from;
 }
 
 function curveCard([section, title, keys]) {
@@ -201,9 +208,10 @@ function curveCard([section, title, keys]) {
     const notes = [
       ...axis.notes,
       ...curveNotes(curves, isLog),
-      shapes.length && "┊ resumed",
+      shapes.some(({ label }) => !label.text) && "┊ resumed",
       isCut && "a run that blew up leaves the scale",
       !bundles.length && "no run is chosen",
+      window && bundles.length && !lines.some(({ x }) => reaches(x, window, axis.unit)) && "no points in this zoom",
     ];
     refill(runsLegend, runLegend(lines));
     refill(

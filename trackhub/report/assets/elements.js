@@ -26,8 +26,9 @@ function swatch(color, dash = "solid") {
 function formatNumber(value, digits = 5) {
   if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : value > 0 ? "+inf" : "-inf";
   const size = Math.abs(value);
+  if (Number.isSafeInteger(value) && size < 1e12) return value.toLocaleString("en");
   if (size >= 1e9) return Number(value.toPrecision(8)).toExponential();
-  if (size >= 1000) return value.toLocaleString("en", { maximumSignificantDigits: size < 1e8 ? 8 : 9 });
+  if (size >= 1000) return value.toLocaleString("en", { maximumSignificantDigits: 8 });
   const rounded = Number(value.toPrecision(digits));
   return size && size < 1e-4 ? rounded.toExponential() : String(rounded);
 }

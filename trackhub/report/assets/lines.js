@@ -3,7 +3,7 @@
 const MARKED_POINTS = 40;
 const LARGEST = 1e300; // Plotly's axes overflow beyond this.
 const GROUP_POINTS = 1000;
-const BLOW_UP = 20; // A loss that grows to this many times its first value has blown up.
+const BLOW_UP = 20; // A loss has blown up at this many times both its first value and another's highest.
 const DWARFS = 1000;
 const FLAT = 1e-7; // Values have eight digits, so a smaller share of their size is no difference.
 
@@ -38,12 +38,35 @@ function smooth({ steps, stretches, means, counts, span }, amount) {
   return sums.map((sum, index) => (isTooLarge(means[index]) ? means[index] : clamp(sum / weights[index], low, high)));
 }
 
-// The places of some of a curve's points, rising, and the mean of the values at each.
+// Some points of a curve by their places, rising. Several at one place count as their mean.
 function pathOf({ x, values, means, counts, smoothed }, indices) {
-  const valueAt = (index) => (Number.isFinite(values[index]) && counts[index] ? (smoothed || means)[index] : NaN);
   const places = [...Map.groupBy(indices, (index) => x[index])].sort(([one], [other]) => one - other);
-  const meanOf = (same) => same.reduce((sum, index) => sum + valueAt(index) / same.length, 0);
-  return [places.map(([at]) => at), places.map(([, same]) => meanOf(same))];
+  const finite = (row, index) => (Number.isFinite(values[index]) && counts[index] ? row[index] : NaN);
+  const along = (row) => places.map(([, same]) => same.reduce((sum, index) => sum + finite(row, index), 0) / same.length);
+  const [xs, exact] = [places.map(([at]) => at), along(values)];
+  return { xs, exact, usual: along(means), smoothed: smoothed && along(smoothed) };
+}
+
+// The runs' values at a place. Where one has no point there, or the page has not got it, the result is an estimate.
+function spreadAt(paths, at) {
+  const present = paths.filter(({ xs }) => xs[0] <= at && at <= xs.at(-1));
+  const pointOf = ({ xs, exact }) => (xs[indexAtOrBefore(xs, at)] === at ? exact[indexAtOrBefore(xs, at)] : undefined);
+  const spread = spreadOf(present.map((path) => pointOf(path) ?? interpolate(path.xs, path.usual, at)));
+  const smoothed = paths[0].smoothed && spreadOf(present.map(({ xs, smoothed }) => interpolate(xs, smoothed, at))).mean;
+  return { ...spread, smoothed, isEstimate: present.some((path) => pointOf(path) === undefined) };
+}
+
+// Up to about `limit` places, with the ends and each run's extremes. Those that all runs have are preferred.
+function placesOf(paths, limit) {
+  const rising = (places) => [...new Set(places)].sort((one, other) => one - other);
+  const all = rising(paths.flatMap(({ xs }) => xs));
+  if (all.length <= limit) return all;
+  const isShared = (at) => paths.every(({ xs }) => at < xs[0] || at > xs.at(-1) || xs[indexAtOrBefore(xs, at)] === at);
+  const shared = all.filter(isShared);
+  const places = shared.length >= limit / 10 ? shared : all;
+  const stride = Math.ceil(places.length / limit);
+  const extremes = paths.flatMap(({ xs, exact }) => extent(exact).flatMap((value) => xs[exact.indexOf(value)] ?? []));
+  return rising([...places.filter((_, index) => index % stride === 0), ...extremes, all[0], all.at(-1)]);
 }
 
 // One line for several runs' curves of a key: their mean and deviation wherever each has begun and not yet ended.
@@ -52,18 +75,18 @@ function groupLine(members) {
   const all = members.flatMap((one) => [...stretchesOf(one)].map(([number, indices]) => [number, pathOf(one, indices)]));
   const byStretch = Map.groupBy(all, ([number]) => number);
   const [x, stretches, spreads] = [[], [], []];
-  for (const [number, paths] of byStretch) {
-    const places = [...new Set(paths.flatMap(([, [xs]]) => xs))].sort((one, other) => one - other);
-    const stride = Math.ceil((places.length * byStretch.size) / GROUP_POINTS);
-    for (const at of places.filter((_, index) => index % stride === 0 || index === places.length - 1)) {
+  for (const [number, numbered] of byStretch) {
+    const paths = numbered.map(([, path]) => path);
+    for (const at of placesOf(paths, GROUP_POINTS / byStretch.size)) {
       x.push(at);
       stretches.push(number);
-      spreads.push(spreadOf(paths.map(([, [xs, ys]]) => interpolate(xs, ys, at))));
+      spreads.push(spreadAt(paths, at));
     }
   }
   const { key, bundle, color, dash } = members[0];
   const hasDiverged = members.some((member) => member.hasDiverged);
-  return { key, bundle, color, dash, hasDiverged, x, stretches, spreads, values: spreads.map(({ mean }) => mean) };
+  const [values, smoothed] = [spreads.map(({ mean }) => mean), members[0].smoothed && spreads.map((one) => one.smoothed)];
+  return { key, bundle, color, dash, hasDiverged, x, stretches, spreads, values, smoothed };
 }
 
 // Splits some points of a line where a stretch ends, or where the line would turn back on its axis.
@@ -95,8 +118,10 @@ function verticalRange(lines, window, isLog) {
       ? seen.map(Math.log10)
       : seen.map((value) => (Number.isFinite(value) ? clamp(value, -LARGEST, LARGEST) : NaN));
   }
+  const [lowestPeak] = extent(lines.map(({ values }) => extent(values)[1]));
   const hasBlownUp = ({ key, values }) =>
-    keyFacts.get(key).direction === "min" && extent(values)[1] > BLOW_UP * Math.abs(values.find((value) => value));
+    keyFacts.get(key).direction === "min" &&
+    extent(values)[1] > BLOW_UP * Math.max(Math.abs(values.find((value) => value)), lowestPeak);
   const wild = new Set(lines.filter((line) => line.hasDiverged || hasBlownUp(line)));
   const tame = lines.filter((line) => !wild.has(line));
   const all = lines.flatMap(valuesOf);
@@ -123,7 +148,7 @@ function bandTrace(line, floor) {
   };
 }
 
-function lineTraces({ x, stretches, values, smoothed, color, dash }, isLog, crowd) {
+function lineTraces({ x, stretches, values, smoothed, spreads, color, dash }, isLog, crowd) {
   const trace = (all, style) => {
     const shown = [...values.keys()].filter((index) => Number.isFinite(values[index]) && (!isLog || all[index] > 0));
     const pieces = piecesOf({ x, stretches }, shown);
@@ -141,12 +166,13 @@ function lineTraces({ x, stretches, values, smoothed, color, dash }, isLog, crow
     };
   };
   const faint = { opacity: 0.3 / Math.sqrt(crowd), line: { color, width: 1 } };
-  return smoothed ? [trace(values, faint), trace(smoothed)] : [trace(values)];
+  if (!smoothed) return [trace(values)];
+  return spreads ? [trace(smoothed)] : [trace(values, faint), trace(smoothed)]; // A group's band shows its raw values.
 }
 
 // The raw curve is faint behind a smoothed one, so points far outside its local noise get a dot.
-function spikeTrace({ x, steps, stretches, span, values, smoothed, color }) {
-  if (!smoothed) return { x: [] };
+function spikeTrace({ x, steps, stretches, span, values, smoothed, spreads, color }) {
+  if (!smoothed || spreads) return { x: [] };
   const gaps = values.map((value, index) => Math.abs(value - smoothed[index]));
   const usual = smooth({ steps, stretches, span, means: gaps, counts: gaps.map(() => 1) }, 0.7);
   const isSpike = (index) => gaps[index] < LARGEST && gaps[index] > 6 * usual[index] + 1e-6 * Math.abs(values[index]);
@@ -178,7 +204,8 @@ function resumeShapes(lines) {
       if (first < 1 || shapes.get(name)?.x0 <= at) continue;
       const line = { color: isSeveral() ? color : MUTED, width: 1, dash: "2px,3px" };
       const font = { size: 10, color: line.color };
-      const label = resume === branched ? { text: "branch", textposition: "end", yanchor: "top", font } : {};
+      const place = { textposition: "end", textangle: 0, xanchor: "right", yanchor: "top" };
+      const label = resume === branched ? { text: "branch", font, ...place } : {};
       shapes.set(name, { type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1, layer: "below", line, label });
     }
   }

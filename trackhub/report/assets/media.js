@@ -38,7 +38,7 @@ function steppedCard(id, series, body, show) {
 function figureCard(series, kind, contentOf) {
   const body = element("div", { className: `figures ${kind}` });
   const figure = ({ run, item }, step) => {
-    const caption = [isSeveral() ? runTag(run) : [], item.step !== step && ` step ${item.step}`].flat();
+    const caption = [item.step !== step && `step ${item.step} `, isSeveral() ? runTag(run) : []].flat();
     return element("figure", {}, element("figcaption", {}, caption), contentOf(item));
   };
   let drawn;
@@ -75,7 +75,7 @@ function tableCard(series) {
     element(
       "tr",
       {},
-      texts.map((text) => element(tag, {}, text)),
+      texts.map((text) => element(tag, tag === "th" ? { title: text } : {}, text)),
     );
   return figureCard(series, "tables", ({ columns, rows, size: [allRows, allColumns] }) => {
     const body = element(
@@ -92,7 +92,7 @@ function tableCard(series) {
 }
 
 function playerCard(tag) {
-  const onerror = ({ target }) => target.replaceWith(remark("This browser cannot play this file."));
+  const onerror = ({ target }) => target.replaceWith(remark("This file is damaged, or this browser cannot play it."));
   return (series) =>
     figureCard(series, tag, ({ source, problem }) => {
       if (problem) return remark(problem);
@@ -118,13 +118,15 @@ function outline(item, line) {
 function histogramCard(series) {
   const id = `histogram ${series[0].key}`;
   const [frame, legend] = [plotFrame(id, series[0].key), element("div", { className: "legend" })];
-  return steppedCard(id, series, [frame, legend], (shown) => {
+  return steppedCard(id, series, [frame, legend], (shown, step) => {
     const traces = shown.map(({ run, item }) => outline(item, { color: bundleOf.get(run).color, width: 1.5 }));
     const before = shown.length === 1 && shown[0].first !== shown[0].item && shown[0].first;
     if (shown.length === 1) traces[0].fill = "tozeroy";
     if (before) traces.unshift(outline(before, { color: MUTED, width: 1 }));
     const nonFinite = shown.reduce((sum, { item }) => sum + item.nonFinite, 0);
     const notes = ["density", before && [swatch(MUTED), `step ${before.step}`], nonFinite && `${nonFinite} not finite`];
+    const stepOf = ({ step: own }) => own !== step && ` step ${own}`;
+    if (isSeveral()) notes.push(...shown.map(({ run, item }) => [runTag(run), stepOf(item)]));
     legend.replaceChildren(...notes.filter(Boolean).map((note) => element("span", { className: "note" }, note)));
     const rowsAt = (at) => [
       ["", "from", "to", "count"],

@@ -1,6 +1,7 @@
 // Puts the page together, and keeps it in step with the view and with the server.
 
 const POLL_MILLISECONDS = 600;
+const SILENCE_MILLISECONDS = 4000;
 const DETAILED_RUNS = 24; // As many as the server describes.
 const controls = byId("controls").elements;
 const chooser = byId("chooser").elements;
@@ -89,7 +90,7 @@ function showMedia(matches) {
   ];
   const byKey = (series) => [...Map.groupBy(series, ({ key }) => key).values()].filter(([{ key }]) => matches(key));
   const outline = kinds.map(([, series]) =>
-    series.map(({ key, run, logged, items }) => [key, run, logged, items.at(-1)?.step]),
+    series.map(({ key, run, logged, items }) => [key, run, logged, items]),
   );
   showSections(
     "media",
@@ -122,6 +123,7 @@ function showChooser() {
   byId("chooser").hidden = !isSeveral();
   fillOptions(chooser.metric, [...(goal ? [] : [["", "no metric"]]), ...content.metrics.map(([key]) => [key, key])]);
   [chooser.metric.value, chooser.mode.value, chooser.mode.hidden] = [goal?.key ?? "", goal?.mode ?? "last", !goal];
+  chooser.metric.title = view.metric ? "" : content.reason;
   const box = (name, value, checked, text) =>
     element("label", {}, element("input", { type: "checkbox", name, value, checked }), text);
   const hasGroups = content.runs.some((run) => run.group);
@@ -163,7 +165,7 @@ function showControls() {
 function show() {
   const columns = runColumns(update);
   const [column, sign] = sortOf(columns);
-  arrangeRuns(byValue(column.read, sign));
+  arrangeRuns(view.sort || !goals().length ? byValue(column.read, sign) : () => 0);
   document.querySelector("h1").textContent = content.title;
   if (content.served) document.title = `${content.title} · trackhub`;
   byId("runs").hidden = !content.runs.length;
@@ -209,7 +211,7 @@ function listen() {
   chooser.none.onclick = () => update(() => chooseOnly([]));
   [chooser.find.value, controls.filter.value] = [view.find, view.filter];
   const menu = byId("grouping").parentElement;
-  menu.onkeydown = ({ key }) => key === "Escape" && (menu.open = false);
+  menu.addEventListener("keydown", ({ key }) => key === "Escape" && (menu.open = false));
   addEventListener("pointerdown", ({ target }) => {
     isPressing = !target.closest("select"); // An open list swallows the release.
     menu.open &&= menu.contains(target);
@@ -236,15 +238,21 @@ function takeIn({ written, ids, changed, layout, unread, problems }) {
   redraw(isSame ? byId("sweep").querySelectorAll(".card") : undefined);
 }
 
+function showSilence() {
+  byId("silence").hidden = false;
+  byId("written").textContent = `last heard from ${formatDate(content.written ?? Date.now() / 1000)}`;
+}
+
 // Nothing is replaced under a pressed pointer, and a hidden tab asks for nothing.
 async function followServer() {
   for (let revision = 0, wasLost = false; ; await pause(POLL_MILLISECONDS)) {
     if (document.hidden && revision) continue;
+    const waiting = setTimeout(() => revision && showSilence(), SILENCE_MILLISECONDS);
     const state = await source.state(revision).catch(() => null);
-    if (!state) {
-      refill(byId("problems"), remark("The server does not answer. If it was started again, open its new address."));
-      byId("written").textContent = `last heard from ${formatDate(content.written ?? Date.now() / 1000)}`;
-    } else if (!isPressing) {
+    clearTimeout(waiting);
+    byId("silence").hidden = true;
+    if (!state) showSilence();
+    else if (!isPressing) {
       takeIn(state);
       revision = state.revision;
     }
@@ -260,7 +268,6 @@ async function reloadWhileLive() {
     addEventListener(type, () => (lastUse = Date.now()), { passive: true });
   }
   history.scrollRestoration = "manual"; // The browser's own comes before the cards are there.
-  scrollTo(0, Number(window.name.match(/^trackhub (\d+)$/)?.[1] ?? 0));
   await pause(content.reload * 1000);
   while (document.hidden || isPressing || isPlaying() || Date.now() < lastUse + 2000) await pause(500);
   window.name = `trackhub ${Math.round(scrollY)}`;
@@ -276,5 +283,6 @@ if (content.served) {
   byId("written").textContent = `trackhub report · ${formatDate(content.written)}${isLive ? " · updates itself" : ""}`;
   details = await source.details();
   show();
+  if (content.reload) scrollTo(0, Number(window.name.match(/^trackhub (\d+)$/)?.[1] ?? 0));
   if (isLive) reloadWhileLive();
 }

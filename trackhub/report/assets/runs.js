@@ -16,7 +16,6 @@ const MODES = ["min", "max", "last"];
 const ALL_AT_FIRST = 50; // Of more runs than this, only the best and the live ones are chosen at first.
 const FEW = 10;
 const MOST_DRAWN = 300;
-const CONDITION = /([^\s<>=!~]+)\s*(<=|>=|!=|==|[<>=~])\s*("[^"]*"|'[^']*'|[^\s<>=!~]*)|\S+/g;
 
 let keyFacts = new Map();
 let runsById = new Map();
@@ -52,46 +51,6 @@ function goals() {
   return [...new Set([picked, ...usual])].filter(Boolean);
 }
 
-// How to read what a condition names: a label, a param or its last part, or a metric.
-function readerOf(name) {
-  if (name === "name") return (run) => run.label;
-  if (name === "diverged") return (run) => run.diverged.length > 0;
-  if (["status", "group", "project", "step"].includes(name)) return (run) => run[name];
-  const places = [...content.differing.keys()].filter((place) => `.${content.differing[place]}`.endsWith(`.${name}`));
-  const place = content.differing.includes(name)
-    ? content.differing.indexOf(name)
-    : places.length === 1
-      ? places[0]
-      : -1;
-  if (place >= 0) return (run) => run.params[place];
-  const common = content.common.find(([param]) => param === name);
-  return common ? () => common[1] : (namedGoal(name) ?? goalOf(name, "last"))?.value;
-}
-
-function compares(value, sign, text) {
-  const [number, limit, words] = [numberIn(value), numberIn(text), String(value).toLowerCase()];
-  const isEqual = number === limit || words === text.toLowerCase();
-  const results = { "<": number < limit, "<=": number <= limit, ">": number > limit, ">=": number >= limit };
-  return { ...results, "!=": !isEqual, "~": words.includes(text.toLowerCase()) }[sign] ?? isEqual;
-}
-
-// Every word must match a run's name, labels or status, and every condition, such as `lr<0.1`, must hold.
-function runFilter(text) {
-  const unknown = [];
-  const tests = [...text.matchAll(CONDITION)].map(([word, name, sign, value]) => {
-    if (word === "and" || value === "") return () => true;
-    const holds = (found) => compares(found, sign, value.replace(/^(["'])(.*)\1$/, "$2"));
-    if (name === "tag") return (run) => (sign === "!=" ? run.tags.every(holds) : run.tags.some(holds));
-    const read = name && readerOf(name);
-    if (read) return (run) => holds(read(run));
-    if (name) unknown.push(name);
-    const matches = matcher(word);
-    const wordsOf = (run) => [run.label, run.status, run.group, run.project, run.diverged.length && "diverged"];
-    return (run) => [...wordsOf(run), ...run.tags].filter(Boolean).some(matches);
-  });
-  return { passes: (run) => tests.every((test) => test(run)), unknown };
-}
-
 // Numbers go by size and text by the alphabet. A missing value comes last whichever way it is sorted.
 function byValue(read, sign) {
   return (oneRun, otherRun) => {
@@ -102,9 +61,23 @@ function byValue(read, sign) {
   };
 }
 
+const inTurn = (orders) => (one, other) => orders.reduce((found, order) => found || order(one, other), 0);
+
+// As in ranking.py, those with no value come last, and before them those with a handicap.
+function byGoals(valueOf, handicapOf) {
+  const all = goals();
+  const lacksValue = (one) => Number(all.length > 0 && valueOf(one, all[0]) === null);
+  const byGoal = (goal) => byValue((one) => valueOf(one, goal), goal.sign);
+  return inTurn([byValue(lacksValue, 1), byValue(handicapOf, 1), ...all.map(byGoal)]);
+}
+
 function bestFirst(runs) {
-  const orders = [...goals().map(({ value, sign }) => byValue(value, sign)), byValue((run) => run.label, 1)];
-  return runs.toSorted((one, other) => orders.reduce((found, order) => found || order(one, other), 0));
+  const isByDefault = Boolean(content.reason) && !view.metric;
+  const order = byGoals(
+    (run, goal) => goal.value(run),
+    (run) => Number(isByDefault && run.diverged.length > 0),
+  );
+  return runs.toSorted(inTurn([order, byValue((run) => run.label, 1)]));
 }
 
 // Returns what gives the name of a run's group. Runs with the same `identity` belong together.
@@ -131,8 +104,12 @@ function inBundles(runs) {
   const made = groups.map((members) => ({ label: groupOf(members[0]).label, members }));
   const [goal] = goals();
   if (!isGrouped() || !goal) return made;
-  for (const group of made) group.spread = spreadOf(group.members.map(goal.value));
-  return made.sort(byValue(({ spread }) => (spread.count ? spread.mean : null), goal.sign));
+  const isComplete = (run) => run.status === "finished" && !run.diverged.length && !run.tags.includes("pruned");
+  const counts = runs.some(isComplete) ? isComplete : (run) => !run.diverged.length;
+  const spreadFor = ({ members }, { value }) => spreadOf(members.filter(counts).map(value));
+  const meanOf = (group, goal) => (spreadFor(group, goal).count ? spreadFor(group, goal).mean : null);
+  for (const group of made) group.spread = spreadFor(group, goal);
+  return made.sort(byGoals(meanOf, ({ members }) => members.filter((run) => run.diverged.length).length / members.length));
 }
 
 function chosenAmong(runs) {

@@ -7,6 +7,7 @@ const HEADER = ["run", "key", "isPlaced", "last", "span", "unplaced", "logged", 
 const ROWS = ["steps", "times", "values", "means", "counts", "positions", "stretches"];
 const MAX_STEP_RATIO = 3;
 const DETAILS_MILLISECONDS = 3000;
+const LONGEST_ANSWER_MILLISECONDS = 120_000;
 
 const inflate = (stream) => new Response(stream.pipeThrough(new DecompressionStream("deflate")));
 
@@ -98,7 +99,8 @@ async function fileSource() {
 function serverSource() {
   const token = new URLSearchParams(location.search).get("token");
   async function ask(path, question) {
-    const response = await fetch(`${path}?${new URLSearchParams({ token, ask: JSON.stringify(question) })}`);
+    const signal = AbortSignal.timeout(LONGEST_ANSWER_MILLISECONDS);
+    const response = await fetch(`${path}?${new URLSearchParams({ token, ask: JSON.stringify(question) })}`, { signal });
     if (!response.ok) throw new Error(await response.text());
     return response;
   }

@@ -27,10 +27,17 @@ function scaleFor(values) {
       heightOf: lifted((value) => distinct.indexOf(value) / (distinct.length - 1)),
     };
   }
-  const [low, high] = extent(distinct.map(numberIn));
-  const stretch = low > 0 && high / low >= 30 ? Math.log : (number) => number;
-  const share = (value) => (stretch(numberIn(value)) - stretch(low)) / (stretch(high) - stretch(low) || 1);
   distinct.sort((one, other) => numberIn(one) - numberIn(other));
+  const numbers = distinct.map(numberIn);
+  const [least, most] = extent(numbers.filter((number) => number > 0));
+  const isLog = numbers[0] >= 0 && most / least >= 30;
+  // Zero lies a decade below the least, and a value that dwarfs the one before it no further than that above.
+  const places = [0];
+  for (const [index, number] of numbers.slice(1).entries()) {
+    const decades = Math.log10(number / numbers[index]);
+    places.push(places[index] + (isLog ? (decades > 3 ? 1 : decades) : number - numbers[index]));
+  }
+  const share = (value) => places[distinct.indexOf(value)] / (places.at(-1) || 1);
   return { ticks: [...ticks, ...distinct], heightOf: lifted(share) };
 }
 

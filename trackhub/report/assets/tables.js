@@ -20,8 +20,8 @@ function runToggle(run, onChange) {
   ];
 }
 
-function statusOf({ status, diverged, guessed, starts, lost, damaged }) {
-  const resumes = starts.slice(1);
+function statusOf({ status, diverged, guessed, starts, branched, lost, damaged }) {
+  const resumes = starts.slice(1).filter((start) => start !== branched);
   const title = `These end in NaN or an infinity: ${diverged.join(", ")}`;
   return [
     element("span", { className: `status ${status}` }, status),

@@ -1,0 +1,84 @@
+// The conditions of "Find runs". They mean what they do in where.py, and a bare word is looked for in labels and params.
+
+const SIGNS = ["<", "<=", ">", ">=", "=", "==", "!=", "~"];
+const TOKEN = /'[^']*'|"[^"]*"|[<>=!~]+|[()]|(?:\[[^\]]*\]|[^\s()<>=!~'"])+|\S/g;
+const MOST_TOKENS = 400;
+const unquoted = (word) => word.replace(/^(["'])([^]*)\1$/, "$2");
+
+// How to read what a condition names: a label, a param or its last part, or a metric.
+function readerOf(name) {
+  if (name === "diverged") return (run) => run.diverged.length > 0;
+  if (["name", "notes", "status", "group", "project", "step"].includes(name)) return (run) => run[name];
+  const params = new Map([
+    ...content.differing.map((param, place) => [param, (run) => run.params[place]]),
+    ...content.common.map(([param, text]) => [param, () => text]),
+  ]);
+  for (const wanted of [name, name.replace(/^params\./, "")]) {
+    const found = params.has(wanted) ? [wanted] : [...params.keys()].filter((param) => param.endsWith(`.${wanted}`));
+    if (found.length) return found.length === 1 ? params.get(found[0]) : undefined;
+  }
+  const metric = (key, mode) => goalOf(content.aliases.find(([alias]) => alias === key)?.[1] ?? key, mode);
+  return (metric(name, "last") ?? metric(...(name.match(/^([^]*):(\w+)$/)?.slice(1) ?? [])))?.value;
+}
+
+// A param comes as text, or as its JSON.
+function compares(value, sign, text) {
+  const isNone = value === null || value === undefined || value === "null";
+  const [number, limit, words, wanted] = [numberIn(value), numberIn(text), `${value}`.toLowerCase(), text.toLowerCase()];
+  const packed = (list) => list.replace(/\s/g, "").replaceAll("'", '"');
+  const isSame = number === limit || words === wanted || (words[0] === "[" && packed(words) === packed(wanted));
+  const isEqual = isNone ? ["none", "null"].includes(wanted) : isSame;
+  if (sign === "~") {
+    const pattern = wanted.replace(/[^\w*?]/g, "\\$&").replaceAll("*", ".*").replaceAll("?", ".");
+    return !isNone && new RegExp(pattern, "s").test(words);
+  }
+  const results = { "<": number < limit, "<=": number <= limit, ">": number > limit, ">=": number >= limit };
+  return { ...results, "!=": !isEqual }[sign] ?? isEqual;
+}
+
+function holdsWord(word) {
+  const matches = matcher(word);
+  const labelsOf = (run) => [run.label, run.status, run.group, run.project, run.diverged.length && "diverged"];
+  return (run) => [...labelsOf(run), ...run.tags, ...run.params].filter(Boolean).some(matches);
+}
+
+// The text is being typed, so what is unfinished holds for every run. `unknown` has the names that mean nothing.
+function runFilter(text) {
+  const tokens = (text.match(TOKEN) ?? []).slice(0, MOST_TOKENS);
+  const unknown = [];
+  const isNext = (...words) => words.includes(tokens[0]?.toLowerCase());
+  const skip = (...words) => isNext(...words) && tokens.shift();
+
+  function any() {
+    const tests = [all()];
+    while (skip("or", "||") && tokens.length) tests.push(all());
+    return (run) => tests.some((test) => test(run));
+  }
+  function all() {
+    const tests = [];
+    while (tokens.length && !isNext("or", "||", ")")) if (!skip("and", "&&")) tests.push(one());
+    return (run) => tests.every((test) => test(run));
+  }
+  function one() {
+    if (skip("not")) {
+      const negated = tokens.length ? one() : () => false;
+      return (run) => !negated(run);
+    }
+    if (skip("(")) {
+      const test = any();
+      skip(")");
+      return test;
+    }
+    const name = unquoted(tokens.shift());
+    return isNext(...SIGNS) ? comparison(name, tokens.shift(), tokens.shift()) : holdsWord(name);
+  }
+  function comparison(name, sign, word) {
+    if (word === undefined) return () => true;
+    const holds = (value) => compares(value, sign, unquoted(word));
+    if (name === "tag") return (run) => (sign === "!=" ? run.tags.every(holds) : run.tags.some(holds));
+    const read = readerOf(name);
+    if (!read) unknown.push(name);
+    return read ? (run) => holds(read(run)) : holdsWord(name + sign + word); // Sweeps name runs such as `lr=0.1`.
+  }
+  return { passes: any(), unknown };
+}
