@@ -5,6 +5,7 @@ import math
 from argparse import Namespace
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import PIL.Image
 import plotly.graph_objects
@@ -41,6 +42,7 @@ def test_a_librarys_calls_reach_the_open_run_and_only_that():
     with TorchWriter("board") as writer:
         writer.add_scalar("reward", 4, 64)
     assert real_wandb.run is run is real_wandb.init()
+    assert cloudpickle.loads(cloudpickle.dumps([wandb, real_wandb])) == [wandb, real_wandb]
     found = finished(run)
     assert (curve(found, "loss"), curve(found, "reward")) == ([(0, 1)], [(64, 4)])
     assert (found.params, found.summary) == ({"rate": 2}, {"best": 3})
@@ -193,6 +195,7 @@ def test_an_id_resumes_wandbs_run_on_a_fresh_disk(monkeypatch):
         monkeypatch.setenv("TRACKHUB_BACKENDS", "wandb")
         with wandb.init(id="job", resume="allow", dir="lost") as run:
             run.log({"loss": 2}, step=100)
+        monkeypatch.setattr("trackhub.backends.identity._last_users", {})  # As in another process.
         with wandb.init(id="job", resume="must", dir="fresh") as run:
             assert (run.resumed, run.step, run.summary["loss"]) == (True, 101, 2)
             run.log({"loss": 1})

@@ -116,7 +116,11 @@ def test_other_names_of_the_step(heading):
 
 
 def test_json_lines_with_settings_beside_and_above():
-    rows = [{"env": "text"}, {"step": 1, "loss": 2, "val": {"acc": 0.5}}, {"step": 2, "loss": 1e-3, "ok": True, "mode": None}]
+    rows = [
+        {"env": "text"},
+        {"step": 1, "loss": 2, "val": {"acc": 0.5}},
+        {"step": 2, "loss": 1e-3, "ok": True, "mode": None},
+    ]
     files = {
         "job/logs/scalars.json": "\r\n\r\n".join(map(json.dumps, rows)) + '\n{"step": 3, "lo',
         "job/logs/20260101.json": "\n".join(map(json.dumps, rows)),

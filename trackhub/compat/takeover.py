@@ -99,7 +99,14 @@ class _TakenName:
             vars(module)[self._name] = value
 
 
-_TakenWandB: Any = type("module", (ModuleType,), {name: _TakenName(name) for name in TAKEN_NAMES})
+class Module(ModuleType):
+    """A base for a module's own class. cloudpickle and dill know by themselves only how to pickle a plain one."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (self.__name__,)
+
+
+_TakenWandB: Any = type("module", (Module,), {name: _TakenName(name) for name in TAKEN_NAMES})
 
 
 def _mend_input(kind: Any, parameter: str, function: str) -> None:

@@ -69,7 +69,12 @@ class RunImport:
 
     def has_news(self, run: SourceRun) -> bool:
         """Return whether a run may have changed since it was last read."""
-        return run.version is None or run.version != self.ledger.version or self._has_missing_file_come(run)
+        has_changed = run.version is None or run.version != self.ledger.version
+        return has_changed or self._lacks_ending or self._has_missing_file_come(run)
+
+    @property
+    def _lacks_ending(self) -> bool:
+        return bool(self.ledger.last_time) and self.ledger.ending is None
 
     def _has_missing_file_come(self, run: SourceRun) -> bool:
         return any(os.path.isfile(os.path.join(run.path or "", name)) for name in self.ledger.missing)
@@ -120,7 +125,7 @@ class RunImport:
             return
         end = self.end or End(0, "finished", guessed=True)
         has_changed = self.end is not None and self.ledger.ending not in (None, (end.status, end.guessed))
-        if self.destination.is_open or has_changed:
+        if self.destination.is_open or has_changed or self._lacks_ending:
             self.ledger.ending = end.status, end.guessed
             self.destination.start_time = self.ledger.last_time
             self.destination.close(replace(end, time=end.time or self.ledger.last_time))
@@ -245,6 +250,7 @@ class RunImport:
         self.ledger.last_time = last_time
         self.result.added += Counter(points=sum(len(record.values) for record in records if type(record) is Scalars))
         if records:
+            self.ledger.ending = None
             self.destination.append(records)
         self._write_labels()
         if commits:

@@ -13,7 +13,13 @@ from trackhub.sources.files import Database, Databases, file_within, leave_out, 
 from trackhub.sources.values import dotted_items, histogram_of, is_number, own_params, seconds_of, table_of
 
 INBOX = "inbox"
-_OTHER_KINDS = {"system_metric": "system metric readings", "alert": "alerts"}
+_OTHER_KINDS = {
+    "system_metric": "system metric readings",
+    "alert": "alerts",
+    "trace": "traces",
+    "run_artifact_link": "artifacts",
+}
+"""What is counted and left out, by the name of its table less the `s`."""
 
 
 @dataclass

@@ -32,7 +32,8 @@ class Finder:
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in MODULES:
             return None
-        found = (each.find_spec(name, path, target) for each in sys.meta_path if each is not Finder)
+        others = [finder for finder in sys.meta_path if finder is not Finder and hasattr(finder, "find_spec")]
+        found = (finder.find_spec(name, path, target) for finder in others)
         spec: Any = next(filter(None, found), None)
         try:
             from trackhub.compat import takeover

@@ -7,9 +7,10 @@ The run goes to the backends of the settings. With none there, it goes to W&B if
 import inspect
 import sys
 from collections.abc import Callable
-from types import MethodType, ModuleType, SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
+from trackhub.compat.takeover import Module
 from trackhub.compat.wandb import charts, errors, runs, starting, util
 from trackhub.compat.wandb.artifacts import Artifact
 from trackhub.compat.wandb.data_types import Audio, Histogram, Image, Table, Video
@@ -123,7 +124,7 @@ class _NoRun:
     __getitem__ = __setitem__ = __setattr__ = __iter__ = _refuse
 
 
-class _Module(ModuleType):
+class _Module(Module):
     """Notices `wandb.config = ...`."""
 
     def __setattr__(self, name: str, value: Any) -> None:

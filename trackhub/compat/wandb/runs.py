@@ -215,8 +215,8 @@ class Run:
         texts = {key: value for key, value in flat.items() if isinstance(value, str)}
         self._logger.log_params({"summary": texts} if texts else {})
         others = {key: flat[key] for key in flat if key not in texts}
-        self._logger.log_summary(self._rows.log_media(others, self.step, {}))
         self._last_values.update(flat)
+        self._logger.log_summary(self._rows.log_media(others, self.step, self._last_values))
 
     def _statistics_of(self, key: str) -> dict[str, float] | None:
         """Return what `define_metric` has asked for of a key. It comes from the journal, which knows of resumes."""

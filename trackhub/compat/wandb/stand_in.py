@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from trackhub.compat import wandb
+from trackhub.compat.takeover import Module
 from trackhub.compat.wandb import errors, util
 
 SUBMODULES = (
@@ -15,7 +16,7 @@ SUBMODULES = (
 """Those that frameworks import from."""
 
 
-class _Module(ModuleType):
+class _Module(Module):
     """The package, or one of its modules. Each has the drop-in's names."""
 
     def __getattr__(self, name: str) -> Any:

@@ -15,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 from trackhub.sources.files import Database, file_within, small_text, version_of, walk_folders
 from trackhub.sources.settings_files import load_mapping
+from trackhub.support.notices import warn
 from trackhub.support.waiting import call_with_timeout
 
 STATUS_NUMBERS = {1: "RUNNING", 2: "SCHEDULED", 3: "FINISHED", 4: "FAILED", 5: "KILLED"}
@@ -137,6 +138,13 @@ def run_folders(location: str) -> Iterator[Path]:
             yield folder
 
 
+def _without_orphans(models: list[Model]) -> list[Model]:
+    orphans = sum(not model.run_id for model in models)
+    if orphans:
+        warn(f"{orphans:,} of MLflow's models were logged outside any run, and are left out", repeat=False)
+    return [model for model in models if model.run_id]
+
+
 def models_in_folder(experiment: Path) -> list[Model]:
     """Return the models of an experiment in an `mlruns` folder."""
     models = []
@@ -148,7 +156,7 @@ def models_in_folder(experiment: Path) -> list[Model]:
         if meta.get("lifecycle_stage") != "deleted":
             facts = meta.get("source_run_id"), meta.get("creation_timestamp") or 0, path.parent.name
             models.append(Model(*facts, str(meta.get("name")), place))
-    return models
+    return _without_orphans(models)
 
 
 def run_in_folder(folder: Path, models: list[Model]) -> Iterator[StoredRun]:
@@ -212,6 +220,7 @@ def runs_in_database(database: Database) -> Iterator[StoredRun]:
             models.append(
                 Model(row["source_run_id"], row["creation_timestamp_ms"], row["model_id"], row["name"], place)
             )
+    models = _without_orphans(models)
     for row in list(database.rows("SELECT * FROM runs WHERE lifecycle_stage != 'deleted' ORDER BY start_time")):
         beside = database.path.parent / "mlruns" / str(row["experiment_id"]) / row["run_uuid"] / "artifacts"
         home = _artifact_folder(database.path.parent, row["artifact_uri"] or "", beside)
@@ -293,7 +302,7 @@ def runs_on_server(uri: str) -> Iterator[StoredRun]:
         call_with_timeout(lambda: client.search_experiments(max_results=1), FIRST_ANSWER_SECONDS)
         runs: list[StoredRun] = []
         for experiment in _all_pages(client.search_experiments):
-            models = _models_on_server(client, experiment.experiment_id)
+            models = _without_orphans(_models_on_server(client, experiment.experiment_id))
             for found in _all_pages(client.search_runs, [experiment.experiment_id]):
                 info = found.info
                 facts = info.run_id, info.run_name, experiment.name, info.status, info.start_time, info.end_time
