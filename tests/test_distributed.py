@@ -101,11 +101,11 @@ def test_a_signal_that_reaches_the_loaders_workers_too_saves_in_training_and_in_
     seen = agreed(ranks, "whole_job_signals")
     assert seen["heard"] == [[f"training_checkpoint_{stop}.pt"] for stop in seen["stops"]]
     assert [stop <= 10 for stop in seen["stops"]] == [True, False, True]
-    assert seen["stops"][1] == 34
+    assert seen["stops"][1] == 30
 
 
-def test_for_an_exact_resume_a_sigterm_waits_for_the_end_of_the_window(ranks):
-    assert agreed(ranks, "exact_resume") == {"stopped": 12, "same": True, "warnings": 1}
+def test_a_sigterm_inside_a_window_is_resumed_exactly(ranks):
+    assert agreed(ranks, "exact_resume") == {"stopped": 10, "same": True}
 
 
 def test_ranks_that_find_different_checkpoints_refuse_to_go_on(ranks):

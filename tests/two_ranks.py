@@ -151,14 +151,8 @@ def exact_resume():
     signal.signal(signal.SIGTERM, lambda *_: None)
     stopped, _ = command("exact", signal_at=7)
     same = command("exact", resume_from="auto") == command("unbroken", save_every_iters=5, n_saved=None)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        command("inexact", resume_from="unbroken/training_checkpoint_5.pt")
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    return {
-        "stopped": stopped,
-        "same": same,
-        "warnings": distributed.all_reduce(sum("not exact" in str(each.message) for each in caught)),
-    }
+    return {"stopped": stopped, "same": same}
 
 
 def separate_folders():

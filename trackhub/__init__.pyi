@@ -42,6 +42,8 @@ from .loggers.handlers.model import GradsHistHandler as GradsHistHandler
 from .loggers.handlers.model import GradsScalarHandler as GradsScalarHandler
 from .loggers.handlers.model import WeightsHistHandler as WeightsHistHandler
 from .loggers.handlers.model import WeightsScalarHandler as WeightsScalarHandler
+from .loggers.handlers.output import BaseOptimizerParamsHandler as BaseOptimizerParamsHandler
+from .loggers.handlers.output import BaseOutputHandler as BaseOutputHandler
 from .loggers.handlers.output import OptimizerParamsHandler as OptimizerParamsHandler
 from .loggers.handlers.output import OutputHandler as OutputHandler
 from .loggers.handlers.output import global_step_from_engine as global_step_from_engine

@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +32,7 @@ class HostCopy:
 
     def __init__(self, tensor: Tensor) -> None:
         self._arrived: Any = None
+        self._device = tensor.device
         if tensor.is_cuda:
             with torch.cuda.device(tensor.device):
                 if torch.cuda.is_current_stream_capturing():
@@ -48,27 +48,31 @@ class HostCopy:
         """Whether `wait` would return at once; False where the device cannot tell."""
         if self._arrived is None:
             return self._tensor.is_cpu
-        with _beside_graph_capture():
+        with _on_background_thread(self._device):
             return bool(self._arrived.query())
 
     def wait(self) -> Tensor:
         """Return the tensor on the host. Blocks until the copy has arrived."""
         if self._arrived is not None:
-            with _beside_graph_capture():
+            with _on_background_thread(self._device):
                 self._arrived.synchronize()
         return self._tensor.cpu()
 
 
 @contextmanager
-def _beside_graph_capture() -> Iterator[None]:
-    """Let this thread ask about an event while another captures a CUDA graph, which that would otherwise abort."""
+def _on_background_thread(device: torch.device) -> Iterator[None]:
+    """Let this thread ask about an event of this GPU.
+
+    A new thread would make a context on GPU 0, and abort the capture of a CUDA graph on another thread.
+    """
     exchange_mode = _capture_mode_switch()
     mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
-    exchange_mode(ctypes.byref(mode))
-    try:
-        yield
-    finally:
+    with torch.cuda.device(device):
         exchange_mode(ctypes.byref(mode))
+        try:
+            yield
+        finally:
+            exchange_mode(ctypes.byref(mode))
 
 
 @cache
@@ -116,38 +120,6 @@ class Snapshot:
 def widest_float(device: torch.device) -> torch.dtype:
     """Return the most precise float type that the device has."""
     return torch.float32 if device.type == "mps" else torch.float64
-
-
-class RankSum:
-    """Numbers that are being added up over the ranks, while the thread that started it goes on.
-
-    Every rank must make one, with the same `size`. Any thread may ask for the result.
-    """
-
-    def __init__(self, values: Sequence[Any], size: int) -> None:
-        device = group_device()
-        if device == "cpu":  # Bringing a value to the host would wait for its device.
-            device = next((str(value.device) for value in values if isinstance(value, Tensor) and value.is_cuda), "cpu")
-        own = torch.zeros(size, dtype=torch.float64, device=device)
-        for index, value in enumerate(values):
-            own[index].fill_(value.detach().reshape(()) if isinstance(value, Tensor) else float(np.ravel(value)[0]))
-        self._tensors = [own, own.clone()]
-        self._exchange = torch.distributed.all_reduce(self._tensors[1], async_op=True)
-        self._snapshot: Snapshot | None = None
-        if not own.is_cpu:
-            self._exchange.wait()  # With NCCL it is the stream that waits, and not the host.
-            self._snapshot = Snapshot(self._tensors)
-
-    def is_ready(self) -> bool:
-        """Whether `wait` would return at once."""
-        return bool(self._exchange.is_completed()) if self._snapshot is None else self._snapshot.is_ready()
-
-    def wait(self) -> Numbers:
-        """Return this rank's numbers and the sums, each padded with zeros."""
-        if self._snapshot is not None:
-            return self._snapshot.wait()
-        self._exchange.wait()
-        return [tensor.tolist() for tensor in self._tensors]
 
 
 class ReadQueue(Generic[Label]):
@@ -244,4 +216,4 @@ def _stack(values: Sequence[float | Tensor]) -> Tensor:
         device = group_device() if group_size() > 1 else "cpu"
     # A fill is queued like any kernel, where a copy from the host may wait.
     parts = [value if isinstance(value, Tensor) else torch.full((), value, device=device) for value in values]
-    return torch.stack([part.float() for part in parts])
+    return torch.stack([part.to(device, torch.float32) for part in parts])

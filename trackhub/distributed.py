@@ -75,10 +75,14 @@ def group_size() -> int:
 
 
 def group_device(group: Any = None) -> str:
-    """Return the type of device on which the process group exchanges numbers that start on the host."""
-    pairs = sys.modules["torch.distributed"].get_backend_config(group).split(",")
-    types = [str(pair.partition(":")[0]) for pair in pairs]
-    return "cpu" if "cpu" in types else types[0]
+    """Return the type of device on which the process group exchanges numbers, whatever device they start on.
+
+    Ranks that chose by their own values could end up in different backends, and wait for each other.
+    """
+    config = sys.modules["torch.distributed"].get_backend_config(group)
+    backends: dict[str, str] = dict(pair.split(":") for pair in config.split(","))
+    # An accelerator with a backend of its own comes first: bringing its values to the host would wait for it.
+    return next((device for device, backend in backends.items() if backend != backends.get("cpu")), "cpu")
 
 
 def is_dtensor(value: Any) -> bool:
@@ -125,7 +129,27 @@ def key_value_store() -> Any:
 def next_key(subject: str) -> str:
     """Return a new key in that store. The ranks' calls are matched by their subject, and then in order."""
     _keys_made[subject] += 1
-    return f"trackhub/{subject}/{_keys_made[subject]}"
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # torchrun's store outlives its workers.
+    return f"trackhub/{restarts}/{subject}/{_keys_made[subject]}"
+
+
+def all_meet(key: str, seconds: float) -> bool:
+    """Wait until every rank is in this call with this key, and return whether that came about. It is no collective.
+
+    A rank that gives up withdraws, and may try again. So either all ranks get True, or none does.
+    """
+    store, deadline = key_value_store(), time.monotonic() + seconds
+    everyone, own = (1 << group_size()) - 1, 1 << get_rank()  # A bit for each rank.
+    present = int(store.compare_set(key, "", "0"))
+    while present != everyone:
+        is_late = time.monotonic() >= deadline
+        if is_late and not present & own:
+            return False
+        wanted = present & ~own if is_late else present | own
+        if wanted == present:
+            time.sleep(0.01)
+        present = int(store.compare_set(key, str(present), str(wanted)))
+    return True
 
 
 class RollCall:
@@ -143,24 +167,13 @@ class RollCall:
         if group_size() == 1:
             return True
         if self._answer is None:
-            self._answer = self._call_the_roll()
+            self._answer = all_meet(next_key(self._name), ROLL_CALL_SECONDS)
             if not self._answer:
                 warn(
                     f"{self._name} needs every rank, and some did not come within {ROLL_CALL_SECONDS:g} s, so it is "
                     "left out; make the logger and attach it on every rank"
                 )
         return self._answer
-
-    def _call_the_roll(self) -> bool:
-        key = next_key(self._name)
-        store = key_value_store()
-        deadline = time.monotonic() + ROLL_CALL_SECONDS
-        present = store.add(key, 1)
-        while present < group_size() and time.monotonic() < deadline:
-            time.sleep(0.01)
-            present = store.add(key, 0)
-        # The first rank to answer does so for all.
-        return bool(store.compare_set(f"{key}/answer", "", str(present >= group_size())) == b"True")
 
 
 def _require_other_ranks(operation: str, group: Any = None) -> None:
@@ -206,7 +219,8 @@ def all_reduce(tensor: _T, op: str = "SUM", group: Any = None) -> _T:
     if is_number:
         dtype = torch.float64 if isinstance(tensor, float) else torch.int64
         given = torch.tensor(tensor, dtype=dtype)
-    device = group_device(group) if given.is_cpu else given.device
+    kind = group_device(group)
+    device = given.device if given.device.type == kind else kind
     shared = given.detach().to(device, copy=True, memory_format=torch.contiguous_format)
     operation = getattr(torch.distributed.ReduceOp, _OPERATIONS[op])
     torch.distributed.all_reduce(shared, operation, group)

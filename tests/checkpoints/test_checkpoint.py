@@ -154,7 +154,7 @@ def test_kill_9_at_each_stage_of_a_save_leaves_the_best_whole_checkpoint():
             to_save, DiskSaver(moment, require_empty=False), score_function=lambda e: e.state.output
         )
         assert checkpoint.last_checkpoint == Path(moment, name)
-        feed(checkpoint, [0.4, 0.45, 0.3])
+        feed(checkpoint, [0.4, 0.45, 0.3], after=3)
         Checkpoint.load_objects(to_save, checkpoint.last_checkpoint)
         assert checkpoint.last_checkpoint.name == name
         # A file torn in place cannot be told from one that another process is writing, so it stays.
@@ -174,15 +174,15 @@ def test_the_best_are_known_after_a_restart_and_other_files_are_untouched():
     for name in ("notes.txt", "model_final.pt", ".other_model_0.2000.pt.partial"):
         (FOLDER / name).write_text("mine")
     others = [name for name in files() if name not in ("model_0.8000.pt", "model_0.9000.pt")]
-    assert feed(best(2), [0.7, 0.85]).last_checkpoint == FOLDER / "model_0.9000.pt"
+    assert feed(best(2), [0.7, 0.85], after=2).last_checkpoint == FOLDER / "model_0.9000.pt"
     assert files() == sorted([*others, "model_0.8500.pt", "model_0.9000.pt"])
 
 
 @pytest.mark.parametrize("pattern", [None, "best.pt"])
 def test_scores_survive_a_restart_more_exactly_than_the_name_shows(pattern):
     feed(best(1, filename_pattern=pattern), [-2e-6])
-    assert feed(best(1, filename_pattern=pattern), [-3e-6]).state_dict()["_saved"][0][0] == -2e-6
-    assert feed(best(1, filename_pattern=pattern), [-1e-6]).state_dict()["_saved"][0][0] == -1e-6
+    assert feed(best(1, filename_pattern=pattern), [-3e-6], after=1).state_dict()["_saved"][0][0] == -2e-6
+    assert feed(best(1, filename_pattern=pattern), [-1e-6], after=2).state_dict()["_saved"][0][0] == -1e-6
     assert len(files()) == 1
 
 
@@ -202,7 +202,7 @@ def test_the_latest_are_known_after_a_restart_even_if_ignite_wrote_them():
 def test_a_run_behind_the_folder_saves_and_deletes_nothing_ahead_of_it():
     feed(handler(), [0], after=99)
     with pytest.warns(TrackhubWarning, match="model_100.pt came from later steps"):
-        feed(handler(), [0, 0])
+        feed(handler(), [0], after=1)
     assert files() == ["model_100.pt", "model_2.pt"]
     assert handler().last_checkpoint == FOLDER / "model_2.pt"
 
@@ -307,12 +307,12 @@ def test_a_state_dict_taken_from_a_compiled_model_loads_too():
     assert same_weights(source, target)
 
 
-def test_numpy_scalars_do_not_spoil_weights_only_and_other_objects_are_named():
+def test_numpy_scalars_do_not_spoil_weights_only_and_other_objects_are_refused():
     optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=np.float64(0.5))
     checkpoint = feed(handler({"optimizer": optimizer}), [0])
     assert torch.load(checkpoint.last_checkpoint, weights_only=True)["param_groups"][0]["lr"] == 0.5
     optimizer.param_groups[0]["source"] = Path("data")
-    with pytest.warns(TrackhubWarning, match="weights_only=True, since it holds pathlib"):
+    with pytest.raises(TypeError, match=r"could not be resumed: .* pathlib"):
         feed(checkpoint, [0], after=1)
 
 
@@ -378,5 +378,5 @@ def test_misuse_names_its_cause(misuse, error, message):
 def test_scores_that_round_alike_get_names_of_their_own():
     feed(best(3), [0.50002, 0.50001, 0.500011])
     assert files() == ["model_0.5000.pt", "model_0.50001.pt", "model_0.500011.pt"]
-    assert [score for score, _ in feed(best(3), [0.6]).state_dict()["_saved"]] == [0.500011, 0.50002, 0.6]
+    assert [score for score, _ in feed(best(3), [0.6], after=3).state_dict()["_saved"]] == [0.500011, 0.50002, 0.6]
     assert files() == ["model_0.5000.pt", "model_0.500011.pt", "model_0.6000.pt"]

@@ -92,12 +92,14 @@ def test_a_folder_that_cannot_be_made_names_its_option():
 
 
 @pytest.mark.parametrize("dirname", [None, "saved"])
-def test_logger_saver_warns_of_a_refused_write_and_keeps_the_older_checkpoint(dirname):
+def test_logger_saver_raises_a_refused_write_to_its_folder_and_keeps_the_older_checkpoint(dirname):
     sent = []
     logger = types.SimpleNamespace(log_artifact=lambda path, name, step: sent.append(name))
     checkpoint = Checkpoint({"model": nn.Linear(512, 512)}, LoggerSaver(logger, dirname))
     checkpoint(at(1))
-    with pytest.warns(TrackhubWarning, match="model_2.pt was not saved.*File too large"), small_disk():
+    message = "model_2.pt .*File too large"
+    outcome = pytest.raises(OSError, match=message) if dirname else pytest.warns(TrackhubWarning, match=message)
+    with outcome, small_disk():
         checkpoint(at(2))
     assert Path(checkpoint.last_checkpoint).name == "model_1.pt"
     assert [path.name for path in Path().rglob("*.pt")] == (["model_1.pt"] if dirname else [])

@@ -32,7 +32,7 @@ def sgd(*rates):
 @pytest.mark.parametrize(("axis", "steps"), [("iteration", [100, 200, 300]), ("epoch", [1, 2, 3])])
 def test_the_helper_logs_loss_rates_and_validation(axis, steps):
     trainer = counting_trainer()
-    with setup_logging(trainer, sgd(0.5, 0.25), evaluator_of(trainer), evaluator_axis=axis, run_dir="run"):
+    with setup_logging(trainer, sgd(0.5, 0.25), evaluator_of(trainer), 100, evaluator_axis=axis, run_dir="run"):
         trainer.run(range(100), max_epochs=3)
     assert curve("run", "training/loss") == identity([100, 200, 300])
     assert curve("run", "lr/group_1") == [(100, 0.25), (200, 0.25), (300, 0.25)]

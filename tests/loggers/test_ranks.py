@@ -6,6 +6,7 @@ import time
 import warnings
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -21,6 +22,7 @@ from tests.training.forked_ranks import launch, run_on_ranks
 from tests.training.toys import echo
 from trackhub import Events, TrackhubWarning, distributed
 from trackhub.distributed import all_reduce, barrier, get_rank
+from trackhub.loggers.setup import means, schedule
 
 
 def spread(local, placement):
@@ -55,7 +57,7 @@ def the_helpers_never_log_one_ranks_part_of_a_loss():
     trackhub.setup_common_training_handlers(engine, output_names=["average"], with_pbars=False)
     with warnings.catch_warnings(action="ignore"), trackhub.setup_logging(engine, run_dir="loss"):
         engine.run([spread(1.0 + 2 * get_rank(), Partial("avg"))])
-    assert curves("loss") == {"training/average": [(1, 2)]}
+    assert curves("loss") == {"training/average": [(1, 2)], "training/loss": [(1, 2)]}
 
 
 def a_transform_on_every_rank_may_reduce():
@@ -126,7 +128,7 @@ def the_mean_over_ranks_is_logged_without_waiting_for_a_slow_rank():
         return {"loss": torch.tensor(number + 2.0 * get_rank()), "more": {"part": float(get_rank())}}
 
     engine, optimizer = trackhub.Engine(step), build("plain")[1]
-    with trackhub.setup_logging(engine, optimizer, log_every_iters=2, mean_over_ranks=True, run_dir="mean"):
+    with trackhub.setup_logging(engine, optimizer, log_every_iters=2, run_dir="mean"):
         engine.run([1, 2, 3, 4, 5])
     assert curves("mean") == {
         "training/loss": [(2, 3), (4, 5), (5, 6)],
@@ -140,17 +142,55 @@ def what_cannot_be_averaged_does_not_pass_for_a_mean():
     steps = [lambda: {"a": 1.0}, lambda: {"a": 2.0, "z": 1j} if get_rank() == 0 else {"b": 1.0, "c": 1.0}]
     steps += [lambda: {"a": 3.0}, lambda: 1 / 0]
     logging = partial(trackhub.setup_logging, engine, log_every_iters=2, mean_over_ranks=True, run_dir="uneven")
-    with warnings.catch_warnings(action="ignore"), pytest.raises(ZeroDivisionError), logging():
+    patient = mock.patch.object(means, "ENDING_WAIT", 60)
+    with warnings.catch_warnings(action="ignore"), patient, pytest.raises(ZeroDivisionError), logging():
         engine.run(steps)
-    assert curves("uneven") == {"training/rank_0/a": [(2, 2), (3, 3)]}
+    assert curves("uneven") == {"training/rank_0/a": [(2, 2)], "training/a": [(3, 3)]}
 
 
 def a_killed_run_gets_no_curve_of_one_ranks_values():
     engine = trackhub.Engine(lambda engine, batch: batch or sys.exit(128 + signal.SIGTERM))
-    logging = partial(trackhub.setup_logging, engine, log_every_iters=2, mean_over_ranks=True, run_dir="killed")
-    with pytest.raises(SystemExit), logging():
-        engine.run([1.0, 2.0, 3.0, None])
+    with pytest.raises(SystemExit), trackhub.setup_logging(engine, log_every_iters=2, run_dir="killed") as logger:
+        engine.add_event_handler(Events.ITERATION_STARTED(once=3), lambda: logger.flush())
+        barrier()
+        engine.run([1.0, 2.0, None] if get_rank() else [1.0, 2.0, 3.0, None])
     assert curves("killed") == {"training/loss": [(2, 2)]}
+
+
+def a_step_that_rank_0_logs_by_its_clock_is_a_mean_too():
+    def step(engine, number):
+        barrier()
+        clock.now += 6 * (get_rank() == 0 and number == 103)
+        if number == 106:
+            logger.flush()  # The other rank answers while it is waiting for this one.
+        return number + 2.0 * get_rank()
+
+    engine, clock = trackhub.Engine(step), SimpleNamespace(now=0)
+    with mock.patch.object(schedule, "monotonic", lambda: clock.now):
+        with trackhub.setup_logging(engine, run_dir="clock") as logger:
+            engine.run(range(1, 109))
+        assert curves("clock") == {"training/loss": [(step, step + 1) for step in (*range(1, 101), 103, 108)]}
+
+
+def without_the_mean_it_is_rank_0s_loss():
+    engine = echo()
+    with trackhub.setup_logging(engine, mean_over_ranks=False, run_dir="own"):
+        engine.run([1.0 + get_rank()])
+    assert curves("own") == {"training/loss": [(1, 1)]}
+
+
+def a_helper_on_rank_0_alone_holds_up_no_step_and_does_not_confuse_the_next():
+    def train(folder):
+        engine = echo()
+        with trackhub.setup_logging(engine, run_dir=folder):
+            engine.run([1.0 + get_rank()] * 2)
+
+    if get_rank() == 0:
+        with warnings.catch_warnings(action="error"), mock.patch.object(means, "ARRIVAL_WAIT", 0.05):
+            train("solo")
+    assert curves("solo") == {"training/loss": [(1, 1), (2, 1)]}
+    train("joint")
+    assert curves("joint") == {"training/loss": [(1, 1.5), (2, 1.5)]}
 
 
 CASES = {
@@ -165,6 +205,9 @@ CASES = {
             a_handler_that_needs_all_ranks_and_has_one_is_left_out,
             the_mean_over_ranks_is_logged_without_waiting_for_a_slow_rank,
             what_cannot_be_averaged_does_not_pass_for_a_mean,
+            a_step_that_rank_0_logs_by_its_clock_is_a_mean_too,
+            without_the_mean_it_is_rank_0s_loss,
+            a_helper_on_rank_0_alone_holds_up_no_step_and_does_not_confuse_the_next,
         )
     },
     **{

@@ -137,7 +137,11 @@ def test_a_save_event_and_options_for_the_checkpoint():
 def test_a_save_handler():
     names = []
     setup(echo(), to_save={"model": linear()}, save_handler=lambda _, name: names.append(name)).run(range(2000))
-    assert names == ["training_model_1000.pt", "training_model_2000.pt"]
+    assert names == [
+        "training_model_1000.pt",
+        "training_model_2000.pt",
+        "training_model_2000.pt",
+    ]  # The last: at the end.
 
 
 class Crash(Exception):
@@ -225,8 +229,8 @@ def test_a_save_at_an_epochs_last_step_is_renewed_once_after_the_epoch(other_eve
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: model.bias.data.fill_(7))
     options = {"save_event": Events.ITERATION_COMPLETED(every=2) | other_event, "save_on_sigterm": True}
     setup(trainer, to_save={"m": model}, save_handler=lambda s, _: biases.append(s["m"]["bias"].item()), **options)
-    before_the_end = collect(trainer, Events.COMPLETED, lambda _: list(biases))
-    trainer.run(range(2))
+    before_the_end = collect(trainer, Events.EPOCH_STARTED(once=2), lambda _: list(biases))
+    trainer.run(range(2), max_epochs=2)
     assert before_the_end == [[linear().bias.item(), 7]]
 
 
@@ -239,7 +243,7 @@ def test_every_point_up_to_a_checkpoint_is_on_disk_before_it():
     setup(trainer, to_save={"trainer": trainer}, save_handler=save, save_every_iters=2)
     with trackhub.setup_logging(trainer, log_every_iters=1, run_dir="run"):
         trainer.run(batches(5))
-    assert on_disk == [[1, 2], [1, 2, 3, 4]]
+    assert on_disk == [[1, 2], [1, 2, 3, 4], [1, 2, 3, 4, 5]]
 
 
 def test_resuming_from_bare_weights_says_that_the_trainer_starts_over():
@@ -327,17 +331,21 @@ def test_an_end_event_of_the_users_own(capsys):
         ({"to_save": {"model": linear()}}, ValueError, "output_path"),
         ({"resume_from": "auto"}, ValueError, "to_save"),
         ({"to_save": {"model": linear()}, "save_handler": print, "resume_from": "auto"}, ValueError, "folder"),
-        ({"with_pbar": True}, TypeError, "with_pbar"),
-        ({"train_sampler": range(3)}, TypeError, "set_epoch"),
-        ({"output_names": "loss"}, TypeError, "list"),
         ({"lr_scheduler": 0.1}, TypeError, "float"),
         ({"lr_scheduler": ReduceLROnPlateau(sgd(linear()))}, TypeError, "score"),
-        ({"log_every_iters": 0}, ValueError, "every"),
+        ({"log_every_iters": 0, "with_pbars": True}, ValueError, "every"),
     ],
 )
 def test_misuse_is_refused_at_the_call(options, error, message):
     with pytest.raises(error, match=message):
         setup(echo(), **options)
+
+
+def test_what_ignite_accepts_is_accepted():
+    loader = DataLoader([1.0, 1.0], shuffle=True)
+    with pytest.warns(trackhub.TrackhubWarning, match=r"\['device'\] have no effect"):
+        trainer = setup(echo(), train_sampler=loader.sampler, output_names="loss", log_every_iters=None, device="cpu")
+    assert trainer.run(loader).metrics == {"loss": 1}
 
 
 def test_a_metric_that_was_not_saved_sits_out_the_epoch_that_a_resume_completes():

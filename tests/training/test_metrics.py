@@ -200,3 +200,35 @@ def test_a_key_of_one_metric_never_replaces_another_metric(order):
     with pytest.warns(trackhub.TrackhubWarning, match="both give 'accuracy'"):
         found = evaluator.run([(torch.tensor([[1.0, 0.0]] * 10), torch.tensor([0] * 9 + [1]))]).metrics
     assert (found["accuracy"], found["macro/accuracy"]) == (0.9, 0.5)
+
+
+@pytest.mark.parametrize("make", [trackhub.Accuracy, lambda **options: trackhub.TopKCategoricalAccuracy(1, **options)])
+def test_targets_of_minus_100_are_left_out_and_others_that_are_no_class_refused(make):
+    metric = make(ignore_index=255)
+    metric.update((torch.eye(4), torch.tensor([0, 0, -100, 255])))
+    assert metric.compute() == 0.5
+    for target in (-1, 4, 0.5):
+        with pytest.raises(ValueError, match="classes from 0 to 3"):
+            make().update((torch.eye(4), torch.tensor([0, 1, 2, target])))
+    metric.update((OnDevice(torch.eye(4)), OnDevice(torch.tensor([0, 1, 2, 7]))))
+    with pytest.raises(ValueError, match="classes from 0 to 3"):
+        metric.compute()
+
+
+@pytest.mark.parametrize("supervised", [True, False])
+@pytest.mark.parametrize("batch_size", [1, 2, 3, 9])
+@pytest.mark.parametrize(("examples", "ranks"), [(7, 3), (6, 2), (5, 4), (2, 3)])
+def test_each_example_counts_once_whatever_a_distributed_sampler_repeats(examples, ranks, batch_size, supervised):
+    class Seen(trackhub.Metric):
+        def reset(self): ...
+        def compute(self): ...
+        def update(self, output):
+            seen.extend(output[1].tolist())
+
+    seen, data = [], torch.utils.data.TensorDataset(torch.ones(examples, 2), torch.arange(examples))
+    evaluator = trackhub.create_supervised_evaluator(torch.nn.Identity()) if supervised else echo()
+    Seen().attach(evaluator, "seen")
+    for rank in range(ranks):
+        sampler = torch.utils.data.DistributedSampler(data, ranks, rank)
+        evaluator.run(torch.utils.data.DataLoader(data, batch_size, sampler=sampler))
+    assert sorted(seen) == list(range(examples))

@@ -78,10 +78,11 @@ def test_attach_keeps_patience_over_evaluations_and_a_resume_but_not_a_new_run()
 
 
 @pytest.mark.filterwarnings("error")
-def test_helpers_keep_the_lowest_losses_and_stop_when_they_stall(capsys):
+@pytest.mark.parametrize("sign", [{}, {"score_sign": -1}], ids=str)
+def test_helpers_keep_the_lowest_losses_and_stop_when_they_stall(capsys, sign):
     trainer, evaluator = validated("Loss", [0.9, 0.3, 0.5, 0.4, 0.1])
-    best = save_best_model_by_val_score("best", evaluator, nn.Linear(1, 1), "Loss", 2, trainer, score_sign=-1)
-    add_early_stopping_by_val_score(2, evaluator, trainer, "Loss", score_sign=-1)
+    best = save_best_model_by_val_score("best", evaluator, nn.Linear(1, 1), "Loss", 2, trainer, **sign)
+    add_early_stopping_by_val_score(2, evaluator, trainer, "Loss", **sign)
     assert trainer.run([0, 0], max_epochs=5).epoch == 4
     assert sorted(os.listdir("best")) == ["best_model_2_val_loss=-0.3000.pt", "best_model_4_val_loss=-0.4000.pt"]
     assert best.last_checkpoint.name == "best_model_2_val_loss=-0.3000.pt"
@@ -104,17 +105,24 @@ def test_several_models_go_to_any_save_handler():
         ("loss", True),
         ("val/NLL", True),
         ("top1_error", True),
+        ("MeanSquaredError", True),
+        ("cross_entropy", True),
         ("accuracy", False),
         ("neg_loss", False),
         ("power", False),
     ],
 )
-def test_maximising_a_loss_warns_when_it_is_set_up(name, like_a_loss):
-    trainer, evaluator = validated(name, [])
+def test_the_name_gives_the_direction_and_maximising_a_loss_warns(name, like_a_loss):
+    trainer, evaluator = validated(name, [1, 2, 3])
+    best = Checkpoint({"model": nn.Linear(1, 1)}, "scored", score_name=name)
+    evaluator.add_event_handler(Events.COMPLETED, best)
+    EarlyStopping(1, Checkpoint.get_default_score_fn(name), trainer).attach(evaluator)
+    outcome = trainer.run([0], max_epochs=3).epoch, best.state_dict()["_saved"][0][0]
+    assert outcome == ((2, -1) if like_a_loss else (3, 3))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        save_best_model_by_val_score("best", evaluator, nn.Linear(1, 1), name)
-        add_early_stopping_by_val_score(1, evaluator, trainer, name)
+        save_best_model_by_val_score("best", evaluator, nn.Linear(1, 1), name, score_sign=1)
+        add_early_stopping_by_val_score(1, evaluator, trainer, name, score_sign=1)
         EarlyStopping(1, Checkpoint.get_default_score_fn(name), trainer, mode="min")
     assert ["score_sign=-1" in str(warning.message) for warning in caught] == [True, True] * like_a_loss
 

@@ -1,4 +1,4 @@
-"""`update_at_epoch_end`."""
+"""Short accumulation windows: at a run's end, and with `update_at_epoch_end`."""
 
 import pytest
 import torch
@@ -57,3 +57,29 @@ def test_a_resume_is_exact_anywhere(data, stop):
     resumed.load_state_dict(saved[0][0])
     second.load_state_dict(saved[0][1])
     assert (second.run(data).optimizer_step, weights(resumed)) == (6, weights(model))
+
+
+@pytest.mark.parametrize("data", [batches(5), Unsized()], ids=["sized", "unsized"])
+@pytest.mark.parametrize(
+    ("limit", "windows"),
+    [
+        ({"max_epochs": 1}, [[0, 1, 2], [3, 4]]),
+        ({"max_epochs": 2}, [[0, 1, 2], [3, 4, 0], [1, 2, 3], [4]]),
+        ({"max_iters": 4}, [[0, 1, 2], [3]]),
+    ],
+)
+def test_a_runs_last_window_is_applied_before_its_last_validation(data, limit, windows):
+    trainer = trainer_for(model := linear(), gradient_accumulation_steps=3, max_grad_norm=2)
+    validated = collect(trainer, Events.EPOCH_COMPLETED | Events.TERMINATE, lambda state: weights(model))
+    assert trainer.run(data, **limit).optimizer_step == len(windows)
+    assert validated[-1] == weights(model) == by_hand(*windows)
+
+
+def test_a_limit_that_is_raised_in_the_last_window_or_after_it():
+    trainer = trainer_for(model := linear(), gradient_accumulation_steps=3, max_grad_norm=2)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=4), lambda: setattr(trainer.state, "max_epochs", 2))
+    trainer.run(batches(5))
+    resumed = trainer_for(model, gradient_accumulation_steps=3, max_grad_norm=2)
+    resumed.load_state_dict(through_a_file(trainer.state_dict()))
+    assert resumed.run(batches(5), max_epochs=3).optimizer_step == 6
+    assert weights(model) == by_hand([0, 1, 2], [3, 4, 0], [1, 2, 3], [4], [0, 1, 2], [3, 4])

@@ -34,9 +34,9 @@ def test_positional_arguments_are_ignites(name):
 @pytest.mark.parametrize("window", [1, 3])
 def test_trains_to_the_same_weights_as_ignite(window):
     ours, theirs = linear(), linear()
-    state = trainer_for(ours, gradient_accumulation_steps=window).run(batches(7), max_epochs=2)
+    state = trainer_for(ours, gradient_accumulation_steps=window).run(batches(7), max_epochs=3)
     peer = ignite.engine.create_supervised_trainer(theirs, sgd(theirs), mse_loss, gradient_accumulation_steps=window)
-    assert state.output.item() == pytest.approx(peer.run(batches(7), max_epochs=2).output)
+    assert state.output.item() == pytest.approx(peer.run(batches(7), max_epochs=3).output)
     assert not state.output.requires_grad
     assert weights(ours) == weights(theirs) != weights(linear())
 

@@ -91,6 +91,10 @@ class Binding:
         """Return what the user has told the engine to call the run, if anything. It names a run that has no name."""
         return None
 
+    def _log_interval(self) -> int | None:
+        """Return every how many iterations the user has told the engine to log, if it has such a setting."""
+        return None
+
     def offers(self, event: Any) -> bool:
         """Return whether this engine ever fires the event."""
         return event in self.events

@@ -74,6 +74,9 @@ class LightningBinding(MarkedCheckpoints):
     def params(self) -> object:
         return hyperparameters(self.engine)
 
+    def _log_interval(self) -> int | None:
+        return int(self.engine.log_every_n_steps * self.engine.accumulate_grad_batches)  # It counts updates.
+
     def _load_weights(
         self, original: Callable[..., None], checkpoint: Mapping[str, Any], *args: Any, **kwargs: Any
     ) -> None:

@@ -74,6 +74,10 @@ class TransformersBinding(Binding):
         args = self.engine.args
         return None if args.run_name == args.output_dir else args.run_name  # The default, before Transformers 5.
 
+    def _log_interval(self) -> int | None:
+        # The state has it in steps, where the arguments may have a share of the training.
+        return int(self.engine.state.logging_steps or 0) if self.engine.args.logging_strategy == "steps" else None
+
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if self._has_trained and not state.global_step and getattr(self.engine, "model_init", None):
             self.fire(self._NEW_MODEL)

@@ -26,8 +26,8 @@ class WritersVerdict:
     def __init__(self) -> None:
         self._wait = WRITER_WAIT
 
-    def share(self, subject: str, own: Admission | None, is_writer: bool) -> tuple[bool, Admission | None]:
-        """Return whether the ranks have agreed, which all of them learn alike, and the verdict to go by."""
+    def share(self, subject: str, own: Admission | None, is_writer: bool) -> Admission | None:
+        """Return the writer's verdict, or if it comes too late, which all ranks learn alike, this rank's own."""
         key = distributed.next_key(f"checkpoint/{subject}")
         store = distributed.key_value_store()
         if not is_writer:
@@ -39,14 +39,14 @@ class WritersVerdict:
                     f"the writer of a checkpoint came over {self._wait:g} s late, so each rank judges scores by itself"
                 )
             self._wait = 0
-            return False, own
+            return own
         if is_writer:
-            return True, own
+            return own
         admission = json.loads(verdict)
         if admission is None:
-            return True, None
+            return None
         new, ranked = admission
-        return True, Admission(Item(*new), [Item(*item) for item in ranked])
+        return Admission(Item(*new), [Item(*item) for item in ranked])
 
 
 class MarksCourier:

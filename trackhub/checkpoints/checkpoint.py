@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from trackhub import distributed
-from trackhub.checkpoints import retention, stateful
+from trackhub.checkpoints import layout, ownership, retention, stateful
 from trackhub.checkpoints.agreement import MarksCourier, WritersVerdict
 from trackhub.checkpoints.background import BackgroundWrite, CopyMemory, copy_to_host
 from trackhub.checkpoints.files import discard_partial_files, read_checkpoint
 from trackhub.checkpoints.naming import SCORE_DECIMALS, Naming, default_pattern, format_score
 from trackhub.checkpoints.retention import Admission, Item
 from trackhub.checkpoints.savers import DiskSaver, LoggerSaver, OptionDiskSaver, SaveInfo, folder_of
-from trackhub.checkpoints.scores import MetricScore, ScoreFunction, ScoreReader
+from trackhub.checkpoints.scores import MetricScore, ScoreFunction, ScoreReader, sign_from_name
 from trackhub.checkpoints.shard_detection import holds_shards, is_sharded_object
 from trackhub.checkpoints.shard_files import with_sums_taken
 from trackhub.checkpoints.stores import FileStore, FolderStore, Store, require_disk_saver
@@ -41,9 +40,10 @@ class CheckpointEvents(EventEnum):
 class Checkpoint:
     """Saves the state dicts of `to_save`, and keeps the `n_saved` latest, or with a score the `n_saved` highest.
 
-    An old checkpoint goes only when its successor is stored. After a restart the handler takes over the files in its
-    folder that have its own names. With several ranks, attach it on all of them: one writes a file, or for sharded
-    state all write a folder. With `background`, training goes on as soon as the state has been copied.
+    An old checkpoint goes only when its successor is stored. After a resume the handler takes over the files in its
+    folder that have its own names; a new training moves them into a subfolder. With several ranks, attach it on all of
+    them: one writes a file, or for sharded state all write a folder. With `background`, training goes on as soon as
+    the state has been copied.
     """
 
     SAVED_CHECKPOINT = CheckpointEvents.SAVED_CHECKPOINT
@@ -98,7 +98,8 @@ class Checkpoint:
         self._background = background
         self.ext = "pt"
         """The suffix of the files' names."""
-        self._made_at = time.time()
+        self._owner = ownership.Owner()
+        self._number: int | None = None  # Of the last save into the folder.
         self._memory = CopyMemory.shared()
         self._in_flight: tuple[BackgroundWrite, Engine] | None = None
         self._saved: list[Item] = []  # From worst to best, or without scores from oldest to newest.
@@ -123,42 +124,16 @@ class Checkpoint:
         """Save a checkpoint now, unless its score is too low or the state has diverged."""
         step, priority = self._step_and_priority(engine)
         self.wait()
-        saved_engines = [item for item in stateful.objects_in(self.to_save) if isinstance(item, Engine)]
-        if not _pass_save_checks([engine, *running_engines(), *saved_engines]):
+        if not _pass_save_checks([engine, *running_engines(), *self._saved_engines()]):
             return
-        admission = self._admit(step, priority)
-        is_sharded = self._has_sharded_objects()
-        states, is_agreed = None, False
-        if distributed.group_size() > 1 and not is_sharded:
-            if self.score_function is not None:
-                is_agreed, admission = self._agree_with_writer(admission, step)
-            if is_agreed and admission is None:
-                return
-            # Gathering may need every rank, and so comes before any choice that they could make differently.
-            states = self._collect(as_shards=False)
-            is_sharded = holds_shards(states)
-        store = FolderStore(self.save_handler) if is_sharded else FileStore(self.save_handler, self.save_on_rank)
-
-        if is_sharded:
-            admission = distributed.gather_objects(admission)[self.save_on_rank]
-        is_checked = is_agreed and not is_sharded
-        if admission is None or not (is_checked or self._weights_are_fit(admission.new, is_sharded)):
+        self._follow_training(engine)
+        store = self._store()
+        admission = store.agree(self._admit(step, priority), f"{self._subject()}/{step}")
+        if admission is None:
             return
-        BackgroundWrite.join_latest()
-        if states is None:
-            states = self._collect(as_shards=is_sharded)
-        if is_sharded:
-            states = with_sums_taken(states)
-        if self._background and store.writes_here:
-            # Another handler may keep the tensors that it is given, so those are not used again.
-            is_done_with_them = type(self.save_handler) in (DiskSaver, OptionDiskSaver, LoggerSaver)
-            states = copy_to_host(states, self._memory if is_done_with_them else CopyMemory())
-        save = partial(self._save, store, states, admission, step, syncs_journals=bool(saved_engines))
-        if self._background:
-            self._in_flight = BackgroundWrite(admission.new.filename, save), engine
-            leave_after_run(self._waiting_at_exit())
-        elif save():
-            _fire_saved_event(engine)
+        store, states = self._collect(store)
+        if self._weights_are_fit(store, admission.new):
+            self._write(engine, store, states, admission, step)
 
     def wait(self) -> None:
         """Wait for a background save, if one is in flight; then raise its error, or fire `SAVED_CHECKPOINT`."""
@@ -186,6 +161,7 @@ class Checkpoint:
         self._join()
         self._saved = [Item(*item) for item in state_dict["_saved"]]
         self._knows_folder = False
+        self._owner.claim_all()
 
     @staticmethod
     def load_objects(to_load: Mapping[str, Any], checkpoint: StrPath | Mapping[str, Any], **kwargs: Any) -> None:
@@ -193,17 +169,19 @@ class Checkpoint:
         if not isinstance(checkpoint, str | os.PathLike | Mapping):
             raise TypeError(f"checkpoint must be a path or a mapping, not {type(checkpoint).__name__}")
         stateful.require_method(to_load, "load_state_dict")
-        states = checkpoint if isinstance(checkpoint, Mapping) else read_checkpoint(checkpoint)
+        content = checkpoint if isinstance(checkpoint, Mapping) else read_checkpoint(checkpoint)
+        states = layout.by_name(content)
         if len(to_load) == 1:
             (key,) = to_load
             if key not in states:  # A lone object is stored without its key.
-                states = {key: states}
+                states = {key: content}
         try:
             stateful.restore(to_load, states, **kwargs)
         except Exception as error:
             if not isinstance(checkpoint, Mapping):
                 error.add_note(f"The checkpoint is {checkpoint}")
             raise
+        ownership.note_loaded(list(stateful.objects_in(to_load)))
 
     def reload_objects(
         self, to_load: Mapping[str, Any], load_kwargs: dict[str, Any] | None = None, **filename_components: Any
@@ -217,11 +195,14 @@ class Checkpoint:
         self.load_objects(to_load, folder / filename, **load_kwargs or {})
 
     @staticmethod
-    def get_default_score_fn(metric_name: str, score_sign: float = 1.0) -> ScoreFunction:
-        """Return the score function that reads a metric; `score_sign=-1` for one where lower is better."""
-        if score_sign not in (1, -1):
+    def get_default_score_fn(metric_name: str, score_sign: float | None = None) -> ScoreFunction:
+        """Return the score function that reads a metric; `score_sign=-1` for one where lower is better.
+
+        Without a sign, `Checkpoint` and `EarlyStopping` take lower for better if the metric is named like a loss.
+        """
+        if score_sign not in (1, -1, None):
             raise ValueError(f"score_sign must be 1 or -1, not {score_sign!r}")
-        return MetricScore(metric_name, float(score_sign))
+        return MetricScore(metric_name, score_sign)
 
     @staticmethod
     def setup_filename_pattern(
@@ -242,6 +223,9 @@ class Checkpoint:
 
     def _has_sharded_objects(self) -> bool:
         return any(map(is_sharded_object, stateful.objects_in(self.to_save)))
+
+    def _saved_engines(self) -> list[Engine]:
+        return [item for item in stateful.objects_in(self.to_save) if isinstance(item, Engine)]
 
     def _join(self) -> None:
         """Wait until a background save has ended, and with it the changes to `_saved`."""
@@ -280,47 +264,58 @@ class Checkpoint:
         if self.global_step_transform is not None:
             step = self.global_step_transform(engine, engine.last_event_name)
         if self.score_function is not None:
-            return step, self._read_score(self.score_function, engine)
+            return step, sign_from_name(self.score_function) * self._read_score(self.score_function, engine)
         step = engine.state.iteration if step is None else int(step)
         return step, step
 
-    def _collect(self, as_shards: bool) -> dict[str, Any]:
-        states: dict[str, Any] = stateful.collect(self.to_save, self.save_on_rank, self._is_writer(), as_shards)
-        if self.save_on_rank != 0 and distributed.group_size() > 1:
-            subject = f"{self.save_on_rank}/{self._naming().regex().pattern}"
-            self._courier.carry(subject, self.to_save, states, self.save_on_rank)
-        return states
+    def _subject(self) -> str:
+        """Return what tells this handler from others in the ranks' exchanges."""
+        return f"{self.save_on_rank}/{self._naming().regex().pattern}"
 
-    def _agree_with_writer(self, own: Admission | None, step: int | None) -> tuple[bool, Admission | None]:
-        if own is not None and self._is_writer() and not self._weights_are_fit(own.new, is_sharded=False):
-            own = None
-        subject = f"{self.save_on_rank}/{self._naming().regex().pattern}/{step}"
-        return self._verdict.share(subject, own, self._is_writer())
+    def _follow_training(self, engine: Engine) -> None:
+        counts_steps = self.score_function is None and self.global_step_transform is None
+        if self._owner.follow(engine, list(stateful.objects_in(self.to_save)), counts_steps=counts_steps):
+            self._saved, self._knows_folder = [], False
+        if not self._knows_folder:
+            self._take_over_folder()
 
-    def _weights_are_fit(self, new: Item, is_sharded: bool) -> bool:
-        weight = stateful.find_broken_weight(self.to_save) if self.require_finite else None
-        if is_sharded:
-            weight = next(filter(None, distributed.gather_objects(weight)), None)
+    def _store(self) -> Store:
+        if self._has_sharded_objects():
+            return FolderStore(self.save_handler)
+        return FileStore(self.save_handler, self.save_on_rank, self._verdict if self.score_function else None)
+
+    def _collect(self, store: Store) -> tuple[Store, dict[str, Any]]:
+        """Return the states and their store. That an object of the user's own is sharded shows only in its state."""
+        BackgroundWrite.join_latest()
+        states = store.collect(self.to_save)
+        if distributed.group_size() > 1 and self.save_on_rank != 0:
+            self._courier.carry(self._subject(), self.to_save, states, self.save_on_rank)
+        if distributed.group_size() > 1 and isinstance(store, FileStore) and holds_shards(states):
+            return FolderStore(self.save_handler), with_sums_taken(states)
+        return store, states
+
+    def _weights_are_fit(self, store: Store, new: Item) -> bool:
+        weight = store.find_broken_weight(self.to_save) if self.require_finite else None
         if weight is not None:
             self._warn_of_skip(
                 f"{new.filename} is not saved, since {weight} is not finite; require_finite=False would allow it"
             )
         return weight is None
 
-    def _kept(self, before: float = math.inf) -> list[Item]:
+    def _kept(self) -> list[Item]:
         self._join()
         folder = folder_of(self.save_handler)
         if self._knows_folder or folder is None:
             return self._saved
         is_scored = self.score_function is not None
-        return retention.find_on_disk(folder, self._naming().regex(), is_scored, self._saved, before)
+        return retention.find_on_disk(folder, self._naming().regex(), is_scored, self._saved)
 
     def _take_over_folder(self) -> None:
         """Adopt the files of an earlier process, and finish what a kill may have kept it from doing."""
-        # A rank that comes late must not take the writer's new checkpoint for a rival of that same checkpoint.
-        self._saved = self._kept() if self._is_writer() else self._kept(before=self._made_at)
+        found, folder = self._kept(), folder_of(self.save_handler)
+        self._saved = [item for item in found if folder is None or self._owner.owns(folder / item.filename)]
         self._knows_folder = True
-        folder = folder_of(self.save_handler)
+        self._set_aside(found)
         if folder is not None and self._is_writer():
             discard_partial_files(folder, self._naming().regex())
         if self.n_saved is not None and self.score_function is not None:
@@ -331,8 +326,6 @@ class Checkpoint:
         if math.isnan(priority):
             self._warn_of_skip(f"the score {self.score_name or 'for checkpoints'} is NaN, so nothing is saved for it")
             return None
-        if not self._knows_folder:
-            self._take_over_folder()
         new = Item(priority, self._filename(step, priority))
         ranked = self._rank(new)
         return None if ranked is None else Admission(new, ranked)
@@ -358,11 +351,25 @@ class Checkpoint:
             self._warn_of_later_steps(f"{later} came from later steps than {new.filename}, and will be left alone")
         return retention.admit_by_step(self._saved, new)
 
-    def _save(
-        self, store: Store, states: dict[str, Any], admission: Admission, step: int | None, syncs_journals: bool
-    ) -> bool:
+    def _write(
+        self, engine: Engine, store: Store, states: dict[str, Any], admission: Admission, step: int | None
+    ) -> None:
+        """Save on this thread, or start to on another."""
+        if not self._background:
+            if self._save(store, states, admission, step):
+                _fire_saved_event(engine)
+            return
+        if store.writes_here:
+            # Another handler may keep the tensors that it is given, so those are not used again.
+            is_done_with_them = type(self.save_handler) in (DiskSaver, OptionDiskSaver, LoggerSaver)
+            states = copy_to_host(states, self._memory if is_done_with_them else CopyMemory())
+        save = partial(self._save, store, states, admission, step)
+        self._in_flight = BackgroundWrite(admission.new.filename, save), engine
+        leave_after_run(self._waiting_at_exit())
+
+    def _save(self, store: Store, states: dict[str, Any], admission: Admission, step: int | None) -> bool:
         """Save the new checkpoint, then delete those that it replaces. Returns whether to announce it."""
-        if syncs_journals:  # A resume does not repeat the steps so far, so their points must be on disk first.
+        if self._saved_engines():  # A resume does not repeat the steps so far, so their points must be on disk first.
             sync_journals()
         new, ranked = admission
         kept = ranked if self.n_saved is None else ranked[-self.n_saved :]
@@ -371,18 +378,37 @@ class Checkpoint:
         info = SaveInfo(basename=self._naming().basename(), score_name=self.score_name, priority=new.priority)
         info.step = step
         info.scored = self.score_function is not None
-        content = next(iter(states.values())) if len(states) == 1 else states
-        store.write(content, new.filename, info)
+        info.training, info.number = self._owner.training, self._next_number()
+        self._set_aside([new])  # Another training may be using the folder at the same time.
+        store.write(self._content(states, store), new.filename, info)
         if info.was_stored:
             self._keep_only(ranked, kept)
         # The other ranks cannot know of a failure, and handlers of the event may need all ranks.
         return info.was_stored or distributed.group_size() > 1
 
+    def _content(self, states: dict[str, Any], store: Store) -> Any:
+        """Return what the file holds: the states by name, or a lone one by itself."""
+        return next(iter(states.values())) if len(states) == 1 else states
+
+    def _next_number(self) -> int:
+        folder = folder_of(self.save_handler)
+        if self._number is None and folder is not None and self._is_writer():
+            self._number = retention.last_number(folder, self._naming().regex())
+        self._number = (self._number or 0) + 1
+        return self._number
+
+    def _set_aside(self, items: list[Item]) -> None:
+        folder = folder_of(self.save_handler)
+        if folder is not None and self._is_writer():
+            self._owner.set_aside(folder, [item.filename for item in items])
+
     def _keep_only(self, stored: list[Item], kept: list[Item]) -> None:
         """Delete the checkpoints that come before `kept`, which is the end of `stored`."""
         self._saved = kept
         if self._is_writer() and hasattr(self.save_handler, "remove"):
-            for item in stored[: len(stored) - len(kept)]:
+            dropped = stored[: len(stored) - len(kept)]
+            self._set_aside(dropped)
+            for item in dropped:
                 self.save_handler.remove(item.filename)
 
 

@@ -19,6 +19,7 @@ from typing import Any, BinaryIO
 import torch
 
 from trackhub import distributed
+from trackhub.checkpoints import loadable
 from trackhub.checkpoints.shard_files import with_stored_tensors
 from trackhub.support.files import PARTIAL_SUFFIX, atomic_write, sync_folder
 from trackhub.support.paths import StrPath, user_path
@@ -39,6 +40,7 @@ def write_checkpoint(
     if is_checkpoint_folder(path):  # It cannot be swapped for a file in one step.
         write_index(path, checkpoint, None, note, save_options)
         return
+    loadable.require_loadable(checkpoint, str(path), save_options)
     path.parent.mkdir(parents=True, exist_ok=True)
     opened = atomic_write(path, only_writer=True) if atomic else _write_in_place(path)
     with opened as file:
@@ -161,7 +163,7 @@ def read_checkpoint(path: StrPath, *, lazy: bool = False) -> Any:
 def _read_file(path: Path, lazy: bool) -> Any:
     try:
         if lazy:
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            return loadable.load(path, map_location="cpu", mmap=True)
         return _torch_load(path)
     except Exception as error:
         error.add_note(f"The checkpoint is {path}")  # torch's errors about a damaged file do not name it.
@@ -171,11 +173,11 @@ def _read_file(path: Path, lazy: bool) -> Any:
 def _torch_load(path: Path) -> Any:
     location: Any = _on_this_machine
     try:
-        return torch.load(path, map_location=location, weights_only=True)
+        return loadable.load(path, map_location=location)
     except RuntimeError as error:
         if "Callable map_location" not in str(error):  # torch refuses one for tensor subclasses, such as DTensor.
             raise
-    return torch.load(path, map_location="cpu", weights_only=True)
+    return loadable.load(path, map_location="cpu")
 
 
 def _on_this_machine(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:

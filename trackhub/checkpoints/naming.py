@@ -41,6 +41,7 @@ class Naming:
     extension: str
     has_score: bool
     has_step: bool
+    other_names: tuple[str, ...] = ()  # What `name` may have been in an earlier job.
 
     def basename(self) -> str:
         """Return the part that all the names share, for a save handler's metadata."""
@@ -66,7 +67,9 @@ class Naming:
             parts.append(re.escape(literal))
             if field is None:
                 continue
-            if field in fixed:
+            if field == "name" and self.other_names:
+                parts.append(f"(?:{'|'.join(re.escape(_flat(name)) for name in (self.name, *self.other_names))})")
+            elif field in fixed:
                 parts.append(re.escape(format(fixed[field], spec or "")))
             elif field in grouped:
                 parts.append(f"(?:{_VARYING_FIELDS[field]})")

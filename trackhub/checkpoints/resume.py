@@ -2,17 +2,20 @@
 
 import os
 import sys
-from collections.abc import Collection, Mapping
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from trackhub.checkpoints import layout
 from trackhub.checkpoints.checkpoint import Checkpoint
 from trackhub.checkpoints.files import main_file, read_checkpoint
+from trackhub.checkpoints.naming import Naming
 from trackhub.checkpoints.savers import OptionDiskSaver, folder_of
-from trackhub.checkpoints.sigterm import SaveOnSignal
+from trackhub.checkpoints.stores import FileStore, Store
+from trackhub.checkpoints.unfinished import UnfinishedEvents
 from trackhub.distributed import all_reduce, get_rank
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events, members_of
@@ -20,47 +23,91 @@ from trackhub.support.notices import tell, warn
 from trackhub.support.paths import StrPath, user_path
 
 
-def keep_checkpoints(
-    trainer: Engine,
-    to_save: Mapping[str, Any],
-    place: Any,
-    *,
-    lr_scheduler: Any,
-    save_event: Any,
-    end_event: Any,
-    resume_from: str | os.PathLike[str] | None,
-    signals: Collection[int],
-    options: Mapping[str, Any],
-) -> None:
-    """Save `to_save` on `save_event`, and load it now from `resume_from`: a path, or "auto" for the latest, if any.
+class TrainerCheckpoint(Checkpoint):
+    """The common handlers' `Checkpoint`, which adds the trainer and the scheduler to `to_save`.
 
-    `place` is a folder or a save handler, and `options` go to `Checkpoint`. With `resume_from` or `signals` to save
-    on, the trainer and the scheduler are saved too, and once more on `end_event`. Call this on every rank.
+    Without those, a resumed run would take trained weights back to iteration 0. `place` is a folder or a save handler.
+    Unless `by_name`, a lone object's file keeps that object's name, and loads straight into it. Make one on every rank.
     """
-    if isinstance(place, str | os.PathLike):
-        place = OptionDiskSaver(place, "output_path", require_empty=False, save_on_rank=options.get("save_on_rank", 0))
-    is_resumable = resume_from is not None or bool(signals)
-    # Without these, a resumed run would take trained weights back to iteration 0.
-    implied = _not_yet_saved({"trainer": trainer, "lr_scheduler": lr_scheduler}, to_save) if is_resumable else {}
-    checkpoint = Checkpoint({**to_save, **implied}, place, **{"filename_prefix": "training", **options})
 
-    events = members_of(save_event)
-    saves_at_end = any(event == end_event and getattr(event, "filter", None) is None for event in events)
-    if is_resumable and not saves_at_end:
-        events += members_of(end_event)
-    _save_on(events, trainer, checkpoint, repeat_after_epoch=is_resumable and not trainer._resumes_exactly)
-    if signals:
-        save = partial(_save_before_stopping, checkpoint)
-        SaveOnSignal(signals, save, ready=lambda: not _resumes_inexactly(trainer)).attach(trainer)
-    _remember_early_stop(trainer)
+    def __init__(
+        self, trainer: Engine, to_save: Mapping[str, Any], place: Any, scheduler: Any, by_name: bool, /, **options: Any
+    ) -> None:
+        if isinstance(place, str | os.PathLike):
+            writer = options.get("save_on_rank", 0)
+            place = OptionDiskSaver(place, "output_path", require_empty=False, save_on_rank=writer)
+        self._trainer = trainer
+        self._given = to_save
+        self._implied = _not_yet_saved({"trainer": trainer, "lr_scheduler": scheduler}, to_save)
+        self._lone_name = next(iter(to_save)) if len(to_save) == 1 and self._implied else None
+        self._by_name = by_name
+        super().__init__({**to_save, **self._implied}, place, **{"filename_prefix": "training", **options})
+        self.is_saving = False
+        self._saved_inside_epoch_at: int | None = None
 
-    if resume_from is not None:
-        path = _find(resume_from, checkpoint)
+    def attach(self, save_event: Any, end_event: Any) -> None:
+        """Save on both events: after the handlers, which change the state, and the loggers, which a resume skips."""
+        trainer, events = self._trainer, members_of(save_event)
+        if not any(event == end_event and getattr(event, "filter", None) is None for event in events):
+            events += members_of(end_event)
+        if not isinstance(trainer, Engine):  # ignite's has no observers, and no state but its counters.
+            for event in events:
+                trainer.add_event_handler(event, self)
+            return
+        for event in events:
+            trainer._add_final_observer(event, self._save_trainer)
+        if not trainer._resumes_exactly:
+            trainer._add_final_observer(Events.EPOCH_COMPLETED, self._save_again, end_event == Events.COMPLETED)
+        _remember_early_stop(trainer)
+        self.unfinished = UnfinishedEvents(trainer)
+
+    def save_before_stopping(self) -> None:
+        """Save, and say so: what a scheduler and torchrun print next reads like a crash."""
+        self._save_trainer()
+        self.wait()
+        if get_rank() == 0:
+            latest = self.last_checkpoint
+            outcome = "there is no checkpoint" if latest is None else f"the checkpoint to resume from is {latest}"
+            with tqdm.external_write_mode(sys.stderr, nolock=True):  # Or the message would begin at the end of a bar.
+                tell(f"stopping on a signal at iteration {self._trainer.state.iteration}; {outcome}")
+
+    def resume(self, resume_from: StrPath) -> None:
+        """Load a checkpoint, or with "auto" the latest, if there is any."""
+        trainer, path = self._trainer, _find(resume_from, self)
         if path is not None:
-            _load(path, to_save, implied)
+            _load(path, self._given, self._implied)
         _check_ranks_agree(trainer)
         # Naming the file is the way to train on after an early stop.
-        _leave_finished(trainer, stopped_early=resume_from == "auto" and trainer.state.stopped_early)
+        _leave_finished(trainer, self.unfinished, stopped_early=resume_from == "auto" and trainer.state.stopped_early)
+
+    def _save_trainer(self) -> None:
+        trainer = self._trainer
+        is_after_epoch = trainer.last_event_name == Events.EPOCH_COMPLETED
+        self._saved_inside_epoch_at = None if is_after_epoch else trainer.state.iteration
+        self.is_saving = True
+        try:
+            self(trainer)
+        finally:
+            self.is_saving = False
+
+    def _save_again(self, trainer: Engine, saves_when_completed: bool) -> None:
+        """Renew a save at an epoch's last step, from which a plain engine resumes without what EPOCH_COMPLETED did."""
+        is_about_to_save = saves_when_completed and trainer._is_finished()
+        if self._saved_inside_epoch_at == trainer.state.iteration and not is_about_to_save:
+            self._save_trainer()
+
+    def _naming(self) -> Naming:
+        naming = super()._naming()
+        if self._lone_name is None:
+            return naming
+        name, other = ("checkpoint", self._lone_name) if self._by_name else (self._lone_name, "checkpoint")
+        return replace(naming, name=name, other_names=(other,))
+
+    def _content(self, states: dict[str, Any], store: Store) -> Any:
+        name = None if self._by_name or self.include_self else self._lone_name
+        if name is not None and isinstance(store, FileStore) and isinstance(states[name], dict):
+            return layout.as_state_of(name, states)
+        return super()._content(states, store)
 
 
 def mark_stopped_early(trainer: Engine) -> None:
@@ -94,46 +141,6 @@ def _remember_early_stop(trainer: Engine) -> None:
     trainer.add_event_handler(Events.STARTED, clear)
 
 
-def _save_on(events: list[Any], trainer: Engine, checkpoint: Checkpoint, repeat_after_epoch: bool) -> None:
-    """Save on these events. With `repeat_after_epoch`, a save at an epoch's last step is made again after the epoch.
-
-    A plain engine would resume from the first of the two in the next epoch, without what EPOCH_COMPLETED did.
-    """
-    saved_inside_epoch_at: int | None = None
-
-    def save() -> None:
-        nonlocal saved_inside_epoch_at
-        is_after_epoch = trainer.last_event_name == Events.EPOCH_COMPLETED
-        saved_inside_epoch_at = None if is_after_epoch else trainer.state.iteration
-        checkpoint(trainer)
-
-    def save_again() -> None:
-        if saved_inside_epoch_at == trainer.state.iteration:
-            save()
-
-    # After the handlers, which change what is saved, and the loggers, which a resume does not call again.
-    for event in events:
-        trainer._add_final_observer(event, save)
-    if repeat_after_epoch:
-        trainer._add_final_observer(Events.EPOCH_COMPLETED, save_again)
-
-
-def _save_before_stopping(checkpoint: Checkpoint, trainer: Engine) -> None:
-    """Save, and say so: what a scheduler and torchrun print next reads like a crash."""
-    checkpoint(trainer)
-    checkpoint.wait()
-    if get_rank() == 0:
-        latest = checkpoint.last_checkpoint
-        outcome = "there is no checkpoint" if latest is None else f"the checkpoint to resume from is {latest}"
-        with tqdm.external_write_mode(sys.stderr, nolock=True):  # Or the message would begin at the end of a bar.
-            tell(f"stopping on a signal at iteration {trainer.state.iteration}; {outcome}")
-
-
-def _resumes_inexactly(trainer: Engine) -> bool:
-    """Return whether a trainer that promises an exact resume cannot keep that promise from this iteration."""
-    return trainer._resumes_exactly and not trainer._state_is_complete()
-
-
 def _find(resume_from: StrPath, checkpoint: Checkpoint) -> Path | None:
     if resume_from == "auto":
         if folder_of(checkpoint.save_handler) is None:
@@ -147,7 +154,7 @@ def _find(resume_from: StrPath, checkpoint: Checkpoint) -> Path | None:
 
 
 def _load(path: Path, to_save: Mapping[str, Any], implied: Mapping[str, Any]) -> None:
-    saved = read_checkpoint(path)
+    saved = layout.by_name(read_checkpoint(path))
     present = {key: item for key, item in implied.items() if key in saved}
     missing = [key for key in implied if key not in saved]
     try:
@@ -168,7 +175,7 @@ def _check_ranks_agree(trainer: Engine) -> None:
         raise RuntimeError(f"the ranks would resume at iterations {first} to {last}; all must see the same folder")
 
 
-def _leave_finished(trainer: Engine, stopped_early: bool) -> None:
+def _leave_finished(trainer: Engine, unfinished: UnfinishedEvents, stopped_early: bool) -> None:
     """Make the next `run` train nothing if the loaded run is over: its command was merely submitted again."""
     if trainer.state.iteration == 0:
         return
@@ -181,13 +188,8 @@ def _leave_finished(trainer: Engine, stopped_early: bool) -> None:
         if stopped_early:
             mark_stopped_early(trainer)
             _end_at_once(trainer, "stopped early")
-        elif trainer._is_finished():
+        elif trainer._is_finished() and not unfinished.saved:
             _end_at_once(trainer, "finished")
-        elif _resumes_inexactly(trainer) and get_rank() == 0:
-            warn(
-                "the resume is not exact: inside an accumulation window, only one rank's gradients are saved; "
-                "save at multiples of gradient_accumulation_steps"
-            )
 
     first_start = trainer.add_event_handler(Events.STARTED, at_first_start)
 

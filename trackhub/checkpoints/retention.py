@@ -23,13 +23,8 @@ class Admission(NamedTuple):
     ranked: list[Item]
 
 
-def find_on_disk(
-    folder: Path, names: re.Pattern[str], scored: bool, remembered: Iterable[Item], before: float = math.inf
-) -> list[Item]:
-    """Return the whole checkpoints of one handler, from worst to best, or without scores from oldest to newest.
-
-    Those written at the time `before` or later are left out.
-    """
+def find_on_disk(folder: Path, names: re.Pattern[str], scored: bool, remembered: Iterable[Item]) -> list[Item]:
+    """Return the whole checkpoints of one handler, from worst to best, or without scores from oldest to newest."""
     # A file's own note is exact. Another writer's file has only a restored list, or else its name, to go by.
     field = "score" if scored else "global_step"
     priorities = {match.string: float(match.groupdict().get(field, -math.inf)) for match in find_files(folder, names)}
@@ -40,12 +35,18 @@ def find_on_disk(
         if note is None or note.get("scored", scored) != scored:
             continue
         item = Item(note.get("priority", priority), filename)
-        written_at = note.get("at", 0.0)
-        if math.isnan(item.priority) or written_at >= before:
+        if math.isnan(item.priority):
             continue
-        rank = (item.priority, written_at) if scored else (written_at, item.priority)
+        number = note.get("number", 0)
+        rank = (item.priority, number) if scored else (number, item.priority)
         ranked.append((rank, item))
     return [item for _, item in sorted(ranked)]
+
+
+def last_number(folder: Path, names: re.Pattern[str]) -> int:
+    """Return the number of the save that wrote to these names last, or 0."""
+    notes = [read_note(folder / match.string) or {} for match in find_files(folder, names)]
+    return max((note.get("number", 0) for note in notes), default=0)
 
 
 def admit_by_score(kept: list[Item], new: Item, n_saved: int | None, ties_win: bool) -> list[Item] | None:

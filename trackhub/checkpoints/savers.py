@@ -1,7 +1,6 @@
 """Where checkpoints go: a folder, a logger, or a place of the user's own."""
 
 import tempfile
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,10 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
-
 from trackhub import distributed
-from trackhub.checkpoints.files import delete_checkpoint, main_file, save_to_file, write_checkpoint
+from trackhub.checkpoints.files import delete_checkpoint, save_to_file, write_checkpoint
+from trackhub.checkpoints.loadable import require_loadable
 from trackhub.loggers.arguments import check_step
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.door import session_to_log_to
@@ -28,12 +26,15 @@ class SaveInfo(dict[str, Any]):
 
     step: int | None = None
     scored = False
+    training: str | None = None
+    number = 0
+    """Counts the handler's saves into its folder, so that no clock says which was the last."""
     was_stored = True
-    """Set to False by a saver that has warned of a failure instead of raising. The older checkpoints then stay."""
+    """Set to False by a saver that has warned of a failure instead of raising."""
 
     def note(self) -> dict[str, Any]:
         """Return what a checkpoint on disk keeps about itself, to be ranked by after a restart."""
-        return {"priority": self["priority"], "scored": self.scored, "at": time.time()}
+        return {"priority": self["priority"], "scored": self.scored, "training": self.training, "number": self.number}
 
 
 class BaseSaveHandler(ABC):
@@ -71,7 +72,6 @@ class DiskSaver(BaseSaveHandler):
         self.save_on_rank = save_on_rank
         self.kwargs = kwargs
         self._atomic = atomic
-        self._warn = WarnOnce()
         if distributed.get_rank() == save_on_rank:
             self._prepare_folder(create_dir, require_empty)
 
@@ -83,7 +83,6 @@ class DiskSaver(BaseSaveHandler):
         path = self.dirname / filename
         with explain_disk_errors(path, self._option):
             write_checkpoint(path, checkpoint, note, atomic=self._atomic, save_options=self.kwargs)
-        self._warn_if_unloadable(path)
 
     def remove(self, filename: str) -> None:
         """Delete a checkpoint from the folder, if it is there."""
@@ -101,17 +100,6 @@ class DiskSaver(BaseSaveHandler):
             raise ValueError(
                 f"{self.dirname} holds checkpoints already ({present.name}); "
                 "to go on with them, use DiskSaver(..., require_empty=False)"
-            )
-
-    def _warn_if_unloadable(self, path: Path) -> None:
-        names = []
-        with suppress(ValueError, RuntimeError, NotImplementedError):  # A format that torch cannot inspect.
-            names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(main_file(path)))
-        if names:
-            self._warn(
-                f"{path.name} will not load with weights_only=True, since it holds {', '.join(names)}; "
-                "keep state dicts to tensors and plain values, or use torch.serialization.add_safe_globals",
-                subject=tuple(names),
             )
 
 
@@ -133,7 +121,7 @@ class LoggerSaver(BaseSaveHandler):
     """Sends each checkpoint to a logger as an artifact, under its file name. Trackers keep what they were sent.
 
     With `dirname`, checkpoints also stay in that folder to resume from, as with `DiskSaver(require_empty=False)`.
-    `kwargs` go to `torch.save`. This is tracking, so a save that fails gives a warning and never stops the run.
+    `kwargs` go to `torch.save`. A failure to write into that folder is raised; a failure to log only warns.
     """
 
     save_on_rank = 0
@@ -151,31 +139,27 @@ class LoggerSaver(BaseSaveHandler):
         """Log a checkpoint as an artifact, and write it into `dirname` if there is one."""
         if distributed.get_rank() != self.save_on_rank:
             return
-        is_stored = False
+        if self.disk is None:
+            require_loadable(checkpoint, filename, self.kwargs)
+        else:
+            self.disk(checkpoint, filename, metadata)
         step = getattr(metadata, "step", None)
         score = float(metadata["priority"]) if isinstance(metadata, SaveInfo) and metadata.scored else None
         try:
             if self.disk is None:
                 self._write_to_logger(checkpoint, filename, step, score)
-                is_stored = True
             else:
-                self.disk(checkpoint, filename, metadata)
-                is_stored = True
                 self._log_file(self.disk, filename, step, score)
         except Exception as error:
-            outcome = "is in its folder, but was not logged" if is_stored else "was not saved"
+            outcome = "is in its folder, but was not logged" if self.disk else "was not saved"
             self._warn(f"the checkpoint {filename} {outcome}, and training goes on: {error}")
-        if isinstance(metadata, SaveInfo):
-            metadata.was_stored = is_stored
+            if isinstance(metadata, SaveInfo):
+                metadata.was_stored = self.disk is not None
 
     def remove(self, filename: str) -> None:
         """Delete a checkpoint from `dirname`. The logger keeps its copy."""
-        if self.disk is None:
-            return
-        try:
+        if self.disk is not None:
             self.disk.remove(filename)
-        except OSError as error:
-            self._warn(f"the old checkpoint {filename} was not deleted: {error}")
 
     def _write_to_logger(
         self, checkpoint: Mapping[str, Any], filename: str, step: int | None, score: float | None

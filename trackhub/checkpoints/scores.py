@@ -1,5 +1,6 @@
 """Scores that rank models: reading them, and noticing one that is ranked upside down."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from trackhub.engine.engine import Engine
-from trackhub.support.keys import better_direction
+from trackhub.support.keys import better_direction, goal_direction
 from trackhub.support.notices import warn
 
 ScoreFunction = Callable[[Engine], Any]
@@ -19,17 +20,26 @@ class MetricScore:
     """The score function that reads one of an engine's metrics."""
 
     metric_name: str
-    sign: float
+    sign: float | None
+    """None leaves the metric as it is, and its direction to its name."""
 
     def __call__(self, engine: Engine) -> Any:
         metrics = engine.state.metrics
         if self.metric_name not in metrics:
             raise KeyError(f"there is no metric {self.metric_name!r} to score by; the engine has {list(metrics)}")
-        return self.sign * metrics[self.metric_name]
+        return float(self.sign or 1) * metrics[self.metric_name]
+
+
+def sign_from_name(function: ScoreFunction | None) -> int:
+    """Return -1 for a function that reads a metric which is named like a loss, and was given no sign. Otherwise 1."""
+    is_open = isinstance(function, MetricScore) and function.sign is None
+    return -1 if is_open and _named_like_a_loss(getattr(function, "metric_name", "")) else 1
 
 
 def _named_like_a_loss(name: object) -> bool:
-    return better_direction(str(name)) == "min"
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()
+    words = re.sub(r"cross[_ -]?entropy|(?<![a-z])(b?ce|xent)(?![a-z])", "loss", words)
+    return (goal_direction(words) or better_direction(words)) == "min"
 
 
 def _as_number(value: Any) -> float | None:

@@ -30,11 +30,14 @@ class StoredTensor:
 
 def write_shards(folder: Path, state: Any, group: Any) -> list[Path]:
     """Write the state's distributed tensors, and return the files of all ranks. A failure on one is raised on all."""
+    from torch.distributed.checkpoint.filesystem import FileSystemWriter
     from torch.distributed.checkpoint.state_dict_saver import save
 
     tensors = {_name(keys): leaf for keys, leaf in leaves(state) if is_distributed(leaf)}
+    # Copying ahead uses the thread's current GPU, which on a background thread is GPU 0.
+    writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
     with _plain_errors():
-        metadata = save(tensors, checkpoint_id=folder, process_group=group)
+        metadata = save(tensors, storage_writer=writer, process_group=group)
     names = {place.relative_path for place in metadata.storage_data.values()}
     return [folder / name for name in names]
 

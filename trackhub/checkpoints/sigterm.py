@@ -1,21 +1,31 @@
 """Saving at the next step boundary when the job is told to end."""
 
-import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from functools import partial
+from typing import Protocol
 
-from trackhub.checkpoints.workers import shield_loader_worker
+import torch
+
+from trackhub.checkpoints.unfinished import UnfinishedEvents, epoch_completed_would_be_lost
+from trackhub.checkpoints.workers import shielded_workers
 from trackhub.device import DeferredCheck
-from trackhub.distributed import all_reduce, barrier, group_size
+from trackhub.distributed import all_meet, all_reduce, barrier, group_size, key_value_store, next_key
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
-from trackhub.support.notices import WarnOnce
+from trackhub.engine.loop import CutShort
+from trackhub.support.notices import BackgroundThread
 from trackhub.support.shutdown import Participant, Stage
 
 STEPS_PER_EXCHANGE = 2
+PATIENCE = 3.0
+"""The seconds for which a validation may go on after a signal. torchrun allows 30 in all."""
+LOOK_INTERVAL = 0.5
+MEETING_WAITS = (1.0, 1.0, 2.0, 4.0, 4.0)
+"""How long a rank waits for the others, after each of an evaluator's next steps. One may need it for a step first."""
 
 
 def check_signals(given: Iterable[int | str]) -> list[signal.Signals]:
@@ -34,100 +44,177 @@ def check_signals(given: Iterable[int | str]) -> list[signal.Signals]:
     return signals
 
 
+class Saver(Protocol):
+    """A trainer's checkpoints, as far as a signal needs them."""
+
+    is_saving: bool
+    unfinished: UnfinishedEvents
+
+    def save_before_stopping(self) -> None: ...
+
+
 class SaveOnSignal:
-    """While the engine runs, holds the signals back until a step has ended and `save` has run, then raises one again.
+    """While the trainer runs, holds the signals back until a step has ended and is saved, then raises one again.
 
-    A signal to any one rank makes all of them save at the same iteration, and all of them get the signal.
-    It is held for further steps until `ready()`, which must be the same on every rank.
+    A signal to any one rank makes all of them save at the same iteration, and all of them get the signal. A handler
+    that goes on for too long is cut short: in a single process anywhere, and with several ranks, which must leave no
+    collective half done, between an evaluator's steps.
 
-    Everything runs on the main thread. `_note_signal` may interrupt any other method, and only takes note.
+    Everything runs on the main thread. `_note_signal` may interrupt any other method.
     """
 
-    def __init__(self, signals: Collection[int], save: Callable[[Engine], None], ready: Callable[[], bool]) -> None:
+    def __init__(self, trainer: Engine, signals: Collection[int], saver: Saver, off_main: Callable[[], None]) -> None:
+        self._trainer = trainer
         self._signals = set(signals)
-        self._save = save
-        self._ready = ready
-        self._exchange = DeferredCheck(STEPS_PER_EXCHANGE)
-        self._warn = WarnOnce()
-        self._heard = 0  # The signal that this process owes itself, if any.
-        self._all_ranks_know = False  # Of a signal to any of them.
-        self._holding: ExitStack | None = None  # While the engine runs: what undoes `_hold`.
-
-    def attach(self, engine: Engine) -> None:
-        """Guard every run of this engine."""
+        self._saver = saver
+        self._off_main = off_main
+        self._holding: ExitStack | None = None  # While the trainer runs: what undoes `_hold`.
+        self._forget()
         # An interrupted run goes on without STARTED.
-        engine.add_event_handler(Events.STARTED | Events.ITERATION_STARTED, self._hold)
+        trainer.add_event_handler(Events.STARTED | Events.ITERATION_STARTED, self._hold)
 
-    def _hold(self, engine: Engine) -> None:
+    def _forget(self) -> None:
+        self._heard = 0  # The signal that this process owes itself, if any.
+        self._exchange = DeferredCheck(STEPS_PER_EXCHANGE)
+        self._all_ranks_know = False  # Of a signal to any of them.
+        self._is_stopping = False
+        self._waiting: tuple[int, float] | None = None  # After which iteration the signal has been waiting, since when.
+        self._looked_at = 0.0
+        self._meeting_waits = list(MEETING_WAITS)
+
+    def _hold(self, trainer: Engine) -> None:
         if self._holding is not None:
             return
         holding = self._holding = ExitStack()
         # These come after the loggers, which get the last step before the process may die.
         ending = Events.TERMINATE | Events.INTERRUPT | Events.COMPLETED
-        holding.enter_context(engine._add_final_observer(Events.ITERATION_COMPLETED, self._after_step))
-        holding.enter_context(engine._add_final_observer(ending, self._at_end))
-        holding.enter_context(engine._add_final_observer(Events.EXCEPTION_RAISED, self._after_error))
+        holding.enter_context(trainer._add_final_observer(Events.ITERATION_COMPLETED, self._after_step))
+        holding.enter_context(trainer._add_final_observer(Events.EPOCH_COMPLETED, self._after_epoch))
+        holding.enter_context(trainer._add_final_observer(ending, self._at_end))
+        holding.enter_context(trainer._add_final_observer(Events.EXCEPTION_RAISED, self._after_error))
+        if group_size() > 1:
+            trainer._after_inner_step = partial(self._after_inner_step, next_key("signal"))
+            holding.callback(setattr, trainer, "_after_inner_step", None)
         if threading.current_thread() is not threading.main_thread():
-            self._warn("save_on_sigterm and save_on_signals have no effect: only the main thread can handle a signal")
+            self._off_main()
             return
-        holding.enter_context(Participant(Stage.FORK, partial(shield_loader_worker, self._signals, os.getpid())))
         for number in self._signals:
             if number == signal.SIGTERM:
                 holding.enter_context(Participant(Stage.HOLD, partial(self._note_signal, number)))
             else:
                 earlier = signal.signal(number, self._note_signal)
                 holding.callback(signal.signal, number, earlier or signal.SIG_DFL)
+        if hasattr(signal, "pthread_sigmask"):
+            holding.enter_context(shielded_workers(self._signals))
 
     def _note_signal(self, number: int, frame: object = None) -> None:
+        is_first = not self._heard
         if self._heard != signal.SIGTERM:  # An order to end outranks a notice.
             self._heard = number
-        # The signal ends workers that have no shield, and torch reports their death by raising in mid-step.
-        if self._holding is not None and hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
-            torchs_handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            self._holding.callback(signal.signal, signal.SIGCHLD, torchs_handler)
+        if self._holding is None or self._is_stopping or group_size() > 1:
+            return
+        if is_first and hasattr(signal, "pthread_kill"):
+            self._trainer._failed_handlers.clear()
+            self._keep_signalling(self._holding, number)
+        if self._has_waited_too_long():
+            self._cut_short()
 
-    def _any_rank_is_signalled(self, engine: Engine) -> bool:
+    @staticmethod
+    def _keep_signalling(holding: ExitStack, number: int) -> None:
+        """Have `_note_signal` called again and again: only a signal reaches the main thread wherever it is."""
+        over, main = threading.Event(), threading.get_ident()
+
+        def remind() -> None:
+            while not over.wait(LOOK_INTERVAL):
+                signal.pthread_kill(main, number)
+
+        thread = BackgroundThread("signal", remind)
+        thread.start()
+        holding.callback(thread.join)
+        holding.callback(over.set)
+
+    def _has_waited_too_long(self) -> bool:
+        """Return whether the trainer has been between the same two steps for longer than a signal can wait."""
+        iteration, now = self._trainer.state.iteration, time.monotonic()
+        if self._trainer._is_in_step or self._saver.is_saving:
+            self._waiting = None
+            return False
+        if self._waiting is None or self._waiting[0] != iteration:
+            self._waiting = iteration, now
+        return now - self._waiting[1] >= PATIENCE
+
+    def _after_inner_step(self, key: str) -> None:
+        """The ranks' evaluators need not run in step, nor on all ranks, so they meet without a collective."""
+        if self._is_stopping or not self._meeting_waits:
+            return
+        if self._waiting is None and time.monotonic() < self._looked_at + LOOK_INTERVAL:
+            return
+        self._looked_at = time.monotonic()
+        store = key_value_store()
+        if self._heard:
+            store.set(key, "heard")
+        if store.check([key]) and self._has_waited_too_long():
+            if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+                torch.cuda.synchronize()  # Or a collective might be queued here, and not on a rank that is behind.
+            if all_meet(f"{key}/{self._trainer.state.iteration}", self._meeting_waits.pop(0)):
+                self._trainer._failed_handlers.clear()
+                self._cut_short()
+
+    def _cut_short(self) -> None:
+        self._is_stopping = self._all_ranks_know = True
+        raise CutShort(self._trainer)
+
+    def _any_rank_is_signalled(self, *, wait: bool) -> bool:
         if not self._all_ranks_know:
-            signalled_at = self._exchange.check(engine.state.iteration, float(self._heard))
+            signalled_at = self._exchange.check(self._trainer.state.iteration, float(self._heard))
+            if signalled_at is None and wait:
+                signalled_at = self._exchange.settle()
             self._all_ranks_know = signalled_at is not None
         return self._all_ranks_know
 
-    def _after_step(self, engine: Engine) -> None:
-        if self._any_rank_is_signalled(engine) and self._ready():
-            self._save_and_release(engine)
+    def _after_step(self, trainer: Engine) -> None:
+        is_due = self._any_rank_is_signalled(wait=False)
+        if is_due and trainer._state_is_complete() and not epoch_completed_would_be_lost(trainer):
+            self._save_and_release(was_cut_short=False)
 
-    def _at_end(self, engine: Engine) -> None:
-        if self._any_rank_is_signalled(engine) or self._exchange.settle() is not None:
-            self._save_and_release(engine)
+    def _after_epoch(self, trainer: Engine) -> None:
+        if self._any_rank_is_signalled(wait=True) and trainer._state_is_complete():
+            self._save_and_release(was_cut_short=False)
+
+    def _at_end(self) -> None:
+        if self._any_rank_is_signalled(wait=True):
+            self._save_and_release(was_cut_short=self._is_stopping)
         else:
             self._release()
 
-    def _after_error(self, engine: Engine, error: BaseException) -> None:
-        # A loader whose workers were killed fails between two steps, where the state is whole.
-        was_fetching = engine.state.batch is None and engine.state.dataloader is not None
-        if self._heard and was_fetching and group_size() == 1:
-            self._save_and_release(engine)
+    def _after_error(self, trainer: Engine, error: BaseException) -> None:
+        # The signal may have ended a program that the data comes from. Between two steps the state is whole.
+        if self._heard and not trainer._is_in_step and group_size() == 1:
+            self._save_and_release(was_cut_short=True)
         else:
             self._release()
 
-    def _save_and_release(self, engine: Engine) -> None:
+    def _save_and_release(self, *, was_cut_short: bool) -> None:
+        self._is_stopping = True
         heard_by_any = all_reduce(int(self._heard), "MAX")
         self._heard = self._heard or heard_by_any
         try:
-            self._save(engine)
+            if was_cut_short:
+                self._saver.unfinished.note()
+            self._saver.save_before_stopping()
             barrier()  # torchrun ends every rank once one has died.
         finally:
-            if not engine.should_terminate:
-                engine.terminate()
+            if not self._trainer.should_terminate:
+                self._trainer.terminate()
             self._release()
 
     def _release(self) -> None:
         """Stop holding the signal back, and raise it if it came."""
-        if self._holding is not None:
-            self._holding.close()
-        self._holding = None
-        self._all_ranks_know = False
-        number, self._heard = self._heard, 0
+        holding, self._holding = self._holding, None
+        if holding is not None:
+            holding.close()
+        number = self._heard
+        self._forget()
         if number:
             # Another signal's default would end the process without closing the loggers.
             signal.raise_signal(number if callable(signal.getsignal(number)) else signal.SIGTERM)

@@ -1,12 +1,13 @@
 """The two ways to keep a checkpoint: one file from one rank, or a folder to which every rank writes its shards.
 
-A store is made on the training thread, and may write on another. `writes_here` says whether this rank has anything to
-write. On the rank that deletes old checkpoints, the new one is whole when `write` returns.
+A store knows how its ranks agree to save, and what they collect. It is made on the training thread, and may write on
+another. `writes_here` says whether this rank has anything to write. On the rank that deletes old checkpoints, the new
+one is whole when `write` returns.
 """
 
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ from typing import Any
 import torch
 
 from trackhub import distributed
-from trackhub.checkpoints import files, shard_files
+from trackhub.checkpoints import files, shard_files, stateful
+from trackhub.checkpoints.agreement import WritersVerdict
+from trackhub.checkpoints.retention import Admission
 from trackhub.checkpoints.savers import DiskSaver, SaveInfo
 from trackhub.engine.events import accepts
 from trackhub.support.files import explain_disk_errors, sync_folder
@@ -26,9 +29,25 @@ _own_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 class FileStore:
     """Gives the whole state to a save handler, on one rank. The others neither take part nor wait."""
 
-    def __init__(self, save_handler: Callable[..., Any], writer_rank: int) -> None:
+    def __init__(self, save_handler: Callable[..., Any], writer_rank: int, verdict: WritersVerdict | None) -> None:
         self._save_handler = save_handler
+        self._writer_rank = writer_rank
+        self._verdict = verdict
         self.writes_here = distributed.get_rank() == writer_rank
+
+    def agree(self, own: Admission | None, subject: str) -> Admission | None:
+        """Return what is to be saved. Only a score can differ between the ranks, and then the writer's counts."""
+        if self._verdict is None or distributed.group_size() == 1:
+            return own
+        return self._verdict.share(subject, own, self.writes_here)
+
+    def collect(self, to_save: Mapping[str, Any]) -> Any:
+        """Return the objects' states. Some objects need every rank to take part."""
+        return stateful.collect(to_save, self._writer_rank, self.writes_here)
+
+    def find_broken_weight(self, to_save: Mapping[str, Any]) -> str | None:
+        """Return the name of a weight that is not finite, if this rank has one."""
+        return stateful.find_broken_weight(to_save)
 
     def write(self, content: Any, filename: str, info: SaveInfo) -> None:
         """Call the save handler, with the metadata if it takes any."""
@@ -51,6 +70,20 @@ class FolderStore:
         if world not in _own_groups:
             _own_groups[world] = torch.distributed.new_group(backend="gloo")
         self._group = _own_groups[world]
+
+    def agree(self, own: Admission | None, subject: str) -> Admission | None:
+        """Return what the writer would save."""
+        return distributed.gather_objects(own)[self._saver.save_on_rank]
+
+    def collect(self, to_save: Mapping[str, Any]) -> Any:
+        """Return the objects' states, with this rank's shards."""
+        writer = self._saver.save_on_rank
+        states = stateful.collect(to_save, writer, distributed.get_rank() == writer, as_shards=True)
+        return shard_files.with_sums_taken(states)
+
+    def find_broken_weight(self, to_save: Mapping[str, Any]) -> str | None:
+        """Return the name of a weight that is not finite on any rank."""
+        return next(filter(None, distributed.gather_objects(stateful.find_broken_weight(to_save))), None)
 
     def write(self, content: Any, filename: str, info: SaveInfo) -> None:
         """Write the folder. Every rank must call this, and all of them raise if one fails."""
@@ -75,7 +108,6 @@ class FolderStore:
             path.unlink(missing_ok=True)  # An unsharded checkpoint of this name.
             home.rename(path)
             sync_folder(path.parent)
-        self._saver._warn_if_unloadable(path)
 
     def _on_writer(self, action: Callable[[], Any]) -> Any:
         """Run `action` on one rank, and return its result or raise its error on all."""

@@ -23,6 +23,8 @@ class Dispatcher(IgniteCompatible):
         self._events: dict[str, EventHandlers] = {}
         self._own_counters: dict[Any, str] = {}  # Kept here too, since users may replace `state` with a new one.
         self._dispatch_hooks: list[DispatchHook] = []
+        self._failed_handlers: dict[str, tuple[str, int, int] | None] = {}
+        """For each event, the place of the handler that an exception last left."""
         self.register_events(*Events)
 
     def register_events(self, *event_names: str | EventEnum, event_to_attr: dict[Any, str] | None = None) -> None:
@@ -139,14 +141,18 @@ class Dispatcher(IgniteCompatible):
                     continue
                 if entry.filter is not None and not entry.filter(self, self.state.get_event_attrib_value(event)):
                     continue
-                if entry.has_arguments:
-                    engine = (self,) if entry.takes_engine else ()
-                    kwargs = entry.kwargs | details if details and entry.takes_details else entry.kwargs
-                    entry.handler(*engine, *leading, *entry.args, **kwargs)
-                elif entry.takes_engine:
-                    entry.handler(self)
-                else:
-                    entry.handler()
+                try:
+                    if entry.has_arguments:
+                        engine = (self,) if entry.takes_engine else ()
+                        kwargs = entry.kwargs | details if details and entry.takes_details else entry.kwargs
+                        entry.handler(*engine, *leading, *entry.args, **kwargs)
+                    elif entry.takes_engine:
+                        entry.handler(self)
+                    else:
+                        entry.handler()
+                except BaseException:
+                    self._failed_handlers[name_of(event)] = self._handlers_of(event).place_of(entry)
+                    raise
         if self._dispatch_hooks:
             for hook in reversed(self._dispatch_hooks):
                 hook.after(self, event)

@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from trackhub.engine import plan
-from trackhub.engine.events import accepts
+from trackhub.engine.events import Events, accepts
 from trackhub.engine.extensions import SaveCheck, StatePart, StateParts
-from trackhub.engine.loop import SKIP_COMPLETED, SKIP_EPOCH_COMPLETED, Loop, Pausable
+from trackhub.engine.loop import SKIP_COMPLETED, SKIP_EPOCH_COMPLETED, CutShort, Loop, Pausable
 from trackhub.engine.state import State
 from trackhub.support.arguments import refuse_text
 from trackhub.support.shutdown import is_pruning
@@ -45,6 +45,15 @@ class Engine(Loop):
 
     _start_over_when_finished = True
     """With False, `run` leaves a finished run where it is: it fires STARTED and COMPLETED, and no epoch."""
+
+    _after_inner_step: Callable[[], None] | None = None
+    """Called after each iteration of the engines that run inside this one."""
+
+    _training_id: str | None = None
+    """What checkpoints call this training, once one has been saved. It lasts until the run starts over."""
+
+    _began_at_zero = False
+    """Whether this engine has made every iteration of its run."""
 
     def __init__(self, process_function: Callable[["Engine", Any], Any]) -> None:
         if process_function is None or not accepts(process_function, self, None):
@@ -83,9 +92,13 @@ class Engine(Loop):
             with ExitStack() as after_run:
                 if not enclosing:
                     after_run.callback(_after_run.reset, _after_run.set(after_run))
+                for observer in filter(None, (outer._after_inner_step for outer in enclosing)):
+                    after_run.enter_context(self._add_final_observer(Events.ITERATION_COMPLETED, observer))
                 for _ in loop:  # It yields only when it is interrupted.
                     self._interrupted_run = loop
                     break
+        except CutShort:  # It is no failure.
+            raise
         except BaseException as error:
             self.failure = error
             is_fault = isinstance(error, Exception) and not is_pruning(error)
@@ -127,6 +140,8 @@ class Engine(Loop):
         limit = "max_epochs" if self.state.max_iters is None else "max_iters"
         keys = ("epoch_length", "iteration", limit, *self.state_dict_user_keys)
         saved = OrderedDict((key, getattr(self.state, key)) for key in keys)
+        if self._training_id is not None:
+            saved["training_id"] = self._training_id
         saved.update(self._data_position.save(self))
         saved.update(self._state_parts.save())
         return saved
@@ -134,6 +149,7 @@ class Engine(Loop):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Set where the next `run` goes on; a STARTED handler may call it too. `epoch` may stand for `iteration`."""
         plan.restore(self.state, state_dict, self.state_dict_user_keys)
+        self._training_id, self._began_at_zero = state_dict.get("training_id"), False
         self._drop_interrupted_run()
         self._data_position.load(self, state_dict)
         self._state_parts.load(state_dict)
@@ -198,6 +214,8 @@ class Engine(Loop):
         state.dataloader = data
 
         if starts_over:
+            if state.iteration:
+                self._training_id, self._began_at_zero = None, False
             plan.set_limit(state, max_epochs, max_iters)
             position.start_over(self)
         else:
@@ -205,6 +223,7 @@ class Engine(Loop):
 
     def _after_started(self) -> None:
         self._state_parts.discard_unclaimed()
+        self._began_at_zero |= self.state.iteration == 0
 
     def _drop_interrupted_run(self) -> None:
         if self._interrupted_run is not None:

@@ -49,6 +49,20 @@ class EventHandlers:
         """Return the handlers and observers, in the order that they run."""
         return [entry.handler for entries in self.by_turn for entry in entries]
 
+    def place_of(self, entry: Registration) -> tuple[str, int, int] | None:
+        """Return the event's name, the handler's turn and its index in that; None if it has been removed."""
+        for turn, entries in enumerate(self.by_turn):
+            for index, other in enumerate(entries):
+                if other is entry:
+                    return name_of(self.event), turn, index
+        return None
+
+    def starting_at(self, turn: int, index: int) -> "EventHandlers":
+        """Return a copy without the handlers that come before this place."""
+        rest = EventHandlers(self.event)
+        rest.by_turn = [self.by_turn[turn][index:], *self.by_turn[turn + 1 :]]
+        return rest
+
     def add(self, entry: Registration, turn: Turn) -> None:
         """Put a handler last in its turn."""
         self.by_turn[turn].append(entry)

@@ -30,6 +30,13 @@ class _EpochTerminated(BaseException):
     """Unwinds an epoch after `terminate_epoch`."""
 
 
+class CutShort(BaseException):
+    """Unwinds an engine's handlers, and the runs inside them. That engine then fires TERMINATE, and no COMPLETED."""
+
+    def __init__(self, engine: "Loop") -> None:
+        self.engine = engine
+
+
 class Loop(Dispatcher):
     """The part of `Engine` that runs the epochs once a run has been planned."""
 
@@ -46,6 +53,7 @@ class Loop(Dispatcher):
         self._data_position = DataPosition()
         self._progress_level = logging.INFO
         self._process_function = process_function
+        self._is_in_step = False  # From ITERATION_STARTED until the step has returned.
         self._data_ran_out = False  # In the epoch that ran last.
         self._error_was_offered = False  # The exception on its way out has been through EXCEPTION_RAISED.
 
@@ -54,7 +62,7 @@ class Loop(Dispatcher):
 
     def _run(self) -> Pausable:
         self._forget_stop_requests()
-        self._error_was_offered = False
+        self._error_was_offered = self._is_in_step = False
         self.state.times.update({Events.EPOCH_COMPLETED.name: 0.0, Events.COMPLETED.name: 0.0})
         self.logger.log(self._progress_level, "Run starts at iteration %d", self.state.iteration)
         started = perf_counter()
@@ -72,6 +80,11 @@ class Loop(Dispatcher):
             self.logger.log(self._progress_level, "Run ended after %.3f s", perf_counter() - started)
         except GeneratorExit:  # An interrupted run was dropped.
             raise
+        except CutShort as cut:
+            if cut.engine is not self:
+                raise
+            self.should_terminate = SKIP_COMPLETED
+            self.fire_event(Events.TERMINATE)
         except BaseException as error:
             if self._error_was_offered or not self._offer_to_handlers(error):
                 raise
@@ -101,6 +114,7 @@ class Loop(Dispatcher):
             done = 0
 
     def _complete_epoch(self, started: float) -> Pausable:
+        self._is_in_step = False
         self._data_position.complete_epoch(self)
         skip = self.should_terminate_single_epoch == SKIP_EPOCH_COMPLETED
         self._fire_timed(Events.EPOCH_COMPLETED, started, skip)
@@ -151,6 +165,7 @@ class Loop(Dispatcher):
                         yield from self._apply_stop_request()
 
                 done += 1
+                self._is_in_step = True
                 state.iteration += 1
                 self.last_event_name = iteration_started.event
                 if iteration_started.in_use:
@@ -159,6 +174,7 @@ class Loop(Dispatcher):
                     yield from self._apply_stop_request()
 
                 state.output = process(self, state.batch)
+                self._is_in_step = False
                 if iteration_completed.in_use:
                     fire(iteration_completed)
                 if self.should_terminate or self.should_terminate_single_epoch or self.should_interrupt:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from trackhub.distributed import all_reduce, gather_objects, get_rank, whole
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
-from trackhub.loggers.setup.iteration import scalars_of
+from trackhub.loggers.setup.outputs import scalars_of
 from trackhub.support.trees import flattened
 from trackhub.training.metrics.weighted import WeightedMean
 

@@ -24,7 +24,7 @@ from trackhub.journal.labels import LabelChange
 from trackhub.journal.records import MAX_STEP, Axis, Params, Scalars, Summary
 from trackhub.loggers import arguments
 from trackhub.loggers.handlers.attach import attach
-from trackhub.loggers.handlers.output import OptimizerParamsHandler, OutputHandler
+from trackhub.loggers.interface import LoggerInterface, keep_interface_only
 from trackhub.loggers.media import MediaMethods
 from trackhub.provenance.attempt import ProvenanceChoice, scope_of
 from trackhub.session.guest import GuestSession, Invitation, new_ticket
@@ -52,7 +52,7 @@ class Opening(NamedTuple):
     """Runs once the backends are built, before any is opened."""
 
 
-class BaseLogger(MediaMethods):
+class BaseLogger(LoggerInterface, MediaMethods):
     """Records a run in a folder, and delivers it from there to each backend.
 
     `run_dir` is the folder: by default `TRACKHUB_RUN_DIR`, or else a new one. A run that is there is resumed or added
@@ -70,11 +70,18 @@ class BaseLogger(MediaMethods):
     On ranks other than 0 a logger does nothing, or with `every_rank` records under `rank_<n>/`. The `log_*` methods
     raise for misuse; a value that cannot be logged costs itself and one warning. Any thread may call them, and so may
     any process that gets the logger by fork or pickle, also after `close`.
+
+    A subclass with its own `_create_output_handler` is a logger as ignite has them: it gets `attach` and the two
+    `attach_*` methods, and records nothing.
     """
 
     _opening = Opening()
     _invitation: Invitation | None = None
     """What a copy that was made by pickle has in place of a session."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        keep_interface_only(cls, BaseLogger)
 
     def __init__(
         self,
@@ -190,16 +197,6 @@ class BaseLogger(MediaMethods):
                 "to make only one run, give all tasks the same run_dir, or make the logger after the process group"
             )
 
-    def attach_output_handler(self, engine: Any, event_name: Any, *args: Any, **kwargs: Any) -> RemovableEventHandle:
-        """Attach an `OutputHandler` made of the remaining arguments."""
-        return self.attach(engine, OutputHandler(*args, **kwargs), event_name)
-
-    def attach_opt_params_handler(
-        self, engine: Any, event_name: Any, *args: Any, **kwargs: Any
-    ) -> RemovableEventHandle:
-        """Attach an `OptimizerParamsHandler` made of the remaining arguments."""
-        return self.attach(engine, OptimizerParamsHandler(*args, **kwargs), event_name)
-
     def log_metrics(
         self, metrics: Mapping[Any, Any], step: int | None = None, time: float | datetime | None = None
     ) -> None:
@@ -313,9 +310,6 @@ class BaseLogger(MediaMethods):
                 raise error
         else:
             self._attachments.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: type[BaseException] | BaseException | TracebackType | None) -> None:
         if self._session is not None:

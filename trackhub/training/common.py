@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from trackhub.checkpoints.resume import keep_checkpoints
-from trackhub.checkpoints.sigterm import check_signals
+from trackhub.checkpoints.resume import TrainerCheckpoint
+from trackhub.checkpoints.sigterm import SaveOnSignal, check_signals
 from trackhub.distributed import one_rank_only
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 from trackhub.support.arguments import refuse_text
+from trackhub.support.notices import WarnOnce, warn
 from trackhub.support.paths import user_path
 from trackhub.training.deterministic.passes import samplers_of
 from trackhub.training.handlers.gpu import GpuInfo, empty_cuda_cache
@@ -49,32 +50,32 @@ def setup_common_training_handlers(
     save_event: Any = None,
     end_event: Any = Events.COMPLETED,
     with_profiler: bool = False,
-    save_on_sigterm: bool = False,
+    save_on_sigterm: bool | None = None,
     save_on_signals: Iterable[int | str] = (),
     **kwargs: Any,
 ) -> None:
     """Attach a NaN stop, the scheduler, running averages, progress bars and checkpoints. Call it on every rank.
 
-    `to_save` is written to `output_path` or `save_handler` on `save_event`, by default every `save_every_iters`
-    iterations; `kwargs` go to `Checkpoint`. `resume_from` is a checkpoint, loaded by this call, or "auto" for the
-    latest one if there is any. At `end_event` the epoch bar closes, the profiler reports, and a run that is set up
-    to resume saves once more.
+    `to_save` is written, with the trainer and the scheduler, to `output_path` or `save_handler`: on `save_event`, by
+    default every `save_every_iters` iterations; at `end_event`; and on SIGTERM, unless `save_on_sigterm` is False.
+    `kwargs` go to `Checkpoint`. `resume_from` is a checkpoint, loaded by this call, or "auto" for the latest one if
+    there is any. At `end_event` the epoch bar closes too, and the profiler reports.
     """
     signals = check_signals(save_on_signals)
-    if save_on_sigterm:
+    asks_for_signals = bool(signals or save_on_sigterm)
+    asks_to_resume = asks_for_signals or resume_from is not None
+    if save_on_sigterm or save_on_sigterm is None:
         signals.append(signal.SIGTERM)
+    if asks_to_resume and not isinstance(trainer, Engine):
+        raise TypeError("resume_from, save_on_signals and save_on_sigterm need a trackhub.Engine")
     if output_path is not None and save_handler is not None:
         raise ValueError("give output_path or save_handler, not both")
-    if to_save is None and (resume_from is not None or save_event is not None or signals):
+    if to_save is None and (asks_to_resume or save_event is not None):
         raise ValueError("resume_from, save_event, save_on_signals and save_on_sigterm need to_save")
     if to_save is None and kwargs:
-        raise TypeError(f"unknown arguments {list(kwargs)}; options for Checkpoint need to_save")
+        warn(f"the arguments {list(kwargs)} have no effect: they would go to Checkpoint, and there is no to_save")
     if to_save is not None and output_path is None and save_handler is None:
         raise ValueError("to_save needs a place to go: give output_path or save_handler")
-    if train_sampler is not None and not hasattr(train_sampler, "set_epoch"):
-        raise TypeError(f"train_sampler needs a set_epoch method, which {type(train_sampler).__name__} lacks")
-    if isinstance(output_names, str):
-        raise TypeError(f"output_names is a list of names: write [{output_names!r}]")
 
     refuse_text(log_every_iters=log_every_iters)
     if to_save is not None and save_event is None:
@@ -83,7 +84,7 @@ def setup_common_training_handlers(
     if to_save is not None and output_path is not None:
         user_path(output_path, "output_path")  # Refuses a bad one before anything is attached.
 
-    at_intervals = Events.ITERATION_COMPLETED(every=log_every_iters)
+    at_intervals = partial(Events.ITERATION_COMPLETED, every=log_every_iters)
     step = training_step_of(trainer)
     skipping_step = step if step is not None and step.skip_nonfinite else None
     trainer.add_event_handler(Events.EPOCH_STARTED, _set_epoch, train_sampler)
@@ -95,26 +96,23 @@ def setup_common_training_handlers(
     if clear_cuda_cache and torch.cuda.is_available():
         trainer.add_event_handler(Events.EPOCH_COMPLETED, empty_cuda_cache)
     if with_gpu_stats:
-        GpuInfo().attach(trainer, event_name=at_intervals)
+        GpuInfo().attach(trainer, event_name=at_intervals())
     if output_names is not None:
-        _average_outputs(trainer, output_names, skip_nonfinite=skipping_step is not None)
+        names = [output_names] if isinstance(output_names, str) else output_names
+        _average_outputs(trainer, names, skip_nonfinite=skipping_step is not None)
     if with_pbars:
         epochs = ProgressBar(persist=True)
         epochs.attach(trainer, event_name=Events.EPOCH_COMPLETED, closing_event_name=end_event)
         if with_pbar_on_iters:
-            ProgressBar().attach(trainer, metric_names="all", event_name=at_intervals)
+            ProgressBar().attach(trainer, metric_names="all", event_name=at_intervals())
     if to_save is not None:
-        keep_checkpoints(
-            trainer,
-            to_save,
-            output_path if save_handler is None else save_handler,
-            lr_scheduler=lr_scheduler,
-            save_event=save_event,
-            end_event=end_event,
-            resume_from=resume_from,
-            signals=signals,
-            options=kwargs,
-        )
+        place = output_path if save_handler is None else save_handler
+        checkpoint = TrainerCheckpoint(trainer, to_save, place, lr_scheduler, asks_to_resume, **kwargs)
+        checkpoint.attach(save_event, end_event)
+        if signals and isinstance(trainer, Engine):
+            SaveOnSignal(trainer, signals, checkpoint, partial(_explain_deafness, WarnOnce(), asks_for_signals))
+        if resume_from is not None:
+            checkpoint.resume(resume_from)
     if with_profiler:
         _profile(trainer, end_event)
 
@@ -123,8 +121,13 @@ setup_common_distrib_training_handlers = setup_common_training_handlers
 """Another name for `setup_common_training_handlers`, which works on one rank or several."""
 
 
+def _explain_deafness(warn_once: WarnOnce, was_asked: bool) -> None:
+    if was_asked:
+        warn_once("save_on_sigterm and save_on_signals have no effect: only the main thread can handle a signal")
+
+
 def _set_epoch(trainer: Engine, given: Any) -> None:
-    samplers = samplers_of(trainer.state.dataloader) if given is None else [given]
+    samplers = [given] if hasattr(given, "set_epoch") else samplers_of(trainer.state.dataloader)
     for sampler in samplers:
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(trainer.state.epoch - 1)
@@ -141,7 +144,7 @@ def _nan_if_stuck(step: TrainingStep, output: Any) -> float | Tensor:
 def _schedule(trainer: Engine, scheduler: LRScheduler | Callable[..., Any]) -> None:
     if isinstance(scheduler, ReduceLROnPlateau):
         raise TypeError("ReduceLROnPlateau needs a score: call its step from a handler of the evaluator")
-    if callable(scheduler):
+    if callable(scheduler) and not isinstance(scheduler, LRScheduler):
         trainer.add_event_handler(Events.ITERATION_STARTED, scheduler)
     elif hasattr(scheduler, "step"):
         updated = StepEvents.OPTIMIZER_STEP_COMPLETED
@@ -169,7 +172,8 @@ def _average_outputs(trainer: Engine, names: Iterable[str], skip_nonfinite: bool
             else:
                 average.reset()
 
-    trainer.add_state_part("running_averages", save, load)
+    if isinstance(trainer, Engine):
+        trainer.add_state_part("running_averages", save, load)
 
 
 def _pick(index: int, name: str, output: Any) -> Any:

@@ -12,7 +12,7 @@ from trackhub import distributed
 from trackhub.checkpoints.checkpoint import Checkpoint
 from trackhub.checkpoints.resume import mark_stopped_early
 from trackhub.checkpoints.savers import OptionDiskSaver
-from trackhub.checkpoints.scores import ScoreFunction, ScoreReader
+from trackhub.checkpoints.scores import ScoreFunction, ScoreReader, sign_from_name
 from trackhub.checkpoints.stateful import require_keys
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
@@ -24,7 +24,8 @@ class EarlyStopping:
     """Terminates `trainer` after `patience` calls in a row without a better score. NaN is never better.
 
     Better means by more than `threshold`, which with `threshold_mode="rel"` is a share of the best score's size. With
-    `cumulative`, smaller gains add up towards it. The last three arguments are older names of those three. With several
+    `cumulative`, smaller gains add up towards it. The last three arguments are older names of those three. Without a
+    `mode`, higher is better, except for `get_default_score_fn` of a metric that is named like a loss. With several
     ranks, attach it on all of them: they stop together.
     """
 
@@ -36,7 +37,7 @@ class EarlyStopping:
         threshold: float = 0.0,
         cumulative: bool = False,
         threshold_mode: Literal["abs", "rel"] = "abs",
-        mode: Literal["min", "max"] = "max",
+        mode: Literal["min", "max"] | None = None,
         min_delta: float | None = None,
         min_delta_mode: Literal["abs", "rel"] | None = None,
         cumulative_delta: bool | None = None,
@@ -55,6 +56,8 @@ class EarlyStopping:
             raise ValueError(f"threshold cannot be negative, but is {self.threshold}")
         if self.threshold_mode not in ("abs", "rel"):
             raise ValueError(f"threshold_mode must be 'abs' or 'rel', not {self.threshold_mode!r}")
+        if mode is None:
+            mode = "min" if sign_from_name(score_function) < 0 else "max"
         if mode not in ("min", "max"):
             raise ValueError(f"mode must be 'min' or 'max', not {mode!r}")
         self.patience = patience
@@ -143,11 +146,12 @@ def gen_save_best_models_by_val_score(
     n_saved: int = 3,
     trainer: Engine | None = None,
     tag: str = "val",
-    score_sign: float = 1.0,
+    score_sign: float | None = None,
     **kwargs: Any,
 ) -> Checkpoint:
-    """Keep the `n_saved` best models by a metric of `evaluator`; `score_sign=-1` where lower is better.
+    """Keep the `n_saved` best models by a metric of `evaluator`.
 
+    Lower is better with `score_sign=-1`, and without a sign if the metric is named like a loss.
     Names are like `best_model_3_val_accuracy=0.9100.pt`, with the trainer's epoch. `kwargs` go to `Checkpoint`.
     """
     options: dict[str, Any] = {
@@ -170,10 +174,10 @@ def save_best_model_by_val_score(
     n_saved: int = 3,
     trainer: Engine | None = None,
     tag: str = "val",
-    score_sign: float = 1.0,
+    score_sign: float | None = None,
     **kwargs: Any,
 ) -> Checkpoint:
-    """`gen_save_best_models_by_val_score` into a folder. The best models already in it stay in the contest."""
+    """`gen_save_best_models_by_val_score` into a folder. After a resume, the models in it stay in the contest."""
     saver = OptionDiskSaver(output_path, "output_path", require_empty=False, save_on_rank=kwargs.get("save_on_rank", 0))
     return gen_save_best_models_by_val_score(
         saver, evaluator, model, metric_name, n_saved, trainer, tag, score_sign, **kwargs
@@ -181,11 +185,12 @@ def save_best_model_by_val_score(
 
 
 def add_early_stopping_by_val_score(
-    patience: int, evaluator: Engine, trainer: Engine, metric_name: str, score_sign: float = 1.0
+    patience: int, evaluator: Engine, trainer: Engine, metric_name: str, score_sign: float | None = None
 ) -> EarlyStopping:
-    """Stop `trainer` after `patience` evaluations without a better metric; `score_sign=-1` where lower is better.
+    """Stop `trainer` after `patience` evaluations without a better metric.
 
-    The count and the best score are saved with the trainer.
+    Lower is better with `score_sign=-1`, and without a sign if the metric is named like a loss. The count and the best
+    score are saved with the trainer.
     """
     handler = EarlyStopping(patience, Checkpoint.get_default_score_fn(metric_name, score_sign), trainer)
     evaluator.add_event_handler(Events.COMPLETED, handler)

@@ -35,8 +35,10 @@ def attach(
     event_name: Any,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    *,
+    records: bool = True,
 ) -> RemovableEventHandle:
-    """Do the work of `BaseLogger.attach`."""
+    """Do the work of `BaseLogger.attach`. The handlers of a logger that `records` nothing itself run on any rank."""
     if not callable(log_handler) or not accepts(log_handler, engine, logger, event_name, *args, **kwargs):
         raise ValueError(f"a log handler must take (engine, logger, event_name), which {log_handler!r} does not")
     binding = bind(engine)
@@ -50,6 +52,8 @@ def attach(
 
     def callback_for(event: Any) -> Callback:
         call = partial(log_handler, engine, logger, event, *args, **kwargs)
+        if not records:
+            return call
 
         def on_rank_0() -> None:
             if session and session.is_open and session.trainers.is_attached:

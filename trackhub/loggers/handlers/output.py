@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any, Literal, Protocol
 
 from trackhub.bindings.base import Binding, step_of
 from trackhub.bindings.discovery import bind
 from trackhub.distributed import whole
 from trackhub.support.notices import WarnOnce
+from trackhub.support.trees import leaves, map_leaves
 
 MetricNames = Sequence[str] | Literal["all"]
 StepTransform = Callable[[Any, Any], int]
@@ -66,12 +68,82 @@ def pick(values: Mapping[str, Any], names: MetricNames, tag: str, warn: WarnOnce
     return {name: values[name] for name in names if name in values}
 
 
-class OutputHandler:
-    """Logs an engine's metrics, transformed output and state attributes as `<tag>/<name>`.
+def _step_of_event(engine: Any, event_name: Any) -> int:
+    return step_of(bind(engine).state, event_name)
+
+
+class BaseOutputHandler:
+    """Picks an engine's metrics, transformed output and state attributes. A subclass's `__call__` logs them.
 
     `metric_names` picks from `state.metrics`: a list, or "all". `output_transform` gets `state.output`, and returns a
-    mapping, or one value that is logged as `<tag>/output`. `state_attributes` lists other attributes of the state. The
-    step is the event's counter, or what `global_step_transform(engine, event_name)` returns.
+    mapping, or one value that is named `output`. `state_attributes` lists other attributes of the state. The step is
+    what `global_step_transform(engine, event_name)` returns, by default the event's counter.
+    """
+
+    def __init__(
+        self,
+        tag: str,
+        metric_names: MetricNames | None = None,
+        output_transform: Callable[[Any], Any] | None = None,
+        global_step_transform: StepTransform | None = None,
+        state_attributes: Sequence[str] | None = None,
+    ) -> None:
+        if metric_names is not None:
+            check_metric_names(metric_names)
+        for name, given in (("output_transform", output_transform), ("global_step_transform", global_step_transform)):
+            if given is not None and not callable(given):
+                raise TypeError(f"{name} must be callable, not {given!r}")
+        if isinstance(state_attributes, str):
+            raise TypeError(f"state_attributes must be a list of names, such as [{state_attributes!r}]")
+        if metric_names is None and output_transform is None and state_attributes is None:
+            raise ValueError("there is nothing to log: give metric_names, output_transform or state_attributes")
+        self.tag = tag
+        self.metric_names = metric_names
+        self.output_transform = output_transform
+        self.global_step_transform = global_step_transform or _step_of_event
+        self.state_attributes = state_attributes
+        self._warn = WarnOnce()
+
+    def _setup_output_metrics_state_attrs(
+        self, engine: Any, log_text: bool | None = False, key_tuple: bool | None = True
+    ) -> dict[Any, Any]:
+        """Return the values as Python's numbers, and with `log_text` texts, under `(tag, name)` or "tag/name"."""
+        found = {}
+        for keys, value in leaves(_as_lists(self._values(engine))):
+            key = tuple(str(part) for part in (self.tag, *keys) if part is not None)
+            if isinstance(value, Number) or (log_text and isinstance(value, str)):
+                found[key if key_tuple else "/".join(key)] = value
+            else:
+                self._warn(f"{'/'.join(key)} is not logged, since it is a {type(value).__name__}", key)
+        return found
+
+    def _values(self, engine: Any) -> dict[str, Any]:
+        state = bind(engine).state
+        values = pick(state.metrics, self.metric_names, self.tag, self._warn) if self.metric_names else {}
+        if self.output_transform:
+            output = self.output_transform(state.output)
+            if type(output) is not dict and not isinstance(output, Mapping):
+                output = {"output": output}
+            if values:
+                self._add(values, output, "output")
+            else:
+                values.update(output)
+        if self.state_attributes:
+            self._add(values, pick(vars(state), self.state_attributes, self.tag, self._warn), "state")
+        return values
+
+    def _add(self, values: dict[str, Any], more: Mapping[str, Any], source: str) -> None:
+        """Add values from another source. Where a name is taken by another value, they go under the source's."""
+        for name, value in more.items():
+            if name in values and values[name] is not value:
+                self._warn(f"{self.tag!r} has two values named {name!r}, so that of the {source} is '{source}/{name}'")
+                values[f"{source}/{name}"] = value
+            else:
+                values[name] = value
+
+
+class OutputHandler(BaseOutputHandler):
+    """Logs what `BaseOutputHandler` picks as `<tag>/<name>`.
 
     With `every_rank` the handler runs on all ranks, so the transform may reduce over them and a `DTensor` is logged
     whole; attach it on all of them.
@@ -90,50 +162,19 @@ class OutputHandler:
         *,
         every_rank: bool = False,
     ) -> None:
-        if metric_names is not None:
-            check_metric_names(metric_names)
-        for name, given in (("output_transform", output_transform), ("global_step_transform", global_step_transform)):
-            if given is not None and not callable(given):
-                raise TypeError(f"{name} must be callable, not {given!r}")
-        if isinstance(state_attributes, str):
-            raise TypeError(f"state_attributes must be a list of names, such as [{state_attributes!r}]")
-        if metric_names is None and output_transform is None and state_attributes is None:
-            raise ValueError("there is nothing to log: give metric_names, output_transform or state_attributes")
-        self.tag = tag
-        self.metric_names = metric_names
-        self.output_transform = output_transform
-        self.global_step_transform = global_step_transform
-        self.state_attributes = state_attributes
+        super().__init__(tag, metric_names, output_transform, global_step_transform, state_attributes)
         self.every_rank = bool(every_rank)
-        self._warn = WarnOnce()
 
     def __call__(self, engine: Any, logger: MetricsLogger, event_name: Any) -> None:
-        state = bind(engine).state
-        values = pick(state.metrics, self.metric_names, self.tag, self._warn) if self.metric_names else {}
-        if self.output_transform:
-            output = self.output_transform(state.output)
-            if type(output) is not dict and not isinstance(output, Mapping):
-                output = {"output": output}
-            if values:
-                self._add(values, output, "output")
-            else:
-                values.update(output)
-        if self.state_attributes:
-            self._add(values, pick(vars(state), self.state_attributes, self.tag, self._warn), "state")
+        values = self._values(engine)
         if self.every_rank:
             values = _made_whole(values)
-        transform = self.global_step_transform
-        step = transform(engine, event_name) if transform else step_of(state, event_name)
-        logger.log_metrics({self.tag: values} if self.tag else values, step)
+        logger.log_metrics({self.tag: values} if self.tag else values, self.global_step_transform(engine, event_name))
 
-    def _add(self, values: dict[str, Any], more: Mapping[str, Any], source: str) -> None:
-        """Add values from another source. Where a name is taken by another value, they go under the source's."""
-        for name, value in more.items():
-            if name in values and values[name] is not value:
-                self._warn(f"{self.tag!r} has two values named {name!r}, so that of the {source} is '{source}/{name}'")
-                values[f"{source}/{name}"] = value
-            else:
-                values[name] = value
+
+def _as_lists(tree: Any) -> Any:
+    """Return nested values with a number or a list for each tensor or array of up to one dimension."""
+    return map_leaves(tree, lambda _, value: value.tolist() if getattr(value, "ndim", 2) < 2 else value)
 
 
 def _made_whole(value: Any) -> Any:
@@ -158,10 +199,10 @@ def read_groups(optimizer: HasParamGroups, param_name: str, tag: str | None) -> 
     return values
 
 
-class OptimizerParamsHandler:
-    """Logs one setting of each parameter group as `<tag>/<param_name>/group_<index>`.
+class BaseOptimizerParamsHandler:
+    """Names one setting of an optimizer's parameter groups, for a subclass's `__call__` to log.
 
-    `optimizer` is anything with `param_groups`. Without a `tag`, the key begins with `param_name`.
+    `optimizer` is anything with `param_groups`.
     """
 
     def __init__(self, optimizer: HasParamGroups, param_name: str = "lr", tag: str | None = None) -> None:
@@ -173,6 +214,10 @@ class OptimizerParamsHandler:
         self.optimizer = optimizer
         self.param_name = param_name
         self.tag = tag
+
+
+class OptimizerParamsHandler(BaseOptimizerParamsHandler):
+    """Logs one setting of each parameter group as `<tag>/<param_name>/group_<index>`. The tag is optional."""
 
     def __call__(self, engine: Any, logger: MetricsLogger, event_name: Any) -> None:
         values = read_groups(self.optimizer, self.param_name, self.tag)

@@ -17,6 +17,7 @@ from trackhub.loggers.named import (
     VisdomLogger,
     WandBLogger,
 )
+from trackhub.loggers.setup.schedule import Interval
 from trackhub.loggers.setup.standard import Axis, Optimizers, StandardHandlers, WhatToLog
 from trackhub.support.paths import StrPath
 
@@ -25,24 +26,25 @@ def setup_logging(
     trainer: Any,
     optimizers: Optimizers = None,
     evaluators: Any = None,
-    log_every_iters: int | None = 100,
+    log_every_iters: Interval = "auto",
     *,
     backends: Choices = None,
     trainer_metric_names: MetricNames = "all",
     evaluator_metric_names: MetricNames = "all",
     evaluator_axis: Axis = "iteration",
-    mean_over_ranks: bool = False,
+    mean_over_ranks: bool | None = None,
     **options: Unpack[RunOptions],
 ) -> HubLogger:
     """Make a `HubLogger` for `backends`, attach the usual handlers to a trainer, and return it. Close it at the end.
 
     It logs the trainer's scalar output, its metrics and the learning rates every `log_every_iters` iterations and at
-    the last one; None means every iteration. It logs an evaluator's metrics when that completes, at the trainer's
+    the last one; None means every iteration. "auto" means each of the first 100, then every 100th or at the trainer's
+    own shorter interval, and at least every 5 s. It logs an evaluator's metrics when that completes, at the trainer's
     iteration, or at its epoch with `evaluator_axis="epoch"`.
 
     `optimizers` and `evaluators` are each one object, or a mapping of tag to object. `trainer_metric_names` and
-    `evaluator_metric_names` list the metrics to log. With `mean_over_ranks` the output is averaged over the ranks, all
-    of which must then make this call. Other keyword arguments go to the logger.
+    `evaluator_metric_names` list the metrics to log. If every rank makes this call, the output is averaged over the
+    ranks, unless `mean_over_ranks` is False. Other keyword arguments go to the logger.
     """
     selection = WhatToLog(trainer_metric_names, evaluator_metric_names, evaluator_axis, mean_over_ranks)
     handlers = StandardHandlers(trainer, optimizers, evaluators, log_every_iters, selection)
@@ -54,12 +56,12 @@ def setup_tb_logging(
     trainer: Any,
     optimizers: Optimizers = None,
     evaluators: Any = None,
-    log_every_iters: int | None = 100,
+    log_every_iters: Interval = "auto",
     *,
     trainer_metric_names: MetricNames = "all",
     evaluator_metric_names: MetricNames = "all",
     evaluator_axis: Axis = "iteration",
-    mean_over_ranks: bool = False,
+    mean_over_ranks: bool | None = None,
     **options: Any,
 ) -> TensorboardLogger:
     """Do what `setup_logging` does, with a `TensorboardLogger` that gets the other keyword arguments.
@@ -75,12 +77,12 @@ def setup_mlflow_logging(
     trainer: Any,
     optimizers: Optimizers = None,
     evaluators: Any = None,
-    log_every_iters: int | None = 100,
+    log_every_iters: Interval = "auto",
     *,
     trainer_metric_names: MetricNames = "all",
     evaluator_metric_names: MetricNames = "all",
     evaluator_axis: Axis = "iteration",
-    mean_over_ranks: bool = False,
+    mean_over_ranks: bool | None = None,
     **options: Any,
 ) -> MLflowLogger:
     """Do what `setup_logging` does, with an `MLflowLogger` that gets the other keyword arguments."""
@@ -93,12 +95,12 @@ def setup_wandb_logging(
     trainer: Any,
     optimizers: Optimizers = None,
     evaluators: Any = None,
-    log_every_iters: int | None = 100,
+    log_every_iters: Interval = "auto",
     *,
     trainer_metric_names: MetricNames = "all",
     evaluator_metric_names: MetricNames = "all",
     evaluator_axis: Axis = "iteration",
-    mean_over_ranks: bool = False,
+    mean_over_ranks: bool | None = None,
     **options: Any,
 ) -> WandBLogger:
     """Do what `setup_logging` does, with a `WandBLogger` that gets the other keyword arguments."""
@@ -111,12 +113,12 @@ def setup_clearml_logging(
     trainer: Any,
     optimizers: Optimizers = None,
     evaluators: Any = None,
-    log_every_iters: int | None = 100,
+    log_every_iters: Interval = "auto",
     *,
     trainer_metric_names: MetricNames = "all",
     evaluator_metric_names: MetricNames = "all",
     evaluator_axis: Axis = "iteration",
-    mean_over_ranks: bool = False,
+    mean_over_ranks: bool | None = None,
     **options: Any,
 ) -> ClearMLLogger:
     """Do what `setup_logging` does, with a `ClearMLLogger` that gets the other keyword arguments."""
@@ -129,12 +131,12 @@ def setup_neptune_logging(
     trainer: Any,
     optimizers: Optimizers = None,
     evaluators: Any = None,
-    log_every_iters: int | None = 100,
+    log_every_iters: Interval = "auto",
     *,
     trainer_metric_names: MetricNames = "all",
     evaluator_metric_names: MetricNames = "all",
     evaluator_axis: Axis = "iteration",
-    mean_over_ranks: bool = False,
+    mean_over_ranks: bool | None = None,
     **options: Any,
 ) -> NeptuneLogger:
     """Do what `setup_logging` does, with a `NeptuneLogger` that gets the other keyword arguments."""
@@ -147,12 +149,12 @@ def setup_visdom_logging(
     trainer: Any,
     optimizers: Optimizers = None,
     evaluators: Any = None,
-    log_every_iters: int | None = 100,
+    log_every_iters: Interval = "auto",
     *,
     trainer_metric_names: MetricNames = "all",
     evaluator_metric_names: MetricNames = "all",
     evaluator_axis: Axis = "iteration",
-    mean_over_ranks: bool = False,
+    mean_over_ranks: bool | None = None,
     **options: Any,
 ) -> VisdomLogger:
     """Do what `setup_logging` does, with a `VisdomLogger` that gets the other keyword arguments."""
@@ -165,12 +167,12 @@ def setup_plx_logging(
     trainer: Any,
     optimizers: Optimizers = None,
     evaluators: Any = None,
-    log_every_iters: int | None = 100,
+    log_every_iters: Interval = "auto",
     *,
     trainer_metric_names: MetricNames = "all",
     evaluator_metric_names: MetricNames = "all",
     evaluator_axis: Axis = "iteration",
-    mean_over_ranks: bool = False,
+    mean_over_ranks: bool | None = None,
     **options: Any,
 ) -> PolyaxonLogger:
     """Do what `setup_logging` does, with a `PolyaxonLogger` that gets the other keyword arguments."""
@@ -183,7 +185,7 @@ def setup_trains_logging(
     trainer: Any,
     optimizers: Optimizers = None,
     evaluators: Any = None,
-    log_every_iters: int | None = 100,
+    log_every_iters: Interval = "auto",
     **options: Any,
 ) -> ClearMLLogger:
     """The former name of `setup_clearml_logging`."""

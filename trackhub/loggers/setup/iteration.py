@@ -10,26 +10,31 @@ from typing import Any
 
 from trackhub.bindings.base import Binding
 from trackhub.capture.limits import MAX_VALUES_PER_CALL, check_key, shortened
-from trackhub.capture.scalars import is_scalar, text_of
-from trackhub.distributed import held_here, is_dtensor, is_split
+from trackhub.capture.scalars import text_of
 from trackhub.engine.events import Events
 from trackhub.journal.records import MAX_STEP
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.handlers.output import MetricNames, OptimizerParamsHandler, pick, read_groups
+from trackhub.loggers.setup.keys import TRAINER, KeyOwners
+from trackhub.loggers.setup.outputs import by_name, copied, scalars_in
+from trackhub.loggers.setup.ranks import RankMeans
+from trackhub.loggers.setup.schedule import Schedule
 from trackhub.session.session import Session
 from trackhub.support.notices import WarnOnce
 
 
 class IterationLog:
-    """Logs every so many iterations. It keeps the others until the next, so the last is logged however a run ends."""
+    """Logs the iterations that are due. It keeps each other one until the next, so the last is always logged."""
 
     def __init__(
         self,
         logger: BaseLogger,
-        session: Session | None,
+        session: Session,
         trainer: Binding,
         optimizers: Sequence[OptimizerParamsHandler],
-        every: int,
+        schedule: Schedule,
+        means: RankMeans | None,
+        owners: KeyOwners,
         metric_names: MetricNames,
         warn: WarnOnce,
     ) -> None:
@@ -37,7 +42,9 @@ class IterationLog:
         self._session = session
         self._trainer = trainer
         self._optimizers = optimizers
-        self._every = every
+        self._schedule = schedule
+        self._means = means
+        self._owners = owners
         self._metric_names = metric_names
         self._warn = warn
         self._rates: dict[str, Any] = {}
@@ -55,7 +62,7 @@ class IterationLog:
             Events.ITERATION_COMPLETED: self._on_iteration,
             Events.TERMINATE: self.log_last,
             Events.COMPLETED: self.log_last,
-            Events.STARTED: self._forget_last,
+            Events.STARTED: self._on_start,
         }
         if self._optimizers:
             handlers[Events.ITERATION_STARTED] = self._read_rates
@@ -64,8 +71,7 @@ class IterationLog:
         for event, handler in handlers.items():
             if trainer.offers(event):
                 self._logger._attachments.callback(trainer.subscribe(event, handler))
-        if self._session is not None:
-            self._session.trainers.before_ending = self._before_ending
+        self._session.trainers.before_ending = self._before_ending
 
     def log_last(self) -> None:
         """Log the latest iteration, unless that has been done."""
@@ -76,9 +82,13 @@ class IterationLog:
 
     def _before_ending(self) -> None:
         self.log_last()  # A failed run never completes.
+        is_cut_off = self._session.trainers.was_killed or self._trainer.failure is not None
+        if is_cut_off and self._means is not None and self._means.collector is not None:
+            self._means.collector.hurry()
 
-    def _forget_last(self) -> None:
-        """Drop what an earlier training left, if this one goes back before it."""
+    def _on_start(self) -> None:
+        self._schedule.start(self._trainer)
+        # Drop what an earlier training left, if this one goes back before it.
         if self._unlogged is not None and self._unlogged[0] > self._trainer.state.iteration:
             self._unlogged = None
 
@@ -101,26 +111,31 @@ class IterationLog:
         output = state.output
         values: dict[str, Any] = {}
         known_names = self._training_names
-        for key, value in (output if type(output) is dict else _by_name(output)).items():
+        for key, value in (output if type(output) is dict else by_name(output)).items():
             if type(value) is not float:
-                value = _scalars_in(value)
+                value = scalars_in(value)
                 if value is None:
                     continue
                 self._is_plain &= type(value) is float
             values[known_names.get(key) or self._name(known_names, "training/", key, values)] = value
-        if state.iteration % self._every:
-            self._unlogged = state.iteration, values if self._is_plain else _copied(values), self._rates
+        if not self._schedule.is_due(state.iteration):
+            self._unlogged = state.iteration, values if self._is_plain else copied(values), self._rates
         else:
             self._unlogged = None
             self._log(state.iteration, values, self._rates, state.metrics)
 
     def _log(self, step: int, values: dict[str, Any], rates: dict[str, Any], metrics: Mapping[str, Any]) -> None:
+        collector = self._means and self._means.collector
+        outputs = dict(values) if collector else {}
         if metrics:
             self._add_metrics(values, metrics)
         for key, rate in rates.items():
             values[self._rate_names.get(key) or self._name(self._rate_names, "", key, values)] = rate
             self._is_plain &= type(rate) is float
-        if self._is_plain and type(step) is int and 0 <= step <= MAX_STEP and self._session is not None:
+        if self._means and collector:
+            self._logger.log_metrics({key: value for key, value in values.items() if key not in outputs}, step)
+            self._means.log(self._logger, self._session, collector, step, outputs)
+        elif self._is_plain and type(step) is int and 0 <= step <= MAX_STEP:
             self._session.record_iteration(step, values)
         else:
             self._is_plain = self._may_skip_checks
@@ -136,7 +151,7 @@ class IterationLog:
         for key, value in metrics.items():
             name = names.get(key) or self._name(names, "training/", key, {})
             # A running average may share the output's name, and must not pass for the step's own value.
-            if name in values and value is not _by_name(self._trainer.state.output).get(key):
+            if name in values and value is not by_name(self._trainer.state.output).get(key):
                 apart = f"metrics/{text_of(key)}"
                 name = names.get(apart) or self._name(names, "training/", apart, values)
             values[name] = value
@@ -145,7 +160,7 @@ class IterationLog:
     def _name(self, known: dict[Any, str], prefix: str, key: object, values: Mapping[str, Any]) -> str:
         """Return a new key's name, and remember it unless `log_metrics` has to deal with it each time."""
         self._is_plain = False
-        name = f"{prefix}{text_of(key)}"
+        name = f"{prefix}{self._owners.name_for(TRAINER, prefix, text_of(key))}"
         if name in values:
             self._warn(f"two values of a step are both named {shortened(name)}, so the second gets the suffix _2")
             name += "_2"
@@ -153,35 +168,3 @@ class IterationLog:
             if len(known) < MAX_VALUES_PER_CALL and check_key(name) == name:
                 known[key] = name
         return name
-
-
-def scalars_of(output: Any) -> dict[Any, Any]:
-    """Return the single numbers in a step's output, by name. It often holds predictions too, which are left out."""
-    scalars = {key: _scalars_in(value) for key, value in _by_name(output).items()}
-    return {key: value for key, value in scalars.items() if value is not None}
-
-
-def _copied(value: Any) -> Any:
-    """Return scalars that stay as they are when a compiled model, or the user, writes to their memory again."""
-    if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
-    if is_dtensor(value) and is_split(value):  # Even a copy may be a collective.
-        return value
-    if hasattr(value, "clone"):
-        return held_here(value).detach().clone()
-    return value.copy() if hasattr(value, "copy") else value
-
-
-def _scalars_in(value: Any) -> Any:
-    if getattr(value, "is_cpu", False) and (not value.ndim or value.numel() == 1):
-        return value if hasattr(value, "device_mesh") else value.item()  # A DTensor's item may be one rank's part.
-    if is_scalar(value):
-        return value
-    return scalars_of(value) if isinstance(value, Mapping) else None
-
-
-def _by_name(output: Any) -> Mapping[Any, Any]:
-    is_tensor = hasattr(type(output), "is_cpu")  # Asking whether a tensor is a Mapping is slow.
-    if not is_tensor and isinstance(output, Mapping):
-        return output
-    return {"loss": output}

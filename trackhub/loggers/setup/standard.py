@@ -8,7 +8,6 @@ from trackhub.bindings.base import Binding
 from trackhub.bindings.discovery import bind
 from trackhub.distributed import learn_from_engine
 from trackhub.engine.events import Events
-from trackhub.loggers.arguments import check_count
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.handlers.output import (
     HasParamGroups,
@@ -17,7 +16,11 @@ from trackhub.loggers.handlers.output import (
     check_metric_names,
     pick,
 )
-from trackhub.loggers.setup.iteration import IterationLog, scalars_of
+from trackhub.loggers.setup.iteration import IterationLog
+from trackhub.loggers.setup.keys import TRAINER, DataSets, KeyOwners
+from trackhub.loggers.setup.outputs import scalars_of
+from trackhub.loggers.setup.ranks import RankMeans
+from trackhub.loggers.setup.schedule import Interval, Schedule
 from trackhub.session.labels import label_change
 from trackhub.session.session import Session
 from trackhub.support.notices import WarnOnce
@@ -33,17 +36,17 @@ class WhatToLog(NamedTuple):
     trainer_metric_names: MetricNames
     evaluator_metric_names: MetricNames
     evaluator_axis: Axis
-    mean_over_ranks: bool = False
+    mean_over_ranks: bool | None = None
 
 
 class StandardHandlers:
     """The handlers of one set-up. Its arguments are checked at once, so a mistake raises before any run exists."""
 
     def __init__(
-        self, trainer: Any, optimizers: Optimizers, evaluators: Any, log_every_iters: int | None, selection: WhatToLog
+        self, trainer: Any, optimizers: Optimizers, evaluators: Any, log_every_iters: Interval, selection: WhatToLog
     ) -> None:
         evaluator_axis = selection.evaluator_axis
-        self._every = 1 if log_every_iters is None else check_count("log_every_iters", log_every_iters)
+        self._schedule = Schedule(log_every_iters)
         if evaluator_axis not in ("iteration", "epoch"):
             raise ValueError(f"evaluator_axis must be 'iteration' or 'epoch', not {evaluator_axis!r}")
         check_metric_names(selection.trainer_metric_names)
@@ -53,9 +56,12 @@ class StandardHandlers:
         self._trainer = bind(trainer)
         learn_from_engine(self._trainer.engine)
         self._run_name = label_change(self._trainer.run_name() or None).name
-        self._evaluators = [(bind(item), tag) for tag, item in _tagged(evaluators, "validation").items()]
-        if self._trainer.offers(Binding.EVALUATED) and self._trainer not in dict(self._evaluators):
-            self._evaluators.append((self._trainer, "validation"))
+        self._evaluators: dict[Binding, list[str]] = {}  # With their tags.
+        for tag, item in _tagged(evaluators, "validation").items():
+            self._evaluators.setdefault(bind(item), []).append(tag)
+        if self._trainer.offers(Binding.EVALUATED):
+            self._evaluators.setdefault(self._trainer, ["validation"])
+        self._owners = KeyOwners()
         self._step_names: set[str] = set()
         self._reported_names: set[str] = set()
         self._warn = WarnOnce()
@@ -82,10 +88,14 @@ class StandardHandlers:
             on(trainer, Events.ITERATION_COMPLETED, self._note_names)
             on(trainer, Binding.REPORTED, self._log_report)
             on(trainer, Events.COMPLETED, self._warn_of_unseen_names)
-        for evaluator, tag in self._evaluators:
-            on(evaluator, Binding.EVALUATED, self._log_own_evaluation, evaluator, tag)
+        for evaluator, tags in self._evaluators.items():
+            on(evaluator, Binding.EVALUATED, self._log_own_evaluation, evaluator, tags[0])
             if not (evaluator is trainer and trainer.offers(Binding.EVALUATED)):
-                on(evaluator, Events.COMPLETED, self._log_evaluation, evaluator, tag)
+                data_sets = DataSets(tags)
+                on(trainer, Events.STARTED, self._tell_iteration, data_sets.note_start)
+                on(evaluator, Events.COMPLETED, self._log_result, evaluator, data_sets)
+                on(trainer, Events.TERMINATE, self._tell_iteration, data_sets.note_end)
+                on(trainer, Events.COMPLETED, self._tell_iteration, data_sets.note_end)
         if session is not None:  # An evaluation that failed and was caught does not fail the run.
             session.trainers.engines = {self: trainer}
         return logger
@@ -101,14 +111,16 @@ class StandardHandlers:
         self.attach(logger)
 
     def _attach_iteration_log(self, logger: BaseLogger) -> None:
-        names = self._selection.trainer_metric_names
-        arguments = (logger, logger._session, self._trainer, self._optimizers, self._every, names, self._warn)
-        if self._selection.mean_over_ranks:
-            from trackhub.loggers.setup.means import MeanIterationLog
+        wanted, means = self._selection.mean_over_ranks, None
+        if wanted is None or wanted:
+            means = RankMeans(self._trainer, self._schedule, insists=bool(wanted))
+            means.attach(logger._attachments)
+        if logger._session is not None:
+            what = self._optimizers, self._schedule, means, self._owners, self._selection.trainer_metric_names
+            IterationLog(logger, logger._session, self._trainer, *what, self._warn).attach()
 
-            MeanIterationLog(*arguments).attach()
-        elif logger._session is not None:
-            IterationLog(*arguments).attach()
+    def _tell_iteration(self, engine: Any, logger: BaseLogger, event: Any, listener: Callable[[int], None]) -> None:
+        listener(self._trainer.state.iteration)
 
     def _log_params(self, engine: Any, logger: BaseLogger, event: Any) -> None:
         try:
@@ -124,6 +136,7 @@ class StandardHandlers:
             if wanted == "all" or name in wanted
         }
         self._reported_names.update(state.metrics)
+        values = {self._owners.name_for(TRAINER, "training/", name): value for name, value in values.items()}
         logger.log_metrics({"training": values}, state.iteration)
 
     def _note_names(self, engine: Any, logger: BaseLogger, event: Any) -> None:
@@ -137,10 +150,19 @@ class StandardHandlers:
     def _log_own_evaluation(self, engine: Any, logger: BaseLogger, event: Any, evaluator: Binding, tag: str) -> None:
         kind, slash, dataset = evaluator.state.tag.partition("/")
         kind = tag if kind == "validation" or evaluator is not self._trainer else kind
-        self._log_evaluation(engine, logger, event, evaluator, kind + slash + dataset)
+        self._log_evaluation(logger, evaluator, kind + slash + dataset)
 
-    def _log_evaluation(self, engine: Any, logger: BaseLogger, event: Any, evaluator: Binding, tag: str) -> None:
-        values = pick(evaluator.state.metrics, self._selection.evaluator_metric_names, tag, self._warn)
+    def _log_result(self, engine: Any, logger: BaseLogger, event: Any, evaluator: Binding, data_sets: DataSets) -> None:
+        tag = data_sets.tag_for(evaluator.state.dataloader, self._trainer.state.iteration)
+        self._log_evaluation(logger, evaluator, tag)
+
+    def _log_evaluation(self, logger: BaseLogger, evaluator: Binding, tag: str) -> None:
+        if tag == "training":  # A resumed trainer may have names that it has not logged yet.
+            for name in (*scalars_of(self._trainer.state.output), *self._trainer.state.metrics):
+                self._owners.name_for(TRAINER, "training/", name)
+        picked = pick(evaluator.state.metrics, self._selection.evaluator_metric_names, tag, self._warn)
+        prefix = f"{tag}/" if tag else ""
+        values = {self._owners.name_for(evaluator, prefix, name): value for name, value in picked.items()}
         step = getattr(self._trainer.state, self._selection.evaluator_axis)
         logger.log_metrics({tag: values} if tag else values, step)
 

@@ -13,6 +13,7 @@ from trackhub.distributed import gather_objects, get_rank, group_size
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 from trackhub.support.notices import warn
+from trackhub.training.metrics.padding import Padding, padding_of
 
 PER_RANK = "__metric_state_per_rank"  # As in ignite's checkpoints.
 
@@ -61,6 +62,7 @@ class Metric(ABC):
     _default_usage = "epoch_wise"
     _was_loaded = False  # Since the event that resets it last fired.
     _has_started = False  # That event has fired in this process.
+    _padding: Padding | None = None  # Of the epoch that it adds up.
 
     def __init__(
         self,
@@ -125,6 +127,7 @@ class Metric(ABC):
         self._has_started = True
         state = engine.state
         event = engine.last_event_name
+        self._padding = padding_of(state) if event == Events.EPOCH_STARTED else None
         is_mid_run = event == Events.STARTED and state.iteration
         is_mid_epoch = event == Events.EPOCH_STARTED and state.epoch_length and state.iteration % state.epoch_length
         if not (is_mid_run or (was_loaded and is_mid_epoch)):
@@ -132,7 +135,12 @@ class Metric(ABC):
 
     def iteration_completed(self, engine: Engine) -> None:
         """The handler that takes in the step's output."""
-        output = self._output_transform(engine.state.output)
+        output = engine.state.output
+        if self._padding is not None and self._padding.is_in(engine.state):
+            if self._padding.batch_size == 1:
+                return
+            output = self._padding.removed_from(output)
+        output = self._output_transform(output)
         with torch.no_grad():
             for batch in self._batches(output):
                 self.update(batch)

@@ -16,6 +16,9 @@ from trackhub.engine.engine import Engine
 from trackhub.support.arguments import refuse_text
 from trackhub.training.metrics.base import Metric, NotComputableError, on_host, unchanged
 
+PADDING_TARGET = -100
+"""The target that torch's losses leave out."""
+
 
 class Mean(Metric):
     """Keeps the sums on the device of the batches; only `compute` waits for it. Every rank must call `compute`."""
@@ -57,13 +60,6 @@ class Mean(Metric):
                 self._sum = self._sum.to(total)
         self._sum = self._sum + total
         self._num_examples = self._num_examples + count
-
-    def _add_hits(self, hits: Tensor, counted: Tensor | None) -> None:
-        """Add the right predictions among those that are counted, which by default is all."""
-        if counted is None:
-            self._add(hits.sum(), hits.numel())
-        else:
-            self._add((hits & counted).sum(), counted.sum())
 
 
 class Average(Mean):
@@ -126,8 +122,51 @@ class Loss(Mean):
         return (*pair, output.get("criterion_kwargs", {})) if len(pair) == 2 else pair
 
 
-class Accuracy(Mean):
-    """The share of right predictions, leaving out targets that equal `ignore_index`.
+class _ShareOfHits(Mean):
+    """The share of right predictions. Bad input raises at once on the host, and from a device at the end."""
+
+    _ignore_index: int | None
+
+    def reset(self) -> None:
+        """Forget every batch."""
+        super().reset()
+        self._refusals: dict[str, Tensor] = {}  # For each message, whether there was such input.
+
+    def compute(self) -> Any:
+        """Return the share of right predictions on all ranks since `reset`, from 0 to 1."""
+        refusals, self._refusals = self._refusals, {}
+        for message, found in refusals.items():
+            if found:
+                raise ValueError(message)
+        return super().compute()
+
+    def _compute_in_step(self) -> Any:
+        share = super()._compute_in_step()
+        for found in self._refusals.values():
+            share = share.masked_fill(found, torch.nan)
+        return share
+
+    def _counted(self, y: Tensor) -> Tensor:
+        """Return which of the targets count."""
+        wide = y if y.is_floating_point() else y.long()  # In 8 bits without a sign, -100 would be 156.
+        counted = wide != PADDING_TARGET
+        return counted if self._ignore_index is None else counted & (wide != self._ignore_index)
+
+    def _check_classes(self, y: Tensor, counted: Tensor, classes: int) -> None:
+        is_other = (y.long() != y) | (y.long() < 0) | (y.long() >= classes)
+        message = f"y must hold classes from 0 to {classes - 1}, or {PADDING_TARGET}; leave out others by ignore_index"
+        self._refuse(is_other & counted, message)
+
+    def _refuse(self, is_wrong: Tensor, message: str) -> None:
+        found = is_wrong.any()
+        if not found.is_cpu:
+            self._refusals[message] = found | self._refusals.get(message, False)
+        elif found:
+            raise ValueError(message)
+
+
+class Accuracy(_ShareOfHits):
+    """The share of right predictions, leaving out targets that are -100 or `ignore_index`.
 
     `y_pred` holds class scores, shaped (batch, classes, ...), or zeros and ones shaped like `y`. With `is_multilabel`
     an example is right when all its labels, along dimension 1, are.
@@ -151,7 +190,6 @@ class Accuracy(Mean):
         """Forget every batch, and the number of classes."""
         super().reset()
         self._classes: int | None = None
-        self._not_binary: bool | Tensor = False
 
     def update(self, output: Sequence[Tensor]) -> None:
         """Take in `(y_pred, y)`."""
@@ -160,28 +198,20 @@ class Accuracy(Mean):
             raise ValueError(f"multilabel y_pred and y must both be (batch, 2 or more labels, ...), {_shapes(output)}")
         classes = 1 if y_pred.shape == y.shape else _count_classes(y_pred, y)
         self._check_columns(y.shape[1] if self._is_multilabel else classes)
-        counted = None if self._ignore_index is None else y != self._ignore_index
+        counted = self._counted(y)
         if classes > 1:
+            self._check_classes(y, counted, classes)
             hits = y_pred.argmax(1) == y
         else:
             y_pred = y_pred.reshape(y.shape)
-            self._check_binary(y_pred, y, counted)
+            is_other = ((y_pred != 0) & (y_pred != 1)) | ((y != 0) & (y != 1))
+            message = "binary y_pred and y must hold only 0 and 1; apply a threshold in output_transform"
+            self._refuse(is_other & counted, message)
             hits = y_pred == y
-        if self._is_multilabel and counted is None:
-            hits = hits.all(1)
-        elif self._is_multilabel and counted is not None:
+        if self._is_multilabel:
             hits = (hits | ~counted).all(1)
             counted = counted.any(1)
-        self._add_hits(hits, counted)
-
-    def compute(self) -> Any:
-        """Return the share of right predictions on all ranks since `reset`, from 0 to 1."""
-        self._refuse_other_values()
-        return super().compute()
-
-    def _compute_in_step(self) -> Any:
-        accuracy = super()._compute_in_step()
-        return accuracy.masked_fill(self._not_binary, torch.nan) if isinstance(self._not_binary, Tensor) else accuracy
+        self._add((hits & counted).sum(), counted.sum())
 
     def _check_columns(self, classes: int) -> None:
         if self._classes not in (None, classes):
@@ -189,26 +219,9 @@ class Accuracy(Mean):
             raise error(f"y_pred had {self._classes} columns in earlier batches, and now has {classes}")
         self._classes = classes
 
-    def _check_binary(self, y_pred: Tensor, y: Tensor, counted: Tensor | None) -> None:
-        """Raise on other values than 0 and 1: at once on the host, and from a device when the result is computed."""
-        is_other = ((y_pred != 0) & (y_pred != 1)) | ((y != 0) & (y != 1))
-        if counted is not None:
-            is_other = is_other & counted
-        found = is_other.any()
-        if found.is_cpu:
-            self._not_binary = bool(found)
-            self._refuse_other_values()
-        else:
-            self._not_binary = found | self._not_binary
 
-    def _refuse_other_values(self) -> None:
-        if self._not_binary:
-            self._not_binary = False
-            raise ValueError("binary y_pred and y must hold only 0 and 1; apply a threshold in output_transform")
-
-
-class TopKCategoricalAccuracy(Mean):
-    """The share of targets among the `k` highest scores, leaving out those that equal `ignore_index`."""
+class TopKCategoricalAccuracy(_ShareOfHits):
+    """The share of targets among the `k` highest scores, leaving out those that are -100 or `ignore_index`."""
 
     def __init__(
         self,
@@ -233,7 +246,9 @@ class TopKCategoricalAccuracy(Mean):
         if self._k > _count_classes(y_pred, y):
             raise RuntimeError(f"k is {self._k}, but y_pred has only {y_pred.shape[1]} classes")
         hits = (y_pred.topk(self._k, dim=1).indices == y.unsqueeze(1)).any(1)
-        self._add_hits(hits, None if self._ignore_index is None else y != self._ignore_index)
+        counted = self._counted(y)
+        self._check_classes(y, counted, y_pred.shape[1])
+        self._add((hits & counted).sum(), counted.sum())
 
 
 def _count_classes(y_pred: Tensor, y: Tensor) -> int:

@@ -13,6 +13,7 @@ from trackhub.support.arguments import refuse_text
 from trackhub.training.deterministic.engine import DeterministicEngine
 from trackhub.training.metrics.base import as_metric, unchanged
 from trackhub.training.metrics.means import loss_contexts
+from trackhub.training.metrics.padding import padding_of
 from trackhub.training.supervised.forward import Device, Forward, call_model, move_pair
 from trackhub.training.supervised.step import StepEvents, TrainingStep
 from trackhub.training.supervised.windows import Windows
@@ -132,6 +133,10 @@ def create_supervised_evaluator(
         with torch.no_grad():
             x, y = forward.prepare(batch)
             y_pred, _ = forward.predict(x)
+            padding = padding_of(engine.state)
+            if padding is not None and padding.is_in(engine.state) and padding.batch_size > 1:
+                x = padding.removed_from(x)
+                y, y_pred = padding.removed_from((y, y_pred))
             return output_transform(x, y, y_pred)
 
     evaluator = Engine(evaluate)

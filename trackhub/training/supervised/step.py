@@ -14,13 +14,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trackhub.checkpoints.shard_detection import is_sharded_object, parameters_of, uses_fsdp1
 from trackhub.checkpoints.shard_files import split_like
-from trackhub.distributed import all_reduce, group_size, is_dtensor
+from trackhub.distributed import all_meet, all_reduce, gather_objects, get_rank, group_size, is_dtensor, next_key
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import EventEnum, Events
 from trackhub.support.notices import WarnOnce, warn
 from trackhub.training.finite import nan_level, nan_level_of_all
 from trackhub.training.supervised.forward import Forward
 from trackhub.training.supervised.windows import Windows
+
+MEETING_SECONDS = 20.0
+"""How long a save inside a window waits for the other ranks' gradients."""
 
 
 class StepEvents(EventEnum):
@@ -71,12 +74,11 @@ class TrainingStep:
         model: Any = self.forward.model
         # FSDP1's gradients are plain tensors that hold one shard, so only the model can find their whole norm.
         self._clip_shards = getattr(model, "clip_grad_norm_", None) if uses_fsdp1(model) else None
-        # Should an epoch end early, only DDP's gradients can be exchanged after the backward pass.
-        self._ddp = None
-        if self.windows.per_epoch:
-            self._ddp = next((part for part in model.modules() if isinstance(part, DistributedDataParallel)), None)
+        # Should a window end early, only DDP's gradients can be exchanged after the backward pass.
+        self._ddp = next((part for part in model.modules() if isinstance(part, DistributedDataParallel)), None)
         self._defers_exchange = hasattr(model, "no_sync") and (not self.windows.per_epoch or self._ddp is not None)
         self._length = self.windows.size  # Of the window under way.
+        self._meeting_seconds = MEETING_SECONDS
 
     def attach(self, engine: Engine) -> None:
         """Give the engine that calls this step its events, counters and saved state."""
@@ -86,22 +88,24 @@ class TrainingStep:
         self._update_handlers = engine._handlers_of(UPDATED)
         engine.add_event_handler(Events.STARTED, self._count_updates)
         if self.windows.per_epoch:
-            engine.add_event_handler(Events.TERMINATE_SINGLE_EPOCH | Events.EPOCH_COMPLETED, self._end_epoch)
+            engine.add_event_handler(Events.TERMINATE_SINGLE_EPOCH | Events.EPOCH_COMPLETED, self._end_window)
+        if self.windows.size > 1:
+            engine.add_event_handler(Events.EPOCH_COMPLETED | Events.COMPLETED, self._end_last_window)
         engine.add_event_handler(Events.EPOCH_COMPLETED | Events.TERMINATE, self._read_counts)
         engine.add_event_handler(Events.EPOCH_STARTED, self.forward.set_mode)
         engine.add_state_part(
             "step",
             partial(self._save, engine),
             partial(self._load, engine),
-            is_complete=partial(self._has_no_rank_local_gradients, engine),
+            is_complete=lambda: not self._has_flat_gradients(engine),
         )
 
     def __call__(self, engine: Engine, batch: Any) -> Any:
         state = engine.state
         windows = self.windows
         earlier_batches = windows.pending(state.iteration - 1)
-        if windows.per_epoch:
-            self._length = windows.length(state)
+        if windows.size > 1:
+            self._set_length(windows.length(state), earlier_batches)
         ends_window = earlier_batches + 1 >= self._length
         if not earlier_batches:
             self.optimizer.zero_grad()
@@ -114,8 +118,9 @@ class TrainingStep:
         updated = ends_window and self._update(engine, x, y, loss)
         output = state.output = self.output_transform(x, y, y_pred, loss)
         if ends_window:
-            if windows.per_epoch and state.iteration - windows.origin == state.epoch_length:
-                windows.end_epoch(state.iteration)
+            ends_epoch = windows.per_epoch and state.iteration - windows.origin == state.epoch_length
+            if ends_epoch or self._length < windows.size:
+                windows.end_at(state.iteration)
             self._announce_update(engine, updated)
         return output
 
@@ -131,17 +136,35 @@ class TrainingStep:
             self._read_counts(engine)
             engine.fire_event(UPDATED)
 
-    def _end_epoch(self, engine: Engine) -> None:
-        """Apply the short window of an epoch whose end could not be foreseen."""
+    def _set_length(self, length: int, batches: int) -> None:
+        """Make the window's gradients a mean over `length` batches, also those of the `batches` that it has had."""
+        if batches and length != self._length:
+            for gradient in self._gradients():
+                gradient.mul_(self._length / length)
+        self._length = length
+
+    def _end_last_window(self, engine: Engine) -> None:
+        """Apply what is left when the run is over. One that was only stopped goes on inside its window."""
+        if engine.last_event_name == Events.COMPLETED:
+            is_over = not engine.should_terminate or getattr(engine.state, "stopped_early", False)
+        else:
+            is_over = engine._is_finished()
+        if is_over and self.windows.pending(engine.state.iteration):
+            self._end_window(engine)
+
+    def _end_window(self, engine: Engine) -> None:
+        """Apply a short window whose end could not be foreseen."""
         batches = self.windows.pending(engine.state.iteration)
         gradients = self._gradients()
-        self.windows.end_epoch(engine.state.iteration)
+        self.windows.end_at(engine.state.iteration)
         if not (batches and gradients):
             return
         if self._ddp is not None:
             self._exchange_gradients(self._ddp.process_group)
-        for gradient in self._gradients():
-            gradient.mul_(self._length / batches)
+        elif self._defers_exchange:
+            warn(f"the last {batches} batches make no update: the model must know of a window's end beforehand")
+            return
+        self._set_length(batches, batches)
         if self.scaler:
             self.scaler.unscale_(self.optimizer)
         zero = torch.zeros((), device=gradients[0].device)  # In the place of the loss, which has been looked at.
@@ -172,14 +195,10 @@ class TrainingStep:
         self.skipped = self.skipped + was_skipped
         self.skipped_in_a_row = (self.skipped_in_a_row + 1) * was_skipped
 
-    def _has_no_rank_local_gradients(self, engine: Engine) -> bool:
-        """Inside a window each rank has gradients of its own, and a checkpoint holds only the writer's.
-
-        Those of FSDP2 and tensor parallelism are exchanged in every step, and saved whole.
-        """
-        if not self.windows.pending(engine.state.iteration) or group_size() == 1:
-            return True
-        return not hasattr(self.forward.model, "no_sync") and any(map(is_dtensor, self._parameters()))
+    def _has_flat_gradients(self, engine: Engine) -> bool:
+        """Return whether this is inside a window of FSDP1, whose gradients no checkpoint can hold."""
+        is_inside_window = self.windows.pending(engine.state.iteration) != 0
+        return is_inside_window and uses_fsdp1(self.optimizer) and is_sharded_object(self.optimizer)
 
     def _compute_gradients(self, engine: Engine, x: Any, y: Any, ends_window: bool) -> tuple[Any, Tensor]:
         statistics = self._copy_statistics() if self.skip_nonfinite else ()
@@ -319,7 +338,8 @@ class TrainingStep:
         self.skipped = int(self.skipped) if engine.state.iteration else 0
         self.skipped_in_a_row = 0
         since_origin = engine.state.iteration - self.windows.origin
-        if not 0 <= since_origin <= (engine.state.epoch_length or since_origin):  # The counters have been set anew.
+        longest = engine.state.epoch_length if self.windows.per_epoch else None
+        if not 0 <= since_origin <= (longest or since_origin):  # The counters have been set anew.
             self.windows.infer(engine.state)
         engine.state.optimizer_step = self.windows.ended(engine.state.iteration) - self.skipped
 
@@ -336,37 +356,62 @@ class TrainingStep:
         state: dict[str, Any] = {"skipped": self.skipped} if self.skipped else {}
         if self.scaler:
             state["scaler"] = self.scaler.state_dict()
-        if self.windows.per_epoch:
+        if self.windows.per_epoch or self.windows.origin or self._length != self.windows.size:
             state["windows"] = [self.windows.origin, self.windows.earlier, self._length]
-        is_inside_window = self.windows.pending(engine.state.iteration) != 0
-        if is_inside_window and uses_fsdp1(self.optimizer) and is_sharded_object(self.optimizer):
-            state["lacks_gradients"] = True  # They are flat and each rank's own, so no other rank could use them.
-        elif is_inside_window:
-            gradients = [parameter.grad for parameter in self._parameters()]
-            state["gradients"] = [None if grad is None else grad.detach().to("cpu", copy=True) for grad in gradients]
+        if self.windows.pending(engine.state.iteration):
+            state |= self._saved_gradients(engine)
             if self._window_level:
                 state["spoiled"] = True
         return state
 
+    def _saved_gradients(self, engine: Engine) -> dict[str, Any]:
+        """Return the gradients of the window so far, of which each rank has its own unless they are sharded."""
+        if self._has_flat_gradients(engine):
+            return {"lacks_gradients": True}
+        if group_size() == 1 or (not self._defers_exchange and any(map(is_dtensor, self._parameters()))):
+            return {"gradients": self._gradients_on_host()}
+        # One rank may ask for the trainer's state by itself.
+        if not all_meet(next_key(f"gradients/{engine.state.iteration}"), self._meeting_seconds):
+            self._meeting_seconds = min(self._meeting_seconds, 1.0)
+            return {"gradients": self._gradients_on_host(), "lacks_gradients": True}
+        if self._ddp is None or engine._resumes_exactly:
+            return {"gradients_by_rank": gather_objects(self._gradients_on_host())}
+        self._exchange_gradients(self._ddp.process_group)  # It changes the update only by rounding.
+        return {"gradients": self._gradients_on_host()}
+
+    def _gradients_on_host(self) -> list[Tensor | None]:
+        gradients = [parameter.grad for parameter in self._parameters()]
+        return [None if gradient is None else gradient.detach().to("cpu", copy=True) for gradient in gradients]
+
     def _load(self, engine: Engine, state: Mapping[str, Any]) -> None:
         self.skipped = state.get("skipped", 0)
         self.windows.infer(engine.state)
-        if self.windows.per_epoch and "windows" in state:
+        self._length = self.windows.size
+        if "windows" in state:
             self.windows.origin, self.windows.earlier, self._length = state["windows"]
         self._count_updates(engine)
         self._window_level = torch.nan if "spoiled" in state else 0.0
         if self.scaler and "scaler" in state:
             self.scaler.load_state_dict(state["scaler"])
         self.optimizer.zero_grad()
-        if "gradients" in state:
-            for parameter, gradient in zip(self._parameters(), state["gradients"], strict=True):
-                if gradient is not None:
-                    parameter.grad = split_like(gradient, parameter).to(parameter.device, parameter.dtype, copy=True)
+        gradients = _own_share(state["gradients_by_rank"]) if "gradients_by_rank" in state else state.get("gradients")
+        for parameter, gradient in zip(self._parameters(), gradients, strict=True) if gradients else ():
+            if gradient is not None:
+                parameter.grad = split_like(gradient, parameter).to(parameter.device, parameter.dtype, copy=True)
         if "lacks_gradients" in state:
             warn(
-                "the next update lacks the batches before the checkpoint: FullyShardedDataParallel's gradients are "
-                "not saved; save at multiples of gradient_accumulation_steps"
+                "the resume is not exact: the checkpoint fell inside an accumulation window, and lacks gradients, as "
+                "it does under FullyShardedDataParallel or if one rank saved alone; "
+                "save at multiples of gradient_accumulation_steps"
             )
+
+
+def _own_share(by_rank: list[list[Tensor | None]]) -> list[Any]:
+    """Return this rank's saved gradients, or on another number of ranks their mean, which makes the same update."""
+    if len(by_rank) == group_size():
+        return by_rank[get_rank()]
+    present = [[gradient for gradient in of_ranks if gradient is not None] for of_ranks in zip(*by_rank, strict=True)]
+    return [sum(gradients) / len(by_rank) if gradients else None for gradients in present]
 
 
 def _may_use_cuda_graphs() -> bool:

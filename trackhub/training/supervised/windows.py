@@ -13,7 +13,7 @@ class Windows:
     size: int
     per_epoch: bool
     origin: int = 0
-    """The iteration after which the windows under way are counted: 0, or the end of the last epoch."""
+    """The iteration after which the windows under way are counted: 0, or the end of the last short one or epoch."""
     earlier: int = 0
     """How many windows ended up to there."""
 
@@ -27,12 +27,15 @@ class Windows:
 
     def length(self, state: State) -> int:
         """Return the length of the window that the current iteration is in, as far as can be known."""
-        if not self.per_epoch or not state.epoch_length:
-            return self.size
-        before = state.iteration - 1 - self.pending(state.iteration - 1) - self.origin
-        return min(self.size, max(state.epoch_length - before, 1))
+        before = state.iteration - 1 - self.pending(state.iteration - 1)
+        ends = [before + self.size, state.max_iters]
+        if state.epoch_length and self.per_epoch:
+            ends.append(self.origin + state.epoch_length)
+        elif state.epoch_length and state.max_epochs:
+            ends.append(state.epoch_length * state.max_epochs)
+        return min(end for end in ends if end is not None and end >= state.iteration) - before
 
-    def end_epoch(self, iteration: int) -> None:
+    def end_at(self, iteration: int) -> None:
         """End the window under way, however short, and count anew."""
         self.earlier += math.ceil((iteration - self.origin) / self.size)
         self.origin = iteration

@@ -1,0 +1,53 @@
+"""An event whose handlers a signal cut short, such as in a long validation. A resume runs the rest of them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trackhub.checkpoints.stateful import portable_part
+from trackhub.distributed import gather_objects, get_rank
+from trackhub.engine.engine import Engine
+from trackhub.engine.events import Events
+
+
+class UnfinishedEvents:
+    """The part of a trainer's state that says which handlers have yet to run, and holds what they read."""
+
+    def __init__(self, trainer: Engine) -> None:
+        self._trainer = trainer
+        self.saved: dict[str, Any] = {}
+        """Empty unless a run was cut short, and has not started again."""
+        trainer.add_state_part("unfinished", lambda: self.saved, self._load)
+        trainer._add_final_observer(Events.STARTED, self._finish)
+
+    def note(self) -> None:
+        """Record the handler that an exception has just left. Every rank must call this."""
+        trainer, state = self._trainer, self._trainer.state
+        events = [trainer._failed_handlers.get(name) for name in ("ITERATION_COMPLETED", "EPOCH_COMPLETED")]
+        places = [place for place in events if place is not None]
+        if events[0] is not None and epoch_completed_would_be_lost(trainer):
+            places.append(("EPOCH_COMPLETED", 0, 0))
+        by_rank = gather_objects(places)  # Rank 0 often has more handlers.
+        if any(by_rank) or not self.saved:
+            self.saved = {"places": by_rank, "iteration": state.iteration, "epoch": state.epoch}
+            self.saved |= {"output": portable_part(state.output), "metrics": portable_part(state.metrics)}
+
+    def _load(self, saved: Mapping[str, Any]) -> None:
+        self.saved = dict(saved)
+
+    def _finish(self) -> None:
+        saved, self.saved = self.saved, {}
+        trainer, state = self._trainer, self._trainer.state
+        if saved.get("iteration") != state.iteration or trainer.should_terminate:
+            return
+        epochs_done, state.epoch = state.epoch, saved["epoch"]
+        state.output = saved["output"]
+        state.metrics.update(saved["metrics"])
+        for name, turn, index in saved["places"][min(get_rank(), len(saved["places"]) - 1)]:
+            trainer._fire(trainer._handlers_of(name).starting_at(turn, index))
+        state.epoch = epochs_done
+
+
+def epoch_completed_would_be_lost(trainer: Engine) -> bool:
+    """After a step: return whether it was an epoch's last, and a resume from here would begin with the next epoch."""
+    length = trainer.state.epoch_length
+    return not trainer._resumes_exactly and length is not None and trainer.state.iteration % length == 0
