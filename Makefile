@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint wheel extras oldest bench soak cluster constraints
+.PHONY: demo test lint wheel extras oldest bench gpu soak cluster constraints
 
 demo: .venv/demo
 	$(BIN)/python examples/quickstart.py
@@ -28,6 +28,10 @@ oldest: .venv/dev
 
 bench: .venv/dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing, so that it runs on a borrowed machine.
+gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu
 
 soak: .venv/dev
 	$(BIN)/python -m tests.soak $(ARGS)

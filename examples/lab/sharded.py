@@ -41,7 +41,7 @@ def main():
     validation = make_loader(512, seed=1)
     trainer.add_event_handler(trackhub.Events.EPOCH_COMPLETED, lambda: evaluator.run(validation))
 
-    with trackhub.setup_logging(trainer, optimizer, evaluator, log_every_iters=10, mean_over_ranks=True, params=args):
+    with trackhub.setup_logging(trainer, optimizer, evaluator, log_every_iters=10, params=args):
         trackhub.setup_common_training_handlers(
             trainer,
             to_save={"model": model, "optimizer": optimizer},

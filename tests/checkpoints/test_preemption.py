@@ -26,7 +26,7 @@ from trackhub.distributed import all_reduce, barrier, get_rank
 from trackhub.training.supervised import step
 
 JOB = """
-import multiprocessing, os, signal, subprocess, sys, torch, trackhub
+import os, signal, subprocess, sys, torch, trackhub
 from torch.utils.data import DataLoader
 
 def signal_the_job():
@@ -35,7 +35,7 @@ def signal_the_job():
 def step(engine, batch):
     starting = iter(DataLoader(texts, None, num_workers=1, multiprocessing_context=method))
     signal_the_job()
-    print(len(list(starting)), len(list(persistent)), *(child.pid for child in multiprocessing.active_children()))
+    print(len(list(starting)), len(list(persistent)), persistent._iterator._workers[0].pid)
     engine.half_sent = iter(persistent)
 
 if __name__ == "__main__":

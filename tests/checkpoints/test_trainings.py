@@ -94,7 +94,8 @@ def test_on_ignites_engine_loading_more_than_weights_is_the_sign_of_a_resume():
 
 
 def test_the_common_handlers_save_on_ignites_engine_too():
-    trainer = common(ignite.engine.Engine(lambda engine, batch: 1.0), {"model": marked(1)}, output_names=["loss"])
+    trainer = ignite.engine.Engine(lambda engine, batch: 1.0)
+    trackhub.setup_common_training_handlers(trainer, None, {"model": marked(1)}, 9, "out", output_names=["loss"])
     assert (trainer.run(range(3)).metrics, os.listdir("out")) == ({"loss": 1}, ["training_model_3.pt"])
 
 

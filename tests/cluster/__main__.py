@@ -113,15 +113,36 @@ def time_limit():
     return f"saved at step {stopped}; submitted again, {check_as_unbroken(training.check_finished(starts=2))}"
 
 
+def submit_on_two_ranks(name, script):
+    Path("two.sh").write_text(Path("job.sh").read_text().replace("=4 train.py", '=2 "$@"'))
+    return shell("sbatch", "--parsable", f"--job-name={name}", "two.sh", script)
+
+
+def validation():
+    """A requeue in a long validation, which the next start makes up for."""
+    training, job = Training("validation-0"), submit_on_two_ranks("validation", ROOT / "tests/cluster/validating.py")
+    wait_for(Path("runs/validation-0-notes/validating").exists, "the job to validate")
+    signalled = time.monotonic()
+    shell("scontrol", "requeue", job)
+    wait_for(lambda: state_of(job) == {"PENDING"}, "the job to be queued again")
+    seconds = time.monotonic() - signalled
+    assert os.listdir(training.folder / "checkpoints") == ["training_checkpoint_10.pt"]
+    assert (read_run(training.folder).status, seconds < 30) == ("killed", True), seconds
+    training.hurry()
+    shell("scontrol", "update", f"JobId={job}", "StartTime=now")
+    assert wait_for_end(job) == {"COMPLETED"}
+    steps = {key: series.steps.tolist() for key, series in read_run(training.folder).scalars.items()}
+    assert (steps["training/loss"], steps["validation/loss"]) == (list(range(1, 21)), [10, 20]), steps
+    return f"saved and ended {seconds:.0f} s after the signal; the next start made up for that validation"
+
+
 def sharded():
     """The example, through a requeue, with an alert set."""
-    script = Path("job.sh").read_text().replace("--nproc-per-node=4 train.py", '--nproc-per-node=2 "$@"')
-    Path("sharded.sh").write_text(script)
     folder, alerts = Path("runs/sharded-0"), Path("alerts")
     folder.parent.mkdir(exist_ok=True)
 
     def start(name):
-        return shell("sbatch", "--parsable", f"--job-name={name}", "sharded.sh", ROOT / "examples/lab/sharded.py")
+        return submit_on_two_ranks(name, ROOT / "examples/lab/sharded.py")
 
     alert = f'echo "$WATCH_EVENT $WATCH_STEP" >> {alerts}'
     with running("trackhub", "watch", "runs", "--exec", alert, stdout=subprocess.DEVNULL):
@@ -174,7 +195,7 @@ def hosts():
     return f"a signal to the second host alone saved at step {stopped}; {outcome}"
 
 
-CASES = {case.__name__: case for case in (array, requeue, time_limit, sharded, plain_srun, hosts)}
+CASES = {case.__name__: case for case in (validation, array, requeue, time_limit, sharded, plain_srun, hosts)}
 
 
 def main():

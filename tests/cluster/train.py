@@ -34,13 +34,12 @@ def dawdle():
         time.sleep(0.7)
 
 
-with trackhub.setup_logging(trainer, optimizer, log_every_iters=1, mean_over_ranks=True):
+with trackhub.setup_logging(trainer, optimizer, log_every_iters=1):
     trackhub.setup_common_training_handlers(
         trainer,
         to_save={"model": model, "optimizer": optimizer},
         output_path=run_dir / "checkpoints",
         resume_from="auto",
-        save_on_sigterm=True,
         with_pbars=False,
     )
     trainer.run(loader, max_epochs=3)

@@ -58,8 +58,11 @@ def test_an_evaluator_that_is_tagged_training_shares_no_key_with_the_steps(make)
     with setup_logging(trainer, evaluators={"training": evaluator}, run_dir="run"):
         trainer.run([0])
     assert {key: value for key, ((_, value),) in curves().items()} == {
-        "training/loss": 1, "training/kl": 2, "training/accuracy": 0.5,
-        "training/evaluation/loss": 0.5, "training/evaluation/kl": 0.5,
+        "training/loss": 1,
+        "training/kl": 2,
+        "training/accuracy": 0.5,
+        "training/evaluation/loss": 0.5,
+        "training/evaluation/kl": 0.5,
     }
 
 
@@ -69,8 +72,10 @@ def test_nor_does_its_baseline():
         evaluator.run([0.5])
         trainer.run([0])
     assert curves() == {
-        "training/evaluation/loss": [(0, 0.5)], "training/kl": [(0, 0.5)],
-        "training/loss": [(1, 1)], "training/trainer/kl": [(1, 2)],
+        "training/evaluation/loss": [(0, 0.5)],
+        "training/kl": [(0, 0.5)],
+        "training/loss": [(1, 1)],
+        "training/trainer/kl": [(1, 2)],
     }
 
 

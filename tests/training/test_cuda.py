@@ -14,9 +14,11 @@ from torch.nn.functional import mse_loss
 from torch.optim.lr_scheduler import ExponentialLR
 
 import trackhub
+from tests.helpers import run_script
 from tests.training.toys import batches, echo, linear, sgd, trainer_for, weights
 from trackhub import Events, distributed
-from trackhub.device import HostCopy, RankSum
+from trackhub.device import HostCopy
+from trackhub.loggers.setup.means import Terms
 
 pytestmark = pytest.mark.cuda
 
@@ -153,24 +155,10 @@ def test_a_graphs_output_is_logged_after_each_replay_and_never_in_the_capture():
 
 
 def test_torchmetrics_follow_the_batches_to_the_gpu():
-    import torchmetrics
-
+    torchmetrics = pytest.importorskip("torchmetrics")
     metrics = {"accuracy": torchmetrics.Accuracy("multiclass", num_classes=2)}
     evaluator = trackhub.create_supervised_evaluator(nn.Identity(), metrics, "cuda")
     assert evaluator.run([(torch.eye(2), torch.tensor([0, 0]))]).metrics == {"accuracy": 0.5}
-
-
-def test_nccl_reduces_host_numbers(tmp_path):
-    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        assert distributed.all_reduce(math.pi) == math.pi
-        assert distributed.all_reduce(torch.ones(2)).is_cpu
-        loss = torch.full((1,), 0.5, device="cuda", dtype=torch.bfloat16)
-        with waiting_is_an_error():
-            total = RankSum([2**31 + 1, loss], 3)
-        assert total.wait() == [[2**31 + 1, 0.5, 0]] * 2
-    finally:
-        torch.distributed.destroy_process_group()
 
 
 def test_gpu_statistics_the_memory_summary_and_the_cache(capsys):
@@ -276,3 +264,69 @@ def test_weights_and_gradients_are_logged_without_waiting():
             trainer.run(data)
     assert logged("weights_norm/weight")[-1] == pytest.approx(model.weight.norm().item())
     assert [sum(each.counts) for each in trackhub.read_run("run").histograms["grads/weight"]] == [3] * 3
+
+
+@pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
+def test_every_collective_is_on_the_gpu_wherever_its_numbers_are(tmp_path, monkeypatch, backend):
+    devices, reduce = [], torch.distributed.all_reduce
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda t, *rest: devices.append(t.device) or reduce(t, *rest))
+    torch.distributed.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        assert distributed.all_reduce(math.pi) == math.pi
+        assert distributed.all_reduce(torch.ones(2)).is_cpu
+        on_gpu = torch.ones(2, device="cuda")
+        with waiting_is_an_error():
+            assert distributed.all_reduce(on_gpu).is_cuda
+    finally:
+        torch.distributed.destroy_process_group()
+    assert devices == [on_gpu.device] * 3
+
+
+def test_a_ranks_terms_of_the_mean_are_taken_without_waiting():
+    loss = torch.full((1,), 0.5, device="cuda", dtype=torch.bfloat16)
+    with waiting_is_an_error():
+        terms = Terms({"loss": loss, "tokens": 2**31 + 1})
+        loss.zero_()
+    assert terms.wait() == {"loss": 0.5, "tokens": 2**31 + 1}
+
+
+ON_THE_LAST_GPU = """
+import threading, torch, trackhub
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+from trackhub.checkpoints import shard_files
+
+last, strays = torch.cuda.device_count() - 1, []
+torch.cuda.set_device(last)
+
+def only_on_the_main_thread(name):
+    def call(*args, original=getattr(torch.cuda, name), **kwargs):
+        if threading.current_thread() is not threading.main_thread():
+            strays.append(name)
+        return original(*args, **kwargs)
+    setattr(torch.cuda, name, call)
+
+for name in ("current_stream", "synchronize"):  # These mean GPU 0 there, which a machine with one GPU cannot show.
+    only_on_the_main_thread(name)
+torch.distributed.init_process_group("cpu:gloo,cuda:nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+model = torch.nn.Linear(2, 1).cuda()
+trainer = trackhub.create_supervised_trainer(model, torch.optim.SGD(model.parameters()), torch.nn.MSELoss(), "cuda")
+options = {"output_path": "saved", "background": True, "output_names": ["loss"], "log_every_iters": 1}
+trackhub.setup_common_training_handlers(trainer, to_save={"model": model}, **options)
+with trackhub.setup_logging(trainer) as logger:
+    logger.attach(trainer, trackhub.WeightsHistHandler(model), trackhub.Events.EPOCH_COMPLETED)
+    trainer.run([(torch.ones(1, 2), torch.ones(1, 1))] * 20)
+
+shards = {"weight": distribute_tensor(torch.ones(4), init_device_mesh("cpu", (1,)), [Shard(0)])}
+group, written = torch.distributed.new_group(backend="gloo"), []
+writer = threading.Thread(target=lambda: written.extend(shard_files.write_shards(logger.run_dir / "s", shards, group)))
+writer.start()
+writer.join()
+torch.distributed.destroy_process_group()
+print(strays, len(written), [index for index in range(last) if torch._C._cuda_hasPrimaryContext(index)])
+"""
+
+
+def test_no_background_thread_makes_a_context_on_gpu_0():
+    job = run_script(ON_THE_LAST_GPU, timeout=120)
+    assert (job.returncode, job.stdout.splitlines()[-1:]) == (0, ["[] 1 []"]), job.stderr

@@ -68,3 +68,23 @@ def test_the_generators_of_all_gpus_are_kept(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, function)
     randomness.keep_random_state(generators.clear)()
     assert generators == {0: 10, 1: 11}
+
+
+@pytest.mark.parametrize(
+    ("backends", "expected"), [("cpu:gloo,meta:nccl", "meta"), ("meta:nccl", "meta"), ("cpu:gloo,meta:gloo", "cpu")]
+)
+def test_a_collectives_device_comes_from_the_group_alone(monkeypatch, backends, expected):
+    devices = []
+    imitation = {
+        "is_initialized": lambda: True,
+        "get_world_size": lambda group=None: 2,
+        "get_backend_config": lambda group=None: backends,
+        "all_reduce": lambda tensor, *_: devices.append(tensor.device.type),
+    }
+    for name, function in imitation.items():
+        monkeypatch.setattr(torch.distributed, name, function)
+    with stand_in.MetaIsTheDevice():
+        for flag in (0.0, torch.zeros(()), OnDevice(torch.zeros(()))):
+            device.DeferredCheck(1).check(1, flag)
+            trackhub.distributed.all_reduce(flag)
+    assert devices == [expected] * 6

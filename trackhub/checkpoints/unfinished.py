@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from trackhub.checkpoints.stateful import portable_part
-from trackhub.distributed import gather_objects, get_rank
+from trackhub.distributed import gather_objects, get_rank, is_dtensor
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
+from trackhub.support.trees import Keys, map_leaves
 
 
 class UnfinishedEvents:
@@ -26,10 +29,10 @@ class UnfinishedEvents:
         places = [place for place in events if place is not None]
         if events[0] is not None and epoch_completed_would_be_lost(trainer):
             places.append(("EPOCH_COMPLETED", 0, 0))
-        by_rank = gather_objects(places)  # Rank 0 often has more handlers.
-        if any(by_rank) or not self.saved:
-            self.saved = {"places": by_rank, "iteration": state.iteration, "epoch": state.epoch}
-            self.saved |= {"output": portable_part(state.output), "metrics": portable_part(state.metrics)}
+        seen = map_leaves(portable_part({"output": state.output, "metrics": state.metrics}), _on_host)
+        by_rank = gather_objects({"places": places, **seen})  # Rank 0 often has more handlers.
+        if not self.saved:  # Or this run was cut short before it had come to those of the last.
+            self.saved = {"ranks": by_rank, "iteration": state.iteration, "epoch": state.epoch}
 
     def _load(self, saved: Mapping[str, Any]) -> None:
         self.saved = dict(saved)
@@ -40,11 +43,18 @@ class UnfinishedEvents:
         if saved.get("iteration") != state.iteration or trainer.should_terminate:
             return
         epochs_done, state.epoch = state.epoch, saved["epoch"]
-        state.output = saved["output"]
-        state.metrics.update(saved["metrics"])
-        for name, turn, index in saved["places"][min(get_rank(), len(saved["places"]) - 1)]:
+        own = saved["ranks"][min(get_rank(), len(saved["ranks"]) - 1)]
+        state.output = own["output"]
+        state.metrics.update(own["metrics"])
+        for name, turn, index in own["places"]:
             trainer._fire(trainer._handlers_of(name).starting_at(turn, index))
         state.epoch = epochs_done
+
+
+def _on_host(keys: Keys, leaf: Any) -> Any:
+    if is_dtensor(leaf):
+        return None
+    return leaf.cpu() if isinstance(leaf, Tensor) else leaf
 
 
 def epoch_completed_would_be_lost(trainer: Engine) -> bool:

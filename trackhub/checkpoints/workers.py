@@ -103,7 +103,7 @@ def _end_with(rank: multiprocessing.process.BaseProcess) -> None:
 def _end_by_force(pool: Any) -> None:
     """torch and the interpreter's exit end workers by SIGTERM, which these would not hear."""
     for process in pool._workers:
-        process.terminate = partial(_kill, id(pool), process.pid)
+        process._popen.terminate = partial(_kill, id(pool), process.pid)
 
 
 def _kill(pool_id: int, pid: int) -> None:

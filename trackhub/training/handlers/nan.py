@@ -67,7 +67,8 @@ class TerminateOnNan(SaveCheck):
         if check is None:
             check = self._checks[engine] = DeferredCheck(STEPS_PER_READ)
             engine.add_event_handler(Events.STARTED, self._forget)
-            engine.add_event_handler(Events.TERMINATE | Events.INTERRUPT | Events.COMPLETED, self._settle)
+            for ending in (Events.TERMINATE, Events.INTERRUPT, Events.COMPLETED):  # ignite's engine takes no union.
+                engine.add_event_handler(ending, self._settle)
         return check
 
     def _forget(self, engine: Engine) -> None:
@@ -86,4 +87,4 @@ def _stop(engine: Engine, subject: str, iteration: int) -> None:
 
 
 def _has_stopped(engine: Engine) -> bool:
-    return isinstance(engine.failure, FloatingPointError)
+    return isinstance(getattr(engine, "failure", None), FloatingPointError)
