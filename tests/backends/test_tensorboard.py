@@ -33,8 +33,8 @@ class TestContract(BackendContract):
     def read_back(self, folder, run):
         stored = read_tensorboard(run.path / "tensorboard")
         for text in stored.texts:  # Inside the run folder, an artifact is named and not copied.
-            if text.startswith(str(run.path / "blobs")):
-                stored.files |= files_below(Path(text).parent)
+            if text.startswith("blobs/"):
+                stored.files |= files_below((run.path / text).parent)
         return stored
 
 
@@ -259,7 +259,6 @@ def curves_by_folder(key="loss"):
     return [[value for _, value in points(read_tensorboard(folder), key)] for folder in folders]
 
 
-@pytest.mark.filterwarnings("ignore:add_scalar goes straight")
 @pytest.mark.parametrize("run_dir", [None, "run"])
 def test_a_log_dir_names_the_latest_training_and_keeps_the_earlier_below_it(run_dir):
     for value, length in [(1, 5), (2, 3)]:
