@@ -52,7 +52,6 @@ def main():
         output_names=["loss"],
         log_every_iters=1,
         save_event=Events.EPOCH_COMPLETED,
-        save_on_sigterm=True,
         resume_from="auto",
     )
     with logger:

@@ -47,7 +47,6 @@ def main():
             to_save={"model": model, "optimizer": optimizer},
             output_path=Path(os.environ["TRACKHUB_RUN_DIR"], "checkpoints"),
             resume_from="auto",
-            save_on_sigterm=True,
         )
         trainer.run(make_loader(2048, seed=0), max_epochs=args.epochs)
     torch.distributed.destroy_process_group()

@@ -317,3 +317,12 @@ def test_a_baseline_a_resume_inside_an_epoch_and_an_earlier_checkpoint_erase_not
     assert curves()["training/loss"] == pytest.approx(dict(enumerate(task.losses[:6] + again.losses, 1)))
     assert list(before) == [0, 1, 2] and curves()["validation/loss"] == before
     assert steps()["checkpoint/validation/loss"] == [2]
+
+
+def test_the_trainers_own_interval_counts_if_it_is_shorter(monkeypatch, tmp_path):
+    monkeypatch.setattr("trackhub.loggers.setup.schedule.FIRST_ITERATIONS", 1)
+    monkeypatch.setattr("trackhub.loggers.setup.schedule.monotonic", lambda: 0)
+    task, trainer = TrainingTask(tmp_path), make_trainer(log_every_n_steps=3)
+    with trackhub.setup_logging(trainer, run_dir="run"):
+        trainer.fit(Module(task), task.batches)
+    assert trackhub.read_run("run").scalars["training/loss"].steps.tolist() == [1, 3, 6, 8]

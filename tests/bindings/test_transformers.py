@@ -202,3 +202,13 @@ def test_each_model_of_a_search_is_a_run():
         run = trackhub.read_run(folder)
         assert (run.status, run.params["learning_rate"]) == ("finished", rate)
         assert run.scalars["training/loss"].steps.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("strategy", "expected"), [("steps", [1, 4, 8]), ("epoch", [1, 8])])
+def test_the_trainers_own_interval_counts_if_it_is_shorter(monkeypatch, tmp_path, strategy, expected):
+    monkeypatch.setattr("trackhub.loggers.setup.schedule.FIRST_ITERATIONS", 1)
+    monkeypatch.setattr("trackhub.loggers.setup.schedule.monotonic", lambda: 0)
+    trainer = make_engine(TrainingTask(tmp_path), max_steps=8, logging_steps=0.5, logging_strategy=strategy)
+    with trackhub.setup_logging(trainer, run_dir="run"):
+        trainer.train()
+    assert trackhub.read_run("run").scalars["training/loss"].steps.tolist() == expected

@@ -226,9 +226,10 @@ def test_each_example_counts_once_whatever_a_distributed_sampler_repeats(example
             seen.extend(output[1].tolist())
 
     seen, data = [], torch.utils.data.TensorDataset(torch.ones(examples, 2), torch.arange(examples))
-    evaluator = trackhub.create_supervised_evaluator(torch.nn.Identity()) if supervised else echo()
+    as_loss = {"output_transform": lambda x, y, y_pred: (y_pred.sum(), y.repeat_interleave(2))}  # No row for each.
+    evaluator = trackhub.create_supervised_evaluator(torch.nn.Identity(), **as_loss) if supervised else echo()
     Seen().attach(evaluator, "seen")
     for rank in range(ranks):
         sampler = torch.utils.data.DistributedSampler(data, ranks, rank)
         evaluator.run(torch.utils.data.DataLoader(data, batch_size, sampler=sampler))
-    assert sorted(seen) == list(range(examples))
+    assert sorted(seen) == sorted([*range(examples)] * (1 + supervised))

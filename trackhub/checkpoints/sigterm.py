@@ -17,7 +17,7 @@ from trackhub.distributed import all_meet, all_reduce, barrier, group_size, key_
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 from trackhub.engine.loop import CutShort
-from trackhub.support.notices import BackgroundThread
+from trackhub.support.notices import BackgroundThread, tell
 from trackhub.support.shutdown import Participant, Stage
 
 STEPS_PER_EXCHANGE = 2
@@ -203,6 +203,9 @@ class SaveOnSignal:
                 self._saver.unfinished.note()
             self._saver.save_before_stopping()
             barrier()  # torchrun ends every rank once one has died.
+        except Exception as error:
+            tell(f"the checkpoint for the signal was not saved: {error}")  # The process may die before it is raised.
+            raise
         finally:
             if not self._trainer.should_terminate:
                 self._trainer.terminate()

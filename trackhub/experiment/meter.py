@@ -12,6 +12,7 @@ from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 from trackhub.loggers.setup.outputs import scalars_of
 from trackhub.support.trees import flattened
+from trackhub.training.metrics.padding import padding_of
 from trackhub.training.metrics.weighted import WeightedMean
 
 Totals = dict[str, tuple[float, int]]
@@ -87,8 +88,9 @@ class Meter:
     def _add_batch(self, engine: Engine) -> None:
         times = {"time/load": self._loaded_at - self._asked_at, "time/process": perf_counter() - self._loaded_at}
         self.latest = named_scalars(engine.state.output) | times
-        size = size_of(engine.state.batch)
-        if size:
+        size, padding = size_of(engine.state.batch), padding_of(engine.state)
+        is_only_padding = padding is not None and padding.batch_size == 1 and padding.is_in(engine.state)
+        if size and not is_only_padding:
             for name, value in self.latest.items():
                 self._means[name].update((value, size))
 

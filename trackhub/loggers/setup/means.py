@@ -166,7 +166,7 @@ class _Inbox:
             self._store.delete_key(key)
             self._messages += 1
             self._steps.update({(run, step): numbers for (run, step), numbers in steps})
-            self._ended_run = ended_at[0] if ended_at else self._ended_run
+            self._ended_run = ended_at[0] if ended_at else 0
             self.is_silent = False
         return place in self._steps or place[0] <= self._ended_run or self.is_silent
 

@@ -1,6 +1,8 @@
 """The example that a `DistributedSampler` repeats to even out the ranks, and which must not count twice."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, MutableMapping
+from numbers import Number
 from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DistributedSampler
@@ -15,8 +17,15 @@ class Padding(NamedTuple):
     batch_size: int
 
     def is_in(self, state: State) -> bool:
-        """Return whether the engine's current batch is that one."""
-        return state.iteration % self.batches == 0
+        """Return whether the engine's current batch is that one, and still has that example."""
+        return state.iteration % self.batches == 0 and state.batch is not getattr(state, "_unpadded_batch", self)
+
+    def remove_from_batch(self, state: State) -> None:
+        """Take the example out before the step, unless it is the only one: a sharded model needs every rank's call."""
+        if self.is_in(state) and self.batch_size > 1:
+            batch = self.removed_from(state.batch)
+            if batch is not state.batch:
+                state.batch = state._unpadded_batch = batch
 
     def removed_from(self, output: Any) -> Any:
         """Return a batch or an output without its last example, or as it is unless each part has a row for each."""
@@ -29,13 +38,15 @@ class Padding(NamedTuple):
 
     def _trimmed(self, part: Any) -> Any:
         if isinstance(part, Mapping):
-            return {key: self._trimmed(item) for key, item in part.items()}
-        if getattr(part, "ndim", 0):
-            if len(part) != self.batch_size:
-                raise ValueError("this part has no row for each example")
+            trimmed = copy.copy(part) if isinstance(part, MutableMapping) else {}
+            trimmed.update({key: self._trimmed(item) for key, item in part.items()})
+            return trimmed
+        if part is None or isinstance(part, Number | str) or getattr(part, "ndim", None) == 0:
+            return part
+        if hasattr(part, "ndim") and len(part) == self.batch_size:
             return part[:-1]
         if not isinstance(part, list | tuple):
-            return part
+            raise ValueError("this part has no row for each example")
         are_batches = all(getattr(item, "ndim", 0) and len(item) == self.batch_size for item in part)
         if len(part) == self.batch_size and not are_batches and not hasattr(part, "_make"):
             return part[:-1]

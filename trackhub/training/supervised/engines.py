@@ -130,13 +130,13 @@ def create_supervised_evaluator(
     )
 
     def evaluate(engine: Engine, batch: Any) -> Any:
+        padding = padding_of(engine.state)
+        if padding is not None:
+            padding.remove_from_batch(engine.state)
+            batch = engine.state.batch
         with torch.no_grad():
             x, y = forward.prepare(batch)
             y_pred, _ = forward.predict(x)
-            padding = padding_of(engine.state)
-            if padding is not None and padding.is_in(engine.state) and padding.batch_size > 1:
-                x = padding.removed_from(x)
-                y, y_pred = padding.removed_from((y, y_pred))
             return output_transform(x, y, y_pred)
 
     evaluator = Engine(evaluate)
