@@ -91,3 +91,12 @@ def test_a_baseline_in_the_hook_that_resumes_lands_where_it_resumed(tmp_path):
         with setup(engine):
             train(engine, task)
     assert (list(curves()["validation/loss"]), list(curves()["training/loss"])) == ([0, 4], [*range(1, 9)])
+
+
+def test_a_test_set_after_an_epoch_without_validation_is_apart(tmp_path):
+    engine, task = Engine(), TrainingTask(tmp_path)
+    engine.hooks["on_end_epoch"] = lambda state: state["epoch"] == 1 and evaluate(engine, task)
+    with setup(engine):
+        train(engine, task)
+        engine.test(lambda batch: (torch.tensor(batch), None), [7.0])
+    assert (list(curves()["validation/loss"]), curves()["other_data/loss"]) == ([4], {8: 7})

@@ -112,7 +112,11 @@ def command(folder, event, *, signals=False, by_hand=False, deterministic=False,
 
     def validate():
         data = range(20_000 if signals else 1)
-        trackhub.Engine(evaluate).run(data) if not by_hand else [evaluate(None, batch) for batch in data]
+        if by_hand:
+            for batch in DataLoader(data):
+                evaluate(None, batch)
+        else:
+            trackhub.Engine(evaluate).run(data)
         seen.append(("validated", trainer.state.epoch, trainer.state.iteration))
 
     trainer.add_event_handler(event, lambda: (scheduler.step(), seen.append("before")))
@@ -198,6 +202,7 @@ cut_short = partial(a_long_validation_is_cut_short_and_made_up_for, Events.EPOCH
 CASES = {
     "validation": cut_short,
     "validation with collectives": partial(cut_short, exchanges=True, deterministic=True),
+    "validation by hand": partial(cut_short, by_hand=True),
     "window": partial(a_resume_inside_a_window_is_exact, False),
     "window, deterministic": partial(a_resume_inside_a_window_is_exact, True),
     "window, alone": a_window_that_one_rank_saved_alone_says_so,

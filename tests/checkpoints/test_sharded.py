@@ -161,7 +161,7 @@ def resumes_inside_a_window():
     with warnings.catch_warnings(action="error", category=trackhub.TrackhubWarning):
         assert torch.equal(resume("fsdp2", "window", step_options=window), unbroken)
     train("fsdp1", "window1", step_options=window)
-    with pytest.warns(trackhub.TrackhubWarning, match="lacks the batches"):
+    with pytest.warns(trackhub.TrackhubWarning, match="not exact"):
         resume("fsdp1", "window1", step_options=window)
 
 
@@ -182,7 +182,9 @@ def feed(checkpoint, scores):
 
 def best(model, folder, **options):
     saver = DiskSaver(folder, require_empty=False)
-    return Checkpoint({"model": model}, saver, score_function=lambda engine: engine.state.output, **options)
+    checkpoint = Checkpoint({"model": model}, saver, score_function=lambda engine: engine.state.output, **options)
+    checkpoint.load_state_dict({"_saved": []})  # As after a resume.
+    return checkpoint
 
 
 def the_writers_scores_decide_for_all(background):
@@ -201,6 +203,13 @@ def the_writers_scores_decide_for_all(background):
         ["model_0.7000.pt", "model_0.7500.pt"],
         "model_0.7500.pt",
     )
+
+
+def a_new_training_sets_the_folders_of_another_aside():
+    for seed in (0, 1):
+        train("fsdp2", "twice", seed=seed, n_saved=1)
+    earlier, latest = listing("twice")
+    assert [latest] == listing(f"twice/{earlier}") == ["training_checkpoint_8.pt"]
 
 
 def one_ranks_nan_saves_nothing():
@@ -324,6 +333,7 @@ ON_TWO = {
             resumes_inside_a_window,
             a_whole_checkpoint_resumes_sharded,
             one_ranks_nan_saves_nothing,
+            a_new_training_sets_the_folders_of_another_aside,
             a_name_passes_between_a_file_and_a_folder,
             sigterm_waits_for_a_background_save,
             an_object_of_the_users_holds_shards,

@@ -77,6 +77,7 @@ class TorchnetBinding(Binding):
         elif name == "on_end":
             if self._starting is not None:  # A baseline belongs where the training starts.
                 self._catch_up(self._starting)
+            self.state.dataloader = torchnet_state["iterator"]  # Nothing else tells a test set from validation.
             mean = {} if self._test_loss_sum is None else {"loss": self._test_loss_sum / torchnet_state["t"]}
             self.report("validation", {**mean, **torchnet_state.get("metrics", {})})
 

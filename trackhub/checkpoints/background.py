@@ -47,12 +47,13 @@ class BackgroundWrite:
     def join(self, timeout: float | None = None) -> None:
         """Block until the write has ended, well or not."""
         _join(self._thread, timeout)
+        if timeout is None:
+            for participant in self._participants:
+                participant.leave()
 
     def finish(self) -> bool:
         """Wait for the write, and return its result or raise its error."""
         self.join()
-        for participant in self._participants:
-            participant.leave()
         if self._error is not None:
             raise self._error
         return self._result

@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 
 from trackhub.checkpoints.unfinished import UnfinishedEvents, epoch_completed_would_be_lost
-from trackhub.checkpoints.workers import shielded_workers
+from trackhub.checkpoints.workers import before_each_batch, shielded_workers
 from trackhub.device import DeferredCheck
 from trackhub.distributed import all_meet, all_reduce, barrier, group_size, key_value_store, next_key
 from trackhub.engine.engine import Engine
@@ -25,7 +25,7 @@ PATIENCE = 3.0
 """The seconds for which a validation may go on after a signal. torchrun allows 30 in all."""
 LOOK_INTERVAL = 0.5
 MEETING_WAITS = (1.0, 1.0, 2.0, 4.0, 4.0)
-"""How long a rank waits for the others, after each of an evaluator's next steps. One may need it for a step first."""
+"""How long a rank waits for the others, after each of a validation's next batches. One may need it for a step first."""
 
 
 def check_signals(given: Iterable[int | str]) -> list[signal.Signals]:
@@ -58,7 +58,7 @@ class SaveOnSignal:
 
     A signal to any one rank makes all of them save at the same iteration, and all of them get the signal. A handler
     that goes on for too long is cut short: in a single process anywhere, and with several ranks, which must leave no
-    collective half done, between an evaluator's steps.
+    collective half done, between the batches of an engine or a loader that it runs.
 
     Everything runs on the main thread. `_note_signal` may interrupt any other method.
     """
@@ -79,7 +79,7 @@ class SaveOnSignal:
         self._all_ranks_know = False  # Of a signal to any of them.
         self._is_stopping = False
         self._waiting: tuple[int, float] | None = None  # After which iteration the signal has been waiting, since when.
-        self._looked_at = 0.0
+        self._looked = (-1, 0.0)  # In which iteration the other ranks were last asked about a signal, and when.
         self._meeting_waits = list(MEETING_WAITS)
 
     def _hold(self, trainer: Engine) -> None:
@@ -92,12 +92,13 @@ class SaveOnSignal:
         holding.enter_context(trainer._add_final_observer(Events.EPOCH_COMPLETED, self._after_epoch))
         holding.enter_context(trainer._add_final_observer(ending, self._at_end))
         holding.enter_context(trainer._add_final_observer(Events.EXCEPTION_RAISED, self._after_error))
-        if group_size() > 1:
-            trainer._after_inner_step = partial(self._after_inner_step, next_key("signal"))
-            holding.callback(setattr, trainer, "_after_inner_step", None)
         if threading.current_thread() is not threading.main_thread():
             self._off_main()
             return
+        if group_size() > 1:
+            trainer._after_inner_step = partial(self._between_batches, next_key("signal"))
+            holding.callback(setattr, trainer, "_after_inner_step", None)
+            holding.enter_context(before_each_batch(trainer._after_inner_step))
         for number in self._signals:
             if number == signal.SIGTERM:
                 holding.enter_context(Participant(Stage.HOLD, partial(self._note_signal, number)))
@@ -143,20 +144,24 @@ class SaveOnSignal:
             self._waiting = iteration, now
         return now - self._waiting[1] >= PATIENCE
 
-    def _after_inner_step(self, key: str) -> None:
+    def _between_batches(self, key: str) -> None:
         """The ranks' evaluators need not run in step, nor on all ranks, so they meet without a collective."""
         if self._is_stopping or not self._meeting_waits:
             return
-        if self._waiting is None and time.monotonic() < self._looked_at + LOOK_INTERVAL:
+        iteration, now = self._trainer.state.iteration, time.monotonic()
+        if self._looked[0] != iteration:  # The trainer's own batch, which must cost nothing.
+            self._looked, self._waiting = (iteration, now), None
             return
-        self._looked_at = time.monotonic()
+        if self._waiting is None and now < self._looked[1] + LOOK_INTERVAL:
+            return
+        self._looked = iteration, now
         store = key_value_store()
         if self._heard:
             store.set(key, "heard")
         if store.check([key]) and self._has_waited_too_long():
             if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
                 torch.cuda.synchronize()  # Or a collective might be queued here, and not on a rank that is behind.
-            if all_meet(f"{key}/{self._trainer.state.iteration}", self._meeting_waits.pop(0)):
+            if all_meet(f"{key}/{iteration}", self._meeting_waits.pop(0)):
                 self._trainer._failed_handlers.clear()
                 self._cut_short()
 

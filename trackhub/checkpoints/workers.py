@@ -18,6 +18,7 @@ from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
 from torch.utils.data._utils import signal_handling, worker
+from torch.utils.data.dataloader import _BaseDataLoaderIter as Batches
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as WorkerPool
 
 
@@ -29,6 +30,20 @@ def shielded_workers(signals: Collection[int]) -> Iterator[None]:
             if type(pool) is WorkerPool and not getattr(pool, "_shutdown", True):
                 _shield_running(pool, signals)
     with _replaced(WorkerPool, "__init__", partialmethod(_start_shielded, WorkerPool.__init__, signals)):
+        yield
+
+
+@contextmanager
+def before_each_batch(action: Callable[[], None]) -> Iterator[None]:
+    """Inside the block, call `action` whenever this thread asks any loader for a batch."""
+    fetch, caller = Batches.__next__, (os.getpid(), threading.get_ident())
+
+    def act_and_fetch(batches: Any) -> Any:
+        if (os.getpid(), threading.get_ident()) == caller:
+            action()
+        return fetch(batches)
+
+    with _replaced(Batches, "__next__", act_and_fetch):
         yield
 
 

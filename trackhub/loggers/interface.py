@@ -1,6 +1,6 @@
 """`BaseLogger` as pytorch-ignite has it: an interface for a logger whose own handlers call its tracker."""
 
-from abc import ABC
+from abc import ABCMeta
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self
@@ -10,7 +10,7 @@ from trackhub.loggers.handlers.attach import attach
 from trackhub.loggers.handlers.output import OptimizerParamsHandler, OutputHandler
 
 
-class LoggerInterface(ABC):  # noqa: B024
+class LoggerInterface(metaclass=ABCMeta):  # noqa: B024
     """Attaches handlers, and keeps no state. So a subclass may use any attribute, and need not call `__init__`."""
 
     def attach(

@@ -89,13 +89,13 @@ class StandardHandlers:
             on(trainer, Binding.REPORTED, self._log_report)
             on(trainer, Events.COMPLETED, self._warn_of_unseen_names)
         for evaluator, tags in self._evaluators.items():
-            on(evaluator, Binding.EVALUATED, self._log_own_evaluation, evaluator, tags[0])
+            data_sets = DataSets(tags)
+            on(trainer, Events.STARTED, self._tell_iteration, data_sets.note_start)
+            on(evaluator, Binding.EVALUATED, self._log_own_evaluation, evaluator, data_sets)
             if not (evaluator is trainer and trainer.offers(Binding.EVALUATED)):
-                data_sets = DataSets(tags)
-                on(trainer, Events.STARTED, self._tell_iteration, data_sets.note_start)
                 on(evaluator, Events.COMPLETED, self._log_result, evaluator, data_sets)
-                on(trainer, Events.TERMINATE, self._tell_iteration, data_sets.note_end)
-                on(trainer, Events.COMPLETED, self._tell_iteration, data_sets.note_end)
+            on(trainer, Events.TERMINATE, self._tell_iteration, data_sets.note_end)
+            on(trainer, Events.COMPLETED, self._tell_iteration, data_sets.note_end)
         if session is not None:  # An evaluation that failed and was caught does not fail the run.
             session.trainers.engines = {self: trainer}
         return logger
@@ -147,9 +147,15 @@ class StandardHandlers:
         seen = dict.fromkeys(sorted(self._step_names | self._reported_names))
         pick(seen, self._selection.trainer_metric_names, "training", self._warn)
 
-    def _log_own_evaluation(self, engine: Any, logger: BaseLogger, event: Any, evaluator: Binding, tag: str) -> None:
+    def _log_own_evaluation(
+        self, engine: Any, logger: BaseLogger, event: Any, evaluator: Binding, data_sets: DataSets
+    ) -> None:
+        if evaluator.state.tag == "validation" and evaluator.state.dataloader is not None:
+            self._log_result(engine, logger, event, evaluator, data_sets)
+            return
         kind, slash, dataset = evaluator.state.tag.partition("/")
-        kind = tag if kind == "validation" or evaluator is not self._trainer else kind
+        if kind == "validation" or evaluator is not self._trainer:
+            kind = self._evaluators[evaluator][0]
         self._log_evaluation(logger, evaluator, kind + slash + dataset)
 
     def _log_result(self, engine: Any, logger: BaseLogger, event: Any, evaluator: Binding, data_sets: DataSets) -> None:

@@ -63,11 +63,13 @@ class ProgressBar:
         counts_epochs = event_name in (Events.EPOCH_STARTED, Events.EPOCH_COMPLETED)
         whole_run = closing_event_name != Events.EPOCH_COMPLETED
         display = _Display(self, values, counts_epochs, whole_run)
-        engine.add_event_observer(event_name, display.advance)
-        engine.add_event_observer(Events.STARTED if whole_run else Events.EPOCH_STARTED, display.open)
-        engine.add_event_handler(closing_event_name, display.close)
-        engine.add_event_handler(Events.TERMINATE | Events.COMPLETED, display.close)
-        engine.add_event_observer(Events.EXCEPTION_RAISED, display.abandon)
+        observe = getattr(engine, "add_event_observer", engine.add_event_handler)
+        observe(event_name, display.advance)
+        observe(Events.STARTED if whole_run else Events.EPOCH_STARTED, display.open)
+        for closing in (closing_event_name, Events.TERMINATE, Events.COMPLETED):
+            engine.add_event_handler(closing, display.close)
+        if isinstance(engine, Engine):  # On ignite's, a handler would swallow the exception.
+            observe(Events.EXCEPTION_RAISED, display.abandon)
 
 
 def _check_order(advancing: Any, closing: Any) -> None:
