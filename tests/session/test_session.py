@@ -164,8 +164,8 @@ def test_a_cell_that_is_run_again_on_the_same_trainer_leaves_the_first_run_alone
         trainer.run([2, 2, 2], max_epochs=1)
     first.close()
     second.close()
-    assert [value for _, value in curve("first", "training/loss")] == [1]
-    assert curve("second", "training/loss") == [(3, 0.5)]
+    assert {value for _, value in curve("first", "training/loss")} == {1}
+    assert curve("second", "training/loss") == [(1, 0.5), (2, 0.5), (3, 0.5)]
     assert (read_run("first").status, read_run("second").status) == (
         "failed" if first_fails else "finished",
         "finished",
