@@ -137,6 +137,7 @@ def test_the_checkpoint_resumes_to_the_end_of_an_unbroken_run(sample_folder):
 
 def test_the_best_checkpoint_still_knows_its_exact_score():
     trainer, model, _ = training("unused")
+    trainer.state.iteration = 6  # As after a resume.
     (before,) = Path("best").iterdir()
     content, saver = before.read_bytes(), trackhub.DiskSaver("best", require_empty=False)
     trackhub.Checkpoint({"model": model}, saver, "best", lambda engine: 0.12345678)(trainer)
