@@ -3,100 +3,30 @@
 import os
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from trackhub.journal.records import Artifact, Axis, End, Entry, Labels, Params, Scalars, Summary, SystemMetrics
 from trackhub.sources.base import NewProcess, Source, SourceRun
 from trackhub.sources.files import file_within, version_of, walk_folders
-from trackhub.sources.trainings import Beginning, note_steps, numbered, starts_over
+from trackhub.sources.trainings import numbered
 from trackhub.sources.values import dotted_items, is_number
+from trackhub.sources.wandb.folders import OWN_STEP, Origin, is_own_step, origin_of, trainings_among
 from trackhub.sources.wandb.history import records_in, values_of
 from trackhub.sources.wandb.steps import Steps
 from trackhub.support.framing.wandb import RecordFile
 from trackhub.support.secrets import Masker
 
-OWN_STEP = "global_step"
 OWN_AGE = "system/seconds"
 KILLED_EXIT_CODE = 255
-RECORDS_BEFORE_RUN = 10
-RECORDS_TO_JUDGE_BY = 2_000
 LAST_WRITE_SECONDS = 2.0
 _SDKS_OWN_FILES = ("media/", "wandb-", "output.log", "config.yaml", "requirements.txt", "conda-environment.yaml")
 _EXTREMES = {"min": np.fmin, "max": np.fmax}
 _MAY_HOLD_SECRETS = ("code/", "diff", "upstream_diff")
-
-
-class _Origin(NamedTuple):
-    """When a run file was begun, in microseconds, and for which run. People use one id in several projects."""
-
-    start: int
-    run: str
-    name: str
-    is_fresh: bool = False
-    """Whether it is known that the script did not ask to resume."""
-    is_own: bool = False
-    """Whether trackhub wrote it."""
-
-
-def _origin_of(path: Path) -> _Origin | None:
-    """Return what a file's first records say. If they cannot be read, `read` will say why."""
-    with suppress(Exception):
-        from wandb.proto.wandb_internal_pb2 import Record
-
-        records = list(map(Record.FromString, islice(RecordFile(path, 0).records(), RECORDS_BEFORE_RUN)))
-        run = next(record.run for record in records if record.HasField("run"))
-        # Older SDKs do not store offline what the script asked for. They have no `segment_id` either.
-        is_fresh = bool(getattr(run, "segment_id", "")) and not (
-            run.resumed or run.resume or run.HasField("branch_point")
-        )
-        is_own = any(_is_own_step(record.metric) for record in records)
-        return _Origin(
-            run.start_time.ToMicroseconds(), f"{run.project}/{path.stem}", run.display_name, is_fresh, is_own
-        )
-    return None
-
-
-def _is_own_step(metric: Any) -> bool:
-    """Return whether this is the definition with which trackhub's adapter begins."""
-    return bool(metric.name == OWN_STEP and metric.options.hidden)
-
-
-def _given_steps(path: Path) -> Beginning | None:
-    """Return how a file's curves begin, or None if the SDK counted its rows."""
-    beginning: Beginning = {}
-    is_given, rows = False, 0
-    with suppress(Exception):  # `read` will say why.
-        from wandb.proto.wandb_internal_pb2 import Record
-
-        for record in map(Record.FromString, islice(RecordFile(path, 0).records(), RECORDS_TO_JUDGE_BY)):
-            is_given |= record.telemetry.feature.set_step_log
-            if record.HasField("history"):
-                row = values_of(record.history.item)
-                step = int(row.get("_step", record.history.step.num))
-                is_given, rows = is_given or step != rows, rows + 1
-                note_steps(beginning, [key for key in row if not key.startswith("_")], step)
-    return beginning if is_given or not rows else None
-
-
-def _trainings_among(paths: dict[_Origin, Path]) -> list[list[_Origin]]:
-    """Part the folders with one id. Where the SDK counts the rows, only the script's `resume` tells."""
-    first, *others = sorted(paths)
-    trainings, earlier = [[first]], _given_steps(paths[first]) if others else None
-    for origin in others:
-        later = _given_steps(paths[origin])
-        is_another = origin.is_fresh and earlier is None if later is None else starts_over(earlier or {}, later)
-        if is_another and not origin.is_own:
-            trainings.append([])
-        earlier = later if is_another or earlier == {} else earlier
-        trainings[-1].append(origin)
-    return trainings
 
 
 class WandBSource(Source):
@@ -105,20 +35,20 @@ class WandBSource(Source):
     requires = {"wandb": "wandb"}
 
     def __init__(self) -> None:
-        self._origins: dict[Path, _Origin] = {}
+        self._origins: dict[Path, Origin] = {}
 
     def find(self, location: str) -> Iterator[SourceRun]:
-        attempts: dict[str, dict[_Origin, Path]] = {}
+        attempts: dict[str, dict[Origin, Path]] = {}
         for path in (path for folder in walk_folders(location) for path in folder.files if path.suffix == ".wandb"):
-            origin = self._origins.get(path) or _origin_of(path)
+            origin = self._origins.get(path) or origin_of(path)
             if origin is not None and (
                 origin.is_own or datetime.now().timestamp() > path.stat().st_mtime + LAST_WRITE_SECONDS
             ):
                 self._origins[path] = origin
-            origin = origin or _Origin(0, str(path), "")
+            origin = origin or Origin(0, str(path), "")
             attempts.setdefault(origin.run, {})[origin] = path  # A copy of a folder counts once.
         for by_origin in attempts.values():
-            trainings = _trainings_among(by_origin)
+            trainings = trainings_among(by_origin)
             for index, origins in enumerate(trainings):
                 first, paths = origins[0], [by_origin[origin] for origin in origins]
                 later = [by_origin[origin] for training in trainings[index + 1 :] for origin in training]
@@ -234,7 +164,7 @@ class _Reader:
 
     def _definition(self, metric: Any) -> Iterator[Entry]:
         pattern = metric.name or metric.glob_name
-        if _is_own_step(metric):
+        if is_own_step(metric):
             self._state["is_own"] = True
         elif metric.step_metric and not (self._state.get("is_own") and metric.step_metric in (OWN_STEP, OWN_AGE)):
             yield Axis(0, pattern, metric.step_metric)
