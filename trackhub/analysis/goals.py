@@ -143,10 +143,11 @@ def guess_goals(keys: Collection[str]) -> list[Goal]:
 
 
 def full_key(name: str, keys: Collection[str]) -> str:
-    """Return the key that a user means by a name, which may lack its split or spell it another way."""
+    """Return the key that a user means by a name, which may lack its tag or split, or spell it another way."""
     if name in keys:
         return name
     candidates = [key for key in keys if parse_key(key)[1] == name or parse_key(key) == parse_key(name)]
+    candidates = candidates or [key for key in keys if key.endswith(f"/{name}")]
     if not candidates:
         raise no_such_key(name, keys)
     return min(candidates, key=lambda key: (_preference(key), key))

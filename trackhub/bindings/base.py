@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, update_wrapper
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from trackhub.engine.events import CallableEventWithFilter, Events, name_of
 from trackhub.engine.state import State
@@ -93,6 +93,10 @@ class Binding:
 
     def _log_interval(self) -> int | None:
         """Return every how many iterations the user has told the engine to log, if it has such a setting."""
+        return None
+
+    def _goal(self) -> tuple[str, Literal["min", "max"], str] | None:
+        """Return the metric that the engine was told to judge by, which way is better, and the setting that says so."""
         return None
 
     def offers(self, event: Any) -> bool:

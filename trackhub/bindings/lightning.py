@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from trackhub.bindings.base import MARKS_KEY, Binding
 from trackhub.bindings.names import ShortNames
@@ -23,6 +23,13 @@ class MarkedCheckpoints(Binding):
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: Mapping[str, Any]) -> None:
         self.load_marks(checkpoint.get(MARKS_KEY))
+
+
+def monitored(trainer: Any) -> tuple[str, Literal["min", "max"], str] | None:
+    """Return the goal of a trainer's best checkpoints, or else of its early stopping."""
+    callbacks = [*getattr(trainer, "checkpoint_callbacks", ()), *getattr(trainer, "early_stopping_callbacks", ())]
+    judges = [callback for callback in callbacks if getattr(callback, "monitor", None) not in (None, "step", "epoch")]
+    return (judges[0].monitor, judges[0].mode, "Lightning's monitor") if judges else None
 
 
 class LightningBinding(MarkedCheckpoints):
@@ -73,6 +80,9 @@ class LightningBinding(MarkedCheckpoints):
 
     def params(self) -> object:
         return hyperparameters(self.engine)
+
+    def _goal(self) -> tuple[str, Literal["min", "max"], str] | None:
+        return monitored(self.engine)
 
     def _log_interval(self) -> int | None:
         return int(self.engine.log_every_n_steps * self.engine.accumulate_grad_batches)  # It counts updates.

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from trackhub.bindings.base import MARKS_KEY, Binding
 from trackhub.bindings.names import ShortNames
@@ -11,6 +11,14 @@ from trackhub.engine.events import Events
 from trackhub.support.notices import WarnOnce
 
 _LABEL_TABLES = ("id2label", "label2id")  # They may have thousands of entries.
+
+
+def metric_for_best_model(args: Any) -> tuple[str, Literal["min", "max"], str] | None:
+    """Return the goal that the training arguments name."""
+    if not args.metric_for_best_model:
+        return None
+    key = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
+    return key, "max" if args.greater_is_better else "min", "metric_for_best_model"
 
 
 class TransformersBinding(Binding):
@@ -73,6 +81,9 @@ class TransformersBinding(Binding):
     def run_name(self) -> str | None:
         args = self.engine.args
         return None if args.run_name == args.output_dir else args.run_name  # The default, before Transformers 5.
+
+    def _goal(self) -> tuple[str, Literal["min", "max"], str] | None:
+        return metric_for_best_model(self.engine.args)
 
     def _log_interval(self) -> int | None:
         # The state has it in steps, where the arguments may have a share of the training.

@@ -104,7 +104,9 @@ class Checkpoint:
         self._in_flight: tuple[BackgroundWrite, Engine] | None = None
         self._saved: list[Item] = []  # From worst to best, or without scores from oldest to newest.
         self._knows_folder = False  # Whether `_saved` has been checked against the folder.
-        self._read_score = ScoreReader(score_function)
+        self._read_score = ScoreReader(
+            score_function, "the best checkpoints", maximising=sign_from_name(score_function) > 0
+        )
         self._verdict = WritersVerdict()
         self._courier = MarksCourier()
         self._warn_of_skip = WarnOnce()

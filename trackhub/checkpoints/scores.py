@@ -4,11 +4,12 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from trackhub.engine.engine import Engine
+from trackhub.engine.engine import Engine, running_engines
+from trackhub.session.session import offer_goal
 from trackhub.support.keys import better_direction, goal_direction
 from trackhub.support.notices import warn
 
@@ -51,11 +52,15 @@ def _as_number(value: Any) -> float | None:
 
 
 class ScoreReader:
-    """Turns a score function's result into a Python number, and warns once if a loss is being maximised."""
+    """Turns a score function's result into a Python number, and tells the loggers of `source` what it goes by.
 
-    def __init__(self, function: ScoreFunction | None, maximising: bool = True) -> None:
+    It warns once if a loss is being maximised.
+    """
+
+    def __init__(self, function: ScoreFunction | None, source: str, *, maximising: bool) -> None:
+        self._source = source
         self._direction = 1 if maximising else -1
-        self._has_checked_direction = isinstance(function, MetricScore)
+        self._has_looked = False
         if isinstance(function, MetricScore) and function.sign == self._direction:
             self._warn_if_loss(function.metric_name)
 
@@ -64,17 +69,25 @@ class ScoreReader:
         score = _as_number(result)
         if score is None:
             raise ValueError(f"score_function must return one number, not {result!r}")
-        if not self._has_checked_direction and score:  # Zero has no sign to go by.
-            self._has_checked_direction = True
-            self._check_direction(engine, score)
+        signs = {function.metric_name: function.sign or 1} if isinstance(function, MetricScore) else {}
+        if not (signs or self._has_looked) and score:  # Zero has no sign to go by.
+            self._has_looked = True
+            signs = self._metrics_behind(engine, score)
+        for name, sign in signs.items() if len(signs) == 1 else ():
+            mode: Literal["min", "max"] = "max" if sign * self._direction > 0 else "min"
+            offer_goal([engine, *running_engines()], str(name), mode, self._source)
         return score
 
-    def _check_direction(self, engine: Engine, score: float) -> None:
-        """Look for the metric that the user's own function has read, which shows only by its value."""
-        state = getattr(engine, "state", None)
-        for name, value in getattr(state, "metrics", {}).items():
-            if _named_like_a_loss(name) and _as_number(value) == self._direction * score:
+    def _metrics_behind(self, engine: Engine, score: float) -> dict[str, float]:
+        """Return the metrics that the user's own function may have read, which show only by their values."""
+        metrics = getattr(getattr(engine, "state", None), "metrics", {})
+        signs = {
+            name: sign for name, value in metrics.items() for sign in (1.0, -1.0) if _as_number(value) == sign * score
+        }
+        for name, sign in signs.items():
+            if sign == self._direction:
                 self._warn_if_loss(name)
+        return signs
 
     @staticmethod
     def _warn_if_loss(name: str) -> None:

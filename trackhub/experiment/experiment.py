@@ -18,6 +18,7 @@ from trackhub.experiment import data, parts, sharded
 from trackhub.experiment.meter import Meter
 from trackhub.options.checks import CheckedOptions
 from trackhub.options.criteria import SCHEDULING, STOPPING, Criterion, all_criteria, criteria_at
+from trackhub.session.session import offer_goal
 from trackhub.support.suggestions import hint
 from trackhub.training.handlers.nan import TerminateOnNan
 from trackhub.training.selection import EarlyStopping
@@ -75,7 +76,12 @@ class Experiment:
     def score_function(self, criterion: Criterion) -> ScoreFunction:
         """Return a function that scores the latest evaluation by a criterion, so that higher is better."""
         sign = 1 if criterion.mode == "max" else -1
-        return lambda _: sign * self.engines["eval"].state.metrics[criterion.name]
+
+        def score(_: object) -> Any:
+            offer_goal(list(self.engines.values()), criterion.name, "max" if sign > 0 else "min", criterion.key)
+            return sign * self.engines["eval"].state.metrics[criterion.name]
+
+        return score
 
     def train(self) -> None:
         """Run the trainer from where it stands, and raise the error that stopped it, if one did."""

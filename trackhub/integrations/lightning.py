@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, Unpack
 
 from trackhub.bindings.base import Binding
-from trackhub.bindings.lightning import MarkedCheckpoints, callback_for, hyperparameters
+from trackhub.bindings.lightning import MarkedCheckpoints, callback_for, hyperparameters, monitored
 from trackhub.engine.events import Events
 from trackhub.engine.state import State
 from trackhub.integrations.lazy_logger import LazyLogger
@@ -38,6 +38,7 @@ class _Progress(MarkedCheckpoints):
     def __init__(self) -> None:
         super().__init__(SimpleNamespace())
         self._batches: Any = None
+        self._monitored: Any = None
         self._trainers: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def follow(self, trainer: Any) -> None:
@@ -56,7 +57,11 @@ class _Progress(MarkedCheckpoints):
             self._state.iteration = self._batches.total.ready
         return self._state
 
+    def _goal(self) -> Any:
+        return self._monitored
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._monitored = monitored(trainer)
         self.fire(Events.STARTED)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -6,11 +6,11 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from trackhub.capture.console.capture import ConsoleCapture
 from trackhub.capture.limits import MAX_VALUES_PER_CALL, check_key
@@ -25,7 +25,7 @@ from trackhub.journal.folder import Role, RunFolder
 from trackhub.journal.labels import LabelChange
 from trackhub.journal.lock import TAKEOVER_SECONDS
 from trackhub.journal.reader import Position, bytes_after
-from trackhub.journal.records import Artifact, End, Scalars
+from trackhub.journal.records import Artifact, End, Goal, Scalars
 from trackhub.session.counter import Address
 from trackhub.session.endings import Verdict
 from trackhub.session.lifetime import Lifetime, open_sessions
@@ -33,6 +33,7 @@ from trackhub.session.requests import FirstItem, Mark, Publish, Relabel
 from trackhub.session.steps import Steps
 from trackhub.session.trainers import TrainerWatch
 from trackhub.session.writer import IfExists
+from trackhub.support.keys import standing
 from trackhub.support.paths import StrPath
 from trackhub.support.shutdown import Ending
 from trackhub.support.waiting import call_with_timeout
@@ -109,6 +110,7 @@ class Session(ABC):
         self._console: ConsoleCapture | None = None
         self.trainers = TrainerWatch(self)
         self._media_keys: set[str] = set()
+        self._goal: str | None = None
         self.waits_for_trackers = False
         """Whether each record must be seen through, since it may move the SDK's current run."""
 
@@ -198,6 +200,13 @@ class Session(ABC):
             self.recorder.lost_points += 1
             raise
 
+    def offer_goal(self, key: str, mode: Literal["min", "max"], source: str) -> None:
+        """Record what something else than the user judges the run by, unless a more telling key is known already."""
+        if self._goal is None or standing(key) < standing(self._goal):
+            with suppress(TypeError, ValueError):  # No curve has such a key.
+                self.recorder.put(Goal(time.time(), check_key(key), mode, source))
+                self._goal = key
+
     def offer_name(self, name: str) -> None:
         """Name the run, unless its logger was given a name."""
         if self._plan.labels.name is None:
@@ -284,6 +293,12 @@ class Session(ABC):
         finally:
             is_delivered = self._close_delivery(end, timeout, is_recorded=is_recorded, report=report)
         return is_recorded and is_delivered
+
+
+def offer_goal(engines: Sequence[object], key: str, mode: Literal["min", "max"], source: str) -> None:
+    """Tell the loggers that follow any of some engines what their runs are judged by."""
+    for session in open_sessions():
+        session.trainers.offer_goal(engines, key, mode, source)
 
 
 def sync_journals() -> None:

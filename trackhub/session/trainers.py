@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
+from weakref import WeakSet
 
 from trackhub.bindings.base import Binding
 from trackhub.engine.events import Events
@@ -18,6 +19,7 @@ class Marker(Protocol):
 
     def mark(self) -> dict[str, Any]: ...
     def expect_trainer(self) -> None: ...
+    def offer_goal(self, key: str, mode: Literal["min", "max"], source: str) -> None: ...
     def go_back(self, step: int, *, marks: list[Mark], by_trainer: bool) -> None: ...
 
 
@@ -34,6 +36,8 @@ class TrainerWatch:
         """Known once it has started: until then, its iteration may be that of some checkpoint under test."""
         self.engines: dict[object, Binding] = {}
         """Those whose failure is the run's, by the attachment that brought each."""
+        self.used: WeakSet[Binding] = WeakSet()
+        """Every engine that has had a handler attached."""
         self.attachments = ExitStack()
         """Ends all that is attached for this session."""
         self.before_ending: Callable[[], None] = lambda: None
@@ -90,6 +94,11 @@ class TrainerWatch:
         binding._followers.append(self)
         self.attachments.callback(binding._followers.remove, self)
 
+    def offer_goal(self, engines: Sequence[object], key: str, mode: Literal["min", "max"], source: str) -> None:
+        """Pass on a goal, if a handler of the session is attached to any of some engines."""
+        if any(binding.engine is engine for binding in [*self.used, *self._named] for engine in engines):
+            self._session.offer_goal(key, mode, source)
+
     def mark_for(self, binding: Binding) -> Mapping[str, Any] | None:
         """Return the mark for a checkpoint of this engine, if it is the trainer."""
         if binding is not self.trainer and binding not in self._named:
@@ -128,6 +137,9 @@ class TrainerWatch:
         # An engine that nobody has named may be an evaluator, which starts from 0 each time.
         if (is_first_start and (is_named or iteration)) or (iteration and (goes_back or marks)):
             self._session.go_back(iteration, marks=marks, by_trainer=is_named or bool(marks))
+        goal = binding._goal()
+        if goal is not None:
+            self._session.offer_goal(*goal)
 
     def _on_complete(self, binding: Binding) -> None:
         if binding is self.trainer:

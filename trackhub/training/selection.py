@@ -70,7 +70,7 @@ class EarlyStopping:
         """The score to beat, or None before the first."""
         self.logger = logging.getLogger(f"{__name__}.{type(self).__name__}")
         """A standard logger, which reports the stop at level INFO."""
-        self._read_score = ScoreReader(score_function, maximising=mode == "max")
+        self._read_score = ScoreReader(score_function, "early stopping", maximising=mode == "max")
 
     def __call__(self, engine: Engine) -> None:
         """Score `engine`, and terminate the trainer if that uses up the patience."""

@@ -80,6 +80,7 @@ def attach(
     attachments.callback(handle.remove)
     if session:
         session.trainers.engines[handle] = binding
+        session.trainers.used.add(binding)
         handle.endings.callback(session.trainers.engines.pop, handle, None)
     return handle
 
