@@ -1,9 +1,14 @@
 from .analysis.collection import Runs as Runs
 from .analysis.collection import read_runs as read_runs
 from .backends.base import Backend as Backend
+from .backends.base import Predecessor as Predecessor
 from .backends.base import RunInfo as RunInfo
 from .backends.errors import RefusedError as RefusedError
 from .backends.errors import RejectedError as RejectedError
+from .backends.failures import error_for_status as error_for_status
+from .backends.files import artifact_files as artifact_files
+from .backends.identity import WantedLabels as WantedLabels
+from .backends.identity import wanted_labels as wanted_labels
 from .backends.names import safe_name as safe_name
 from .bindings.base import Binding as Binding
 from .checkpoints.checkpoint import Checkpoint as Checkpoint

@@ -21,6 +21,10 @@ def neptune_fields(folder):
         path, kind = "/".join(operation.path), type(operation).__name__
         if kind == "DeleteAttribute":
             del fields[path], kinds[path]
+        elif kind == "ClearFloatLog":
+            fields[path], kinds[path] = [], "LogFloats"
+        elif kind == "ConfigFloatSeries":
+            continue
         elif kind == "AddStrings":
             fields[path] = {*fields.get(path, ()), *operation.values}
         elif kind == "RemoveStrings":
@@ -44,7 +48,7 @@ def read_neptune(folder):
     """Offline nothing is refused, so a repeat counts twice. What lies in `extra/` is joined to its key."""
     (fields, refused), stored = neptune_fields(folder), Stored()
     for path, value in fields.items():
-        key = re.sub(r"^extra/\d+/", "", path)
+        key = re.sub(r"^extra/\d+/(?!trackhub/source|monitoring/)", "", path)
         if isinstance(value, bytes):
             stored.files[key] = value
         elif key.startswith("params/"):

@@ -48,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
         if action == "statuses" and (body.get("force") or run["status"] in ("created", "running")):
             run["status"] = body["condition"]["type"]
         for field in body.keys() & {"inputs", "outputs", "meta_info"}:
-            run[field] = run.get(field, {}) | body[field]
+            run[field] = (run.get(field, {}) if body.get("merge") else {}) | body[field]
         run.update({field: body[field] for field in body.keys() & {"name", "description", "tags"}})
         return {} if action else run
 

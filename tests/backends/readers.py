@@ -180,7 +180,9 @@ def _read_wandb_row(row, axes, media, stored):
         kind = row.get(f"{key}._type")
         if axis and key in row:
             step = row["global_step" if "global_step" in row else axis]
-            stored.scalars.setdefault(key, []).append(Point(step, float(row[key]), row["_timestamp"]))
+            name = key.replace("machine_stats/", "system/")
+            assert not key.startswith("system/"), "W&B's page does not show it"
+            stored.scalars.setdefault(name, []).append(Point(step, float(row[key]), row["_timestamp"]))
         elif kind == "histogram":
             stored.histograms.append(row[f"{key}.values"])
         elif kind == "html-file":
@@ -200,6 +202,7 @@ def read_trackio(project, run_id):
     stored = Stored(params=config, labels={"name": run["name"], "group": config.get("_Group")})
     stored.labels |= {label: config.get(f"trackhub.{label}") for label in ("project", "tags", "notes")}
     stored.source = {name: config.get(f"trackhub.{name}") for name in ("script", "commit", "branch", "remote")}
+    stored.status = config["trackhub.status"]
     stored.failure = "".join(alert["title"] for alert in SQLiteStorage.get_alerts(project, run_id=run_id))
     for row in SQLiteStorage.get_logs(project, run_id=run_id):
         step, time = row.pop("step"), datetime.fromisoformat(row.pop("timestamp")).timestamp()

@@ -64,7 +64,7 @@ class TestContract(BackendContract):
 class TestOfflineContract(TestContract):
     """Read back after the SDK has imported the session."""
 
-    lacks = TestContract.lacks | {"status", "killed", "source", "verify"}
+    lacks = TestContract.lacks - {"rewind"} | {"status", "killed", "source", "verify"}
 
     def make_backend(self, folder):
         return ClearMLBackend("contract", offline=True)
@@ -215,7 +215,7 @@ def test_a_rejected_point_costs_itself_and_a_failing_database_costs_nothing(serv
         log_line(logger, 8)
         logger.log_metrics({"loss": math.nan}, 9)
     told = " ".join(str(item.message) for item in caught)
-    assert curve(stored_on(server)) == line(7) and "rejected a record of 'loss'" in told and "has no NaN" in told
+    assert curve(stored_on(server)) == line(7) and "rejected a record of 'loss'" in told and "not_finite/loss" in told
 
 
 def test_a_deleted_task_parks_delivery(server):
@@ -289,7 +289,7 @@ def beside_tensorboard(run_dir):
         logger.log_metrics({"train/loss": 1}, 1)
         with SummaryWriter("own") as writer:
             writer.add_scalar("captured/value", 2, 2)
-    with ClearMLLogger(project_name="ignored", auto_connect_frameworks=True) as logger:
+    with ClearMLLogger(run_dir=run_dir, auto_connect_frameworks=True) as logger:
         assert logger.get_task() is task
     task.set_parameter("theirs", 2)
     return task
@@ -352,11 +352,41 @@ def test_an_agents_task_that_has_ended_gets_the_run_and_keeps_its_status(server,
     assert (curve(stored), stored.params, stored.status) == (line(5), {"lr": "0.1"}, "failed")
 
 
-def test_a_value_past_float32_is_left_out(server):
-    with pytest.warns(TrackhubWarning, match="3.4e38"), ClearMLLogger(run_dir="run") as logger:
+def test_a_value_past_float32_is_marked(server):
+    with pytest.warns(TrackhubWarning, match="not_finite/loss"), ClearMLLogger(run_dir="run") as logger:
         logger.log_metrics({"loss": math.exp(100)}, 0)
         log_line(logger, 2)
-    assert curve(stored_on(server)) == line(2)
+    assert (curve(stored_on(server)), curve(stored_on(server), "not_finite/loss")) == (line(2), [(0, 1)])
+
+
+def test_a_task_that_the_script_holds_follows_to_the_successor(server):
+    with ClearMLLogger(run_dir="run") as logger:
+        log_line(logger, 3)
+    earlier = server.task_of(read_run("run"))
+    with ClearMLLogger(run_dir="run", close_timeout=120) as logger:
+        task, reporter = logger.get_task(), logger.clearml_logger
+        task.set_parameter("before", 1)
+        logger.rewind(1)
+        logger.log_metrics({"loss": 0.5}, 2)
+        wait_for(logger.flush)
+        task.set_parameter("after", 2)
+        reporter.report_scalar("own", "call", 1.5, 7)
+    stored = server.read(server.tasks[task.id])
+    assert (curve(stored), curve(stored, "own/call")) == ([(1, 1), (2, 0.5)], [(7, 1.5)])
+    assert (stored.params, stored.status) == ({"before": "1", "after": "2"}, "finished")
+    assert (earlier["name"], earlier["tags"], earlier["status"]) == ("run (abandoned 1)", ["abandoned"], "stopped")
+
+
+def test_an_agents_task_holds_one_training_and_the_next_is_its_child(server, monkeypatch):
+    task = server.tasks[server.answer("tasks.create", '{"name": "queued", "status": "in_progress"}')["id"]]
+    monkeypatch.setenv("CLEARML_TASK_ID", task["id"])
+    for last in (1, 2):
+        monkeypatch.setattr("trackhub.backends.identity._holders", {})  # Each is a process of its own.
+        with ClearMLLogger(run_dir=f"run{last}") as logger:
+            log_line(logger, last)
+    child = server.task_of(read_run("run2"))
+    assert (curve(server.read(task)), task["status"]) == (line(1), "in_progress")
+    assert (curve(server.read(child)), child["status"], child["parent"]) == (line(2), "completed", task["id"])
 
 
 def test_short_names_a_final_slash_and_the_projects_destination(server, tmp_path):

@@ -77,7 +77,7 @@ def test_a_late_score_leaves_the_end_time(mlflow_server):
 def test_a_run_that_the_user_provides_holds_one_training(mlflow_server, monkeypatch, how, make):
     client, ids = mlflow.MlflowClient(mlflow_server.url), []
     for value in (1, 2):
-        monkeypatch.setattr("trackhub.backends.identity._takers", {})  # Each is a process of its own.
+        monkeypatch.setattr("trackhub.backends.identity._holders", {})  # Each is a process of its own.
         ids.append(ids[0] if ids and how == "same id" else client.create_run("0").info.run_id)
         with ExitStack() as stack:
             if how == "started":
@@ -126,6 +126,25 @@ def test_a_run_that_the_user_started_is_adopted_and_never_ended(mlflow_server):
 
 
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+@pytest.mark.parametrize("in_one_process", [True, False])
+def test_later_trials_in_the_users_run_are_nested_in_it(mlflow_server, monkeypatch, in_one_process):
+    mlflow.set_tracking_uri(mlflow_server.url)
+    try:
+        with mlflow.start_run() as own:
+            for trial in (1, 2):
+                if not in_one_process:
+                    monkeypatch.setattr("trackhub.backends.identity._holders", {})
+                with MLflowLogger(run_dir=f"trial{trial}") as logger:
+                    log_steps(logger, [trial])
+                    mlflow.log_param("whose", trial)
+            assert mlflow.active_run() is own
+        first, second = mlflow.get_run(own.info.run_id), mlflow_run(mlflow_server.url, read_run("trial2"))[1]
+    finally:
+        mlflow.set_tracking_uri(None)
+    assert [(run.data.params["whose"], run.data.metrics["loss"]) for run in (first, second)] == [("1", 1), ("2", 2)]
+    assert (second.data.tags["mlflow.parentRunId"], second.info.status) == (own.info.run_id, "FINISHED")
+
+
 def test_a_given_run_id_is_continued_and_a_wrong_one_raises(mlflow_server):
     client = mlflow.MlflowClient(mlflow_server.url)
     run_id = client.create_run("0").info.run_id
@@ -197,8 +216,9 @@ def test_the_project_is_the_experiment_and_the_options_name_and_tags_stay(mlflow
     assert client.get_experiment(remote.info.experiment_id).name == "labelled"
     assert (stored.labels["name"], stored.labels["tags"], stored.texts) == ("given", ["team=vision"], [])
     assert f"/#/experiments/{remote.info.experiment_id}/runs/{remote.info.run_id}" in capsys.readouterr().err
-    with pytest.warns(TrackhubWarning, match="give each its own run_id"):
-        MLflowLogger(mlflow_server.url, run_id=remote.info.run_id, run_dir="other").close()
+    with pytest.warns(TrackhubWarning, match="send both 'one' and 'two'"):
+        for name in ("one", "two"):
+            MLflowLogger(mlflow_server.url, run_id=remote.info.run_id, run_dir=name).close()
 
 
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")

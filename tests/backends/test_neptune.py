@@ -1,6 +1,7 @@
 import base64
 import json
 import math
+import shutil
 import threading
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import trackhub
 from tests.backends.offline_promises import Promises, curve
 from tests.backends.offline_readers import neptune_fields, read_neptune
+from tests.helpers import log_steps
 from trackhub import NeptuneLogger, TrackhubWarning
 from trackhub.backends.neptune import NeptuneBackend
 from trackhub.backends.neptune.private import QUIET
@@ -32,7 +34,7 @@ def accepted(folder="run"):
 
 
 class TestContract(BackendContract):
-    lacks = {"nan", "infinity", "once", "rewind", "verify"}
+    lacks = {"nan", "infinity", "once", "verify"}
 
     def make_backend(self, folder):
         return NeptuneBackend(mode="offline")
@@ -106,21 +108,43 @@ def test_another_server_gives_no_notice_and_has_its_own_cursor():
     assert backend.location == {"project": "team/demo", "server": "http://127.0.0.1:9"}
 
 
-def test_steps_that_go_back_continue_in_an_extra_series():
+def test_a_resume_leaves_one_series_and_a_late_point_is_sorted_in():
     with offline() as logger:
         for step in (1, 2, 3):
             logger.log_metrics({"loss": 1}, step)
-    with pytest.warns(TrackhubWarning, match="extra/1/loss"), offline() as logger:
-        for step in (2, 3, 4):
+        logger.log_summary({"best": 1})
+        logger["own"].append(7, step=3)
+    with offline() as logger:
+        logger.rewind(1)
+        for step in (2, 4):
             logger.log_metrics({"loss": 2}, step)
+    with pytest.warns(TrackhubWarning, match="extra/1/loss"), offline(if_exists="append") as logger:
+        logger.log_metrics({"loss": 3}, 3)
     fields = accepted()
-    assert [point[:2] for point in fields["loss"]] == [(1, 1), (2, 1), (3, 1), (4, 2)]
-    assert [point[:2] for point in fields["extra/1/loss"]] == [(2, 2), (3, 2)]
+    assert [point[:2] for point in fields["loss"]] == [(1, 1), (2, 2), (3, 3), (4, 2)]
+    assert fields["own"][0][:2] == (3, 7) and not [path for path in fields if path.startswith(("extra", "summary"))]
+
+
+def test_a_users_run_holds_one_training_and_keeps_the_series_that_it_had(monkeypatch):
+    import neptune
+
+    monkeypatch.setattr("sys.excepthook", print)
+    with neptune.init_run(mode="offline", **QUIET) as run:
+        run["loss"].append(7, step=0)
+        for folder, steps in [("first", [1, 2]), ("second", [5]), ("first", [3])]:
+            with NeptuneLogger(run=run, run_dir=folder) as logger:
+                if steps == [3]:
+                    logger.rewind(1)
+                log_steps(logger, steps)
+    assert curve(read_neptune("second")) == [(5, 5)]
+    shutil.rmtree("second")
+    fields = accepted(".")
+    assert [point.value for point in fields["loss"]] == [7, 1, 2, 3] and fields["sys/tags"] == {"mixed-after-step=1"}
 
 
 def test_what_the_client_would_drop_or_cut_is_kept_or_reported():
     params = {"big": 2**40, "none": None, "list": [1, "a"], "long": "p" * 20_000, "changes": 1}
-    with pytest.warns(TrackhubWarning, match="'odd' has a gap"), offline(params=params) as logger:
+    with pytest.warns(TrackhubWarning, match="not_finite/odd"), offline(params=params) as logger:
         logger.log_params({"changes": "kind"})
         logger.log_text("notes", "t" * 2000, 1)
         logger.log_metrics({"odd": math.nan, "sys/name": 1}, 1)

@@ -21,7 +21,7 @@ UUID = "ab" * 16
 
 
 class TestContract(BackendContract):
-    lacks = {"rewind", "verify"}
+    lacks = {"verify"}
 
     def make_backend(self, folder):
         return PolyaxonBackend(is_offline=True)
@@ -102,6 +102,26 @@ def test_a_managed_job_leaves_uploads_and_the_status_to_the_cluster(server, monk
     assert curve(read_polyaxon_files(Path("mount", UUID))) == [(1, 1), (2, 2)]
     assert (server.runs[UUID]["status"], server.runs[UUID]["inputs"]) == ("running", {"lr": 0.5})
     assert not server.folder.exists()
+    monkeypatch.setattr("trackhub.backends.identity._holders", {})  # As in another process.
+    log([7], project=None, run_dir="second")
+    assert curve(read_polyaxon_files(Path("mount", UUID))) == [(1, 1), (2, 2)]
+    assert (len(server.runs), curve(read_polyaxon_files(server.folder))) == (2, [(7, 7)])
+
+
+def test_a_resume_corrects_the_servers_curves_and_outputs_and_leaves_the_users_own(server):
+    with PolyaxonLogger(project="demo", run_dir="run") as logger:
+        for step in (1, 2, 3):
+            logger.log_metrics({"loss": step, "rate": step} | ({"late": 1} if step == 3 else {}), step)
+        logger.log_summary({"best": 3})
+    (run,) = server.runs.values()
+    run["outputs"]["own"] = 1
+    shutil.rmtree("run/polyaxon")
+    with PolyaxonLogger(project="demo", run_dir="run") as logger:
+        logger.rewind(1)
+        logger.log_metrics({"loss": 0.5}, 2)
+    stored = read_polyaxon_files(server.folder)
+    assert [curve(stored, key) for key in ("loss", "rate", "late")] == [[(1, 1), (2, 0.5)], [(1, 1)], []]
+    assert [each["outputs"] for each in server.runs.values()] == [{"loss": 0.5, "rate": 1, "own": 1}]
 
 
 @pytest.mark.parametrize(

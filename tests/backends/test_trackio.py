@@ -1,3 +1,5 @@
+import uuid
+
 import pytest
 import trackio
 
@@ -10,8 +12,6 @@ from trackhub.testing import BackendContract
 
 
 class TestContract(BackendContract):
-    lacks = {"status", "killed", "rewind"}
-
     def make_backend(self, folder):
         return TrackioBackend(folder.name)
 
@@ -26,6 +26,19 @@ def test_it_is_chosen_by_name_and_takes_the_project_from_the_label():
     (run,) = trackio.Api().runs("by-label")
     assert (run.name, run.config["trackhub.project"]) == ("run", "other")
     assert points(read_trackio("by-label", run.id), "loss") == identity([1, 2])
+
+
+def test_a_correction_leaves_media_and_the_users_own_rows():
+    with HubLogger("trackio", run_dir="run", project="registry-of_configs") as logger:
+        log_steps(logger, [1, 2, 3])
+        logger.log_text("loss", "a note", 3)
+    run_id, project = read_run("run").id, next(p for p in trackio.SQLiteStorage.get_projects() if "registry" in p)
+    trackio.SQLiteStorage.bulk_log(project, "run", [{"loss": 9}], [9], log_ids=[str(uuid.uuid4())], run_id=run_id)
+    with HubLogger("trackio", run_dir="run") as logger:
+        logger.rewind(1)
+        logger.log_metrics({"loss": 0.5}, 2)
+    stored = read_trackio(project, run_id)
+    assert (sorted(points(stored, "loss")), stored.texts) == ([(1, 1), (2, 0.5), (9, 9)], ["a note"])
 
 
 def test_wrong_settings_raise_at_the_call():

@@ -22,7 +22,7 @@ def server(tmp_path_factory):
 
 
 class TestContract(BackendContract):
-    lacks = {"artifacts", "times", "nan", "infinity", "rewind", "labels"}
+    lacks = {"artifacts", "times", "nan", "infinity"}
 
     @pytest.fixture(autouse=True)
     def address(self, server):
@@ -102,7 +102,7 @@ def test_what_visdom_cannot_show_is_warned_about_once(server):
         for step in (1, 2):
             logger.log_metrics({"loss": math.nan}, step)
             logger.log_artifact("file", step=step)
-    assert [("gap" in str(item.message), "no artifact" in str(item.message)) for item in caught] == [
+    assert [("not_finite/loss" in str(item.message), "no artifact" in str(item.message)) for item in caught] == [
         (True, False),
         (False, True),
     ]

@@ -2,6 +2,8 @@ import json
 import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -13,9 +15,10 @@ from tests.backends.readers import read_wandb, wandb_records
 from tests.backends.wandb_server import WandBServer
 from tests.helpers import everything_in, identity, log_steps, open_to_others, points, run_script, start_script
 from tests.servers import wait_for
-from trackhub import TrackhubWarning, WandBLogger, read_run
+from trackhub import HubLogger, TrackhubWarning, WandBLogger, import_runs, read_run, read_runs
 from trackhub.backends.wandb import WandBBackend
 from trackhub.cli.main import main
+from trackhub.compat import wandb as drop_in
 from trackhub.testing import BackendContract
 
 
@@ -328,3 +331,149 @@ def test_an_axis_holds_for_earlier_and_later_keys_and_a_table_may_mix_types():
     stored = read_wandb("run", read_run("run").id)
     assert stored.axes == {"val/top1": "tokens", "val/top5": "tokens"}
     assert json.loads(stored.files["table-file/answers"])["data"] == [[1], ["text"], [None]]
+
+
+def log_files(logger):
+    for step in (1, 2):
+        Path("model.pt").write_text(f"weights {step}")
+        logger.log_artifact("model.pt", step=step)
+        log_steps(logger, [step])
+    logger.log_image("sample", torch.zeros(2, 2), 2)
+
+
+@pytest.mark.filterwarnings("error::trackhub.TrackhubWarning")
+def test_online_files_media_and_long_labels_arrive_and_only_then_may_be_pruned(service):
+    with WandBLogger(run_dir="run", name="n" * 200, group="g" * 200, job_type="j" * 70, tags=["t" * 70]) as logger:
+        log_files(logger)
+    assert service.contents("model.pt") == [b"weights 1", b"weights 2"] and len(service.contents("media/images")) == 1
+    assert service.fields[read_run("run").id]["groupName"].startswith("g" * 100)
+    with WandBLogger(run_dir="offline", mode="offline") as logger:
+        log_files(logger)
+    for run, left in [("run", 1), ("offline", 2)]:
+        main(["prune", run])
+        assert len(list(Path(run).rglob("model.pt"))) == left
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+@pytest.mark.parametrize("refused", ["createArtifact(", "/artifacts/", '"media/images', "/files/media", "late_param"])
+def test_online_what_is_turned_down_beside_the_rows_stays_owed(refused, service, capsys):
+    def refusal(path, body):
+        return (403, "quota") if refused in path + body.decode() and not path.endswith("file_stream") else None
+
+    service.refusal = refusal
+    with WandBLogger(run_dir="run", close_timeout=5 if refused == "/artifacts/" else 120) as logger:
+        log_files(logger)
+        logger.log_params({"late_param": 1})
+    assert "did not reach wandb" in capsys.readouterr().err
+    main(["prune", "run"])
+    service.refusal = lambda path, body: None
+    assert main(["sync", "run"]) == 0
+    run_id = read_run("run").id
+    assert service.contents("model.pt") == [b"weights 1", b"weights 2"] and service.contents("media/images")
+    assert "late_param" in service.fields[run_id]["config"]
+    losses = [row["loss"] for row in service.rows[run_id] if "loss" in row]
+    assert losses == [1, 2] * (2 if refused == "late_param" else 1)
+
+
+def test_online_close_sees_a_slow_upload_through(service):
+    service.pause = 0.2
+    Path("model.pt").write_bytes(bytes(50_000_000))
+    with WandBLogger(run_dir="run", close_timeout=6) as logger:
+        logger.log_artifact("model.pt")
+    assert list(map(len, service.contents("model.pt"))) == [50_000_000]
+    assert service.exit_codes == {read_run("run").id: 0}
+
+
+def test_online_an_upload_to_a_dead_server_holds_up_neither_close_nor_the_exit(service):
+    service.refusal = lambda path, body: (503, "down") if path.startswith("/artifacts") else None
+    Path("model.pt").write_bytes(bytes(1000))
+    script = "import trackhub\ntrackhub.WandBLogger(run_dir='run', close_timeout=3).log_artifact('model.pt')"
+    with start_script(script) as process:
+        try:
+            assert "did not reach wandb" in process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+
+
+def test_online_a_sync_of_a_live_run_does_not_end_it(service):
+    with HubLogger("wandb", run_dir="run", delivery="manual") as logger:
+        log_steps(logger, [1])
+        logger.flush()
+        main(["sync", "run"])
+        assert (losses_on(service), service.exit_codes) == ({read_run("run").id: [1]}, {})
+    assert main(["sync", "run"]) == 0 and service.exit_codes == {read_run("run").id: 0}
+
+
+def test_online_an_id_from_the_environment_serves_one_run_across_processes(service, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "shared")
+    for step, name in enumerate(["first", "second", "first"]):
+        monkeypatch.setattr("trackhub.backends.identity._holders", {})
+        with WandBLogger(run_dir=name) as logger:
+            log_steps(logger, [step])
+    assert losses_on(service) == {"shared": [0, 2], read_run("second").id: [1]}
+
+
+def test_a_run_that_the_user_started_holds_one_training():
+    with wandb.init(dir="own") as own:
+        for step in (1, 2):
+            with WandBLogger(run_dir=f"trial{step}") as logger:
+                log_steps(logger, [step])
+        assert wandb.run is own
+    assert points(read_wandb("own", own.id), "loss") == [(1, 1)]
+    assert points(read_wandb("trial2", read_run("trial2").id), "loss") == [(2, 2)]
+
+
+def test_online_the_scripts_own_calls_never_fail_while_a_successor_takes_over(service):
+    with WandBLogger(run_dir="run") as logger:
+        log_steps(logger, [1, 2, 3])
+    first, done = read_run("run").id, threading.Event()
+    with WandBLogger(run_dir="run", config={"lr": 1}, close_timeout=120) as logger, ThreadPoolExecutor(1) as pool:
+        held, log = logger.run, wandb.log
+
+        def keep_logging():
+            count = 0
+            while not done.wait(0.01):
+                count += 1
+                (held.log, log, wandb.log)[count % 3]({"own": wandb.config.lr})
+            return count
+
+        calls = pool.submit(keep_logging)
+        logger.rewind(1)
+        logger.log_metrics({"loss": 0.5}, 2)
+        try:
+            wait_for(lambda: logger.flush() or (held.id != first and service.exit_codes[first] == 255))
+        finally:
+            done.set()
+        held.summary["mine"], successor = 1, held.id
+        assert wandb.run is held is logger.run
+    assert wandb.run is None and '"mine"' in service.summaries[successor]
+    assert sum("own" in row for rows in service.rows.values() for row in rows) == calls.result()
+    assert [row["loss"] for row in service.rows[successor] if "loss" in row] == [1, 0.5]
+    assert service.fields[first]["displayName"] == "run (abandoned 1)" and '"lr"' in service.fields[successor]["config"]
+    assert (service.fields[successor]["displayName"], service.exit_codes[successor]) == ("run", 0)
+
+
+@pytest.mark.parametrize("chosen", [None, "chosen"])
+def test_the_drop_in_gets_a_successor_unless_the_script_chose_the_id(chosen):
+    with drop_in.init(project="p", id=chosen, name="job") as run:
+        for loss in (1, 9, 9):
+            run.log({"loss": loss, "system/load": 1})
+    with drop_in.init(project="p", resume_from=f"{run.id}?_step=0") as run:
+        run.log({"loss": 0.5})
+    import_runs(run.logger.run_dir / "wandb", into="imported")
+    found = {each.name: each for each in read_runs("imported")}
+    if chosen:
+        assert {name: each.tags for name, each in found.items()} == {"job": ["mixed-after-step=0"]}
+    else:
+        curves = {name: each.scalars["loss"].values.tolist() for name, each in found.items()}
+        assert curves == {"job": [1, 0.5], "job (abandoned 1)": [1, 9, 9]}
+        assert found["job"].scalars["system/load"].values.tolist() == [1]
+
+
+def test_an_axis_with_a_dot_gets_no_false_value(service):
+    with WandBLogger(run_dir="run") as logger:
+        logger.set_axis("*loss", "train.tokens")
+        logger.log_metrics({"loss": 1, "train.tokens": 10}, 1)
+        logger.log_metrics({"val/loss": 2}, 2)
+    (rows,) = service.rows.values()
+    assert [(row["train.tokens"], row.get("train")) for row in rows] == [(10, None), (10, None)]

@@ -57,6 +57,8 @@ def stored_in(panes):
                 stored.params = table
             else:
                 stored.status, stored.failure, stored.source = table["status"], table.get("failure", ""), table
+                stored.labels = {label: table.get(label) for label in ("name", "project", "group", "notes")}
+                stored.labels["tags"] = table["tags"].split(", ") if "tags" in table else []
         elif pane["type"] == "text":
             stored.texts += map(html.unescape, re.findall(r"<pre>([^<]*)</pre>", content))
             stored.texts += map(cells_in, re.findall(r"<table>.*?</table>", content))

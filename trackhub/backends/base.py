@@ -55,6 +55,14 @@ class RunInfo:
     """The id of the run folder's run. It is `id` too, unless the tracker's run is a successor."""
     has_stale_params: bool = False
     """`write_params` sets it if a param has changed and the tracker cannot follow. The run then gets a successor."""
+    successor_id: str | None = None
+    """Set before `close` if a successor is about to be opened: its `id`."""
+    users_id: str | None = None
+    """The backend's `users_id`, if that run of the tracker is for this run. `open` then continues it."""
+    parent_id: str | None = None
+    """The backend's `users_id`, if that holds another training. `open` then makes a run, nested in it if it can."""
+    is_adopted: bool = False
+    """Whether the tracker's run is one that the user has started, now or earlier. Leave its status alone."""
 
     def __post_init__(self) -> None:
         self.lasting_id = self.lasting_id or self.id
@@ -96,6 +104,14 @@ class Backend(ABC):
     """Whether a step that goes back spoils a curve. Such a curve is then taken back now and then, and sent sorted."""
     keeps_files: bool = True
     """Whether the tracker stores a copy of its own of each file, and not just its path. `open` may set it."""
+    largest_value: ClassVar[float | None] = None
+    """Set it if the tracker has no NaN. A NaN, or a value past this, then arrives as 1 in `not_finite/<key>`."""
+    statuses: Collection[Status] = ("finished", "failed", "killed")
+    """The endings that the tracker tells apart. A run that fails or is killed in another gets that as a tag."""
+    id_options: ClassVar[Mapping[str, str | None]] = {}
+    """The options of the location that name an existing run of the tracker, each with its variable if it has one."""
+    users_id: str | None
+    """The tracker's id for the run that the user has named through `id_options`, or has started: see `adopt`."""
 
     options: dict[str, Any]
     """The constructor's arguments by name."""
@@ -109,10 +125,12 @@ class Backend(ABC):
     """Whether the points that may have arrived before a kill should be taken back before they come again."""
     _always_verify: bool = False
     """Whether `has_run` is so cheap that every delivery asks it, and not only `sync --verify`."""
-    _has_users_run: bool = False
-    """Whether the user has started the tracker's run or given its id, so that it is the same whatever run is opened."""
-    _id_variable: ClassVar[str | None] = None
-    """The environment variable that names an existing run of the tracker. It serves the first run of a process."""
+    _shares_directory: ClassVar[bool] = False
+    """Whether a successor's files can lie beside those of the run that it replaces."""
+    _adopts: bool = False
+    """Whether the user has started the run of `users_id`."""
+    _has_lost_records: bool = False
+    """Whether the tracker has turned down records long after their writes returned. `close` will raise."""
     _process_variables: ClassVar[Sequence[str]] = ()
     """Environment variables that tie the SDK to this process, and that a delivering child must not inherit."""
 
@@ -121,6 +139,7 @@ class Backend(ABC):
         self = super().__new__(cls)
         self.options = dict(zip(option_names(cls), args, strict=False)) | kwargs
         self.location = cls.locate(self.options)
+        self.users_id = cls._id_in(self.location)
         return self
 
     @classmethod
@@ -135,6 +154,24 @@ class Backend(ABC):
     def _server(cls, options: Mapping[str, Any]) -> str:
         """For the built-in adapters: what chooses the server in this process, and is no part of the location."""
         return ""
+
+    @classmethod
+    def _id_in(cls, location: Mapping[str, Any]) -> str | None:
+        return next((str(location[option]) for option in cls.id_options if location.get(option)), None)
+
+    def adopt(self, users_id: str) -> None:
+        """Say, in the constructor, that the user has started this run of the tracker, and will end it."""
+        self.users_id, self._adopts = users_id, True
+
+    def claim(self, run: RunInfo) -> bool:
+        """Note `run.lasting_id` in the tracker's run `users_id`, unless another is noted. Return whether it is ours.
+
+        This comes before `open`, and keeps apart the runs of different processes.
+        """
+        return True
+
+    def unclaim(self, run: RunInfo) -> None:  # noqa: B027
+        """Remove the note of `claim`: the run was only opened, and the user meant theirs for another."""
 
     def name_for(self, key: str) -> str:
         """The tracker's name for a key; records arrive renamed. `safe_name` keeps such names apart and stable."""
@@ -182,8 +219,15 @@ class Backend(ABC):
     def flush(self) -> None:  # noqa: B027
         """Return once all that was written is with the tracker. The cursor moves only after this."""
 
+    def bytes_uploaded(self) -> int | None:
+        """For an SDK that uploads in another process: how much that has sent. Another thread asks, while one waits."""
+        return None
+
     def close(self, status: Status) -> None:  # noqa: B027
         """End the run with its status. With "running" the run goes on: only let go of it."""
+
+    def _give_up(self) -> None:  # noqa: B027
+        """Called on another thread, and must not block: nobody waits for the upload in hand any more."""
 
     def _around_call(self, *, opening: bool = False) -> AbstractContextManager[object]:
         """Delivery enters this for each call, so that a built-in adapter translates its SDK's errors in one place."""

@@ -12,6 +12,10 @@ class RefusedError(PermissionError):
     """The tracker refuses access, as for a wrong token. Delivery keeps everything, and tries again much later."""
 
 
+class MediaLostError(RefusedError):
+    """From the `close` of a tracker that confirms late: it has all values, but has turned down some media."""
+
+
 class UnavailableError(ConnectionError):
     """The tracker is down or busy, whatever was sent. `retry_after` is how many seconds it asked us to wait."""
 

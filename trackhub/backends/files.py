@@ -9,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from trackhub.backends.base import RunInfo
 from trackhub.backends.names import file_name
 from trackhub.journal.records import Artifact, Failure, Histogram, Provenance, Table
 
@@ -35,6 +36,14 @@ def reason_of(failure: Failure) -> str:
     """Return one short line that says why a run failed."""
     reason = f"{failure.type}: {failure.message}" if failure.message else failure.type
     return " ".join(reason[:LONGEST_REASON].split())
+
+
+def ending_facts(run: RunInfo) -> dict[str, str]:
+    """Return `started`, `ended` and `failure` of a run that has ended. A tracker's own times are the delivery's."""
+    if not run.end_time:
+        return {}
+    failure = reason_of(run.failure) if run.failure else ""
+    return {"started": iso_time(run.start_time), "ended": iso_time(run.end_time), "failure": failure}
 
 
 def iso_time(seconds: float) -> str:

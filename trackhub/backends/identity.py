@@ -2,18 +2,20 @@
 
 import json
 import os
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
-from trackhub.backends.base import RunInfo
+from trackhub.backends.base import Backend, RunInfo
 from trackhub.journal.records import Labels
 from trackhub.support.notices import warn
 
 _TEXT_LABELS = ("project", "group", "notes")
+_holders: dict[tuple[str, str], str] = {}
+"""By backend and the id of a user's run there: the run that it holds, as far as this process knows."""
+_kept: dict[tuple[str, str], str] = {}
+"""The same, where that holds even against an id in the options."""
 _last_users: dict[tuple[str, str], RunInfo] = {}
-"""By tracker and the id of its run: the run that this process last delivered there."""
-_takers: dict[tuple[str, str], str] = {}
-"""By variable and the id in it: the id of the run that has taken it."""
+"""For other ids in options, which any run may continue: the run that this process last delivered there."""
 
 
 class WantedLabels(NamedTuple):
@@ -57,34 +59,87 @@ def project_of(run: RunInfo) -> str | None:
     return run.labels.project if run.labels else None
 
 
-def id_to_continue(run: RunInfo, given_id: str | None, earlier_id: str | None, variable: str) -> str | None:
-    """Return the tracker's id that the user has given, unless it is from `variable` and another run has taken it."""
-    if not given_id or given_id == run.state.get("declined_id"):
-        return None
-    if given_id != os.environ.get(variable):
-        return given_id
-    if taker_of(variable, run.id) == run.id or given_id == earlier_id:
-        return given_id
-    run.state["declined_id"] = given_id  # The run folder has it among the options, where `sync` will find it.
-    return None
+def forget_labels(run: RunInfo) -> None:
+    """Drop the notes on labels, since the run goes to another run of the tracker now."""
+    for note in ("labels", "unused_name"):
+        run.state.pop(note, None)
 
 
-def taker_of(variable: str, run_id: str) -> str:
-    """Return the run that the tracker's id in this variable serves. The first to ask takes it."""
-    return _takers.setdefault((variable, os.environ.get(variable, "")), run_id)
+def recall_users_run(backend: Backend, run: RunInfo) -> None:
+    """Fill in `users_id`, `parent_id` and `is_adopted` from the run's notes."""
+    run.parent_id = run.state.get("declined_id")
+    run.users_id = None if backend.users_id == run.parent_id else backend.users_id
+    run.is_adopted = "adopted" in run.state
 
 
-def give_back(run_id: str, variable: str | None) -> None:
-    """Forget that a run has taken the user's run of a tracker: it was only opened there, and its successor gets it."""
-    if variable and taker_of(variable, run_id) == run_id:
-        del _takers[variable, os.environ.get(variable, "")]
-    for place in [place for place, user in _last_users.items() if user.id == run_id]:
-        del _last_users[place]
+def decide_users_run(backend: Backend, run: RunInfo) -> None:
+    """Decide whether a run goes to the user's run of a tracker, and note that.
+
+    One that the user has started, or that a variable names, holds one training: the first.
+    """
+    users_id = run.users_id
+    if users_id is None:
+        return
+    if _takes(backend, run, users_id):
+        if run.state.get("users_id", users_id) != users_id:
+            run.state.pop("adopted", None)
+        run.state["users_id"] = users_id
+        if backend._adopts:
+            run.state["adopted"] = "yes"
+    else:
+        run.state["declined_id"] = users_id  # The run folder may have it among the options, where `sync` finds it.
+    recall_users_run(backend, run)
+    if run.users_id:
+        keep_trackers_name(run)
 
 
-def warn_if_shared(run: RunInfo, tracker: str, tracker_id: str, fix: str) -> None:
-    """Warn if this process has delivered another run to the same one on the tracker, as a sweep easily does."""
-    other = _last_users.get((tracker, tracker_id))
-    _last_users[tracker, tracker_id] = run
-    if other is not None and other.id != run.id:
-        warn(f"the runs {other.name!r} and {run.name!r} both go to {tracker_id} in {tracker}, and mix there: {fix}")
+def _takes(backend: Backend, run: RunInfo, users_id: str) -> bool:
+    place = type(backend).__name__, users_id
+    is_exclusive = backend._adopts or _is_in_variable(type(backend), users_id)
+    holder = _holder(place, run.lasting_id, is_exclusive=is_exclusive)
+    if users_id in run.state.values():  # It has gone there before.
+        return True
+    if holder not in (None, run.lasting_id):
+        return False
+    if not is_exclusive:
+        other, _last_users[place] = _last_users.get(place, run), run
+        if other.lasting_id != run.lasting_id:
+            warn(f"the options send both {other.name!r} and {run.name!r} to the tracker's run {users_id}")
+        return True
+    if backend.claim(run):
+        return True
+    _holders.pop(place, None)
+    return False
+
+
+def _holder(place: tuple[str, str], run_id: str, *, is_exclusive: bool) -> str | None:
+    return _kept.get(place) or (_holders.setdefault(place, run_id) if is_exclusive else None)
+
+
+def _is_in_variable(kind: type[Backend], users_id: str) -> bool:
+    return any(variable and os.environ.get(variable) == users_id for variable in kind.id_options.values())
+
+
+def is_users(run: RunInfo) -> bool:
+    """Return whether the user has started or named the tracker's run, which is then never replaced."""
+    return run.is_adopted or "users_id" in run.state
+
+
+def keep_for(kind: type[Backend], location: Mapping[str, Any], run_id: str) -> None:
+    """Keep the tracker's run that a location names, if it names one, from all other runs of this process."""
+    if users_id := kind._id_in(location):
+        _kept.setdefault((kind.__name__, users_id), run_id)
+
+
+def holder_of(kind: type[Backend], location: Mapping[str, Any], run_id: str) -> str | None:
+    """Return the run that a location's run of the tracker is kept for. An id from a variable goes to who asks first."""
+    users_id = kind._id_in(location) or ""
+    return _holder((kind.__name__, users_id), run_id, is_exclusive=_is_in_variable(kind, users_id))
+
+
+def give_back(backend: Backend, run: RunInfo) -> None:
+    """Free the user's run of a tracker, in which a run was only opened."""
+    place = type(backend).__name__, run.users_id or ""
+    for known in (_holders, _kept, _last_users):
+        known.pop(place, None)
+    backend.unclaim(run)

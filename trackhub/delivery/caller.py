@@ -7,12 +7,14 @@ from msgspec.structs import replace
 
 from trackhub.backends.base import Backend
 from trackhub.backends.errors import RejectedError, UnavailableError
-from trackhub.delivery.uploads import Upload
+from trackhub.delivery.uploads import Upload, UploadCounter
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.records import Axis, Entry, Image, Provenance, Scalars, Text
+from trackhub.journal.records import Axis, Entry, Image, Provenance, Scalars, SystemMetrics, Text
 from trackhub.support.notices import WarnOnce
 
 RENAMES_SHOWN = 10
+NOT_FINITE = "not_finite/"
+"""Goes before the key of a value that the tracker cannot hold."""
 
 
 class BackendCaller:
@@ -24,12 +26,15 @@ class BackendCaller:
         self.folder = folder
         self.upload: Upload | None = None
         """The file that is being sent. Any thread may read this."""
+        is_counting = type(backend).bytes_uploaded is not Backend.bytes_uploaded
+        self.counter = UploadCounter(backend.bytes_uploaded) if is_counting else None
         self._renames = type(backend).name_for is not Backend.name_for
         self._names: dict[str, str] = {}
         self._unreported: list[str] = []
         self._axis_params: set[str] = set()
         """Keys that the user did not choose, so renaming them is no news."""
         self._warn = WarnOnce(repeat=False)
+        self._warn_of_value = WarnOnce()
 
     def calls_for(self, records: Iterable[Entry]) -> list[list[Entry]]:
         """Group records into calls, in order, each in a form that the backend takes."""
@@ -63,7 +68,8 @@ class BackendCaller:
             self._report_renames()
         record = call[0]
         content: Any = call if type(record) is Scalars else self._with_full_path(record._shared())
-        self.upload = Upload(content.path) if record._has_blob and content.path else None
+        if record._has_blob and content.path:
+            self.upload = Upload(content.path, is_counted=self.counter is not None)
         try:
             with self.backend._around_call():
                 write(content)
@@ -86,8 +92,22 @@ class BackendCaller:
             elif type(record) is Provenance:  # A backend gets the facts, and the file as any other does.
                 yield Provenance(record.time, record._shared_facts())
                 yield from self._forms(record._fallback())
+            elif self.backend.largest_value and isinstance(record, Scalars | SystemMetrics):
+                yield self._within(self.backend.largest_value, record)
             else:
                 yield record
+
+    def _within(self, limit: float, record: Scalars | SystemMetrics) -> Entry:
+        """Return the record with a mark in place of each value that the tracker cannot hold."""
+        odd = [key for key, value in record.values.items() if not abs(value) <= limit]
+        if not odd:
+            return record
+        values = dict(record.values)
+        for key in odd:
+            self._warn_of_value(f"{self.name} cannot hold {values[key]}, so {NOT_FINITE + key!r} marks such steps", key)
+            del values[key]
+            values[NOT_FINITE + key] = 1.0
+        return replace(record, values=values)
 
     def _with_full_path(self, record: Any) -> Any:
         try:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trackhub.backends.discovery import BACKENDS
-from trackhub.backends.identity import taker_of
+from trackhub.backends.identity import keep_for
 from trackhub.delivery.configured import configured_stored_target, default_options
 from trackhub.delivery.cursor import CursorStore
 from trackhub.delivery.failures import describe
@@ -89,8 +89,9 @@ def main() -> ExitCode:
 
 
 def _deliver(order: Deliver) -> ExitCode:
-    for variable, taker in order.takers.items():
-        taker_of(variable, taker)
+    for ordered in order.targets:
+        if ordered.holder:
+            keep_for(BACKENDS.named(ordered.name), ordered.location, ordered.holder)
     named = [(_as_target(ordered), ordered.destination) for ordered in order.targets]
     targets = _built(target for target, destination in named if order.follows or target.destination == destination)
     task = Task(RunFolder(order.folder), order.attempt, lambda _: targets, len(order.targets), order.timeout)
@@ -151,7 +152,8 @@ def _task_of_note(folder: RunFolder, note: Note, order: Settle) -> Task:
         manifest = home.read_manifest()
         for stored in manifest.backends:
             # This environment is that of another job, and a tracker's id in it is for that one.
-            os.environ.pop(BACKENDS.named(stored.backend)._id_variable or "", None)
+            for variable in BACKENDS.named(stored.backend).id_options.values():
+                os.environ.pop(variable or "", None)
         begun = CursorStore(home, manifest.id).read_all()
         named = [configured_stored_target(stored, {}, begun) for stored in manifest.backends]
         own = [target for target in named if target.destination in note.destinations]

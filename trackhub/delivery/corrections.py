@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from trackhub.backends.base import Backend
 from trackhub.delivery.abandoned import Abandoned, note_first_steps
+from trackhub.delivery.caller import NOT_FINITE
 from trackhub.delivery.cursor import Correction, Cursor
 from trackhub.delivery.shown import RunView, tails_in
 from trackhub.journal.reader import Position, read_chunks
@@ -97,6 +98,8 @@ class Corrector:
             return False
         keys = {backend.name_for(key): key for key in correction.first_steps}
         steps = {name: correction.first_steps[key] for name, key in keys.items()}
+        if backend.largest_value:
+            steps |= {backend.name_for(NOT_FINITE + key): step for key, step in correction.first_steps.items()}
         try:
             with backend._around_call():
                 steps |= backend.take_back(dict(steps), [backend.name_for(key) for key in correction.results]) or {}

@@ -70,6 +70,8 @@ class Cursor(msgspec.Struct):
     """For each curve that goes back, how many points it had when it was last sent in the order of its steps."""
     mixed_from: int | None = None
     """In a run that can be neither corrected nor replaced: the step after which it has abandoned points too."""
+    health_tags: list[str] = []
+    """The tags that say what the tracker cannot: that the run has diverged, has failed or was killed."""
     keeps_files: bool = False
     """Whether the tracker stores a copy of its own of each file."""
     confirms_late: bool = False
@@ -88,7 +90,7 @@ class Cursor(msgspec.Struct):
         cursor = Cursor(self.target, state=self.state, folders=self.folders, resumes=self.resumes)
         cursor.is_sending, cursor.unsure_to = self.is_sending, self.unsure_to.joined(self.values)
         cursor.generation, cursor.predecessors = self.generation, self.predecessors
-        cursor.mixed_from = self.mixed_from
+        cursor.mixed_from, cursor.health_tags = self.mixed_from, self.health_tags
         return cursor
 
     @property

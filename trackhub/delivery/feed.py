@@ -1,6 +1,7 @@
 """Feeding a run's journal to one target: claim, open, send, move the cursor, close."""
 
 import copy
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator
@@ -10,8 +11,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from trackhub.backends.base import RunInfo
-from trackhub.backends.errors import RejectedError, UnavailableError
-from trackhub.backends.identity import give_back
+from trackhub.backends.errors import MediaLostError, RejectedError, UnavailableError
+from trackhub.backends.identity import decide_users_run, give_back, is_users, recall_users_run
 from trackhub.backends.private_names import check_private_names
 from trackhub.delivery import successors
 from trackhub.delivery.caller import BackendCaller
@@ -66,6 +67,8 @@ class JournalFeed:
         self._has_let_go = False
         self._has_own_files = False
         self._is_sent_again = False
+        self._is_closing = False
+        self._status: Status | None = None
         self._view = RunView(folder)
         self._on_open = on_open
 
@@ -86,6 +89,9 @@ class JournalFeed:
 
     def let_go(self) -> None:
         """Release the target for good, even while a call on the backend hangs. The cursor is not saved again."""
+        if not self._has_let_go and self.is_open and self._caller.upload:
+            with suppress(Exception):
+                self.backend._give_up()
         self._has_let_go = True
         if self._lock is not None:
             self._lock.release()
@@ -117,6 +123,9 @@ class JournalFeed:
         directory = self._run.directory
         check_private_names(self.backend._private_names)
         with self.backend._around_call(opening=True):
+            decide_users_run(self.backend, self._run)
+            if self.cursor.state.get("declined_id") != self._before_open.state.get("declined_id"):
+                self._save(self.cursor)  # Should the tracker be down, `sync` must know this.
             self.backend.open(self._run)
         if self._run.from_start and not self._is_at_start:
             self._start_over()
@@ -152,13 +161,14 @@ class JournalFeed:
         if self._is_sent_again:
             self._is_sent_again = False
             warn(f"{self.target} no longer has this run where it was, so all of it is sent again")
+        self._status = status
         try:
             while True:
                 with suppress(CannotCorrectError):
                     yield from self._transfer.deliver(until, status)
                     return
                 step = self.cursor.correction.step if self.cursor.correction else None
-                (self._tag_as_mixed if self.backend._has_users_run else self._replace_run)(step)
+                (self._tag_as_mixed if is_users(self._run) else self._replace_run)(step)
                 yield True
         finally:
             self._save_settled()
@@ -166,8 +176,10 @@ class JournalFeed:
     @property
     def upload_progress(self) -> object:
         """Changes while a file is on its way."""
-        upload = self._caller.upload if self.is_open else None
-        return upload and upload.progress()
+        if not self.is_open:
+            return None
+        upload, counter = self._caller.upload, self._caller.counter
+        return upload and upload.progress(), counter and (upload or self._is_closing) and counter.progress()
 
     @property
     def values_tried(self) -> Position:
@@ -183,13 +195,20 @@ class JournalFeed:
         self._run.end_time = end_time
         self._run.failure = failure and failure._shared()
         self._save(self.confirmed)
+        self._is_closing = True
         try:
             with self.backend._around_call():
                 self.backend.close(status)
+        except MediaLostError:
+            self.cursor.media, self.cursor.labels, self.is_open = self._at_open.media, self._at_open.labels, False
+            self._save(self.cursor)
+            raise
         except Exception:
             if self.backend.settle_time:  # Nobody knows what arrived, so open it again and send it again.
                 self.cursor, self.is_open = self._at_open, False
             raise
+        finally:
+            self._is_closing = False
         self.cursor.status = status
         self.cursor.is_sending = self._transfer.has_calls
         self.is_open = False
@@ -198,14 +217,14 @@ class JournalFeed:
     @property
     def is_borrowed(self) -> bool:
         """Whether the tracker's run is one that the user has provided, and has nothing of this run yet."""
-        return self.backend._has_users_run and self._is_at_start
+        return self._run.users_id is not None and self._is_at_start
 
     def withdraw(self) -> None:
         """Close the backend, and leave the cursor as it was before `open`."""
         with self.backend._around_call():
+            give_back(self.backend, self._run)
             self.backend.close("running")
         self.is_open = False
-        give_back(self._run_id, self.backend._id_variable)
         self.cursor = self._before_open
         self._save(self.cursor)
         if self._is_at_start:
@@ -227,6 +246,7 @@ class JournalFeed:
         run.labels = labels
         run.path = self.folder.path
         run.is_replay = self._sync is not None
+        recall_users_run(self.backend, run)
         return run
 
     @property
@@ -236,7 +256,8 @@ class JournalFeed:
         return (cursor.history if has_only_history else cursor.values) == cursor.media == Position()
 
     def _as_shown(self, labels: Labels) -> Labels:
-        """Return the labels with a name that tells apart the runs of a nested sweep."""
+        """Return the labels with a name that tells apart the runs of a nested sweep, and with our own tags."""
+        labels = replace(labels, tags=list(dict.fromkeys([*labels.tags, *self.cursor.health_tags])))
         if self.cursor.mixed_from is not None:
             labels = replace(labels, tags=[*labels.tags, f"mixed-after-step={self.cursor.mixed_from}"])
         is_folders_name = labels.name == self.folder.path.name
@@ -271,6 +292,8 @@ class JournalFeed:
 
     def _tag_as_mixed(self, step: int | None) -> None:
         cursor = self.cursor
+        if cursor.correction is not None and cursor.correction.sorts:  # Or that would be planned again at once.
+            cursor.sorted_points = cursor.sorted_points | dict.fromkeys(cursor.correction.first_steps, sys.maxsize)
         cursor.correction = None
         if step is not None and (cursor.mixed_from is None or step < cursor.mixed_from):
             cursor.mixed_from = step
@@ -285,8 +308,10 @@ class JournalFeed:
             with suppress(NotImplementedError, RejectedError):
                 self._caller.send(call)
         end = self._transfer.loaded["values"]
+        earlier.successor_id = successors.id_on_tracker(earlier.lasting_id, self.cursor.generation + 1)
         self.close("killed", time.time())
-        if sum(name.rpartition("-")[0] == self.target.name for name in self._store.read_all()) == 1:
+        is_only_user = sum(name.rpartition("-")[0] == self.target.name for name in self._store.read_all()) == 1
+        if is_only_user and not self.backend._shares_directory:
             successors.move_aside(earlier.directory)
         self.cursor = successors.successors_cursor(self.cursor, earlier, end, keeps_files=self.backend.keeps_files)
         self._save(self.cursor)
@@ -295,8 +320,20 @@ class JournalFeed:
     def labels_to_send(self, sent: Labels | None) -> tuple[Labels, Labels] | None:
         """Return the run's labels, and the same as the tracker is to show them, unless those were `sent`."""
         manifest = self._read_manifest()
-        labels = read_labels(self.folder, manifest)
+        labels, tags = read_labels(self.folder, manifest), self._health_tags()
+        if tags != self.cursor.health_tags:
+            self.cursor.health_tags = tags
+            sent = self.cursor.labels = UNKNOWN_LABELS
         return None if labels == (sent or first_labels(manifest)) else (labels, self._as_shown(labels))
+
+    def _health_tags(self) -> list[str]:
+        """Return the tags without which a diverged or dead run would look healthy on the tracker."""
+        if not hasattr(self.backend, "write_labels"):
+            return []
+        self._view.look()
+        tags = ["diverged"] if self._view.run.diverged else []
+        is_shown = self._status in self.backend.statuses and not self._run.is_adopted
+        return [*tags, self._status] if self._status in ("failed", "killed") and not is_shown else tags
 
     def note_moved(self) -> None:
         """Have the cursor stored as it is now, once the tracker can be trusted to have what it says."""
@@ -316,7 +353,7 @@ class JournalFeed:
         while self._unsettled and self._unsettled[0][0] <= time.monotonic():
             _, settled = self._unsettled.popleft()
         if settled is not None:
-            self._save(settled)
+            self._save(self._at_open if self.backend._has_lost_records else settled)
 
     def _save(self, cursor: Cursor) -> None:
         self._saved_at = time.monotonic()

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from trackhub.backends.identity import taker_of
+from trackhub.backends.identity import holder_of
 from trackhub.delivery.target import Target, plain_options
 from trackhub.journal.folder import RunFolder
 
@@ -23,6 +23,8 @@ class OrderedTarget(msgspec.Struct):
     location: dict[str, Any]
     twin: int
     destination: str
+    holder: str | None
+    """The run that has taken the tracker's run which the location names."""
 
 
 class Deliver(msgspec.Struct, tag=True):
@@ -33,8 +35,6 @@ class Deliver(msgspec.Struct, tag=True):
     targets: list[OrderedTarget]
     timeout: float
     run_id: str
-    takers: dict[str, str]
-    """By variable: the run that has taken the tracker's id in it."""
     follows: int | None = None
     """The process that is still logging, if the run is to be followed until that has ended it."""
 
@@ -49,13 +49,12 @@ class Settle(msgspec.Struct, tag=True):
 
 def order_for(folder: RunFolder, run_id: str, attempt: str, targets: Sequence[Target], timeout: float) -> Deliver:
     """Return the order for these targets, without the options that are live objects."""
-    ordered = [
-        OrderedTarget(each.name, plain_options(each.options), plain_options(each.location), each.twin, each.destination)
-        for each in targets
-    ]
-    variables = [target.kind._id_variable for target in targets]
-    takers = {variable: taker_of(variable, run_id) for variable in variables if variable}
-    return Deliver(str(folder.path), attempt, ordered, timeout, run_id, takers)
+    ordered = []
+    for target in targets:
+        options, location = plain_options(target.options), plain_options(target.location)
+        holder = holder_of(target.kind, location, run_id)
+        ordered.append(OrderedTarget(target.name, options, location, target.twin, target.destination, holder))
+    return Deliver(str(folder.path), attempt, ordered, timeout, run_id)
 
 
 def as_line(order: Deliver | Settle) -> bytes:

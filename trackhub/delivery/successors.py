@@ -38,6 +38,7 @@ def successors_cursor(cursor: Cursor, run: RunInfo, end: Position, *, keeps_file
     return Cursor(
         cursor.target,
         values=end,
+        state={"declined_id": run.parent_id} if run.parent_id else {},
         folders=cursor.folders,
         resumes=cursor.resumes,
         correction=Correction(end, is_whole=True, is_taken_back=True),

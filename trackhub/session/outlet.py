@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from trackhub.backends.identity import taker_of
+from trackhub.backends.identity import keep_for
 from trackhub.capture.recorder import STALL_WAIT, WRITE_INTERVAL
 from trackhub.delivery.cursor import CursorStore
 from trackhub.delivery.modes import Mode, choose_delivery
@@ -69,8 +69,7 @@ class Outlet(Listener):
             self._start()
 
     def leave(self) -> None:
-        if not self._is_started:
-            self._take_up_earlier_delivery()
+        self._take_up_earlier_delivery()
         if self._is_started:
             self._is_started = False
             position = self.writer.journal.position if self.writer.is_published else self.writer.end_of_earlier
@@ -85,9 +84,8 @@ class Outlet(Listener):
         cursors = CursorStore(self.writer.journal.folder, run_id).read_all()
         begun = [target for target in targets if target.id_among(cursors) in cursors]
         for target in begun:
-            if target.kind._id_variable:
-                taker_of(target.kind._id_variable, run_id)
-        if self._delivery.can_hold and len(begun) == len(targets):
+            keep_for(target.kind, target.location, run_id)
+        if not self._is_started and self._delivery.can_hold and len(begun) == len(targets):
             self._start(is_held=True)
 
     def announce(self, news: str, *, hides: bool) -> None:

@@ -56,6 +56,7 @@ CAPABILITIES = {
 ODD_NAMES = [
     *("mem (MB)", "AP@50", "AP50", "AP_50", "a.b", "a b", "a-b", "précision", "损失", "<b>&'\"", "50%", "tab\there"),
     *("train/loss", "val/top/1", "val", "/lead", "trail/", "a//b", "../up", "step", "global_step", "_step", "x" * 300),
+    *("lr*wd", "what?", "[0]", "a|b", "$ref", "sys/name"),
 ]
 TEXT = "<b>not bold</b> & *not italic*\nsecond line, é"
 PIXELS = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3) * 3
@@ -145,8 +146,34 @@ class BackendContract:
         odd = dict(self._curve(stored, "odd"))
         _check_equal(self._curve(stored, "healthy"), [(step, step) for step in range(1, 6)])
         _check_equal({step: value for step, value in odd.items() if math.isfinite(value)}, {1: 1.0, 5: 0.5})
+        if self.make_backend(self._root).largest_value:
+            _check_equal(self._curve(stored, "not_finite/odd"), [(2, 1), (3, 1), (4, 1)])
         self._check_claim("nan", math.isnan(odd.get(2, 0)))
         self._check_claim("infinity", (odd.get(3), odd.get(4)) == (math.inf, -math.inf))
+
+    def test_a_diverged_or_dead_run_does_not_look_healthy_until_it_has_recovered(self) -> None:
+        self._needs("labels")
+        logger = self._logger()
+        for step, value in [(1, 1), (2, 0.5), (3, math.inf), (4, math.nan)]:
+            logger.log_metrics({"loss": value}, step)
+        logger.close(status="killed")
+        stored = self._stored()
+        _check_equal(set(stored.labels["tags"]), {"diverged", "killed"} if "killed" in self.lacks else {"diverged"})
+        with self._logger() as logger:
+            logger.rewind(2)
+            logger.log_metrics({"loss": 0.25}, 3)
+        stored = self._stored()
+        _check_equal(self._curve(stored, "loss"), [(1, 1), (2, 0.5), (3, 0.25)])
+        _check_equal([key for key, points in stored.scalars.items() if points], [self._name("loss")])
+        _check_equal(list(stored.labels["tags"] or ()), [])
+
+    def test_odd_labels_hold_up_nothing(self) -> None:
+        odd = "<é> a/b, c:d=*?#%" * 50
+        with self._logger(name=odd, project=odd, group=odd, notes=odd * 20, tags=[odd, "=", "a b"]) as logger:
+            logger.log_metrics({"loss": 1}, 1)
+        cursor = self._cursor()
+        _check_equal((cursor.status, cursor.rejected), ("finished", 0))
+        _check_equal(self._curve(self._stored(), "loss"), [(1, 1)])
 
     def test_a_repeated_step_keeps_the_later_value(self) -> None:
         with self._logger() as logger:

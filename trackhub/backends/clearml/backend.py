@@ -5,19 +5,19 @@ import html
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from trackhub.backends import files
-from trackhub.backends.base import Backend, RunInfo
+from trackhub.backends.base import Backend, Predecessor, RunInfo
 from trackhub.backends.clearml import private
 from trackhub.backends.clearml.environment import ambient_task_id, current_task, variable
 from trackhub.backends.clearml.offline import OfflineTask
 from trackhub.backends.clearml.server import ServerTask
 from trackhub.backends.failures import rejecting
-from trackhub.backends.identity import keep_trackers_name, project_of, wanted_labels, warn_if_shared
+from trackhub.backends.identity import keep_trackers_name, project_of, wanted_labels
 from trackhub.backends.names import DIGEST_LENGTH, file_name
 from trackhub.backends.options import is_true, tag_list
 from trackhub.journal import records
@@ -54,6 +54,8 @@ class ClearMLBackend(Backend):
     requires = {"clearml": "clearml"}
     address_options = ("api_host",)
     path_options = ("output_uri",)
+    id_options = {"task_id": "CLEARML_TASK_ID"}
+    largest_value = LARGEST_VALUE
     open_wait = 15.0
     _private_names = private.NAMES
 
@@ -70,17 +72,18 @@ class ClearMLBackend(Backend):
         **init_options: Any,
     ) -> None:
         output_uri = init_options.pop("output_uri", None)
-        self._id = self.location["task_id"]
-        self._adopted = self._id == ambient_task_id()
-        self._has_users_run = bool(self._id)
+        task_id = self.users_id
+        if task_id and task_id == ambient_task_id():
+            self.adopt(task_id)
         current = current_task()
-        if current and current.id != self._id:
+        if current and current.id != task_id:
             current = None
-        _check_init_options(init_options, self._id, has_users_task=bool(current))
+        _check_init_options(init_options, task_id, has_users_task=bool(current))
         self._labels = Masker().value({"name": task_name, "type": _checked_type(task_type), "tags": tag_list(tags)})
         self._task: OfflineTask | ServerTask
         if self.location["offline"]:
             self._task = OfflineTask(current)
+            self.keeps_files, self.statuses = False, ["finished"]  # The SDK imports each session as completed.
         else:
             self._task = ServerTask(current, self.location["api_host"], output_uri)
         self._is_open = False
@@ -110,26 +113,42 @@ class ClearMLBackend(Backend):
     def has_run(self, run: RunInfo) -> bool:
         return self._task.has_run(run)
 
+    def claim(self, run: RunInfo) -> bool:
+        return isinstance(self._task, OfflineTask) or self._task.claim(str(self.users_id), run.lasting_id)
+
+    def unclaim(self, run: RunInfo) -> None:
+        if isinstance(self._task, ServerTask):
+            self._task.unclaim()
+
     def open(self, run: RunInfo) -> None:
-        if self._adopted:
-            run.state["adopted"] = "yes"
         self._run = run
         labels = self._labels | {"name": _task_name(self._labels["name"] or run.name)}
-        if self._id or self._labels["name"]:
+        if self._labels["name"]:
             keep_trackers_name(run)
         project = self.location["project_name"]
         if project == DEFAULT_PROJECT:
             project = project_of(run) or project
-        self._task.open(run, self._id, project, labels)
-        warn_if_shared(run, "ClearML", self._task.id, "give each its own task_id, or close your own task between them")
+        self._task.open(run, project, labels)
         self._is_open = True
 
     def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
         self._write_values(batch, self._series_apart)
 
+    def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> None:
+        if isinstance(self._task, ServerTask):  # A server deletes only all of a task's events, the user's too.
+            raise NotImplementedError
+        cuts = {tuple(self._series_apart(key).values()): step for key, step in first_steps.items()}
+        self._task.delete_scalars(cuts | {("Summary", key): SUMMARY_STEP for key in results})
+
+    def succeed(self, predecessor: Predecessor, keys: Collection[str]) -> None:
+        if isinstance(self._task, ServerTask):
+            self._task.take_over(predecessor.state["task_id"])
+
     def write_summary(self, summary: records.Summary) -> None:
-        record = records.Scalars(summary.time, SUMMARY_STEP, summary.values)
+        numbers = {key: value for key, value in summary.values.items() if abs(value) <= LARGEST_VALUE}
+        record = records.Scalars(summary.time, SUMMARY_STEP, numbers)
         self._write_values([record], lambda key: {"metric": "Summary", "variant": key})
+        self._set_properties({f"summary.{key}": str(summary.values[key]) for key in summary.values.keys() - numbers})
 
     def write_systemmetrics(self, readings: records.SystemMetrics) -> None:
         self._write_values([readings], _monitor_series)
@@ -140,14 +159,7 @@ class ClearMLBackend(Backend):
         events = []
         for record in batch:
             common = self._event("training_stats_scalar", record)
-            for key, value in record.values.items():
-                if abs(value) <= LARGEST_VALUE:
-                    events.append({**common, **series_of(key), "value": value})
-                else:
-                    self._warn(
-                        f"ClearML has no NaN or infinity, nor a value past 3.4e38, so those of {key!r} are left out",
-                        key,
-                    )
+            events += [{**common, **series_of(key), "value": value} for key, value in record.values.items()]
         if events:
             self._task.add_events(events)
 
@@ -192,7 +204,7 @@ class ClearMLBackend(Backend):
 
     def write_provenance(self, provenance: records.Provenance) -> None:
         facts = files.source_facts(provenance)
-        if not self._id and facts:  # An agent runs an existing task from these fields.
+        if not self._run.users_id and facts:  # An agent runs an existing task from these fields.
             self._task.set_script({field: facts.get(name, "") for name, field in SCRIPT_FIELDS.items()})
 
     def write_text(self, text: records.Text) -> None:
@@ -258,12 +270,13 @@ class ClearMLBackend(Backend):
         self._task.watch()
 
     def close(self, status: records.Status) -> None:
-        run = self._run
-        if "adopted" in run.state:
+        facts = files.ending_facts(self._run)
+        reason = facts.pop("failure", "")
+        if self._run.is_adopted or self._run.successor_id:  # The script may hold the task, so `succeed` ends that one.
             status = "running"
-        elif run.end_time:  # The server sets the task's own times, which are those of the delivery.
-            self._set_properties({"started": files.iso_time(run.start_time), "ended": files.iso_time(run.end_time)})
-        self._task.close(status, files.reason_of(run.failure) if run.failure else "")
+        else:
+            self._set_properties(facts)
+        self._task.close(status, reason)
 
 
 def _task_name(name: str) -> str:

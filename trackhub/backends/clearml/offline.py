@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,7 @@ class OfflineTask:
     id: str
 
     def __init__(self, current: Any) -> None:
-        self._users_task = current if current and current.is_offline() else None
-        self._sdk_task = self._users_task
+        self._current = current if current and current.is_offline() else None
 
     def has_run(self, run: RunInfo) -> bool:
         """Nobody can tell: the session may have been imported, and then deleted."""
@@ -34,13 +33,14 @@ class OfflineTask:
     def watch(self) -> None:
         """Do nothing, since nobody else changes a session."""
 
-    def open(self, run: RunInfo, task_id: str | None, project: str, labels: Json) -> None:
+    def open(self, run: RunInfo, project: str, labels: Json) -> None:
         """Start the session, or continue the one that is there."""
+        self._users_task = self._sdk_task = self._current if run.users_id else None
         if self._users_task:
             self.id = self._users_task.id
             self._folder = Path(self._users_task.get_offline_mode_folder()).resolve()
             return
-        self.id, self._sdk_task = f"offline-{run.id}", None
+        self.id = f"offline-{run.id}"
         self._folder = run.directory.resolve()
         if not self._inside("task.json").exists():
             run.from_start = True
@@ -55,15 +55,29 @@ class OfflineTask:
 
     def add_events(self, events: Sequence[Json]) -> None:
         """Add scalars, log lines, plots or images, each as one of ClearML's events."""
-        line = msgspec.json.encode(events)
-        if not line.isascii():  # The SDK reads in the locale's encoding.
-            line = json.dumps(events).encode()
+        line = _encoded(events)
         with self._writing("metrics.jsonl") as path, path.open("a+b") as file:
             file.seek(max(file.tell() - 1, 0))
             follows_torn_line = file.read(1) not in (b"", b"\n")
             if follows_torn_line:
                 line = b"\n" + line
             file.write(line + b"\n")
+
+    def delete_scalars(self, first_steps: Mapping[tuple[str, ...], int]) -> None:
+        """Delete the points of some charts' series, each from a step on."""
+
+        def stays(event: Json) -> bool:
+            first_step = first_steps.get((event.get("metric", ""), event.get("variant", "")))
+            return first_step is None or event["type"] != "training_stats_scalar" or event["iter"] < first_step
+
+        # Each line keeps its length, since the SDK may be appending the user's events meanwhile.
+        with self._writing("metrics.jsonl") as path, path.open("rb") as lines, path.open("r+b") as file:
+            for line in lines:
+                with suppress(ValueError):  # It is torn.
+                    events = json.loads(line)
+                    if not all(map(stays, events)):
+                        file.seek(lines.tell() - len(line))
+                        file.write(_encoded(list(filter(stays, events))).ljust(len(line) - 1))
 
     def set_params(self, params: Sequence[Json]) -> None:
         """Add or replace hyperparameters."""
@@ -151,3 +165,8 @@ class OfflineTask:
         if not path.resolve().is_relative_to(self._folder):
             raise RefusedError(f"{path} is a link that leads out of the session's folder")
         return path
+
+
+def _encoded(events: Sequence[Json]) -> bytes:
+    line = msgspec.json.encode(events)
+    return line if line.isascii() else json.dumps(events, separators=(",", ":")).encode()  # The SDK reads by locale.

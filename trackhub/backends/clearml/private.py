@@ -34,6 +34,14 @@ def edit_lock_of(task: Any) -> AbstractContextManager[object]:
     return lock
 
 
+def redirect(task: Any, task_id: str) -> None:
+    """Have the SDK's object, which the script may hold, stand for another task from now on."""
+    with task._edit_lock:
+        task.id = task_id
+        if task._metrics_manager is not None:
+            task._metrics_manager._task_id = task_id
+
+
 def set_offline_folder(task: Any, folder: Path) -> None:
     """Have an offline task write to this folder, and not to one in the SDK's cache."""
     task._offline_dir = folder

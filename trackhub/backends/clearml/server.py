@@ -4,6 +4,7 @@ import atexit
 import re
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ Json = Mapping[str, Any]
 ENDINGS = {"finished": "completed", "failed": "failed", "killed": "stopped"}
 IDLE_REASON = "non-responsive"  # The server's word when it stops a task by itself.
 WATCH_INTERVAL = 60.0
+CLAIM = "trackhub_holds"
 
 
 class ServerTask:
@@ -47,8 +49,9 @@ class ServerTask:
         self._web_host = without_login(Session.get_app_server_host()).rstrip("/")
         self._output_uri = _settled_output_uri(output_uri, self._files_host)
         self._has_chosen_output = output_uri is not None
-        self._sdk_task = current
-        self._is_users = current is not None
+        self._current = current
+        self._sdk_task: Any = None
+        self._run: RunInfo | None = None
         self._api = Api()
         self._exit_hook: Any = None
 
@@ -59,9 +62,24 @@ class ServerTask:
         run.state.pop("task_id", None)
         return False
 
-    def open(self, run: RunInfo, task_id: str | None, project: str, labels: Json) -> None:
+    def claim(self, task_id: str, run_id: str) -> bool:
+        """Note in a task of the user's that it is this run's, unless it is another's."""
+        runtime = (self._find(id=[task_id]) or {}).get("runtime") or {}  # Neither a clone nor a reset keeps this field.
+        if runtime.get(CLAIM, run_id) != run_id:
+            return False
+        with suppress(RefusedError):  # It has ended, or is gone, as `open` will say.
+            self._api.call("tasks.edit", task=task_id, force=True, runtime=runtime | {CLAIM: run_id})
+        return True
+
+    def unclaim(self) -> None:
+        """Remove that note."""
+        runtime = (self._find(id=[self.id]) or {}).get("runtime") or {}
+        if runtime.pop(CLAIM, None):
+            self._edit("tasks.edit", runtime=runtime)
+
+    def open(self, run: RunInfo, project: str, labels: Json) -> None:
         """Find the task or create it, and mark it as running unless it is the user's."""
-        known_id = task_id or run.state.get("task_id")
+        known_id = run.users_id or run.state.get("task_id")
         task = self._find(id=[known_id]) if known_id else self._find_or_create(run, project, labels)
         if not task:
             raise RejectedError(f"ClearML has no task {known_id}")
@@ -69,14 +87,29 @@ class ServerTask:
             raise RefusedError(f"the ClearML task {task['id']} is published, and takes nothing more")
         self.id = run.state["task_id"] = task["id"]
         self._was_aborted = False
-        if not self._is_users:
-            self._sdk_task = self._exit_hook = None
+        if self._sdk_task and self._run and self._run.successor_id == run.id:
+            private.redirect(self._sdk_task, self.id)
+        else:
+            self._sdk_task, self._exit_hook = self._current if run.users_id else None, None
         run.url = f"{self._web_host}/projects/*/experiments/{self.id}"
         self._destination = (task.get("output") or {}).get("destination") or self._files_host
-        self._is_adopted = "adopted" in run.state
+        self._run, self._is_adopted = run, run.is_adopted
         if not self._is_adopted and task["status"] != "in_progress":
             self._api.call("tasks.started", task=self.id, force=True)
         self._watched_at = time.monotonic()
+
+    def take_over(self, task_id: str) -> None:
+        """End the task that this one has replaced, and copy the hyperparameters that the user has set there."""
+        earlier, own = (self._find(["hyperparams"], id=[each]) for each in (task_id, self.id))
+        if not earlier or earlier["status"] == "published":
+            return
+        known = own.get("hyperparams") or {}
+        sections = (earlier.get("hyperparams") or {}).items()
+        params = [item for name, part in sections for key, item in part.items() if key not in known.get(name, ())]
+        if params := [item for item in params if item["section"] != "properties"]:
+            self.set_params(params)
+        message = f"Training goes on in the task {self.id}"
+        self._api.call("tasks.stopped", task=task_id, force=True, status_reason="abandoned", status_message=message)
 
     def watch(self, *, now: bool = False) -> None:
         """Look, once in a while, whether someone has aborted the task. That stops nothing, which the user must know."""
@@ -89,9 +122,9 @@ class ServerTask:
             self._was_aborted = True
             warn(f"the task {self.id} was aborted in ClearML. That stops no training, and delivery goes on.")
 
-    def _find(self, **query: Any) -> Any:
+    def _find(self, more_fields: Sequence[str] = (), **query: Any) -> Any:
         """Return the oldest task that matches, or None."""
-        fields = ["id", "status", "status_reason", "tags", "output.destination"]
+        fields = ["id", "status", "status_reason", "tags", "output.destination", "runtime", *more_fields]
         tasks = self._api.call("tasks.get_all", **query, only_fields=fields, order_by=["created"], search_hidden=True)
         return next(iter(tasks["tasks"]), None)
 
@@ -106,8 +139,10 @@ class ServerTask:
         destination = self._output_uri
         if not self._has_chosen_output:
             destination = project.get("default_output_destination") or destination
-        output = {"output_dest": destination} if destination else {}
-        task = self._api.call("tasks.create", project=project_id, system_tags=["development", mark], **labels, **output)
+        more = {"output_dest": destination} if destination else {}
+        if run.parent_id:
+            more["parent"] = run.parent_id
+        task = self._api.call("tasks.create", project=project_id, system_tags=["development", mark], **labels, **more)
         return {"id": task["id"], "status": "created", "output": {"destination": destination}}
 
     def _project(self, name: str) -> Any:
@@ -186,7 +221,7 @@ class ServerTask:
 
     def close(self, status: Status, reason: str) -> None:
         """Send what the user has logged through the SDK, and end the task unless the status is "running"."""
-        if self._sdk_task and not self._is_users:
+        if self._sdk_task and self._sdk_task is not self._current:
             self._sdk_task.flush(wait_for_uploads=True)
         if status != "running":
             self.watch(now=True)
@@ -194,7 +229,7 @@ class ServerTask:
             self._api.call(
                 f"tasks.{ENDINGS[status]}", task=self.id, force=True, status_reason=status, status_message=message
             )
-        if self._exit_hook:
+        if self._exit_hook and not (self._run and self._run.successor_id):
             atexit.register(self._exit_hook)
 
     def native(self) -> Any:

@@ -79,6 +79,8 @@ class CurrentRun:
         earlier, self.run = self.run, mlflow.ActiveRun(run)
         if earlier in self._stack:
             self._stack[self._stack.index(earlier)] = self.run
+        elif any(active.info.run_id == run.info.run_id for active in self._stack):
+            return  # It is the user's own.
         elif len(self._stack) > self._depth:
             warn("an mlflow call came before the logger's run could be opened, and has started a run of its own")
         else:

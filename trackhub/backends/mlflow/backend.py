@@ -13,10 +13,10 @@ from trackhub.backends.base import Backend, Predecessor, RunInfo
 from trackhub.backends.errors import RefusedError, RejectedError
 from trackhub.backends.failures import rejecting
 from trackhub.backends.files import artifact_folder, histogram_json, param_as_text, reason_of, source_facts
-from trackhub.backends.identity import id_to_continue, keep_trackers_name, wanted_labels, warn_if_shared
+from trackhub.backends.identity import forget_labels, keep_trackers_name, wanted_labels
 from trackhub.backends.mlflow import private
 from trackhub.backends.mlflow.active_run import CurrentRun, RunCalls, active_run_id, users_run_id
-from trackhub.backends.mlflow.runs import existing_run, find_or_create_run
+from trackhub.backends.mlflow.runs import CLAIM_TAG, LONGEST_NAME, claim_run, existing_run, find_or_create_run
 from trackhub.backends.mlflow.sdk import log_metrics, milliseconds, sdk_call
 from trackhub.backends.mlflow.successors import take_over
 from trackhub.backends.mlflow.uris import SQLITE, absolute_uri, local_store, location_uri, noted_store
@@ -57,7 +57,7 @@ class MLflowBackend(Backend):
     batch_points = 1000
     takes_any_order = True
     _private_names = private.NAMES
-    _id_variable = "MLFLOW_RUN_ID"
+    id_options = {"run_id": "MLFLOW_RUN_ID"}
 
     def __init__(
         self,
@@ -79,9 +79,10 @@ class MLflowBackend(Backend):
         self._uri = absolute_uri(self.location["tracking_uri"])
         self._run_name = run_name
         self._tags = {str(key): str(value) for key, value in Masker().value(tags or {}).items()}
-        self._adopted_id = None if self.location["nested"] else users_run_id(self._uri, run_id)
-        self._has_users_run = bool(self._adopted_id or self.location["run_id"])
-        self._current = CurrentRun(self._uri, nested=bool(self.location["nested"]))
+        started_id = None if self.location["nested"] else users_run_id(self._uri, run_id)
+        if started_id:
+            self.adopt(started_id)
+        self._current = CurrentRun(self._uri, nested=bool(self.location["nested"] or started_id))
         self._warn_of_infinity = WarnOnce()
         if self._uri.startswith("sqlite:"):
             self.open_wait = SQLITE_OPEN_WAIT
@@ -120,34 +121,37 @@ class MLflowBackend(Backend):
             raise RefusedError(f"the MLflow run {remote.info.run_id} is deleted: restore it")
         return remote is not None
 
+    def claim(self, run: RunInfo) -> bool:
+        self._connect(run)
+        return claim_run(self._client, str(self.users_id), run)
+
+    def unclaim(self, run: RunInfo) -> None:
+        if CLAIM_TAG + run.lasting_id in self._stored_tag_names:
+            self._client.delete_tag(self._id, CLAIM_TAG + run.lasting_id)
+
     def open(self, run: RunInfo) -> None:
         self._connect(run)
         earlier_id = run.state.get("run_id")
-        given_id = self._adopted_id or id_to_continue(run, self.location["run_id"], earlier_id, "MLFLOW_RUN_ID")
-        remote = self._choose_run(given_id, earlier_id)
+        remote = self._choose_run(run.users_id, earlier_id)
         self._id = remote.info.run_id
         if remote.info.lifecycle_stage == "deleted":
             raise RefusedError(f"the MLflow run {self._id} is deleted: restore it")
         if earlier_id not in (None, self._id):
             run.from_start = True
-            for note in run.state.keys() - {"declined_id"}:
-                del run.state[note]
-        if self._adopted_id:
-            run.state["adopted"] = "yes"
+            forget_labels(run)
+        if run.users_id and run.is_adopted:
             self._warn_of_unused_options(remote)
         run.state["run_id"] = self._id
-        self._has_users_run = bool(given_id) or "adopted" in run.state
         if self._uri != self.location["tracking_uri"]:
             run.state["store"] = self._uri
         self._stored_params = dict(remote.data.params)
         self._stored_tag_names = set(remote.data.tags)
         self._log_batch(params={}, tags=self._tags)
-        if "adopted" not in run.state and remote.info.status != "RUNNING":
+        if not run.is_adopted and remote.info.status != "RUNNING":
             self._client.update_run(self._id, status="RUNNING")
         self._current.set(remote)
-        if self._run_name or given_id or "mlflow.runName" in self._tags:
+        if self._run_name or run.users_id or "mlflow.runName" in self._tags:
             keep_trackers_name(run)
-        warn_if_shared(run, "MLflow", self._id, "give each its own run_id, or end your own MLflow run between them")
         if self._uri.startswith(("http://", "https://")):
             run.url = f"{self._uri.rstrip('/')}/#/experiments/{remote.info.experiment_id}/runs/{self._id}"
 
@@ -249,7 +253,7 @@ class MLflowBackend(Backend):
         kept = dict(map(self._as_tag, wanted.tags))
         removed = {key for key, _ in map(self._as_tag, wanted.removed_tags) if key not in kept}
         texts = {
-            "mlflow.runName": wanted.name,
+            "mlflow.runName": wanted.name and wanted.name[:LONGEST_NAME],
             "mlflow.note.content": wanted.notes,
             "trackhub.project": wanted.project,
             "trackhub.group": wanted.group,
@@ -262,7 +266,7 @@ class MLflowBackend(Backend):
                 self._client.delete_tag(self._id, key)
 
     def write_provenance(self, provenance: records.Provenance) -> None:
-        if "adopted" not in self._run.state:  # MLflow has noted its own.
+        if not self._run.is_adopted:  # MLflow has noted its own.
             tags = {SOURCE_TAGS[name]: fact[:LONGEST_TAG] for name, fact in source_facts(provenance).items()}
             tags["mlflow.source.type"] = "LOCAL"
             self._log_batch(params={}, tags={key: text for key, text in tags.items() if key not in self._tags})
@@ -330,7 +334,7 @@ class MLflowBackend(Backend):
         upload(self._id, artifact.path, f"files/{artifact_folder(artifact)}")
 
     def close(self, status: records.Status) -> None:
-        if status != "running" and "adopted" not in self._run.state:
+        if status != "running" and not self._run.is_adopted:
             if self._run.failure:
                 self._log_batch(params={}, tags={FAILURE_TAG: reason_of(self._run.failure)})
             elif FAILURE_TAG in self._stored_tag_names:

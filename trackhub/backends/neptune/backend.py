@@ -4,9 +4,10 @@ import base64
 import json
 import math
 import os
+import sys
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,12 +17,12 @@ import msgspec
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RejectedError
 from trackhub.backends.failures import rejecting, translating
-from trackhub.backends.files import artifact_files, iso_time, reason_of, source_facts, step_suffix
-from trackhub.backends.identity import keep_trackers_name, wanted_labels, warn_if_shared
+from trackhub.backends.files import artifact_files, ending_facts, source_facts, step_suffix
+from trackhub.backends.identity import is_users, keep_trackers_name, wanted_labels
 from trackhub.backends.names import safe_name
 from trackhub.backends.neptune import private
 from trackhub.backends.neptune.errors import meaning_of
-from trackhub.backends.neptune.fields import ATOM, Fields
+from trackhub.backends.neptune.fields import ATOM, RESERVED, Fields
 from trackhub.backends.options import tag_list
 from trackhub.backends.private_names import check_private_attributes
 from trackhub.journal import records
@@ -60,6 +61,9 @@ class NeptuneBackend(Backend):
 
     requires = {"neptune": "neptune"}
     address_options = ("server",)
+    id_options = {"with_id": None, "custom_run_id": "NEPTUNE_CUSTOM_RUN_ID"}
+    largest_value = sys.float_info.max
+    needs_rising_steps = True
     _private_names = private.NAMES
 
     def __init__(
@@ -79,16 +83,17 @@ class NeptuneBackend(Backend):
     ) -> None:
         import neptune
 
-        self._file_class = neptune.types.File
-        self._adopted = run
-        self._has_users_run = run is not None or bool(self.location.keys() & {"with_id", "custom_run_id"})
+        self._types = neptune.types
+        self._users_run = run
         self._sdk_run: Any = None
         self._labels = Masker().value({"name": name, "description": description, "tags": tag_list(tags) or None})
         self._init_options = init_options | {"api_token": api_token, "mode": mode}
-        self._warn_of_gap = WarnOnce()
         self._warn_of_extra = WarnOnce()
         if run is None:
             self._check_settings(api_token, mode or os.environ.get("NEPTUNE_MODE") or "async")
+        else:
+            self.adopt(str(self.users_id))
+            self._init_options["mode"] = private.mode_of(run)
 
     def _check_settings(self, api_token: str | None, mode: str) -> None:
         where = self.location
@@ -135,45 +140,52 @@ class NeptuneBackend(Backend):
         self._run = run
         if run.from_start:  # When all is sent again, each point must go where it went before.
             run.state.pop("fields", None)
-        given_id = self.location.get("with_id") or self.location.get("custom_run_id")
-        if self._labels["name"] or self._adopted is not None or "with_id" in self.location:
+        if self._labels["name"]:
             keep_trackers_name(run)
-        if given_id and "mode" not in self.location:
-            place = f"{self.location.get('project')}/{given_id}"
-            warn_if_shared(run, "Neptune", place, "give each its own with_id, custom_run_id or run")
-        if self._adopted is not None:
-            run.state["adopted"] = "yes"
-            self._sdk_run = self._adopted
+        if self._users_run is not None and run.users_id:
+            self._sdk_run = self._users_run
         else:
             self._start(run)
         check_private_attributes(self._sdk_run, private.RUN_ATTRIBUTES)
+        self.keeps_files = private.mode_of(self._sdk_run) == "sync"  # In no other mode is a refused upload reported.
         if "mode" not in self.location:
             run.url = self._sdk_run.get_url()
 
     def _start(self, run: RunInfo) -> None:
-        ids = {key: self.location.get(key) for key in ("project", "with_id", "custom_run_id")}
-        if not ids["with_id"]:
-            ids["custom_run_id"] = ids["custom_run_id"] or run.id
-            ids["name"] = self._labels["name"] or run.name
-        offline_id = uuid.uuid5(uuid.NAMESPACE_OID, f"{run.id}{ids['custom_run_id']}")
-        self._sdk_run = private.start_run(run.directory, str(offline_id), self._labels | ids | self._init_options)
+        ids = {"project": self.location.get("project")}
+        if run.users_id and "with_id" in self.location:
+            ids["with_id"] = run.users_id
+        else:
+            ids |= {"custom_run_id": run.users_id or run.id, "name": self._labels["name"] or run.name}
+        offline_id = uuid.uuid5(uuid.NAMESPACE_OID, f"{run.id}{ids.get('custom_run_id')}")
+        if self._users_run is not None and "mode" not in self.location:
+            ids["api_token"] = private.token_of(self._users_run)
+        self._sdk_run = private.start_run(run.directory, str(offline_id), self._labels | self._init_options | ids)
         self._set_status("running")
         if run.labels and "labels" in run.state:  # The client has put the options' labels back.
             self._set_labels(run.labels)
 
     def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
-        entries = []
-        for record in batch:
-            for key, value in record.values.items():
-                if math.isfinite(value):
-                    entries.append(Entry(key, record.step, record.time, value))
-                else:
-                    self._warn_of_gap(f"Neptune cannot store NaN or infinity, so {key!r} has a gap there", key)
+        entries = [Entry(key, item.step, item.time, value) for item in batch for key, value in item.values.items()]
         self._extend("FloatSeries", entries, self._fields())
+
+    def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> Mapping[str, int]:
+        fields = self._fields()
+        if is_users(self._run) and any(map(fields.began_elsewhere, first_steps)):
+            raise NotImplementedError
+        for key in first_steps:
+            for path in fields.remove(key, "FloatSeries"):
+                self._delete_field(path, self._types.FloatSeries([]))
+        for key in results:
+            for path in fields.remove(f"summary/{key}", ATOM):
+                self._delete_field(path, 0.0)
+        self._commit(fields)
+        return dict.fromkeys(first_steps, -sys.maxsize)  # A series goes only as a whole.
 
     def write_systemmetrics(self, readings: records.SystemMetrics) -> None:
         values = {f"monitoring/{key.removeprefix('system/')}": value for key, value in readings.values.items()}
-        self.write_scalars([records.Scalars(readings.time, readings.step, values)])
+        entries = [Entry(key, readings.step, readings.time, value) for key, value in values.items()]
+        self._extend("FloatSeries", entries, self._fields(reserved=()))
 
     def write_params(self, params: records.Params) -> None:
         self._set_fields("params", params.values)
@@ -186,7 +198,7 @@ class NeptuneBackend(Backend):
         self._set_fields("trackhub/source", source_facts(provenance))
 
     def _set_fields(self, folder: str, values: Mapping[str, Any]) -> None:
-        fields = self._fields()
+        fields = self._fields(reserved=())
         for key, value in values.items():
             if not _has_field_type(value):
                 value = json.dumps(value, ensure_ascii=False)
@@ -194,7 +206,9 @@ class NeptuneBackend(Backend):
                 value = self._fitted(value, LONGEST_PARAM, f"{folder}/{key}", fields)
             path, was_written = fields.place(f"{folder}/{key}", ATOM)
             with rejecting("Neptune"):
-                self._replace_field(path, value, was_written)
+                if was_written or self._sdk_run.exists(path):  # A field cannot change its type.
+                    self._delete_field(path, value)
+                self._sdk_run[path] = value
         self._commit(fields)
 
     def write_labels(self, labels: records.Labels) -> None:
@@ -217,14 +231,11 @@ class NeptuneBackend(Backend):
         if wanted.removed_tags:
             self._sdk_run["sys/tags"].remove(wanted.removed_tags)
 
-    def _replace_field(self, path: str, value: object, was_written: bool) -> None:
-        """Set a field after deleting it, since a field cannot change its type."""
-        sdk_run = self._sdk_run
-        if was_written and not sdk_run.exists(path):
-            sdk_run[path] = value  # Offline, the client can delete only what this process has set.
-        if sdk_run.exists(path):
-            del sdk_run[path]
-        sdk_run[path] = value
+    def _delete_field(self, path: str, sample: object) -> None:
+        """Delete a field that could hold `sample`."""
+        if not self._sdk_run.exists(path):
+            self._sdk_run[path] = sample  # Offline, the client can delete only what this process has set.
+        del self._sdk_run[path]
 
     def write_text(self, text: records.Text) -> None:
         self._write_entry(text, text.text)
@@ -245,14 +256,14 @@ class NeptuneBackend(Backend):
         if len(text) <= limit:
             return text
         path, _ = fields.place(safe_name(f"whole/{key}", r"[^ -~]", LONGEST_FILE_FIELD), ATOM)
-        self._sdk_run[path].upload(self._file_class.from_content(text, extension="txt"))
+        self._sdk_run[path].upload(self._types.File.from_content(text, extension="txt"))
         note = f"... (shortened; the whole is in {path})"
         return text[: limit - len(note)] + note
 
     def write_image(self, image: records.Image) -> None:
         if os.path.getsize(image.path) > LARGEST_IMAGE:
             raise RejectedError("Neptune would store an image of more than 32 MiB as an empty one")
-        entry = Entry(image.key, image.step, image.time, self._file_class(image.path))
+        entry = Entry(image.key, image.step, image.time, self._types.File(image.path))
         self._extend("FileSeries", [entry], self._fields())
 
     def write_artifact(self, artifact: records.Artifact) -> None:
@@ -264,9 +275,9 @@ class NeptuneBackend(Backend):
                 self._sdk_run[path].upload(str(file))
         self._commit(fields)
 
-    def _fields(self) -> Fields:
+    def _fields(self, reserved: Collection[str] = RESERVED) -> Fields:
         """Return the fields as of the last write that succeeded."""
-        return Fields(self._sdk_run, self._run.state.get("fields", "{}"), self._warn_of_extra)
+        return Fields(self._sdk_run, self._run.state.get("fields", "{}"), reserved, self._warn_of_extra)
 
     def _extend(self, kind: str, entries: Sequence[Entry], fields: Fields) -> None:
         """Append each entry to its series, which is of the class named `kind`."""
@@ -293,17 +304,13 @@ class NeptuneBackend(Backend):
         private.wait_for_writes(self._sdk_run)
 
     def _set_status(self, status: records.Status) -> None:
-        if "adopted" not in self._run.state:
+        if not self._run.is_adopted:
             self._sdk_run["sys/failed"] = status in ("failed", "killed")
-            self._sdk_run["trackhub/status"] = status
-            run = self._run
-            if run.end_time:  # Neptune's own times are those of the delivery.
-                self._sdk_run["trackhub/started"] = iso_time(run.start_time)
-                self._sdk_run["trackhub/ended"] = iso_time(run.end_time)
-                self._sdk_run["trackhub/failure"] = reason_of(run.failure) if run.failure else ""
+            for name, text in {"status": status, **ending_facts(self._run)}.items():
+                self._sdk_run[f"trackhub/{name}"] = text
 
     def close(self, status: records.Status) -> None:
-        if self._adopted is None and self._sdk_run.get_state() == "started":
+        if self._sdk_run is not self._users_run and self._sdk_run.get_state() == "started":
             self._set_status(status)
             self._wait()
             self._sdk_run.stop()

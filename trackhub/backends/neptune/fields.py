@@ -1,7 +1,7 @@
 """Finding each record a field that Neptune will take it in."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import msgspec
@@ -20,6 +20,8 @@ class Field(msgspec.Struct, array_like=True, gc=False):
 
     kind: str
     last_step: int | None
+    was_there: bool = False
+    """Whether it existed before we wrote to it."""
 
     def takes(self, kind: str, step: int | None) -> bool:
         """Return whether a record of this kind and step may follow."""
@@ -35,8 +37,9 @@ class Fields:
     record goes to the first of `extra/1/<key>`, `extra/2/<key>` ... that takes it.
     """
 
-    def __init__(self, sdk_run: Any, notes: str, warn: WarnOnce) -> None:
+    def __init__(self, sdk_run: Any, notes: str, reserved: Collection[str], warn: WarnOnce) -> None:
         self._sdk_run = sdk_run
+        self._reserved = reserved
         self._warn = warn
         self._fields = {path: Field(*field) for path, field in json.loads(notes).items()}
         self._folders = {folder for path in self._fields for folder in _folders_of(path)}
@@ -48,12 +51,13 @@ class Fields:
     def place(self, key: str, kind: str, step: int | None = None) -> tuple[str, bool]:
         """Choose the field for a record. Returns its path, and whether it has been written before."""
         own = self._fields.get(key)
-        if own is not None and own.takes(kind, step) and key.partition("/")[0] not in RESERVED:  # Nearly every point.
+        if own is not None and own.takes(kind, step) and key.partition("/")[0] not in self._reserved:  # Most points.
             own.last_step = step
             return key, True
         path = self._first_that_takes(key, kind, step)
         is_known = path in self._fields
-        self._fields[path] = Field(kind, step)
+        was_there = self._fields[path].was_there if is_known else self._sdk_run.exists(path)
+        self._fields[path] = Field(kind, step, was_there)
         if not is_known:
             self._folders.update(_folders_of(path))
             if path != key:
@@ -61,8 +65,20 @@ class Fields:
                 self._warn(f"Neptune refuses {why}: such records are in extra/, {key!r} in {path!r}", "extra")
         return path, is_known
 
+    def began_elsewhere(self, key: str) -> bool:
+        """Return whether a key's series has points that are not ours."""
+        return self._fields[key].was_there if key in self._fields else bool(self._sdk_run.exists(key))
+
+    def remove(self, key: str, kind: str) -> list[str]:
+        """Forget a key's fields of one kind, and return their paths."""
+        paths = [path for path in self._paths_for(key) if path in self._fields and self._fields[path].kind == kind]
+        for path in paths:
+            del self._fields[path]
+        may_be_unnoted = kind != ATOM and not paths and key == self._first_that_takes(key, kind, None)
+        return [key] if may_be_unnoted else paths  # The notes lag behind the server after a kill.
+
     def _first_that_takes(self, key: str, kind: str, step: int | None) -> str:
-        for path in _paths_for(key):
+        for path in self._paths_for(key):
             field = self._fields.get(path)
             fits = field.takes(kind, step) if field else self._is_free(path, kind)
             if fits:
@@ -81,13 +97,12 @@ class Fields:
             return True
         return kind == ATOM and not found.endswith(("Series", "Namespace"))
 
-
-def _paths_for(key: str) -> Iterator[str]:
-    """Yield the paths that a key may have, the best first."""
-    if key.partition("/")[0] not in RESERVED:
-        yield key
-    for number in range(1, MAX_EXTRAS + 1):
-        yield f"extra/{number}/{key}"
+    def _paths_for(self, key: str) -> Iterator[str]:
+        """Yield the paths that a key may have, the best first."""
+        if key.partition("/")[0] not in self._reserved:
+            yield key
+        for number in range(1, MAX_EXTRAS + 1):
+            yield f"extra/{number}/{key}"
 
 
 def _folders_of(path: str) -> list[str]:

@@ -28,7 +28,7 @@ NAMES = (
     "neptune.internal.operation_processors.offline_operation_processor:get_container_full_path",
     "neptune.internal.operation_processors.utils:random",
 )
-RUN_ATTRIBUTES = ("_op_processor",)
+RUN_ATTRIBUTES = ("_op_processor", "_mode")
 
 _offline_folder: ContextVar[Path | None] = ContextVar("offline_folder", default=None)
 
@@ -41,6 +41,16 @@ def location_of(run: Any) -> dict[str, Any]:
         return {"mode": run._mode.value, "custom_run_id": run._id}
     where = {"project": f"{run._workspace}/{run._project_name}", "with_id": run._sys_id}
     return where | {"server": run._backend.credentials.token_origin_address}
+
+
+def mode_of(run: Any) -> str:
+    """Return how a run reaches the server, such as `async`."""
+    return str(run._mode.value)
+
+
+def token_of(run: Any) -> str:
+    """Return the API token of a user's run, for another run beside it."""
+    return str(run._backend.credentials.api_token)
 
 
 def wait_for_writes(run: Any) -> None:

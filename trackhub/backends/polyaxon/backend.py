@@ -6,7 +6,7 @@ import os
 import re
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,11 @@ from typing import Any
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RejectedError
 from trackhub.backends.files import artifact_files, artifact_folder, reason_of, source_facts
-from trackhub.backends.identity import keep_trackers_name, wanted_labels, warn_if_shared
+from trackhub.backends.identity import keep_trackers_name, wanted_labels
 from trackhub.backends.names import safe_name
 from trackhub.backends.options import is_true, settled_path, tag_list
 from trackhub.backends.polyaxon import private
-from trackhub.backends.polyaxon.online import OnlineRun, is_on_server
+from trackhub.backends.polyaxon.online import CLAIM, OnlineRun, claim_run, is_on_server
 from trackhub.backends.polyaxon.runs import OfflineRun, StoredRun
 from trackhub.backends.private_names import check_private_attributes
 from trackhub.journal import records
@@ -31,6 +31,7 @@ CAPTURES = ("track_code", "track_env", "track_logs", "collect_resources")
 SDK_OPTIONS = (*CAPTURES, "artifacts_path", "collect_artifacts", "refresh_data")
 LONGEST_KEY = 120
 LONGEST_NAME = 128
+LONGEST_TAG = 64
 INT64_LIMIT = 2**63
 _UUID = re.compile(r"(-?[0-9a-fA-F]){32}")
 
@@ -41,6 +42,7 @@ class PolyaxonBackend(Backend):
     requires = {"polyaxon": "polyaxon", "traceml": "traceml", "requests": "requests"}
     address_options = ("host",)
     path_options = ("artifacts_path",)
+    id_options = {"run_uuid": None}
     _private_names = private.NAMES
 
     def __init__(
@@ -67,17 +69,18 @@ class PolyaxonBackend(Backend):
         artifacts_path = sdk_options.get("artifacts_path")
         self._artifacts_path = settled_path(artifacts_path, "artifacts_path") if artifacts_path else None
         self._labels = Masker().value(
-            {"name": name, "description": description, "tags": tag_list(tags, separator=",") or None}
+            {"name": name, "description": description, "tags": _tag_names(tag_list(tags, separator=",")) or None}
         )
         self._users_run = private.users_run(self.options)
         self._is_managed = given_uuid is not None and given_uuid == private.managed_job().get("run_uuid")
-        self._has_users_run = bool(self._users_run or given_uuid)
-        self._access = client, token
-        self._sdk_run = self._new_sdk_run()
+        if self._users_run or self._is_managed:
+            self.adopt(str(given_uuid))
+        self._access = client or (self._users_run and self._users_run.client), token
+        self._sdk_run = self._users_run or self._new_sdk_run()
         self._is_open = False
 
     def _new_sdk_run(self) -> Any:
-        return self._users_run or private.make_sdk_run(self.location, *self._access)
+        return private.make_sdk_run(self.location, *self._access)
 
     @classmethod
     def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,52 +115,54 @@ class PolyaxonBackend(Backend):
             raise NotImplementedError
         return is_on_server(self._sdk_run, self._uuid_for(run))
 
+    def claim(self, run: RunInfo) -> bool:
+        return "is_offline" in self.location or claim_run(self._sdk_run, str(self.users_id), run.lasting_id)
+
+    def unclaim(self, run: RunInfo) -> None:
+        self._stored.merge("meta_info", {CLAIM: ""})
+
     def open(self, run: RunInfo) -> None:
-        check_private_attributes(self._sdk_run, private.RUN_ATTRIBUTES)
         self._run = run
-        if self._users_run or self._is_managed:
-            run.state["adopted"] = "yes"
-        folder_option = "artifacts_path" if self._artifacts_path or "adopted" in run.state else "run_dir"
-        if not self._users_run:
-            self._place_sdk_run(run, folder_option)
+        # A new one has no row of an earlier run.
+        self._sdk_run = self._users_run if self._users_run and run.users_id else self._new_sdk_run()
+        check_private_attributes(self._sdk_run, private.RUN_ATTRIBUTES)
+        is_own, is_mounted = self._sdk_run is not self._users_run, self._is_managed and bool(run.users_id)
+        folder_option = "artifacts_path" if self._artifacts_path or run.is_adopted else "run_dir"
+        if is_own:
+            self._place_sdk_run(run, folder_option, is_mounted=is_mounted)
         self._stored: StoredRun
         if private.is_offline(self._sdk_run):
             self._stored = OfflineRun(self._sdk_run, folder_option)
         else:
-            self._stored = OnlineRun(self._sdk_run, folder_option, uploads=not self._is_managed)
-        if not self._users_run:
-            fields = self._labels | {
-                "name": _slug(self._labels["name"] or run.name),
-                "created_at": _date(run.start_time),
-            }
-            is_new = self._stored.load_or_create(fields, must_exist="run_uuid" in self.location)
-            if is_new:
-                run.from_start = True
-        if "adopted" not in run.state:
+            self._stored = OnlineRun(self._sdk_run, folder_option, uploads=not is_mounted)
+        self.keeps_files = isinstance(self._stored, OnlineRun) and not is_mounted
+        if is_own:
+            fields = {"name": _slug(self._labels["name"] or run.name), "created_at": _date(run.start_time)}
+            run.from_start |= self._stored.load_or_create(self._labels | fields, must_exist=bool(run.users_id))
+        if not run.is_adopted:
             self._stored.set_status("running", datetime.now(UTC))
         self._stored.merge("meta_info", {"has_events": True, "has_metrics": True})
         self._is_open = True
-        if self._labels["name"] or self._users_run or "run_uuid" in self.location:
+        if self._labels["name"]:
             keep_trackers_name(run)
         if not private.is_offline(self._sdk_run):
             sdk_run = self._sdk_run
             host = sdk_run.client.config.host.rstrip("/")
             run.url = f"{host}/ui/{sdk_run.owner}/{sdk_run.project}/runs/{sdk_run.run_uuid}"
-        warn_if_shared(run, "Polyaxon", self._sdk_run.run_uuid, "give each its own run_uuid or run")
 
     def _uuid_for(self, run: RunInfo) -> str:
         # A UUID that follows from the run needs no note, and a lost reply cannot make a second run.
         identity = without_login(f"{run.id} {sorted(self.location.items())}")
-        return str(self.location.get("run_uuid") or uuid.uuid5(uuid.NAMESPACE_OID, identity).hex)
+        return run.users_id or uuid.uuid5(uuid.NAMESPACE_OID, identity).hex
 
-    def _place_sdk_run(self, run: RunInfo, folder_option: str) -> None:
+    def _place_sdk_run(self, run: RunInfo, folder_option: str, *, is_mounted: bool) -> None:
         """Give our own SDK run its UUID and its folder."""
         run_uuid = self._uuid_for(run)
         self._sdk_run.set_run_uuid(run_uuid)
         folder = Path(self._artifacts_path or run.directory, run_uuid).absolute()
         if folder.is_symlink() or any(path.is_symlink() for path in folder.rglob("*")):
             raise RejectedError(f"{folder} holds a link, which could lead out of the run folder")
-        if self._is_managed:
+        if is_mounted:
             self._sdk_run.set_artifacts_path(None)  # The cluster's mount.
             return
         with explain_disk_errors(folder, folder_option):
@@ -175,6 +180,12 @@ class PolyaxonBackend(Backend):
         for key, lines in lines_by_key.items():
             self._stored.append_events("metric", key, lines, batch[0].time, batch[-1].time)
         self._set_outputs(last_values)
+
+    def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> None:
+        cuts = dict.fromkeys(results, INT64_LIMIT) | dict(first_steps)  # A result may have hidden a curve's last value.
+        last_values = {key: self._stored.cut_curve(key, step) for key, step in cuts.items()}
+        self._stored.remove_outputs([key for key, value in last_values.items() if value is None])
+        self._set_outputs({key: value for key, value in last_values.items() if value is not None})
 
     def write_summary(self, summary: records.Summary) -> None:
         self._set_outputs(summary.values)
@@ -196,6 +207,7 @@ class PolyaxonBackend(Backend):
 
     def write_labels(self, labels: records.Labels) -> None:
         wanted = wanted_labels(self._run, labels)
+        wanted = wanted._replace(tags=_tag_names(wanted.tags), removed_tags=_tag_names(wanted.removed_tags))
         tags = wanted.tags_after(self._sdk_run.run_data.tags or ())
         name = wanted.name and _slug(wanted.name)
         self._stored.update(_given({"name": name, "description": wanted.notes, "tags": tags}))
@@ -248,15 +260,14 @@ class PolyaxonBackend(Backend):
         self._stored.flush()
 
     def close(self, status: records.Status) -> None:
-        if private.event_writer_of(self._sdk_run) and not self._users_run:
+        if private.event_writer_of(self._sdk_run) and self._sdk_run is not self._users_run:
             private.event_writer_of(self._sdk_run).close()
         self._stored.flush(everything=True)
-        if status != "running" and "adopted" not in self._run.state:
+        if status != "running" and not self._run.is_adopted:
             reason = reason_of(self._run.failure) if self._run.failure else None
             self._stored.set_status(private.STATUSES[status], _date(self._run.end_time or self._run.start_time), reason)
         self._stored.check_complete()
         self._is_open = False
-        self._sdk_run = self._new_sdk_run()  # This one has the run's row, which must not go into the next.
 
 
 def _check_sdk_options(options: Mapping[str, Any]) -> None:
@@ -274,6 +285,10 @@ def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
 def _slug(name: object) -> str:
     """Return a run's name in the characters that the server allows."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", str(name).replace("/", "-"))[:LONGEST_NAME]
+
+
+def _tag_names(tags: Sequence[str]) -> list[str]:
+    return [safe_name(tag, r"[\x00-\x1f]", LONGEST_TAG) for tag in tags]
 
 
 def _format(record: records.FileMedia) -> str:

@@ -1,7 +1,7 @@
 """A Polyaxon run on a server. The SDK's own calls hide failures, and its uploader dies of the first."""
 
 import posixpath
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from trackhub.support.notices import WarnOnce
 # has grown by this factor.
 SMALL_FILE_BYTES = 2**18
 GROWTH_FACTOR = 1.02
+CLAIM = "trackhub_holds"
 
 
 def is_on_server(sdk_run: Any, run_uuid: str) -> bool:
@@ -24,6 +25,17 @@ def is_on_server(sdk_run: Any, run_uuid: str) -> bool:
         _call(sdk_run.client.runs_v1.get_run, sdk_run.owner, sdk_run.project, run_uuid)
     except FileNotFoundError:
         return False
+    return True
+
+
+def claim_run(sdk_run: Any, run_uuid: str, run_id: str) -> bool:
+    """Note in a run of the user's that it is this one's, unless it is another's."""
+    api, names = sdk_run.client.runs_v1, (sdk_run.owner, sdk_run.project, run_uuid)
+    own = f"{run_uuid} {run_id}"  # A restart copies the notes to a run with another UUID.
+    noted = (_call(api.get_run, *names).meta_info or {}).get(CLAIM, "")
+    if noted.startswith(run_uuid) and noted != own:
+        return False
+    _call(api.patch_run, *names, {"meta_info": {CLAIM: own}, "merge": True})
     return True
 
 
@@ -85,6 +97,16 @@ class OnlineRun(StoredRun):
     def merge(self, field: str, values: Mapping[str, Any]) -> None:
         _call(self._api.patch_run, *self._names, {field: dict(values), "merge": True})
         super().merge(field, values)
+
+    def remove_outputs(self, keys: Collection[str]) -> None:
+        if keys:  # They are replaced as a whole, and the user's own must stay.
+            self._sdk_run.run_data.outputs = _call(self._api.get_run, *self._names).outputs
+            super().remove_outputs(keys)
+
+    def cut_curve(self, key: str, first_step: int) -> float | None:
+        last_value = super().cut_curve(key, first_step)
+        self._sent_sizes.pop(self.folder / "events" / "metric" / f"{key}.plx", None)
+        return last_value
 
     def update(self, fields: Mapping[str, Any]) -> None:
         _call(self._api.patch_run, *self._names, dict(fields))

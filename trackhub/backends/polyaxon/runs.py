@@ -5,7 +5,8 @@ import os
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,12 @@ class StoredRun(ABC):
         with rejecting("Polyaxon"):
             setattr(row, field, merged)
 
+    def remove_outputs(self, keys: Collection[str]) -> None:
+        """Remove some of the row's outputs."""
+        outputs = self._sdk_run.run_data.outputs or {}
+        if outputs.keys() & keys:
+            self.update({"outputs": {key: value for key, value in outputs.items() if key not in keys}})
+
     def update(self, fields: Mapping[str, Any]) -> None:
         """Replace fields of the row, such as its name."""
         with rejecting("Polyaxon"):
@@ -71,6 +78,26 @@ class StoredRun(ABC):
                 with file.open("a", encoding="utf-8") as stream:
                     stream.write("\n" + "\n".join(lines))
                 self._latest_times[file] = latest
+
+    def cut_curve(self, key: str, first_step: int) -> float | None:
+        """Delete a curve's points from a step on, and return the last value that is left."""
+        if not (file := self.folder / "events" / "metric" / f"{key}.plx").exists() and not self._history(file):
+            return None
+        self._latest_times.pop(file, None)
+        last_value = None
+        with (
+            explain_disk_errors(file, self._folder_option),
+            self._event_file("metric", key).open("rb") as lines,
+            atomic_write(file, durable=False, only_writer=True) as draft,
+        ):
+            draft.write(next(lines).rstrip())
+            for line in map(bytes.rstrip, lines):
+                with suppress(ValueError):  # A torn line goes too.
+                    step, _, value = line.split(b"|")
+                    if not step or int(step) < first_step:  # The user's own may have no step.
+                        last_value = float(value)
+                        draft.write(b"\n" + line)
+        return last_value
 
     def _event_file(self, kind: str, key: str) -> Path:
         """Return the file to append to, which the next `flush` takes for changed."""

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,8 @@ from trackhub.support.paths import StrPath
 DEFAULT_PROJECT = "trackhub"
 # The columns that Trackio adds to each row, and the config's own entries.
 FORBIDDEN = r"^(?=(project|run|timestamp|step|time|metrics)\Z)|^_(?=[A-Z_])"
-FORBIDDEN_IN_NAMES = r"[^A-Za-z0-9_-]"
+# Trackio keeps some beginnings and endings for its own files.
+FORBIDDEN_IN_NAMES = r"[^A-Za-z0-9_-]|(?<=^registry)-|_(?=(system|configs|traces|artifact(s|_[a-z]+))\Z)"
 
 
 class TrackioBackend(Backend):
@@ -34,6 +35,7 @@ class TrackioBackend(Backend):
     path_options = ("dir",)
     _private_names = private.NAMES
     shows_captions = True
+    takes_any_order = True
 
     def __init__(self, project: str | None = None, dir: StrPath | None = None) -> None:
         import trackio
@@ -70,7 +72,7 @@ class TrackioBackend(Backend):
         self._run = run
         self._name = names.get(run.id, run.name)
         self._config = self._storage.get_run_config(self._project, run_id=run.id) or {}
-        self._update_config({"_Created": iso_time(run.start_time)})
+        self._update_config({"_Created": iso_time(run.start_time), "trackhub.status": "running"})
 
     def _log(self, rows: Sequence[tuple[float, int, Mapping[str, Any]]], config: dict[str, Any] | None = None) -> None:
         """Store rows, each a time, a step and values. Trackio skips one whose id it knows."""
@@ -90,6 +92,9 @@ class TrackioBackend(Backend):
 
     def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
         self._log([(record.time, record.step, record.values) for record in batch])
+
+    def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> None:
+        private.delete_points(self._project, self._run.id, first_steps)
 
     def write_params(self, params: records.Params) -> None:
         self._update_config(params.values)
@@ -146,6 +151,7 @@ class TrackioBackend(Backend):
             private.store_artifact(stored, self._project, self._name, self._run.id)
 
     def close(self, status: records.Status) -> None:
+        self._update_config({"trackhub.status": status})
         failure = self._run.failure
         if failure:
             times, ids = [iso_time(failure.time)], [self._id_of(failure)]

@@ -1,18 +1,24 @@
 """Trackio's store, which is not part of its public API. Its `log` cannot keep a point's time, or skip a repeat."""
 
+import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 STORAGE_CALLS = (
     *("bulk_alert", "bulk_log", "bulk_log_system", "commit_artifact_version"),
     *("get_run_config", "get_run_records", "rename_run", "validate_project_name"),
+    *("_get_connection", "_get_process_lock", "init_db"),
 )
 NAMES = (
     *(f"trackio.sqlite_storage:SQLiteStorage.{call}" for call in STORAGE_CALLS),
     *(f"trackio.utils:{name}" for name in ("MEDIA_DIR", "get_storage_mode", "project_media_dir")),
     "trackio:Artifact._build_manifest",
 )
+# The ids of Trackio's own rows are longer.
+_OWN_ROWS = """SELECT id, step, metrics FROM metrics
+    WHERE id > ? AND +run_id = ? AND step >= ? AND length(log_id) = 32 ORDER BY id LIMIT 10000"""
 
 
 def storage() -> Any:
@@ -20,6 +26,27 @@ def storage() -> Any:
     from trackio.sqlite_storage import SQLiteStorage
 
     return SQLiteStorage
+
+
+def delete_points(project: str, run_id: str, first_steps: Mapping[str, int]) -> None:
+    """Delete the numbers that we have stored under some keys, each from a step on."""
+    store, last_id = storage(), -1
+    path = store.init_db(project)
+    while first_steps:
+        with store._get_process_lock(project), store._get_connection(path) as database:
+            rows = database.execute(_OWN_ROWS, (last_id, run_id, min(first_steps.values()))).fetchall()
+            for last_id, step, content in rows:
+                row = json.loads(content)
+                cut = {key for key in row.keys() & first_steps.keys() if step >= first_steps[key]}
+                kept = {key: value for key, value in row.items() if key not in cut or isinstance(value, dict)}
+                if cut and not kept:
+                    database.execute("DELETE FROM metrics WHERE id = ?", (last_id,))
+                elif cut:
+                    database.execute(
+                        "UPDATE metrics SET metrics = ? WHERE id = ?", (json.dumps(kept).encode(), last_id)
+                    )
+        if not rows:
+            return
 
 
 def may_write_database() -> bool:

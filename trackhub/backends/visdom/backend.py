@@ -6,8 +6,9 @@ import json
 import math
 import mimetypes
 import operator
+import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,22 @@ from urllib.parse import quote
 
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RejectedError
-from trackhub.backends.files import histogram_bars, iso_time, reason_of, source_facts, table_html
+from trackhub.backends.files import ending_facts, histogram_bars, iso_time, source_facts, table_html
 from trackhub.backends.names import safe_name
 from trackhub.backends.visdom.connection import Connection, settled_address
-from trackhub.journal.records import Audio, Histogram, Image, Params, Provenance, Scalars, Status, Table, Text, Video
-from trackhub.support.notices import WarnOnce
+from trackhub.journal.records import (
+    Audio,
+    Histogram,
+    Image,
+    Labels,
+    Params,
+    Provenance,
+    Scalars,
+    Status,
+    Table,
+    Text,
+    Video,
+)
 
 LONGEST_ENV = 200
 LONGEST_NAME = 100
@@ -39,6 +51,8 @@ class VisdomBackend(Backend):
 
     address_options = ("server", "port", "base_url")
     batch_points = 100_000
+    keeps_files = False
+    largest_value = sys.float_info.max
 
     def __init__(
         self,
@@ -59,7 +73,6 @@ class VisdomBackend(Backend):
         self._client_options = {"use_incoming_socket": use_incoming_socket, "use_polling": use_polling}
         self._client: UsersClient | None = None
         self._unsaved = False
-        self._warn = WarnOnce()
 
     @classmethod
     def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,9 +114,18 @@ class VisdomBackend(Backend):
             for key, value in record.values.items():
                 curves[key][record.step] = value
         for key, points in curves.items():
-            if not all(map(math.isfinite, points.values())):
-                self._warn(f"Visdom cannot show the NaN or infinity in {key!r}, so the curve has a gap there", key)
             self._extend_curve(key, points)
+
+    def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> None:
+        for key, first_step in first_steps.items():
+            pane = self._pane("scalars", key)
+            self._last_steps.pop(pane, None)
+            stored = self._stored_points(pane)
+            if kept := {step: value for step, value in stored.items() if step < first_step}:
+                self._draw(key, kept, append=False)
+            elif stored:
+                self._unsaved = True
+                self._connection.post("close", eid=self._env, win=pane)
 
     def _extend_curve(self, key: str, points: dict[int, float]) -> None:
         """Append the points to a long curve that they follow; otherwise merge them in, and replace the curve."""
@@ -113,7 +135,10 @@ class VisdomBackend(Backend):
         append = follows and len(points) * REPLACE_RATIO < self._lengths[pane]
         if not append:
             points = dict(sorted((self._stored_points(pane) | points).items()))
-        steps = list(points)
+        self._draw(key, points, append=append)
+
+    def _draw(self, key: str, points: dict[int, float], *, append: bool) -> None:
+        pane, steps = self._pane("scalars", key), list(points)
         name = html.escape(key)
         mode = "lines" if append or len(steps) > MAX_MARKED_POINTS else "lines+markers"
         trace = {"type": "scatter", "mode": mode, "name": name, "x": steps, "y": list(points.values())}
@@ -138,6 +163,10 @@ class VisdomBackend(Backend):
 
     def write_provenance(self, provenance: Provenance) -> None:
         self._run.state["source"] = json.dumps(source_facts(provenance))
+        self._show_status("running")
+
+    def write_labels(self, labels: Labels) -> None:
+        self._run.labels = labels
         self._show_status("running")
 
     def write_text(self, text: Text) -> None:
@@ -193,11 +222,11 @@ class VisdomBackend(Backend):
     def _show_status(self, status: Status) -> None:
         run = self._run
         shown = {"name": run.name, "id": run.id, "status": status, "started": iso_time(run.start_time)}
-        if run.end_time:
-            shown["ended"] = iso_time(run.end_time)
-        if run.failure:
-            shown["failure"] = reason_of(run.failure)
-        self._show_table("run", shown | json.loads(run.state.get("source", "{}")))
+        if labels := run.labels:
+            shown |= {"name": labels.name, "project": labels.project or "", "group": labels.group or ""}
+            shown |= {"tags": ", ".join(labels.tags), "notes": labels.notes or ""}
+        shown |= ending_facts(run) | json.loads(run.state.get("source", "{}"))
+        self._show_table("run", {name: text for name, text in shown.items() if text})
 
     def _show_table(self, title: str, values: Mapping[str, str]) -> None:
         rows = [{"type": "text", "name": name, "value": value} for name, value in values.items()]

@@ -6,33 +6,35 @@ import re
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.backends.errors import RefusedError, RejectedError
 from trackhub.backends.failures import rejecting
-from trackhub.backends.files import iso_time, reason_of, source_facts
-from trackhub.backends.identity import id_to_continue, keep_trackers_name, project_of, wanted_labels, warn_if_shared
+from trackhub.backends.files import ending_facts, source_facts
+from trackhub.backends.identity import keep_trackers_name, project_of, wanted_labels
 from trackhub.backends.names import safe_name
 from trackhub.backends.options import settled_path, tag_list
 from trackhub.backends.private_names import check_private_attributes, check_private_names
-from trackhub.backends.wandb import private
+from trackhub.backends.wandb import private, start
 from trackhub.backends.wandb.config import changes_for, path_in
-from trackhub.backends.wandb.history import AGE, STEP, History, joined_rows
-from trackhub.backends.wandb.labels import apply_labels, project_name
-from trackhub.backends.wandb.start import ONLINE_MODES, check_key, continue_run, meaning_of, settings_for, start_run
+from trackhub.backends.wandb.history import AGE, MACHINE, STEP, History, joined_rows
+from trackhub.backends.wandb.labels import apply_labels, fitted, project_name
 from trackhub.backends.wandb.stored_settings import stored_setting
+from trackhub.backends.wandb.uploads import UploadLog
 from trackhub.journal import records
 from trackhub.support.paths import StrPath
 from trackhub.support.secrets import Masker
 from trackhub.support.waiting import wait_until
 
 VIDEO_FORMATS = ("gif", "mp4", "webm", "ogg")
-# W&B's own names start with `_`, and it reads a final `*` as a pattern.
-FORBIDDEN = rf"^_|^(?={STEP}\Z)|\*\Z"
+# W&B's own names start with `_`, and it reads a `*` as a pattern.
+FORBIDDEN = rf"^_|^(?={STEP}\Z|{MACHINE})|\*"
+ID_KEY = "trackhub/id"
 LONGEST_KEY = 2000
 LONGEST_ARTIFACT_NAME = 128
 LAST_WRITE_WAIT = 3.0  # Early SDKs close an offline file only after `finish` has returned.
@@ -52,7 +54,10 @@ _opening = threading.Lock()
 
 
 class WandBBackend(Backend):
-    """Delivers to a W&B run, and takes the arguments of `wandb.init`. A run that the user has started is adopted."""
+    """Delivers to a W&B run, and takes the arguments of `wandb.init`. A run that the user has started is adopted.
+
+    `is_id_generated` says that `id` is no choice of the user's, so that its run may get a successor.
+    """
 
     requires = {"wandb": "wandb"}
     address_options = ()
@@ -62,8 +67,10 @@ class WandBBackend(Backend):
     open_wait = 35.0
     settle_time = 60.0
     shows_captions = True
+    statuses = ("finished", "failed")
+    id_options = {"id": "WANDB_RUN_ID"}
+    _shares_directory = True
     _private_names = private.NAMES
-    _id_variable = "WANDB_RUN_ID"
 
     def __init__(
         self,
@@ -77,6 +84,7 @@ class WandBBackend(Backend):
         job_type: str | None = None,
         tags: Sequence[str] | str | None = None,
         notes: str | None = None,
+        is_id_generated: bool = False,
         **init_options: Any,
     ) -> None:
         import wandb
@@ -90,11 +98,18 @@ class WandBBackend(Backend):
         self._init_options = init_options
         folder = dir or os.environ.get("WANDB_DIR")
         self._folder = settled_path(folder, "dir") if folder else None
-        self._adopted = None if wandb.run is None or wandb.run in _our_runs else wandb.run
-        self._has_users_run = self._adopted is not None or "id" in self.location
+        self._users_run: Any = None if wandb.run is None or wandb.run in _our_runs else wandb.run
+        if self._users_run is not None:
+            self.adopt(self._users_run.id)
+        elif is_id_generated:
+            self.users_id = None
+        else:
+            self.users_id = self.users_id or start.rewound_id(init_options)
         self._script_config: dict[str, Any] = {}
         self._sdk_run: Any = None
-        self._uploader_log: private.UploaderLog | None = None
+        self._successor: Any = None
+        """The SDK's run that `close` has started for the next `open`."""
+        self._upload_log: UploadLog | None = None
         self._become_current = False
 
     @classmethod
@@ -124,7 +139,7 @@ class WandBBackend(Backend):
         return safe_name(key, FORBIDDEN, LONGEST_KEY)
 
     def native(self) -> Any:
-        return self._sdk_run
+        return self._successor or self._sdk_run
 
     def start_with_config(self, config: dict[str, Any]) -> None:
         """Have the SDK's run show this config from `open` on. W&B gets its values when they arrive as params."""
@@ -138,35 +153,36 @@ class WandBBackend(Backend):
     def has_run(self, run: RunInfo) -> bool:
         if not run.state.get("path"):  # The SDK may have uploaded an offline folder, and then deleted it.
             raise NotImplementedError
-        check_private_names([private.key_lookup()])
-        settings = settings_for(self._init_options.get("settings"), is_replay=True)
-        check_key(settings)
-        overrides = {"base_url": settings["base_url"]} if settings.get("base_url") else None
-        try:
-            self._wandb.Api(overrides, api_key=settings.get("api_key")).run(run.state["path"])
-        except self._wandb.errors.CommError as error:
-            if "Could not find run" in str(error):
-                return False
-            raise meaning_of(error) from error
-        return True
+        return start.run_on_service(run.state["path"], self._init_options.get("settings")) is not None
+
+    def claim(self, run: RunInfo) -> bool:
+        """This only asks. The note is made with the first point."""
+        is_meant = self._users_run or self._init_options.get("resume") or os.environ.get("WANDB_RESUME")
+        if is_meant or self.location.get("mode", "online") not in start.ONLINE_MODES:
+            return True
+        project = self.location.get("project") or self._wandb.setup().settings.project or "uncategorized"
+        path = "/".join(filter(None, (self.location.get("entity"), project, self.users_id)))
+        remote = None
+        with suppress(ValueError):  # There is no entity yet.
+            remote = start.run_on_service(path, self._init_options.get("settings"))
+        return remote is None or remote.summary_metrics.get(ID_KEY) in (None, run.lasting_id)
 
     def open(self, run: RunInfo) -> None:
         check_private_names([private.key_lookup()])
         self._run = run
         self._history = History(run.state)
-        if self._adopted or self._labels["name"] or os.environ.get("WANDB_NAME"):
+        self._is_marked = False
+        if self._labels["name"] or os.environ.get("WANDB_NAME"):
             keep_trackers_name(run)
-        is_placed = self._adopted or "id" in run.state or self.location.keys() & {"project", "id"}
+        is_adopting = self._users_run is not None and run.users_id is not None
+        is_placed = is_adopting or "id" in run.state or self.location.keys() & {"project", "id"}
         project = project_of(run)
         if project and not is_placed:  # It is noted, since a later label must not lead to another W&B run.
             run.state["project"] = project_name(project)
-        with _opening:
-            sdk_run = self._adopted or start_run(self._init_arguments(run))
-            if not self._adopted:
-                _our_runs.add(sdk_run)
+        sdk_run = self._users_run if is_adopting else self._own_run(run)
         if not sdk_run.disabled:
             check_private_attributes(sdk_run, private.RUN_ATTRIBUTES)
-        if self._adopted and self._labels["config"]:
+        if is_adopting and self._labels["config"]:
             with rejecting("W&B"):
                 sdk_run.config.update(self._labels["config"], allow_val_change=True)
         if self._script_config:
@@ -175,45 +191,70 @@ class WandBBackend(Backend):
         if run.state.get("id", sdk_run.id) != sdk_run.id:
             run.from_start = True
         run.state["id"] = sdk_run.id
-        if self._adopted:  # Only this says where the rest belongs, once the user's process has gone.
+        if is_adopting:  # Only this says where the rest belongs, once the user's process has gone.
             run.state.update(project=sdk_run.project or "", entity=sdk_run.entity or "", mode=sdk_run.settings.mode)
-        self._sdk_run = sdk_run
-        warn_if_shared(run, "W&B", sdk_run.id, "give each its own id, or finish your own W&B run between them")
-        self._uploader_log = None
-        if sdk_run.settings.mode in ONLINE_MODES:
+        self._sdk_run = self._uploading = sdk_run
+        self._upload_log, self._has_lost_records = None, False
+        self.keeps_files = sdk_run.settings.mode in start.ONLINE_MODES  # Offline it notes only a file's path.
+        if self.keeps_files:
             run.url = sdk_run.url
             run.state["path"] = sdk_run.path
-            self._uploader_log = private.UploaderLog(sdk_run)
+            self._upload_log = UploadLog(sdk_run)
         if run.labels and "labels" in run.state:  # `init` has put the options' labels back.
             self.write_labels(run.labels)
+
+    def _own_run(self, run: RunInfo) -> Any:
+        """Return the SDK's run for this one. It is open already if it is a successor, or if `close` has failed."""
+        if self._successor is not None and self._successor.id == run.id:
+            sdk_run, self._successor = self._successor, None
+            run.state["project"] = sdk_run.project or ""
+            return sdk_run
+        sdk_run = self._sdk_run
+        if sdk_run is not None and sdk_run.id == run.state.get("id") and not private.is_finished(sdk_run):
+            return sdk_run
+        return self._start(self._init_arguments(run))
+
+    def _start(self, arguments: dict[str, Any]) -> Any:
+        with _opening:
+            becomes_current = self._become_current and self._wandb.run is None
+            # Any other choice hands back the run that is open, or ends it.
+            sdk_run = start.start_run(arguments | {"reinit": "default" if becomes_current else "create_new"})
+            _our_runs.add(sdk_run)
+        return sdk_run
 
     def _init_arguments(self, run: RunInfo) -> dict[str, Any]:
         """Return the arguments of `wandb.init` that start this run, or continue it."""
         wandb = self._wandb
         remembered = {key: run.state[key] for key in ("project", "entity", "mode") if run.state.get(key)}
         arguments: dict[str, Any] = self._labels | self.location | self._init_options | remembered
-        settings = settings_for(arguments.get("settings"), is_replay=run.is_replay)
+        settings = start.settings_for(arguments.get("settings"), is_replay=run.is_replay)
         mode = self.options.get("mode") or arguments.get("mode") or settings.get("mode") or wandb.setup().settings.mode
         if run.labels and not (arguments["group"] or os.environ.get("WANDB_RUN_GROUP")):
             arguments["group"] = run.labels.group
-        becomes_current = self._become_current and wandb.run is None
         earlier_id = run.state.get("id")
-        given_id = id_to_continue(run, arguments.get("id"), earlier_id, "WANDB_RUN_ID")
+        is_generated = self.options.get("is_id_generated") and run.id == run.lasting_id
         arguments.update(
-            id=given_id or earlier_id or run.id,
+            id=run.users_id or earlier_id or (arguments["id"] if is_generated else run.id),
             name=arguments["name"] or os.environ.get("WANDB_NAME") or run.name,
             mode=mode,
             dir=self._folder or run.directory.parent,
-            # Any other choice hands back the run that is open, or ends it.
-            reinit="default" if becomes_current else "create_new",
             settings=settings,
         )
-        continue_run(arguments, is_first=not earlier_id, has_given_id=bool(given_id))
-        return arguments
+        if run.parent_id or run.id != run.lasting_id:  # The user's `resume` was for another run.
+            arguments.pop("resume", None)
+        start.continue_run(arguments, is_first=not earlier_id, has_given_id="id" in self.location)
+        return arguments | fitted(arguments)
 
     def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
+        if not self._is_marked:
+            self._summarize({ID_KEY: self._run.lasting_id})
+            self._is_marked = True
         for row in joined_rows(batch):
             self._log(row.values, row.step, row.time)
+
+    def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> None:
+        if not self._sdk_run.disabled:  # A disabled run has nothing to correct.
+            raise NotImplementedError
 
     def _log(self, values: Mapping[str, Any], step: int, time: float, axis: str = STEP) -> None:
         sdk_run = self._live_run()
@@ -244,7 +285,7 @@ class WandBBackend(Backend):
     def _live_run(self) -> Any:
         """Return the SDK's run. If the user has finished it while points were on their way, it is resumed first."""
         if private.is_finished(self._sdk_run):
-            self._adopted = None
+            self._users_run = None
             self._become_current = False
             try:
                 self.open(self._run)
@@ -317,27 +358,42 @@ class WandBBackend(Backend):
             add = remote.add_dir if Path(artifact.path).is_dir() else remote.add_file
             add(artifact.path, policy="immutable", skip_cache=True)
             sdk_run.log_artifact(remote)
+        if self._upload_log and (failure := private.wait_for_upload(remote)):
+            raise start.meaning_of(OSError(failure))
+
+    def bytes_uploaded(self) -> int | None:
+        return private.bytes_uploaded(self._uploading) if self._upload_log else None
+
+    def _give_up(self) -> None:
+        if self._upload_log and self._sdk_run is not self._users_run:
+            private.forget_run(self._sdk_run.id)
 
     def flush(self) -> None:
-        failure = self._uploader_log and self._uploader_log.failure()
-        if failure:
-            raise RefusedError(f"W&B's SDK has stopped sending this run: {failure}")
+        if self._upload_log:
+            self._upload_log.check_rows()
+            self._has_lost_records = self._upload_log.has_losses
 
     def close(self, status: records.Status) -> None:
-        if not self._adopted:
+        if self._sdk_run is not self._users_run:
             self._finish(status)
         self.flush()
+        if self._upload_log and not self._run.successor_id:
+            self._upload_log.check_rest()
 
     def _finish(self, status: records.Status) -> None:
         sdk_run, run = self._sdk_run, self._run
-        self._sdk_run = None
         settings = sdk_run.settings
-        if run.end_time and not private.is_finished(sdk_run):  # W&B's own times are those of the delivery.
-            ending = {"started": iso_time(run.start_time), "ended": iso_time(run.end_time)}
-            if run.failure or run.state.get("has_failed"):
+        if not private.is_finished(sdk_run):
+            facts = ending_facts(run)
+            if facts.get("failure"):
                 run.state["has_failed"] = "yes"
-                ending["failure"] = reason_of(run.failure) if run.failure else ""
-            sdk_run.summary.update({f"trackhub/{name}": text for name, text in ending.items()})
+            known = {name: text for name, text in facts.items() if text or "has_failed" in run.state}
+            sdk_run.summary.update({f"trackhub/{name}": text for name, text in known.items()})
+            if status == "running":
+                private.leave_unfinished(sdk_run)
+            elif run.successor_id and not run.is_replay and self._successor is None:
+                sdk_run = self._hand_over(run.successor_id)
+        self._sdk_run, self._uploading = None, sdk_run
         sdk_run.finish(EXIT_CODES[status])
         if settings.mode != "offline":
             return
@@ -345,3 +401,12 @@ class WandBBackend(Backend):
             raise OSError(
                 f"W&B did not write all of {settings.sync_file}: if its disk is full, choose another with dir"
             )
+
+    def _hand_over(self, successor_id: str) -> Any:
+        """Start the successor first, so that the script's own calls always find a run. Returns the earlier one."""
+        sdk_run = self._sdk_run
+        successor = replace(self._run, id=successor_id, state={"project": sdk_run.project})
+        started = self._start(self._init_arguments(successor) | {"config": dict(sdk_run.config)})
+        earlier = private.redirect(sdk_run, started)
+        self._successor = sdk_run
+        return earlier

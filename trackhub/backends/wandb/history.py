@@ -12,8 +12,15 @@ from trackhub.backends.failures import rejecting
 from trackhub.journal.records import Scalars
 
 STEP = "global_step"
-AGE = "system/seconds"
+MACHINE = "machine_stats/"
+"""Stands for `system/`, below which W&B's page shows no key."""
+AGE = f"{MACHINE}seconds"
 SAME_ROW_SECONDS = 0.01
+
+
+def shown_key(key: str) -> str:
+    """Return the key under which W&B shows a curve."""
+    return MACHINE + key.removeprefix("system/") if key.startswith("system/") else key
 
 
 def joined_rows(batch: Sequence[Scalars]) -> Iterator[Scalars]:
@@ -34,24 +41,37 @@ class History:
     def __init__(self, notes: dict[str, str]) -> None:
         self._notes = notes
         self._defined_keys: set[str] = set()
+        self._dotted_axes: dict[str, str] = {}
+        """By key, for axes with a dot. The SDK would look for those in a nested value, and add a 0 to each row."""
+        self._latest: dict[str, Any] = {}
 
     def log(self, sdk_run: Any, values: Mapping[str, Any], step: int, time: float, step_key: str) -> None:
         """Write a row, with its step under `step_key`."""
+        values = {shown_key(key): value for key, value in values.items()}
         with rejecting("W&B"):
             for key in values.keys() - self._defined_keys:
-                sdk_run.define_metric(key, step_metric=self._axis_of(key) or step_key)
-                self._defined_keys.add(key)
-            sdk_run.log({**values, step_key: step, "_timestamp": time})
+                self._define(sdk_run, key, self._axis_of(key) or step_key)
+            self._latest |= {key: value for key, value in values.items() if "." in key and type(value) is float}
+            axes = {self._dotted_axes[key] for key in values.keys() & self._dotted_axes.keys()}
+            positions = {axis: self._latest[axis] for axis in axes & self._latest.keys()}
+            sdk_run.log({**positions, **values, step_key: step, "_timestamp": time})
+
+    def _define(self, sdk_run: Any, key: str, axis: str) -> None:
+        sdk_run.define_metric(key, step_metric=axis, step_sync="." not in axis, overwrite=key in self._defined_keys)
+        self._defined_keys.add(key)
+        self._dotted_axes.pop(key, None)
+        if "." in axis:
+            self._dotted_axes[key] = axis
 
     def set_axis(self, sdk_run: Any, pattern: str, axis: str, plain_key: str | None) -> None:
         """Plot the keys that match a pattern on another curve. `plain_key` is the key, if the pattern names one."""
         others = [choice for choice in self._choices() if choice[0] != pattern]
-        self._notes["axes"] = json.dumps([*others, [pattern, axis]])
-        keys = self._defined_keys if plain_key is None else {*self._defined_keys, plain_key}
+        self._notes["axes"] = json.dumps([*others, [pattern, shown_key(axis)]])
+        keys = [*self._defined_keys] if plain_key is None else {*self._defined_keys, shown_key(plain_key)}
         with rejecting("W&B"):
             for key in keys:
-                if self._axis_of(key):
-                    sdk_run.define_metric(key, step_metric=self._axis_of(key), overwrite=True)
+                if chosen := self._axis_of(key):
+                    self._define(sdk_run, key, chosen)
 
     def _choices(self) -> list[list[str]]:
         return list(json.loads(self._notes.get("axes", "[]")))
@@ -59,6 +79,6 @@ class History:
     def _axis_of(self, key: str) -> str | None:
         """Return the curve that was last chosen for a key. W&B's own patterns know only a final `*`."""
         for pattern, axis in reversed(self._choices()):
-            if fnmatchcase(key, pattern) and key != axis:
+            if fnmatchcase(key, shown_key(pattern)) and key != axis:
                 return axis
         return None

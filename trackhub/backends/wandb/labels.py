@@ -1,6 +1,6 @@
 """A run's labels, in W&B's own fields."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trackhub.backends.failures import rejecting
@@ -9,6 +9,7 @@ from trackhub.backends.names import safe_name
 
 LONGEST_PROJECT = 128
 LONGEST_TAG = 64
+LONGEST_LABELS = {"name": 128, "group": 128, "job_type": 64}
 FORBIDDEN_IN_PROJECT = r"[/\\#?%:]"
 FORBIDDEN_IN_TAG = r"[\x00-\x1f]"
 
@@ -18,12 +19,22 @@ def project_name(project: str) -> str:
     return safe_name(project, FORBIDDEN_IN_PROJECT, LONGEST_PROJECT)
 
 
+def fitted(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the labels among the arguments of `wandb.init`, within the service's limits. It would refuse the run."""
+    texts = {label: _fitted(label, arguments[label]) for label in LONGEST_LABELS if arguments.get(label)}
+    return texts | {"tags": _tag_names(arguments["tags"] or ()) or None}
+
+
+def _fitted(label: str, text: object) -> str:
+    return safe_name(str(text), r"\x00", LONGEST_LABELS[label])
+
+
 def apply_labels(sdk_run: Any, wanted: WantedLabels) -> None:
     """Change the labels of a run of the SDK."""
     wanted = wanted._replace(tags=_tag_names(wanted.tags), removed_tags=_tag_names(wanted.removed_tags))
     with rejecting("W&B"):
         if wanted.name:
-            sdk_run.name = wanted.name
+            sdk_run.name = _fitted("name", wanted.name)
         if wanted.notes is not None:
             sdk_run.notes = wanted.notes
         if wanted.tags or wanted.removed_tags:

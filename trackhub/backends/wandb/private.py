@@ -1,10 +1,8 @@
-"""All that the adapter uses of W&B beyond its documented API: the SDK tells its caller of few failures."""
+"""All that the adapter uses of W&B beyond its documented API."""
 
 import importlib.util
 import pkgutil
-import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +10,15 @@ from trackhub.support.framing.wandb import last_records
 
 NAMES = (
     "wandb.proto.wandb_internal_pb2:Record",
+    "wandb.sdk.interface.interface:InterfaceBase._make_exit",
+    "wandb.sdk.interface.interface:InterfaceBase.deliver_poll_exit",
     "wandb.sdk.lib.service.service_connection:ServiceConnection.inform_finish",
     "wandb.sdk.wandb_config:Config._as_dict",
     "wandb.sdk.wandb_run:Run._config_callback",
     "wandb.sdk.wandb_setup:_WandbSetup.ensure_service",
 )
-RUN_ATTRIBUTES = ("_is_finished",)
+RUN_ATTRIBUTES = ("_interface", "_is_finished", "_torch_history", "_wl")
 _AUTH_MODULE = "wandb.sdk.lib.wbauth"
-_UPLOADER_GAVE_UP = re.compile(rb'filestream: fatal error: (?:filestream: )?((?:(?! url=| path=)[^\n"]){0,200})')
 
 
 def key_lookup() -> str:
@@ -40,7 +39,7 @@ def has_key(host: str) -> bool:
 
 
 def forget_run(run_id: str) -> None:
-    """Free the id of a run that failed to start, which the SDK would refuse on every retry."""
+    """Drop a run that failed to start or hangs. The SDK would refuse it on a retry, or wait for it at exit."""
     import wandb
 
     service = wandb.setup().ensure_service()
@@ -67,24 +66,37 @@ def send_to_config(sdk_run: Any, path: tuple[str, ...], value: Any) -> None:
         sdk_run._config_callback(key=path if len(path) > 1 else path[0], val=value)
 
 
-class UploaderLog:
-    """The SDK's log of a run, which alone shows that its uploader has given up, as after a 403 or a 413."""
+def leave_unfinished(sdk_run: Any) -> None:
+    """Have `finish` send the rest, and not tell the service that the run has ended."""
+    from wandb.proto.wandb_internal_pb2 import RunExitRecord
 
-    def __init__(self, sdk_run: Any) -> None:
-        self._path = Path(sdk_run.settings.log_internal)
-        self._offset = 0
-        self._failure: str | None = None
+    if "not_complete" in RunExitRecord.DESCRIPTOR.fields_by_name and not sdk_run.disabled:
+        sdk_run._interface._make_exit = lambda exit_code: RunExitRecord(not_complete=True)
 
-    def failure(self) -> str | None:
-        """Return why the uploader gave up, if it has."""
-        if self._failure is None:
-            with suppress(FileNotFoundError), self._path.open("rb") as file:
-                file.seek(self._offset)
-                news = file.read()
-                self._offset += news.rfind(b"\n") + 1
-                found = _UPLOADER_GAVE_UP.search(news)
-                self._failure = (found[1] or found[0]).decode(errors="replace") if found else None
-        return self._failure
+
+def redirect(sdk_run: Any, successor: Any) -> Any:
+    """Have a run's object, which the script may hold, stand for its successor. Returns an object for the earlier run.
+
+    The SDK's global functions, `config` and `summary` are all bound to that object, so they follow with no gap.
+    """
+    earlier = object.__new__(type(sdk_run))
+    earlier.__dict__ = vars(sdk_run)
+    for name in ("_config", "_torch_history"):
+        vars(successor)[name] = vars(sdk_run)[name]
+    sdk_run.__dict__ = vars(successor)
+    successor._wl.remove_active_run(successor)
+    return earlier
+
+
+def wait_for_upload(artifact: Any) -> str:
+    """Wait for a logged artifact, and return why it has failed, if it has. Its `wait` makes further requests."""
+    return str(artifact._save_handle.wait_or(timeout=None).response.log_artifact_response.error_message)
+
+
+def bytes_uploaded(sdk_run: Any) -> int:
+    """Return how much of the run's files the SDK's process has sent."""
+    reply = sdk_run._interface.deliver_poll_exit().wait_or(timeout=5)
+    return int(reply.response.poll_exit_response.pusher_stats.uploaded_bytes)
 
 
 def is_complete(log: Path) -> bool:

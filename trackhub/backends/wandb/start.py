@@ -10,6 +10,7 @@ from typing import Any
 
 from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
 from trackhub.backends.failures import REFUSED_STATUSES, UNAVAILABLE_STATUSES, error_for_status, rejecting
+from trackhub.backends.private_names import check_private_names
 from trackhub.backends.wandb import private
 from trackhub.support.files import make_private
 from trackhub.support.notices import warn
@@ -44,6 +45,11 @@ def settings_for(given: Any, *, is_replay: bool) -> dict[str, Any]:
         known |= {"x_graphql_retry_max": 3, "x_file_stream_retry_max": 6, "x_file_transfer_retry_max": 6}
     known["host"] = os.environ.get("WANDB_HOST", "")  # The SDK would send the machine's name.
     return SETTINGS | known | as_dict(given or {})
+
+
+def rewound_id(options: Mapping[str, Any]) -> str | None:
+    """Return the id of the run that `resume_from` names."""
+    return str(options["resume_from"]).partition("?")[0] if options.get("resume_from") else None
 
 
 def continue_run(arguments: dict[str, Any], *, is_first: bool, has_given_id: bool) -> None:
@@ -96,12 +102,28 @@ def check_key(settings: Mapping[str, Any]) -> None:
         raise RefusedError("there is no API key: run `wandb login`, or set WANDB_API_KEY")
 
 
+def run_on_service(path: str, given_settings: Any) -> Any:
+    """Return the public API's object for a run, or None if the service has no such run."""
+    import wandb
+
+    check_private_names([private.key_lookup()])
+    settings = settings_for(given_settings, is_replay=True)
+    check_key(settings)
+    overrides = {"base_url": settings["base_url"]} if settings.get("base_url") else None
+    try:
+        return wandb.Api(overrides, api_key=settings.get("api_key")).run(path)
+    except wandb.errors.CommError as error:
+        if "Could not find run" in str(error):
+            return None
+        raise meaning_of(error) from error
+
+
 def meaning_of(error: Exception) -> Exception:
-    """Return the error to raise for a `CommError`, whose text alone tells the cause."""
+    """Return the error to raise for one of the service's, whose text alone tells the cause."""
     import wandb
 
     message = f"W&B: {error}"
-    quoted = re.search(r"(?:error|HTTP) ([0-9]{3})\b", message)
+    quoted = re.search(r"(?:error|HTTP|status:) ([0-9]{3})\b", message)
     status = int(quoted[1]) if quoted else None
     if isinstance(error, wandb.errors.AuthenticationError):
         return RefusedError(message)
@@ -109,6 +131,8 @@ def meaning_of(error: Exception) -> Exception:
         return RefusedError("W&B has deleted this run, and takes its id no more: sync with --option id=A_NEW_ID")
     if status is not None and status in (*REFUSED_STATUSES, *UNAVAILABLE_STATUSES):
         return error_for_status(status, message)
+    if "invalid parameters" in message:
+        return RejectedError(message)
     if re.search(r"(?i)timed out|timeout|deadline", message):  # The SDK retries an outage until its timeout.
         return UnavailableError(message)
     return OSError(message)

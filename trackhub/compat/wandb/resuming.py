@@ -67,6 +67,12 @@ def unfinished_id(project_folder: Path) -> str | None:
     return None
 
 
+def has_generated_id(run_dir: Path) -> bool:
+    """Return whether `init` has made up the id of the run in this folder."""
+    folder = RunFolder(run_dir)
+    return folder.is_run() and any(each.options.get("is_id_generated") for each in folder.read_manifest().backends)
+
+
 def note_for_auto_resume(project_folder: Path, run_id: str) -> None:
     """Let `unfinished_id` find this run."""
     (project_folder / _AUTO_RESUME_NOTE).write_text(run_id, "utf-8")

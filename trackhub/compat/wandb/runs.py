@@ -340,8 +340,9 @@ class Run:
 
     @property
     def path(self) -> str:
-        """The entity, the project and the id, with slashes between them."""
-        return "/".join(part for part in (self.entity, self.project, self.id) if part)
+        """The entity, the project and the id on W&B, which may be a successor's, with slashes between them."""
+        run_id = getattr(self._sdk_run, "id", self.id)
+        return "/".join(part for part in (self.entity, self.project, run_id) if part)
 
     @property
     def sweep_id(self) -> str | None:

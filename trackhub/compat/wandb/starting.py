@@ -79,7 +79,10 @@ def init(
     id = rewind.id if rewind else _given(id, "RUN_ID")
     if id is None and resume == "auto":
         id = resuming.unfinished_id(project_folder)
+    is_id_generated = id is None
     id = id or generate_id()
+    if resume:  # A script that goes on with the id which it was given has not chosen that.
+        is_id_generated |= resuming.has_generated_id(project_folder / resuming.folder_name(id))
     name = _given(name, "NAME")
     start = Start(
         id=id,
@@ -103,6 +106,7 @@ def init(
         run = Run._started(open_logger([], {}, Opening("no rank")), start, Config(values))
     else:
         sdk_options = {"dir": dir, "force": force, "monitor_gym": monitor_gym, "settings": settings}
+        sdk_options["is_id_generated"] = is_id_generated
         sdk_options["fork_from"] = None if parent else fork_from
         run_dir = project_folder / resuming.folder_name(id)
         options: dict[str, Any] = {"resume": resume, "rewind": rewind, "is_named": name is not None}
@@ -190,6 +194,8 @@ def _open(
     sdk_options["mode"] = start.mode if start.mode == "offline" else None
     if resume == "must" and not exists:  # Only W&B can know the run, and it refuses if it does not.
         sdk_options["resume"] = "must"
+    elif resume == "allow" and not exists and start.mode != "offline":
+        sdk_options["resume"] = "allow"
     given = {option: value for option, value in sdk_options.items() if value}
     job_tags = [f"job_type={start.job_type}"] if start.job_type and "wandb" not in names else []
     options = RunOptions(

@@ -23,6 +23,7 @@ from trackhub.support.secrets import Masker
 
 OWN_STEP = "global_step"
 OWN_AGE = "system/seconds"
+OWN_SYSTEM_PREFIX = "machine_stats/"
 KILLED_EXIT_CODE = 255
 RECORDS_BEFORE_RUN = 10
 _SDKS_OWN_FILES = ("media/", "wandb-", "output.log", "config.yaml", "requirements.txt", "conda-environment.yaml")
@@ -141,7 +142,7 @@ class _Reader:
                 yield from self._definition(record.metric)
             case "files":
                 self._note_saved_files(item.path for item in record.files.files)
-            case "exit":
+            case "exit" if not getattr(record.exit, "not_complete", False):
                 self._note_exit(record.exit)
             case "stats":
                 self._run.left_out["system metric readings"] += 1
@@ -166,11 +167,16 @@ class _Reader:
         yield Params(0, values)
 
     def _definition(self, metric: Any) -> Iterator[Entry]:
-        pattern = metric.name or metric.glob_name
+        pattern, axis = self._key(metric.name or metric.glob_name), self._key(metric.step_metric)
         if pattern == OWN_STEP and metric.options.hidden:  # How trackhub's adapter begins.
             self._state["is_own"] = True
-        elif metric.step_metric and not (self._state.get("is_own") and metric.step_metric in (OWN_STEP, OWN_AGE)):
-            yield Axis(0, pattern, metric.step_metric)
+        elif axis and not (self._state.get("is_own") and axis in (OWN_STEP, OWN_AGE)):
+            yield Axis(0, pattern, axis)
+
+    def _key(self, name: str) -> str:
+        """Return the key that trackhub was given for one of its curves in W&B."""
+        is_renamed = name.startswith(OWN_SYSTEM_PREFIX) and self._state.get("is_own")
+        return f"system/{name.removeprefix(OWN_SYSTEM_PREFIX)}" if is_renamed else name
 
     def _row(self, history: Any) -> Iterator[Entry]:
         row = values_of(history.item)
@@ -182,6 +188,7 @@ class _Reader:
             self._summary.pop(key, None)
         is_system = False
         if self._state.get("is_own"):
+            row = {self._key(name): value for name, value in row.items()}
             is_system = OWN_AGE in row
             step = row.pop(OWN_AGE if is_system else OWN_STEP, step)
         else:
