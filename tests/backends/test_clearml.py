@@ -197,9 +197,10 @@ def test_a_tls_error_is_reported_and_not_repeated_for_ever(server, monkeypatch):
 def test_the_server_may_start_after_the_run(monkeypatch):
     port = free_port()
     point_at(f"http://127.0.0.1:{port}", monkeypatch)
-    with pytest.warns(TrackhubWarning, match="cannot be reached|are skipped|recovered"):
+    with pytest.warns(TrackhubWarning, match="cannot be reached|recovered"):
         logger = ClearMLLogger(run_dir="run")
-        logger.get_task().add_tags(["skipped"])
+        with pytest.raises(RuntimeError, match="not connected"):
+            logger.get_task()
         log_line(logger, 10)
         with ClearMLServer(port) as server:
             logger.close(timeout=120)

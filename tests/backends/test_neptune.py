@@ -131,15 +131,16 @@ def test_a_users_run_holds_one_training_and_keeps_the_series_that_it_had(monkeyp
     monkeypatch.setattr("sys.excepthook", print)
     with neptune.init_run(mode="offline", **QUIET) as run:
         run["loss"].append(7, step=0)
-        for folder, steps in [("first", [1, 2]), ("second", [5]), ("first", [3])]:
+        for folder, steps in [("first", [1, 2]), ("second", [5])]:
             with NeptuneLogger(run=run, run_dir=folder) as logger:
-                if steps == [3]:
-                    logger.rewind(1)
                 log_steps(logger, steps)
+        with NeptuneLogger(run=run, run_dir="first") as logger:
+            logger.rewind(1)
+            logger.log_metrics({"loss": 9}, 2)
     assert curve(read_neptune("second")) == [(5, 5)]
     shutil.rmtree("second")
     fields = accepted(".")
-    assert [point.value for point in fields["loss"]] == [7, 1, 2, 3] and fields["sys/tags"] == {"mixed-after-step=1"}
+    assert [point.value for point in fields["loss"]] == [7, 1, 2] and fields["sys/tags"] == {"mixed-after-step=1"}
 
 
 def test_what_the_client_would_drop_or_cut_is_kept_or_reported():

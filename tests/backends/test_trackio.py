@@ -1,3 +1,4 @@
+import math
 import uuid
 
 import pytest
@@ -5,7 +6,7 @@ import trackio
 
 from tests.backends.readers import read_trackio
 from tests.helpers import identity, log_steps, points
-from trackhub import HubLogger, TrackhubWarning, read_run
+from trackhub import HubLogger, TrackhubWarning, import_runs, read_run, read_runs
 from trackhub.backends.trackio import TrackioBackend
 from trackhub.cli.main import main
 from trackhub.testing import BackendContract
@@ -60,3 +61,12 @@ def test_a_shared_folder_or_an_unknown_version_loses_nothing(obstacle, monkeypat
     assert len(caught) == 1
     assert main(["sync", "run"]) == 0
     assert points(read_trackio("trackhub", read_run("run").id), "loss") == identity([1])
+
+
+def test_an_import_gets_the_nan_and_neither_its_mark_nor_the_status_as_a_param():
+    with pytest.warns(TrackhubWarning, match="not_finite"), HubLogger("trackio", project="with-nan") as logger:
+        logger.log_metrics({"loss": math.nan}, 1)
+    import_runs(trackio.SQLiteStorage.get_project_db_path("with-nan"), into="imported")
+    (run,) = read_runs("imported")
+    assert (list(run.scalars), run.params, run.status) == (["loss"], {}, "finished")
+    assert math.isnan(run.scalars["loss"].values[0])

@@ -125,6 +125,8 @@ class Backend(ABC):
     """Whether the points that may have arrived before a kill should be taken back before they come again."""
     _always_verify: bool = False
     """Whether `has_run` is so cheap that every delivery asks it, and not only `sync --verify`."""
+    _stores_nan_unseen: ClassVar[bool] = False
+    """Whether a value past `largest_value` is stored, and only not shown. It then arrives beside its mark."""
     _shares_directory: ClassVar[bool] = False
     """Whether a successor's files can lie beside those of the run that it replaces."""
     _adopts: bool = False

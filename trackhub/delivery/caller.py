@@ -104,8 +104,9 @@ class BackendCaller:
             return record
         values = dict(record.values)
         for key in odd:
-            self._warn_of_value(f"{self.name} cannot hold {values[key]}, so {NOT_FINITE + key!r} marks such steps", key)
-            del values[key]
+            self._warn_of_value(f"{self.name} cannot show {values[key]}, so {NOT_FINITE + key!r} marks such steps", key)
+            if not self.backend._stores_nan_unseen:
+                del values[key]
             values[NOT_FINITE + key] = 1.0
         return replace(record, values=values)
 

@@ -63,7 +63,8 @@ def _settings(config: dict[str, Any], run: SourceRun, project: str) -> Iterator[
 
 
 def _row(row: dict[str, Any], time: float, step: int, media: Path, run: SourceRun) -> Iterator[Entry]:
-    values = {key: value for key, value in dotted_items(row) if value is not None}
+    marks = {f"not_finite/{key}" for key in row}  # trackhub adds those beside a NaN.
+    values = {key: value for key, value in dotted_items(row) if value is not None and key not in marks}
     numbers = {key: float(value) for key, value in values.items() if is_number(value)}
     if numbers:
         yield Scalars(time, step, numbers)

@@ -36,6 +36,8 @@ class TrackioBackend(Backend):
     _private_names = private.NAMES
     shows_captions = True
     takes_any_order = True
+    largest_value = sys.float_info.max
+    _stores_nan_unseen = True
 
     def __init__(self, project: str | None = None, dir: StrPath | None = None) -> None:
         import trackio
