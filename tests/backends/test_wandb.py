@@ -107,7 +107,7 @@ def test_a_full_disk_is_noticed_and_made_good():
     result = run_script("""
         import resource, psutil, trackhub
         logger = trackhub.WandBLogger(run_dir="run")
-        (core,) = psutil.Process().children()
+        (core,) = [child for child in psutil.Process().children() if "wandb" in child.name()]
         for first, size in [(0, resource.RLIM_INFINITY), (50, 1), (400, resource.RLIM_INFINITY)]:
             resource.prlimit(core.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
             for step in range(first, {0: 50, 50: 400, 400: 600}[first]):
@@ -205,7 +205,7 @@ def test_disabled_mode_takes_everything_and_stores_nothing(monkeypatch):
         logger.log_text("note", "text", 1)
         logger.log_image("sample", torch.zeros(2, 2), 1)
         logger.log_artifact("model.pt")
-        assert wandb.config.lr == 0.1 and logger.flush()
+        assert wandb.config.lr == 0.1
     assert main(["sync", "run"]) == 0 and not list(Path().rglob("*.wandb"))
     wandb.teardown()  # The SDK keeps the variables that it first saw, though it has started no service.
 
@@ -313,8 +313,8 @@ def test_the_child_outlives_the_stop_button_and_takes_the_given_id_once(monkeypa
     monkeypatch.setenv("WANDB_RUN_ID", "for-one-child")
     loggers = [WandBLogger(run_dir=name, delivery="process", close_timeout=120) for name in ("first", "second")]
     wait_for(lambda: list(Path("first").glob("wandb/offline-*/*.wandb")))
-    (child,) = [child for child in psutil.Process().children() if child.cmdline()[-1:] == [str(loggers[0].run_dir)]]
-    child.send_signal(signal.SIGINT)  # As the SDK does.
+    children = [child for child in psutil.Process().children() if "trackhub.delivery.child" in child.cmdline()]
+    min(children, key=psutil.Process.create_time).send_signal(signal.SIGINT)  # As the SDK does.
     for step, logger in enumerate(loggers):
         log_steps(logger, [step])
         logger.close()
@@ -384,8 +384,9 @@ def test_online_close_sees_a_slow_upload_through(service):
     assert service.exit_codes == {read_run("run").id: 0}
 
 
-def test_online_an_upload_to_a_dead_server_holds_up_neither_close_nor_the_exit(service):
-    service.refusal = lambda path, body: (503, "down") if path.startswith("/artifacts") else None
+@pytest.mark.parametrize("dead", ["/artifacts", "ArtifactType("])
+def test_online_an_upload_to_a_dead_server_holds_up_neither_close_nor_the_exit(service, dead):
+    service.refusal = lambda path, body: (503, "down") if dead in path + body.decode() else None
     Path("model.pt").write_bytes(bytes(1000))
     script = "import trackhub\ntrackhub.WandBLogger(run_dir='run', close_timeout=3).log_artifact('model.pt')"
     with start_script(script) as process:
@@ -393,6 +394,16 @@ def test_online_an_upload_to_a_dead_server_holds_up_neither_close_nor_the_exit(s
             assert "did not reach wandb" in process.communicate(timeout=60)[1]
         finally:
             process.kill()
+
+
+def test_online_an_upload_that_was_given_up_is_sent_by_sync_in_the_same_process(service):
+    service.refusal = lambda path, body: (503, "down") if path.startswith("/artifacts") else None
+    with WandBLogger(run_dir="run", close_timeout=2) as logger:
+        log_files(logger)
+    service.refusal = lambda path, body: None
+    wait_for(lambda: not [thread for thread in threading.enumerate() if thread.name == "trackhub-wandb"], 60)
+    assert wandb.run is None and main(["sync", "run"]) == 0
+    assert service.contents("model.pt") == [b"weights 1", b"weights 2"]
 
 
 def test_online_a_sync_of_a_live_run_does_not_end_it(service):

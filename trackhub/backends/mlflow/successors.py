@@ -10,7 +10,7 @@ from trackhub.backends.mlflow.runs import ID_TAG, existing_run
 
 BATCH = 100
 """The most params or tags in one request."""
-_OWN_TAGS = re.compile(r"trackhub\.|current\.|abandoned\Z|mlflow\.(runName|note\.content|loggedArtifacts)\Z")
+_OWN_TAGS = re.compile(r"trackhub\.|current\.|(abandoned|diverged)\Z|mlflow\.(runName|note\.content|loggedArtifacts)\Z")
 _OWN_SMALL_FILES = re.compile(r"(text|histograms|images|tables)/.+/step_-?[0-9]+\.[a-z]+|params/.+\.txt")
 
 

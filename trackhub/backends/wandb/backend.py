@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trackhub.backends.base import Backend, RunInfo
-from trackhub.backends.errors import RefusedError, RejectedError
+from trackhub.backends.errors import RefusedError, RejectedError, UnavailableError
 from trackhub.backends.failures import rejecting
 from trackhub.backends.files import ending_facts, source_facts
 from trackhub.backends.identity import keep_trackers_name, project_of, wanted_labels
@@ -171,7 +171,8 @@ class WandBBackend(Backend):
         check_private_names([private.key_lookup()])
         self._run = run
         self._history = History(run.state)
-        self._is_marked = False
+        self._is_marked = self._is_abandoned = False
+        self._artifact: Any = None
         if self._labels["name"] or os.environ.get("WANDB_NAME"):
             keep_trackers_name(run)
         is_adopting = self._users_run is not None and run.users_id is not None
@@ -354,7 +355,7 @@ class WandBBackend(Backend):
         name = safe_name(f"{sdk_run.id}-{artifact.key}", r"[^A-Za-z0-9_.-]", LONGEST_ARTIFACT_NAME)
         metadata = {"key": artifact.key, "step": artifact.step}
         with rejecting("W&B"):
-            remote = self._wandb.Artifact(name, type="artifact", metadata=metadata)
+            self._artifact = remote = self._wandb.Artifact(name, type="artifact", metadata=metadata)
             add = remote.add_dir if Path(artifact.path).is_dir() else remote.add_file
             add(artifact.path, policy="immutable", skip_cache=True)
             sdk_run.log_artifact(remote)
@@ -365,10 +366,13 @@ class WandBBackend(Backend):
         return private.bytes_uploaded(self._uploading) if self._upload_log else None
 
     def _give_up(self) -> None:
-        if self._upload_log and self._sdk_run is not self._users_run:
-            private.forget_run(self._sdk_run.id)
+        if self._upload_log and self._artifact is not None and self._sdk_run is not self._users_run:
+            self._is_abandoned = True
+            private.abandon(self._sdk_run, self._artifact)
 
     def flush(self) -> None:
+        if self._is_abandoned:
+            raise UnavailableError("an upload to W&B made no progress")
         if self._upload_log:
             self._upload_log.check_rows()
             self._has_lost_records = self._upload_log.has_losses

@@ -93,6 +93,20 @@ def wait_for_upload(artifact: Any) -> str:
     return str(artifact._save_handle.wait_or(timeout=None).response.log_artifact_response.error_message)
 
 
+def abandon(sdk_run: Any, artifact: Any) -> None:
+    """End a run at once, and with it the wait for its artifact. The SDK would retry that for long, even at exit."""
+    import wandb
+    from wandb.sdk.lib import module
+
+    sdk_run._is_finished = True
+    sdk_run._wl.remove_active_run(sdk_run)
+    if wandb.run is sdk_run:
+        module.unset_globals()
+    forget_run(sdk_run.id)
+    if artifact._save_handle is not None:
+        artifact._save_handle.cancel()
+
+
 def bytes_uploaded(sdk_run: Any) -> int:
     """Return how much of the run's files the SDK's process has sent."""
     reply = sdk_run._interface.deliver_poll_exit().wait_or(timeout=5)
