@@ -112,8 +112,10 @@ def _takes(backend: Backend, run: RunInfo, users_id: str) -> bool:
     return False
 
 
-def _holder(place: tuple[str, str], run_id: str, *, is_exclusive: bool) -> str | None:
-    return _kept.get(place) or (_holders.setdefault(place, run_id) if is_exclusive else None)
+def _holder(place: tuple[str, str], taker: str | None, *, is_exclusive: bool) -> str | None:
+    if place in _kept or not is_exclusive:
+        return _kept.get(place)
+    return _holders.setdefault(place, taker) if taker else _holders.get(place)
 
 
 def _is_in_variable(kind: type[Backend], users_id: str) -> bool:
@@ -131,10 +133,10 @@ def keep_for(kind: type[Backend], location: Mapping[str, Any], run_id: str) -> N
         _kept.setdefault((kind.__name__, users_id), run_id)
 
 
-def holder_of(kind: type[Backend], location: Mapping[str, Any], run_id: str) -> str | None:
-    """Return the run that a location's run of the tracker is kept for. An id from a variable goes to who asks first."""
+def holder_of(kind: type[Backend], location: Mapping[str, Any], taker: str | None) -> str | None:
+    """Return the run that a location's run of the tracker is kept for. If it is free, and from a variable: `taker`."""
     users_id = kind._id_in(location) or ""
-    return _holder((kind.__name__, users_id), run_id, is_exclusive=_is_in_variable(kind, users_id))
+    return _holder((kind.__name__, users_id), taker, is_exclusive=_is_in_variable(kind, users_id))
 
 
 def give_back(backend: Backend, run: RunInfo) -> None:

@@ -218,8 +218,7 @@ class ProcessDelivery(Delivery):
     ) -> None:
         self.folder, self._run_id, self._timeout = folder, run_id, timeout
         self._child_path = folder.path
-        order = order_for(folder, run_id, self.attempt, self.targets, timeout)
-        order.follows = os.getpid()
+        order = order_for(folder, run_id, self.attempt, self.targets, timeout, follows=os.getpid())
         self._child = start_child(order)
 
     def leave(self, end: AttemptEnd, timeout: float) -> None:

@@ -47,14 +47,16 @@ class Settle(msgspec.Struct, tag=True):
     """The backends of the job that has found them, each with its address."""
 
 
-def order_for(folder: RunFolder, run_id: str, attempt: str, targets: Sequence[Target], timeout: float) -> Deliver:
+def order_for(
+    folder: RunFolder, run_id: str, attempt: str, targets: Sequence[Target], timeout: float, follows: int | None = None
+) -> Deliver:
     """Return the order for these targets, without the options that are live objects."""
     ordered = []
     for target in targets:
         options, location = plain_options(target.options), plain_options(target.location)
-        holder = holder_of(target.kind, location, run_id)
+        holder = holder_of(target.kind, location, run_id if follows else None)  # A stand-in may never be needed.
         ordered.append(OrderedTarget(target.name, options, location, target.twin, target.destination, holder))
-    return Deliver(str(folder.path), attempt, ordered, timeout, run_id)
+    return Deliver(str(folder.path), attempt, ordered, timeout, run_id, follows)
 
 
 def as_line(order: Deliver | Settle) -> bytes:

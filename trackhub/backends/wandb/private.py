@@ -17,7 +17,7 @@ NAMES = (
     "wandb.sdk.wandb_run:Run._config_callback",
     "wandb.sdk.wandb_setup:_WandbSetup.ensure_service",
 )
-RUN_ATTRIBUTES = ("_interface", "_is_finished", "_torch_history", "_wl")
+RUN_ATTRIBUTES = ("_is_finished", "_torch_history", "_wl")
 _AUTH_MODULE = "wandb.sdk.lib.wbauth"
 
 
@@ -71,7 +71,7 @@ def leave_unfinished(sdk_run: Any) -> None:
     from wandb.proto.wandb_internal_pb2 import RunExitRecord
 
     if "not_complete" in RunExitRecord.DESCRIPTOR.fields_by_name and not sdk_run.disabled:
-        sdk_run._interface._make_exit = lambda exit_code: RunExitRecord(not_complete=True)
+        _interface_of(sdk_run)._make_exit = lambda exit_code: RunExitRecord(not_complete=True)
 
 
 def redirect(sdk_run: Any, successor: Any) -> Any:
@@ -103,14 +103,18 @@ def abandon(sdk_run: Any, artifact: Any) -> None:
     if wandb.run is sdk_run:
         module.unset_globals()
     forget_run(sdk_run.id)
-    if artifact._save_handle is not None:
-        artifact._save_handle.cancel()
+    if (handle := artifact._save_handle) is not None:
+        getattr(handle, "abandon", handle.cancel)()
 
 
 def bytes_uploaded(sdk_run: Any) -> int:
     """Return how much of the run's files the SDK's process has sent."""
-    reply = sdk_run._interface.deliver_poll_exit().wait_or(timeout=5)
+    reply = _interface_of(sdk_run).deliver_poll_exit().wait_or(timeout=5)
     return int(reply.response.poll_exit_response.pusher_stats.uploaded_bytes)
+
+
+def _interface_of(sdk_run: Any) -> Any:
+    return sdk_run._interface if hasattr(sdk_run, "_interface") else sdk_run._backend.interface  # In early SDKs.
 
 
 def is_complete(log: Path) -> bool:
