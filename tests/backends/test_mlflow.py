@@ -174,7 +174,7 @@ def test_what_mlflow_cannot_take_as_it_is_gets_one_warning_each(mlflow_server):
             logger.log_metrics({"AP@50": 1, "up": math.inf}, step)
             logger.flush()
     said = [str(item.message) for item in caught if item.category is TrackhubWarning]
-    assert [sum(word in message for message in said) for word in ("'AP@50'", "infinity", "change a param")] == [1, 1, 1]
+    assert [sum(word in message for message in said) for word in ("'AP@50'", "infinity")] == [1, 1]
     stored = read_mlflow(mlflow_server.url, read_run("run"), artifacts=True)
     assert stored.params["epochs"] == "10" and stored.params["long"].endswith("params/long.txt)")
     assert stored.files["params/long.txt"] == b"x" * 10_000

@@ -75,6 +75,8 @@ class WandBServer(ThreadingHTTPServer):
             return {"data": {"project": {"run": run if name in self.rows else None}}}
         if "ProbeRunInput" in query:
             return {"data": {"RunType": {"fields": [{"name": "projectId"}]}}}
+        if "query InputFields" in query:  # Early SDKs ask what an artifact may have.
+            return {"data": {"TypeInfo": {"inputFields": [{"name": "tags"}]}}}
         if "ServerFeaturesQuery" in query:
             return {"data": {"serverInfo": {"features": []}}}
         for mutation, reply in self._upload_replies(request.get("variables") or {}).items():

@@ -20,7 +20,7 @@ NOT_FINITE = "not_finite/"
 class BackendCaller:
     """Forms and makes one backend's calls. A call is a list: several `Scalars`, or one record of any kind."""
 
-    def __init__(self, name: str, backend: Backend, folder: RunFolder) -> None:
+    def __init__(self, name: str, backend: Backend, folder: RunFolder, warn: WarnOnce) -> None:
         self.name = name
         self.backend = backend
         self.folder = folder
@@ -33,7 +33,7 @@ class BackendCaller:
         self._unreported: list[str] = []
         self._axis_params: set[str] = set()
         """Keys that the user did not choose, so renaming them is no news."""
-        self._warn = WarnOnce(repeat=False)
+        self._warn = warn
         self._warn_of_value = WarnOnce()
 
     def calls_for(self, records: Iterable[Entry]) -> list[list[Entry]]:

@@ -26,7 +26,7 @@ from trackhub.journal.labels import first_labels, read_labels
 from trackhub.journal.lock import Lock
 from trackhub.journal.reader import Position, end_position
 from trackhub.journal.records import Failure, Labels, Status
-from trackhub.support.notices import warn
+from trackhub.support.notices import WarnOnce, warn
 
 SAVE_INTERVAL = 1.0  # Each save syncs the disk.
 UNKNOWN_LABELS = Labels(0, "")
@@ -69,6 +69,7 @@ class JournalFeed:
         self._is_sent_again = False
         self._is_closing = False
         self._status: Status | None = None
+        self._warn_of_names = WarnOnce(repeat=False)  # A successor renames the same keys.
         self._view = RunView(folder)
         self._on_open = on_open
 
@@ -140,7 +141,7 @@ class JournalFeed:
             cursor.history = Position()
         cursor.is_sending, cursor.keeps_files = True, self.backend.keeps_files
         cursor.confirms_late = bool(self.backend.settle_time)
-        self._caller = BackendCaller(self.target.name, self.backend, self.folder)
+        self._caller = BackendCaller(self.target.name, self.backend, self.folder, self._warn_of_names)
         self._transfer = Transfer(self, self._view, self._caller, cursor, self._run)
         self._at_open = replace(cursor)
         self._unsettled: deque[tuple[float, Cursor]] = deque()
