@@ -407,6 +407,10 @@ def test_online_an_upload_that_was_given_up_is_sent_by_sync_in_the_same_process(
 
 
 def test_online_a_sync_of_a_live_run_does_not_end_it(service):
+    from wandb.proto.wandb_internal_pb2 import RunExitRecord
+
+    if not hasattr(RunExitRecord(), "not_complete"):
+        pytest.skip("this SDK cannot leave a run unfinished")
     with HubLogger("wandb", run_dir="run", delivery="manual") as logger:
         log_steps(logger, [1])
         logger.flush()

@@ -86,7 +86,7 @@ class WandBServer(ThreadingHTTPServer):
         return {"data": {"viewer": viewer, "project": None}}
 
     def _upload_replies(self, variables):
-        given = variables.get("input", {})
+        given = variables.get("input", variables)
 
         def run_files():
             files = [{"name": name, "uploadUrl": f"{self.url}/files/{name}"} for name in variables["files"]]

@@ -359,7 +359,11 @@ class WandBBackend(Backend):
             add = remote.add_dir if Path(artifact.path).is_dir() else remote.add_file
             add(artifact.path, policy="immutable", skip_cache=True)
             sdk_run.log_artifact(remote)
-        if self._upload_log and (failure := private.wait_for_upload(remote)):
+        try:
+            failure = self._upload_log and private.wait_for_upload(remote)
+        finally:
+            self.flush()  # It says why, if the wait was cut short.
+        if failure:
             raise start.meaning_of(OSError(failure))
 
     def bytes_uploaded(self) -> int | None:
