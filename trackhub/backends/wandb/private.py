@@ -17,7 +17,7 @@ NAMES = (
     "wandb.sdk.wandb_run:Run._config_callback",
     "wandb.sdk.wandb_setup:_WandbSetup.ensure_service",
 )
-RUN_ATTRIBUTES = ("_is_finished", "_torch_history", "_wl")
+RUN_ATTRIBUTES = ("_is_finished", "_run_status_checker", "_torch_history", "_wl")
 _AUTH_MODULE = "wandb.sdk.lib.wbauth"
 
 
@@ -102,6 +102,8 @@ def abandon(sdk_run: Any, artifact: Any) -> None:
     sdk_run._wl.remove_active_run(sdk_run)
     if wandb.run is sdk_run:
         module.unset_globals()
+    if sdk_run._run_status_checker is not None:
+        sdk_run._run_status_checker.stop()
     forget_run(sdk_run.id)
     if (handle := artifact._save_handle) is not None:
         getattr(handle, "abandon", handle.cancel)()
