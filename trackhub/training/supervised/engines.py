@@ -13,6 +13,7 @@ from trackhub.support.arguments import refuse_text
 from trackhub.training.deterministic.engine import DeterministicEngine
 from trackhub.training.metrics.base import as_metric, unchanged
 from trackhub.training.metrics.means import loss_contexts
+from trackhub.training.metrics.padding import padding_of
 from trackhub.training.supervised.forward import Device, Forward, call_model, move_pair
 from trackhub.training.supervised.step import StepEvents, TrainingStep
 from trackhub.training.supervised.windows import Windows
@@ -129,6 +130,10 @@ def create_supervised_evaluator(
     )
 
     def evaluate(engine: Engine, batch: Any) -> Any:
+        padding = padding_of(engine.state)
+        if padding is not None:
+            padding.remove_from_batch(engine.state)
+            batch = engine.state.batch
         with torch.no_grad():
             x, y = forward.prepare(batch)
             y_pred, _ = forward.predict(x)
