@@ -85,7 +85,7 @@ def mlflow_run(uri, run):
 
     client = MlflowClient(uri)
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-    tags = ("trackhub.id", "trackhub.successor_id")
+    tags = ("trackhub.id", "trackhub.generation_id")
     (remote,) = [found for tag in tags for found in client.search_runs(experiments, f"tags.`{tag}` = '{run.id}'")]
     return client, remote
 

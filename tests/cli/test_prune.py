@@ -20,7 +20,7 @@ def record(backends=TRACKER, **options):
 
 
 def steps_on_disk():
-    return sorted(int(path.read_text().split()[1]) for path in Path("run/blobs").glob("*/*/file"))
+    return sorted(int(path.read_text().split()[1]) for path in Path("run/blobs").glob("*/file"))
 
 
 def test_older_versions_and_checkpoints_go_and_the_run_says_so(capsys):

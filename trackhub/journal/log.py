@@ -35,7 +35,7 @@ class LogWriter(ABC):
     @property
     @abstractmethod
     def attempt_key(self) -> str:
-        """Names the folders for the files of the attempt that is written to."""
+        """Begins the names of the folders for the files of the attempt that is written to."""
 
     @abstractmethod
     def check_folder(self) -> bool:
@@ -62,7 +62,7 @@ class LogWriter(ABC):
 
     def add_blob(self, filename: str, write: Callable[[Path], object]) -> str:
         """Have `write` fill a new file or folder, and return its path within the run folder."""
-        name = f"blobs/{self.attempt_key}/{uuid.uuid4().hex[:16]}"
+        name = f"blobs/{self.attempt_key}-{uuid.uuid4().hex[:16]}"
         home = self.folder.inside(name)
         try:
             home.mkdir(parents=True)

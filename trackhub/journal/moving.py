@@ -34,7 +34,7 @@ def runs_set_aside(folder: RunFolder) -> list[RunFolder]:
 
 
 def set_aside(folder: RunFolder, staying: Collection[str]) -> RunFolder:
-    """Move a run to `<folder>~<number>`, but for the segment, blobs and private files that are named in `staying`.
+    """Move a run to `<folder>~<number>`, but for the segment, blobs and private files whose names begin as one of `staying`.
 
     That lies beside the folder, or inside it if there is no room beside it, as for a volume that a container mounts.
     """
@@ -93,7 +93,7 @@ def _move(folder: RunFolder, aside: RunFolder, staying: Collection[str], *, is_r
 def _parts_of(run: RunFolder, staying: Collection[str]) -> list[str]:
     """Return what makes up a run. `run.json` comes last, since it shows which folder has the run."""
     shared = [f"{part}/{path.name}" for part in _SHARED_PARTS for path in run.inside(part).glob("*")]
-    own = [name for name in shared if name not in staying]
+    own = [name for name in shared if not name.startswith(tuple(staying))]
     return [*_trackers_folders(run), *own, *_WHOLE_PARTS, "run.json"]
 
 

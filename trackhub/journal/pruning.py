@@ -44,7 +44,7 @@ def read_pruned(folder: RunFolder) -> list[Pruned]:
     """Return the notes of all pruned artifacts, in the order in which they went."""
     notes = []
     blobs = folder.inside("blobs")
-    for path in [*blobs.glob(f"*{PRUNED_SUFFIX}"), *blobs.glob(f"*/*{PRUNED_SUFFIX}")]:
+    for path in blobs.glob(f"*{PRUNED_SUFFIX}"):
         with suppress(OSError, ValueError, *UNREADABLE):
             notes.append(msgspec.json.decode(folder.inside(str(path)).read_bytes(), type=Pruned))
     return sorted(notes, key=lambda note: note.time)

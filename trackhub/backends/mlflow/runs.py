@@ -14,7 +14,7 @@ from trackhub.backends.names import safe_name
 
 DEFAULT_EXPERIMENT_ID = "0"
 ID_TAG = "trackhub.id"
-SUCCESSOR_TAG = "trackhub.successor_id"
+SUCCESSOR_TAG = "trackhub.generation_id"
 CLAIM_TAG = "trackhub.holds."
 LONGEST_NAME = 250
 FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # MLflow's name for a kind that trains models.
