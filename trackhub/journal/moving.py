@@ -34,7 +34,7 @@ def runs_set_aside(folder: RunFolder) -> list[RunFolder]:
 
 
 def set_aside(folder: RunFolder, staying: Collection[str]) -> RunFolder:
-    """Move a run to `<folder>~<number>`, but for the segment, blobs and private files whose names begin as one of `staying`.
+    """Move a run to `<folder>~<number>`, but for the parts whose names begin as one of `staying`.
 
     That lies beside the folder, or inside it if there is no room beside it, as for a volume that a container mounts.
     """
@@ -75,12 +75,13 @@ def _move(folder: RunFolder, aside: RunFolder, staying: Collection[str], *, is_r
     source, destination = (aside, folder) if is_return else (folder, aside)
     write_json(folder.inside(MOVE_NOTE), _Move(aside.path.name, is_return))
     if source.is_run():
-        for name in _parts_of(source, staying):
-            target = destination.inside(name)
-            target.parent.mkdir(exist_ok=True)
-            # Only its owner can move a private folder, so a colleague's stays where it is.
-            with suppress(FileNotFoundError, *([PermissionError] if name.startswith(PRIVATE_FOLDER) else [])):
-                source.inside(name).replace(target)
+        for home, names in itertools.groupby(_parts_of(source, staying), os.path.dirname):
+            old, new = source.inside(home), destination.inside(home)
+            new.mkdir(exist_ok=True)
+            for name in map(os.path.basename, names):
+                # Only its owner can move a private folder, so a colleague's stays where it is.
+                with suppress(FileNotFoundError, *([PermissionError] if home == PRIVATE_FOLDER else [])):
+                    (old / name).replace(new / name)
     folder.inside(MOVE_NOTE).unlink()
     if is_return:
         for name in ("writer.lock", "writer.lease"):
