@@ -41,7 +41,8 @@ def assert_equal(result, original, status="failed"):
     assert result.error is None
     np.testing.assert_equal(*({key: curve(one, key) for key in one.scalars} for one in (run, original)))
     assert run.scalars["tokens"].times == pytest.approx(original.scalars["tokens"].times, abs=0.002, rel=0)
-    assert {label: getattr(run, label) for label in LABELS} == LABELS
+    marks = [] if result.source == "tensorboard" else ["diverged"]  # Delivery tags a run whose loss ends in NaN.
+    assert {label: getattr(run, label) for label in LABELS} == LABELS | {"tags": [*LABELS["tags"], *marks]}
     assert (run.params, run.summary, run.status, axis_among(run.axes, "val/loss")) == (
         PARAMS,
         {"accuracy": 0.75},
