@@ -10,6 +10,7 @@ import trackhub.integrations.transformers
 from tests.bindings.lit import Module, make_trainer
 from tests.bindings.test_transformers import make_engine
 from trackhub import read_run
+from trackhub.compat import wandb
 from trackhub.integrations import LightningLogger
 from trackhub.testing import TrainingTask
 
@@ -38,6 +39,14 @@ def test_early_stopping_and_best_checkpoints(package, way):
         trainer.run([0], max_epochs=2)
     assert read_run("run").goal == (("speed", "max") if way == "overruled" else ("cost", "min"))
     assert read_run("other").goal is None
+
+
+def test_define_metric_and_of_several_a_result_before_a_loss(monkeypatch):
+    monkeypatch.setenv("TRACKHUB_BACKENDS", "")
+    with wandb.init(project="p", id="job") as run:
+        for name, summary in (("loss", "min"), ("regret", "min"), ("val/*", "max"), ("speed", "min,max")):
+            run.define_metric(name, summary=summary)
+    assert read_run("runs/p/job").goal == ("regret", "min")
 
 
 def test_lightnings_monitor(tmp_path):

@@ -248,6 +248,10 @@ class Run:
         if summary is not None:
             self._statistics[name] = parse_statistics(summary, goal)
             self._statistics_so_far = None
+        said = {goal.lower()[:3]} if goal else set(self._statistics.get(name, ()))
+        session = session_of(self._logger)
+        if session is not None and "*" not in name and len(said & {"min", "max"}) == 1:
+            session.offer_goal(name, "min" if "min" in said else "max", "define_metric")
         return metric
 
     def save(
