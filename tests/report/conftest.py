@@ -24,7 +24,7 @@ def show(browser, request):
     page = browser.new_page(locale="en-US", **device)
     page.set_default_timeout(60_000)
     opened, requests, errors = [], [], []
-    page.on("request", lambda request: request.url.startswith("data:") or requests.append(request.url))
+    page.on("request", lambda request: request.url.startswith(("data:", "blob:")) or requests.append(request.url))
     page.on("pageerror", errors.append)
     page.on("dialog", errors.append)
     page.on("console", lambda message: message.type == "error" and errors.append(message.text))
@@ -39,4 +39,6 @@ def show(browser, request):
     yield show
     page.close()
     assert errors == []
-    assert {re.sub(r"(state|curves|details)?[?#].*", "", url) for url in requests} == set(opened)
+    assert {re.sub(r"(state|curves|extremes|details|item|file|console)?[?#].*", "", url) for url in requests} == set(
+        opened
+    )

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_view_argument(parser: argparse.ArgumentParser) -> None:
     """Add `--view`."""
     parser.add_argument(
-        "--view", action="append", metavar="KEY+KEY", help="a panel to show first, with these keys overlaid; repeatable"
+        "--view", action="append", metavar="KEY+KEY", help="a first panel of these keys or patterns; repeatable"
     )
 
 

@@ -90,6 +90,7 @@ class View:
         least, most = RELOAD_SECONDS
         reload_seconds = min(max(self._interval, least), most)
         arguments = [str(reload_seconds), str(self._run_dir), str(self._drafts / PAGE), json.dumps(self._panels)]
+        arguments.append(str(self._interval))
         # With -P, a module in the working directory cannot hide one of Python's.
         command = [sys.executable, "-P", "-m", "trackhub.experiment.draw", *arguments]
         messages = self._drafts / "messages"

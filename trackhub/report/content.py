@@ -40,8 +40,9 @@ def lay_out(labelled: Mapping[str, Overview], views: Sequence[Sequence[str]], as
     """Return the layout for these runs. `asked` are goals to use instead of those that the keys' names suggest."""
     runs = list(labelled.values())
     panels = arrange(runs, views)
-    keys = list(dict.fromkeys(key for panel in panels for key in panel.keys))
     logged = keys_of(runs)
+    named = dict.fromkeys(key for panel in panels for key in panel.keys)
+    keys = [key for key in named if key in logged or not set(key) & set("*?[")]  # The page expands a view's patterns.
     goals, reason = judge(runs, asked)
     candidates = sorted((key for key in sorted(logged) if not is_system_key(key)), key=by_importance)
     metrics = {meaning(key): key for key in reversed(candidates)}
@@ -74,6 +75,7 @@ def names_of(labels: Sequence[str]) -> list[tuple[str, str]]:
 
 def describe_run(number: int, names: tuple[str, str], run: Overview, layout: Layout) -> dict[str, Any]:
     """Return a run's row of the table. `scores` and `params` follow the layout's `metrics` and `differing`."""
+    labels = (run.notes, run.project, run.group, *run.tags)
     return {
         "id": number,
         "label": names[0],
@@ -98,7 +100,7 @@ def describe_run(number: int, names: tuple[str, str], run: Overview, layout: Lay
         ],
         # These two tell a live page when to ask for the curves, and for the rest, again.
         "points": hash((run.id, *((curve.points, curve.last_time) for curve in run.curves.values()))) % 2**50,
-        "records": hash((run.id, run.other_records, run.notes)) % 2**50,
+        "records": hash((run.id, run.other_records, run.status, len(run.attempts), *labels)) % 2**50,
     }
 
 

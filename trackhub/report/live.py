@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 from trackhub.analysis.runs import by_label, left_out
 from trackhub.analysis.scanning import Scanner
+from trackhub.journal.console import console_of
+from trackhub.report.about import describe_about
 from trackhub.report.content import Layout, describe_run, lay_out, names_of, valid_unicode
 from trackhub.report.curves import Curve, against, curve_of, pack, start_times, within
-from trackhub.report.media import describe_details
+from trackhub.report.opening import ItemRequest, find_record, list_media, part_of
 from trackhub.runs import Run, Series
 from trackhub.runs.loading import RunReader
 from trackhub.runs.overview import Overview
@@ -24,7 +26,9 @@ from trackhub.support.paths import StrPath
 FRESH_SECONDS = 0.4
 READING_SECONDS = 1.0
 """After this long, runs that have never been read wait for the next refresh, so that the page fills as they come."""
-HELD_POINTS = 30_000_000
+HELD_POINTS = 15_000_000
+OUTLINE_POINTS = 40
+"""A reader also has an outline of every curve, which takes the memory of so many points."""
 HELD_READERS = 400
 DETAILED_RUNS = 24
 
@@ -50,6 +54,8 @@ class CurveRequest(NamedTuple):
     axis: str | None = None
     by_time: bool = False
     window: tuple[float, float] | None = None
+    nearby: Sequence[str] = ()
+    """The keys of the panels around it. They are read along, since each reading goes through the whole journal."""
 
 
 @dataclass
@@ -80,7 +86,11 @@ class Library:
         self._revision = self._layout_revision = 1
         self._fresh_until = 0.0
         self._readers_lock = threading.Lock()
-        self._readers: OrderedDict[int, tuple[RunReader, int]] = OrderedDict()
+        self._readers: OrderedDict[tuple[int, frozenset[str]], tuple[RunReader, int]] = OrderedDict()
+        """By run and keys: a reader that holds those keys, and its size in points."""
+        self._media_lock = threading.Lock()
+        self._media: OrderedDict[int, tuple[int, Run]] = OrderedDict()
+        """By run: its row's `records`, and the run without curves."""
 
     def state(self, since: int) -> dict[str, Any]:
         """Return the numbers of all the runs, and the rows and the layout if they have changed after a revision."""
@@ -147,11 +157,10 @@ class Library:
         return pack((curve, limit) for number in request.runs for curve in self._curves_of(number, request))
 
     def _curves_of(self, number: int, request: CurveRequest) -> Iterator[Curve]:
-        entry = self._shown.get(number)
-        overview = entry and entry.overview
+        overview = self._overview(number)
         if not overview or not any(key in overview.curves for key in request.keys):
             return
-        run = self._read_run(number, {*request.keys, request.axis})
+        run = self._read_run(number, request)
         scalars: dict[str, Series] = run.scalars if run else {}
         for place, key in enumerate(request.keys):
             if key in scalars:
@@ -160,25 +169,72 @@ class Library:
                     curve = against(curve, scalars.get(request.axis))
                 yield within(curve, *request.window, request.by_time) if request.window else curve
 
-    def details(self, numbers: Sequence[int]) -> dict[str, Any]:
-        """Return the media and the facts of the first `DETAILED_RUNS` of these runs."""
-        runs = {}
-        for number in numbers[:DETAILED_RUNS]:
-            with suppress(KeyError, ValueError, OSError):  # The run is gone.
-                runs[number] = RunReader(self._shown[number].reader.folder, lambda key: False).read()
-        return describe_details(runs, private=True)
+    def extremes(self, numbers: Sequence[int]) -> list[tuple[str, float, float, bool, float]]:
+        """Return each curve's key, its lowest and highest value, whether the lowest came first, and its last value."""
+        rows = []
+        for overview in filter(None, map(self._overview, numbers)):
+            for key, curve in overview.curves.items():
+                low, high = curve.lowest or curve.last, curve.highest or curve.last
+                rows.append((key, low.value, high.value, low.step < high.step, curve.last.value))
+        return rows
 
-    def _read_run(self, number: int, keys: set[str | None]) -> Run | None:
-        """Read a run, or return None if it is gone. The readers that were used last are kept."""
+    def details(self, numbers: Sequence[int]) -> dict[str, Any]:
+        """Return the facts of the first `DETAILED_RUNS` of these runs, and which media they have."""
+        runs, about = {}, []
+        for number in numbers[:DETAILED_RUNS]:
+            overview, run = self._overview(number), self._read_media(number)
+            if overview and run:
+                runs[number] = run
+                about.append(describe_about(number, run, overview, private=True))
+        return {**list_media(runs), "about": about}
+
+    def record(self, request: ItemRequest) -> Any:
+        """Return one record of media, or None if it is gone."""
+        run = self._read_media(request.run)
+        return run and find_record(run, request)
+
+    def console(self, number: int, first: int | None) -> dict[str, Any]:
+        """Return some lines of what a run has printed."""
+        entry, text = self._shown.get(number), ""
+        with suppress(ValueError, OSError):  # The run is gone.
+            text = console_of(entry.reader.folder) if entry else ""
+        return part_of(text.split("\n")[:-1], first)
+
+    def _overview(self, number: int) -> Overview | None:
+        entry = self._shown.get(number)
+        return entry.overview if entry else None
+
+    def _read_media(self, number: int) -> Run | None:
+        """Read a run without its curves, or return None if it is gone. The runs that were used last are kept."""
+        with self._media_lock, suppress(KeyError, ValueError, OSError):
+            entry = self._shown[number]
+            version = entry.row["records"]
+            known_version, run = self._media.pop(number, (None, None))
+            if run is None or known_version != version:
+                run = RunReader(entry.reader.folder, lambda key: False).read()
+                run._read_lists()
+            self._media[number] = version, run
+            if len(self._media) > DETAILED_RUNS:
+                self._media.popitem(last=False)
+            return run
+        return None
+
+    def _read_run(self, number: int, request: CurveRequest) -> Run | None:
+        """Read a panel's keys of a run, or return None if it is gone. The readers that were used last are kept."""
         entry = self._shown.get(number)
         overview = entry and entry.overview
         if not entry or not overview:
             return None
+        keys = frozenset(request.keys if request.axis is None else [*request.keys, request.axis])
         with self._readers_lock, suppress(ValueError, OSError):
-            reader = self._readers.pop(number)[0] if number in self._readers else RunReader(entry.reader.folder, bool)
+            fitting = (held for run, held in self._readers if run == number and held >= keys)
+            held = next(fitting, keys.union(request.nearby))
+            known = self._readers.pop((number, held), None)
+            reader = known[0] if known else RunReader(entry.reader.folder, held.__contains__)
             while len(self._readers) >= HELD_READERS or sum(size for _, size in self._readers.values()) > HELD_POINTS:
                 self._readers.popitem(last=False)
-            self._readers[number] = reader, sum(curve.points for curve in overview.curves.values())
+            points = sum(overview.curves[key].points for key in held if key in overview.curves)
+            self._readers[number, held] = reader, points + OUTLINE_POINTS * len(overview.curves)
             return reader.read(keys)
         return None
 

@@ -12,7 +12,6 @@ import PIL.Image
 
 from trackhub.analysis.runs import clipped
 from trackhub.journal.records import Audio, Histogram, Image, Table, Text, Video
-from trackhub.report.about import describe_about
 from trackhub.report.markdown import markdown_html
 from trackhub.runs import Run
 from trackhub.support.keys import natural_order
@@ -61,20 +60,19 @@ MEDIA_TYPES = {
 Stepped = TypeVar("Stepped", Text, Histogram, Image, Table, Audio, Video)
 
 
-def describe_details(runs: Mapping[int, Run], private: bool) -> dict[str, list[dict[str, Any]]]:
-    """Return the media and the facts of runs, by their numbers."""
+def describe_media(runs: Mapping[int, Run]) -> dict[str, list[dict[str, Any]]]:
+    """Return the media of runs, by their numbers."""
 
     def sample(kind: str, describe: Callable[[Any], dict[str, Any]], room: int) -> list[dict[str, Any]]:
         return _sample({number: getattr(run, kind) for number, run in runs.items()}, describe, room)
 
     return {
-        "images": sample("images", _describe_image, IMAGE_ROOM),
-        "histograms": sample("histograms", _describe_histogram, HISTOGRAM_ROOM),
+        "images": sample("images", describe_image, IMAGE_ROOM),
+        "histograms": sample("histograms", describe_histogram, HISTOGRAM_ROOM),
         "texts": sample("texts", _describe_text, TEXT_ROOM),
         "tables": sample("tables", _describe_table, TABLE_ROOM),
         "audio": sample("audio", partial(_describe_recording, limit=MAX_AUDIO_BYTES), AUDIO_ROOM),
         "videos": sample("videos", partial(_describe_recording, limit=MAX_VIDEO_BYTES), VIDEO_ROOM),
-        "about": [{"run": number, **describe_about(run, private)} for number, run in runs.items()],
     }
 
 
@@ -170,7 +168,7 @@ def _data_url(media_type: str, content: bytes) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
-def _describe_histogram(record: Histogram) -> dict[str, Any]:
+def describe_histogram(record: Histogram) -> dict[str, Any]:
     """Describe a histogram. Of edges that are evenly spaced, only the outer two are given."""
     low = record.edges[0]
     high = record.edges[-1]
@@ -180,7 +178,7 @@ def _describe_histogram(record: Histogram) -> dict[str, Any]:
     return {"edges": [low, high] if is_even else record.edges, "counts": record.counts, "nonFinite": record.non_finite}
 
 
-def _describe_image(record: Image) -> dict[str, Any]:
+def describe_image(record: Image) -> dict[str, Any]:
     """Describe an image by a data URL of a small copy, or by None if its file is damaged."""
     caption = {"caption": clipped(record.caption, MAX_CAPTION_CHARACTERS)} if record.caption else {}
     return {"source": _small_copy(record.path), **caption}

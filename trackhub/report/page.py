@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from trackhub.analysis.goals import Goal, best
 from trackhub.analysis.output import replace_file
 from trackhub.analysis.runs import folders_at, read_overviews
+from trackhub.report.about import describe_about
 from trackhub.report.content import Layout, describe_run, lay_out, names_of
 from trackhub.report.curves import Curve, against, curve_of, pack_to_fit, start_times
-from trackhub.report.media import describe_details, script_json
+from trackhub.report.media import describe_media, script_json
 from trackhub.report.template import fill_template
 from trackhub.runs.loading import read_curves, read_run
 from trackhub.runs.overview import Overview
@@ -31,6 +32,8 @@ class PageOptions(NamedTuple):
     """Whether to show commands, hosts and tracebacks."""
     reload_seconds: float | None = None
     """How often an open page reloads itself, as long as it shows a live run."""
+    stale_seconds: float | None = None
+    """At this age, the page takes it that whoever kept it fresh has died."""
 
 
 def write_report(
@@ -38,7 +41,7 @@ def write_report(
 ) -> Path:
     """Write a page that shows run folders, or the runs below a folder, and works offline. Returns its path.
 
-    The output is replaced atomically. `views` are panels to show first, each a list of keys to overlay. Of several
+    The output is replaced atomically. `views` are panels to show first, each a list of keys or patterns. Of several
     runs, one that cannot be read is left out with a warning.
     """
     path = user_path(output, "output")
@@ -70,13 +73,16 @@ def render_page(labelled: Mapping[str, Overview], options: PageOptions) -> str:
     layout = lay_out(labelled, options.views, options.goals)
     names = names_of(list(labelled))
     without_curves = {number: read_run(runs[number].folder, keys=()) for number in _best_first(runs, layout)}
-    details = describe_details(without_curves, options.private)
+    details = describe_media(without_curves)
+    about = [describe_about(number, run, runs[number], options.private) for number, run in without_curves.items()]
     content = {
         "written": time.time(),
         "reload": options.reload_seconds,
+        "staleAfter": options.stale_seconds,
         "runs": [describe_run(number, names[number], run, layout) for number, run in enumerate(runs)],
         **layout._asdict(),
         **details,
+        "about": about,
     }
     text = script_json(content)
     used = len(fill_template(layout.title, text).encode()) - len(script_json([details["audio"], details["videos"]]))

@@ -11,11 +11,12 @@ from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from trackhub.report.live import CurveRequest, Library
 from trackhub.report.media import script_json
+from trackhub.report.opening import ItemRequest, describe_record, media_type_of
 from trackhub.report.template import fill_template
 
 LOOPBACK = "127.0.0.1"
@@ -47,7 +48,27 @@ def create_app(library: Library, token: str) -> Starlette:
     def details(request: Request) -> Response:
         return _json(library.details(_question(request, list[int])))
 
-    endpoints = {"/": page, "/state": state, "/curves": curves, "/details": details}
+    def extremes(request: Request) -> Response:
+        return _json(library.extremes(_question(request, list[int])))
+
+    def item(request: Request) -> Response:
+        question = _question(request, ItemRequest)
+        record = library.record(question)
+        return _json(record and describe_record(record, question.first))
+
+    def file(request: Request) -> Response:
+        record = library.record(_question(request, ItemRequest))
+        media_type = record and media_type_of(record)
+        if not media_type:
+            return PlainTextResponse("The run has no such file now.", 404)
+        # Players ask for ranges of bytes, which compression would shift.
+        return FileResponse(record.path, media_type=media_type, headers={"Content-Encoding": "identity"})
+
+    def console(request: Request) -> Response:
+        return _json(library.console(*_question(request, tuple[int, int | None])))
+
+    answers = (state, curves, extremes, details, item, file, console)
+    endpoints = {"/": page, **{f"/{endpoint.__name__}": endpoint for endpoint in answers}}
     routes = [Route(path, _guarded(endpoint, token)) for path, endpoint in endpoints.items()]
     app = Starlette(routes=routes, middleware=[Middleware(GZipMiddleware, compresslevel=1)])
     app.router.redirect_slashes = False

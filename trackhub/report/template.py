@@ -19,6 +19,8 @@ SCRIPTS = (
     "lines",
     "curves",
     "sweep",
+    "patterns",
+    "saving",
     "media",
     "tables",
     "page",
@@ -33,6 +35,7 @@ def fill_template(title: str, content: bytes, curves: str = "", *, is_served: bo
         content=content.decode(),
         curves=curves,
         connect="'self'" if is_served else "'none'",
+        media="data: 'self'" if is_served else "data:",
     )
 
 

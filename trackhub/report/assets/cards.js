@@ -25,6 +25,8 @@ function drawSoon() {
     drawSoon();
     try {
       await card.draw();
+    } catch (error) {
+      if (!(error instanceof NoAnswer)) throw error; // The page says so, and draws again when the server is back.
     } finally {
       busyCards.delete(card);
       Object.assign(card, { ariaBusy: `${staleCards.has(card)}`, drawnAt: performance.now() });
@@ -42,7 +44,7 @@ function redraw(cards = document.querySelectorAll(".card")) {
 }
 
 function forgetCards(holder) {
-  for (const card of holder.querySelectorAll(".card")) {
+  for (const card of [holder, ...holder.querySelectorAll(".card")]) {
     cardWatcher.unobserve(card);
     nearCards.delete(card);
     staleCards.delete(card);
@@ -53,8 +55,10 @@ function forgetCards(holder) {
 // `id` names the card in the address.
 function card(id, title, draw, ...children) {
   const widen = button({ className: "widen", title: "Enlarge or shrink" });
-  const heading = element("div", { className: "heading" }, element("h3", { title }, title), widen);
-  const made = element("article", { className: "card", draw }, heading, ...children);
+  const tools = element("div", { className: "tools" }, widen);
+  const heading = element("div", { className: "heading" }, element("h3", { title }, title), tools);
+  const made = element("article", { className: "card", draw, tools }, heading, ...children);
+  if (made.querySelector(".frame, .sweep")) tools.prepend(saveMenu(title));
   made.classList.toggle("wide", view.wide.has(id));
   widen.onclick = () => {
     setMember(view.wide, id, made.classList.toggle("wide"));

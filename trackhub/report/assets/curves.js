@@ -3,6 +3,7 @@
 const DASHES = ["solid", "dash", "dot", "dashdot"];
 const TOOLTIP_ROWS = 24;
 const LEGEND_ENTRIES = 12;
+const NEARBY_CARDS = 24;
 const LOG_AXIS = { type: "log", minorloglabels: "complete", nticks: 5 };
 const KEY_AXIS = "key:"; // `view.axis` is this and a key, or "own", "step" or "time".
 
@@ -17,7 +18,7 @@ function wantedAxis(keys) {
   const choice = axisChoice();
   if (choice === "time" || keys.some(isSystemKey)) return { byTime: true };
   if (choice.startsWith(KEY_AXIS)) return { key: choice.slice(KEY_AXIS.length) };
-  const names = [...new Set(keys.map((key) => keyFacts.get(key).axis))];
+  const names = [...new Set(keys.map((key) => keyFacts.get(key)?.axis))];
   if (choice === "step" || !names.some(Boolean)) return {};
   return names.length > 1 ? { note: "these keys have different axes" } : { key: names[0] };
 }
@@ -46,8 +47,8 @@ function keyAxis(curves, name) {
 }
 
 // Returns the axis's label and layout, the curves with their `x`, and notes on what is not drawn.
-async function placedCurves(runs, keys, wanted, window) {
-  const curves = await source.curves(runs, keys, wanted, window);
+async function placedCurves(runs, keys, wanted, window, nearby) {
+  const curves = await source.curves(runs, keys, wanted, window, nearby);
   if (wanted.byTime) return timeAxis(curves);
   if (wanted.key === undefined) {
     const placed = curves.map((curve) => ({ ...curve, x: curve.steps }));
@@ -57,11 +58,14 @@ async function placedCurves(runs, keys, wanted, window) {
   return axis.curves.length ? axis : placedCurves(runs, keys, { note: `no ${wanted.key} at these steps` }, window);
 }
 
-// The points of each stretch that are nearest. There may be several at one place.
-function nearestPoints(line, at) {
+// The points of each stretch that are nearest. There may be several at one place. Of those within
+// `reach`, the pointer's height chooses, or a spike could be read on one pixel only.
+function nearestPoints(line, at, height, reach) {
   return [...stretchesOf(line).values()].flatMap((indices) => {
     const gapOf = (index) => Math.abs(line.x[index] - at);
-    const nearest = indices.reduce((found, index) => (gapOf(index) < gapOf(found) ? index : found));
+    const near = indices.filter((index) => gapOf(index) < reach && Number.isFinite(line.values[index]));
+    const costOf = near.length ? (index) => Math.abs(line.values[index] - height) : gapOf;
+    const nearest = (near.length ? near : indices).reduce((found, index) => (costOf(index) < costOf(found) ? index : found));
     return indices.filter((index) => line.x[index] === line.x[nearest]);
   });
 }
@@ -85,12 +89,12 @@ function groupCells({ spreads, x }, index, axis) {
 }
 
 // The best values come first, and the line that is nearest to the pointer is always among the rows.
-function hoverRows(lines, [at, height], namesKeys, axis) {
+function hoverRows(lines, [at, height, { reach }], namesKeys, axis) {
   if (!lines.length) return [];
   const sign = keyFacts.get(lines[0].key).direction === "min" ? 1 : -1;
   const valueOf = ([line, index]) => (Number.isNaN(line.values[index]) ? null : line.values[index]);
   const points = lines
-    .flatMap((line) => nearestPoints(line, at).map((index) => [line, index]))
+    .flatMap((line) => nearestPoints(line, at, height, reach).map((index) => [line, index]))
     .sort(byValue(valueOf, sign));
   const gapOf = ([line, index]) => Math.abs((line.smoothed || line.values)[index] - height);
   const nearest = points.reduce((found, point) => (gapOf(point) < gapOf(found) ? point : found));
@@ -113,13 +117,15 @@ function hoverRows(lines, [at, height], namesKeys, axis) {
 function runLegend(lines) {
   const present = new Set(lines.map(({ bundle }) => bundle));
   const all = isSeveral() ? bundles.filter((bundle) => present.has(bundle)) : [];
-  const entries = all.slice(0, LEGEND_ENTRIES).map(({ label, color, members }) => {
+  const entries = all.map(({ label, color, members }) => {
     const diverged = members.filter((run) => run.diverged.length).length;
     const size = isGrouped() && ` (${members.length}${diverged ? `, ${diverged} diverged` : ""})`;
     return element("span", { title: members.map((run) => run.label).join("\n") }, swatch(color), label, size);
   });
-  const more = all.length - entries.length;
-  return [entries, more > 0 && element("span", { className: "note" }, `and ${more} more, as in the table`)];
+  const rest = entries.splice(LEGEND_ENTRIES);
+  const unshown = element("template"); // A saved picture has no table beside it, and so names these too.
+  unshown.content.append(...rest);
+  return [entries, rest.length > 0 && [element("small", {}, `and ${rest.length} more, as in the table`), unshown]];
 }
 
 function curveNotes(curves, isLog) {
@@ -142,7 +148,14 @@ function reaches(places, [from, to], unit = 1) {
   return low * unit <= to && high * unit >= from;
 }
 
-function curveCard([section, title, keys]) {
+function keysNear(card) {
+  const cards = [...byId("panels").querySelectorAll(".card")].filter(({ keys }) => keys);
+  const first = Math.max(0, cards.indexOf(card) - NEARBY_CARDS / 4);
+  return cards.slice(first, first + NEARBY_CARDS).flatMap(({ keys }) => keys);
+}
+
+// `findKeys` is for a panel whose keys depend on the runs. It gives them, and a note.
+function curveCard([section, title, keys], findKeys) {
   const id = section === "Views" ? `view ${title}` : title;
   const frame = plotFrame(id, title);
   const [axisLabel, legend] = [element("div", { className: "axis-label" }), element("div", { className: "legend" })];
@@ -171,7 +184,7 @@ function curveCard([section, title, keys]) {
     );
   }
 
-  function show(axis, window) {
+  function show(axis, window, note) {
     const curves = axis.curves
       .filter((curve) => curve.kept && bundleOf.has(curve.run))
       .map((curve) => {
@@ -183,14 +196,17 @@ function curveCard([section, title, keys]) {
     const lines = isGrouped() ? [...groups.values()].map(groupLine) : curves;
     const isLog =
       view.scale === "log" && lines.some(({ values }) => values.some((value) => value > 0 && value < Infinity));
-    const { range, isCut } = verticalRange(
+    let { range, isCut } = verticalRange(
       lines,
       window?.map((end) => end / (axis.unit ?? 1)),
       isLog,
     );
+    // The marks of NaN get room above the scale, where they cannot be taken for values.
+    const hasMarks = curves.some(({ values }) => values.some((value) => !(value < Infinity)));
+    if (range && hasMarks) range = [range[0], range[1] + (range[1] - range[0]) / 10];
     const traces = lines.map((line) => lineTraces(line, isLog, bundles.length));
     const bands = isGrouped() ? lines.map((line) => bandTrace(line, isLog ? 1 / LARGEST : -LARGEST)) : [];
-    const marks = [...lines.map(spikeTrace), ...curves.map(nonFiniteTrace)].filter((trace) => trace.x.length);
+    const marks = [...lines.map(spikeTrace), ...curves.map((curve) => nonFiniteTrace(curve, window, axis.unit))].filter((trace) => trace.x.length);
     const shapes = isGrouped() ? [] : resumeShapes(lines);
     const layout = {
       xaxis: { ...axis.layout, visible: lines.length > 0 },
@@ -205,34 +221,33 @@ function curveCard([section, title, keys]) {
       unit: axis.unit,
     });
     axisLabel.textContent = lines.length ? axis.label : "";
+    made.table = () => curvesTable(curves, axis);
+    const isBlank = window && bundles.length && !lines.some(({ x }) => reaches(x, window, axis.unit));
     const notes = [
+      note,
       ...axis.notes,
       ...curveNotes(curves, isLog),
       shapes.some(({ label }) => !label.text) && "┊ resumed",
       isCut && "a run that blew up leaves the scale",
       !bundles.length && "no run is chosen",
-      window && bundles.length && !lines.some(({ x }) => reaches(x, window, axis.unit)) && "no points in this zoom",
+      isBlank && "no points in this zoom",
+      isBlank && drawnRuns().some(({ starts }) => starts.length > 1) && "a resume may have taken them back",
     ];
     refill(runsLegend, runLegend(lines));
     refill(
       legend,
       keys.map((key) => keyEntry(key, axis.all ?? axis.curves)),
-      notes.filter(Boolean).map((note) => element("span", { className: "note" }, note)),
+      asNotes(notes),
     );
   }
 
   async function draw() {
-    const [shownKeys, zoom] = [keys.filter((key) => !isOff(key)), view.zoom.get(id)];
-    const window = zoom?.length > 1 ? zoom.slice(0, 2) : undefined;
-    let axis;
-    try {
-      axis = await placedCurves(drawnRuns(), shownKeys, wantedAxis(shownKeys), window);
-    } catch (error) {
-      if (!content.served) throw error;
-      return; // The page says that the server does not answer, and draws again when it does.
-    }
-    if (made.isConnected) show(axis, window);
+    const found = await findKeys?.();
+    keys = found?.keys ?? keys;
+    const [shownKeys, window] = [keys.filter((key) => !isOff(key)), zoomWindow(id)];
+    const axis = await placedCurves(drawnRuns(), shownKeys, wantedAxis(shownKeys), window, keysNear(made));
+    if (made.isConnected) show(axis, window, found?.note);
   }
   const made = card(id, title, draw, frame, axisLabel, legend, runsLegend);
-  return made;
+  return Object.assign(made, { keys });
 }

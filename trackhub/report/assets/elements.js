@@ -1,4 +1,4 @@
-// What every part of the page shares. Users' text never reaches plotly, and reaches the page only as text nodes, or as
+// What every part of the page shares. Users' text reaches plotly only escaped, and the page only as text nodes, or as
 // the HTML that markdown.py has made of it.
 
 const byId = (id) => document.getElementById(id);
@@ -15,6 +15,7 @@ function element(tag, properties = {}, ...children) {
 
 const button = (properties, ...children) => element("button", { type: "button", ...properties }, ...children);
 const remark = (text) => element("p", { className: "note" }, text);
+const asNotes = (notes) => notes.filter(Boolean).map((note) => element("span", { className: "note" }, note));
 
 function swatch(color, dash = "solid") {
   const made = element("i", { className: `swatch ${dash}` });
@@ -86,6 +87,39 @@ function refill(holder, ...children) {
   if (name) holder.querySelector(`[name="${CSS.escape(name)}"]`)?.focus({ preventScroll: true });
 }
 
+// Gives a holder a child for each entry, which is an id and what makes the child. One that it has already stays as it
+// is, with its focus, its scrolling and its players. Returns the children.
+function keep(holder, entries) {
+  const known = Map.groupBy(holder.children, (child) => child.madeFor);
+  const children = entries.map(([id, make]) => known.get(id)?.shift() ?? Object.assign(make(), { madeFor: id }));
+  for (const child of [...known.values()].flat()) {
+    forgetCards(child);
+    child.remove();
+  }
+  children.forEach((child, place) => {
+    const present = holder.children[place] ?? null;
+    if (present !== child) holder.insertBefore(child, present);
+  });
+  return children;
+}
+
+// Like `paged`, but it keeps the children that `body` has, and hands each its item's news through `update`.
+function keepPaged(body, items, make, idOf, className, name) {
+  const [holder, more] = keep(body, [
+    ["items", () => element("div", { className })],
+    ["more", () => button({ className: "more" })],
+  ]);
+  const shown = items.slice(0, listLengths.get(name) ?? 12);
+  const entries = shown.map((item) => [idOf(item), () => make(item)]);
+  keep(holder, entries).forEach((child, place) => child.update?.(shown[place]));
+  more.hidden = shown.length === items.length;
+  more.textContent = `Show more (${(items.length - shown.length).toLocaleString("en")} left)`;
+  more.onclick = () => {
+    listLengths.set(name, shown.length + 48);
+    keepPaged(body, items, make, idOf, className, name);
+  };
+}
+
 // Whether `sources` differ from those that the holder was last made of.
 function isOutdated(holder, sources) {
   const before = holder.madeOf;
@@ -93,12 +127,25 @@ function isOutdated(holder, sources) {
   return holder.madeOf !== before;
 }
 
-function matcher(text) {
-  const holdsText = (name) => name.toLowerCase().includes(text.toLowerCase());
+// Tests whole names against a shell-style pattern, as Python's `fnmatchcase` does.
+function globTest(pattern) {
+  const translated = pattern.replace(/\[(!?)([^\]]+)\]|\*+|[^\w]/g, (part, not, set) => {
+    if (set) return `[${not && "^"}${set.replace(/[\\^]/g, "\\$&")}]`;
+    return part[0] === "*" ? ".*" : part === "?" ? "." : `\\${part}`;
+  });
+  return regexTest(`^${translated}$`, "s");
+}
+
+function regexTest(text, flags) {
   try {
-    const pattern = new RegExp(text, "i");
-    return (name) => holdsText(name) || pattern.test(name);
+    const pattern = new RegExp(text, flags);
+    return (name) => pattern.test(name);
   } catch {
-    return holdsText;
+    return () => false;
   }
+}
+
+function matcher(text) {
+  const tests = [(name) => name.toLowerCase().includes(text.toLowerCase()), regexTest(text, "i"), globTest(text)];
+  return (name) => tests.some((test) => test(name));
 }

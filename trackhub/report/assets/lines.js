@@ -2,6 +2,7 @@
 
 const MARKED_POINTS = 40;
 const LARGEST = 1e300; // Plotly's axes overflow beyond this.
+const MOST_MARKS = 20; // Across a plot. More would merge into a bar.
 const GROUP_POINTS = 1000;
 const BLOW_UP = 20; // A loss has blown up at this many times both its first value and another's highest.
 const DWARFS = 1000;
@@ -181,8 +182,11 @@ function spikeTrace({ x, steps, stretches, span, values, smoothed, spreads, colo
   return { x: spikes.map((index) => x[index]), y: spikes.map((index) => values[index]), mode: "markers", marker };
 }
 
-function nonFiniteTrace({ x, values, color }) {
-  const marked = [...values.keys()].filter((index) => !Number.isFinite(values[index]));
+function nonFiniteTrace({ x, values, color }, window, unit = 1) {
+  const [low, high] = window?.map((end) => end / unit) ?? extent(x);
+  const all = [...values.keys()].filter((index) => !Number.isFinite(values[index]));
+  const placeOf = (index) => `${values[index]} ${Math.floor((MOST_MARKS * (x[index] - low)) / (high - low))}`;
+  const marked = [...Map.groupBy(all, placeOf).values()].map(([first]) => first);
   const symbolOf = (value) => (Number.isNaN(value) ? "x" : value > 0 ? "triangle-up" : "triangle-down");
   return {
     x: marked.map((index) => x[index]),

@@ -1,59 +1,101 @@
 // Cards of images, histograms, text, tables, audio and video, each with a slider over its steps.
 
 // `show` gets each visible run's items at the slider's step, or at the last one before it. A step may have several.
-function steppedCard(id, series, body, show) {
-  const steps = [...new Set(series.flatMap((one) => one.items.map((item) => item.step)))].sort((a, b) => a - b);
-  const last = steps.length - 1;
-  const [picked = Infinity] = view.step.get(id) ?? [];
-  const value = Math.max(0, indexAtOrBefore(steps, picked));
-  const slider = element("input", { type: "range", max: last, value, ariaLabel: "Step", hidden: last < 1 });
-  const label = element("span");
-  const kept = series.reduce((sum, one) => sum + one.items.length, 0);
-  const logged = series.reduce((sum, one) => sum + one.logged, 0);
-  const note = kept < logged && `${kept} of ${logged.toLocaleString("en")} fit in this page`;
+// The card's `update` takes news of its series.
+function steppedCard(kind, id, title, body, show) {
+  const slider = element("input", { type: "range", ariaLabel: "Step" });
+  const [label, note] = [element("span"), element("small")];
+  let [series, steps, opened] = [[], [], new Map()];
+  const pickedPlace = () => Math.max(0, indexAtOrBefore(steps, view.step.get(id)?.[0] ?? Infinity));
+  let shownStep;
 
-  function draw() {
-    const step = steps[slider.valueAsNumber];
-    label.textContent = steps.length ? `step ${step.toLocaleString("en")}` : "";
-    const shown = series
+  function update(news) {
+    if (news.length === series.length && news.every((one, place) => one === series[place])) return;
+    series = news;
+    steps = [...new Set(series.flatMap((one) => one.items.map((item) => item.step)))].sort((a, b) => a - b);
+    Object.assign(slider, { max: steps.length - 1, value: pickedPlace(), hidden: steps.length < 2 });
+    const kept = series.reduce((sum, one) => sum + one.items.length, 0);
+    const logged = series.reduce((sum, one) => sum + one.logged, 0);
+    note.textContent = kept < logged ? `${kept} of ${logged.toLocaleString("en")} fit in this page` : "";
+    redraw([made]);
+  }
+
+  async function draw() {
+    const [step, before, now] = [steps[pickedPlace()], opened, new Map()];
+    async function open(one, item) {
+      const name = `${one.run} ${item.id ?? one.items.indexOf(item)}`;
+      if (!now.has(name)) now.set(name, before.get(name) ?? source.open(kind, one, item));
+      return { name, item: await now.get(name) };
+    }
+    const wanted = series
       .filter(({ run }) => bundleOf.has(run))
       .sort((one, other) => bundles.indexOf(bundleOf.get(one.run)) - bundles.indexOf(bundleOf.get(other.run)))
-      .flatMap(({ run, items }) => {
-        const reached = items.findLast((item) => item.step <= step)?.step;
-        return items.filter((item) => item.step === reached).map((item) => ({ run, first: items[0], item }));
+      .flatMap((one) => {
+        const reached = one.items.findLast((item) => item.step <= step)?.step;
+        return one.items.filter((item) => item.step === reached).map((item) => [one, item]);
       });
-    show(shown, step);
+    const all = wanted.map(async ([one, item]) => ({
+      run: one.run,
+      ...(await open(one, item)),
+      first: kind === "histograms" && (await open(one, one.items[0])).item,
+    }));
+    const shown = (await Promise.all(all)).filter(({ run, item }) => item && bundleOf.has(run));
+    [opened, shownStep] = [now, step];
+    label.textContent = steps.length ? `step ${step.toLocaleString("en")}` : "";
+    if (made.isConnected) show(shown, step);
   }
   slider.oninput = () => {
-    if (slider.valueAsNumber === last)
-      view.step.delete(id); // At the end, it follows a live run.
+    // At the end, it follows a live run.
+    if (slider.valueAsNumber === steps.length - 1) view.step.delete(id);
     else view.step.set(id, [steps[slider.valueAsNumber]]);
     saveView();
-    draw();
+    redraw([made]);
   };
-  const footer = element("div", { className: "legend" }, label, slider, note && element("small", {}, note));
-  return card(id, series[0].key, draw, body, footer);
+  const made = card(id, title, draw, body, element("div", { className: "legend" }, label, slider, note));
+  // What is being read or played stays, whatever comes later.
+  const hold = ({ target }) =>
+    content.served && target.closest(".figures") && shownStep !== undefined && view.step.set(id, [shownStep]);
+  for (const type of ["pointerdown", "focusin", "scroll", "play"]) made.addEventListener(type, hold, true);
+  return Object.assign(made, { update });
 }
 
-function figureCard(series, kind, contentOf) {
+function figureCard([{ key }], kind, contentOf) {
   const body = element("div", { className: `figures ${kind}` });
-  const figure = ({ run, item }, step) => {
-    const caption = [item.step !== step && `step ${item.step} `, isSeveral() ? runTag(run) : []].flat();
-    return element("figure", {}, element("figcaption", {}, caption), contentOf(item));
-  };
-  let drawn;
-  return steppedCard(`${kind} ${series[0].key}`, series, body, (shown, step) => {
-    const wanted = JSON.stringify([step, shown.map(({ run }) => [run, bundleOf.get(run).color])]);
-    if (wanted !== drawn) body.replaceChildren(...shown.map((one) => figure(one, step))); // Else a player would stop.
-    drawn = wanted;
+  return steppedCard(kind, `${kind} ${key}`, key, body, (shown, step) => {
+    const figureOf = ({ name, item }) => [name, () => element("figure", {}, element("figcaption"), contentOf(item))];
+    keep(body, shown.map(figureOf)).forEach((figure, place) => {
+      const { run, item } = shown[place];
+      refill(figure.firstChild, item.step !== step && `step ${item.step} `, isSeveral() && runTag(run));
+    });
   });
+}
+
+// Shows a long list a part at a time. `fetchFrom(first)` gives a part as `part_of` in opening.py does.
+function pager(noun, part, fetchFrom, show) {
+  const turnTo = (first) => fetchFrom(first).then((next) => next && take(next), () => {});
+  const onchange = () => turnTo(Math.max(0, Math.floor(from.valueAsNumber - 1) || 0));
+  const [from, rest] = [element("input", { type: "number", min: 1, ariaLabel: `First ${noun}`, onchange }), element("span")];
+  const size = part.rows.length;
+  const turns = [
+    button({ onclick: () => turnTo(Math.max(0, part.first - Math.max(size, part.rows.length))) }, "Previous"),
+    button({ onclick: () => turnTo(part.first + part.rows.length) }, "Next"),
+  ];
+  function take(next) {
+    part = next;
+    from.value = Math.min(part.first + 1, part.total);
+    rest.textContent = `to ${formatNumber(part.first + part.rows.length)} of ${plural(part.total, noun)}`;
+    show(part.rows);
+  }
+  take(part);
+  return element("div", { className: "pager" }, from, rest, turns);
 }
 
 function imageCard(series) {
   const onload = ({ target }) => target.classList.toggle("coarse", target.naturalWidth * 2 <= target.clientWidth);
-  return figureCard(series, "images", ({ source, caption }) => [
+  return figureCard(series, "images", ({ source, caption, file }) => [
     source ? element("img", { src: source, alt: series[0].key, onload }) : remark("This image's file is damaged."),
     caption && element("p", { className: "caption" }, caption),
+    file && element("a", { className: "note", href: file, target: "_blank" }, "Full size"),
   ]);
 }
 
@@ -71,32 +113,33 @@ function textCard(series) {
 }
 
 function tableCard(series) {
-  const row = (tag, texts) =>
-    element(
-      "tr",
-      {},
-      texts.map((text) => element(tag, tag === "th" ? { title: text } : {}, text)),
-    );
-  return figureCard(series, "tables", ({ columns, rows, size: [allRows, allColumns] }) => {
-    const body = element(
-      "tbody",
-      {},
-      rows.map((texts) => row("td", texts)),
-    );
+  // A column of sentences would otherwise shrink to a word a line.
+  const cellOf = (text) => element("td", { className: text.length > 40 ? "wordy" : "" }, text);
+  return figureCard(series, "tables", (item) => {
+    const { columns, rows, size, rowsFrom } = item;
+    const head = element("tr", {}, columns.map((title) => element("th", { title }, title)));
+    const body = element("tbody");
+    const sheet = element("div", { className: "sheet" }, element("table", {}, element("thead", {}, head), body));
+    function show(rows) {
+      refill(body, rows.map((texts) => element("tr", {}, texts.map(cellOf))));
+      sheet.scrollTop = 0;
+    }
+    if (rowsFrom && rows.length < size[0]) return [pager("row", item, rowsFrom, show), sheet];
+    show(rows);
     return [
-      rows.length < allRows && remark(`The first ${rows.length} of ${plural(allRows, "row")}.`),
-      columns.length < allColumns && remark(`The first ${columns.length} of ${plural(allColumns, "column")}.`),
-      element("div", { className: "sheet" }, element("table", {}, element("thead", {}, row("th", columns)), body)),
+      rows.length < size[0] && remark(`The first ${rows.length} of ${plural(size[0], "row")}.`),
+      columns.length < size[1] && remark(`The first ${columns.length} of ${plural(size[1], "column")}.`),
+      sheet,
     ];
   });
 }
 
-function playerCard(tag) {
+function playerCard(tag, kind) {
   const onerror = ({ target }) => target.replaceWith(remark("This file is damaged, or this browser cannot play it."));
   return (series) =>
-    figureCard(series, tag, ({ source, problem }) => {
+    figureCard(series, kind, ({ file, source = file, type = source?.slice(5), problem }) => {
       if (problem) return remark(problem);
-      if (source.startsWith("data:image/")) return element("img", { src: source, alt: series[0].key, onerror });
+      if (type.startsWith("image/")) return element("img", { src: source, alt: series[0].key, onerror });
       return element(tag, { src: source, controls: true, preload: "metadata", ariaLabel: series[0].key, onerror });
     });
 }
@@ -118,7 +161,7 @@ function outline(item, line) {
 function histogramCard(series) {
   const id = `histogram ${series[0].key}`;
   const [frame, legend] = [plotFrame(id, series[0].key), element("div", { className: "legend" })];
-  return steppedCard(id, series, [frame, legend], (shown, step) => {
+  return steppedCard("histograms", id, series[0].key, [frame, legend], (shown, step) => {
     const traces = shown.map(({ run, item }) => outline(item, { color: bundleOf.get(run).color, width: 1.5 }));
     const before = shown.length === 1 && shown[0].first !== shown[0].item && shown[0].first;
     if (shown.length === 1) traces[0].fill = "tozeroy";
@@ -127,7 +170,10 @@ function histogramCard(series) {
     const notes = ["density", before && [swatch(MUTED), `step ${before.step}`], nonFinite && `${nonFinite} not finite`];
     const stepOf = ({ step: own }) => own !== step && ` step ${own}`;
     if (isSeveral()) notes.push(...shown.map(({ run, item }) => [runTag(run), stepOf(item)]));
-    legend.replaceChildren(...notes.filter(Boolean).map((note) => element("span", { className: "note" }, note)));
+    refill(legend, asNotes(notes));
+    const binsOf = ({ run, item }, edges = edgesOf(item)) =>
+      item.counts.map((count, bin) => [runsById.get(run).label, item.step, edges[bin], edges[bin + 1], count]);
+    frame.closest(".card").table = () => [["run", "step", "from", "to", "count"], ...shown.flatMap((one) => binsOf(one))];
     const rowsAt = (at) => [
       ["", "from", "to", "count"],
       ...shown.map(({ run, item }) => {

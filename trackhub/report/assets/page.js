@@ -7,76 +7,84 @@ const controls = byId("controls").elements;
 const chooser = byId("chooser").elements;
 let details = null;
 let isPressing = false;
+let soughtRun = null;
 
 const isPlaying = () => [...document.querySelectorAll("audio, video")].some((player) => !player.paused);
 
-function grid(make) {
-  return (items, title) => {
-    const holder = element("div", { className: "grid" });
-    return [holder, paged(holder, items, make, 12, `${view.filter} in ${title}`)];
-  };
-}
+// Each of these returns what fills a section's body, and later brings it up to date.
+const grid = (make, idOf) => (body, items, title) =>
+  keepPaged(body, items, make, idOf, "grid", `${view.filter} in ${title}`);
+const whole = (make, sources) => (body, items) =>
+  keep(body, [[JSON.stringify(sources), () => element("div", {}, make(items))]]);
 
-function section([title, items, fill]) {
-  const count = items.length > 1 && element("small", {}, items.length.toLocaleString("en"));
+function section([title]) {
   const ontoggle = ({ target }) =>
     target.open === view.closed.has(title) && setMember(view.closed, title, !target.open);
+  const [count, body] = [element("small"), element("div")];
+  function update([, items, fill]) {
+    count.textContent = items.length > 1 ? items.length.toLocaleString("en") : "";
+    fill(body, items, title);
+  }
   const heading = element("summary", {}, element("h2", {}, title), count);
-  return element("details", { open: !view.closed.has(title), ontoggle }, heading, fill(items, title));
+  return element("details", { open: !view.closed.has(title), ontoggle, update }, heading, body);
 }
 
-// Makes a part of the page again, if what it is made of has changed.
-function showSections(id, sources, sections) {
-  const [part, holder] = [byId(id), element("div")];
-  if (!isOutdated(part, [view.filter, sources])) return;
-  forgetCards(part);
+function showSections(id, sections) {
   const filled = sections.filter(([, items]) => items.length);
-  part.replaceChildren(holder, paged(holder, filled, section, 12, `${view.filter} in ${id}`));
+  keepPaged(byId(id), filled, section, ([title]) => title, "", `${view.filter} in ${id}`);
 }
 
 function showMain() {
   const matches = matcher(view.filter.trim());
   const drawn = drawnRuns().map(({ id }) => [id, bundleOf.get(id).color, nameOf(runsById.get(id))]);
-  const panels = content.panels.filter(([, title, keys]) => matches(title) || keys.some(matches));
+  const panels = [...patternPanels(), ...content.panels].filter(([, title, keys]) => matches(title) || keys.some(matches));
   const groups = isGrouped() ? bundles : [];
-  showSections(
-    "groups",
-    [drawn, groups.map(({ label, spread, members }) => [label, spread, troublesOf(members)])],
-    [["Groups", groups, groupsTable]],
-  );
+  const ofGroups = groups.map(({ label, spread, members }) => [label, spread, troublesOf(members)]);
+  showSections("groups", [["Groups", groups, whole(groupsTable, [drawn, ofGroups])]]);
   showSections(
     "panels",
-    panels,
-    [...Map.groupBy(panels, ([name]) => name)].map((named) => [...named, grid(curveCard)]),
+    [...Map.groupBy(panels, ([name]) => name)].map((named) => [...named, panelGrid]),
   );
 
   const hasSweep = content.differing.length > 0 && goals().length > 0 && matches("params");
   const toggle = (run) => update(() => choose(run, !chosen.has(run)));
-  showSections("sweep", hasSweep, [["Params against the metric", hasSweep ? [toggle] : [], () => sweepCard(toggle)]]);
+  showSections("sweep", [["Params against the metric", hasSweep ? [toggle] : [], whole(() => sweepCard(toggle), "")]]);
 
-  if (details && !(content.served && isPlaying())) showMedia(matches);
+  if (details) showMedia(matches);
   const aboutOf = new Map((details?.about ?? []).map((one) => [one.run, one]));
   const about = drawnRuns()
     .flatMap(({ id }) => aboutOf.get(id) ?? [])
     .map((one) => ({
       ...one,
       facts: one.facts.filter(([name]) => matches(name)),
+      attempts: matches("Attempts") ? one.attempts : [],
       summary: one.summary.filter(([key]) => matches(key)),
     }))
-    .filter(({ facts, summary }) => facts.length || summary.length);
+    .filter(({ facts, attempts, summary }) => facts.length || attempts.length || summary.length);
   const [differing, common] = paramsOfDrawn().map((params) => params.filter(([name]) => matches(name)));
-  showSections(
-    "facts",
-    [drawn, about, differing, common],
-    [
-      [isSeveral() ? "About the runs" : "About the run", about, grid(aboutCard)],
-      ["Params that differ", differing, differingParams],
-      [isSeveral() ? "Params in common" : "Params", common, sharedParams],
-    ],
-  );
+  showSections("facts", [
+    [aboutTitle(), about, grid(aboutCard, ({ run }) => run)],
+    ["Params that differ", differing, whole(differingParams, [drawn, differing])],
+    [isSeveral() ? "Params in common" : "Params", common, whole(sharedParams, common)],
+  ]);
+  const sought = byId(`about-${soughtRun}`);
+  if (sought) {
+    soughtRun = null;
+    sought.closest("details").open = true;
+    sought.focus();
+  }
   const isEmpty = details && !document.querySelector("main details");
   const nothing = content.runs.length ? "Nothing has been logged yet." : "Waiting for a run to start.";
   refill(byId("empty"), isEmpty && (view.filter ? "No name matches the filter." : nothing));
+}
+
+const aboutTitle = () => (isSeveral() ? "About the runs" : "About the run");
+
+// The page goes to a run's facts as soon as it has them. If they are not among those shown, it draws only that run.
+function goToAbout(id) {
+  update(() => (view.filter = controls.filter.value = ""));
+  soughtRun = id;
+  update(() => byId(`about-${id}`) || chooseOnly([runsById.get(id)]));
 }
 
 function showMedia(matches) {
@@ -85,17 +93,13 @@ function showMedia(matches) {
     ["Histograms", details.histograms, histogramCard],
     ["Text", details.texts, textCard],
     ["Tables", details.tables, tableCard],
-    ["Audio", details.audio, playerCard("audio")],
-    ["Video", details.videos, playerCard("video")],
+    ["Audio", details.audio, playerCard("audio", "audio")],
+    ["Video", details.videos, playerCard("video", "videos")],
   ];
   const byKey = (series) => [...Map.groupBy(series, ({ key }) => key).values()].filter(([{ key }]) => matches(key));
-  const outline = kinds.map(([, series]) =>
-    series.map(({ key, run, logged, items }) => [key, run, logged, items]),
-  );
   showSections(
     "media",
-    outline,
-    kinds.map(([title, series, make]) => [title, byKey(series), grid(make)]),
+    kinds.map(([title, series, make]) => [title, byKey(series), grid(make, ([{ key }]) => key)]),
   );
 }
 
@@ -210,11 +214,12 @@ function listen() {
   chooser.all.onclick = () => update(() => chooseOnly([], "all"));
   chooser.none.onclick = () => update(() => chooseOnly([]));
   [chooser.find.value, controls.filter.value] = [view.find, view.filter];
-  const menu = byId("grouping").parentElement;
-  menu.addEventListener("keydown", ({ key }) => key === "Escape" && (menu.open = false));
+  byId("skip").onclick = () => document.querySelector(".frame")?.focus();
+  const closeMenus = (inUse) => document.querySelectorAll(".menu").forEach((menu) => (menu.open &&= menu.contains(inUse)));
+  addEventListener("keydown", ({ key }) => key === "Escape" && closeMenus(null));
   addEventListener("pointerdown", ({ target }) => {
-    isPressing = !target.closest("select"); // An open list swallows the release.
-    menu.open &&= menu.contains(target);
+    isPressing = !target.closest("select, audio, video"); // An open list or a player swallows the release.
+    closeMenus(target);
   });
   for (const type of ["pointerup", "pointercancel", "blur"]) addEventListener(type, () => (isPressing = false));
   let width = byId("controls").clientWidth;
@@ -280,7 +285,12 @@ if (content.served) {
   followServer();
 } else {
   const isLive = content.reload && content.runs.some((run) => run.status === "running");
-  byId("written").textContent = `trackhub report · ${formatDate(content.written)}${isLive ? " · updates itself" : ""}`;
+  const isStale = isLive && content.staleAfter && Date.now() / 1000 > content.written + content.staleAfter;
+  const state = isStale ? " · not updated since, so its job has probably been killed" : isLive ? " · updates itself" : "";
+  byId("written").textContent = `trackhub report · ${formatDate(content.written)}${state}`;
+  for (const one of isStale ? [...content.runs, ...content.about.flatMap(({ attempts }) => attempts)] : []) {
+    if (one.status === "running") one.status = "silent";
+  }
   details = await source.details();
   show();
   if (content.reload) scrollTo(0, Number(window.name.match(/^trackhub (\d+)$/)?.[1] ?? 0));

@@ -3,9 +3,12 @@
 const MUTED = "#7a8394";
 const GRID = "rgba(122, 131, 148, 0.16)";
 const LEAST_DRAG = 12; // Pixels.
+const REACH = 4; // Pixels to either side of the pointer, in which a spike can be read.
 const KEY_STRIDES = 40; // How many presses of an arrow cross a plot of many points.
 const PLOT_HELP = "Arrow keys read values, plus and minus zoom, and 0 resets.";
 const tooltip = byId("tooltip");
+
+const zoomWindow = (id) => (view.zoom.get(id)?.length > 1 ? view.zoom.get(id).slice(0, 2) : undefined);
 
 // Returns a frame for `drawPlot`. A plot's zoom is kept in the view under `id`.
 function plotFrame(id, title) {
@@ -19,13 +22,13 @@ function plotFrame(id, title) {
   return frame;
 }
 
-// `rowsAt(x, y)` gives the tooltip's table: the headings, then a row for each line. The zoom's x is in `unit`s, and
+// `rowsAt(x, y, how)` gives the tooltip's table: the headings, then a row for each line. The zoom's x is in `unit`s, and
 // `stops` are the places that the arrow keys go to.
 function drawPlot(frame, traces, { xaxis, yaxis, ...layout }, { rowsAt, stops, unit = 1 }) {
   const { plot } = frame;
   const axis = { gridcolor: GRID, zeroline: false, automargin: true, exponentformat: "e", ticklabelstandoff: 4 };
   const [left, right, bottom, top] = view.zoom.get(frame.zoomId) ?? [];
-  const range = (low, high) => low < high && { range: [low, high], autorange: false };
+  const range = (low, high) => Math.abs(high - low) > 0 && { range: [low, high], autorange: false };
   Plotly.react(
     plot,
     traces.map((trace) => ({ type: "scatter", mode: "lines", ...trace })),
@@ -64,12 +67,12 @@ function axesOf({ plot }) {
   };
 }
 
-function zoomTo(frame, range) {
+function zoomTo(frame, range, keepsReading = false) {
   if (range) view.zoom.set(frame.zoomId, [range[0] * frame.unit, range[1] * frame.unit, ...range.slice(2)]);
   else view.zoom.delete(frame.zoomId);
   if (document.activeElement === frame.reset) frame.focus({ preventScroll: true });
   saveView();
-  stopReading(frame);
+  if (!keepsReading) stopReading(frame);
   redraw([frame.closest(".card")]);
 }
 
@@ -78,13 +81,14 @@ function mark({ marker }, left, top, width, height) {
   marker.hidden = false;
 }
 
-// Shows the values at a pixel of the frame. With `above`, the tooltip keeps clear of a finger.
-function readAt(frame, pixelX, pixelY, above = false) {
-  const axes = axesOf(frame);
+// Shows the values at a pixel of the frame. `by` is "keys" or a pointer's type. The tooltip keeps clear of a finger.
+function readAt(frame, pixelX, pixelY, by) {
+  const [axes, above, isByKeys] = [axesOf(frame), by === "touch", by === "keys"];
+  const reach = isByKeys ? 0 : (REACH * (axes.range[1] - axes.range[0])) / axes.width;
   const y = axes.isLog ? 10 ** axes.yAt(pixelY) : axes.yAt(pixelY);
-  const rows = frame.rowsAt(axes.xAt(pixelX), y);
+  const rows = frame.rowsAt(axes.xAt(pixelX), y, { reach, isByKeys });
   if (rows.length < 2) return stopReading(frame);
-  frame.reading = [pixelX, pixelY, above];
+  frame.reading = [pixelX, pixelY, by];
   mark(frame, clamp(pixelX, axes.left, axes.left + axes.width), axes.top, 0, axes.height);
   const row = (cells, index) =>
     element(
@@ -139,7 +143,7 @@ function followPointer(frame) {
     start = null;
     if (box) return zoomTo(frame, [...box.xs.map(xAt), ...(box.isFlat ? [] : box.ys.map(yAt).reverse())]);
     frame.focus({ preventScroll: true });
-    readAt(frame, ...pixelOf(event), event.pointerType === "touch");
+    readAt(frame, ...pixelOf(event), event.pointerType);
   };
   frame.onpointercancel = () => {
     start = null;
@@ -161,9 +165,9 @@ function followKey(frame, event) {
   const at = frame.reading ? xAt(frame.reading[0]) : null;
   const stops = [...new Set(frame.stops())].filter((x) => x >= low && x <= high).sort((one, other) => one - other);
   const stride = (high - low) / (event.shiftKey ? 1e9 : KEY_STRIDES);
-  const goTo = (x) => x !== undefined && readAt(frame, pixelOf(x), top + height / 2);
+  const goTo = (x) => x !== undefined && readAt(frame, pixelOf(x), top + height / 2, "keys");
   const zoomBy = (factor, middle = at ?? (low + high) / 2) =>
-    zoomTo(frame, [middle + (low - middle) * factor, middle + (high - middle) * factor]);
+    zoomTo(frame, [middle + (low - middle) * factor, middle + (high - middle) * factor], true);
   const action = {
     ArrowRight: () => goTo(at === null ? stops[0] : (stops.find((x) => x > at + stride) ?? stops.at(-1))),
     ArrowLeft: () => goTo(at === null ? stops.at(-1) : (stops.findLast((x) => x < at - stride) ?? stops[0])),

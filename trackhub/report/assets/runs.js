@@ -81,10 +81,10 @@ function bestFirst(runs) {
 }
 
 // Returns what gives the name of a run's group. Runs with the same `identity` belong together.
-function grouping() {
+function grouping(among = listed) {
   if (!isGrouped()) return (run) => ({ identity: run.id, label: nameOf(run) });
   if (view.by) return (run) => ({ identity: run.group ?? run.id, label: run.group ?? run.short });
-  const varies = (place) => listed.some((run) => run.params[place] !== listed[0].params[place]);
+  const varies = (place) => among.some((run) => run.params[place] !== among[0].params[place]);
   const places = [...content.differing.keys()].filter(
     (place) => !view.over.has(content.differing[place]) && varies(place),
   );
@@ -120,12 +120,14 @@ function chosenAmong(runs) {
   return [...all.slice(0, FEW), ...live.slice(0, FEW)].flatMap(({ members }) => members);
 }
 
-// A run keeps its colour as others come and go, unless a drawn one has it already.
+// A run or a group keeps its colour as others come and go, unless a drawn one has it already.
 function giveColors() {
   const [size, taken] = [Math.max(PALETTE.length, bundles.length), new Set()];
+  const groupOf = grouping(content.runs);
+  const groupNumbers = new Map([...new Set(content.runs.map((run) => groupOf(run).identity))].map((one, at) => [one, at]));
   const firstId = ({ members }) => extent(members.map(({ id }) => id))[0];
   for (const bundle of bundles.toSorted((one, other) => firstId(one) - firstId(other))) {
-    let slot = (isGrouped() ? 0 : firstId(bundle)) % size;
+    let slot = (isGrouped() ? groupNumbers.get(groupOf(bundle.members[0]).identity) : firstId(bundle)) % size;
     while (taken.has(slot)) slot = (slot + 1) % size;
     taken.add(slot);
     bundle.color = colorAt(slot);
@@ -148,6 +150,12 @@ function arrangeRuns(order) {
 
 function chooseOnly(runs, base = "none") {
   Object.assign(view, { runs: base, show: new Set(runs.map(({ label }) => label)), hide: new Set() });
+}
+
+// A run stands for its group, if there are groups.
+function chooseOnlyLike(run) {
+  const groupOf = grouping();
+  chooseOnly(listed.filter((other) => groupOf(other).identity === groupOf(run).identity));
 }
 
 function choose(run, isChosen) {

@@ -1,13 +1,17 @@
 // Where the points and the media come from: this file, or the server. The rest of the page cannot tell.
 //
 // `curves(runs, keys, axis, window)` gives the curves that exist. `axis` has `byTime`, or a `key` to plot against, in
-// which case each curve has only the points that have `positions` on it. `details(runs)` gives media and facts.
+// which case each curve has only the points that have `positions` on it. `details(runs)` gives media and facts, and
+// `open(kind, series, item)` the content of one of their items. `extremes(runs)` is as in live.py.
 
 const HEADER = ["run", "key", "isPlaced", "last", "span", "unplaced", "logged", "kept"];
 const ROWS = ["steps", "times", "values", "means", "counts", "positions", "stretches"];
 const MAX_STEP_RATIO = 3;
 const DETAILS_MILLISECONDS = 3000;
 const LONGEST_ANSWER_MILLISECONDS = 120_000;
+const KEYS_AT_ONCE = 200; // This bounds an address's length, and what the server holds for one answer.
+
+class NoAnswer extends Error {}
 
 const inflate = (stream) => new Response(stream.pipeThrough(new DecompressionStream("deflate")));
 
@@ -78,6 +82,11 @@ function placeOn(axis, curve) {
   return { ...curve, ...rows, isEstimate, unplaced, logged: curve.logged - unplaced, kept: rows.steps.length };
 }
 
+function extremesOf({ key, steps, values, last }) {
+  const [lowest, highest] = extent(values);
+  return [key, lowest, highest, steps[values.indexOf(lowest)] < steps[values.indexOf(highest)], last];
+}
+
 async function fileSource() {
   const all = await unpackCurves(
     embedded("curves"),
@@ -92,18 +101,27 @@ async function fileSource() {
   }
   return {
     curves: async (runs, keys, axis) => keys.flatMap((key) => runs.map((run) => find(run, key, axis))).filter(Boolean),
+    extremes: async (runs) => all.filter(({ run, isPlaced }) => !isPlaced && runs.includes(runsById.get(run))).map(extremesOf),
     details: async () => content,
+    open: async (kind, series, item) => item,
   };
 }
 
 function serverSource() {
   const token = new URLSearchParams(location.search).get("token");
-  async function ask(path, question) {
-    const signal = AbortSignal.timeout(LONGEST_ANSWER_MILLISECONDS);
-    const response = await fetch(`${path}?${new URLSearchParams({ token, ask: JSON.stringify(question) })}`, { signal });
-    if (!response.ok) throw new Error(await response.text());
-    return response;
+  const addressOf = (path, question) => `${path}?${new URLSearchParams({ token, ask: JSON.stringify(question) })}`;
+  async function ask(path, question, read = (response) => response.json()) {
+    try {
+      const signal = AbortSignal.timeout(LONGEST_ANSWER_MILLISECONDS);
+      const response = await fetch(addressOf(path, question), { signal });
+      if (!response.ok) throw new Error(await response.text());
+      return await read(response);
+    } catch (cause) {
+      throw new NoAnswer(path, { cause });
+    }
   }
+  const idsOf = (runs) => runs.map(({ id }) => id);
+  const pointsOf = (runs) => runs.map(({ id, points }) => [id, points]);
   // The last answer for each subject is used again while the question and the runs stay the same.
   const answers = new Map();
   let detailed = { ids: null };
@@ -115,21 +133,35 @@ function serverSource() {
     return answer;
   }
   return {
-    state: async (since) => (await ask("state", since)).json(),
-    async curves(runs, keys, axis, window) {
-      const question = [runs.map(({ id }) => id), keys, axis.key ?? null, Boolean(axis.byTime), window ?? null];
-      const get = async () => unpackCurves((await ask("curves", question)).body, keys);
-      const curves = await remembered(JSON.stringify([keys, axis]), [question, runs.map((run) => run.points)], get);
-      return curves.toSorted((one, other) => keys.indexOf(one.key) - keys.indexOf(other.key));
+    state: (since) => ask("state", since),
+    async curves(runs, keys, axis, window, nearby = []) {
+      const answers = [];
+      for (let first = 0; first < keys.length; first += KEYS_AT_ONCE) {
+        const some = keys.slice(first, first + KEYS_AT_ONCE);
+        const question = [idsOf(runs), some, axis.key ?? null, Boolean(axis.byTime), window ?? null];
+        const get = () => ask("curves", [...question, nearby], ({ body }) => unpackCurves(body, some));
+        const curves = await remembered(JSON.stringify([some, axis]), [question, pointsOf(runs)], get);
+        answers.push(curves.toSorted((one, other) => some.indexOf(one.key) - some.indexOf(other.key)));
+      }
+      return answers.flat();
     },
-    // Media are large, so news of the same runs is fetched only now and then.
+    extremes: (runs) => remembered("extremes", pointsOf(runs), () => ask("extremes", idsOf(runs))),
+    console: (run, first) => ask("console", [run, first]),
+    // Gives null for an item that has been replaced meanwhile.
+    async open(kind, { run, key }, item) {
+      const question = [run, kind, key, item.id];
+      const opened = await ask("item", question);
+      const rowsFrom = (first) => ask("item", [...question, first]);
+      return opened && { ...item, ...opened, file: addressOf("file", question), rowsFrom };
+    },
+    // Listing media takes time, so news of the same runs is fetched only now and then.
     details(runs) {
-      const ids = runs.map(({ id }) => id);
+      const ids = idsOf(runs);
       if (`${ids}` !== `${detailed.ids}` || Date.now() > detailed.time + DETAILS_MILLISECONDS) {
-        const version = runs.map(({ id, records, project, group, tags }) => [id, records, project, group, tags]);
+        const version = runs.map(({ id, records }) => [id, records]);
         if (JSON.stringify(version) !== JSON.stringify(detailed.version)) detailed = { ids, version, time: Date.now() };
       }
-      return remembered("details", detailed.version, async () => (await ask("details", ids)).json());
+      return remembered("details", detailed.version, () => ask("details", ids));
     },
   };
 }

@@ -54,6 +54,7 @@ function spacedTicks({ ticks, heightOf }) {
 }
 
 const cut = (text, length) => (text.length > length ? `…${text.slice(1 - length)}` : text);
+const numberOrText = (text) => (`${Number(text)}` === text ? Number(text) : text);
 const rankColor = (share) => `color-mix(in oklab, #f0731d ${Math.round(100 * (1 - share) ** 2)}%, #2f6fed)`;
 
 function sweepPicture(goal, width, onChoice) {
@@ -109,6 +110,10 @@ function sweepCard(onChoice) {
     if (!goal || !listed.length) return holder.replaceChildren();
     const { picture, leftOut } = sweepPicture(goal, holder.clientWidth, onChoice);
     holder.replaceChildren(picture);
+    made.table = () => [
+      ["run", ...content.differing, goal.name],
+      ...bestFirst(listed).map((run) => [run.label, ...run.params.map(numberOrText), goal.value(run)]),
+    ];
     const notes = [
       [swatch(rankColor(0)), "best"],
       [swatch(rankColor(1)), "worst"],
@@ -117,10 +122,8 @@ function sweepCard(onChoice) {
       "pick a line to choose or drop its run",
       leftOut.length && `no room for ${leftOut.join(", ")}`,
     ];
-    refill(
-      legend,
-      notes.filter(Boolean).map((note) => element("span", { className: "note" }, note)),
-    );
+    refill(legend, asNotes(notes));
   }
-  return card("sweep", "Parallel coordinates", draw, holder, legend);
+  const made = card("sweep", "Parallel coordinates", draw, holder, legend);
+  return made;
 }

@@ -13,18 +13,20 @@ function runToggle(run, onChange) {
   const box = element("input", { type: "checkbox", name: `run ${run.id}`, checked: chosen.has(run) });
   box.style.color = bundleOf.get(run.id)?.color ?? MUTED;
   box.onchange = () => onChange(() => choose(run, box.checked));
-  const onclick = () => onChange(() => chooseOnly([run]));
+  const onclick = () => onChange(() => chooseOnlyLike(run));
   return [
     element("label", { title: run.label }, box, element("span", {}, run.short)),
-    button({ className: "only", name: `only ${run.id}`, title: `Draw only ${run.label}`, onclick }),
+    button({ className: "only", name: `only ${run.id}`, title: `Draw only ${isGrouped() ? "the group of " : ""}${run.label}`, onclick }),
   ];
 }
 
-function statusOf({ status, diverged, guessed, starts, branched, lost, damaged }) {
+function statusOf({ id, status, diverged, guessed, starts, branched, lost, damaged }) {
   const resumes = starts.slice(1).filter((start) => start !== branched);
   const title = `These end in NaN or an infinity: ${diverged.join(", ")}`;
   return [
-    element("span", { className: `status ${status}` }, status),
+    status === "failed"
+      ? button({ className: "status failed", name: `error ${id}`, title: "Go to the error", onclick: () => goToAbout(id) }, status)
+      : element("span", { className: `status ${status}` }, status),
     diverged.length > 0 && element("span", { className: "status diverged", title }, "diverged"),
     guessed && aside("a guess", "The logger was never closed, and nothing showed how the run went."),
     resumes.length > 0 && aside(plural(resumes.length, "resume"), resumes.map(formatDate).join("\n")),
@@ -152,8 +154,9 @@ function ungroupedRemark(groups) {
 function groupsTable(groups) {
   const row = ({ label, color, members, spread }) => {
     const { diverged, unfinished, pruned } = troublesOf(members);
+    const onclick = () => update(() => chooseOnlyLike(members[0]));
     const cells = [
-      [swatch(color), label],
+      [swatch(color), label, button({ className: "only", title: `Draw only ${label}`, onclick })],
       [
         members.length,
         diverged > 0 && element("span", { className: "status diverged" }, `${diverged} diverged`),
@@ -183,18 +186,52 @@ function groupsTable(groups) {
   return [ungroupedRemark(groups), element("div", { className: "sheet groups" }, table)];
 }
 
-function aboutCard({ run, facts, traceback, summary }) {
-  const entry = ([name, text]) => element("div", {}, element("dt", {}, name), element("dd", {}, text));
-  const finals = element("dl", { className: "summary" });
-  const more = paged(finals, summary, ([key, text]) => entry([key, formatNumber(Number(text))]), 12);
+function attemptEntry({ status, started, step, error, traceback }) {
   return element(
-    "article",
-    { className: "sheet about" },
-    element("h3", {}, isSeveral() ? runTag(run) : runsById.get(run).label),
-    facts.length > 0 && element("dl", { className: "facts" }, facts.map(entry)),
+    "li",
+    {},
+    element("span", { className: `status ${status}` }, status),
+    step !== null && ` at step ${formatNumber(step)} `,
+    started && aside(` began ${formatDate(started)}`),
+    error && element("div", {}, error),
     traceback && element("pre", { tabIndex: 0 }, traceback),
-    summary.length > 0 && [element("h4", {}, "Summary"), finals, more],
   );
+}
+
+// It is read when it is opened, and so no new line moves it.
+function consoleOf(run) {
+  const [body, lines] = [element("div"), element("pre", { tabIndex: 0 })];
+  const fetchFrom = (first) => source.console(run, first);
+  function show(rows) {
+    lines.textContent = rows.join("\n");
+    lines.scrollTop = 0;
+  }
+  async function ontoggle({ target }) {
+    const last = target.open && (await fetchFrom(null).catch(() => null));
+    if (!last) return refill(body);
+    refill(body, last.total ? [pager("line", last, fetchFrom, show), lines] : remark("No output was recorded."));
+    lines.scrollTop = lines.scrollHeight;
+  }
+  return element("details", { className: "console", ontoggle }, element("summary", {}, "Console"), body);
+}
+
+function aboutCard({ run }) {
+  const entry = ([name, text]) => element("div", {}, element("dt", {}, name), element("dd", {}, text));
+  const parts = Array.from({ length: 5 }, () => element("div"));
+  function update({ facts, attempts, traceback, summary }) {
+    const finals = element("dl", { className: "summary" });
+    const finalOf = ([key, text]) => entry([key, formatNumber(Number(text))]);
+    const { label } = runsById.get(run);
+    [
+      [[label, nameOf(runsById.get(run)), isSeveral() && bundleOf.get(run).color], () => element("h3", {}, isSeveral() ? runTag(run) : label)],
+      [facts, () => element("dl", { className: "facts" }, facts.map(entry))],
+      [traceback, () => element("pre", { tabIndex: 0 }, traceback)],
+      [attempts, () => [element("h4", {}, "Attempts"), element("ol", {}, attempts.map(attemptEntry))]],
+      [summary, () => [element("h4", {}, "Summary"), finals, paged(finals, summary, finalOf, 12, `summary ${run}`)]],
+    ].forEach(([sources, make], place) => isOutdated(parts[place], sources) && refill(parts[place], sources?.length && make()));
+  }
+  const properties = { className: "sheet about", id: `about-${run}`, tabIndex: -1, update };
+  return element("article", properties, parts, content.served && consoleOf(run));
 }
 
 // Returns the params that differ between the drawn runs, and those that they share, each as a name and its values.

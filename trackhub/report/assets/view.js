@@ -2,7 +2,7 @@
 
 // Each text is empty by default. `runs` is "all" or "none", which `hide` and `show` make exceptions to.
 const TEXTS = ["find", "metric", "sort", "runs", "by", "filter", "smoothing", "axis", "scale"];
-const SETS = ["hide", "show", "over", "wide", "off", "closed"];
+const SETS = ["hide", "show", "over", "wide", "off", "closed", "panel", "flip", "order"];
 // By card: `zoom` has two ends of the horizontal axis and perhaps two of the vertical, and `step` a slider's step.
 const MAPS = ["zoom", "step"];
 
