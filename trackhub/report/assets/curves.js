@@ -2,6 +2,7 @@
 
 const DASHES = ["solid", "dash", "dot", "dashdot"];
 const TOOLTIP_ROWS = 24;
+const NARROW = { width: 640, rows: 5 }; // There, names take several lines.
 const LEGEND_ENTRIES = 12;
 const NEARBY_CARDS = 24;
 const LOG_AXIS = { type: "log", minorloglabels: "complete", nticks: 5 };
@@ -98,7 +99,8 @@ function hoverRows(lines, [at, height, { reach }], namesKeys, axis) {
     .sort(byValue(valueOf, sign));
   const gapOf = ([line, index]) => Math.abs((line.smoothed || line.values)[index] - height);
   const nearest = points.reduce((found, point) => (gapOf(point) < gapOf(found) ? point : found));
-  const shown = points.filter((point, place) => place < TOOLTIP_ROWS || point === nearest);
+  const room = innerWidth > NARROW.width ? TOOLTIP_ROWS : NARROW.rows;
+  const shown = points.filter((point, place) => place < room || point === nearest);
   const rows = shown.map((point) => {
     const [line, index] = point;
     const name = [isSeveral() && line.bundle.label, namesKeys && line.key].filter(Boolean).join(" · ");
@@ -114,13 +116,14 @@ function hoverRows(lines, [at, height, { reach }], namesKeys, axis) {
   return [["", ...(lines[0].spreads ? ofGroups : ["value", ...optional, "step", "time"])], ...rows];
 }
 
-function runLegend(lines) {
+function runLegend(lines, swatchOf) {
   const present = new Set(lines.map(({ bundle }) => bundle));
   const all = isSeveral() ? bundles.filter((bundle) => present.has(bundle)) : [];
-  const entries = all.map(({ label, color, members }) => {
+  const entries = all.map((bundle) => {
+    const { label, members } = bundle;
     const diverged = members.filter((run) => run.diverged.length).length;
     const size = isGrouped() && ` (${members.length}${diverged ? `, ${diverged} diverged` : ""})`;
-    return element("span", { title: members.map((run) => run.label).join("\n") }, swatch(color), label, size);
+    return element("span", { title: members.map((run) => run.label).join("\n") }, swatchOf(bundle), label, size);
   });
   const rest = entries.splice(LEGEND_ENTRIES);
   const unshown = element("template"); // A saved picture has no table beside it, and so names these too.
@@ -161,14 +164,17 @@ function curveCard([section, title, keys], findKeys) {
   const [axisLabel, legend] = [element("div", { className: "axis-label" }), element("div", { className: "legend" })];
   const runsLegend = element("div", { className: "legend runs" });
   const isOff = (key) => view.off.has(`${id}: ${key}`);
-  // Colour tells runs apart, and dashes keys. With one run, colour is free to tell keys apart.
-  function styleOf(key, color) {
-    const place = keys.indexOf(key);
-    return isSeveral() ? { color, dash: DASHES[place % DASHES.length] } : { color: colorAt(place), dash: "solid" };
+  // Colour tells runs apart, and dashes keys. With one run, or too many keys for the dashes, it is the other way round.
+  const isColorByKey = () => !isSeveral() || keys.length > DASHES.length;
+  const dashAt = (place) => DASHES[place % DASHES.length] ?? "solid";
+  function styleOf(key, bundle) {
+    if (isColorByKey()) return { color: key ? colorAt(keys.indexOf(key)) : MUTED, dash: dashAt(bundles.indexOf(bundle)) };
+    return { color: bundle?.color ?? MUTED, dash: dashAt(keys.indexOf(key)) };
   }
+  const runSwatch = (bundle) => swatch(styleOf(null, bundle).color, styleOf(null, bundle).dash);
 
   function keyEntry(key, curves) {
-    const [{ color, dash }, curve] = [styleOf(key, MUTED), curves.find((one) => one.key === key)];
+    const [{ color, dash }, curve] = [styleOf(key), curves.find((one) => one.key === key)];
     if (!curve && !isOff(key)) return bundles.length > 0 && element("span", {}, `${key}: not logged`);
     const last = !isSeveral() && curve && element("b", { title: "Last value" }, formatNumber(curve.last));
     if (keys.length === 1) return last && element("span", {}, swatch(color, dash), "last", last);
@@ -190,28 +196,27 @@ function curveCard([section, title, keys], findKeys) {
       .map((curve) => {
         const [bundle, hasDiverged] = [bundleOf.get(curve.run), runsById.get(curve.run).diverged.length > 0];
         const smoothed = smoothing() && smooth(curve, smoothing());
-        return { ...curve, ...styleOf(curve.key, bundle.color), bundle, hasDiverged, smoothed };
+        return { ...curve, ...styleOf(curve.key, bundle), bundle, hasDiverged, smoothed };
       });
     const groups = Map.groupBy(curves, ({ key, bundle }) => `${bundles.indexOf(bundle)} ${key}`);
     const lines = isGrouped() ? [...groups.values()].map(groupLine) : curves;
     const isLog =
       view.scale === "log" && lines.some(({ values }) => values.some((value) => value > 0 && value < Infinity));
-    let { range, isCut } = verticalRange(
+    const { range, isCut } = verticalRange(
       lines,
       window?.map((end) => end / (axis.unit ?? 1)),
       isLog,
     );
-    // The marks of NaN get room above the scale, where they cannot be taken for values.
-    const hasMarks = curves.some(({ values }) => values.some((value) => !(value < Infinity)));
-    if (range && hasMarks) range = [range[0], range[1] + (range[1] - range[0]) / 10];
     const traces = lines.map((line) => lineTraces(line, isLog, bundles.length));
     const bands = isGrouped() ? lines.map((line) => bandTrace(line, isLog ? 1 / LARGEST : -LARGEST)) : [];
     const marks = [...lines.map(spikeTrace), ...curves.map((curve) => nonFiniteTrace(curve, window, axis.unit))].filter((trace) => trace.x.length);
     const shapes = isGrouped() ? [] : resumeShapes(lines);
+    // The marks of NaN get a strip above the scale, where they cannot be taken for values.
+    const domain = [0, marks.some(({ yaxis }) => yaxis) ? 0.92 : 1];
     const layout = {
       xaxis: { ...axis.layout, visible: lines.length > 0 },
-      yaxis: { type: "linear", ...(isLog && LOG_AXIS), range, autorange: !range, visible: lines.length > 0 },
-      yaxis2: { overlaying: "y", range: [0, 1], visible: false },
+      yaxis: { type: "linear", ...(isLog && LOG_AXIS), range, autorange: !range, domain, visible: lines.length > 0 },
+      yaxis2: { domain: [0.93, 1], range: [-1, 1], visible: false },
       shapes,
     };
     const behind = [...bands, ...traces.flatMap((both) => both.slice(0, -1))];
@@ -233,7 +238,7 @@ function curveCard([section, title, keys], findKeys) {
       isBlank && "no points in this zoom",
       isBlank && drawnRuns().some(({ starts }) => starts.length > 1) && "a resume may have taken them back",
     ];
-    refill(runsLegend, runLegend(lines));
+    refill(runsLegend, runLegend(lines, runSwatch));
     refill(
       legend,
       keys.map((key) => keyEntry(key, axis.all ?? axis.curves)),

@@ -190,7 +190,7 @@ function nonFiniteTrace({ x, values, color }, window, unit = 1) {
   const symbolOf = (value) => (Number.isNaN(value) ? "x" : value > 0 ? "triangle-up" : "triangle-down");
   return {
     x: marked.map((index) => x[index]),
-    y: marked.map((index) => (values[index] < 0 ? 0.03 : 0.97)),
+    y: marked.map(() => 0),
     yaxis: "y2",
     mode: "markers",
     marker: { color, size: 8, symbol: marked.map((index) => symbolOf(values[index])) },

@@ -53,11 +53,9 @@ function drawPlot(frame, traces, { xaxis, yaxis, ...layout }, { rowsAt, stops, u
 
 // The axes as they are drawn: where they lie in the frame, and the value at a pixel. A log axis gives exponents.
 function axesOf({ plot }) {
-  const {
-    xaxis,
-    yaxis,
-    _size: { l: left, t: top, w: width, h: height },
-  } = plot._fullLayout;
+  const { xaxis, yaxis, _size: size } = plot._fullLayout;
+  const [left, width, height] = [size.l, size.w, size.h * yaxis.domain[1]];
+  const top = size.t + size.h - height;
   const along = ([start, end], share) => start + (end - start) * clamp(share, 0, 1);
   return {
     ...{ left, top, width, height, range: xaxis.range, isLog: yaxis.type === "log" },
