@@ -2,7 +2,9 @@
 
 const DASHES = ["solid", "dash", "dot", "dashdot"];
 const TOOLTIP_ROWS = 24;
+const NARROW = { width: 640, rows: 5 }; // There, names take several lines.
 const LEGEND_ENTRIES = 12;
+const NEARBY_CARDS = 24;
 const LOG_AXIS = { type: "log", minorloglabels: "complete", nticks: 5 };
 const KEY_AXIS = "key:"; // `view.axis` is this and a key, or "own", "step" or "time".
 
@@ -17,7 +19,7 @@ function wantedAxis(keys) {
   const choice = axisChoice();
   if (choice === "time" || keys.some(isSystemKey)) return { byTime: true };
   if (choice.startsWith(KEY_AXIS)) return { key: choice.slice(KEY_AXIS.length) };
-  const names = [...new Set(keys.map((key) => keyFacts.get(key).axis))];
+  const names = [...new Set(keys.map((key) => keyFacts.get(key)?.axis))];
   if (choice === "step" || !names.some(Boolean)) return {};
   return names.length > 1 ? { note: "these keys have different axes" } : { key: names[0] };
 }
@@ -46,8 +48,8 @@ function keyAxis(curves, name) {
 }
 
 // Returns the axis's label and layout, the curves with their `x`, and notes on what is not drawn.
-async function placedCurves(runs, keys, wanted, window) {
-  const curves = await source.curves(runs, keys, wanted, window);
+async function placedCurves(runs, keys, wanted, window, nearby) {
+  const curves = await source.curves(runs, keys, wanted, window, nearby);
   if (wanted.byTime) return timeAxis(curves);
   if (wanted.key === undefined) {
     const placed = curves.map((curve) => ({ ...curve, x: curve.steps }));
@@ -57,11 +59,14 @@ async function placedCurves(runs, keys, wanted, window) {
   return axis.curves.length ? axis : placedCurves(runs, keys, { note: `no ${wanted.key} at these steps` }, window);
 }
 
-// The points of each stretch that are nearest. There may be several at one place.
-function nearestPoints(line, at) {
+// The points of each stretch that are nearest. There may be several at one place. Of those within
+// `reach`, the pointer's height chooses, or a spike could be read on one pixel only.
+function nearestPoints(line, at, height, reach) {
   return [...stretchesOf(line).values()].flatMap((indices) => {
     const gapOf = (index) => Math.abs(line.x[index] - at);
-    const nearest = indices.reduce((found, index) => (gapOf(index) < gapOf(found) ? index : found));
+    const near = indices.filter((index) => gapOf(index) < reach && Number.isFinite(line.values[index]));
+    const costOf = near.length ? (index) => Math.abs(line.values[index] - height) : gapOf;
+    const nearest = (near.length ? near : indices).reduce((found, index) => (costOf(index) < costOf(found) ? index : found));
     return indices.filter((index) => line.x[index] === line.x[nearest]);
   });
 }
@@ -85,16 +90,17 @@ function groupCells({ spreads, x }, index, axis) {
 }
 
 // The best values come first, and the line that is nearest to the pointer is always among the rows.
-function hoverRows(lines, [at, height], namesKeys, axis) {
+function hoverRows(lines, [at, height, { reach }], namesKeys, axis) {
   if (!lines.length) return [];
   const sign = keyFacts.get(lines[0].key).direction === "min" ? 1 : -1;
   const valueOf = ([line, index]) => (Number.isNaN(line.values[index]) ? null : line.values[index]);
   const points = lines
-    .flatMap((line) => nearestPoints(line, at).map((index) => [line, index]))
+    .flatMap((line) => nearestPoints(line, at, height, reach).map((index) => [line, index]))
     .sort(byValue(valueOf, sign));
   const gapOf = ([line, index]) => Math.abs((line.smoothed || line.values)[index] - height);
   const nearest = points.reduce((found, point) => (gapOf(point) < gapOf(found) ? point : found));
-  const shown = points.filter((point, place) => place < TOOLTIP_ROWS || point === nearest);
+  const room = innerWidth > NARROW.width ? TOOLTIP_ROWS : NARROW.rows;
+  const shown = points.filter((point, place) => place < room || point === nearest);
   const rows = shown.map((point) => {
     const [line, index] = point;
     const name = [isSeveral() && line.bundle.label, namesKeys && line.key].filter(Boolean).join(" · ");
@@ -110,16 +116,19 @@ function hoverRows(lines, [at, height], namesKeys, axis) {
   return [["", ...(lines[0].spreads ? ofGroups : ["value", ...optional, "step", "time"])], ...rows];
 }
 
-function runLegend(lines) {
+function runLegend(lines, swatchOf) {
   const present = new Set(lines.map(({ bundle }) => bundle));
   const all = isSeveral() ? bundles.filter((bundle) => present.has(bundle)) : [];
-  const entries = all.slice(0, LEGEND_ENTRIES).map(({ label, color, members }) => {
+  const entries = all.map((bundle) => {
+    const { label, members } = bundle;
     const diverged = members.filter((run) => run.diverged.length).length;
     const size = isGrouped() && ` (${members.length}${diverged ? `, ${diverged} diverged` : ""})`;
-    return element("span", { title: members.map((run) => run.label).join("\n") }, swatch(color), label, size);
+    return element("span", { title: members.map((run) => run.label).join("\n") }, swatchOf(bundle), label, size);
   });
-  const more = all.length - entries.length;
-  return [entries, more > 0 && element("span", { className: "note" }, `and ${more} more, as in the table`)];
+  const rest = entries.splice(LEGEND_ENTRIES);
+  const unshown = element("template"); // A saved picture has no table beside it, and so names these too.
+  unshown.content.append(...rest);
+  return [entries, rest.length > 0 && [element("small", {}, `and ${rest.length} more, as in the table`), unshown]];
 }
 
 function curveNotes(curves, isLog) {
@@ -142,20 +151,30 @@ function reaches(places, [from, to], unit = 1) {
   return low * unit <= to && high * unit >= from;
 }
 
-function curveCard([section, title, keys]) {
+function keysNear(card) {
+  const cards = [...byId("panels").querySelectorAll(".card")].filter(({ keys }) => keys);
+  const first = Math.max(0, cards.indexOf(card) - NEARBY_CARDS / 4);
+  return cards.slice(first, first + NEARBY_CARDS).flatMap(({ keys }) => keys);
+}
+
+// `findKeys` is for a panel whose keys depend on the runs. It gives them, and a note.
+function curveCard([section, title, keys], findKeys) {
   const id = section === "Views" ? `view ${title}` : title;
   const frame = plotFrame(id, title);
   const [axisLabel, legend] = [element("div", { className: "axis-label" }), element("div", { className: "legend" })];
   const runsLegend = element("div", { className: "legend runs" });
   const isOff = (key) => view.off.has(`${id}: ${key}`);
-  // Colour tells runs apart, and dashes keys. With one run, colour is free to tell keys apart.
-  function styleOf(key, color) {
-    const place = keys.indexOf(key);
-    return isSeveral() ? { color, dash: DASHES[place % DASHES.length] } : { color: colorAt(place), dash: "solid" };
+  // Colour tells runs apart, and dashes keys. With one run, or too many keys for the dashes, it is the other way round.
+  const isColorByKey = () => !isSeveral() || keys.length > DASHES.length;
+  const dashAt = (place) => DASHES[place % DASHES.length] ?? "solid";
+  function styleOf(key, bundle) {
+    if (isColorByKey()) return { color: key ? colorAt(keys.indexOf(key)) : MUTED, dash: dashAt(bundles.indexOf(bundle)) };
+    return { color: bundle?.color ?? MUTED, dash: dashAt(keys.indexOf(key)) };
   }
+  const runSwatch = (bundle) => swatch(styleOf(null, bundle).color, styleOf(null, bundle).dash);
 
   function keyEntry(key, curves) {
-    const [{ color, dash }, curve] = [styleOf(key, MUTED), curves.find((one) => one.key === key)];
+    const [{ color, dash }, curve] = [styleOf(key), curves.find((one) => one.key === key)];
     if (!curve && !isOff(key)) return bundles.length > 0 && element("span", {}, `${key}: not logged`);
     const last = !isSeveral() && curve && element("b", { title: "Last value" }, formatNumber(curve.last));
     if (keys.length === 1) return last && element("span", {}, swatch(color, dash), "last", last);
@@ -171,13 +190,13 @@ function curveCard([section, title, keys]) {
     );
   }
 
-  function show(axis, window) {
+  function show(axis, window, note) {
     const curves = axis.curves
       .filter((curve) => curve.kept && bundleOf.has(curve.run))
       .map((curve) => {
         const [bundle, hasDiverged] = [bundleOf.get(curve.run), runsById.get(curve.run).diverged.length > 0];
         const smoothed = smoothing() && smooth(curve, smoothing());
-        return { ...curve, ...styleOf(curve.key, bundle.color), bundle, hasDiverged, smoothed };
+        return { ...curve, ...styleOf(curve.key, bundle), bundle, hasDiverged, smoothed };
       });
     const groups = Map.groupBy(curves, ({ key, bundle }) => `${bundles.indexOf(bundle)} ${key}`);
     const lines = isGrouped() ? [...groups.values()].map(groupLine) : curves;
@@ -190,12 +209,14 @@ function curveCard([section, title, keys]) {
     );
     const traces = lines.map((line) => lineTraces(line, isLog, bundles.length));
     const bands = isGrouped() ? lines.map((line) => bandTrace(line, isLog ? 1 / LARGEST : -LARGEST)) : [];
-    const marks = [...lines.map(spikeTrace), ...curves.map(nonFiniteTrace)].filter((trace) => trace.x.length);
+    const marks = [...lines.map(spikeTrace), ...curves.map((curve) => nonFiniteTrace(curve, window, axis.unit))].filter((trace) => trace.x.length);
     const shapes = isGrouped() ? [] : resumeShapes(lines);
+    // The marks of NaN get a strip above the scale, where they cannot be taken for values.
+    const domain = [0, marks.some(({ yaxis }) => yaxis) ? 0.92 : 1];
     const layout = {
       xaxis: { ...axis.layout, visible: lines.length > 0 },
-      yaxis: { type: "linear", ...(isLog && LOG_AXIS), range, autorange: !range, visible: lines.length > 0 },
-      yaxis2: { overlaying: "y", range: [0, 1], visible: false },
+      yaxis: { type: "linear", ...(isLog && LOG_AXIS), range, autorange: !range, domain, visible: lines.length > 0 },
+      yaxis2: { domain: [0.93, 1], range: [-1, 1], visible: false },
       shapes,
     };
     const behind = [...bands, ...traces.flatMap((both) => both.slice(0, -1))];
@@ -205,34 +226,33 @@ function curveCard([section, title, keys]) {
       unit: axis.unit,
     });
     axisLabel.textContent = lines.length ? axis.label : "";
+    made.table = () => curvesTable(curves, axis);
+    const isBlank = window && bundles.length && !lines.some(({ x }) => reaches(x, window, axis.unit));
     const notes = [
+      note,
       ...axis.notes,
       ...curveNotes(curves, isLog),
       shapes.some(({ label }) => !label.text) && "┊ resumed",
       isCut && "a run that blew up leaves the scale",
       !bundles.length && "no run is chosen",
-      window && bundles.length && !lines.some(({ x }) => reaches(x, window, axis.unit)) && "no points in this zoom",
+      isBlank && "no points in this zoom",
+      isBlank && drawnRuns().some(({ starts }) => starts.length > 1) && "a resume may have taken them back",
     ];
-    refill(runsLegend, runLegend(lines));
+    refill(runsLegend, runLegend(lines, runSwatch));
     refill(
       legend,
       keys.map((key) => keyEntry(key, axis.all ?? axis.curves)),
-      notes.filter(Boolean).map((note) => element("span", { className: "note" }, note)),
+      asNotes(notes),
     );
   }
 
   async function draw() {
-    const [shownKeys, zoom] = [keys.filter((key) => !isOff(key)), view.zoom.get(id)];
-    const window = zoom?.length > 1 ? zoom.slice(0, 2) : undefined;
-    let axis;
-    try {
-      axis = await placedCurves(drawnRuns(), shownKeys, wantedAxis(shownKeys), window);
-    } catch (error) {
-      if (!content.served) throw error;
-      return; // The page says that the server does not answer, and draws again when it does.
-    }
-    if (made.isConnected) show(axis, window);
+    const found = await findKeys?.();
+    keys = found?.keys ?? keys;
+    const [shownKeys, window] = [keys.filter((key) => !isOff(key)), zoomWindow(id)];
+    const axis = await placedCurves(drawnRuns(), shownKeys, wantedAxis(shownKeys), window, keysNear(made));
+    if (made.isConnected) show(axis, window, found?.note);
   }
   const made = card(id, title, draw, frame, axisLabel, legend, runsLegend);
-  return made;
+  return Object.assign(made, { keys });
 }
