@@ -1,6 +1,6 @@
 """Random programs must leave the same trace on this engine and on ignite's.
 
-The programs keep clear of the differences listed in docs/engine.md; test_engine.py has a test for each of those.
+The programs keep clear of the differences listed in docs/from-ignite.md; test_engine.py has a test for each.
 """
 
 import itertools
