@@ -48,6 +48,10 @@ constraints:
 	$(PIP) pip
 	touch $@
 
+# The S3 server of the tests. Before 4.18, several racing creators of one object could all win.
+.venv/seaweedfs: | .venv/created
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs=4.18
+
 .venv/demo: .venv/created pyproject.toml constraints.txt
 	$(PIP) --editable '.[demo]'
 	touch $@

@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+import uuid
 
 import pytest
 
@@ -38,4 +39,28 @@ def mlflow_server(tmp_path_factory):
 @pytest.fixture
 def proxy(mlflow_server):
     with servers.FaultyProxy(mlflow_server.port) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    if servers.weed() is None:
+        pytest.skip("needs SeaweedFS")
+    with servers.S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, tmp_path, monkeypatch):
+    """The URL of an empty folder in a real bucket, which this process and its children can reach."""
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "machine" / "cache"))
+    return f"s3://lab/{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def bucket_proxy(s3_server, bucket, monkeypatch):
+    with servers.FaultyProxy(s3_server.port) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
         yield proxy

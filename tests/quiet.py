@@ -11,6 +11,10 @@ ROOT = Path(__file__).parent.parent
 GUARD = ROOT / "tests" / "loopback"
 SWITCHES = {
     "DO_NOT_TRACK": "true",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "1",
     "MLFLOW_MODEL_CATALOG_URI": "",
@@ -24,7 +28,7 @@ SWITCHES = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
 }
-SETTINGS = ("TRACKHUB_", "MLFLOW_", "WANDB_", "CLEARML_", "NEPTUNE_", "VISDOM_", "POLYAXON_", "TRACKIO_")
+SETTINGS = ("TRACKHUB_", "MLFLOW_", "WANDB_", "CLEARML_", "NEPTUNE_", "VISDOM_", "POLYAXON_", "TRACKIO_", "AWS_")
 
 
 def stay_on_loopback():
@@ -40,4 +44,4 @@ def _leave_own_settings_alone():
     home, owner = tempfile.mkdtemp(prefix="trackhub-home-"), os.getpid()
     atexit.register(lambda: os.getpid() == owner and shutil.rmtree(home, ignore_errors=True))
     os.environ.update(XDG_CONFIG_HOME=f"{home}/config", XDG_STATE_HOME=f"{home}/state")
-    os.environ.update(TRACKIO_DIR=f"{home}/trackio")
+    os.environ.update(XDG_CACHE_HOME=f"{home}/cache", TRACKIO_DIR=f"{home}/trackio")

@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -83,6 +84,41 @@ def tensorboard_server(log_dir, load_fast="true"):
     return Server([sys.executable, "-m", "tensorboard.main", *options], log_dir.parent, "/data/runs")
 
 
+S3_KEYS = {"AWS_ACCESS_KEY_ID": "made-up-id", "AWS_SECRET_ACCESS_KEY": "made-up-secret-5678", "AWS_REGION": "us-east-1"}
+
+
+def weed():
+    """SeaweedFS's program, which `.ci/run` puts beside the environment's own."""
+    return shutil.which("weed", path=os.pathsep.join([f"{sys.prefix}/seaweedfs/bin", os.environ["PATH"]]))
+
+
+class S3Server(Server):
+    """A real SeaweedFS, with the empty bucket `lab`. It accepts `S3_KEYS` alone."""
+
+    def __init__(self, folder):
+        parts = ("master.port", "master.port.grpc", "volume.port", "volume.port.grpc", "filer.port", "filer.port.grpc")
+        ports = [f"-{name}={free_port()}" for name in (*parts, "s3.port.grpc")]
+        options = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3", "-s3.port={port}", "-s3.port.iceberg=0"]
+        sizes = ["-master.volumeSizeLimitMB=256", "-volume.max=64", "-master.telemetry=false"]
+        keys = [f"{name}={value}" for name, value in S3_KEYS.items()]
+        super().__init__(["env", *keys, weed(), "server", f"-dir={folder}", *ports, *options, *sizes], folder)
+        self.environment = S3_KEYS | {"AWS_ENDPOINT_URL": self.url}
+
+    def _answers(self):
+        import s3fs
+
+        keys = {"key": S3_KEYS["AWS_ACCESS_KEY_ID"], "secret": S3_KEYS["AWS_SECRET_ACCESS_KEY"]}
+        self.store = s3fs.S3FileSystem(endpoint_url=self.url, use_listings_cache=False, **keys)
+        try:
+            socket.create_connection(("127.0.0.1", self.port)).close()
+            self.store.makedirs("lab", exist_ok=True)
+            for name in ("first", "second"):  # A new server holds the second write for up to 15 s.
+                self.store.pipe_file(f"lab/ready/{name}", b"?")
+        except OSError:
+            return False
+        return True
+
+
 class FaultyProxy(ThreadingHTTPServer):
     """Before a real server. `fault(path, body)` may return a status to answer with, or "drop" to lose the reply."""
 
@@ -95,6 +131,8 @@ class FaultyProxy(ThreadingHTTPServer):
         self.fault = lambda path, body: None
         self.fault_headers = {}
         self.requests = []
+        self.exchanges = []
+        """The method, the path, and the bytes sent and received, of each request that was passed on."""
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def __exit__(self, *exception):
@@ -105,27 +143,35 @@ class FaultyProxy(ThreadingHTTPServer):
         """A client that was killed, or an upstream that is down, just ends the connection."""
 
 
+_PASSED_HEADERS = ("Content-Length", "Content-Range", "ETag", "Last-Modified")
+
+
 class _Forwarder(BaseHTTPRequestHandler):
     def forward(self):
+        if self.headers.get("Expect", "").lower() == "100-continue":
+            self.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.path, body))
         fault = self.server.fault(self.path, body)
         status, reply = fault, b"made-up fault"
+        headers = {"Content-Length": len(reply)}
         if not isinstance(fault, int):
             upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream_port)
             upstream.request(self.command, self.path, body, dict(self.headers))
             response = upstream.getresponse()
             status, reply = response.status, response.read()
             upstream.close()
+            headers = {"Content-Length": len(reply)}
+            headers |= {name: response.headers[name] for name in _PASSED_HEADERS if name in response.headers}
+            self.server.exchanges.append((self.command, self.path, len(body), len(reply)))
         if fault != "drop":
             self.send_response(status)
-            for name, value in self.server.fault_headers.items():
-                self.send_header(name, value)
-            self.send_header("Content-Length", str(len(reply)))
+            for name, value in (headers | self.server.fault_headers).items():
+                self.send_header(name, str(value))
             self.end_headers()
             self.wfile.write(reply)
 
-    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = forward
+    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = forward
 
     def log_message(self, *arguments):
         pass

@@ -11,7 +11,7 @@ from trackhub.journal.encoding import UNREADABLE
 from trackhub.journal.folder import PRUNED_SUFFIX, RunFolder, write_json
 from trackhub.journal.records import Artifact
 
-_HOME = re.compile("[0-9a-f]{16}")
+_HOME = re.compile("([0-9a-f]{8}-)?[0-9a-f]{16}")
 """The name of a folder that holds one blob."""
 
 

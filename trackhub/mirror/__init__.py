@@ -1,0 +1,1 @@
+"""A run folder to and from a bucket."""
