@@ -65,14 +65,18 @@ def test_a_tilde_is_the_home_folder(monkeypatch):
         ("checkpoint", lambda url: Checkpoint.load_objects({"model": linear()}, url)),
         ("output_path", lambda url: common(output_path=url)),
         ("output_path", lambda url: trackhub.save_best_model_by_val_score(url, echo(), linear(), "accuracy")),
-        ("output_path", lambda url: trackhub.BasicTimeProfiler().write_results(url)),
         ("resume_from", lambda url: common(save_handler=print, resume_from=url)),
     ],
 )
-def test_a_url_is_refused_by_its_option(option, use):
-    with pytest.raises(ValueError, match=f"{option} must be a local path"):
-        use("s3://made-up/saved")
+def test_a_bad_url_is_refused_by_its_option(option, use):
+    with pytest.raises(ValueError, match=f"{option} must name a bucket"):
+        use("s3://made-up/../saved")
     assert os.listdir() == []
+
+
+def test_a_profile_is_written_to_no_url():
+    with pytest.raises(ValueError, match="output_path must be a local path"):
+        trackhub.BasicTimeProfiler().write_results("s3://made-up/saved")
 
 
 @pytest.mark.parametrize("atomic", [True, False])

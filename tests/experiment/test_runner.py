@@ -266,7 +266,7 @@ def test_bootstraps_layout_and_factories(options):
         ("--optimizer.eps -1", None, "Adam refuses these options"),
         ("--engine.epochs 2", None, "did you mean --engine.nb_epochs?"),
         ("--tracking.backends tensorbord", None, "did you mean 'tensorboard'?"),
-        ("--exp.dir s3://bucket/run", None, "exp.dir: it must be a local path, not a URL"),
+        ("--exp.dir s3://bucket/../run", None, "exp.dir: it must name a bucket"),
         ("--exp.import_path gs://bucket/code", None, "exp.import_path: it must be a local path"),
         ("--optimizer.betas 0,9", None, "optimizer.betas: expected a list of numbers"),
         ("--model.criterion.weight heavy", None, "model.criterion.weight: expected a number or a list"),

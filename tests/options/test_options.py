@@ -206,9 +206,8 @@ def test_paths_are_local_and_a_disk_error_names_its_cause(monkeypatch, tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     Options({"a": 1}).save("~/a.yaml")
     assert load("__include__: ~/a.yaml") == Options.load("~/a.yaml") == {"a": 1}
-    for use in (Options.load, Options({}).save, lambda url: load(f"__include__: {url}")):
-        with pytest.raises(ValueError, match="must be a local path, not a URL"):
-            use("s3://bucket/a.yaml")
+    with pytest.raises(ValueError, match="must be a local path, not a URL"):
+        Options({}).save("s3://bucket/a.yaml")
     with pytest.raises(OSError, match=r"a\.yaml/b/c\.yaml cannot be written \(Not a directory\).* with path"):
         Options({}).save("a.yaml/b/c.yaml")
 

@@ -13,10 +13,10 @@ from trackhub import distributed
 from trackhub.checkpoints import layout, ownership, retention, stateful
 from trackhub.checkpoints.agreement import MarksCourier, WritersVerdict
 from trackhub.checkpoints.background import BackgroundWrite, CopyMemory, copy_to_host
-from trackhub.checkpoints.files import discard_partial_files, read_checkpoint
+from trackhub.checkpoints.folders import read_checkpoint
 from trackhub.checkpoints.naming import SCORE_DECIMALS, Naming, default_pattern, format_score
 from trackhub.checkpoints.retention import Admission, Item
-from trackhub.checkpoints.savers import DiskSaver, LoggerSaver, OptionDiskSaver, SaveInfo, folder_of
+from trackhub.checkpoints.savers import DiskSaver, LoggerSaver, OptionDiskSaver, SaveInfo, folder_of, shown_place
 from trackhub.checkpoints.scores import MetricScore, ScoreFunction, ScoreReader, sign_from_name
 from trackhub.checkpoints.shard_detection import holds_shards, is_sharded_object
 from trackhub.checkpoints.shard_files import with_sums_taken
@@ -111,16 +111,18 @@ class Checkpoint:
         self._courier = MarksCourier()
         self._warn_of_skip = WarnOnce()
         self._warn_of_later_steps = WarnOnce()
-        self._naming().regex()  # A bad pattern should fail now, not at the first save.
+        names = self._naming().regex()  # A bad pattern should fail now, not at the first save.
+        if folder := folder_of(save_handler):
+            folder.refresh(names)
 
     @property
     def last_checkpoint(self) -> str | Path | None:
-        """The latest checkpoint, or with a score the best: its path if it is in a folder, else its name."""
+        """The latest checkpoint, or with a score the best: its path or URL if it is in a folder, else its name."""
+        folder = folder_of(self.save_handler)
+        if folder and not self._knows_folder:
+            folder.refresh(self._naming().regex())
         kept = self._kept()
-        if not kept:
-            return None
-        folder = folder_of(self.save_handler, as_given=True)
-        return kept[-1].filename if folder is None else folder / kept[-1].filename
+        return shown_place(self.save_handler, kept[-1].filename) if kept else None
 
     def __call__(self, engine: Engine, *args: Any, **kwargs: Any) -> None:
         """Save a checkpoint now, unless its score is too low or the state has diverged."""
@@ -167,7 +169,7 @@ class Checkpoint:
 
     @staticmethod
     def load_objects(to_load: Mapping[str, Any], checkpoint: StrPath | Mapping[str, Any], **kwargs: Any) -> None:
-        """Load objects from a checkpoint or its path. `kwargs`, such as `strict=False`, go to the modules."""
+        """Load objects from a checkpoint, its path or its URL. `kwargs`, such as `strict=False`, go to modules."""
         if not isinstance(checkpoint, str | os.PathLike | Mapping):
             raise TypeError(f"checkpoint must be a path or a mapping, not {type(checkpoint).__name__}")
         stateful.require_method(to_load, "load_state_dict")
@@ -194,7 +196,7 @@ class Checkpoint:
             raise AttributeError("reload_objects needs a save handler with a folder, such as DiskSaver")
         step = filename_components.pop("global_step", None)
         filename = self._naming().filename(step, **{"score": None, **filename_components})
-        self.load_objects(to_load, folder / filename, **load_kwargs or {})
+        self.load_objects(to_load, folder.path / filename, **load_kwargs or {})
 
     @staticmethod
     def get_default_score_fn(metric_name: str, score_sign: float | None = None) -> ScoreFunction:
@@ -310,16 +312,19 @@ class Checkpoint:
         if self._knows_folder or folder is None:
             return self._saved
         is_scored = self.score_function is not None
-        return retention.find_on_disk(folder, self._naming().regex(), is_scored, self._saved)
+        return retention.find_in(folder, self._naming().regex(), is_scored, self._saved)
 
     def _take_over_folder(self) -> None:
         """Adopt the files of an earlier process, and finish what a kill may have kept it from doing."""
-        found, folder = self._kept(), folder_of(self.save_handler)
-        self._saved = [item for item in found if folder is None or self._owner.owns(folder / item.filename)]
+        folder = folder_of(self.save_handler)
+        if folder is not None:
+            folder.catch_up(self._naming().regex())
+        found = self._kept()
+        self._saved = [item for item in found if folder is None or self._owner.owns(folder, item.filename)]
         self._knows_folder = True
         self._set_aside(found)
         if folder is not None and self._is_writer():
-            discard_partial_files(folder, self._naming().regex())
+            folder.discard_partial(self._naming().regex())
         if self.n_saved is not None and self.score_function is not None:
             self._keep_only(self._saved, self._saved[-self.n_saved :])
 
@@ -379,6 +384,7 @@ class Checkpoint:
             states["checkpointer"] = _as_state_dict(kept)
         info = SaveInfo(basename=self._naming().basename(), score_name=self.score_name, priority=new.priority)
         info.step = step
+        info.series = self._naming().regex().pattern
         info.scored = self.score_function is not None
         info.training, info.number = self._owner.training, self._next_number()
         self._set_aside([new])  # Another training may be using the folder at the same time.

@@ -20,12 +20,12 @@ import torch
 
 from trackhub import distributed
 from trackhub.checkpoints import loadable
+from trackhub.checkpoints.orders import INDEX, SHARDS_PREFIX
 from trackhub.checkpoints.shard_files import with_stored_tensors
+from trackhub.mirror.bucket import is_plain_name
 from trackhub.support.files import PARTIAL_SUFFIX, atomic_write, sync_folder
 from trackhub.support.paths import StrPath, user_path
 
-INDEX = "index.pt"
-SHARDS_PREFIX = "shards-"
 _PICKLE_START = b"\x80"  # torch's older format.
 _ZIP_START = b"PK\x03\x04"
 _ZIP_END = b"PK\x05\x06"
@@ -57,6 +57,15 @@ def write_index(
     for subfolder in folder.glob(f"{SHARDS_PREFIX}*"):
         if subfolder.name != shards:
             shutil.rmtree(subfolder, ignore_errors=True)
+
+
+def state_of_index(index: Mapping[str, Any], folder: Path) -> Any:
+    """Return the state in a folder's index, with a `StoredTensor` for each sharded tensor."""
+    if index["shards"] is None:
+        return index["state"]
+    if not is_plain_name(index["shards"]):
+        raise ValueError(f"the checkpoint {folder.name} names shards outside itself: {index['shards']!r}")
+    return with_stored_tensors(index["state"], folder / index["shards"])
 
 
 def is_checkpoint_folder(path: Path) -> bool:
@@ -140,6 +149,15 @@ def read_note(path: Path) -> dict[str, Any] | None:
             comment = zipfile.ZipFile(file).comment
     except (FileNotFoundError, IsADirectoryError, zipfile.BadZipFile):
         return None
+    return _note_of(comment)
+
+
+def note_in(tail: bytes) -> dict[str, Any]:
+    """Return the note in the last bytes of a whole checkpoint."""
+    return _note_of(tail[tail.rfind(_ZIP_END) + _ZIP_END_SIZE :])
+
+
+def _note_of(comment: bytes) -> dict[str, Any]:
     with suppress(ValueError, KeyError, TypeError):
         return dict(json.loads(comment)["trackhub"])
     return {}
@@ -152,32 +170,31 @@ def read_checkpoint(path: StrPath, *, lazy: bool = False) -> Any:
     as `StoredTensor`s, which `Checkpoint.load_objects` reads.
     """
     path = user_path(path, "checkpoint")
-    if not is_checkpoint_folder(path):
-        return _read_file(path, lazy)
-    index = _read_file(path / INDEX, lazy)
-    if index["shards"] is None:
-        return index["state"]
-    return with_stored_tensors(index["state"], path / index["shards"])
+    content = read_file(main_file(path), str(main_file(path)), on_host=lazy)
+    return state_of_index(content, path) if is_checkpoint_folder(path) else content
 
 
-def _read_file(path: Path, lazy: bool) -> Any:
+def read_file(file: Path | BinaryIO, name: str, *, on_host: bool) -> Any:
+    """Load one file, which errors call `name`. With `on_host` its tensors stay there, and a path's are only mapped."""
     try:
-        if lazy:
-            return loadable.load(path, map_location="cpu", mmap=True)
-        return _torch_load(path)
+        if on_host:
+            return loadable.load(file, map_location="cpu", mmap=isinstance(file, Path))
+        return _torch_load(file)
     except Exception as error:
-        error.add_note(f"The checkpoint is {path}")  # torch's errors about a damaged file do not name it.
+        error.add_note(f"The checkpoint is {name}")  # torch's errors about a damaged file do not name it.
         raise
 
 
-def _torch_load(path: Path) -> Any:
+def _torch_load(file: Path | BinaryIO) -> Any:
     location: Any = _on_this_machine
     try:
-        return loadable.load(path, map_location=location)
+        return loadable.load(file, map_location=location)
     except RuntimeError as error:
         if "Callable map_location" not in str(error):  # torch refuses one for tensor subclasses, such as DTensor.
             raise
-    return loadable.load(path, map_location="cpu")
+    if not isinstance(file, Path):
+        file.seek(0)
+    return loadable.load(file, map_location="cpu")
 
 
 def _on_this_machine(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:

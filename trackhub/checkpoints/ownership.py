@@ -5,16 +5,16 @@ A trainer that starts from iteration 0 is a new training. Its id is in its state
 
 import uuid
 from collections.abc import Collection, Iterable
-from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
 from torch import nn
 
 from trackhub import distributed
-from trackhub.checkpoints.files import read_note
+from trackhub.checkpoints.folders import Folder
 from trackhub.engine.engine import Engine, running_engines
 from trackhub.support.notices import tell
+from trackhub.support.urls import named
 
 UNNAMED = ""
 """The id of a training that was resumed from a state without one. All that is in its folder is taken to be its own."""
@@ -62,25 +62,20 @@ class Owner:
         """Take whatever is in the folder for this training's own."""
         self._earlier.add(UNNAMED)
 
-    def owns(self, path: Path) -> bool:
+    def owns(self, folder: Folder, filename: str) -> bool:
         """Return whether this is not another training's checkpoint."""
         own = {self.training or UNNAMED, *self._earlier}
-        note = None if UNNAMED in own else read_note(path)
+        note = None if UNNAMED in own else folder.note(filename)
         return note is None or note.get("training") in own
 
-    def set_aside(self, folder: Path, filenames: Iterable[str]) -> None:
+    def set_aside(self, folder: Folder, filenames: Iterable[str]) -> None:
         """Move those that are another training's into a subfolder for that training."""
         homes = set()
-        for filename in [name for name in filenames if not self.owns(folder / name)]:
-            training = str((read_note(folder / filename) or {}).get("training", ""))
-            home = folder / f"earlier-{training if training.isalnum() else 'training'}"
-            while (home / filename).exists():
-                home = home.with_name(f"{home.name}+")
-            (home / filename).parent.mkdir(parents=True, exist_ok=True)
-            (folder / filename).rename(home / filename)
-            homes.add(home)
+        for filename in [name for name in filenames if not self.owns(folder, name)]:
+            training = str((folder.note(filename) or {}).get("training", ""))
+            homes.add(folder.move(filename, f"earlier-{training if training.isalnum() else 'training'}"))
         for home in sorted(homes):
-            tell(f"{folder} held checkpoints of another training, which are now in {home}")
+            tell(f"{folder} held checkpoints of another training, which are now in {named(folder.path / home)}")
 
 
 def _trainer_of(engine: Any, objects: Collection[Any], counts_steps: bool) -> Engine | None:

@@ -9,10 +9,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from trackhub.checkpoints import layout
+from trackhub.checkpoints import layout, retention
 from trackhub.checkpoints.checkpoint import Checkpoint
-from trackhub.checkpoints.files import main_file, read_checkpoint
+from trackhub.checkpoints.folders import BucketFolder, folder_at, is_checkpoint, read_checkpoint
 from trackhub.checkpoints.naming import Naming
+from trackhub.checkpoints.outbox import SIGTERM_PATIENCE
 from trackhub.checkpoints.savers import OptionDiskSaver, folder_of
 from trackhub.checkpoints.stores import FileStore, Store
 from trackhub.checkpoints.unfinished import UnfinishedEvents
@@ -20,7 +21,8 @@ from trackhub.distributed import all_reduce, get_rank
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events, members_of
 from trackhub.support.notices import tell, warn
-from trackhub.support.paths import StrPath, user_path
+from trackhub.support.paths import StrPath
+from trackhub.support.urls import local_path, named
 
 
 class TrainerCheckpoint(Checkpoint):
@@ -65,6 +67,9 @@ class TrainerCheckpoint(Checkpoint):
         """Save, and say so: what a scheduler and torchrun print next reads like a crash."""
         self._save_trainer()
         self.wait()
+        folder = folder_of(self.save_handler)
+        if isinstance(folder, BucketFolder) and not folder.outbox.finish(SIGTERM_PATIENCE):
+            return  # It has said what is left.
         if get_rank() == 0:
             latest = self.last_checkpoint
             outcome = "there is no checkpoint" if latest is None else f"the checkpoint to resume from is {latest}"
@@ -72,7 +77,7 @@ class TrainerCheckpoint(Checkpoint):
                 tell(f"stopping on a signal at iteration {self._trainer.state.iteration}; {outcome}")
 
     def resume(self, resume_from: StrPath) -> None:
-        """Load a checkpoint, or with "auto" the latest, if there is any."""
+        """Load a checkpoint, the latest in a folder, or with "auto" the latest of its own, if there is any."""
         trainer, path = self._trainer, _find(resume_from, self)
         if path is not None:
             _load(path, self._given, self._implied)
@@ -141,19 +146,25 @@ def _remember_early_stop(trainer: Engine) -> None:
     trainer.add_event_handler(Events.STARTED, clear)
 
 
-def _find(resume_from: StrPath, checkpoint: Checkpoint) -> Path | None:
+def _find(resume_from: StrPath, checkpoint: Checkpoint) -> StrPath | None:
     if resume_from == "auto":
         if folder_of(checkpoint.save_handler) is None:
             raise ValueError("resume_from='auto' looks in a folder: give output_path, or a save_handler that has one")
-        latest = checkpoint.last_checkpoint
-        return None if latest is None else Path(latest)
-    path = user_path(resume_from, "resume_from")
-    if not main_file(path).is_file():
-        raise FileNotFoundError(f"resume_from must be a checkpoint file or 'auto', and there is no file {path}")
-    return path
+        return checkpoint.last_checkpoint
+    path = local_path(resume_from, "resume_from")
+    if is_checkpoint(path):
+        return named(path)
+    folder, names = folder_at(path), checkpoint._naming().regex()
+    folder.refresh(names)
+    found = retention.find_in(folder, names, checkpoint.score_function is not None, [])
+    if not found:
+        raise FileNotFoundError(
+            f"resume_from must be a checkpoint, a folder of this trainer's or 'auto', and there is none at {folder}"
+        )
+    return named(path / found[-1].filename)
 
 
-def _load(path: Path, to_save: Mapping[str, Any], implied: Mapping[str, Any]) -> None:
+def _load(path: StrPath, to_save: Mapping[str, Any], implied: Mapping[str, Any]) -> None:
     saved = layout.by_name(read_checkpoint(path))
     present = {key: item for key, item in implied.items() if key in saved}
     missing = [key for key in implied if key not in saved]
@@ -165,7 +176,7 @@ def _load(path: Path, to_save: Mapping[str, Any], implied: Mapping[str, Any]) ->
     if get_rank() == 0:
         tell(f"resuming from {path}")
         if missing:
-            warn(f"{path.name} holds no {' or '.join(missing)}, which will start from the beginning")
+            warn(f"{Path(path).name} holds no {' or '.join(missing)}, which will start from the beginning")
 
 
 def _check_ranks_agree(trainer: Engine) -> None:

@@ -3,10 +3,9 @@
 import math
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
-from trackhub.checkpoints.files import find_files, read_note
+from trackhub.checkpoints.folders import Folder
 
 
 class Item(NamedTuple):
@@ -23,15 +22,15 @@ class Admission(NamedTuple):
     ranked: list[Item]
 
 
-def find_on_disk(folder: Path, names: re.Pattern[str], scored: bool, remembered: Iterable[Item]) -> list[Item]:
+def find_in(folder: Folder, names: re.Pattern[str], scored: bool, remembered: Iterable[Item]) -> list[Item]:
     """Return the whole checkpoints of one handler, from worst to best, or without scores from oldest to newest."""
     # A file's own note is exact. Another writer's file has only a restored list, or else its name, to go by.
     field = "score" if scored else "global_step"
-    priorities = {match.string: float(match.groupdict().get(field, -math.inf)) for match in find_files(folder, names)}
+    priorities = {match.string: float(match.groupdict().get(field, -math.inf)) for match in folder.find(names)}
     priorities.update({item.filename: item.priority for item in remembered})
     ranked = []
     for filename, priority in priorities.items():
-        note = read_note(folder / filename)
+        note = folder.note(filename)
         if note is None or note.get("scored", scored) != scored:
             continue
         item = Item(note.get("priority", priority), filename)
@@ -43,10 +42,10 @@ def find_on_disk(folder: Path, names: re.Pattern[str], scored: bool, remembered:
     return [item for _, item in sorted(ranked)]
 
 
-def last_number(folder: Path, names: re.Pattern[str]) -> int:
-    """Return the number of the save that wrote to these names last, or 0."""
-    notes = [read_note(folder / match.string) or {} for match in find_files(folder, names)]
-    return max((note.get("number", 0) for note in notes), default=0)
+def last_number(folder: Folder, names: re.Pattern[str]) -> int:
+    """Return a number that no earlier save under these names is above."""
+    notes = [folder.note(match.string) or {} for match in folder.find(names)]
+    return max([folder.least_number, *(int(note.get("number", 0)) for note in notes)])
 
 
 def admit_by_score(kept: list[Item], new: Item, n_saved: int | None, ties_win: bool) -> list[Item] | None:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from trackhub import distributed
-from trackhub.checkpoints.files import delete_checkpoint, save_to_file, write_checkpoint
+from trackhub.checkpoints.files import save_to_file, write_checkpoint
+from trackhub.checkpoints.folders import BucketFolder, Folder, folder_at
 from trackhub.checkpoints.loadable import require_loadable
 from trackhub.loggers.arguments import check_step
 from trackhub.loggers.base import BaseLogger
@@ -18,7 +19,8 @@ from trackhub.session.session import Session
 from trackhub.support.arguments import refuse_text
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.notices import WarnOnce
-from trackhub.support.paths import StrPath, user_path
+from trackhub.support.paths import StrPath
+from trackhub.support.urls import local_path, url_of
 
 
 class SaveInfo(dict[str, Any]):
@@ -29,12 +31,18 @@ class SaveInfo(dict[str, Any]):
     training: str | None = None
     number = 0
     """Counts the handler's saves into its folder, so that no clock says which was the last."""
+    series = ""
+    """Stands for all the names of the handler."""
     was_stored = True
     """Set to False by a saver that has warned of a failure instead of raising."""
 
     def note(self) -> dict[str, Any]:
         """Return what a checkpoint on disk keeps about itself, to be ranked by after a restart."""
         return {"priority": self["priority"], "scored": self.scored, "training": self.training, "number": self.number}
+
+    def note_for_bucket(self) -> dict[str, Any]:
+        """Return the note, with the series that a job must have claimed to change the checkpoint."""
+        return self.note() | {"series": self.series}
 
 
 class BaseSaveHandler(ABC):
@@ -52,7 +60,8 @@ class BaseSaveHandler(ABC):
 class DiskSaver(BaseSaveHandler):
     """Writes checkpoints into a folder, each one whole and synced before it gets its name.
 
-    A folder that holds `.pt` files already is refused unless `require_empty=False`. `kwargs` go to `torch.save`.
+    The folder may be a bucket's URL. One that holds `.pt` files already is refused unless `require_empty=False`.
+    `kwargs` go to `torch.save`.
     """
 
     _option = "dirname"  # What errors tell the user to change.
@@ -67,7 +76,7 @@ class DiskSaver(BaseSaveHandler):
         **kwargs: Any,
     ) -> None:
         refuse_text(save_on_rank=save_on_rank)
-        self.dirname = user_path(dirname, self._option)
+        self.dirname = local_path(dirname, self._option)
         self._as_given = Path(dirname)
         self.save_on_rank = save_on_rank
         self.kwargs = kwargs
@@ -79,6 +88,11 @@ class DiskSaver(BaseSaveHandler):
         """Write a checkpoint into the folder. On other ranks than `save_on_rank`, do nothing."""
         if distributed.get_rank() != self.save_on_rank:
             return
+        folder = folder_at(self.dirname)
+        if isinstance(folder, BucketFolder):
+            bucket_note = metadata.note_for_bucket() if isinstance(metadata, SaveInfo) else {}
+            folder.write(filename, checkpoint, bucket_note, self.kwargs)
+            return
         note = metadata.note() if isinstance(metadata, SaveInfo) else None
         path = self.dirname / filename
         with explain_disk_errors(path, self._option):
@@ -87,20 +101,25 @@ class DiskSaver(BaseSaveHandler):
     def remove(self, filename: str) -> None:
         """Delete a checkpoint from the folder, if it is there."""
         if distributed.get_rank() == self.save_on_rank:
-            delete_checkpoint(self.dirname / filename)
+            folder_at(self.dirname).delete(filename)
 
     def _prepare_folder(self, create_dir: bool, require_empty: bool) -> None:
+        folder = folder_at(self.dirname)
+        entries = folder.open() if isinstance(folder, BucketFolder) else self._open_on_disk(create_dir)
+        present = next((name for name in entries if name.endswith(".pt")), None)
+        if require_empty and present:
+            raise ValueError(
+                f"{folder} holds checkpoints already ({present}); "
+                "to go on with them, use DiskSaver(..., require_empty=False)"
+            )
+
+    def _open_on_disk(self, create_dir: bool) -> list[str]:
         if create_dir:
             with explain_disk_errors(self.dirname, self._option):
                 self.dirname.mkdir(parents=True, exist_ok=True)
         if not self.dirname.is_dir():
             raise ValueError(f"there is no folder {self.dirname}; create it, or pass create_dir=True")
-        present = next(self.dirname.glob("*.pt"), None)
-        if require_empty and present:
-            raise ValueError(
-                f"{self.dirname} holds checkpoints already ({present.name}); "
-                "to go on with them, use DiskSaver(..., require_empty=False)"
-            )
+        return [path.name for path in self.dirname.glob("*")]
 
 
 class OptionDiskSaver(DiskSaver):
@@ -146,7 +165,7 @@ class LoggerSaver(BaseSaveHandler):
         step = getattr(metadata, "step", None)
         score = float(metadata["priority"]) if isinstance(metadata, SaveInfo) and metadata.scored else None
         try:
-            if self.disk is None:
+            if self.disk is None or url_of(self.disk.dirname):
                 self._write_to_logger(checkpoint, filename, step, score)
             else:
                 self._log_file(self.disk, filename, step, score)
@@ -195,15 +214,23 @@ def _checked(step: object) -> int | None:
     return None if step is None else check_step(step)
 
 
-def folder_of(save_handler: object, *, as_given: bool = False) -> Path | None:
-    """Return the folder in which a save handler keeps its checkpoints, or None if it has none that we can read.
+def folder_of(save_handler: object) -> Folder | None:
+    """Return the folder in which a save handler keeps its checkpoints, or None if it has none that we can read."""
+    disk = _disk_of(save_handler)
+    return None if disk is None else folder_at(disk.dirname)
 
-    With `as_given`, a relative path stays relative for as long as it leads to that folder.
-    """
-    disk = save_handler.disk if isinstance(save_handler, LoggerSaver) else save_handler
-    if not isinstance(disk, DiskSaver):
-        return None
+
+def shown_place(save_handler: object, filename: str) -> str | Path:
+    """Return a checkpoint's URL, path or mere name. A relative path stays so for as long as it leads to the folder."""
+    disk = _disk_of(save_handler)
+    if disk is None:
+        return filename
     with suppress(FileNotFoundError):  # The working directory has been deleted.
-        if as_given and disk._as_given.absolute() == disk.dirname:
-            return disk._as_given
-    return disk.dirname
+        if not url_of(disk.dirname) and disk._as_given.absolute() == disk.dirname:
+            return disk._as_given / filename
+    return url_of(disk.dirname / filename) or disk.dirname / filename
+
+
+def _disk_of(save_handler: object) -> DiskSaver | None:
+    disk = save_handler.disk if isinstance(save_handler, LoggerSaver) else save_handler
+    return disk if isinstance(disk, DiskSaver) else None

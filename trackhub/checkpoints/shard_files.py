@@ -15,7 +15,9 @@ import torch
 
 from trackhub.checkpoints.shard_detection import is_distributed, is_sharded_tensor
 from trackhub.distributed import is_dtensor
+from trackhub.mirror.bucket import Bucket
 from trackhub.support.trees import Keys, leaves, map_leaves
+from trackhub.support.urls import url_of
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,12 @@ def write_shards(folder: Path, state: Any, group: Any) -> list[Path]:
 
     tensors = {_name(keys): leaf for keys, leaf in leaves(state) if is_distributed(leaf)}
     # Copying ahead uses the thread's current GPU, which on a background thread is GPU 0.
-    writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
+    writer: Any = FileSystemWriter(folder, per_thread_copy_ahead=0)
+    writer.storage_meta = lambda: None  # It would hold the folder's path, which is private.
     with _plain_errors():
         metadata = save(tensors, storage_writer=writer, process_group=group)
     names = {place.relative_path for place in metadata.storage_data.values()}
-    return [folder / name for name in names]
+    return [folder / name for name in (*names, ".metadata")]
 
 
 def with_sums_taken(state: Any) -> Any:
@@ -125,11 +128,20 @@ def _read_into(tensors: dict[str, Any], folder: Path) -> None:
     from torch.distributed.checkpoint.filesystem import FileSystemReader
     from torch.distributed.checkpoint.state_dict_loader import load_state_dict
 
+    reader: Any = FileSystemReader(folder)
+    if url := url_of(folder):  # A rank then fetches only the bytes that it needs.
+        reader.fs.create_stream = lambda path, mode: Bucket(url).open(_name_inside(folder, path))
     # Each rank reads by itself, so that one of them can load a plain model alone.
     # The newer `load` cannot be told so in every version of torch that we support.
     with _plain_errors(), warnings.catch_warnings(action="ignore", category=FutureWarning):
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        load_state_dict(tensors, FileSystemReader(folder), no_dist=True)
+        load_state_dict(tensors, reader, no_dist=True)
+
+
+def _name_inside(folder: Path, path: Path) -> str:
+    if path.parent != folder:
+        raise ValueError(f"the checkpoint {folder.parent.name} names shards outside itself")
+    return path.name
 
 
 @contextmanager

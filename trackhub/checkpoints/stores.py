@@ -17,6 +17,8 @@ import torch
 from trackhub import distributed
 from trackhub.checkpoints import files, shard_files, stateful
 from trackhub.checkpoints.agreement import WritersVerdict
+from trackhub.checkpoints.folders import BucketFolder, folder_at
+from trackhub.checkpoints.orders import SHARDS_PREFIX
 from trackhub.checkpoints.retention import Admission
 from trackhub.checkpoints.savers import DiskSaver, SaveInfo
 from trackhub.engine.events import accepts
@@ -87,6 +89,10 @@ class FolderStore:
 
     def write(self, content: Any, filename: str, info: SaveInfo) -> None:
         """Write the folder. Every rank must call this, and all of them raise if one fails."""
+        place = folder_at(self._saver.dirname)
+        if isinstance(place, BucketFolder):
+            self._send(place, content, filename, info)
+            return
         path = self._saver.dirname / filename
         with explain_disk_errors(path, self._saver._option):
             folder: Path = self._on_writer(lambda: _new_shards_folder(path))
@@ -96,6 +102,15 @@ class FolderStore:
                 self._on_writer(lambda: _discard(folder, path))
                 raise
             self._on_writer(lambda: self._complete(path, folder, written, content, info))
+
+    def _send(self, folder: BucketFolder, content: Any, filename: str, info: SaveInfo) -> None:
+        """Have each rank send its own shards. The writer's index stays in its outbox until the bucket has them all."""
+        shards, wanted = self._on_writer(folder.plan_shards)
+        with folder.writing_shards(filename, info.series, shards, wanted) as local:
+            names = [file.name for file in shard_files.write_shards(local, content, self._group)]
+        torch.distributed.barrier(self._group)
+        rest, note, options = shard_files.without_shards(content), info.note_for_bucket(), self._saver.kwargs
+        self._on_writer(lambda: folder.write(filename, rest, note, options, shards=shards, shard_files=names))
 
     def _complete(self, path: Path, folder: Path, written: list[Path], content: Any, info: SaveInfo) -> None:
         if not all(file.is_file() for file in written):
@@ -142,7 +157,7 @@ def _new_shards_folder(path: Path) -> Path:
     if not files.is_checkpoint_folder(path):
         home = files.draft_of(path)
         files.delete_draft(home)
-    folder = home / f"{files.SHARDS_PREFIX}{uuid.uuid4().hex[:8]}"
+    folder = home / f"{SHARDS_PREFIX}{uuid.uuid4().hex[:8]}"
     folder.mkdir(parents=True)
     return folder
 

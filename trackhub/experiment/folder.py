@@ -4,13 +4,14 @@ import copy
 import itertools
 import re
 import tempfile
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trackhub.checkpoints.folders import folder_at
 from trackhub.distributed import get_rank
 from trackhub.journal.folder import RunFolder
+from trackhub.mirror.bucket import Bucket
 from trackhub.options import files
 from trackhub.options.checks import CheckedOptions
 from trackhub.options.criteria import file_stem
@@ -21,6 +22,7 @@ from trackhub.support.notices import tell
 from trackhub.support.secrets import MASK
 from trackhub.support.suggestions import hint
 from trackhub.support.trees import flattened
+from trackhub.support.urls import named, url_of
 
 OPTIONS = "options.yaml"
 CHECKPOINTS = "checkpoints"
@@ -28,6 +30,7 @@ EVALUATIONS = "evaluations"
 LAST = "last"
 AUTO = "auto"
 
+_CHECKPOINT_NAMES = re.compile(r"(.+)\.pt")
 _DEFINING_KEYS = (
     "model.",
     "optimizer.",
@@ -43,7 +46,7 @@ _DEFINING_KEYS = (
 
 
 class ExperimentFolder:
-    """The folder `exp.dir`. Making this object only looks, and raises if the options do not fit what is there."""
+    """The folder `exp.dir`, on a disk or in a bucket. Making this only looks, and raises if the options do not fit."""
 
     def __init__(self, options: CheckedOptions) -> None:
         self._options = options
@@ -72,53 +75,61 @@ class ExperimentFolder:
         content = replace(self._options, values=values).to_yaml()
         path = self.run_dir / OPTIONS
         with explain_disk_errors(path, "exp.dir"):
-            if path.exists() and path.read_bytes() != content:
-                with atomic_write(_first_free(lambda number: path.with_name(f"options.{number}.yaml"))) as file:
-                    file.write(path.read_bytes())
-            with atomic_write(path, only_writer=True) as file:
-                file.write(content)
+            earlier = files.content_of(path) if OPTIONS in _names_in(self.run_dir) else content
+            if earlier != content:
+                _store(_first_free(self.run_dir, "options.{}.yaml"), earlier)
+            _store(path, content)
         if self.changed_keys:
             tell(f"these options have changed since the last start: {', '.join(self.changed_keys)}")
 
     def _check_use(self) -> None:
-        with explain_disk_errors(self.path, "exp.dir"):
-            problem = self._why_unusable()
+        if url_of(self.path):
+            try:
+                problem = self._why_unusable()
+            except (FileNotFoundError, PermissionError, ImportError, ValueError) as error:
+                problem = str(error)
+        else:
+            with explain_disk_errors(self.path, "exp.dir"):
+                problem = self._why_unusable()
         if problem:
             raise self._options.mistake("exp.dir", problem)
 
     def _why_unusable(self) -> str | None:
-        path = self.path
-        if not path.exists():
-            return None
-        if not path.is_dir():
+        path = named(self.path)
+        if self.path.is_file():
             return f"{path} is a file"
-        is_run = (path / "run.json").exists() or (path / "journal").is_dir()
-        if not is_run:
-            return f"{path} holds other files; choose a new or empty folder" if any(path.iterdir()) else None
+        names = _names_in(self.path)
+        if names.isdisjoint([".trackhub"] if url_of(self.path) else ["run.json", "journal"]):
+            return f"{path} holds other files; choose a new or empty folder" if names else None
         if not self._resume:
             return f"{path} holds a run already; go on with --exp.resume auto, or choose another --exp.dir"
-        if self._trains and RunFolder(path).has_writer():
+        if self._trains and RunFolder(self.path).has_writer():
             return f"another process is writing to {path}"
         # A start that was killed before it saved its options has no curves either.
-        if self._trains and not (path / OPTIONS).exists() and read_run(path).scalars:
+        if self._trains and OPTIONS not in names and read_run(path).scalars:
             return f"{path} holds a run with no {OPTIONS}, so it is no experiment's; choose another folder"
         return None
 
     def _find_checkpoint(self) -> Path | None:
         if not self._resume:
             return None
-        saved = {path.stem: path for path in (self.path / CHECKPOINTS).glob("*.pt")}
+        folder = folder_at(self.path / CHECKPOINTS)
+        folder.refresh(_CHECKPOINT_NAMES)
+        # A bucket may have shards without their index. On a disk, a damaged file must not pass for a missing one.
+        found = folder.find(_CHECKPOINT_NAMES)
+        whole = [match for match in found if not url_of(folder.path) or folder.note(match.string) is not None]
+        saved = {match[1]: folder.path / match.string for match in whole}
         name = LAST if self._resume == AUTO else file_stem(self._resume)
         may_start_afresh = self._resume == AUTO and self._trains
         if name in saved or may_start_afresh:
             return saved.get(name)
         choices = [*saved, AUTO] if self._trains else list(saved)
-        problem = f"there is no checkpoint {name!r} in {self.path}{hint(name, choices)}"
+        problem = f"there is no checkpoint {name!r} in {named(self.path)}{hint(name, choices)}"
         raise self._options.mistake("exp.resume", problem)
 
     def _compare_with_last_start(self) -> list[str]:
         """Return the keys that have changed. With `auto`, raise if they make it another experiment."""
-        if not (self.path / OPTIONS).exists():
+        if OPTIONS not in _names_in(self.path):
             return []
         try:
             written, _ = files.read(self.path / OPTIONS)
@@ -135,7 +146,7 @@ class ExperimentFolder:
             key = defining[0]
             raise self._options.mistake(
                 key,
-                f"the run in {self.path} has {before.get(key)!r}, not {now.get(key)!r}; "
+                f"the run in {named(self.path)} has {before.get(key)!r}, not {now.get(key)!r}; "
                 "choose another --exp.dir, or go on with the change by --exp.resume last",
             )
         return changed
@@ -145,7 +156,7 @@ class ExperimentFolder:
         if self._trains or self.checkpoint is None:
             return self.path
         name = re.sub(r"[^\w.-]", "_", f"{self._options.known.dataset.eval_split}-{self.checkpoint.stem}")
-        return _first_free(lambda number: self.path / EVALUATIONS / f"{name}-{number}")
+        return _first_free(self.path / EVALUATIONS, f"{name}-{{}}")
 
 
 def _differ(before: Any, now: Any) -> bool:
@@ -155,5 +166,20 @@ def _differ(before: Any, now: Any) -> bool:
     return repr(before) != repr(now)  # So that NaN equals itself.
 
 
-def _first_free(numbered: Callable[[int], Path]) -> Path:
-    return next(path for path in map(numbered, itertools.count(1)) if not path.exists())
+def _store(path: Path, content: bytes) -> None:
+    if url := url_of(path.parent):
+        Bucket(url).put(path.name, content)
+        return
+    with atomic_write(path, only_writer=True) as file:
+        file.write(content)
+
+
+def _names_in(folder: Path) -> set[str]:
+    if url := url_of(folder):
+        return set(Bucket(url).entries())
+    return {path.name for path in folder.iterdir()} if folder.exists() else set()
+
+
+def _first_free(folder: Path, pattern: str) -> Path:
+    taken = _names_in(folder)
+    return folder / next(name for name in map(pattern.format, itertools.count(1)) if name not in taken)

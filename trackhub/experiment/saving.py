@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trackhub.checkpoints.checkpoint import Checkpoint
-from trackhub.checkpoints.files import read_checkpoint
+from trackhub.checkpoints.folders import read_checkpoint
 from trackhub.checkpoints.savers import DiskSaver
 from trackhub.distributed import get_rank
 from trackhub.engine.events import Events
@@ -16,6 +16,7 @@ from trackhub.options.arguments import like
 from trackhub.options.criteria import SAVING, criteria_at
 from trackhub.support.notices import tell
 from trackhub.support.trees import flattened
+from trackhub.support.urls import named
 from trackhub.training.common import setup_common_training_handlers
 
 FIXED_NAME = "{filename_prefix}.{ext}"
@@ -32,7 +33,7 @@ def load_weights(experiment: Experiment, path: Path) -> None:
         Checkpoint.load_objects({"model": experiment.model}, saved)
     except RuntimeError as error:
         reason = " ".join(str(error).split())
-        raise experiment.options.mistake("model", f"it does not fit {path}: {reason}") from None
+        raise experiment.options.mistake("model", f"it does not fit {named(path)}: {reason}") from None
     if "train" in experiment.engines:
         _check_position(experiment, saved["trainer"])
         _check_optimizer(experiment, saved["trainer"][STATE_KEY]["settings"])

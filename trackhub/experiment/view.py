@@ -12,8 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from trackhub.mirror.bucket import Bucket
 from trackhub.support.files import atomic_write
 from trackhub.support.notices import BackgroundThread, WarnOnce, tell
+from trackhub.support.urls import url_of
 
 PAGE = "view.html"
 LONGEST_REFRESH_SECONDS = 600.0
@@ -72,6 +74,8 @@ class View:
             self._drafts.mkdir(exist_ok=True)
             last_line = self._draw(is_final)
             (self._drafts / PAGE).replace(self._run_dir / PAGE)
+            if is_final and (url := url_of(self._run_dir)):
+                Bucket(url).put(PAGE, (self._run_dir / PAGE).read_bytes())
             with suppress(ValueError):
                 return float(last_line)
         except (OSError, ValueError) as error:

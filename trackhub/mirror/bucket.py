@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from trackhub.support.secrets import Masker
 
@@ -18,6 +18,9 @@ SLOWEST_RATE = 1e5
 LISTING_TIMEOUT = 120.0
 """A long listing is many requests."""
 PARALLEL_REQUESTS = 16
+READ_AHEAD = 2**21
+COPY_TIMEOUT = 3600.0
+"""A store may be silent while it copies a large object."""
 
 # Whoever calls knows whether to try again, and s3fs does so five times itself.
 _OPTIONS = {"s3": {"retries": {"total_max_attempts": 1}, "max_pool_connections": PARALLEL_REQUESTS}}
@@ -65,6 +68,25 @@ class Bucket:
             timeout = _within(store, TIMEOUT + (end - start) / SLOWEST_RATE)
             return bytes(store.cat_file(self._url(name), start=start, end=end, **timeout))
 
+    def tail(self, name: str, size: int) -> bytes | None:
+        """Return the last bytes of an object, or None if there is no such object."""
+        with self._request() as store, _unless_missing():
+            return bytes(store.cat_file(self._url(name), start=-size, **_within(store, TIMEOUT)))
+        return None
+
+    def version(self, name: str) -> str | None:
+        """Return what `replace` knows an object's content by, or None if there is no such object."""
+        with self._request() as store, _unless_missing():
+            found = store.info(self._url(name), **_within(store, TIMEOUT))
+            return None if found["type"] == "directory" else str(found.get("ETag", ""))
+        return None
+
+    def open(self, name: str) -> BinaryIO:
+        """Return an object as a file to read, which fetches only what is read. Its errors are the store's own."""
+        with self._request() as store:
+            file: BinaryIO = store.open(self._url(name), "rb", block_size=READ_AHEAD)
+            return file
+
     def put(self, name: str, content: bytes) -> None:
         """Write an object, in the place of any that has the name."""
         self._put(name, content, "overwrite")
@@ -81,6 +103,21 @@ class Bucket:
         """Write a file as an object, which appears whole or not at all. It takes as long as it makes progress."""
         with self._request() as store:
             store.put_file(str(path), self._url(name), callback=_callback(on_progress))
+
+    def replace(self, path: Path, name: str, version: str | None) -> None:
+        """Do as `upload` does, but raise `FileExistsError` unless the object still has this `version`, on S3."""
+        with self._request() as store:
+            if version and self.url.startswith("s3:"):
+                # Given to the call, the condition would not reach the last request of a large upload.
+                store = _variant(store, "s3_additional_kwargs", IfMatch=version)
+            store.put_file(str(path), self._url(name), mode="create" if version is None else "overwrite")
+
+    def copy(self, name: str, new_name: str) -> None:
+        """Have the store copy an object."""
+        with self._request() as store:
+            if self.url.startswith("s3:"):
+                store = _variant(store, "config_kwargs", read_timeout=COPY_TIMEOUT)
+            store.cp_file(self._url(name), self._url(new_name))
 
     def download(self, name: str, path: Path) -> None:
         """Write an object as a file. After an error, a part of it may be there."""
@@ -158,6 +195,21 @@ def _store(protocol: str, pid: int, environment: object) -> Any:
     except ImportError as error:
         fix = "pip install s3fs" if protocol == "s3" else error
         raise ModuleNotFoundError(f"{protocol}:// needs a package that is not installed: {fix}") from None
+
+
+def _variant(store: Any, option: str, **settings: Any) -> Any:
+    """Return a new client that has some more settings in one of its options."""
+    options = store.storage_options | {option: getattr(store, option) | settings, "skip_instance_cache": True}
+    return type(store)(**options)
+
+
+@contextmanager
+def _unless_missing() -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+        if _lacks_bucket(error):
+            raise
 
 
 def _within(store: Any, seconds: float) -> dict[str, float]:

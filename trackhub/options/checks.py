@@ -1,6 +1,7 @@
 """Holding an experiment's options to the schema, before anything is built."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from trackhub.support.paths import user_path
 from trackhub.support.secrets import MASK, Masker
 from trackhub.support.suggestions import SURELY_A_SLIP, hint, nearest
 from trackhub.support.trees import flattened
+from trackhub.support.urls import local_path
 
 FREE_SECTIONS = ("", "misc")
 """Users keep settings of their own here."""
@@ -31,7 +33,7 @@ class CheckedOptions(Document):
     known: SimpleNamespace
     """The sections and keys of the schema, as attributes. A key that is left out is None."""
     run_dir: Path
-    """`exp.dir`, as an absolute path."""
+    """`exp.dir`, as an absolute path. For a URL it is that of the local copy."""
     search_path: list[Path]
     """The absolute folders to look for factories in, in order."""
 
@@ -59,7 +61,7 @@ def check(options: Document) -> CheckedOptions:
         options.written,
         options.sources,
         known=known,
-        run_dir=_path(options, "exp.dir", known.exp.dir),
+        run_dir=_path(options, "exp.dir", known.exp.dir, local_path),
         search_path=[folder.resolve() for folder in (*folders, Path.cwd())],
     )
     _check_required(checked)
@@ -132,8 +134,8 @@ def _checked_value(options: Document, key: str, rule: Key) -> Any:
     return value
 
 
-def _path(options: Document, key: str, value: object) -> Path:
+def _path(options: Document, key: str, value: object, as_path: Callable[[str, str], Path] = user_path) -> Path:
     try:
-        return user_path(str(value), "it")
+        return as_path(str(value), "it")
     except ValueError as error:
         raise options.mistake(key, str(error)) from None

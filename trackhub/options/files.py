@@ -4,12 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+from trackhub.mirror.bucket import Bucket
 from trackhub.options.dialect import Parser
 from trackhub.options.errors import OptionsError, Sources
 from trackhub.options.limits import LEAST_FILE_SIZE, MAX_SIZE, Budget
 from trackhub.options.trees import Tree, dotted, merged
-from trackhub.support.paths import StrPath, user_path
+from trackhub.support.paths import StrPath
 from trackhub.support.suggestions import hint
+from trackhub.support.urls import local_path, named, url_of
 
 INCLUDE = "__include__"
 
@@ -18,8 +20,16 @@ def read(path: StrPath) -> tuple[Tree, Sources]:
     """Return a file's options as they are written, with its includes merged in, and where each key came from."""
     reader = _Reader(Sources())
     file = reader.local(path, "the options file")
-    reader.sources.origin = str(file)
+    reader.sources.origin = named(file)
     return reader.read(file, section="", depth=0), reader.sources
+
+
+def content_of(file: Path) -> bytes:
+    """Return the bytes of an options file, which may be in a bucket, as far as they can count."""
+    if url := url_of(file):
+        return Bucket(url).get("", 0, MAX_SIZE)
+    with file.open("rb") as stream:
+        return stream.read(MAX_SIZE)
 
 
 class _Reader:
@@ -31,12 +41,12 @@ class _Reader:
         self._including: list[Path] = []  # From the first file to the one whose includes are being read.
 
     def local(self, path: StrPath, what: str) -> Path:
-        """Return a path with `~` expanded. It stays relative, as the user knows it."""
+        """Return a path with `~` expanded. It stays relative, as the user knows it. A URL gives its copy's path."""
         try:
-            user_path(path, what)
+            absolute = local_path(path, what)
         except ValueError as error:
             raise self._error(str(error)) from None
-        return Path(os.path.expanduser(path))
+        return absolute if url_of(absolute) else Path(os.path.expanduser(path))
 
     def read(self, file: Path, section: str, depth: int) -> Tree:
         """Return the options of a file that is included at `section`. An include counts as a level of depth."""
@@ -44,7 +54,7 @@ class _Reader:
         self.sources.files.append(file.absolute())
         content = self._read_bytes(file)
         self._budget.count(section, depth, max(len(content), LEAST_FILE_SIZE))
-        parser = Parser(str(file), self._budget)
+        parser = Parser(named(file), self._budget)
         document = parser.parse(content, section, depth)
         if not isinstance(document, dict | None):
             raise OptionsError(f"{file} must hold one YAML document of `key: value` lines")
@@ -77,9 +87,8 @@ class _Reader:
 
     def _read_bytes(self, file: Path) -> bytes:
         try:
-            with file.open("rb") as stream:
-                return stream.read(MAX_SIZE)
-        except OSError as error:
+            return content_of(file)
+        except (OSError, ImportError) as error:
             raise self._error(_why_unreadable(file, error)) from None
 
     def _error(self, problem: str) -> OptionsError:
@@ -89,7 +98,9 @@ class _Reader:
         return OptionsError(problem)
 
 
-def _why_unreadable(file: Path, error: OSError) -> str:
+def _why_unreadable(file: Path, error: OSError | ImportError) -> str:
+    if url_of(file) or isinstance(error, ImportError):
+        return f"the options file cannot be read: {error}"
     if os.path.isdir(file):
         return f"{file} is a folder, not an options file{hint(file / 'options.yaml', list(file.glob('*.y*ml')))}"
     if isinstance(error, FileNotFoundError):

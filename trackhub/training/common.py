@@ -18,7 +18,7 @@ from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 from trackhub.support.arguments import refuse_text
 from trackhub.support.notices import WarnOnce, warn
-from trackhub.support.paths import user_path
+from trackhub.support.urls import local_path
 from trackhub.training.deterministic.passes import samplers_of
 from trackhub.training.handlers.gpu import GpuInfo, empty_cuda_cache
 from trackhub.training.handlers.nan import TerminateOnNan
@@ -58,8 +58,9 @@ def setup_common_training_handlers(
 
     `to_save` is written, with the trainer and the scheduler, to `output_path` or `save_handler`: on `save_event`, by
     default every `save_every_iters` iterations; at `end_event`; and on SIGTERM, unless `save_on_sigterm` is False.
-    `kwargs` go to `Checkpoint`. `resume_from` is a checkpoint, loaded by this call, or "auto" for the latest one if
-    there is any. At `end_event` the epoch bar closes too, and the profiler reports.
+    `kwargs` go to `Checkpoint`. `resume_from` is a checkpoint, loaded by this call, a folder for the latest in it, or
+    "auto" for this trainer's latest if there is any. Both places may be URLs. At `end_event` the epoch bar closes too,
+    and the profiler reports.
     """
     signals = check_signals(save_on_signals)
     asks_for_signals = bool(signals or save_on_sigterm)
@@ -82,7 +83,7 @@ def setup_common_training_handlers(
         refuse_text(save_every_iters=save_every_iters)
         save_event = Events.ITERATION_COMPLETED(every=save_every_iters)
     if to_save is not None and output_path is not None:
-        user_path(output_path, "output_path")  # Refuses a bad one before anything is attached.
+        local_path(output_path, "output_path")  # Refuses a bad one before anything is attached.
 
     at_intervals = partial(Events.ITERATION_COMPLETED, every=log_every_iters)
     step = training_step_of(trainer)
