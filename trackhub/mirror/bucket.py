@@ -106,17 +106,16 @@ class Bucket:
 
     def replace(self, path: Path, name: str, version: str | None) -> None:
         """Do as `upload` does, but raise `FileExistsError` unless the object still has this `version`, on S3."""
-        with self._request() as store:
-            if version and self.url.startswith("s3:"):
-                # Given to the call, the condition would not reach the last request of a large upload.
-                store = _variant(store, "s3_additional_kwargs", IfMatch=version)
+        # s3fs would not pass the call's condition on to the last request of a large upload, but does the client's.
+        with self._request(f"thread {threading.get_ident()}") as store:
+            usual = store.storage_options.get("s3_additional_kwargs") or {}
+            store.s3_additional_kwargs = usual | ({"IfMatch": version} if version else {})
             store.put_file(str(path), self._url(name), mode="create" if version is None else "overwrite")
 
     def copy(self, name: str, new_name: str) -> None:
         """Have the store copy an object."""
-        with self._request() as store:
-            if self.url.startswith("s3:"):
-                store = _variant(store, "config_kwargs", read_timeout=COPY_TIMEOUT)
+        with self._request("copying") as store:
+            store.read_timeout = COPY_TIMEOUT  # s3fs reads it when it first connects.
             store.cp_file(self._url(name), self._url(new_name))
 
     def download(self, name: str, path: Path) -> None:
@@ -150,10 +149,10 @@ class Bucket:
         return {path: name for path, name in names.items() if is_plain_name(name)}
 
     @contextmanager
-    def _request(self) -> Iterator[Any]:
+    def _request(self, client: str = "shared") -> Iterator[Any]:
         environment = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
         with _connecting:
-            store = _store(self.url.partition(":")[0], os.getpid(), environment)
+            store = _store(self.url.partition(":")[0], os.getpid(), environment, client)
         try:
             yield store
         except Exception as error:  # Each store's client has errors of its own.
@@ -181,7 +180,7 @@ def is_plain_name(name: str) -> bool:
 
 
 @cache
-def _store(protocol: str, pid: int, environment: object) -> Any:
+def _store(protocol: str, pid: int, environment: object, name: str) -> Any:
     """Return a client. One that was made before a fork, or with other credentials, is of no use."""
     import fsspec
 
@@ -195,12 +194,6 @@ def _store(protocol: str, pid: int, environment: object) -> Any:
     except ImportError as error:
         fix = "pip install s3fs" if protocol == "s3" else error
         raise ModuleNotFoundError(f"{protocol}:// needs a package that is not installed: {fix}") from None
-
-
-def _variant(store: Any, option: str, **settings: Any) -> Any:
-    """Return a new client that has some more settings in one of its options."""
-    options = store.storage_options | {option: getattr(store, option) | settings, "skip_instance_cache": True}
-    return type(store)(**options)
 
 
 @contextmanager
