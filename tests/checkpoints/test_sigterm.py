@@ -1,4 +1,7 @@
+import shutil
 import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -145,3 +148,12 @@ def test_a_real_job_saves_logs_its_last_step_and_dies_by_the_signal():
     assert torch.load("saved/training_checkpoint_33.pt", weights_only=True)["trainer"]["iteration"] == 33
     run = trackhub.read_run("run")
     assert (run.status, list(run.scalars["training/loss"].steps)) == ("killed", list(range(1, 34)))
+
+
+def test_a_containers_first_process_does_not_pass_for_finished():
+    as_first_process = ["unshare", "--pid", "--fork"]
+    if not shutil.which("unshare") or subprocess.run([*as_first_process, "true"], capture_output=True).returncode:
+        pytest.skip("needs a namespace for processes")
+    job = subprocess.run([*as_first_process, sys.executable, "-c", JOB], capture_output=True, text=True, timeout=120)
+    assert job.returncode == 128 + signal.SIGTERM, job.stderr
+    assert (saved(), trackhub.read_run("run").status) == (["training_checkpoint_33.pt"], "killed")

@@ -18,7 +18,7 @@ from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 from trackhub.engine.loop import CutShort
 from trackhub.support.notices import BackgroundThread, tell
-from trackhub.support.shutdown import Participant, Stage
+from trackhub.support.shutdown import Participant, Stage, raise_again
 
 STEPS_PER_EXCHANGE = 2
 PATIENCE = 3.0
@@ -225,4 +225,4 @@ class SaveOnSignal:
         self._forget()
         if number:
             # Another signal's default would end the process without closing the loggers.
-            signal.raise_signal(number if callable(signal.getsignal(number)) else signal.SIGTERM)
+            raise_again(number if callable(signal.getsignal(number)) else signal.SIGTERM)

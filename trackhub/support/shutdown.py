@@ -112,6 +112,14 @@ def status_after_abort(error: BaseException | None) -> Ending:
     return "killed" if status == "finished" else status
 
 
+def raise_again(number: int) -> None:
+    """Raise a signal that was held back. If nothing handles it, the process ends, also as a container's first."""
+    is_fatal = signal.getsignal(number) is signal.SIG_DFL
+    signal.raise_signal(number)
+    if is_fatal and os.getpid() == 1:  # The kernel spares that one. It would go on, and exit as if it had finished.
+        os._exit(128 + number)
+
+
 def run_first_at_exit() -> None:
     """Make our exit hook the newest, and so the first to run. An SDK adds a hook of its own when it opens a run."""
     atexit.unregister(_on_exit)
@@ -144,7 +152,7 @@ class _SigtermHandler:
         if signal.getsignal(number) is self:
             _run_on_threads(Stage.CLOSE, CLOSE_SECONDS)
             signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
+            raise_again(number)
 
 
 def _install_handler(stage: Stage) -> None:
