@@ -64,6 +64,7 @@ nav:
       - settings.md
       - provenance.md
       - clusters.md
+      - kubernetes.md
       - distributed.md
   - Looking at results:
       - sweeps.md

@@ -5,7 +5,7 @@ corrected. In the end each must hold what `read_run` shows, and nothing twice. T
 time in a file of its own, which shows what a kill costs. Its media are made from the step's number, so that a torn or
 mixed-up file shows. Each trainer has a child that logs too, and meanwhile other jobs join the run and are killed.
 
-Then `tests.soak_checkpoints` kills ranks while they save.
+Then `tests.soak_checkpoints` kills ranks while they save, and `tests.soak_buckets` takes a job's machine away.
 """
 
 import argparse
@@ -145,7 +145,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only-loggers", action="store_true", help="leave out the checkpoints")
+    parser.add_argument("--only-loggers", action="store_true", help="leave out the checkpoints and the bucket")
     options = parser.parse_args()
     stay_on_loopback()
     os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
@@ -194,7 +194,9 @@ def main():
     if options.only_loggers:
         sys.exit(not sound)
     saves = [sys.executable, "-m", "tests.soak_checkpoints", f"--kills={options.kills}", f"--seed={options.seed}"]
-    sys.exit(subprocess.run(saves).returncode or not sound)
+    buckets = [sys.executable, "-m", "tests.soak_buckets", f"--kills={options.kills // 2}", f"--seed={options.seed}"]
+    codes = [subprocess.run(command).returncode for command in (saves, buckets)]
+    sys.exit(any(codes) or not sound)
 
 
 if __name__ == "__main__":
