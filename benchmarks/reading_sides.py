@@ -1,9 +1,11 @@
-"""What the group `reading` measures. This runs on today's code and on the release's, so it uses only public names."""
+"""What `reading` and `many` measure. This runs on today's code and the release's, so it uses only names that both have."""
 
 import contextlib
 import io
 import json
+import os
 import re
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -40,6 +42,27 @@ def write_media(run, count):
                 logger.log_table("samples", rows, step, columns=["id", "text"])
 
 
+def write_sweep(folder, runs):
+    """A hundred runs are logged and delivered to TensorBoard, and the others are copies of those."""
+    for index in range(runs):
+        if index >= 100:
+            copy_run(f"{folder}/{index % 100}", f"{folder}/{index}")
+            continue
+        params = {"lr": 10 ** -(index % 5), "width": 2 ** (index % 4), "seed": index}
+        with trackhub.HubLogger(["tensorboard"], run_dir=f"{folder}/{index}", params=params) as logger:
+            for step in range(100):
+                logger.log_metrics({"training/loss": 1 / (step + 1), "validation/loss": index / (step + 1)}, step)
+
+
+def copy_run(run, copy):
+    """The copy has a name of its own, and shares the other files."""
+    shutil.copytree(run, copy, copy_function=os.link)
+    manifest = Path(copy, "run.json")
+    content = json.loads(manifest.read_text()) | {"name": Path(copy).name}
+    manifest.unlink()
+    manifest.write_text(json.dumps(content))
+
+
 def resume(run, first, attempts):
     """Each attempt logs 60 steps, of which the next takes 10 back."""
     for attempt in range(first, first + attempts):
@@ -71,12 +94,34 @@ def command(*words):
         return main(list(words))
 
 
+def idle_looks(command, folder):
+    """The CPU seconds of a look at runs that have all been read, with `watch`'s table or `serve`'s answer."""
+    from trackhub.analysis.watching import DEFAULT_EVENTS, Triggers, Watch
+    from trackhub.cli.board import Board
+    from trackhub.report import live
+
+    live.FRESH_SECONDS, live.READING_SECONDS = 0, 1e9
+    watch, board = Watch([folder], Triggers.parse([DEFAULT_EVENTS])), Board(None, is_live=True)
+    library = live.Library([folder])
+    revision, seconds = 0, []
+    for _ in range(7):
+        started = time.process_time()
+        if command == "watch":
+            watch.look()
+            with contextlib.redirect_stdout(io.StringIO()):
+                board.show(list(watch.runs.values()))
+        else:
+            revision = library.state(revision)["revision"]
+        seconds.append(time.process_time() - started)
+    return float(np.mean(seconds[2:]))
+
+
 if __name__ == "__main__":
     tiny, function, arguments = json.loads(sys.argv[1])
     write(tiny, 1, 10)  # Imports are made before the clock starts.
     read(tiny), command("compare", tiny), command("ls", tiny)
-    started = time.perf_counter()
+    started, used = time.perf_counter(), time.process_time()
     result = globals()[function](*arguments)
-    seconds = time.perf_counter() - started
+    times = {"seconds": time.perf_counter() - started, "cpu": time.process_time() - used}
     peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())  # `getrusage` would count the parent's.
-    print(json.dumps({"seconds": seconds, "megabytes": int(peak[1]) / 1000, "result": result}))
+    print(json.dumps({**times, "megabytes": int(peak[1]) / 1000, "result": result}))

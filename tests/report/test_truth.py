@@ -55,7 +55,7 @@ def test_choosing_ranking_and_grouping_give_what_the_commands_give(show, capsys)
     page.get_by_label("Find runs").fill("adam")
     assert sorted(listed(page)) == ["r03", "r07", "r11"]
     page.get_by_label("Find runs").fill("")
-    page.locator(".menu summary").focus()
+    page.locator("#chooser summary").focus()
     page.keyboard.press("Enter")
     for _ in range(9):
         page.keyboard.press("Tab")

@@ -66,7 +66,8 @@ function nearestPoints(line, at, height, reach) {
     const gapOf = (index) => Math.abs(line.x[index] - at);
     const near = indices.filter((index) => gapOf(index) < reach && Number.isFinite(line.values[index]));
     const costOf = near.length ? (index) => Math.abs(line.values[index] - height) : gapOf;
-    const nearest = (near.length ? near : indices).reduce((found, index) => (costOf(index) < costOf(found) ? index : found));
+    const candidates = near.length ? near : indices;
+    const nearest = candidates.reduce((found, index) => (costOf(index) < costOf(found) ? index : found));
     return indices.filter((index) => line.x[index] === line.x[nearest]);
   });
 }
@@ -126,9 +127,9 @@ function runLegend(lines, swatchOf) {
     return element("span", { title: members.map((run) => run.label).join("\n") }, swatchOf(bundle), label, size);
   });
   const rest = entries.splice(LEGEND_ENTRIES);
-  const unshown = element("template"); // A saved picture has no table beside it, and so names these too.
-  unshown.content.append(...rest);
-  return [entries, rest.length > 0 && [element("small", {}, `and ${rest.length} more, as in the table`), unshown]];
+  const forPictures = element("template"); // A saved picture has no table beside it, and so names these too.
+  forPictures.content.append(...rest);
+  return [entries, rest.length > 0 && [element("small", {}, `and ${rest.length} more, as in the table`), forPictures]];
 }
 
 function curveNotes(curves, isLog) {
@@ -209,7 +210,8 @@ function curveCard([section, title, keys], findKeys) {
     );
     const traces = lines.map((line) => lineTraces(line, isLog, bundles.length));
     const bands = isGrouped() ? lines.map((line) => bandTrace(line, isLog ? 1 / LARGEST : -LARGEST)) : [];
-    const marks = [...lines.map(spikeTrace), ...curves.map((curve) => nonFiniteTrace(curve, window, axis.unit))].filter((trace) => trace.x.length);
+    const nonFinite = curves.map((curve) => nonFiniteTrace(curve, window, axis.unit));
+    const marks = [...lines.map(spikeTrace), ...nonFinite].filter((trace) => trace.x.length);
     const shapes = isGrouped() ? [] : resumeShapes(lines);
     // The marks of NaN get a strip above the scale, where they cannot be taken for values.
     const domain = [0, marks.some(({ yaxis }) => yaxis) ? 0.92 : 1];

@@ -74,7 +74,8 @@ function figureCard([{ key }], kind, contentOf) {
 function pager(noun, part, fetchFrom, show) {
   const turnTo = (first) => fetchFrom(first).then((next) => next && take(next), () => {});
   const onchange = () => turnTo(Math.max(0, Math.floor(from.valueAsNumber - 1) || 0));
-  const [from, rest] = [element("input", { type: "number", min: 1, ariaLabel: `First ${noun}`, onchange }), element("span")];
+  const from = element("input", { type: "number", min: 1, ariaLabel: `First ${noun}`, onchange });
+  const rest = element("span");
   const size = part.rows.length;
   const turns = [
     button({ onclick: () => turnTo(Math.max(0, part.first - Math.max(size, part.rows.length))) }, "Previous"),

@@ -37,7 +37,7 @@ function showSections(id, sections) {
 function showMain() {
   const matches = matcher(view.filter.trim());
   const drawn = drawnRuns().map(({ id }) => [id, bundleOf.get(id).color, nameOf(runsById.get(id))]);
-  const panels = [...patternPanels(), ...content.panels].filter(([, title, keys]) => matches(title) || keys.some(matches));
+  const panels = [...patternPanels(), ...content.panels].filter(([, title, keys]) => [title, ...keys].some(matches));
   const groups = isGrouped() ? bundles : [];
   const ofGroups = groups.map(({ label, spread, members }) => [label, spread, troublesOf(members)]);
   showSections("groups", [["Groups", groups, whole(groupsTable, [drawn, ofGroups])]]);
@@ -215,7 +215,8 @@ function listen() {
   chooser.none.onclick = () => update(() => chooseOnly([]));
   [chooser.find.value, controls.filter.value] = [view.find, view.filter];
   byId("skip").onclick = () => document.querySelector(".frame")?.focus();
-  const closeMenus = (inUse) => document.querySelectorAll(".menu").forEach((menu) => (menu.open &&= menu.contains(inUse)));
+  const closeMenus = (inUse) =>
+    document.querySelectorAll(".menu").forEach((menu) => (menu.open &&= menu.contains(inUse)));
   addEventListener("keydown", ({ key }) => key === "Escape" && closeMenus(null));
   addEventListener("pointerdown", ({ target }) => {
     isPressing = !target.closest("select, audio, video"); // An open list or a player swallows the release.
@@ -286,7 +287,7 @@ if (content.served) {
 } else {
   const isLive = content.reload && content.runs.some((run) => run.status === "running");
   const isStale = isLive && content.staleAfter && Date.now() / 1000 > content.written + content.staleAfter;
-  const state = isStale ? " · not updated since, so its job has probably been killed" : isLive ? " · updates itself" : "";
+  const state = isStale ? " · silent since: its job has probably been killed" : isLive ? " · updates itself" : "";
   byId("written").textContent = `trackhub report · ${formatDate(content.written)}${state}`;
   for (const one of isStale ? [...content.runs, ...content.about.flatMap(({ attempts }) => attempts)] : []) {
     if (one.status === "running") one.status = "silent";

@@ -124,10 +124,10 @@ function chosenAmong(runs) {
 function giveColors() {
   const [size, taken] = [Math.max(PALETTE.length, bundles.length), new Set()];
   const groupOf = grouping(content.runs);
-  const groupNumbers = new Map([...new Set(content.runs.map((run) => groupOf(run).identity))].map((one, at) => [one, at]));
+  const identities = [...new Set(content.runs.map((run) => groupOf(run).identity))];
   const firstId = ({ members }) => extent(members.map(({ id }) => id))[0];
   for (const bundle of bundles.toSorted((one, other) => firstId(one) - firstId(other))) {
-    let slot = (isGrouped() ? groupNumbers.get(groupOf(bundle.members[0]).identity) : firstId(bundle)) % size;
+    let slot = (isGrouped() ? identities.indexOf(groupOf(bundle.members[0]).identity) : firstId(bundle)) % size;
     while (taken.has(slot)) slot = (slot + 1) % size;
     taken.add(slot);
     bundle.color = colorAt(slot);

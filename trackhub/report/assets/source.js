@@ -101,7 +101,8 @@ async function fileSource() {
   }
   return {
     curves: async (runs, keys, axis) => keys.flatMap((key) => runs.map((run) => find(run, key, axis))).filter(Boolean),
-    extremes: async (runs) => all.filter(({ run, isPlaced }) => !isPlaced && runs.includes(runsById.get(run))).map(extremesOf),
+    extremes: async (runs) =>
+      all.filter(({ run, isPlaced }) => !isPlaced && runs.includes(runsById.get(run))).map(extremesOf),
     details: async () => content,
     open: async (kind, series, item) => item,
   };

@@ -14,18 +14,20 @@ function runToggle(run, onChange) {
   box.style.color = bundleOf.get(run.id)?.color ?? MUTED;
   box.onchange = () => onChange(() => choose(run, box.checked));
   const onclick = () => onChange(() => chooseOnlyLike(run));
+  const title = `Draw only ${isGrouped() ? "the group of " : ""}${run.label}`;
   return [
     element("label", { title: run.label }, box, element("span", {}, run.short)),
-    button({ className: "only", name: `only ${run.id}`, title: `Draw only ${isGrouped() ? "the group of " : ""}${run.label}`, onclick }),
+    button({ className: "only", name: `only ${run.id}`, title, onclick }),
   ];
 }
 
 function statusOf({ id, status, diverged, guessed, starts, branched, lost, damaged }) {
   const resumes = starts.slice(1).filter((start) => start !== branched);
+  const onclick = () => goToAbout(id);
   const title = `These end in NaN or an infinity: ${diverged.join(", ")}`;
   return [
     status === "failed"
-      ? button({ className: "status failed", name: `error ${id}`, title: "Go to the error", onclick: () => goToAbout(id) }, status)
+      ? button({ className: "status failed", name: `error ${id}`, title: "Go to the error", onclick }, status)
       : element("span", { className: `status ${status}` }, status),
     diverged.length > 0 && element("span", { className: "status diverged", title }, "diverged"),
     guessed && aside("a guess", "The logger was never closed, and nothing showed how the run went."),
@@ -217,21 +219,23 @@ function consoleOf(run) {
 
 function aboutCard({ run }) {
   const entry = ([name, text]) => element("div", {}, element("dt", {}, name), element("dd", {}, text));
-  const parts = Array.from({ length: 5 }, () => element("div"));
+  const [heading, ...parts] = [element("h3"), ...Array.from({ length: 4 }, () => element("div"))];
   function update({ facts, attempts, traceback, summary }) {
     const finals = element("dl", { className: "summary" });
     const finalOf = ([key, text]) => entry([key, formatNumber(Number(text))]);
-    const { label } = runsById.get(run);
-    [
-      [[label, nameOf(runsById.get(run)), isSeveral() && bundleOf.get(run).color], () => element("h3", {}, isSeveral() ? runTag(run) : label)],
+    refill(heading, isSeveral() ? runTag(run) : runsById.get(run).label);
+    const contents = [
       [facts, () => element("dl", { className: "facts" }, facts.map(entry))],
       [traceback, () => element("pre", { tabIndex: 0 }, traceback)],
       [attempts, () => [element("h4", {}, "Attempts"), element("ol", {}, attempts.map(attemptEntry))]],
       [summary, () => [element("h4", {}, "Summary"), finals, paged(finals, summary, finalOf, 12, `summary ${run}`)]],
-    ].forEach(([sources, make], place) => isOutdated(parts[place], sources) && refill(parts[place], sources?.length && make()));
+    ];
+    contents.forEach(([sources, make], place) => {
+      if (isOutdated(parts[place], sources)) refill(parts[place], sources?.length && make());
+    });
   }
   const properties = { className: "sheet about", id: `about-${run}`, tabIndex: -1, update };
-  return element("article", properties, parts, content.served && consoleOf(run));
+  return element("article", properties, heading, parts, content.served && consoleOf(run));
 }
 
 // Returns the params that differ between the drawn runs, and those that they share, each as a name and its values.
