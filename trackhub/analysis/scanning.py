@@ -1,30 +1,21 @@
 """Finding runs again and again, and noticing cheaply which of them may have changed."""
 
 import os
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from trackhub.journal.folder import RECORD_PARTS, RunFolder
 from trackhub.settings import read_settings
 from trackhub.support.keys import natural_order
 from trackhub.support.paths import StrPath, user_path
 
-_TELLING_PARTS = ("run.json", "labels", "delivery", "writer.lease")
-IN_TURN = 200
+IN_TURN = 100
 """About so many quiet runs have all their files looked at in one scan."""
+_TELLING_PARTS = ("run.json", "labels", "delivery", "writer.lease")
 
-
-class _Seen(NamedTuple):
-    """What a folder held when it was last listed."""
-
-    stamp: tuple[int, int] | None
-    """The times of the folder and its journal, which a new attempt changes. None if it must be listed again."""
-    names: list[str]
-    children: list[str]
-    run: RunFolder | None
-    signature: list[object] | None
+Found = dict[Path, tuple[RunFolder, bool]]
 
 
 class Scanner:
@@ -35,56 +26,83 @@ class Scanner:
         for root in self.roots:
             if not root.is_dir():
                 raise FileNotFoundError(f"there is no folder {root}; if its runs have yet to start, create it first")
-        self._seen: dict[str, _Seen] = {}
+        self._tops = [_Folder(str(root)) for root in self.roots]
         self._scans = 0
+        self._turns = 1
 
-    def scan(self) -> dict[Path, tuple[RunFolder, bool]]:
+    def scan(self) -> Found:
         """Return each run, and whether its files have changed since the last scan. A death changes no file.
 
         A new run or attempt shows at once. Among many runs, another change to a quiet one shows at its turn.
         """
-        before, self._seen = self._seen, {}
+        found: Found = {}
+        for top in self._tops:
+            self._visit(top, found, is_due=top.run is None)
         self._scans += 1
-        return {run.path: (run, has_changed) for run, has_changed in self._walk(before)}
+        self._turns = len(found) // IN_TURN + 1
+        return found
 
-    def _walk(self, before: dict[str, _Seen]) -> Iterator[tuple[RunFolder, bool]]:
-        turns = len(before) // IN_TURN + 1
-        waiting = [str(root) for root in reversed(self.roots)]
-        while waiting:
-            path = waiting.pop()
-            if path in self._seen:  # One root lies in another.
-                continue
-            old, stamp = before.get(path), _stamp(path)
-            has_turn = (len(self._seen) + self._scans) % turns == 0
-            seen = old if old and stamp and old.stamp == stamp and not has_turn else _list(path, stamp, old)
-            self._seen[path] = seen
-            waiting += reversed(seen.children)
-            if seen.run:
-                yield seen.run, old is None or seen.signature != old.signature
+    def look_closely(self) -> None:
+        """Have the next scan look at the files of every run."""
+        self._turns = 1
 
-
-def _stamp(path: str) -> tuple[int, int] | None:
-    try:
-        return os.lstat(path).st_ctime_ns, os.lstat(f"{path}/journal").st_ctime_ns
-    except OSError:
-        return None
+    def _visit(self, folder: "_Folder", found: Found, *, is_due: bool) -> None:
+        stamp = folder.stamp()
+        has_turn = (folder.turn + self._scans) % self._turns == 0
+        is_listed = is_due or has_turn or not folder.is_quiet or stamp != folder.last_stamp
+        has_changed = is_listed and folder.list_again(stamp)
+        if folder.run:
+            found.setdefault(folder.run.path, (folder.run, has_changed))  # One root may lie in another.
+        folder.has_runs = folder.run is not None
+        for child in folder.children:
+            if is_listed or child.has_runs or not folder.run:  # Not a quiet run's checkpoints, or a tracker's files.
+                self._visit(child, found, is_due=is_listed and not child.has_runs)
+                folder.has_runs |= child.has_runs
 
 
-def _list(path: str, stamp: tuple[int, int] | None, old: _Seen | None) -> _Seen:
-    """List a folder as `find_runs` does."""
-    _, names, files = next(os.walk(path), (path, [], []))
-    is_run = "run.json" in files and "journal" in names
-    names = [name for name in names if not (is_run and name in RECORD_PARTS)]
-    if old and old.names == names:
-        children = old.children
-    else:
-        paths = (os.path.join(path, name) for name in sorted(names, key=lambda name: (natural_order(name), name)))
-        children = [child for child in paths if not os.path.islink(child)]
-    if not is_run:
-        return _Seen(None, names, children, None, None)
-    signature = _signature(path)
-    is_busy = old is not None and signature != old.signature
-    return _Seen(None if is_busy else stamp, names, children, (old and old.run) or RunFolder(path), signature)
+class _Folder:
+    """What a folder held when it was last listed."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.turn = zlib.crc32(os.fsencode(path))
+        self.run: RunFolder | None = None
+        self.children: list[_Folder] = []
+        self.has_runs = False
+        """Whether there is a run at or below it."""
+        self.last_stamp: object = None
+        self.is_quiet = False
+        """Whether two listings in a row found the same. One is not enough, since a folder's time is coarse."""
+        self._names: list[str] = []
+        self._signature: list[object] = []
+
+    def stamp(self) -> object:
+        """Return the times of the folder and of its journal, which a new run or attempt changes."""
+        own = None
+        try:
+            own = os.lstat(self.path).st_ctime_ns
+            return own, os.lstat(f"{self.path}/journal").st_ctime_ns
+        except OSError:
+            return own
+
+    def list_again(self, stamp: object) -> bool:
+        """List the folder as `find_runs` does, and return whether a run's files have changed."""
+        _, names, files = next(os.walk(self.path), (self.path, [], []))
+        is_run = "run.json" in files and "journal" in names
+        self.run = (self.run or RunFolder(self.path)) if is_run else None
+        self._keep_children([name for name in names if not (is_run and name in RECORD_PARTS)])
+        before, self._signature = self._signature, _signature(self.path) if is_run else []
+        has_changed = self._signature != before
+        self.is_quiet, self.last_stamp = stamp == self.last_stamp and not has_changed, stamp
+        return has_changed
+
+    def _keep_children(self, names: list[str]) -> None:
+        if names != self._names:
+            known = {child.path: child for child in self.children}
+            in_order = sorted(names, key=lambda name: (natural_order(name), name))
+            paths = [os.path.join(self.path, name) for name in in_order]
+            self.children = [known.get(path) or _Folder(path) for path in paths if not os.path.islink(path)]
+            self._names = names
 
 
 def _signature(run: str) -> list[object]:

@@ -79,7 +79,8 @@ class WatchedRun:
         self._samples: deque[tuple[float, int]] = deque(maxlen=PACE_SAMPLES)
         self._reported = reported
         self._is_new = is_new
-        self._active_at: float | None = None
+        self.active_at: float | None = None
+        """When it last logged, by `time.monotonic`."""
 
     @property
     def pace(self) -> float | None:
@@ -92,7 +93,7 @@ class WatchedRun:
     @property
     def silence(self) -> float | None:
         """The seconds since the last point, or since the attempt began if it has none."""
-        return None if self._active_at is None else max(time.monotonic() - self._active_at, 0)
+        return None if self.active_at is None else max(time.monotonic() - self.active_at, 0)
 
     def read(self, patience: float) -> list[Event]:
         """Take in what is new, and return the events that have not been returned before."""
@@ -110,19 +111,27 @@ class WatchedRun:
         self._note_activity(before)
         events = list(self._events_of(run))
         if before.id and before.id != run.id:
-            events = [*self._events_of_run_set_aside(before.id), *events]
+            events = [*self._events_of_runs_set_aside(before.id), *events]
         return [*events, *self.stall(patience)]
 
     def _note_activity(self, before: Overview) -> None:
         """Go by this machine's clock and the journal's growth: the job's clock may be wrong."""
-        if self._active_at is None:
-            training, files = self.overview.training, self._reader.folder.files
-            active = training.point_time or training.start_time
-            if active is not None:
-                quiet = (self.overview.attempts[-1].last_time or active) - active
-                self._active_at = time.monotonic() - quiet - (time.time() - files[-1].modified / 1e9)
+        if self.active_at is None:
+            written = max(self._times_of_writing(), default=None)
+            self.active_at = written and time.monotonic() - (time.time() - written)
         elif _activity(before) != _activity(self.overview):
-            self._active_at = time.monotonic()
+            self.active_at = time.monotonic()
+
+    def _times_of_writing(self) -> Iterator[float]:
+        """Yield when the owner and each guest last logged, by the clock of the file system."""
+        run = self.overview
+        active = run.training.point_time or run.training.start_time
+        if active is not None:
+            only_readings = (run.attempts[-1].last_time or active) - active
+            yield self._reader.folder.files[-1].modified / 1e9 - only_readings
+        for log in run.guests:
+            with suppress(OSError):
+                yield (run.path / log).lstat().st_mtime
 
     def _note_pace(self) -> None:
         run = self.overview
@@ -134,10 +143,13 @@ class WatchedRun:
         if not self._samples or leading.last.step > self._samples[-1][1]:
             self._samples.append((leading.last_time, leading.last.step))
 
-    def _events_of_run_set_aside(self, run_id: str) -> Iterator[Event]:
-        for aside in runs_set_aside(self.folder):
+    def _events_of_runs_set_aside(self, run_id: str) -> Iterator[Event]:
+        """Yield the events of the run that the folder held at the last reading, and of those that it held since."""
+        is_reached = False
+        for aside in reversed(runs_set_aside(self.folder)):
             with suppress(ValueError, OSError):
-                if aside.read_manifest().id == run_id:
+                is_reached = is_reached or aside.read_manifest().id == run_id
+                if is_reached:
                     yield from self._events_of(OverviewReader(aside).read())
 
     def _events_of(self, run: Overview) -> Iterator[Event]:
@@ -164,7 +176,7 @@ class WatchedRun:
         run, silence = self.overview, self.silence or 0
         if self.status == "running" and silence > patience:
             words = f"has logged no point for {duration_text(silence)}"
-            yield from self._once(run, run.training, ("stalled", self._active_at), "stalled", words, run.step)
+            yield from self._once(run, run.training, ("stalled", self.active_at), "stalled", words, run.step)
 
     def _ending(self, run: Overview, attempt: Attempt) -> Iterator[Event]:
         is_latest = attempt.number == run.training.number
@@ -213,31 +225,35 @@ class Watch:
     @property
     def is_over(self) -> bool:
         """Whether every path is itself a run, and all have ended. Another folder may yet get new runs."""
-        is_open = (run.status == "unreadable" or run.overview.is_live for run in self.runs.values())
-        has_ended = not any(is_open)
-        return has_ended and all(root in self.runs for root in self._scanner.roots)
+        if not all(root in self.runs for root in self._scanner.roots):
+            return False
+        return not any(run.status == "unreadable" or run.overview.is_live for run in self.runs.values())
 
     def look(self) -> list[Event]:
         """Bring `runs` up to date, and return the new events."""
-        found = self._scanner.scan()
-        # A live run that is not found is kept: its mount may come back, and then its end must still be reported.
-        missing = {path: run for path, run in self.runs.items() if path not in found and run.status == "running"}
-        self.runs = {
-            path: self.runs.get(path) or WatchedRun(folder, self._reported, is_new=self._has_looked)
-            for path, (folder, _) in found.items()
-        }
+        events = self._look()
+        if self.is_over:  # No later look would come to the quiet runs.
+            self._scanner.look_closely()
+            events += self._look()
+        return [event for event in events if event.event in self._triggers.events]
+
+    def _look(self) -> list[Event]:
+        known, self.runs = self.runs, {}
+        named = set(self._scanner.roots)
         events = []
-        for path, run in self.runs.items():
-            _, has_changed = found[path]
+        for path, (folder, has_changed) in self._scanner.scan().items():
+            run = known.pop(path, None) or WatchedRun(folder, self._reported, is_new=self._has_looked)
+            self.runs[path] = run
             if has_changed or run.status in ("running", "unreadable"):
                 news = run.read(self._triggers.patience)
-                if self._has_looked or run.status == "running" or path in self._scanner.roots:
+                if self._has_looked or run.status == "running" or path in named:
                     events += news
-        for run in missing.values():
-            events += run.stall(self._triggers.patience)
-        self.runs |= missing
+        for path, run in known.items():
+            if run.status == "running":  # Its mount may come back, and then its end must still be reported.
+                self.runs[path] = run
+                events += run.stall(self._triggers.patience)
         self._has_looked = True
-        return [event for event in events if event.event in self._triggers.events]
+        return events
 
 
 def duration_text(seconds: float) -> str:

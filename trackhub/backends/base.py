@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -236,7 +237,8 @@ class Backend(ABC):
         return nullcontext()
 
 
-def option_names(kind: type[Backend]) -> list[str]:
+@cache
+def option_names(kind: type[Backend]) -> Sequence[str]:
     """The options that a backend names, as opposed to those that it hands on to its SDK unseen."""
     parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
     return [item.name for item in parameters if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY)]

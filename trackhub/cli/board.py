@@ -59,17 +59,17 @@ class Board:
 
     def show(self, runs: Sequence[WatchedRun]) -> None:
         """Show the live runs first, and then those that were active last."""
-        runs = sorted(runs, key=_importance)
         with suppress(OSError):
             if self._live:
-                self._live.update(Text("\n".join(self._lines_that_fit(runs)), no_wrap=True), refresh=True)
+                lines = self._lines_that_fit(sorted(runs, key=_importance))
+                self._live.update(Text("\n".join(lines), no_wrap=True), refresh=True)
                 return
             statuses, printed = self._printed
-            now_statuses = {run.folder.path: run.status for run in runs}
+            now_statuses = {run: run.status for run in runs}
             is_due = "running" in now_statuses.values() and time.monotonic() > printed + LOG_SECONDS
             if now_statuses != statuses or is_due:
                 self._printed = now_statuses, time.monotonic()
-                print_lines([*self._lines(runs), ""])
+                print_lines([*self._lines(sorted(runs, key=_importance)), ""])
 
     def _lines_that_fit(self, runs: Sequence[WatchedRun]) -> list[str]:
         height = shutil.get_terminal_size().lines - 2
@@ -128,8 +128,9 @@ class Board:
 
 
 def _importance(run: WatchedRun) -> tuple[bool, float, list[str]]:
-    has_ended = run.status != "running"
-    return has_ended, (run.silence or 0) if has_ended else 0, natural_order(run.name)
+    if run.status == "running":
+        return False, 0, natural_order(run.name)
+    return True, -(run.active_at or math.inf), []
 
 
 def _pace_text(pace: float | None) -> str:
@@ -143,7 +144,7 @@ def _pace_text(pace: float | None) -> str:
 def _backlog_text(run: WatchedRun) -> str:
     """Return how many points each tracker is owed."""
     try:
-        trackers = trackers_of(run.overview)
+        trackers = trackers_of(run.folder, run.overview.status)
     except (ValueError, OSError) as error:
         return str(error)
     return "\n".join(f"{tracker['target'].partition(' ')[0]} {tracker['points']:,}" for tracker in trackers)

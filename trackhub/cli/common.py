@@ -8,7 +8,7 @@ from trackhub.analysis.runs import folders_at
 from trackhub.delivery.backlog import read_backlogs
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import read_labels
-from trackhub.runs.overview import Overview
+from trackhub.journal.records import Status
 from trackhub.settings import read_settings
 
 
@@ -17,11 +17,10 @@ def runs_at(paths: Iterable[str]) -> list[RunFolder]:
     return folders_at(list(paths) or read_settings().root.value, with_inner=True)
 
 
-def trackers_of(run: Overview) -> list[dict[str, Any]]:
+def trackers_of(folder: RunFolder, status: Status) -> list[dict[str, Any]]:
     """Return what each of a run's trackers has yet to get."""
-    folder = RunFolder(run.path)
     manifest = folder.read_manifest()
-    return [backlog._asdict() for backlog in read_backlogs(folder, manifest, read_labels(folder, manifest), run.status)]
+    return [backlog._asdict() for backlog in read_backlogs(folder, manifest, read_labels(folder, manifest), status)]
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -85,7 +85,7 @@ def _label(folder: RunFolder, change: LabelChange) -> str:
     if labels == before:
         return f"{path} is unchanged; its tags are: {', '.join(labels.tags) or 'none'}"
     run = read_overview(folder)
-    if not trackers_of(run):
+    if not trackers_of(folder, run.status):
         return f"{path} is labelled"
     if run.status == "running":
         return f"{path} is labelled; the change goes to its trackers with its points"

@@ -56,7 +56,7 @@ def _created(folder: RunFolder) -> float:
 def _describe(folder: RunFolder, run: Overview | None) -> dict[str, Any]:
     try:
         run = run or read_overview(folder)
-        created, trackers = folder.read_manifest().created, trackers_of(run)
+        created, trackers = folder.read_manifest().created, trackers_of(folder, run.status)
     except (ValueError, OSError) as error:
         return {"path": str(folder.path), "status": "unreadable", "error": str(error)}
     return {

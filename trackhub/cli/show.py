@@ -166,7 +166,7 @@ def _describe(run: Overview, folder: RunFolder) -> dict[str, Any]:
         "lost_points": run.lost_points,
         "damaged_lines": run.damaged_lines,
         "pruned": [asdict(note) for note in read_pruned(folder)],
-        "trackers": trackers_of(run),
+        "trackers": trackers_of(folder, run.status),
     }
 
 

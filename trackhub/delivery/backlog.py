@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from trackhub.delivery.configured import configured_stored_target
 from trackhub.delivery.cursor import Cursor, CursorStore
+from trackhub.delivery.target import Target
 from trackhub.journal.folder import Manifest, RunFolder
 from trackhub.journal.records import Labels, Status
 
@@ -39,7 +40,9 @@ def cursors_of(folder: RunFolder, manifest: Manifest) -> dict[str, Cursor]:
     begun = {target_id.rpartition("-")[0] for target_id in cursors}
     for stored in manifest.backends:
         try:
-            target = configured_stored_target(stored, {}, cursors)
+            target = Target.from_stored(stored, {})
+            if target.id not in cursors:  # Settings move no target that has begun, and are slow to read.
+                target = configured_stored_target(stored, {}, cursors)
         except (ValueError, TypeError, ImportError):  # The backend is not installed here.
             if stored.backend not in begun:
                 cursors[stored.backend] = Cursor(stored.backend)

@@ -140,7 +140,7 @@ class CursorStore:
 
     def read_all(self) -> dict[str, Cursor]:
         folders = {self._folder, self.home}
-        target_ids = {path.stem for folder in folders for path in folder.inside("delivery").glob("*.json")}
+        target_ids = {name.removesuffix(".json") for folder in folders for name in folder.names_in("delivery", ".json")}
         return {target_id: self.read(target_id) for target_id in sorted(target_ids)}
 
     def write(self, target_id: str, cursor: Cursor) -> None:

@@ -109,7 +109,9 @@ class RunFolder:
 
     def inside(self, *parts: str) -> Path:
         """Return a path in the folder, or raise `ValueError` if it is a link to elsewhere or a special file."""
-        real = os.path.realpath(os.path.join(self.path, *parts))  # pathlib would double the time of `ls`.
+        if _is_plain_way(str(self.path), "/".join(parts)):
+            return self.path.joinpath(*parts)
+        real = os.path.realpath(os.path.join(self.path, *parts))
         is_special = not os.path.isfile(real) and not os.path.isdir(real) and os.path.exists(real)
         if is_special or not os.path.join(real, "").startswith(os.path.join(self.path, "")):
             raise ValueError(f"{self.path.joinpath(*parts)} is not a plain file or folder inside the run folder")
@@ -149,12 +151,16 @@ class RunFolder:
                 raise ValueError(f"the rows of {record.path} cannot be read: {error}") from None
         return record
 
+    def names_in(self, part: str, suffix: str = "") -> list[str]:
+        """Return the names in one of the run's folders that end in a suffix, in order."""
+        return sorted(entry.name for entry in _entries(self.inside(part)) if entry.name.endswith(suffix))
+
     def segment(self, number: int) -> Path:
         return self.inside(segment_name(number))
 
     def segments(self) -> list[int]:
         """Return the numbers of the journal's segments, in order."""
-        matches = (_SEGMENT_NAME.fullmatch(path.name) for path in self.inside("journal").glob("*.jsonl"))
+        matches = map(_SEGMENT_NAME.fullmatch, self.names_in("journal"))
         return sorted(int(match[1]) for match in matches if match)
 
     def guest_logs(self) -> dict[GuestLog, int]:
@@ -196,9 +202,10 @@ class RunFolder:
 
     def read_manifest(self) -> Manifest:
         """Read `run.json`. Raises `FileNotFoundError` without one, and `ValueError` if it is damaged or too new."""
-        if not self.is_run():
-            raise FileNotFoundError(f"{self.path} is not a run folder: it has no run.json")
-        text = self.inside("run.json").read_bytes()
+        try:
+            text = self.inside("run.json").read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            raise FileNotFoundError(f"{self.path} is not a run folder: it has no run.json") from None
         try:
             version = msgspec.json.decode(text, type=_Version).format
             if version <= FORMAT:
@@ -248,6 +255,21 @@ def _entries(folder: StrPath) -> list[os.DirEntry[str]]:
         return list(os.scandir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def _is_plain_way(path: str, way: str) -> bool:
+    """Return whether plain names lead down from a folder through no link. That is far quicker than resolving them."""
+    for name in way.split("/"):
+        if name in ("", "..") or os.name != "posix":
+            return False
+        path = f"{path}/{name}"
+        try:
+            mode = os.lstat(path).st_mode
+        except OSError:
+            continue
+        if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+            return False
+    return True
 
 
 def _plain_mode(path: Path) -> int:

@@ -7,7 +7,6 @@ attempt of the run.
 import time
 import uuid
 from collections.abc import Iterable
-from pathlib import Path
 
 import msgspec
 
@@ -43,10 +42,11 @@ def first_labels(manifest: Manifest) -> Labels:
 def read_labels(folder: RunFolder, manifest: Manifest, *, only_by_loggers: bool = False) -> Labels:
     """Return the labels as they stand. A damaged change costs only itself, and warns."""
     labels = first_labels(manifest)
-    for path in _change_files(folder):
+    for name in folder.names_in("labels", ".json"):
         try:
-            change = msgspec.json.decode(folder.inside("labels", path.name).read_bytes(), type=LabelChange)
+            change = msgspec.json.decode(folder.inside("labels", name).read_bytes(), type=LabelChange)
         except UNREADABLE as error:
+            path = folder.path / "labels" / name
             _warn(f"skipped the damaged label change {path}: {error}", path)
             continue
         if change.by_logger or not only_by_loggers:
@@ -65,7 +65,7 @@ def change_labels(folder: RunFolder, change: LabelChange) -> Labels:
     if manifest.format < _FIRST_FORMAT:  # An older trackhub would show the old labels as if they were current.
         write_json(folder.inside("run.json"), msgspec.structs.replace(manifest, format=_FIRST_FORMAT))
     change = msgspec.structs.replace(change, time=time.time())
-    number = len(_change_files(folder)) + 1
+    number = len(folder.names_in("labels", ".json")) + 1
     folder.inside("labels").mkdir(exist_ok=True)
     write_json(folder.inside("labels", f"{number:06d}-{uuid.uuid4().hex[:8]}.json"), change)
     return _changed(before, change)
@@ -76,10 +76,6 @@ def _news_in(change: LabelChange, given: Labels) -> LabelChange:
     repeated = [label for label in _TEXT_LABELS if getattr(change, label) == getattr(given, label)]
     new_tags = _without(change.add_tags, given.tags)
     return msgspec.structs.replace(change, add_tags=new_tags, **dict.fromkeys(repeated))
-
-
-def _change_files(folder: RunFolder) -> list[Path]:
-    return sorted(folder.inside("labels").glob("*.json"))
 
 
 def _changed(labels: Labels, change: LabelChange) -> Labels:

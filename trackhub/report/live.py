@@ -63,6 +63,8 @@ class _Entry:
     number: int
     reader: OverviewReader
     is_stale: bool = True
+    may_change_unseen: bool = False
+    """Whether the run is live or unreadable. Neither a death nor a mended disk changes a file."""
     overview: Overview | None = None
     problem: str | None = None
     row: dict[str, Any] = field(default_factory=dict)
@@ -111,15 +113,15 @@ class Library:
 
     def _refresh(self) -> None:
         found = self._scanner.scan()
-        has_news = found.keys() != self._entries.keys()
         known, self._entries = self._entries, {}
         for path, (folder, has_changed) in found.items():
-            entry = self._entries[path] = known.get(path) or _Entry(next(self._numbers), OverviewReader(folder))
-            is_live = entry.overview is not None and entry.overview.status == "running"
-            entry.is_stale |= has_changed or is_live or entry.problem is not None
+            entry = self._entries[path] = known.pop(path, None) or _Entry(next(self._numbers), OverviewReader(folder))
+            entry.is_stale |= has_changed or entry.may_change_unseen
+        has_news = bool(known)
         deadline = time.monotonic() + READING_SECONDS
-        for entry in sorted(self._entries.values(), key=lambda entry: -entry.number):
-            if entry.is_stale and (entry.overview or time.monotonic() < deadline):
+        stale = [entry for entry in self._entries.values() if entry.is_stale]
+        for entry in sorted(stale, key=lambda entry: -entry.number):
+            if entry.overview or time.monotonic() < deadline:
                 has_news |= self._read(entry)
         if has_news:
             self._describe()
@@ -134,6 +136,7 @@ class Library:
         if entry.overview and (before is None or before.id != entry.overview.id) and entry.row:
             entry.number = next(self._numbers)  # The folder may have another run now, of which the page knows nothing.
         entry.is_stale = False
+        entry.may_change_unseen = entry.overview is None or entry.overview.status == "running"
         return entry.overview != before
 
     def _describe(self) -> None:

@@ -30,7 +30,7 @@ class Attempt(msgspec.Struct):
     step: int | None = None
     """The step of its last point."""
     not_finite: dict[str, Point] = {}
-    """The first NaN or infinity that it logged under each key, even if that is superseded."""
+    """The first NaN or infinity that it or a guest logged under each key, even if that is superseded."""
     nans: dict[str, Point] = {}
     """The same for NaN alone, since an infinity is no trouble in every curve."""
 

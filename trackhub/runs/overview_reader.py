@@ -13,10 +13,11 @@ from trackhub.journal.labels import read_labels
 from trackhub.journal.lineage import Lineage
 from trackhub.journal.reader import Position, bytes_after, owners_end, read_chunks
 from trackhub.journal.records import Axis, End, Failure, Goal, Lost, Params, Parent, Place, Resume, Start, Summary
+from trackhub.journal.rows import Rows
 from trackhub.runs import cache
 from trackhub.runs.batches import Batch, batches_of
 from trackhub.runs.bookmark import Bookmark, NumberedFolder
-from trackhub.runs.outlines import Outline, first_among, outlines_of
+from trackhub.runs.outlines import Outline, Point, first_among, outlines_of
 from trackhub.runs.overview import Attempt, Overview
 
 _CACHED = "overview"
@@ -29,6 +30,8 @@ class _Guest(msgspec.Struct):
     curves: dict[str, Outline] = {}
     summary: dict[str, float] = {}
     params: dict[str, Any] = {}
+    not_finite: dict[str, Point] = {}
+    nans: dict[str, Point] = {}
 
 
 class _Tally(msgspec.Struct):
@@ -118,7 +121,10 @@ def _with_guests(tally: _Tally) -> Overview:
     overview.attempts = list(map(copy.copy, overview.attempts))
     guests = [guest for _, guest in sorted(tally.guests.items(), key=lambda item: (item[1].attempt, item[0]))]
     overview.logged = _joined([overview.own_curves, *(guest.curves for guest in guests)])
+    attempts = {attempt.number: attempt for attempt in overview.attempts}
     for guest in guests:
+        if attempt := attempts.get(guest.attempt):
+            attempt.not_finite, attempt.nans = guest.not_finite | attempt.not_finite, guest.nans | attempt.nans
         overview.params |= {key: value for key, value in guest.params.items() if key not in overview.params}
         for key, value in guest.summary.items():
             if guest.attempt >= tally.summary_attempts.get(key, 0):
@@ -198,6 +204,7 @@ def _add_guests_facts(tally: _Tally, batch: Batch, name: str, attempt: int) -> N
     for record in batch.others:
         if type(record) is Params:
             guest.params.update(record.values)
+    _note_broken_values(guest, batch.rows)
 
 
 def _add_owners_facts(overview: Overview, batch: Batch, number: int) -> None:
@@ -210,10 +217,14 @@ def _add_owners_facts(overview: Overview, batch: Batch, number: int) -> None:
         attempt.last_time = batch.last_time
     if len(batch.rows.time):
         attempt.point_time, attempt.step = float(batch.rows.time[-1]), int(batch.rows.step[-1])
-    if not np.isfinite(batch.rows.values).all():
-        rows, points = batch.rows, batch.rows.points()
-        attempt.not_finite = dict(first_among(rows, points, ~np.isfinite(points.values))) | attempt.not_finite
-        attempt.nans = dict(first_among(rows, points, np.isnan(points.values))) | attempt.nans
+    _note_broken_values(attempt, batch.rows)
+
+
+def _note_broken_values(writer: Attempt | _Guest, rows: Rows) -> None:
+    if not np.isfinite(rows.values).all():
+        points = rows.points()
+        writer.not_finite = dict(first_among(rows, points, ~np.isfinite(points.values))) | writer.not_finite
+        writer.nans = dict(first_among(rows, points, np.isnan(points.values))) | writer.nans
 
 
 def _add_fact(overview: Overview, attempt: Attempt, record: Any) -> None:

@@ -28,14 +28,16 @@ class PluginGroup(Generic[T]):
 
     def load(self, entry: EntryPoint) -> type[T]:
         """Import one entry point's class. Whatever goes wrong in the import becomes an `ImportError`."""
-        plugin = f"the {self.noun} {entry.name!r} of {provider(entry)}"
         try:
             loaded = entry.load()
         except (Exception, SystemExit) as error:
-            raise ImportError(f"{plugin} failed to import: {error!r}") from error
+            raise ImportError(f"{self._title(entry)} failed to import: {error!r}") from error
         if not (isinstance(loaded, type) and issubclass(loaded, self.base)):
-            raise TypeError(f"{plugin} is not a subclass of trackhub.{self.base.__name__}")
+            raise TypeError(f"{self._title(entry)} is not a subclass of trackhub.{self.base.__name__}")
         return loaded
+
+    def _title(self, entry: EntryPoint) -> str:
+        return f"the {self.noun} {entry.name!r} of {provider(entry)}"
 
     def named(self, name: str) -> type[T]:
         """Import the class with this name, which exactly one package must offer."""
