@@ -70,22 +70,21 @@ class _Folder:
         self.children: list[_Folder] = []
         self.has_runs = False
         """Whether there is a run at or below it."""
-        self.last_stamp: object = None
+        self.last_stamp = 0
         self.is_quiet = False
         """Whether two listings in a row found the same. One is not enough, since a folder's time is coarse."""
         self._names: list[str] = []
         self._signature: list[object] = []
 
-    def stamp(self) -> object:
-        """Return the times of the folder and of its journal, which a new run or attempt changes."""
-        own = None
-        try:
-            own = os.lstat(self.path).st_ctime_ns
-            return own, os.lstat(f"{self.path}/journal").st_ctime_ns
-        except OSError:
-            return own
+    def stamp(self) -> int:
+        """Return the sum of the folder's time and its journal's, which a new run or attempt changes."""
+        total = 0
+        with suppress(OSError):
+            total += os.lstat(self.path).st_ctime_ns
+            total += os.lstat(f"{self.path}/journal").st_ctime_ns
+        return total
 
-    def list_again(self, stamp: object) -> bool:
+    def list_again(self, stamp: int) -> bool:
         """List the folder as `find_runs` does, and return whether a run's files have changed."""
         _, names, files = next(os.walk(self.path), (self.path, [], []))
         is_run = "run.json" in files and "journal" in names

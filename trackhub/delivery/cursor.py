@@ -151,8 +151,7 @@ class CursorStore:
 
 
 def _is_writable(folder: RunFolder) -> bool:
-    paths = [path for path in (folder.path, folder.path / "delivery") if path.exists()]
-    return all(os.access(path, os.W_OK) for path in paths)
+    return all(os.access(path, os.W_OK) or not os.path.exists(path) for path in (folder.path, folder.path / "delivery"))
 
 
 def _stand_in_for(folder: RunFolder, run_id: str) -> RunFolder:

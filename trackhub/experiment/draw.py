@@ -1,7 +1,7 @@
 """The program that `View` runs as its child process. It prints the seconds of processor time that it took.
 
-Its arguments: the seconds between an open page's reloads, a run folder, the output, panels as JSON, and the least
-seconds until the next page.
+Its arguments: the least seconds between pages, those between an open page's reloads, a run folder, the output, and
+panels as JSON.
 """
 
 import json
@@ -17,7 +17,7 @@ GRACE_SECONDS = 120
 SLOWEST_POINTS_PER_SECOND = 50_000  # A long run's pages come further apart: the child rests, and has a low priority.
 
 if __name__ == "__main__":
-    seconds, run_dir, output, panels, interval = sys.argv[1:]
+    interval, seconds, run_dir, output, panels = sys.argv[1:]
     runs = read_overviews(folders_at(run_dir), tell)
     points = sum(curve.points for run in runs.values() for curve in run.curves.values())
     stale_seconds = GRACE_SECONDS + 2 * float(interval) + points / SLOWEST_POINTS_PER_SECOND

@@ -89,8 +89,8 @@ class View:
         """Have a child write the page among the drafts, and return its last line. Raises that if the child fails."""
         least, most = RELOAD_SECONDS
         reload_seconds = min(max(self._interval, least), most)
-        arguments = [str(reload_seconds), str(self._run_dir), str(self._drafts / PAGE), json.dumps(self._panels)]
-        arguments.append(str(self._interval))
+        seconds = [str(self._interval), str(reload_seconds)]
+        arguments = [*seconds, str(self._run_dir), str(self._drafts / PAGE), json.dumps(self._panels)]
         # With -P, a module in the working directory cannot hide one of Python's.
         command = [sys.executable, "-P", "-m", "trackhub.experiment.draw", *arguments]
         messages = self._drafts / "messages"

@@ -109,13 +109,27 @@ class RunFolder:
 
     def inside(self, *parts: str) -> Path:
         """Return a path in the folder, or raise `ValueError` if it is a link to elsewhere or a special file."""
-        if _is_plain_way(str(self.path), "/".join(parts)):
-            return self.path.joinpath(*parts)
+        return Path(self._real_path(*parts))
+
+    def read_bytes(self, *parts: str) -> bytes:
+        """Return the content of a file that is `inside`."""
+        with open(self._real_path(*parts), "rb", buffering=0) as file:
+            return file.read()
+
+    def names_in(self, part: str, suffix: str = "") -> list[str]:
+        """Return the names in a folder that is `inside`, in order. They end in `suffix`."""
+        return sorted(entry.name for entry in _entries(self._real_path(part)) if entry.name.endswith(suffix))
+
+    def _real_path(self, *parts: str) -> str:
+        """It is text, since pathlib would double the time of `ls`."""
+        way = "/".join(parts)
+        if _is_plain_way(str(self.path), way):
+            return f"{self.path}/{way}"
         real = os.path.realpath(os.path.join(self.path, *parts))
         is_special = not os.path.isfile(real) and not os.path.isdir(real) and os.path.exists(real)
         if is_special or not os.path.join(real, "").startswith(os.path.join(self.path, "")):
             raise ValueError(f"{self.path.joinpath(*parts)} is not a plain file or folder inside the run folder")
-        return Path(real)
+        return real
 
     def blob(self, name: str) -> Path:
         """Return the file or folder that a record names. Raises `ValueError` if it is missing or holds a link."""
@@ -151,10 +165,6 @@ class RunFolder:
                 raise ValueError(f"the rows of {record.path} cannot be read: {error}") from None
         return record
 
-    def names_in(self, part: str, suffix: str = "") -> list[str]:
-        """Return the names in one of the run's folders that end in a suffix, in order."""
-        return sorted(entry.name for entry in _entries(self.inside(part)) if entry.name.endswith(suffix))
-
     def segment(self, number: int) -> Path:
         return self.inside(segment_name(number))
 
@@ -166,7 +176,7 @@ class RunFolder:
     def guest_logs(self) -> dict[GuestLog, int]:
         """Return the guests' logs, each with its size."""
         sizes = {}
-        for home in _entries(self.inside("journal")):
+        for home in _entries(self._real_path("journal")):
             is_attempts = _ATTEMPT_KEY.fullmatch(home.name) and home.is_dir(follow_symlinks=False)
             for entry in _entries(home.path) if is_attempts else ():
                 match: Any = _GUEST_LOG_NAME.fullmatch(entry.name)
@@ -179,7 +189,7 @@ class RunFolder:
 
     def open_log(self, name: str) -> BinaryIO:
         """Open a log as it was written. Git or Windows may have changed its line ends, and so its offsets."""
-        file = self.inside(name).open("rb", buffering=1 << 16)
+        file = open(self._real_path(name), "rb", buffering=1 << 16)  # noqa: SIM115
         if file.readline(_LONGEST_FIRST_LINE).endswith(b"\r\n"):
             with file:
                 file.seek(0)
@@ -203,7 +213,7 @@ class RunFolder:
     def read_manifest(self) -> Manifest:
         """Read `run.json`. Raises `FileNotFoundError` without one, and `ValueError` if it is damaged or too new."""
         try:
-            text = self.inside("run.json").read_bytes()
+            text = self.read_bytes("run.json")
         except (FileNotFoundError, NotADirectoryError):
             raise FileNotFoundError(f"{self.path} is not a run folder: it has no run.json") from None
         try:

@@ -44,7 +44,7 @@ def read_labels(folder: RunFolder, manifest: Manifest, *, only_by_loggers: bool 
     labels = first_labels(manifest)
     for name in folder.names_in("labels", ".json"):
         try:
-            change = msgspec.json.decode(folder.inside("labels", name).read_bytes(), type=LabelChange)
+            change = msgspec.json.decode(folder.read_bytes("labels", name), type=LabelChange)
         except UNREADABLE as error:
             path = folder.path / "labels" / name
             _warn(f"skipped the damaged label change {path}: {error}", path)

@@ -24,7 +24,7 @@ Stored = TypeVar("Stored")
 def load(folder: RunFolder, name: str, form: type[Stored]) -> Stored | None:
     """Return what `save` stored, or None if that is missing, damaged or another version's."""
     with suppress(OSError, *UNREADABLE):
-        checksum, _, content = folder.inside(CACHE_FOLDER, name).read_bytes().partition(b"\n")
+        checksum, _, content = folder.read_bytes(CACHE_FOLDER, name).partition(b"\n")
         if int(checksum) == zlib.crc32(content, _SEED):
             return msgspec.msgpack.decode(content, type=form)
     return None
