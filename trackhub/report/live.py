@@ -115,7 +115,8 @@ class Library:
         found = self._scanner.scan()
         known, self._entries = self._entries, {}
         for path, (folder, has_changed) in found.items():
-            entry = self._entries[path] = known.pop(path, None) or _Entry(next(self._numbers), OverviewReader(folder))
+            entry = known.pop(path) if path in known else _Entry(next(self._numbers), OverviewReader(folder))
+            self._entries[path] = entry
             entry.is_stale |= has_changed or entry.may_change_unseen
         has_news = bool(known)
         deadline = time.monotonic() + READING_SECONDS
