@@ -16,6 +16,7 @@ stay_on_loopback()
 from benchmarks.drop_ins import drop_ins  # noqa: E402
 from benchmarks.harness import cleanup, measure, missed, options, scratch, show, url_of, versus  # noqa: E402
 from benchmarks.importing import importing  # noqa: E402
+from benchmarks.many import many_keys, many_runs  # noqa: E402
 from benchmarks.reading import reading  # noqa: E402
 from benchmarks.trackio_log import trackio  # noqa: E402
 from benchmarks.unchanged import unchanged  # noqa: E402
@@ -104,6 +105,7 @@ def life_of_a_run(steps, keys):
         "write": measure("scale.write", run_dir=run, steps=steps, keys=keys),
         "sync": measure("scale.command", words=["sync", run, "--to", "tensorboard"]),
         "read": measure("scale.read", run_dir=run, points=steps * keys),
+        "export": measure("scale.command", words=["export", run, "--output", page.with_suffix(".parquet")]),
         "report": measure("scale.command", words=["report", run, "--output", page], output=page),
     }
 
@@ -112,7 +114,7 @@ def scale():
     small, large, wide = life_of_a_run(100_000, 10), life_of_a_run(1_000_000, 10), life_of_a_run(100, 10_000)
     for stage, figure, most in [
         *[(stage, "seconds", 13) for stage in ("write", "sync", "read")],
-        *[(stage, "megabytes", 1.5) for stage in ("write", "sync")],
+        *[(stage, "megabytes", 1.5) for stage in ("write", "sync", "export")],
     ]:
         low, high = small[stage][figure], large[stage][figure]
         show(
@@ -128,8 +130,6 @@ def scale():
     show(
         "Outage of 100,000 to a million steps: memory", [high["megabytes"] / low["megabytes"]], "x", most=1.5, note=note
     )
-    measure("scale.write_many", folder=(runs := scratch()), runs=1000)
-    show("ls on 1,000 runs", [measure("scale.command", words=["ls", runs])["seconds"]], " s")
 
 
 def startup():
@@ -191,6 +191,8 @@ GROUPS = {
         paths,
         scale,
         reading,
+        many_runs,
+        many_keys,
         importing,
         startup,
         opening,

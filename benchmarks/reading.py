@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.harness import options, scratch, show
+from tests.quiet import GUARD
 
 RELEASE = "adad713"
 ROOT = Path(__file__).parent.parent
@@ -23,22 +24,25 @@ class Side:
 
     def __init__(self, code):
         self.code, self.folder = code, scratch()
+        self.environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(code), str(GUARD)])}
 
     def __call__(self, function, *arguments, expected=None):
         order = json.dumps([f"tiny/{uuid.uuid4().hex}", function, arguments])
         command = [sys.executable, ROOT / "benchmarks/reading_sides.py", order]
-        environment = os.environ | {"PYTHONPATH": str(self.code)}
-        done = subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=self.folder, env=self.environment, capture_output=True, text=True)
         if done.returncode or expected not in (None, json.loads(done.stdout)["result"]):
             sys.exit(f"{function}{arguments} failed: {done.stdout}{done.stderr[-3000:]}")
         return json.loads(done.stdout)
 
     def first_reading(self, run, *arguments, expected):
+        self.forget_readings(run)
+        return self("read", run, *arguments, expected=expected)
+
+    def forget_readings(self, runs):
         """What readers have cached is deleted, and what the writer has left stays."""
-        for path in (self.folder / run).glob(".trackhub-cache/*"):
+        for path in self.folder.glob(f"{runs}/.trackhub-cache/*"):
             if self.code != ROOT or path.name == "old-segments":
                 path.unlink()
-        return self("read", run, *arguments, expected=expected)
 
 
 def release_code():

@@ -104,7 +104,7 @@ def idle_looks(command, folder):
     watch, board = Watch([folder], Triggers.parse([DEFAULT_EVENTS])), Board(None, is_live=True)
     library = live.Library([folder])
     revision, seconds = 0, []
-    for _ in range(7):
+    for _ in range(12):
         started = time.process_time()
         if command == "watch":
             watch.look()

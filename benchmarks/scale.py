@@ -33,16 +33,6 @@ def write(run_dir, steps, keys, outage=False):
     return measured(log)
 
 
-def write_many(folder, runs):
-    import trackhub
-
-    for index in range(runs):
-        with trackhub.HubLogger(["tensorboard"], run_dir=f"{folder}/{index}", delivery="manual") as logger:
-            for step in range(100):
-                logger.log_metrics({"loss": 0.5}, step)
-    return {}
-
-
 def read(run_dir, points):
     import trackhub
 

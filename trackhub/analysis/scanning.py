@@ -47,12 +47,12 @@ class Scanner:
         self._turns = 1
 
     def _visit(self, folder: "_Folder", found: Found, *, is_due: bool) -> None:
-        stamp = folder.stamp()
         has_turn = (folder.turn + self._scans) % self._turns == 0
-        is_listed = is_due or has_turn or not folder.is_quiet or stamp != folder.last_stamp
-        has_changed = is_listed and folder.list_again(stamp)
+        is_listed = is_due or has_turn or not folder.is_quiet or folder.stamp != _stamp(folder.path)
+        if is_listed:
+            folder.list_again()
         if folder.run:
-            found.setdefault(folder.run.path, (folder.run, has_changed))  # One root may lie in another.
+            found.setdefault(folder.run[0].path, folder.run)  # One root may lie in another.
         folder.has_runs = folder.run is not None
         for child in folder.children:
             if is_listed or child.has_runs or not folder.run:  # Not a quiet run's checkpoints, or a tracker's files.
@@ -66,34 +66,30 @@ class _Folder:
     def __init__(self, path: str) -> None:
         self.path = path
         self.turn = zlib.crc32(os.fsencode(path))
-        self.run: RunFolder | None = None
+        self.run: tuple[RunFolder, bool] | None = None
+        """The run that it is, and whether its files had changed."""
         self.children: list[_Folder] = []
         self.has_runs = False
         """Whether there is a run at or below it."""
-        self.last_stamp = 0
+        self.stamp = 0
         self.is_quiet = False
         """Whether two listings in a row found the same. One is not enough, since a folder's time is coarse."""
         self._names: list[str] = []
         self._signature: list[object] = []
 
-    def stamp(self) -> int:
-        """Return the sum of the folder's time and its journal's, which a new run or attempt changes."""
-        total = 0
-        with suppress(OSError):
-            total += os.lstat(self.path).st_ctime_ns
-            total += os.lstat(f"{self.path}/journal").st_ctime_ns
-        return total
-
-    def list_again(self, stamp: int) -> bool:
-        """List the folder as `find_runs` does, and return whether a run's files have changed."""
+    def list_again(self) -> None:
+        """List the folder as `find_runs` does."""
+        stamp = _stamp(self.path)
         _, names, files = next(os.walk(self.path), (self.path, [], []))
         is_run = "run.json" in files and "journal" in names
-        self.run = (self.run or RunFolder(self.path)) if is_run else None
         self._keep_children([name for name in names if not (is_run and name in RECORD_PARTS)])
         before, self._signature = self._signature, _signature(self.path) if is_run else []
         has_changed = self._signature != before
-        self.is_quiet, self.last_stamp = stamp == self.last_stamp and not has_changed, stamp
-        return has_changed
+        self.is_quiet, self.stamp = stamp == self.stamp and not has_changed, stamp
+        if is_run:
+            self.run = self.run[0] if self.run else RunFolder(self.path), has_changed
+        else:
+            self.run = None
 
     def _keep_children(self, names: list[str]) -> None:
         if names != self._names:
@@ -102,6 +98,14 @@ class _Folder:
             paths = [os.path.join(self.path, name) for name in in_order]
             self.children = [known.get(path) or _Folder(path) for path in paths if not os.path.islink(path)]
             self._names = names
+
+
+def _stamp(path: str) -> int:
+    """Return when a folder's entries last changed. Each attempt changes them, since it takes out a lease."""
+    try:
+        return os.lstat(path).st_ctime_ns
+    except OSError:
+        return 0
 
 
 def _signature(run: str) -> list[object]:
