@@ -109,11 +109,27 @@ class RunFolder:
 
     def inside(self, *parts: str) -> Path:
         """Return a path in the folder, or raise `ValueError` if it is a link to elsewhere or a special file."""
-        real = os.path.realpath(os.path.join(self.path, *parts))  # pathlib would double the time of `ls`.
+        return Path(self._real_path(*parts))
+
+    def read_bytes(self, *parts: str) -> bytes:
+        """Return the content of a file that is `inside`."""
+        with open(self._real_path(*parts), "rb", buffering=0) as file:
+            return file.read()
+
+    def names_in(self, part: str, suffix: str = "") -> list[str]:
+        """Return the names in a folder that is `inside`, in order. They end in `suffix`."""
+        return sorted(entry.name for entry in _entries(self._real_path(part)) if entry.name.endswith(suffix))
+
+    def _real_path(self, *parts: str) -> str:
+        """It is text, since pathlib would double the time of `ls`."""
+        way = "/".join(parts)
+        if _is_plain_way(str(self.path), way):
+            return f"{self.path}/{way}"
+        real = os.path.realpath(os.path.join(self.path, *parts))
         is_special = not os.path.isfile(real) and not os.path.isdir(real) and os.path.exists(real)
         if is_special or not os.path.join(real, "").startswith(os.path.join(self.path, "")):
             raise ValueError(f"{self.path.joinpath(*parts)} is not a plain file or folder inside the run folder")
-        return Path(real)
+        return real
 
     def blob(self, name: str) -> Path:
         """Return the file or folder that a record names. Raises `ValueError` if it is missing or holds a link."""
@@ -154,13 +170,13 @@ class RunFolder:
 
     def segments(self) -> list[int]:
         """Return the numbers of the journal's segments, in order."""
-        matches = (_SEGMENT_NAME.fullmatch(path.name) for path in self.inside("journal").glob("*.jsonl"))
+        matches = map(_SEGMENT_NAME.fullmatch, self.names_in("journal"))
         return sorted(int(match[1]) for match in matches if match)
 
     def guest_logs(self) -> dict[GuestLog, int]:
         """Return the guests' logs, each with its size."""
         sizes = {}
-        for home in _entries(self.inside("journal")):
+        for home in _entries(self._real_path("journal")):
             is_attempts = _ATTEMPT_KEY.fullmatch(home.name) and home.is_dir(follow_symlinks=False)
             for entry in _entries(home.path) if is_attempts else ():
                 match: Any = _GUEST_LOG_NAME.fullmatch(entry.name)
@@ -173,7 +189,7 @@ class RunFolder:
 
     def open_log(self, name: str) -> BinaryIO:
         """Open a log as it was written. Git or Windows may have changed its line ends, and so its offsets."""
-        file = self.inside(name).open("rb", buffering=1 << 16)
+        file = open(self._real_path(name), "rb", buffering=1 << 16)  # noqa: SIM115
         if file.readline(_LONGEST_FIRST_LINE).endswith(b"\r\n"):
             with file:
                 file.seek(0)
@@ -196,9 +212,10 @@ class RunFolder:
 
     def read_manifest(self) -> Manifest:
         """Read `run.json`. Raises `FileNotFoundError` without one, and `ValueError` if it is damaged or too new."""
-        if not self.is_run():
-            raise FileNotFoundError(f"{self.path} is not a run folder: it has no run.json")
-        text = self.inside("run.json").read_bytes()
+        try:
+            text = self.read_bytes("run.json")
+        except (FileNotFoundError, NotADirectoryError):
+            raise FileNotFoundError(f"{self.path} is not a run folder: it has no run.json") from None
         try:
             version = msgspec.json.decode(text, type=_Version).format
             if version <= FORMAT:
@@ -248,6 +265,21 @@ def _entries(folder: StrPath) -> list[os.DirEntry[str]]:
         return list(os.scandir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def _is_plain_way(path: str, way: str) -> bool:
+    """Return whether plain names lead down from a folder through no link. That is far quicker than resolving them."""
+    for name in way.split("/"):
+        if name in ("", "..") or os.name != "posix":
+            return False
+        path = f"{path}/{name}"
+        try:
+            mode = os.lstat(path).st_mode
+        except OSError:
+            continue
+        if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+            return False
+    return True
 
 
 def _plain_mode(path: Path) -> int:
