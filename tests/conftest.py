@@ -60,6 +60,12 @@ def bucket(s3_server, tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def elsewhere(tmp_path, monkeypatch):
+    """Moves this process to a machine that has never seen the bucket."""
+    return lambda: monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / f"machine-{uuid.uuid4().hex[:8]}"))
+
+
+@pytest.fixture
 def bucket_proxy(s3_server, bucket, monkeypatch):
     with servers.FaultyProxy(s3_server.port) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)

@@ -130,6 +130,7 @@ class FaultyProxy(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.fault = lambda path, body: None
         self.fault_headers = {}
+        self.changed_statuses = {}
         self.requests = []
         self.exchanges = []
         """The method, the path, and the bytes sent and received, of each request that was passed on."""
@@ -160,6 +161,9 @@ class _Forwarder(BaseHTTPRequestHandler):
             upstream.request(self.command, self.path, body, dict(self.headers))
             response = upstream.getresponse()
             status, reply = response.status, response.read()
+            if status in self.server.changed_statuses:
+                status, reply = self.server.changed_statuses[status], b""
+                del response.headers["Content-Length"]
             upstream.close()
             headers = {"Content-Length": len(reply)}
             headers |= {name: response.headers[name] for name in _PASSED_HEADERS if name in response.headers}

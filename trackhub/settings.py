@@ -15,6 +15,7 @@ from trackhub.support.notices import WarnOnce, tell
 from trackhub.support.paths import user_path
 from trackhub.support.secrets import NOT_SECRETS_VARIABLE, SECRETS_VARIABLE
 from trackhub.support.suggestions import hint
+from trackhub.support.urls import local_path, url_of
 
 FILE_NAME = "trackhub.toml"
 PREFIX = "TRACKHUB_"
@@ -61,7 +62,7 @@ class Settings:
     @property
     def root_folder(self) -> Path:
         """Where new runs go."""
-        return user_path(self.root.value, "root")
+        return local_path(self.root.value, "root")
 
     def options_of(self, backend: str) -> dict[str, Any]:
         """Return the values of a backend's options."""
@@ -198,7 +199,7 @@ def _checked(key: str, value: Any, folder: Path) -> Any:
     if key == "root":
         if not value.strip():
             raise ValueError("root is empty: name a folder, or leave the setting out")
-        return str(_path_from(folder, value, key))
+        return url_of(local_path(value, key)) or str(_path_from(folder, value, key))
     if key == "project":
         return value.strip() or None
     mode = value.strip().lower()

@@ -9,6 +9,7 @@ from itertools import groupby
 from pathlib import Path
 
 from trackhub.journal.folder import RunFolder, find_runs
+from trackhub.mirror.trees import fetch_runs
 from trackhub.runs.loading import warn_of_skipped_lines
 from trackhub.runs.overview import Overview
 from trackhub.runs.overview_reader import OverviewReader
@@ -28,6 +29,7 @@ def folders_at(paths: StrPath | Iterable[StrPath], *, with_inner: bool = False) 
     folders = {}
     for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
         named = RunFolder(path)
+        fetch_runs(named.path, with_inner=with_inner)
         found = [named] if named.is_run() and not with_inner else list(find_runs(named.path))
         if not found:
             raise FileNotFoundError(f"there is no run folder at or below {path}")

@@ -7,9 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from trackhub.journal.folder import RECORD_PARTS, RunFolder
+from trackhub.mirror.trees import Tree
 from trackhub.settings import read_settings
 from trackhub.support.keys import natural_order
-from trackhub.support.paths import StrPath, user_path
+from trackhub.support.paths import StrPath
+from trackhub.support.urls import local_path, url_of
 
 IN_TURN = 100
 """About so many quiet runs have all their files looked at in one scan."""
@@ -22,9 +24,13 @@ class Scanner:
     """Looks below some folders, by default the root. They must exist, but need hold no run yet."""
 
     def __init__(self, paths: Sequence[StrPath]) -> None:
-        self.roots = [user_path(path, "RUN").resolve() for path in paths or [read_settings().root.value]]
+        self.roots = [local_path(path, "RUN").resolve() for path in paths or [read_settings().root.value]]
         for root in self.roots:
-            if not root.is_dir():
+            if url_of(root):
+                tree = Tree(root)
+                tree.fetch()
+                tree.follow(self)
+            elif not root.is_dir():
                 raise FileNotFoundError(f"there is no folder {root}; if its runs have yet to start, create it first")
         self._tops = [_Folder(str(root)) for root in self.roots]
         self._scans = 0

@@ -1,7 +1,6 @@
 """The table that `watch` shows."""
 
 import math
-import os
 import shutil
 import sys
 import time
@@ -19,6 +18,7 @@ from trackhub.analysis.watching import Event, WatchedRun, duration_text
 from trackhub.cli.common import print_lines, status_text, trackers_of
 from trackhub.cli.tables import output_width, table_lines
 from trackhub.support.keys import by_importance, goal_direction, is_system_key, matches, natural_order, parse_key
+from trackhub.support.urls import typed_path
 
 SHOWN_KEYS = 2
 LOG_SECONDS = 60
@@ -87,7 +87,7 @@ class Board:
         keys = self._keys(runs)
         names = Counter(run.name for run in runs)
         rows = [
-            {"run": run.name if names[run.name] == 1 else os.path.relpath(run.folder.path), **self._cells(run, keys)}
+            {"run": run.name if names[run.name] == 1 else typed_path(run.folder.path), **self._cells(run, keys)}
             for run in runs
         ]
         shown = [heading for heading in rows[0] if any(row[heading] for row in rows)]

@@ -4,12 +4,12 @@ Exit code: 0 when every run was read and delivered; 1 when one was not; 2 for a 
 """
 
 import argparse
-import os
 from collections import Counter
 
 from trackhub.importing.importer import Importer
 from trackhub.importing.run_import import ImportedRun
 from trackhub.support.notices import printable, tell
+from trackhub.support.urls import typed_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -89,7 +89,7 @@ def _describe(result: ImportedRun) -> str:
         parts.append(f"stopped: {result.error}")
     if result.is_delivered is not None:
         parts.append("delivered" if result.is_delivered else "not all delivered")
-    place = f" -> {os.path.relpath(result.path)}" if result.path else ""
+    place = f" -> {typed_path(result.path)}" if result.path else ""
     return f"{result.name} ({result.source}){place}: {'; '.join(parts)}"
 
 

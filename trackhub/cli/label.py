@@ -4,7 +4,6 @@ Exit code: 0 when every run is labelled, and 2 otherwise.
 """
 
 import argparse
-import os
 import shlex
 from collections.abc import Callable
 
@@ -13,9 +12,11 @@ from trackhub.analysis.selection import Selection
 from trackhub.cli.common import runs_at, trackers_of
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange, change_labels, read_labels
+from trackhub.mirror.exchange import Exchange
 from trackhub.runs.overview_reader import read_overview
 from trackhub.session.labels import label_change
 from trackhub.support.notices import tell
+from trackhub.support.urls import typed_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,9 +80,11 @@ def _change_from(arguments: argparse.Namespace) -> LabelChange:
 
 def _label(folder: RunFolder, change: LabelChange) -> str:
     """Store the change, and return what to tell the user."""
-    path = os.path.relpath(folder.path)
+    path = typed_path(folder.path)
     before = read_labels(folder, folder.read_manifest())
     labels = change_labels(folder, change)
+    if folder.mirror is not None:
+        Exchange(folder.mirror, is_last=True).make()
     if labels == before:
         return f"{path} is unchanged; its tags are: {', '.join(labels.tags) or 'none'}"
     run = read_overview(folder)

@@ -13,6 +13,7 @@ from trackhub.journal.folder import RunFolder
 from trackhub.runs.overview import Overview
 from trackhub.runs.overview_reader import read_overview
 from trackhub.support.notices import tell
+from trackhub.support.urls import typed_path
 
 _COLUMNS_THAT_STAY = ("run", "status", "started")
 
@@ -77,7 +78,7 @@ def _describe(folder: RunFolder, run: Overview | None) -> dict[str, Any]:
 def _row(run: dict[str, Any]) -> dict[str, str]:
     has_own_name = run.get("name") not in (None, os.path.basename(run["path"]))
     return {
-        "run": os.path.relpath(run["path"]),
+        "run": typed_path(run["path"]),
         "name": run["name"] if has_own_name else "",
         "status": status_text(run["status"], run.get("status_is_guess", False), run.get("diverged", False)),
         "started": time.strftime("%Y-%m-%d %H:%M", time.localtime(run["started"])) if "started" in run else "",

@@ -5,7 +5,6 @@ every run could be looked at and pruned, and 2 otherwise.
 """
 
 import argparse
-import os
 import re
 from collections import defaultdict
 
@@ -17,8 +16,9 @@ from trackhub.journal.labels import read_labels
 from trackhub.journal.pruning import prune_blob, size_of_blob
 from trackhub.journal.reader import Position, read_chunks
 from trackhub.journal.records import Artifact
-from trackhub.runs.loading import read_run
+from trackhub.runs.overview_reader import OverviewReader
 from trackhub.support.notices import printable, tell
+from trackhub.support.urls import typed_path
 
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
@@ -59,7 +59,7 @@ def _prune(folder: RunFolder, keep: int, dry_run: bool) -> None:
         total += size
         at_step = "" if artifact.step is None else f" of step {artifact.step}"
         print(printable(f"{verb} {artifact.key}{at_step} ({size:,} bytes)"))
-    summary = f"{os.path.relpath(folder.path)}: {verb} {len(going):,} artifact(s), {total:,} bytes"
+    summary = f"{typed_path(folder.path)}: {verb} {len(going):,} artifact(s), {total:,} bytes"
     if needed:
         summary += f"; {len(needed):,} older one(s) stay, since {' and '.join(sorted(set(needed.values())))}"
     print(printable(summary))
@@ -67,16 +67,21 @@ def _prune(folder: RunFolder, keep: int, dry_run: bool) -> None:
 
 def _older_artifacts(folder: RunFolder, keep: int) -> list[Artifact]:
     """Return the artifacts whose files are there, apart from the latest and the best of those in force."""
-    # In this order, what a live run adds meanwhile is left alone.
-    logged = [artifact for artifact in _artifacts_after(folder, Position()) if folder.inside(artifact.path).exists()]
-    in_force = {artifact.path for versions in read_run(folder.path).artifacts.values() for artifact in versions}
-    families = defaultdict(list)
-    for artifact in logged:
-        if str(folder.blob(artifact.path)) in in_force:
+    reader = OverviewReader(folder)
+    lineage = reader.read().lineage()
+    logged, families = [], defaultdict(list)
+    for chunk in read_chunks(reader.folder, Position(), reader.bookmark.position, scalars=False):
+        artifacts = [record for record in chunk.others if type(record) is Artifact and _is_there(folder, record)]
+        logged += artifacts
+        for artifact in lineage.kept(chunk.log, artifacts):
             is_checkpoint = artifact.key.lower().endswith(CHECKPOINT_SUFFIXES)
             families[_NUMBER.sub("0", artifact.key) if is_checkpoint else artifact.key].append(artifact)
     staying = {kept.path for family in families.values() for kept in (*family[::-1][:keep], *_best_among(family))}
     return [artifact for artifact in logged if artifact.path not in staying]
+
+
+def _is_there(folder: RunFolder, artifact: Artifact) -> bool:
+    return folder.inside(artifact.path).exists() or bool(folder.mirror and folder.mirror.blobs.sizes(artifact.path))
 
 
 def _best_among(family: list[Artifact]) -> list[Artifact]:

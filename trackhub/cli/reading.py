@@ -8,7 +8,7 @@ from trackhub.analysis.selection import Selection
 from trackhub.cli.common import runs_at
 from trackhub.runs.overview import Overview
 from trackhub.support.notices import tell
-from trackhub.support.paths import user_path
+from trackhub.support.urls import local_path, named
 
 SOME_LEFT_OUT = 1
 
@@ -68,7 +68,7 @@ def choose_runs(arguments: argparse.Namespace, *, warn: bool = True) -> Chosen:
     """Read the overviews of the runs that the arguments choose. One that cannot be read is named on standard error."""
 
     selection, chosen = selection_of(arguments), Chosen()
-    folders = runs_at(str(user_path(path, "RUN")) for path in arguments.runs)
+    folders = runs_at(named(local_path(path, "RUN")) for path in arguments.runs)
     runs = read_overviews(folders, complain=chosen.leave_out)
     chosen.runs = selection.apply(runs)
     if not chosen.runs:

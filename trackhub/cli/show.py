@@ -18,14 +18,15 @@ from trackhub.journal.private import whole_failure, whole_provenance
 from trackhub.journal.pruning import read_pruned
 from trackhub.journal.reader import Position, read_chunks
 from trackhub.journal.records import Failure, Provenance
+from trackhub.mirror.trees import fetch_runs
 from trackhub.runs.outlines import Point
 from trackhub.runs.overview import Overview
 from trackhub.runs.overview_reader import read_overview
 from trackhub.settings import read_settings
 from trackhub.support.keys import by_importance
 from trackhub.support.notices import printable, tell
-from trackhub.support.paths import user_path
 from trackhub.support.suggestions import hint
+from trackhub.support.urls import local_path, typed_path, url_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,14 +63,17 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _only_run_at(path: str) -> RunFolder:
-    folders = folders_at(path) if os.path.lexists(user_path(path, "RUN")) else _runs_named(path)
+    place = local_path(path, "RUN")
+    folders = folders_at(path) if url_of(place) or os.path.lexists(place) else _runs_named(path)
     if len(folders) > 1:
         raise ValueError(f"{path} holds {len(folders)} runs: name one of those that `trackhub ls` lists")
     return folders[0]
 
 
 def _runs_named(name: str) -> list[RunFolder]:
-    folders = list(find_runs(read_settings().root_folder))
+    root = read_settings().root_folder
+    fetch_runs(root)
+    folders = list(find_runs(root))
     runs = read_overviews(folders, complain=lambda problem: None).values() if folders else []
     named = [RunFolder(run.path) for run in runs if name in (shown_name(run), run.path.name, run.id)]
     if not named:
@@ -78,7 +82,7 @@ def _runs_named(name: str) -> list[RunFolder]:
             f"there is no run folder {name}, and no run of that name{clipped(hint(name, names), 400)}"
         )
     if len(named) > 1:
-        paths = ", ".join(os.path.relpath(folder.path) for folder in named)
+        paths = ", ".join(typed_path(folder.path) for folder in named)
         raise ValueError(f"{len(named):,} runs are called {name!r}: give the folder of one ({clipped(paths, 400)})")
     return named
 

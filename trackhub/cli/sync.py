@@ -6,7 +6,6 @@ but some points were rejected, unreadable, or of a kind that the tracker has no 
 
 import argparse
 import json
-import os
 import sys
 import threading
 import time
@@ -27,6 +26,7 @@ from trackhub.delivery.trust import is_trusted
 from trackhub.journal.folder import RunFolder, StoredTarget
 from trackhub.settings import read_settings
 from trackhub.support.notices import BackgroundThread, printable, tell
+from trackhub.support.urls import typed_path
 
 TERMINAL_REFRESH = 0.2
 LOG_REFRESH = 10.0
@@ -102,12 +102,13 @@ def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Sync | N
     """Print where the run goes. Returns its sync, if there is one to do, and whether every target could be built."""
     targets, options = _targets(folder, arguments)
     for target in targets:
-        tell(f"{os.path.relpath(folder.path)} -> {target}")
+        tell(f"{typed_path(folder.path)} -> {target}")
     trusted = [target for target in targets if arguments.trust or _is_trusted(target, options[target.name])]
     if arguments.dry_run:
         return None, True
     built = [target for target in trusted if _can_build(target)]
-    sync = Sync(folder, built, restart=arguments.restart, verify=arguments.verify) if built else None
+    has_way = built or folder.mirror is not None
+    sync = Sync(folder, built, restart=arguments.restart, verify=arguments.verify) if has_way else None
     return sync, len(built) == len(targets)
 
 
@@ -120,7 +121,7 @@ def _targets(folder: RunFolder, arguments: argparse.Namespace) -> tuple[list[Tar
         chosen += [item for item in stored if item.backend == name] or [StoredTarget(name, {})]
     begun = CursorStore(folder, manifest.id).read_all()
     chosen = chosen or stored or _begun_in_settings(begun)
-    if not chosen:
+    if not chosen and folder.mirror is None:  # Otherwise there is the bucket to send to.
         raise _NoBackendError
     options = _parse_options(arguments.option, {item.backend for item in chosen})
     targets = [configured_stored_target(item, options[item.backend], begun) for item in chosen]
@@ -134,7 +135,7 @@ def _begun_in_settings(begun: Mapping[str, Cursor]) -> list[StoredTarget]:
 
 
 def _tell_of_no_backend(paths: list[Path]) -> None:
-    first, *others = map(os.path.relpath, paths)
+    first, *others = map(typed_path, paths)
     subject = f"{first} and {len(others):,} more name" if others else f"{first} names"
     tell(f"{subject} no backend: choose one with --to")
 
@@ -184,7 +185,7 @@ def _finish(sync: Sync, timeout: float, has_every_target: bool) -> ExitCode:
     with _progress_bar(sync):
         code = sync.finish(timeout)
     if code is ExitCode.ARRIVED and has_every_target:
-        tell(f"{os.path.relpath(sync.folder.path)} is up to date")
+        tell(f"{typed_path(sync.folder.path)} is up to date")
     return code
 
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from trackhub.delivery.shown import RunView
-from trackhub.journal.lineage import LAST_SEQ
-from trackhub.journal.reader import Chunk, Position
+from trackhub.journal.lineage import END, LAST_SEQ
+from trackhub.journal.reader import Chunk, Position, position_before
 from trackhub.journal.records import Entry, Scalars, Summary
 from trackhub.journal.rows import Rows
 
@@ -48,7 +48,8 @@ class Abandoned:
         changed ^= {(resume.start, resume.to, resume.step) for resume in self._now.ancestry}
         self.step = min((step for _, _, step in changed), default=0)
         """The last step that the tracker's training has in common with the run's."""
-        start = Position(min((to.attempt for _, to, _ in changed), default=LAST_SEQ))
+        first = min((to for _, to, _ in changed), default=END)
+        start = Position(first.attempt) if view.old_end.offset else position_before(view.folder, first)
         if self._had_all and view.old_end.offset:
             start = Position()
         self._ranges = [(start, sent, True)] if start.segment < LAST_SEQ else []

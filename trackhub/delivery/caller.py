@@ -10,6 +10,7 @@ from trackhub.backends.errors import RejectedError, UnavailableError
 from trackhub.delivery.uploads import Upload, UploadCounter
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.records import Axis, Entry, Image, Provenance, Scalars, SystemMetrics, Text
+from trackhub.mirror.blobs import UnsentError
 from trackhub.support.notices import WarnOnce
 
 RENAMES_SHOWN = 10
@@ -113,6 +114,8 @@ class BackendCaller:
     def _with_full_path(self, record: Any) -> Any:
         try:
             return self.folder.whole(record)
+        except (UnsentError, ConnectionError) as error:  # The bucket's trouble must not count against the record.
+            raise UnavailableError(str(error)) from None
         except ValueError as error:
             if not self.folder.is_run():
                 raise UnavailableError(f"{self.folder.path} is gone") from None

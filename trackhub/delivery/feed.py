@@ -26,6 +26,7 @@ from trackhub.journal.labels import first_labels, read_labels
 from trackhub.journal.lock import Lock
 from trackhub.journal.reader import Position, end_position
 from trackhub.journal.records import Failure, Labels, Status
+from trackhub.mirror.files import LOCAL_SUFFIX
 from trackhub.support.notices import WarnOnce, warn
 
 SAVE_INTERVAL = 1.0  # Each save syncs the disk.
@@ -147,7 +148,7 @@ class JournalFeed:
         self._unsettled: deque[tuple[float, Cursor]] = deque()
         self._has_own_files = directory.exists()
         self.is_open = True
-        self._save(cursor)
+        self._save(cursor, is_urgent=True)
         self._on_open(self._run)
 
     def owes_labels(self) -> bool:
@@ -275,6 +276,11 @@ class JournalFeed:
         path.parent.mkdir(parents=True, exist_ok=True)
         if self._lock is None or self._lock.path != path:
             self._lock = Lock(path)
+        if (mirror := self.folder.mirror) is not None:
+            if self.backend._always_verify:  # Its files are in the run folder, so each machine has its own.
+                path.with_suffix(LOCAL_SUFFIX).touch()
+            if mirror.is_held_elsewhere(self.folder, f"delivery/{path.name}"):
+                return False
         return not self._has_let_go and self._lock.try_acquire()
 
     def _claim_rebuilt_folder(self) -> bool:
@@ -347,7 +353,7 @@ class JournalFeed:
         confirmed = self.confirmed
         self._unsettled.clear()
         self._at_open = replace(self.cursor, values=confirmed.values, media=confirmed.media, labels=confirmed.labels)
-        self._save(self._at_open)
+        self._save(self._at_open, is_urgent=True)
 
     def _save_settled(self) -> None:
         settled = None
@@ -356,12 +362,15 @@ class JournalFeed:
         if settled is not None:
             self._save(self._at_open if self.backend._has_lost_records else settled)
 
-    def _save(self, cursor: Cursor) -> None:
+    def _save(self, cursor: Cursor, *, is_urgent: bool = False) -> None:
+        """A job that goes on from the bucket must know of a cursor that `is_urgent`."""
         self._saved_at = time.monotonic()
         if self._has_let_go or self._lock is None or not self._lock.is_in_place():
             return
         with suppress(OSError):  # A full disk must not stop delivery, and an old cursor only repeats points.
             self._store.write(self._cursor_id, cursor)
+        if is_urgent and (mirror := self.folder.mirror) is not None:
+            mirror.hurry()
 
 
 class FolderGoneError(UnavailableError):

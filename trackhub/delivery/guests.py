@@ -14,8 +14,9 @@ from trackhub.delivery.target import Target
 from trackhub.delivery.trust import is_trusted
 from trackhub.delivery.worker import INTERVAL
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.lock import is_locked
 from trackhub.journal.reader import Position
+from trackhub.mirror.bucket import TIMEOUT
+from trackhub.mirror.worker import Mirror
 from trackhub.support.notices import BackgroundThread, tell
 from trackhub.support.waiting import wait_until
 
@@ -36,12 +37,14 @@ class Courier:
         self._own_targets = targets
         self._timeout = timeout
         self._stopped = threading.Event()
+        self.mirror = None if folder.mirror is None else Mirror(folder.mirror)
         BackgroundThread("courier", self._run).start()
 
     def flush(self, timeout: float) -> bool:
         """Return whether every tracker has the guest's records, after waiting for whoever delivers."""
         with suppress(OSError, ValueError):
-            return self._see_through(timeout, report=False)
+            is_mirrored = self.mirror is None or self.mirror.flush(max(timeout, TIMEOUT))
+            return is_mirrored and self._see_through(timeout, report=False)
         return False
 
     def stop(self) -> None:
@@ -49,14 +52,24 @@ class Courier:
 
     def close(self, timeout: float, *, report: bool) -> bool:
         """Do as `flush` does, but leave it to a live owner, which looks at all logs again once its lock is gone."""
+        is_mirrored = self._close_mirror(timeout, report=report)
         if self._ends() and self._folder.has_writer():
-            return not self._lagging()
-        return self._see_through(timeout, report=report)
+            return is_mirrored and not self._lagging()
+        return self._see_through(timeout, report=report) and is_mirrored
+
+    def _close_mirror(self, timeout: float, *, report: bool) -> bool:
+        """An owner on this machine sends the rest, so a loader's worker never reaches for the bucket."""
+        if self.mirror is not None and self.mirror.copy.has_local_owner:
+            self.mirror.stop()
+        elif self.mirror is not None:
+            return self.mirror.close(max(timeout, TIMEOUT), report=report)
+        return True
 
     def _run(self) -> None:
         while not self._stopped.wait(SENDING_INTERVAL):
-            if self._ends() and not self._folder.has_writer():
-                self.flush(self._timeout)
+            with suppress(OSError, ValueError):
+                if self._ends() and not self._folder.has_writer():
+                    self._see_through(self._timeout, report=False)
 
     def _see_through(self, timeout: float, *, report: bool) -> bool:
         if not self._ends():
@@ -66,9 +79,11 @@ class Courier:
         started = time.monotonic()
 
         def is_waiting_in_vain() -> bool:
-            locks = (self._folder.inside("delivery", f"{name}.lock") for name in self._lagging())
+            locks = [f"delivery/{name}.lock" for name in self._lagging()]
+            if locks and self.mirror is not None and not self.mirror.copy.has_local_owner:
+                self.mirror.copy.hurry()
             may_begin = time.monotonic() < started + INTERVAL and self._folder.has_writer() and bool(self._lagging())
-            return not (may_begin or any(map(is_locked, locks)))
+            return not (may_begin or any(map(self._folder.is_held, locks)))
 
         if wait_until(is_waiting_in_vain, timeout, self._lagging) and not self._folder.has_writer():
             self._send(timeout)

@@ -6,6 +6,7 @@ from trackhub.delivery.cursor import Cursor
 from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder
 from trackhub.support.notices import tell
+from trackhub.support.urls import named
 from trackhub.support.waiting import call_with_timeout
 
 COUNT_TIMEOUT = 2.0
@@ -13,7 +14,7 @@ COUNT_TIMEOUT = 2.0
 
 def sync_command(folder: RunFolder, target: Target | None = None) -> str:
     """Return the command that delivers the run."""
-    command = f"trackhub sync {shlex.quote(str(folder.path))}"
+    command = f"trackhub sync {shlex.quote(named(folder.path))}"
     return command if target is None or target.registered else f"{command} --to BACKEND"
 
 

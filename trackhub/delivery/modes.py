@@ -70,6 +70,9 @@ class Delivery(ABC):
     def leave(self, end: AttemptEnd, timeout: float) -> None:  # noqa: B027
         """Let go of a run that is about to be moved. What is left of it after `timeout` is for `trackhub sync`."""
 
+    def stop(self) -> None:  # noqa: B027
+        """Send nothing more, not even a status."""
+
     def follow_rebuilt_folder(self) -> None:  # noqa: B027
         """Go on after the writer has made the run folder again."""
 
@@ -146,7 +149,7 @@ class ThreadDelivery(Delivery):
         for worker in self.workers:
             worker.finish(end)
         wait_until(lambda: all(worker.is_done for worker in self.workers), timeout)
-        self._stop_workers()
+        self.stop()
 
     def follow_rebuilt_folder(self) -> None:
         for worker in self.workers:
@@ -164,7 +167,7 @@ class ThreadDelivery(Delivery):
                 worker.finish(end)
             self._wait(self.workers, lambda worker: worker.is_done, timeout)
         finally:
-            self._stop_workers()
+            self.stop()
             if report:
                 for worker in self.workers:
                     self._report(worker, timeout)
@@ -175,7 +178,7 @@ class ThreadDelivery(Delivery):
         """After `close`: whether a later `sync` has something to send."""
         return any(worker.state is not WorkerState.COMPLETE for worker in self.workers)
 
-    def _stop_workers(self) -> None:
+    def stop(self) -> None:
         for worker in self.workers:
             worker.stop()
         can_take_status = [worker for worker in self.workers if worker.error and worker.has_sent_curves]
@@ -222,6 +225,9 @@ class ProcessDelivery(Delivery):
         self._child = start_child(order)
 
     def leave(self, end: AttemptEnd, timeout: float) -> None:
+        self.stop()
+
+    def stop(self) -> None:
         self._child.kill()
         self._child.wait()
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.lineage import Lineage
-from trackhub.journal.reader import CHUNK_POINTS, Chunk, Position, owners_end, read_chunks
+from trackhub.journal.reader import CHUNK_POINTS, Chunk, Position, end_position, owners_end, read_chunks
 from trackhub.journal.records import MAX_STEP, Entry, Logged, Params, Parent, Scalars, Summary, SystemMetrics
 from trackhub.journal.rows import Rows
 from trackhub.runs.overview import Overview
@@ -53,7 +53,9 @@ class RunView:
     def shown(self, chunk: Chunk) -> list[Entry]:
         """Return what a tracker gets of a chunk of the journal's files. Old formats do not say what is in force."""
         is_old = isinstance(chunk.log, int) and chunk.log <= self.old_end.segment
-        return self.in_force(chunk, None if is_old else self.lineage)
+        records: list[Any] = self.in_force(chunk, None if is_old else self.lineage)
+        lost = tuple(self.folder.mirror.blobs.lost()) if self.folder.mirror else ()
+        return [record for record in records if not (lost and record._has_blob and str(record.path).startswith(lost))]
 
     def in_force(self, chunk: Chunk, lineage: Lineage | None) -> list[Entry]:
         """Return the records that are in force, with only the latest of params and results. None keeps all points."""
@@ -91,6 +93,12 @@ class RunView:
             for order in np.array_split(steps.argsort(kind="stable"), len(steps) // CHUNK_POINTS + 1):
                 columns = zip(times[order].tolist(), steps[order].tolist(), values[order].tolist(), strict=True)
                 yield [Scalars(time, step, {key: value}) for time, step, value in columns]
+
+
+def deliverable_end(folder: RunFolder, known: Position) -> Position:
+    """Return how far a live run may be delivered. A tracker must not get what would vanish with this machine."""
+    end = end_position(folder, known)
+    return end if folder.mirror is None else folder.mirror.sent_part(folder, end)
 
 
 def tails_in(chunk: Chunk, lineage: Lineage, first_steps: Mapping[str, int]) -> list[Entry]:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from trackhub.backends.base import Predecessor, RunInfo
 from trackhub.delivery.cursor import Correction, Cursor
 from trackhub.journal.folder import PrunedError, RunFolder
+from trackhub.journal.pruning import size_of_blob
 from trackhub.journal.reader import Position
 from trackhub.journal.records import Labels
 
@@ -61,7 +62,6 @@ def stays_behind(folder: RunFolder, record: Any) -> bool:
     if not record._has_blob or record.path is None:
         return False
     try:
-        path = folder.blob(record.path)
+        return size_of_blob(folder, record.path) > LARGE_FILE
     except ValueError as error:
         return isinstance(error, PrunedError)
-    return sum(part.stat().st_size for part in [path, *path.rglob("*")]) > LARGE_FILE

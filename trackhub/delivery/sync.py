@@ -12,6 +12,8 @@ from trackhub.delivery.target import Target
 from trackhub.delivery.worker import AttemptEnd
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import bytes_after, guests_ends, owners_end
+from trackhub.mirror.bucket import TIMEOUT
+from trackhub.mirror.worker import Mirror
 from trackhub.runs.overview_reader import read_overview
 
 FOLLOW_POLL = 0.2
@@ -38,9 +40,11 @@ class Sync:
         self.folder = folder
         self._delivery = ThreadDelivery(targets)
         self._delivery.create_workers(folder, folder.read_manifest().id, SyncOptions(restart, verify))
+        self._mirror: Mirror | None = None
 
     def follow(self) -> None:
         """Start keeping up with a live run."""
+        self._start_mirror()
         for worker in self._delivery.workers:
             worker.start()
 
@@ -48,6 +52,8 @@ class Sync:
         """Have delivery end after the calls in hand. Any thread may call this."""
         for worker in self._delivery.workers:
             worker.stop()
+        if self._mirror is not None:
+            self._mirror.stop()
 
     def bytes_left(self) -> int:
         """Return how much of the journal is unread, added up over the targets and their lanes."""
@@ -60,6 +66,22 @@ class Sync:
 
         `report` prints what did not arrive.
         """
+        mirror = self._start_mirror()
+        if mirror is None:
+            return self._deliver(timeout, before, report)
+        try:
+            mirror.send_lines(max(timeout, TIMEOUT), is_last=True)
+            code = self._deliver(timeout, before, report)
+        finally:
+            has_all = mirror.close(max(timeout, TIMEOUT), report=report)
+        return code if has_all else ExitCode.LEFT
+
+    def _start_mirror(self) -> Mirror | None:
+        if self._mirror is None and self.folder.mirror is not None:
+            self._mirror = Mirror(self.folder.mirror)
+        return self._mirror
+
+    def _deliver(self, timeout: float, before: float, report: bool) -> ExitCode:
         run = read_overview(self.folder)
         position = replace(owners_end(self.folder, before), guests=guests_ends(self.folder, {}))
         end = AttemptEnd(position, run.status, run.end_time, run.error)

@@ -11,9 +11,9 @@ from trackhub.delivery.call_queue import CallQueue
 from trackhub.delivery.caller import BackendCaller
 from trackhub.delivery.corrections import Corrector
 from trackhub.delivery.cursor import Correction, Cursor
-from trackhub.delivery.shown import RunView
+from trackhub.delivery.shown import RunView, deliverable_end
 from trackhub.delivery.successors import stays_behind
-from trackhub.journal.reader import Chunk, Position, chunk_of, end_position, read_chunks
+from trackhub.journal.reader import Chunk, Position, chunk_of, read_chunks
 from trackhub.journal.records import Artifact, Entry, Labels, Restart, Rewind, Start, Status
 from trackhub.support.notices import WarnOnce
 
@@ -176,7 +176,7 @@ class Transfer:
         for has_moved in calls:
             yield has_moved
             if time.monotonic() > values_due:
-                yield from deliver_values(end_position(self._caller.folder, until))
+                yield from deliver_values(deliverable_end(self._caller.folder, until))
                 values_due = time.monotonic() + LONGEST_TURN
 
     def _end_successions(self) -> None:

@@ -49,9 +49,10 @@ class Watchdog:
     def start(
         self, folder: RunFolder, run_id: str, attempt: str, root: Path, targets: Sequence[Target], mode: Mode
     ) -> None:
-        """Begin to stand by, and have the dead runs in the root settled. With manual delivery, do neither."""
-        if mode == "manual":
+        """Begin to stand by, and have the dead runs in the root settled. Manual delivery leaves only the bucket."""
+        if mode == "manual" and folder.mirror is None:
             return
+        targets = [] if mode == "manual" else targets
         self._servers = [(target.name, address_of(target)) for target in targets]
         targets = [target for target in targets if target.can_be_handed_over]
         destinations = [target.destination for target in targets]
@@ -62,13 +63,15 @@ class Watchdog:
             if targets:
                 with suppress(OSError):
                     write_note(note, folder.path, attempt, destinations)
-            self._settle_others({real_root, note.parent}, folder.path, attempt)
+            if mode != "manual":
+                self._settle_others({real_root, note.parent}, folder.path, attempt)
             if targets:
                 self._released.wait()
                 with suppress(OSError):
                     note.unlink()
 
-        if targets and mode == "thread":  # A process that delivers outlives the job anyway.
+        # A process that delivers outlives the job anyway.
+        if (mode == "thread" and targets) or (folder.mirror is not None and not targets):
             self._start_shell(order_for(folder, run_id, attempt, targets, TIMEOUT))
         with suppress(RuntimeError):  # No thread starts once the interpreter is shutting down.
             thread = BackgroundThread("watchdog", keep_note)

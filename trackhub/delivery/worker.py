@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from trackhub.delivery.failures import Cause, cause_of, describe, requested_pause
 from trackhub.delivery.feed import FolderGoneError, JournalFeed
-from trackhub.journal.reader import Position, end_position
+from trackhub.delivery.shown import deliverable_end
+from trackhub.journal.reader import Position
 from trackhub.journal.records import Failure, Status
 from trackhub.support.notices import BackgroundThread, warn
 
@@ -164,7 +165,7 @@ class Worker:
         if self.is_held and feed.is_borrowed:  # The user meant it for the training that is starting.
             feed.withdraw()
             return True
-        self._aim = end_position(feed.folder, self._aim) if end is None else end.position
+        self._aim = deliverable_end(feed.folder, self._aim) if end is None else end.position
         with closing(feed.deliver(self._aim, None if end is None else end.status)) as calls:
             for has_moved in calls:
                 self._steps += has_moved

@@ -23,6 +23,7 @@ from trackhub.importing.destination import Destination, NoDestination, Seat, rea
 from trackhub.importing.renaming import check_renames
 from trackhub.importing.run_import import ImportedRun, RunImport
 from trackhub.journal.folder import RunFolder
+from trackhub.mirror.trees import fetch_runs
 from trackhub.settings import read_settings
 from trackhub.sources.base import SOURCES, Source, SourceRun
 from trackhub.sources.trainings import resumes
@@ -30,6 +31,7 @@ from trackhub.support.notices import tell, warn
 from trackhub.support.paths import StrPath, user_path
 from trackhub.support.requirements import check_installed
 from trackhub.support.secrets import Masker, without_login
+from trackhub.support.urls import local_path, url_of
 
 POLL_SECONDS = 1.0
 IDLE_SECONDS = 1800.0
@@ -87,7 +89,7 @@ class Importer:
             raise ValueError("name a folder, a file or a server to import from")
         check_renames(renames)
         self._renames = renames
-        self._into = read_settings().root_folder if into is None else user_path(into, "into")
+        self._into = read_settings().root_folder if into is None else local_path(into, "into")
         self._sources = _chosen_sources(source)
         self._backends = to.replace(",", " ").split() if isinstance(to, str) else list(to)
         for name in self._backends:
@@ -95,6 +97,7 @@ class Importer:
         self._is_dry_run = dry_run
         self._report = report
         self._params = ParamCapture()
+        fetch_runs(self._into)
         names = os.listdir(self._into) if self._into.is_dir() else []
         self._folders = {name.rpartition("-")[2]: self._into / name for name in names}
         """By the digest of their run in its source, since that may have been renamed."""
@@ -245,11 +248,12 @@ class Importer:
     def _finish(self, digest: str) -> None:
         live = self._live.pop(digest)
         result = live.run_import.result
+        has_way = bool(self._backends or url_of(self._into))
         try:
             live.run_import.close()
             if live.replay is not None and not live.run_import.is_sound:
                 live.replay.stop()
-            elif self._backends and result.path is not None and live.run_import.is_sound and not self._is_dry_run:
+            elif has_way and result.path is not None and live.run_import.is_sound and not self._is_dry_run:
                 replay = live.replay or self._replay(result.path)
                 result.is_delivered = replay.finish(DELIVERY_TIMEOUT) is ExitCode.ARRIVED
         except (ValueError, OSError) as error:

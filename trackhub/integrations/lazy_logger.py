@@ -8,13 +8,13 @@ from typing import Any
 from trackhub.backends.discovery import BACKENDS
 from trackhub.bindings.base import Binding
 from trackhub.distributed import get_rank
-from trackhub.journal.folder import RunFolder, new_run_dir
+from trackhub.journal.folder import fetched, new_run_dir
 from trackhub.loggers.base import Opening
 from trackhub.loggers.door import open_logger, session_of
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
 from trackhub.settings import read_settings
-from trackhub.support.paths import user_path
 from trackhub.support.suggestions import hint
+from trackhub.support.urls import local_path
 
 
 class LazyLogger:
@@ -37,7 +37,7 @@ class LazyLogger:
         self._last_step: int | None = None
         self._has_opened = False
         if options.get("if_exists") == "error":  # Asked once and here, since later openings find this logger's own run.
-            if get_rank() == 0 and RunFolder(self.run_dir).has_had_owner():
+            if get_rank() == 0 and fetched(self.run_dir).has_had_owner():
                 raise FileExistsError(f"{self.run_dir} holds a run, and if_exists is 'error': choose another run_dir")
             self.options["if_exists"] = "continue"
 
@@ -115,9 +115,9 @@ class LazyLogger:
 def _settled_run_dir(options: RunOptions) -> Path:
     given = options.get("run_dir")
     if given:
-        return user_path(given, "run_dir")
+        return local_path(given, "run_dir")
     path = os.environ.get("TRACKHUB_RUN_DIR") or new_run_dir(root=read_settings().root_folder)
-    return user_path(path, "TRACKHUB_RUN_DIR")
+    return local_path(path, "TRACKHUB_RUN_DIR")
 
 
 def _with_settled_paths(backends: Any) -> Any:

@@ -9,7 +9,7 @@ from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 from transformers.trainer_callback import ExportableState
 
 from trackhub.bindings.transformers import TransformersBinding
-from trackhub.journal.folder import RunFolder
+from trackhub.journal.folder import fetched
 from trackhub.loggers.base import Opening
 from trackhub.loggers.door import open_logger
 from trackhub.loggers.hub import HubLogger, RunOptions
@@ -120,7 +120,7 @@ class TrackhubCallback(TrainerCallback, ExportableState):  # type: ignore[misc]
         if not isinstance(named, str):
             return None
         run_dir = read_settings().root_folder / named
-        return run_dir if RunFolder(run_dir).is_run() else None
+        return run_dir if fetched(run_dir).is_run() else None
 
     def _open(self, args: Any, state: Any, model: Any, *, reopens: bool) -> _CallbackBinding:
         if self._binding is None or not reopens:

@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, Literal, NamedTuple
 
 import msgspec
 
@@ -17,10 +17,16 @@ from trackhub.journal.lock import is_locked
 from trackhub.journal.records import Seconds, Seq, Table
 from trackhub.support.files import atomic_write
 from trackhub.support.keys import natural_order
-from trackhub.support.paths import StrPath, user_path
+from trackhub.support.paths import StrPath
+from trackhub.support.urls import local_path, url_of
+
+if TYPE_CHECKING:
+    from trackhub.mirror.copy import Copy
 
 FORMAT = 3
 CACHE_FOLDER = ".trackhub-cache"
+OVERVIEW = "overview"
+"""Its name in the cache folder."""
 PRIVATE_FOLDER = ".trackhub-private"
 MOVE_NOTE = "moving.json"
 PLACE_NOTE = "journal/place.json"
@@ -45,6 +51,7 @@ _SEGMENT_NAME = re.compile(r"([0-9]{4}|[1-9][0-9]{4,})\.jsonl")
 _ATTEMPT_KEY = re.compile(r"[0-9a-f]{8}")
 _GUEST_LOG_NAME = re.compile(r"([0-9]+-[0-9a-f]+)\.(child|rank|job)\.jsonl")
 _LONGEST_FIRST_LINE = 1000
+_SET_ASIDE = re.compile(r"(?<=[^/])~[0-9]+\Z")
 
 Role = Literal["child", "rank", "job"]
 """What a guest is: a process that knows the owner's latest number at each call, another rank, or a separate job."""
@@ -73,7 +80,7 @@ class OwnersPlace(msgspec.Struct, frozen=True):
 
 
 class PrunedError(ValueError):
-    """A blob is missing because `trackhub prune` has deleted it, which is no damage."""
+    """A blob is missing, and that is no damage: `trackhub prune` has deleted it, or it never reached the bucket."""
 
 
 class StoredTarget(msgspec.Struct):
@@ -105,7 +112,16 @@ class RunFolder:
     """The paths in a run folder. The folder is untrusted, so none of them may lead out of it."""
 
     def __init__(self, path: StrPath) -> None:
-        self.path = user_path(path, "a run folder").resolve()
+        self.path = local_path(path, "a run folder").resolve()
+
+    @property
+    def mirror(self) -> "Copy | None":
+        """What fetches the parts that the folder lacks, if it is the copy of a run in a bucket."""
+        if url_of(self.path) is None:
+            return None
+        from trackhub.mirror.copy import copy_at
+
+        return copy_at(Path(_SET_ASIDE.sub("", str(self.path))))
 
     def inside(self, *parts: str) -> Path:
         """Return a path in the folder, or raise `ValueError` if it is a link to elsewhere or a special file."""
@@ -137,6 +153,8 @@ class RunFolder:
         if len(parts) < 2 or parts[0] != "blobs" or {"", ".", ".."} & set(parts):
             raise ValueError(f"{name!r} is not among the blobs of {self.path}")
         path = self.path
+        if (mirror := self.mirror) is not None and not os.path.lexists(path / name):
+            mirror.blobs.fetch(name, self.inside(name))
         for part in parts:
             path /= part
             try:
@@ -189,6 +207,8 @@ class RunFolder:
 
     def open_log(self, name: str) -> BinaryIO:
         """Open a log as it was written. Git or Windows may have changed its line ends, and so its offsets."""
+        if (mirror := self.mirror) is not None:
+            return mirror.open_log(self.inside(name), name)
         file = open(self._real_path(name), "rb", buffering=1 << 16)  # noqa: SIM115
         if file.readline(_LONGEST_FIRST_LINE).endswith(b"\r\n"):
             with file:
@@ -226,7 +246,22 @@ class RunFolder:
 
     def has_writer(self) -> bool:
         """Return whether a live logger has the folder open, on this machine or another."""
-        return is_locked(self.inside("writer.lock"))
+        return self.is_held("writer.lock")
+
+    def is_held(self, lock: str) -> bool:
+        """Return whether a live process holds the lock with this path in the folder."""
+        mirror = self.mirror
+        return is_locked(self.inside(lock)) or (mirror is not None and mirror.is_held_elsewhere(self, lock))
+
+
+def fetched(path: StrPath) -> RunFolder:
+    """Return a folder, and if it is the copy of one in a bucket, catch up with that first."""
+    folder = RunFolder(path)
+    if (mirror := folder.mirror) is not None:
+        from trackhub.mirror.exchange import Exchange
+
+        Exchange(mirror).pull()
+    return folder
 
 
 def segment_name(number: int) -> str:
@@ -247,7 +282,7 @@ def new_run_dir(run_id: str = "", root: StrPath = "runs") -> str:
 
 def find_runs(path: StrPath) -> Iterator[RunFolder]:
     """Yield the run at this path, and all the runs below it. Folders go by their numbers, so `2` comes before `10`."""
-    for directory, children, files in os.walk(user_path(path, "a folder of runs")):
+    for directory, children, files in os.walk(local_path(path, "a folder of runs")):
         children.sort(key=lambda name: (natural_order(name), name))
         if "run.json" in files and "journal" in children:
             children[:] = [child for child in children if child not in RECORD_PARTS]

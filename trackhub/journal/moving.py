@@ -71,17 +71,22 @@ def end_interrupted_move(folder: RunFolder, staying: Collection[str] = ()) -> No
                 _move(folder, aside, staying, is_return=move.is_return)
 
 
+def move_run(source: RunFolder, destination: RunFolder, staying: Collection[str] = ()) -> None:
+    """Move a run's parts, but for those whose names begin as one of `staying`."""
+    for home, names in itertools.groupby(_parts_of(source, staying), os.path.dirname):
+        old, new = source.inside(home), destination.inside(home)
+        new.mkdir(parents=True, exist_ok=True)
+        for name in map(os.path.basename, names):
+            # Only its owner can move a private folder, so a colleague's stays where it is.
+            with suppress(FileNotFoundError, *([PermissionError] if home == PRIVATE_FOLDER else [])):
+                (old / name).replace(new / name)
+
+
 def _move(folder: RunFolder, aside: RunFolder, staying: Collection[str], *, is_return: bool) -> None:
     source, destination = (aside, folder) if is_return else (folder, aside)
     write_json(folder.inside(MOVE_NOTE), _Move(aside.path.name, is_return))
     if source.is_run():
-        for home, names in itertools.groupby(_parts_of(source, staying), os.path.dirname):
-            old, new = source.inside(home), destination.inside(home)
-            new.mkdir(exist_ok=True)
-            for name in map(os.path.basename, names):
-                # Only its owner can move a private folder, so a colleague's stays where it is.
-                with suppress(FileNotFoundError, *([PermissionError] if home == PRIVATE_FOLDER else [])):
-                    (old / name).replace(new / name)
+        move_run(source, destination, staying)
     folder.inside(MOVE_NOTE).unlink()
     if is_return:
         for name in ("writer.lock", "writer.lease"):

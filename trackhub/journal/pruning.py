@@ -26,18 +26,27 @@ class Pruned(msgspec.Struct):
 
 def size_of_blob(folder: RunFolder, name: str) -> int:
     """Return the bytes in a blob's file or folder."""
+    if (mirror := folder.mirror) is not None and not folder.inside(name).exists():
+        return sum(mirror.blobs.sizes(name).values())
     path = folder.blob(name)
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
 
 def prune_blob(folder: RunFolder, artifact: Artifact) -> None:
     """Delete an artifact's files. The note comes first, so that a kill never makes the run look damaged."""
-    home = folder.blob(artifact.path).parent
-    if not _HOME.fullmatch(home.name):
+    mirror, home = folder.mirror, folder.inside(artifact.path).parent
+    if not _HOME.fullmatch(home.name) or not home.is_relative_to(folder.inside("blobs")):
         raise ValueError(f"{artifact.path!r} is not where a logger puts an artifact")
     note = Pruned(artifact.key, artifact.step, size_of_blob(folder, artifact.path), time.time())
+    home.parent.mkdir(exist_ok=True)
     write_json(home.with_suffix(PRUNED_SUFFIX), note)
-    shutil.rmtree(home)
+    if mirror is not None:
+        from trackhub.mirror.exchange import Exchange
+
+        Exchange(mirror, is_last=True).make()
+        mirror.bucket.delete(mirror.blobs.sizes(artifact.path))
+    if home.exists():
+        shutil.rmtree(home)
 
 
 def read_pruned(folder: RunFolder) -> list[Pruned]:

@@ -12,7 +12,7 @@ import msgspec
 
 from trackhub.journal.encoding import MEDIA_LINES, SCALAR_LINES, UNREADABLE, decode, is_of_unknown_kind
 from trackhub.journal.folder import GuestLog, RunFolder
-from trackhub.journal.records import Entry, Lane, Scalars
+from trackhub.journal.records import Entry, Lane, Place, Scalars
 from trackhub.journal.rows import Rows
 
 CHUNK_BYTES = 1 << 18
@@ -172,6 +172,19 @@ def read_backwards(folder: RunFolder, log: Log) -> Iterator[Any]:
             for line in reversed(file.read(end - start).split(b"\n")):
                 yield from chunk_of([line]).lines
             end = start
+
+
+def position_before(folder: RunFolder, place: Place) -> Position:
+    """Return a position before the owner's points from a place on, and not far before them."""
+    if place.attempt not in folder.segments():
+        return Position(place.attempt)
+    with folder.open_segment(place.attempt) as file:
+        offset = file.seek(0, os.SEEK_END)
+        while offset := _last_line_end(file, max(offset - CHUNK_BYTES, 0)):
+            file.seek(offset)
+            if any(0 <= rows.seq.max() < place.seq for rows in chunk_of([file.readline(MAX_LINE_BYTES)]).rows):
+                break
+    return Position(place.attempt, offset)
 
 
 def end_position(folder: RunFolder, known: Position | None = None) -> Position:

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.moving import runs_set_aside
+from trackhub.support.urls import named
 
 
 def place_of(folder: RunFolder) -> str:
     """Return what tells whether a folder is still where it was, and does not tell where that is."""
-    return hashlib.sha256(os.fsencode(folder.path)).hexdigest()[:16]
+    return hashlib.sha256(os.fsencode(named(folder.path))).hexdigest()[:16]
 
 
 def note_attempt(attempt_id: str, folder: RunFolder) -> None:

@@ -31,6 +31,7 @@ from trackhub.journal.reader import Position
 from trackhub.journal.records import Start
 from trackhub.journal.whereabouts import place_of
 from trackhub.support.files import atomic_write
+from trackhub.support.urls import named
 
 LOCK_WAIT = 2.0  # Readers hold the lock for an instant, to see whether a writer does.
 SEGMENTS_KEPT_OPEN = 32
@@ -39,6 +40,14 @@ SEGMENTS_KEPT_OPEN = 32
 
 class FolderInUseError(RuntimeError):
     """Another logger has the run folder open."""
+
+
+def in_use_error(place: str) -> FolderInUseError:
+    """Return what a second owner is told."""
+    return FolderInUseError(
+        f"another logger is writing to {place}: close it, choose another run_dir, "
+        "or pass if_exists='join' to log into that run"
+    )
 
 
 class JournalWriter(LogWriter):
@@ -87,11 +96,13 @@ class JournalWriter(LogWriter):
         self._went_back_at = seq
         with atomic_write(self.folder.inside(PLACE_NOTE), durable=False, only_writer=True) as file:
             file.write(msgspec.json.encode(OwnersPlace(self.attempt_key, seq)))
+        if (mirror := self.folder.mirror) is not None:
+            mirror.hurry()
 
     def name_targets(self) -> None:
         """Add this writer's targets to those that the run names."""
-        named = {target.backend for target in self._targets}
-        others = [old for old in self.manifest.backends if old.backend not in named]
+        own = {target.backend for target in self._targets}
+        others = [old for old in self.manifest.backends if old.backend not in own]
         self._change_manifest(backends=[*others, *self._targets])
 
     def note_place(self) -> None:
@@ -197,10 +208,7 @@ class JournalWriter(LogWriter):
         self.folder.inside("journal").mkdir(parents=True, exist_ok=True)
         self._lock = Lock(self.folder.inside("writer.lock"))
         if not self._lock.acquire(LOCK_WAIT):
-            raise FolderInUseError(
-                f"another logger is writing to {self.folder.path}: close it, choose another run_dir, "
-                "or pass if_exists='join' to log into that run"
-            )
+            raise in_use_error(named(self.folder.path))
         with suppress(OSError):  # Windows opens no folder.
             self._folder_descriptor = os.open(self.folder.path, os.O_RDONLY)
 

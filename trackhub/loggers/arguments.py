@@ -16,7 +16,8 @@ from trackhub.delivery.target import Target
 from trackhub.delivery.trust import note_as_used
 from trackhub.journal.records import MAX_STEP, MAX_TIME
 from trackhub.settings import Settings
-from trackhub.support.paths import StrPath, user_path
+from trackhub.support.paths import StrPath
+from trackhub.support.urls import local_path
 
 SYSTEM_INTERVAL = 10.0
 MAX_SAMPLE_RATE = 10_000_000
@@ -26,9 +27,9 @@ MAX_FPS = 1_000
 def choose_run_dir(given: StrPath | None) -> Path | None:
     """Return the run folder that the argument or else `TRACKHUB_RUN_DIR` names; None if neither does."""
     if given:
-        return user_path(given, "run_dir")
+        return local_path(given, "run_dir")
     named = os.environ.get("TRACKHUB_RUN_DIR")
-    return user_path(named, "TRACKHUB_RUN_DIR") if named else None
+    return local_path(named, "TRACKHUB_RUN_DIR") if named else None
 
 
 def choose_mode(given: Mode | None, settings: Settings, targets: list[Target]) -> Mode:

@@ -38,6 +38,7 @@ from trackhub.settings import Sharing, read_settings
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath
 from trackhub.support.shutdown import Ending
+from trackhub.support.urls import local_path
 
 
 class Opening(NamedTuple):
@@ -172,7 +173,7 @@ class BaseLogger(LoggerInterface, MediaMethods):
         """The run folder. It is None on ranks other than 0, so build no path from it that every rank needs."""
         if self._session is not None:
             return self._session.path
-        return self._invitation and Path(self._invitation.ticket.path)
+        return self._invitation and local_path(self._invitation.ticket.path, "run_dir")
 
     def attach(
         self, engine: Any, log_handler: Callable[..., object], event_name: Any, *args: Any, **kwargs: Any

@@ -3,13 +3,17 @@
 import glob
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from trackhub.support.secrets import Masker
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 TIMEOUT = 10.0
 """The seconds that a request gets, besides the time for its bytes."""
@@ -136,6 +140,21 @@ class Bucket:
         if isinstance(error, PermissionError):
             return PermissionError(f"{self.url} refuses access ({cause}): check the credentials, and what they may do")
         return ConnectionError(f"{self.url} cannot be reached ({cause})")
+
+
+def in_parallel(
+    work: Callable[[Item], Result], items: Sequence[Item], threads: int = PARALLEL_REQUESTS
+) -> list[Result]:
+    """Return the result for each item, of work that waits for a bucket. After the first error no more is begun."""
+    if (
+        min(len(items), threads) < 2 or not threading.main_thread().is_alive()
+    ):  # No pool takes work once the program is ending.
+        return list(map(work, items))
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def is_plain_name(name: str) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +28,7 @@ from trackhub.journal.records import (
     Video,
 )
 from trackhub.support.keys import matches
+from trackhub.support.urls import url_of
 
 if TYPE_CHECKING:
     import pandas
@@ -128,21 +129,23 @@ class Run:
         """What the attempts printed, as far as this user may read it. It is read at its first use."""
         return console_of(RunFolder(self.path))
 
-    def _read_lists_later(self, read: Callable[[Run], None]) -> None:
-        """Have `read` fill the fields that list records, when one of them is first used."""
+    def _read_lists_later(self, read: Callable[[Run, Collection[str]], None]) -> None:
+        """Have `read` fill the fields that list records, when they are first used."""
         for name in LISTED:
             vars(self).pop(name, None)
-        self._unread = [read]
+        self._read = read
 
-    def _read_lists(self) -> None:
-        while self._unread:
-            self._unread.pop()(self)
+    def _read_lists(self, *wanted: str) -> None:
+        """Read all the lists that are left. Of a run in a bucket only those `wanted`, since their files are fetched."""
+        names = {*wanted} if url_of(self.path) else LISTED.keys() - vars(self).keys()
+        if names:
+            self._read(self, names)
 
     if not TYPE_CHECKING:  # Or a type checker would take any name for a field.
 
         def __getattr__(self, name):
             if name in LISTED:
-                self._read_lists()
+                self._read_lists(name)
             return object.__getattribute__(self, name)
 
     def __repr__(self) -> str:

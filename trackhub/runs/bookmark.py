@@ -43,7 +43,10 @@ class NumberedFolder(RunFolder):
         self._guest_logs = super().guest_logs()
         self.guest_sizes = {log.name: size for log, size in self._guest_logs.items()}
         statuses = {number: os.stat(self.segment(number)) for number in super().segments()}
-        self.files = [FileState(number, status.st_size, status.st_mtime_ns) for number, status in statuses.items()]
+        has_times = self.mirror is None  # Those of a copy are its own, and change as it is filled.
+        self.files = [
+            FileState(number, stat.st_size, stat.st_mtime_ns * has_times) for number, stat in statuses.items()
+        ]
         is_all_old = manifest.format < FORMAT
         self.old_files = [file for file in self.files if is_all_old or file.number <= manifest.old_segments]
 

@@ -23,8 +23,15 @@ Stored = TypeVar("Stored")
 
 def load(folder: RunFolder, name: str, form: type[Stored]) -> Stored | None:
     """Return what `save` stored, or None if that is missing, damaged or another version's."""
-    with suppress(OSError, *UNREADABLE):
-        checksum, _, content = folder.read_bytes(CACHE_FOLDER, name).partition(b"\n")
+    with suppress(OSError, ValueError):
+        return parse(folder.read_bytes(CACHE_FOLDER, name), form)
+    return None
+
+
+def parse(stored: bytes, form: type[Stored]) -> Stored | None:
+    """Return what is in one of the files, or None if that is damaged or another version's."""
+    with suppress(*UNREADABLE):
+        checksum, _, content = stored.partition(b"\n")
         if int(checksum) == zlib.crc32(content, _SEED):
             return msgspec.msgpack.decode(content, type=form)
     return None

@@ -2,19 +2,20 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trackhub.journal.folder import GuestLog, PrunedError, RunFolder
+from trackhub.journal.folder import GuestLog, PrunedError, RunFolder, fetched
 from trackhub.journal.lineage import Lineage
 from trackhub.journal.private import whole_failure, whole_provenance
 from trackhub.journal.reader import Position, read_chunks
 from trackhub.journal.records import Merge, Params, Provenance, Start, Summary
 from trackhub.journal.rows import Rows
+from trackhub.mirror.bucket import PARALLEL_REQUESTS, in_parallel
 from trackhub.runs import LISTED, Run, Series
 from trackhub.runs.batches import BATCH_CHUNKS, batches_of
 from trackhub.runs.bookmark import Bookmark, NumberedFolder
@@ -43,10 +44,10 @@ def read_run(path: StrPath, superseded: bool = False, *, keys: str | Iterable[st
     shell-style patterns, only those curves are read, and media only when they are first used.
     """
     patterns = [keys] if isinstance(keys, str) else list(["*"] if keys is None else keys)
-    reader = RunReader(RunFolder(path), partial(matches, patterns=patterns), superseded=superseded)
+    reader = RunReader(fetched(path), partial(matches, patterns=patterns), superseded=superseded)
     run = reader.read()
     if keys is None or superseded:
-        run._read_lists()
+        run._read_lists(*(["param_history"] if superseded else []))
     warn_of_skipped_lines(run.path, run.damaged_lines, run.unknown_lines)
     return run
 
@@ -161,36 +162,40 @@ def _joined(pieces: list[_Piece]) -> _Piece:
     return steps, values, times
 
 
-def _read_lists(folder: NumberedFolder, end: Position, lineage: Lineage | None, run: Run) -> None:
-    """Give a run the fields that list records."""
-    for name, empty in LISTED.items():
-        setattr(run, name, empty())
-    attempt_id = ""
+def _read_lists(
+    folder: NumberedFolder, end: Position, lineage: Lineage | None, run: Run, names: Collection[str]
+) -> None:
+    """Give a run some of the fields that list records."""
+    lists: dict[str, Any] = {name: empty() for name, empty in LISTED.items()}
+    attempt_id, media = "", []
     for chunk in read_chunks(folder, Position(), end, scalars=False):
         attempt_id = next((record.id for record in chunk.lines if type(record) is Start), attempt_id)
-        run.param_history += [record for record in chunk.lines if type(record) is Params]
-        run.provenance += [
+        lists["param_history"] += [record for record in chunk.lines if type(record) is Params]
+        lists["provenance"] += [
             whole_provenance(folder, attempt_id, record) for record in chunk.lines if type(record) is Provenance
         ]
         for record in chunk.lines if lineage is None else ():
             if type(record) is Summary:
                 run.summary.update(record.values)
-        media = [record for record in chunk.others if record._collection]
-        for record in media if lineage is None else lineage.kept(chunk.log, media):
-            _add_media(run, folder, record)
-    if lineage is not None:
-        for name in LISTED.keys() - {"param_history", "provenance"}:
-            for records in getattr(run, name).values():
-                if records[0]._merge is Merge.BY_STEP:
-                    records.sort(key=lambda record: record.step)
+        wanted = [record for record in chunk.others if record._collection in names]
+        media += wanted if lineage is None else lineage.kept(chunk.log, wanted)
+    for whole in in_parallel(partial(_whole, run, folder), media, PARALLEL_REQUESTS if folder.mirror else 1):
+        if whole is not None:
+            lists[whole._collection].setdefault(whole.key, []).append(whole)
+    for name in {*names} - {"param_history", "provenance"} if lineage is not None else ():
+        for records in lists[name].values():
+            if records[0]._merge is Merge.BY_STEP:
+                records.sort(key=lambda record: record.step)
+    vars(run).update({name: lists[name] for name in names})
 
 
-def _add_media(run: Run, folder: RunFolder, record: Any) -> None:
+def _whole(run: Run, folder: RunFolder, record: Any) -> Any:
     try:
-        whole = folder.whole(record)
+        return folder.whole(record)
     except PrunedError:
-        return
+        return None
+    except ConnectionError:
+        raise
     except (ValueError, OSError):
         run.damaged_lines += 1
-        return
-    getattr(run, record._collection).setdefault(record.key, []).append(whole)
+        return None

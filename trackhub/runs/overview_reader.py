@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from trackhub.journal.folder import GuestLog, RunFolder
+from trackhub.journal.folder import OVERVIEW, GuestLog, RunFolder
 from trackhub.journal.labels import read_labels
-from trackhub.journal.lineage import Lineage
+from trackhub.journal.lineage import END, Lineage
 from trackhub.journal.reader import Position, bytes_after, owners_end, read_chunks
 from trackhub.journal.records import Axis, End, Failure, Goal, Lost, Params, Parent, Place, Resume, Start, Summary
 from trackhub.journal.rows import Rows
@@ -19,8 +19,6 @@ from trackhub.runs.batches import Batch, batches_of
 from trackhub.runs.bookmark import Bookmark, NumberedFolder
 from trackhub.runs.outlines import Outline, Point, first_among, outlines_of
 from trackhub.runs.overview import Attempt, Overview
-
-_CACHED = "overview"
 
 
 class _Guest(msgspec.Struct):
@@ -91,7 +89,7 @@ class OverviewReader:
         # A writer that came or went during the reading must not make the run look killed.
         overview.is_live = is_open and (was_live or folder.has_writer())
         if tally.bookmark != self._saved and (saves or not overview.is_live):
-            cache.save(folder, _CACHED, tally)
+            cache.save(folder, OVERVIEW, tally)
             self._saved = tally.bookmark
         if is_open and not overview.is_live:
             overview.damaged_lines += _has_torn_end(RunFolder(folder.path))
@@ -103,7 +101,7 @@ class OverviewReader:
         return overview
 
     def _stored(self, run_id: str) -> _Tally:
-        stored = cache.load(self.folder, _CACHED, _Tally)
+        stored = cache.load(self.folder, OVERVIEW, _Tally)
         with suppress(OSError, ValueError):
             if stored is not None and stored.bookmark.holds(self.folder, run_id):
                 self._saved = stored.bookmark
@@ -155,29 +153,42 @@ def _read_on(tally: _Tally, folder: NumberedFolder) -> Position:
             _add_owners_facts(overview, batch, batch.log)
             if any(type(record) is Resume for record in batch.others):
                 before, lineage = lineage, overview.lineage()
-                is_outdated = is_outdated or _changes_results(before, lineage, tally)
+                is_outdated = is_outdated or _changes_results(
+                    before, lineage, END if tally.guests else tally.last_result
+                )
         _add_facts(overview, batch)
         if not is_outdated:
             _add_results(tally, batch, lineage)
     if is_outdated:
-        _add_all_results_again(tally, folder, end)
+        _add_results_again(tally, folder, end)
     return end
 
 
-def _changes_results(before: Lineage, after: Lineage, tally: _Tally) -> bool:
+def _changes_results(before: Lineage, after: Lineage, last_result: Place) -> bool:
     known = len(before.ancestry)
-    hides = any(tally.guests or new.to <= tally.last_result for new in after.ancestry[known:])
-    return hides or after.ancestry[:known] != before.ancestry
+    return any(new.to <= last_result for new in after.ancestry[known:]) or after.ancestry[:known] != before.ancestry
 
 
-def _add_all_results_again(tally: _Tally, folder: NumberedFolder, end: Position) -> None:
-    overview = tally.overview
-    overview.own_curves, overview.summary, tally.summary_attempts = {}, {}, {}
+def _add_results_again(tally: _Tally, folder: NumberedFolder, end: Position) -> None:
+    overview, lineage = tally.overview, tally.overview.lineage()
+    start = _still_true(folder, lineage)
+    overview.own_curves, overview.summary = start.overview.own_curves, start.overview.summary
+    tally.summary_attempts = start.summary_attempts
     for guest in tally.guests.values():
         guest.curves, guest.summary = {}, {}
-    lineage = overview.lineage()
-    for batch in batches_of(read_chunks(folder, Position(), end)):
+    for batch in batches_of(read_chunks(folder, msgspec.structs.replace(start.bookmark.position, guests={}), end)):
         _add_results(tally, batch, lineage)
+
+
+def _still_true(folder: NumberedFolder, lineage: Lineage) -> _Tally:
+    """Return the latest tally in the run's bucket that no resume has changed. Its points need not be fetched."""
+    run_id = folder.read_manifest().id
+    for stored in folder.mirror.overviews_of(run_id) if folder.mirror else ():
+        tally = cache.parse(stored, _Tally)
+        is_true = tally is not None and not _changes_results(tally.overview.lineage(), lineage, tally.last_result)
+        if tally is not None and is_true and tally.bookmark.holds(folder, run_id):
+            return tally
+    return _Tally()
 
 
 def _add_facts(overview: Overview, batch: Batch) -> None:

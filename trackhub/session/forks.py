@@ -1,12 +1,12 @@
 """Making a run that branches from another: what it takes over from its parent, and telling a copy from its original."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from trackhub.journal.folder import RunFolder
+from trackhub.journal.folder import RunFolder, fetched
 from trackhub.journal.guests import owners_place
 from trackhub.journal.lineage import LAST_SEQ
 from trackhub.journal.reader import Position, read_chunks
@@ -14,6 +14,7 @@ from trackhub.journal.records import Axis, Entry, Parent, Place, Resume
 from trackhub.journal.rows import Rows
 from trackhub.journal.whereabouts import folders_of_run, place_of
 from trackhub.journal.writer import JournalWriter
+from trackhub.mirror.trees import fetch_runs
 from trackhub.runs.overview_reader import OverviewReader
 from trackhub.session.origins import end_of_branch, place_of_mark
 from trackhub.session.requests import ROOM_FOR_PARENT, GoBack
@@ -28,8 +29,19 @@ def find_parent(request: GoBack, own: RunFolder, root: Path) -> RunFolder | None
     if request.by_trainer and request.step <= 0:
         return None
     homes = (own.path.parent, root)
-    found = (folder for mark in request.marks for folder in folders_of_run(mark.run, mark.attempt, homes))
+    found = (folder for mark in request.marks for folder in _folders_of(mark.run, mark.attempt, homes))
     return next(found, None)
+
+
+def _folders_of(run_id: str, attempt_id: str, homes: Sequence[Path]) -> Iterator[RunFolder]:
+    """Yield the folders that hold a run. Buckets are searched only if this machine knows of none."""
+    for searches in (False, True):
+        with suppress(OSError, ValueError):
+            for home in dict.fromkeys(homes) if searches else ():
+                fetch_runs(home)
+            for folder in folders_of_run(run_id, attempt_id, homes):
+                if fetched(folder.path).read_manifest().id == run_id:
+                    yield folder
 
 
 def inheritance(folder: RunFolder, request: GoBack) -> Iterator[Entry | Rows]:
@@ -69,7 +81,7 @@ def separate_from_original(journal: JournalWriter, root: Path) -> Parent | None:
     if manifest.place == place_of(folder):
         return None
     parent = None
-    others = folders_of_run(manifest.id, manifest.id, (folder.path.parent, root)) if manifest.place else ()
+    others = _folders_of(manifest.id, manifest.id, (folder.path.parent, root)) if manifest.place else ()
     if any(not _is_written_by(journal, other) for other in others):
         parent = Parent(journal.start.time, manifest.id, journal.labels.name, 0)
         journal.become_another_run()

@@ -14,7 +14,7 @@ from msgspec.structs import asdict, replace
 
 from trackhub.delivery.guests import Courier
 from trackhub.distributed import get_rank
-from trackhub.journal.folder import OwnersPlace, Role, RunFolder
+from trackhub.journal.folder import OwnersPlace, Role, RunFolder, fetched
 from trackhub.journal.guests import GuestLogWriter, owners_place
 from trackhub.journal.labels import change_labels
 from trackhub.journal.lineage import LAST_SEQ
@@ -28,7 +28,8 @@ from trackhub.session.session import LEAST_OPEN_TIMEOUT, Plan, Session, Ticket
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.launchers import is_first_on_its_node
 from trackhub.support.notices import tell, warn
-from trackhub.support.paths import StrPath, shown_path
+from trackhub.support.paths import StrPath
+from trackhub.support.urls import named, shown_path
 from trackhub.support.waiting import call_with_timeout, wait_until
 
 OWNER_WAIT = 30.0
@@ -59,7 +60,7 @@ def new_ticket(plan: Plan, role: Role, rank: int | None = None) -> Ticket:
         )
     name = plan.labels.name or plan.run_dir.name
     prefix = "" if rank is None else _prefix_of(rank)
-    return Ticket(os.path.abspath(plan.run_dir), uuid.uuid4().hex, name, role, get_rank(), prefix)
+    return Ticket(named(os.path.abspath(plan.run_dir)), uuid.uuid4().hex, name, role, get_rank(), prefix)
 
 
 def _prefix_of(rank: int) -> str:
@@ -95,7 +96,7 @@ class GuestWriter:
         while goes_back := next((index + 1 for index, item in enumerate(self.waiting) if type(item) is GoBack), 0):
             before = self._place or replace(self._owners_place(), seq=1)
             self._append(goes_back, before)
-            wait_until(lambda: self._owners_place() != before, GO_BACK_WAIT)  # noqa: B023
+            wait_until(lambda: self._latest_place() != before, self._go_back_wait)  # noqa: B023
             self._place = self._owners_place()
         self._append(len(self.waiting), self._owners_place())
 
@@ -103,9 +104,21 @@ class GuestWriter:
         """A rank that is ahead of rank 0 must not write into the attempt before."""
         if time.monotonic() > self._waits_until or any(isinstance(item, Publish | End) for item in self.waiting):
             return False
-        place = self._owners_place()
+        place = self._latest_place()
         self._first_place = self._first_place or place
         return place == self._first_place and not self.journal.folder.has_writer()
+
+    @property
+    def _go_back_wait(self) -> float:
+        mirror = self.journal.folder.mirror
+        return GO_BACK_WAIT if mirror is None or mirror.has_local_owner else OWNER_WAIT
+
+    def _latest_place(self) -> OwnersPlace:
+        """Return the owner's place, and have news of it fetched if it is on another machine."""
+        mirror = self.journal.folder.mirror
+        if mirror is not None and not mirror.has_local_owner:
+            mirror.hurry()
+        return self._owners_place()
 
     def _owners_place(self) -> OwnersPlace:
         own_attempt = self._ticket.attempt and self.journal.attempt_key
@@ -168,11 +181,15 @@ class GuestSession(Session):
                 self._role = "job"
         attempt = ticket.attempt and ticket.attempt[:8]
         journal = GuestLogWriter(RunFolder(ticket.path), self._role, ticket.run_id, ticket.name, attempt)
+        if journal.folder.mirror is not None and not journal.folder.mirror.has_local_owner:
+            with suppress(ConnectionError):  # The mirror says so.
+                fetched(ticket.path)
         self._writer = GuestWriter(journal, ticket, self._role)
         highest = self._join(journal) if plan.if_exists == "join" else ticket.highest_step
         self._connect(self._writer, highest, on_rebuilt=lambda: None)
         targets = [] if plan.delivery == "manual" else plan.targets
         self._courier = Courier(journal.folder, lambda: self._writer.ends, targets, plan.timeout)
+        self.mirror = self._courier.mirror
         self.lifetime.begin(uses_sdk=False)
         self._sample_own_machine()
         if self._role == "child":  # Its log shows the owner that there is a guest to wait for.

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from trackhub.runs.overview_reader import OverviewReader
 from trackhub.support.notices import BackgroundThread
+from trackhub.support.waiting import wait_until
 
 INTERVAL = 10.0
 
@@ -14,20 +15,29 @@ class OverviewKeeper:
 
     def __init__(self, reader: OverviewReader) -> None:
         self._reader = reader
-        self._stopped = threading.Event()
+        self._asked = self._answered = 0
+        self._is_stopped = False
+        self._wake = threading.Event()
         self._thread = BackgroundThread("overview", self._run)
         self._thread.start()
 
     def stop(self) -> None:
-        self._stopped.set()
+        self._is_stopped = True
+        self._wake.set()
 
     def wait(self, timeout: float) -> None:
-        """Wait for the last one to be stored. If that takes too long, the next reader does the rest."""
-        self._thread.join(min(timeout, threading.TIMEOUT_MAX))
+        """Wait for one to be stored that has all which the journal has now. If that takes too long, readers do it."""
+        self._asked += 1
+        ticket = self._asked
+        self._wake.set()
+        wait_until(lambda: self._answered >= ticket or not self._thread.is_alive(), timeout)
 
     def _run(self) -> None:
         is_last = False
         while not is_last:
-            is_last = self._stopped.wait(INTERVAL)
+            self._wake.wait(INTERVAL)
+            self._wake.clear()
+            asked, is_last = self._asked, self._is_stopped
             with suppress(OSError, ValueError):
                 self._reader.read(saves=True)
+            self._answered = asked

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 
 from trackhub.capture.recorder import Recorder
 from trackhub.delivery.watchdog import Watchdog
+from trackhub.mirror.worker import Mirror
 from trackhub.session.endings import Verdict, most_telling, verdict_after
 from trackhub.session.jobs import current_job
 from trackhub.session.trainers import TrainerWatch
@@ -43,6 +44,7 @@ class OpenSession(Protocol):
     timeout: float
     last_logged_at: float | None
     recorder: Recorder
+    mirror: Mirror | None
     trainers: TrainerWatch
 
     @property
@@ -199,6 +201,8 @@ class Lifetime:
         self._was_terminated = True
         if (session := self.session) is not None:
             session.recorder.flush(shutdown.FLUSH_SECONDS)  # Before any media, since the process may die soon.
+            if session.mirror is not None:
+                session.mirror.send_lines(shutdown.FLUSH_SECONDS)
             session.flush_what_is_published(shutdown.FLUSH_SECONDS)
 
     def _on_fork(self) -> None:

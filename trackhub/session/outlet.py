@@ -14,6 +14,7 @@ from trackhub.delivery.target import Target
 from trackhub.delivery.worker import AttemptEnd
 from trackhub.journal.reader import Position, guests_ends
 from trackhub.journal.records import End, Failure
+from trackhub.mirror.worker import Mirror
 from trackhub.session.writer import Listener, RunWriter
 from trackhub.support.notices import tell
 from trackhub.support.waiting import call_with_timeout
@@ -28,6 +29,7 @@ class Outlet(Listener):
     """
 
     writer: RunWriter
+    mirror: Mirror | None = None
 
     def __init__(self, targets: Sequence[Target], mode: Mode, timeout: float, *, announces: bool) -> None:
         self.failure: Failure | None = None
@@ -99,15 +101,30 @@ class Outlet(Listener):
 
     def flush(self, timeout: float) -> bool:
         """Wait for delivery, and return whether every tracker has all that the journal has."""
-        if not self._is_started:
-            return False
-        return self._delivery.flush(self._with_guests(self.writer.journal.position, timeout), timeout)
+        position = self._with_guests(self.writer.journal.position, timeout)
+        is_mirrored = self.mirror is None or self.mirror.flush(max(timeout, STALL_WAIT))
+        return is_mirrored and self._is_started and self._delivery.flush(position, timeout)
 
     def close(self, end: End, timeout: float, *, report: bool) -> bool:
         """Deliver the rest, and the run's status: that of this attempt only if it has trained."""
+        position = self._with_guests(self.writer.journal.position, timeout)
+        if self.mirror is None:
+            return self._close_delivery(position, end, timeout, report=report)
+        timeout_for_bucket, is_delivered = max(timeout, STALL_WAIT), False
+        try:
+            self.mirror.is_open = False
+            self.mirror.send_lines(timeout_for_bucket, is_last=True)
+            if not self.mirror.is_taken_over:  # In an outage the trackers go on, since they may be all that is left.
+                is_delivered = self._close_delivery(position, end, timeout, report=report)
+            elif self._is_started:
+                self._delivery.stop()
+        finally:
+            is_mirrored = self.mirror.close(timeout_for_bucket, report=report)
+        return is_delivered and is_mirrored
+
+    def _close_delivery(self, position: Position, end: End, timeout: float, *, report: bool) -> bool:
         if not self._is_started:
             self._start()
-        position = self._with_guests(self.writer.journal.position, timeout)
         ending = self._earlier_end(position)
         if self.writer.trains:
             ending = AttemptEnd(position, end.status, end.time, self.failure)
@@ -123,7 +140,7 @@ class Outlet(Listener):
             return Position(own.segment, own.offset, guests_ends(folder, {}))
 
         with suppress(OSError, ValueError):
-            return call_with_timeout(look, max(timeout, STALL_WAIT)) if self._delivery.targets else own
+            return call_with_timeout(look, max(timeout, STALL_WAIT)) if self._delivery.targets or self.mirror else own
         return own
 
     def _start(self, *, is_held: bool = False, checks: bool = False) -> None:

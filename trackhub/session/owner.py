@@ -20,11 +20,14 @@ from trackhub.capture.console.capture import ConsoleCapture
 from trackhub.capture.provenance import ProvenanceCapture
 from trackhub.delivery.watchdog import wait_for_settling
 from trackhub.distributed import get_rank
-from trackhub.journal.folder import RunFolder, new_run_dir
+from trackhub.journal.folder import RunFolder, fetched, new_run_dir
 from trackhub.journal.labels import LabelChange
 from trackhub.journal.records import End, Start
 from trackhub.journal.whereabouts import note_attempt
 from trackhub.journal.writer import JournalWriter
+from trackhub.mirror.exchange import Exchange
+from trackhub.mirror.trees import clean_up
+from trackhub.mirror.worker import Mirror
 from trackhub.provenance.attempt import Scope
 from trackhub.session.counter import own_counter
 from trackhub.session.endings import Verdict, verdict_after
@@ -43,10 +46,14 @@ from trackhub.session.session import (
 from trackhub.session.writer import RunWriter
 from trackhub.support import supervisor
 from trackhub.support.files import explain_disk_errors
-from trackhub.support.notices import tell
-from trackhub.support.paths import StrPath, shown_path
+from trackhub.support.notices import BackgroundThread, tell
+from trackhub.support.paths import StrPath
 from trackhub.support.script import users_script
+from trackhub.support.urls import named, shown_path, url_of
 from trackhub.support.waiting import call_with_timeout
+
+OVERVIEW_WAITS = {False: 0.3, True: 2.0}
+"""How long a piece waits for a fresh overview, by whether somebody has asked for it, as a checkpoint does."""
 
 
 class OwnerSession(Session):
@@ -63,7 +70,10 @@ class OwnerSession(Session):
         self._writer = self._outlet.writer = self._open_folder()
         self._rank = get_rank()
         self._connect(self._writer, self._writer.earlier.step, self._outlet.follow_rebuilt_folder)
-        self._keeper = OverviewKeeper(self._writer.overviews)
+        self._keeper = keeper = OverviewKeeper(self._writer.overviews)
+        if (copy := self.journal.folder.mirror) is not None:
+            self.mirror = Mirror(copy, as_owner=True, prepare=lambda is_asked: keeper.wait(OVERVIEW_WAITS[is_asked]))
+            self._outlet.mirror = self.mirror
 
     @property
     def name(self) -> str:
@@ -71,7 +81,7 @@ class OwnerSession(Session):
 
     def ticket(self) -> Ticket:
         journal, highest = self.journal, self.steps.highest_so_far
-        place = (str(self.path), journal.manifest.id, self.name)
+        place = (named(self.path), journal.manifest.id, self.name)
         return Ticket(*place, "child", self._rank, "", journal.start.id, self._counter.address, highest)
 
     def start(self, *, uses_sdk: bool) -> None:
@@ -98,6 +108,8 @@ class OwnerSession(Session):
         if not writer.is_new:
             self.recorder.settle(LEAST_DISK_TIMEOUT)
         self._sample_system("")
+        if self.mirror is not None and self._is_claimed:  # Ranks and readers on other machines look for the attempt.
+            self.mirror.send_lines(LEAST_OPEN_TIMEOUT)
 
     def record_provenance(self, scope: Scope) -> None:
         """Start to keep the console and to look up what made this attempt, as far as `scope` asks for them."""
@@ -176,6 +188,7 @@ class OwnerSession(Session):
                 raise
             return writer
 
+        self._is_claimed = url_of(path) is not None and _claim(path, refuses=plan.if_exists == "error")
         with explain_disk_errors(path, "run_dir, or TRACKHUB_ROOT for all runs"):
             folder = call_with_timeout(lambda: RunFolder(path), timeout)
             is_refused = plan.if_exists == "error" and call_with_timeout(folder.has_had_owner, timeout)
@@ -186,7 +199,7 @@ class OwnerSession(Session):
                 timeout = self._reading_timeout(folder, timeout)
                 deadline = time.monotonic() + timeout
                 return call_with_timeout(open_writer, timeout)
-        raise FileExistsError(f"{folder.path} holds a run already, and if_exists is 'error': choose another run_dir")
+        raise FileExistsError(f"{named(path)} holds a run already, and if_exists is 'error': choose another run_dir")
 
     def _note_reason(self, verdict: Verdict) -> None:
         if verdict.is_pruned:
@@ -206,8 +219,27 @@ class OwnerSession(Session):
         return is_delivered
 
 
-def _run_folder(path: StrPath) -> RunFolder:
+def _claim(path: Path, *, refuses: bool) -> bool:
+    """Take over a run in a bucket, unless the logger `refuses` one that is there. Returns False in an outage."""
     folder = RunFolder(path)
+    copy = folder.mirror
+    assert copy is not None
+    if copy.home != folder.path:
+        raise ValueError(f"{named(path)} was set aside: to go on with it, resume its checkpoint in {copy.bucket.url}")
+    close_abandoned(folder.path)
+    if copy.has_local_owner:
+        return False
+    BackgroundThread("cleaning", clean_up).start()
+    try:
+        if not (refuses and fetched(path).has_had_owner()):
+            Exchange(copy).claim()
+    except ConnectionError:  # The mirror says so, and takes the run over once it can.
+        return False
+    return True
+
+
+def _run_folder(path: StrPath) -> RunFolder:
+    folder = fetched(path)
     folder.read_manifest()
     return folder
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from trackhub.distributed import get_rank, group_size, key_value_store, undecided_task
 from trackhub.session.tasks import records_here
+from trackhub.support.urls import local_path, named
 
 WAIT = timedelta(seconds=60)
 
@@ -33,7 +34,7 @@ class FolderExchange:
         """On rank 0: name the folder. It waits for no other rank."""
         store = _store()
         if store is not None:
-            store.set(self._key, os.fsencode(path))
+            store.set(self._key, os.fsencode(named(path)))
 
     def take(self) -> Path | None:
         """On another rank: return the folder, unless nothing connects the ranks or rank 0 names none in time."""
@@ -44,7 +45,7 @@ class FolderExchange:
             store.wait([self._key], WAIT)
         except RuntimeError:
             return None
-        return Path(os.fsdecode(store.get(self._key)))
+        return local_path(os.fsdecode(store.get(self._key)), "run_dir")
 
 
 def _store() -> Any:

@@ -26,6 +26,7 @@ from trackhub.journal.labels import LabelChange
 from trackhub.journal.lock import TAKEOVER_SECONDS
 from trackhub.journal.reader import Position, bytes_after
 from trackhub.journal.records import Artifact, End, Goal, Scalars
+from trackhub.mirror.worker import Mirror
 from trackhub.session.counter import Address
 from trackhub.session.endings import Verdict
 from trackhub.session.lifetime import Lifetime, open_sessions
@@ -91,6 +92,8 @@ class Session(ABC):
     """
 
     is_owner = False
+    mirror: Mirror | None = None
+    """What sends the run to its bucket, if it has one."""
     next_seq: Callable[[], int]
     """Gives a record its number. Any thread may call it."""
 
@@ -304,8 +307,16 @@ def offer_goal(engines: Sequence[object], key: str, mode: Literal["min", "max"],
 def sync_journals() -> None:
     """Put on disk all the scalars that open loggers were given. Called before a checkpoint, so a resume leaves no gap.
 
-    A journal that is known to be stalled is not waited for again.
+    A journal that is known to be stalled is not waited for again, nor a bucket that is known to be failing.
     """
     for session in open_sessions():
         if session.recorder.stalled_for < CHECKPOINT_SYNC_TIMEOUT:
             session.recorder.flush(CHECKPOINT_SYNC_TIMEOUT)
+        if session.mirror is not None and session.mirror.error is None:
+            session.mirror.send_lines(CHECKPOINT_SYNC_TIMEOUT)
+
+
+def mirror_journals() -> bool:
+    """Send to their buckets the lines that open loggers have on disk, and return whether that has worked."""
+    mirrors = [session.mirror for session in open_sessions() if session.mirror is not None]
+    return all([mirror.send_lines(LEAST_OPEN_TIMEOUT) for mirror in mirrors])  # noqa: C419

@@ -1,20 +1,21 @@
 """Which of a launcher's tasks records a run folder, while no process group says that they are ranks."""
 
 import hashlib
-import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from trackhub.distributed import undecided_task
 from trackhub.journal.folder import RunFolder
+from trackhub.mirror.bucket import Bucket
+from trackhub.mirror.pieces import SCRATCH
 from trackhub.support.launchers import Task
 from trackhub.support.notices import tell, warn
-from trackhub.support.waiting import call_with_timeout
+from trackhub.support.waiting import call_with_timeout, wait_until
 
 FIRST_TASK_WAIT = 10.0
 """How long the other tasks leave task 0 to claim a folder, before they take it for their own."""
 DISK_TIMEOUT = 5.0
-POLL = 0.05
 
 _jobs_with_own_folders: set[str] = set()
 """Those in which this process has waited in vain, so that its later loggers need not."""
@@ -43,13 +44,36 @@ def records_here(run_dir: Path | None) -> bool:
 
 def _owner(folder: RunFolder, task: Task) -> str:
     """Return the index of the task that has claimed the folder for this job, claiming it if none does in time."""
-    claim = folder.inside("tasks", hashlib.sha256(task.job.encode()).hexdigest()[:16])
+    job = hashlib.sha256(task.job.encode()).hexdigest()[:16]
+    claim = _Claim(folder.inside("tasks", job)) if folder.mirror is None else _BucketClaim(folder.mirror.bucket, job)
     if task.index != 0 and task.job not in _jobs_with_own_folders:
-        deadline = time.monotonic() + FIRST_TASK_WAIT
-        while not claim.exists() and time.monotonic() < deadline:
-            time.sleep(POLL)
-    claim.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(FileExistsError), claim.open("x") as file:
-        file.write(str(task.index))
+        wait_until(lambda: claim.read() is not None, FIRST_TASK_WAIT)
+    if claim.create(str(task.index)):
         _jobs_with_own_folders.add(task.job)
-    return claim.read_text() or "0"  # It is empty while its task is writing it.
+    return claim.read() or "0"  # It is empty while its task is writing it.
+
+
+class _Claim(NamedTuple):
+    path: Path
+
+    def read(self) -> str | None:
+        return self.path.read_text() if self.path.exists() else None
+
+    def create(self, text: str) -> bool:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError), self.path.open("x") as file:
+            return bool(file.write(text))
+        return False
+
+
+class _BucketClaim(NamedTuple):
+    bucket: Bucket
+    job: str
+
+    def read(self) -> str | None:
+        with suppress(FileNotFoundError):
+            return self.bucket.get(f"{SCRATCH}{self.job}", 0, 20).decode()
+        return None
+
+    def create(self, text: str) -> bool:
+        return self.bucket.create(f"{SCRATCH}{self.job}", text.encode())

@@ -39,7 +39,7 @@ from trackhub.session.search import ByRepeat, Cut, Past, Search, search_for
 from trackhub.sources.base import NewProcess
 from trackhub.support.keys import Split, parse_key
 from trackhub.support.notices import tell
-from trackhub.support.paths import shown_path
+from trackhub.support.urls import shown_path
 
 IfExists = Literal["continue", "append", "join", "error"]
 Action = Callable[[], None]

@@ -30,14 +30,6 @@ def user_path(path: StrPath, option: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()
 
 
-def shown_path(path: Path) -> str:
-    """Return a path for a message: relative, if it lies below the working directory."""
-    try:
-        return str(path).removeprefix(os.getcwd() + os.sep)
-    except OSError:  # The working directory is gone.
-        return str(path)
-
-
 def without_machine(text: str) -> str:
     """Return a text as other people may see it: with each absolute path cut to its last part, and no host's name."""
     text = _BARE_PATH.sub(_last_part, _QUOTED_PATH.sub(_last_part, text))

@@ -45,3 +45,16 @@ def url_of(path: StrPath) -> str | None:
 def named(path: StrPath) -> str:
     """Return what a path is called on every machine: its URL, if it has one."""
     return url_of(path) or os.fspath(path)
+
+
+def shown_path(path: Path) -> str:
+    """Return a path for a message: its URL, or else relative, if it lies below the working directory."""
+    try:
+        return named(path).removeprefix(os.getcwd() + os.sep)
+    except OSError:  # The working directory is gone.
+        return named(path)
+
+
+def typed_path(path: StrPath) -> str:
+    """Return a path as it would be typed here: its URL, or else from the working directory."""
+    return url_of(path) or os.path.relpath(path)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from trackhub.backends.names import safe_name
 from trackhub.backends.wandb.config import nested
 from trackhub.compat.wandb import errors
-from trackhub.journal.folder import RunFolder
+from trackhub.journal.folder import fetched
 from trackhub.runs import Run
 from trackhub.runs.loading import read_run
 from trackhub.runs.overview_reader import read_overview
@@ -59,7 +59,7 @@ def folder_name(text: str) -> str:
 
 def has_died(run_dir: Path) -> bool:
     """Return whether a folder holds a run that failed or was killed."""
-    folder = RunFolder(run_dir)
+    folder = fetched(run_dir)
     return folder.is_run() and read_overview(folder).status in ("failed", "killed")
 
 
@@ -74,7 +74,7 @@ def unfinished_id(project_folder: Path) -> str | None:
 
 def has_generated_id(run_dir: Path) -> bool:
     """Return whether `init` has made up the id of the run in this folder."""
-    folder = RunFolder(run_dir)
+    folder = fetched(run_dir)
     return folder.is_run() and any(each.options.get("is_id_generated") for each in folder.read_manifest().backends)
 
 

@@ -21,7 +21,7 @@ from trackhub.compat.wandb.real_run import sdk_run_of, share_sdk_run
 from trackhub.compat.wandb.runs import Run, Start
 from trackhub.compat.wandb.util import generate_id
 from trackhub.distributed import get_rank, get_world_size
-from trackhub.journal.folder import RunFolder
+from trackhub.journal.folder import fetched
 from trackhub.journal.writer import FolderInUseError
 from trackhub.loggers.base import Opening
 from trackhub.loggers.door import open_logger, session_of
@@ -152,7 +152,7 @@ def init(
 def _parent_folder(fork: resuming.Moment, project_folder: Path) -> Path | None:
     """Return the folder of the run to fork, or None if only W&B can know that run."""
     path = project_folder / resuming.folder_name(fork.id)
-    if RunFolder(path).is_run():
+    if fetched(path).is_run():
         return path
     if "wandb" not in backend_names():
         raise errors.UsageError(f"there is no run {fork.id} to fork: {path} holds none")
@@ -190,7 +190,7 @@ def _open(
 ) -> Run:
     """Open the run's logger, and take over what an earlier attempt has left."""
     names = backend_names()
-    exists = RunFolder(run_dir).has_had_owner()
+    exists = fetched(run_dir).has_had_owner()
     if resume == "never" and exists:
         raise errors.UsageError(f"the run {start.id} exists already, in {run_dir}, and resume is 'never'")
     if resume == "must" and not exists and "wandb" not in names:

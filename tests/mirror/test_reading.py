@@ -1,0 +1,187 @@
+import json
+import shutil
+import zlib
+from pathlib import Path
+from unittest import mock
+
+import msgspec
+import pytest
+
+from tests.backends.readers import read_mlflow, read_tensorboard
+from tests.helpers import curve, identity, log_steps, points
+from tests.mirror.machines import Machine, tell
+from tests.servers import wait_for
+from trackhub import HubLogger, TrackhubWarning, read_run, read_runs
+from trackhub.analysis.scanning import Scanner
+from trackhub.cli.main import main
+from trackhub.mirror import pieces, pushing, trees
+from trackhub.mirror.bucket import Bucket
+
+SAMPLES = Path(__file__).parent.parent / "samples"
+
+
+def sweep(bucket, count=3, **options):
+    for index in range(count):
+        with HubLogger(run_dir=f"{bucket}/sweep/{index}", params={"lr": index}, **options) as logger:
+            for step in range(50):
+                logger.log_metrics({"validation/loss": index + 1 / (step + 1)}, step)
+
+
+def upload(folder, url):
+    for path in filter(Path.is_file, folder.rglob("*")):
+        Bucket(url).upload(path, path.relative_to(folder).as_posix())
+
+
+def test_every_command_takes_a_url(bucket, bucket_proxy, elsewhere, capsys):
+    sweep(bucket)
+    elsewhere()
+    bucket_proxy.exchanges.clear()
+    capsys.readouterr()
+    assert main(["ls", bucket]) == main(["compare", bucket]) == 0
+    assert f"{bucket}/sweep/2" in capsys.readouterr().out
+    assert len(bucket_proxy.exchanges) <= 2 * 2 + 3 * (3 + 2)
+    assert main(["label", f"{bucket}/sweep/1", "--tag", "best"]) == 0
+    assert main(["show", f"{bucket}/sweep/1"]) == main(["watch", bucket, "--once"]) == 0
+    assert main(["report", bucket, "--output", "page.html"]) == main(["export", bucket, "--output", "all.csv"]) == 0
+    assert len(Path("all.csv").read_text().splitlines()) == 151
+    elsewhere()
+    assert [run.params["lr"] for run in read_runs(bucket, tags="best")] == [1]
+    assert main(["ls", f"{bucket}/nothing"]) == main(["ls", "s3://missing"]) == 2
+    assert "does not exist" in capsys.readouterr().err
+
+
+def test_a_third_machine_syncs_once_and_prunes(bucket, mlflow_server, elsewhere):
+    url = f"{bucket}/a"
+    with HubLogger(run_dir=url) as logger:
+        log_steps(logger, range(20))
+        for step in range(3):
+            Path("model.pt").write_text(f"weights {step}")
+            logger.log_artifact("model.pt", step=step)
+    for _ in range(2):
+        elsewhere()
+        assert main(["sync", url, "--to", "mlflow", "--option", f"tracking_uri={mlflow_server.url}"]) == 0
+        assert main(["sync", url, "--to", "tensorboard"]) == 0
+        run = read_run(url)
+        assert points(read_tensorboard(run.path / "tensorboard"), "loss") == identity(range(20))
+    stored = read_mlflow(mlflow_server.url, run, artifacts=True)
+    assert (points(stored, "loss"), stored.status, len(stored.files)) == (identity(range(20)), "finished", 3)
+    elsewhere()
+    assert main(["prune", url, "--keep", "1"]) == 0
+    assert len(Bucket(url).files("blobs")) == 1
+    elsewhere()
+    run = read_run(url)
+    assert ([Path(each.path).read_text() for each in run.artifacts["model.pt"]], run.damaged_lines) == (
+        ["weights 2"],
+        0,
+    )
+
+
+def test_following_costs_as_much_as_is_new(bucket, bucket_proxy, s3_server, monkeypatch):
+    monkeypatch.setattr(trees, "SHORTEST_PAUSE", 0.2)
+    monkeypatch.setattr(trees, "LISTING_INTERVAL", 0.2)
+    scanner = Scanner([bucket])
+    assert scanner.scan() == {}
+    process = Machine("job", f"{bucket}/a", interval=1000, AWS_ENDPOINT_URL=s3_server.url).start("""
+        with trackhub.HubLogger(run_dir=url) as logger:
+            noise = np.random.default_rng(0)
+            for step in range(20_000):
+                logger.log_metrics({f"k{index}": value for index, value in enumerate(noise.random(10).tolist())}, step)
+            for step in range(3):
+                say(logger.flush())
+                input()
+                log(logger, [step])
+    """)
+    ((folder, _),) = wait_for(scanner.scan).values()
+    assert len(read_run(folder.path).scalars["k0"]) == 20_000
+    bucket_proxy.exchanges.clear()
+    for _ in range(2):
+        assert tell(process) == "True"
+    assert folder.has_writer()
+    process.communicate("\n")
+    wait_for(lambda: not folder.has_writer())
+    assert curve(read_run(folder.path), "loss") == identity(range(3))
+    assert sum(received for _, path, _, received in bucket_proxy.exchanges if "?" not in path) < 200_000
+
+
+def test_media_that_never_left_their_machine_are_no_damage(bucket, bucket_proxy, mlflow_server):
+    url = f"{bucket}/a"
+    bucket_proxy.fault = lambda path, body: 500 if "/blobs/" in path else None
+    first = Machine("first", url)
+    process = first.start("""
+        logger = trackhub.HubLogger(run_dir=url)
+        logger.log_image("sample", np.zeros((4, 4, 3), "uint8"), 0)
+        log(logger, range(5))
+        say(logger.flush())
+        input()
+    """)
+    assert process.first_line.strip() == "False"
+    bucket_proxy.fault = lambda path, body: 500 if "/blobs/" in path and body else None
+    run = read_run(url)
+    assert (curve(run, "loss"), run.images, run.damaged_lines) == (identity(range(5)), {}, 0)
+    first.vanish(process)
+    Machine("second", url).run(f"""
+        with trackhub.HubLogger({{"mlflow": {{"tracking_uri": "{mlflow_server.url}"}}}}, run_dir=url) as logger:
+            log(logger, range(5, 8))
+            assert logger.flush()
+    """)
+
+
+@pytest.mark.parametrize("sample", sorted(path.parent for path in SAMPLES.glob("format-*/**/run.json")), ids=str)
+def test_a_run_folder_that_was_copied_into_a_bucket_opens_and_goes_on(bucket, sample, elsewhere):
+    shutil.copytree(sample, "sample")
+    upload(Path("sample"), f"{bucket}/old")
+    expected = read_run("sample")
+
+    def check(run):
+        assert all(curve(run, key) == pytest.approx(curve(expected, key), nan_ok=True) for key in expected.scalars)
+        assert (run.id, run.params, run.images.keys()) == (expected.id, expected.params, expected.images.keys())
+
+    check(*read_runs(bucket))
+    with HubLogger(run_dir=f"{bucket}/old", if_exists="append") as logger:
+        logger.log_summary({"late": 1})
+    elsewhere()
+    check(run := read_run(f"{bucket}/old"))
+    assert run.summary["late"] == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"runs": {"/../../outside": "0123456789abcdef"}},
+        {"notes": {"": {"../../outside.json": [9, "text"]}}},
+        {"notes": {"": {"labels/../../../outside.json": [9, "text"]}}},
+        {"logs": {"x": {"run": "", "name": "../outside.jsonl", "extents": []}}},
+        {"logs": {"x": {"run": "", "name": "journal/0001.jsonl", "extents": [["../b/secret", 0, 9, 0]]}}},
+        {"format": 99},
+    ],
+)
+def test_an_index_that_leads_elsewhere_costs_only_its_run(bucket, change, elsewhere, tmp_path):
+    sweep(bucket, 2)
+    store = Bucket(f"{bucket}/sweep/0")
+    name, size = max(store.files().items())
+    index = msgspec.to_builtins(pieces.decode_index(store.get(name, 0, size), "")) | change
+    packed = zlib.compress(json.dumps(index).encode())
+    store.put(pieces.piece_name("owner", 99), packed + len(packed).to_bytes(4))
+    elsewhere()
+    with pytest.warns(TrackhubWarning, match="sweep/0 is left out.*(damaged|upgrade)"):
+        assert [run.name for run in read_runs(bucket)] == ["1"]
+    assert not list(tmp_path.parent.rglob("outside*"))
+
+
+def test_no_listed_name_leads_out_of_the_cache(bucket, monkeypatch):
+    """SeaweedFS tidies such names, and S3 does not."""
+    names = ["../outside", "a/../../outside", "/outside", "a//b", "..", "plain"]
+    listing = {f"{bucket.removeprefix('s3://')}/{name}": {"size": 1, "type": "file"} for name in names}
+    monkeypatch.setattr("s3fs.S3FileSystem._find", mock.AsyncMock(return_value=listing))
+    monkeypatch.setenv("AWS_REGION", "us-west-2")  # A new client.
+    assert Bucket(bucket).files() == {"plain": 1}
+
+
+def test_a_month_of_pieces_leaves_few_and_sends_each_byte_few_times():
+    sizes, sent = {}, 0
+    for number in range(30_000):
+        absorbed = pieces.pieces_to_absorb(sizes, 4000, pushing.GROWTH)
+        sizes[f"{number:09d}"] = size = 4000 + sum(map(sizes.pop, absorbed))
+        sent += size
+        assert len(sizes) < 40 + 2 * 4000 * number / pieces.LARGEST_PIECE
+    assert sent < 6 * 4000 * 30_000
