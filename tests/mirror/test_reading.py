@@ -2,7 +2,6 @@ import json
 import shutil
 import zlib
 from pathlib import Path
-from unittest import mock
 
 import msgspec
 import pytest
@@ -126,14 +125,18 @@ def test_media_that_never_left_their_machine_are_no_damage(bucket, bucket_proxy,
     """)
 
 
-@pytest.mark.parametrize("sample", sorted(path.parent for path in SAMPLES.glob("format-*/**/run.json")), ids=str)
+@pytest.mark.parametrize(
+    "sample",
+    sorted(path.parent for path in SAMPLES.glob("format-*/**/run.json")),
+    ids=lambda path: f"{path.parent.name}/{path.name}",
+)
 def test_a_run_folder_that_was_copied_into_a_bucket_opens_and_goes_on(bucket, sample, elsewhere):
     shutil.copytree(sample, "sample")
     upload(Path("sample"), f"{bucket}/old")
     expected = read_run("sample")
 
     def check(run):
-        assert all(curve(run, key) == pytest.approx(curve(expected, key), nan_ok=True) for key in expected.scalars)
+        assert all(repr(curve(run, key)) == repr(curve(expected, key)) for key in expected.scalars)
         assert (run.id, run.params, run.images.keys()) == (expected.id, expected.params, expected.images.keys())
 
     check(*read_runs(bucket))
@@ -172,8 +175,7 @@ def test_no_listed_name_leads_out_of_the_cache(bucket, monkeypatch):
     """SeaweedFS tidies such names, and S3 does not."""
     names = ["../outside", "a/../../outside", "/outside", "a//b", "..", "plain"]
     listing = {f"{bucket.removeprefix('s3://')}/{name}": {"size": 1, "type": "file"} for name in names}
-    monkeypatch.setattr("s3fs.S3FileSystem._find", mock.AsyncMock(return_value=listing))
-    monkeypatch.setenv("AWS_REGION", "us-west-2")  # A new client.
+    monkeypatch.setattr("s3fs.S3FileSystem.find", lambda *arguments, **options: listing)
     assert Bucket(bucket).files() == {"plain": 1}
 
 

@@ -261,7 +261,8 @@ def test_starting_over_sets_the_earlier_run_aside_and_its_checkpoint_brings_it_b
 
     def lengths():
         result = Machine("laptop", bucket).run("""
-            say({run.path.name: (len(run.scalars["loss"]), len(run.images["sample"])) for run in trackhub.read_runs(url)})
+            runs = trackhub.read_runs(url)
+            say({run.path.name: (len(run.scalars["loss"]), len(run.images["sample"])) for run in runs})
         """)
         return eval(result.stdout)
 
