@@ -1,7 +1,6 @@
 """The table that `watch` shows."""
 
 import math
-import os
 import shutil
 import sys
 import time
@@ -19,6 +18,7 @@ from trackhub.analysis.watching import Event, WatchedRun, duration_text
 from trackhub.cli.common import print_lines, status_text, trackers_of
 from trackhub.cli.tables import output_width, table_lines
 from trackhub.support.keys import by_importance, goal_direction, is_system_key, matches, natural_order, parse_key
+from trackhub.support.urls import typed_path
 
 SHOWN_KEYS = 2
 LOG_SECONDS = 60
@@ -59,17 +59,17 @@ class Board:
 
     def show(self, runs: Sequence[WatchedRun]) -> None:
         """Show the live runs first, and then those that were active last."""
-        runs = sorted(runs, key=_importance)
         with suppress(OSError):
             if self._live:
-                self._live.update(Text("\n".join(self._lines_that_fit(runs)), no_wrap=True), refresh=True)
+                lines = self._lines_that_fit(sorted(runs, key=_importance))
+                self._live.update(Text("\n".join(lines), no_wrap=True), refresh=True)
                 return
             statuses, printed = self._printed
-            now_statuses = {run.folder.path: run.status for run in runs}
+            now_statuses = {run: run.status for run in runs}
             is_due = "running" in now_statuses.values() and time.monotonic() > printed + LOG_SECONDS
             if now_statuses != statuses or is_due:
                 self._printed = now_statuses, time.monotonic()
-                print_lines([*self._lines(runs), ""])
+                print_lines([*self._lines(sorted(runs, key=_importance)), ""])
 
     def _lines_that_fit(self, runs: Sequence[WatchedRun]) -> list[str]:
         height = shutil.get_terminal_size().lines - 2
@@ -87,7 +87,7 @@ class Board:
         keys = self._keys(runs)
         names = Counter(run.name for run in runs)
         rows = [
-            {"run": run.name if names[run.name] == 1 else os.path.relpath(run.folder.path), **self._cells(run, keys)}
+            {"run": run.name if names[run.name] == 1 else typed_path(run.folder.path), **self._cells(run, keys)}
             for run in runs
         ]
         shown = [heading for heading in rows[0] if any(row[heading] for row in rows)]
@@ -128,8 +128,9 @@ class Board:
 
 
 def _importance(run: WatchedRun) -> tuple[bool, float, list[str]]:
-    has_ended = run.status != "running"
-    return has_ended, (run.silence or 0) if has_ended else 0, natural_order(run.name)
+    if run.status == "running":
+        return False, 0, natural_order(run.name)
+    return True, -(run.active_at or math.inf), []
 
 
 def _pace_text(pace: float | None) -> str:
@@ -143,7 +144,7 @@ def _pace_text(pace: float | None) -> str:
 def _backlog_text(run: WatchedRun) -> str:
     """Return how many points each tracker is owed."""
     try:
-        trackers = trackers_of(run.overview)
+        trackers = trackers_of(run.folder, run.overview.status)
     except (ValueError, OSError) as error:
         return str(error)
     return "\n".join(f"{tracker['target'].partition(' ')[0]} {tracker['points']:,}" for tracker in trackers)
