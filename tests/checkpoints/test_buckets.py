@@ -5,7 +5,9 @@ import os
 import re
 import signal
 import threading
+import warnings
 from pathlib import Path
+from unittest import mock
 from urllib.parse import unquote
 
 import pytest
@@ -19,6 +21,7 @@ from tests.training.toys import batches, echo, linear, trainer_for, weights
 from trackhub import Checkpoint, DiskSaver, Events
 from trackhub.checkpoints import folders, orders, outbox
 from trackhub.cli.main import main
+from trackhub.mirror import copy
 from trackhub.mirror.bucket import Bucket
 from trackhub.support.urls import local_path
 
@@ -222,6 +225,33 @@ def test_a_checkpoint_waits_for_its_curves(bucket, monkeypatch):
     wait_for(lambda: saved_in(bucket) == ["training_checkpoint_2.pt"])
 
 
+@pytest.mark.parametrize("is_taken_over", [False, True])
+def test_a_checkpoint_waits_for_the_curves_of_a_closed_logger(bucket, bucket_proxy, new_machine, is_taken_over):
+    def refuse_the_old_run(path, body):
+        return 403 if ".trackhub" in path and body else None
+
+    trainer, _ = job(f"{bucket}/checkpoints")
+    waiting = folders.folder_at(local_path(bucket, "") / "checkpoints").outbox
+    with warnings.catch_warnings(action="ignore"):
+        with trackhub.setup_logging(trainer, log_every_iters=1, run_dir=bucket, close_timeout=0):
+            bucket_proxy.fault = refuse_the_old_run
+            trainer.run(batches(2))
+    assert not waiting.finish(0)
+    assert saved_in(f"{bucket}/checkpoints") == []
+    if is_taken_over:
+        with mock.patch.object(outbox, "RETRY_PAUSE", 600), mock.patch.object(copy, "LEASE", 0):
+            bucket_proxy.fault = no_fault
+            new_machine()
+            trackhub.HubLogger(run_dir=bucket).close()
+        wait_for(lambda: "taken over" in str(waiting._failure))
+        assert saved_in(f"{bucket}/checkpoints") == []
+    else:
+        bucket_proxy.fault = no_fault
+        wait_for(lambda: saved_in(f"{bucket}/checkpoints"))
+        new_machine()
+        assert [series.steps.tolist() for series in trackhub.read_run(bucket).scalars.values()] == [[1, 2]]
+
+
 @pytest.mark.parametrize("pattern", [None, "last.pt"])
 def test_an_old_job_that_wakes_up_changes_nothing(bucket, new_machine, pattern, capsys):
     old, _ = job(bucket, filename_pattern=pattern)
@@ -309,7 +339,7 @@ def test_the_save_on_sigterm_outlasts_a_short_outage(bucket, bucket_proxy):
     assert (saved_in(bucket), on_disk()) == (["training_checkpoint_5.pt"], [])
 
 
-@pytest.mark.parametrize("sender", ["the next start"])
+@pytest.mark.parametrize("sender", ["the next start", "sync"])
 def test_what_a_job_leaves_is_told_and_sent_later(bucket, bucket_proxy, sender):
     bucket_proxy.fault = lambda path, body: 403 if re.search(r"_[468]\.pt$", path) and body else None
     result = run_script(JOB, bucket, "exit")

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from trackhub.checkpoints import files
 from trackhub.checkpoints.background import BackgroundWrite
 from trackhub.checkpoints.orders import INDEX, SERIALS_PER_TICKET, SHARDS_PREFIX, TAIL_BYTES, Order, take_ticket
 from trackhub.checkpoints.outbox import Outbox, send_left
-from trackhub.mirror.bucket import PARALLEL_REQUESTS, Bucket, is_plain_name
+from trackhub.mirror.bucket import Bucket, in_parallel, is_plain_name
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.paths import StrPath
 from trackhub.support.urls import local_path, url_of
@@ -103,8 +102,7 @@ class BucketFolder:
         unsent = self.outbox.orders.copy()
         for _ in range(_MOST_LISTINGS):  # Another job may replace a checkpoint between the listing and the reading.
             listed = self._list(names)
-            with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
-                found = dict(zip(listed, pool.map(self._read_note, listed), strict=True))
+            found = dict(zip(listed, in_parallel(self._read_note, listed), strict=True))
             if None not in found.values() or listed == self._list(names):
                 break
         self._notes = {name: note for name, note in self._notes.items() if not names.fullmatch(name)} | found

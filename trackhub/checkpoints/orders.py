@@ -12,6 +12,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from trackhub.mirror.bucket import Bucket
+from trackhub.mirror.copy import copy_at
+from trackhub.mirror.exchange import Exchange
+from trackhub.session.lifetime import open_sessions
 from trackhub.session.session import mirror_journals
 
 INDEX = "index.pt"
@@ -25,6 +28,11 @@ _SHARD = re.compile(rf"{SHARDS_PREFIX}([0-9a-f]+)/.+")
 
 class BlockedError(OSError):
     """The bucket is in order, but a change cannot be made."""
+
+
+def _open_runs() -> list[str]:
+    """Return the local copies of the runs in buckets that this process owns."""
+    return [str(session.mirror.copy.home) for session in open_sessions() if session.mirror and session.is_owner]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -46,6 +54,8 @@ class Order:
     """What all ranks together put into that subfolder."""
     home: str = ""
     """The folder to move to."""
+    runs: list[str] = field(default_factory=_open_runs)
+    """Their points go first, also once their loggers have closed."""
 
     @property
     def has_content(self) -> bool:
@@ -58,8 +68,7 @@ class Order:
             for file in sorted(content.iterdir()):
                 bucket.upload(file, f"{self.name}/{self.shards}/{file.name}")
             return
-        if not mirror_journals():
-            raise ConnectionError("the run's points must be in their bucket first, and could not be sent")
+        self._send_points()
         if self.action == "put":
             self._put(bucket, content)
             return
@@ -68,6 +77,15 @@ class Order:
         if self.action == "move" and objects:
             self._copy(bucket, objects)
         _delete(bucket, objects)
+
+    def _send_points(self) -> None:
+        if not mirror_journals():
+            raise ConnectionError("the run's points must reach their bucket first, and have not")
+        for home in set(self.runs) - set(_open_runs()):
+            copy = copy_at(Path(home))
+            Exchange(copy).make()
+            if not copy.state.owns:
+                raise BlockedError(f"another job has taken over the run {copy.bucket.url}")
 
     def _put(self, bucket: Bucket, content: Path) -> None:
         file, target = (content / INDEX, f"{self.name}/{INDEX}") if self.is_folder else (content, self.name)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import shutil
 import threading
 import time
@@ -148,13 +149,14 @@ class Outbox:
             ending.leave()
 
 
-def send_left(url: str) -> bool:
+def send_left(url: str) -> list[bool]:
     """Carry out the orders that ended processes have left on this machine, for a URL or the folders below it.
 
-    Returns whether nothing is left. Raises `OSError` if the bucket fails.
+    Returns for each process whether all were carried out. Raises `OSError` if the bucket fails.
     """
-    is_all_sent = True
-    for path in sorted(outboxes_folder().glob("*/")):
+    outcomes = []
+    # A writer's index needs the shards of the other ranks.
+    for path in sorted(outboxes_folder().glob("*/"), key=_has_puts):
         lock = Lock(path.with_suffix(".lock"))
         is_for_elsewhere = any(not f"{order.url}/".startswith(f"{url}/") for order in _orders_in(path))
         if is_for_elsewhere or is_locked(lock.path) or not lock.acquire(0):
@@ -167,13 +169,18 @@ def send_left(url: str) -> bool:
                     tell(f"sent {order.name}, which an earlier job had left, to {order.url}")
         except BlockedError as error:
             if any(order.has_content for order in _orders_in(path)):
-                tell(f"{path} has checkpoints that {url} cannot take, since {error}: delete it, or keep them elsewhere")
-                is_all_sent = False
+                tell(f"an earlier job's checkpoints for {url} stay in {path}, since {error}")
+                outcomes.append(False)
                 continue
         finally:
             lock.release()
         _remove(path, lock)
-    return is_all_sent
+        outcomes.append(True)
+    return outcomes
+
+
+def _has_puts(outbox: Path) -> bool:
+    return any(order.action == "put" for order in _orders_in(outbox))
 
 
 def _turn(order: Order) -> tuple[bool, int]:
@@ -191,8 +198,8 @@ def _orders_in(outbox: Path) -> list[Order]:
 def _what_is_left(outbox: Path, orders: list[Order], cause: Exception | None) -> str:
     names = ", ".join(dict.fromkeys(order.name for order in orders))
     return (
-        f"{names} did not reach {orders[0].url} ({cause or 'the upload takes too long'}), and stay in {outbox}. "
-        f"To send them, run on this machine: trackhub sync {orders[0].url}"
+        f"{names} did not reach {orders[0].url} ({cause or 'the upload takes too long'}). All is kept in {outbox}. "
+        f"To send that, on this machine: trackhub sync {shlex.quote(orders[0].url)}"
     )
 
 

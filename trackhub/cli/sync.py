@@ -17,6 +17,7 @@ from typing import Any
 from tqdm import tqdm
 
 from trackhub.backends.discovery import BACKENDS
+from trackhub.checkpoints.outbox import send_left
 from trackhub.cli.common import runs_at
 from trackhub.delivery.configured import chosen_backends, configured_stored_target, default_options
 from trackhub.delivery.cursor import Cursor, CursorStore
@@ -26,7 +27,7 @@ from trackhub.delivery.trust import is_trusted
 from trackhub.journal.folder import RunFolder, StoredTarget
 from trackhub.settings import read_settings
 from trackhub.support.notices import BackgroundThread, printable, tell
-from trackhub.support.urls import typed_path
+from trackhub.support.urls import local_path, typed_path, url_of
 
 TERMINAL_REFRESH = 0.2
 LOG_REFRESH = 10.0
@@ -64,7 +65,13 @@ def run(arguments: argparse.Namespace) -> int:
     codes: list[tuple[Path, ExitCode]] = []
     followed: list[Sync] = []
     without_backend: list[Path] = []
-    folders = runs_at(arguments.runs)
+    sent_checkpoints = [] if arguments.dry_run else _send_checkpoints(arguments.runs)
+    try:
+        folders = runs_at(arguments.runs)
+    except FileNotFoundError:
+        if not sent_checkpoints or len(arguments.runs) > 1:
+            raise
+        folders = []  # It is a folder of checkpoints alone.
     for folder in folders:
         try:
             sync, has_every_target = _prepare(folder, arguments)
@@ -95,7 +102,19 @@ def run(arguments: argparse.Namespace) -> int:
     failures = [(path, code) for path, code in codes if code is not ExitCode.ARRIVED]
     if len(folders) > 1 and not arguments.dry_run:
         tell(f"{len(folders) - len(dict(failures))} of {len(folders)} runs are up to date")
+    if not all(sent_checkpoints):
+        return ExitCode.LEFT
     return min((code for _, code in failures), default=ExitCode.ARRIVED)
+
+
+def _send_checkpoints(places: list[str]) -> list[bool]:
+    """Send what jobs on this machine could not put into these buckets, and return for each job whether that worked."""
+    urls = [url_of(local_path(place, "RUN")) for place in places or [read_settings().root.value]]
+    try:
+        return [is_sent for url in urls if url for is_sent in send_left(url)]
+    except OSError as error:
+        tell(f"checkpoints are left to send: {error}")
+        return [False]
 
 
 def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Sync | None, bool]:
