@@ -74,13 +74,13 @@ def train(place, shared, last_step=None, background=False):
 
 def start_on_new_machine(disk, *arguments):
     def main():
-        disk.mkdir()
         os.chdir(disk)
         os.dup2(os.open(disk.with_suffix(".log"), os.O_WRONLY | os.O_CREAT), 2)
         os.environ.update(XDG_CACHE_HOME=str(disk / "cache"), XDG_STATE_HOME=str(disk / "state"))
         copy.LEASE, copy.INTERVAL = 1.0, 0.1
         train(*arguments)
 
+    disk.mkdir()
     job = FORK.Process(target=main)
     job.start()
     return job

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import shutil
 import signal
 import threading
 import warnings
@@ -232,10 +233,10 @@ def test_a_checkpoint_waits_for_the_curves_of_a_closed_logger(bucket, bucket_pro
 
     trainer, _ = job(f"{bucket}/checkpoints")
     waiting = folders.folder_at(local_path(bucket, "") / "checkpoints").outbox
-    with warnings.catch_warnings(action="ignore"):
-        with trackhub.setup_logging(trainer, log_every_iters=1, run_dir=bucket, close_timeout=0):
-            bucket_proxy.fault = refuse_the_old_run
-            trainer.run(batches(2))
+    logger = trackhub.setup_logging(trainer, log_every_iters=1, run_dir=bucket, close_timeout=0)
+    bucket_proxy.fault = refuse_the_old_run
+    with warnings.catch_warnings(action="ignore"), logger:
+        trainer.run(batches(2))
     assert not waiting.finish(0)
     assert saved_in(f"{bucket}/checkpoints") == []
     if is_taken_over:
@@ -339,17 +340,20 @@ def test_the_save_on_sigterm_outlasts_a_short_outage(bucket, bucket_proxy):
     assert (saved_in(bucket), on_disk()) == (["training_checkpoint_5.pt"], [])
 
 
-@pytest.mark.parametrize("sender", ["the next start", "sync"])
-def test_what_a_job_leaves_is_told_and_sent_later(bucket, bucket_proxy, sender):
+def test_what_a_job_leaves_is_told_and_sent_by_sync_or_the_next_start(bucket, bucket_proxy):
     bucket_proxy.fault = lambda path, body: 403 if re.search(r"_[468]\.pt$", path) and body else None
     result = run_script(JOB, bucket, "exit")
     assert result.returncode == 0, result.stderr
     assert result.stderr.count(f"training_checkpoint_8.pt did not reach {bucket}") == 1
     assert result.stderr.endswith(f"trackhub sync {bucket}\n")
+    assert main(["sync", bucket]) == 1
     bucket_proxy.fault = no_fault
-    if sender == "sync":
-        assert main(["sync", bucket]) == 0
-    else:
-        assert job(bucket)[0].state.iteration == 8
+    shutil.copytree(outbox.outboxes_folder(), "left")
+    assert main(["sync", bucket]) == 0
     assert saved_in(bucket) == ["training_checkpoint_8.pt"]
     assert list(outbox.outboxes_folder().iterdir()) == []
+
+    Bucket(bucket).delete(saved_in(bucket))
+    Path("left").replace(outbox.outboxes_folder())
+    assert job(bucket)[0].state.iteration == 8
+    assert on_disk() == []

@@ -60,4 +60,7 @@ def test_the_job_of_the_guide_lives_through_a_preemption(bucket, tmp_path, monke
     assert run_here(bucket, epochs) == run_here("unbroken", epochs)
     resumed, unbroken = read_run(bucket), read_run("unbroken")
     assert (resumed.id, resumed.status) == (killed.id, "finished")
-    assert [curve(resumed, key) for key in unbroken.scalars] == [curve(unbroken, key) for key in unbroken.scalars]
+    for key in ("training/loss", "lr/group_0"):  # A job that ends also logs its last step.
+        last_point = curve(killed, key)[-1]
+        assert last_point[0] == stopped
+        assert curve(resumed, key) == sorted({*curve(unbroken, key), last_point})
