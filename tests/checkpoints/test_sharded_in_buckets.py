@@ -47,6 +47,25 @@ def resumes_under_one_name():
     assert b"machine-" not in Bucket(url).get(layout, 0, 10**6)
 
 
+def a_kill_after_any_change_would_leave_a_whole_one():
+    def checking(change):
+        def change_and_check(*arguments):
+            change(*arguments)
+            saved = saved_in(url)
+            homes = [name.removesuffix("/index.pt") for name in saved if name.endswith("index.pt")]
+            shards = [torch.load(Bucket(url).open(f"{home}/index.pt"))["shards"] for home in homes]
+            states.append([sum(f"/{folder}/" in name for name in saved) for folder in shards])
+
+        return mock.patch.object(Bucket, change.__name__, change_and_check)
+
+    for number, pattern in enumerate([None, "last.pt"]):
+        (url, _), states = on_new_machines(f"kills-{number}"), []
+        with checking(Bucket.replace), checking(Bucket.delete):
+            train("fsdp2", url, n_saved=1, filename_pattern=pattern)
+        from_first_save = list(itertools.dropwhile(lambda state: not state, states))
+        assert get_rank() or (len(from_first_save) > 6 and all(state in ([3], [3, 3]) for state in from_first_save))
+
+
 def is_whole_only_with_the_shards_of_every_rank():
     def cut_off_one_rank(trainer):
         if get_rank() == 1:
@@ -88,6 +107,7 @@ def a_name_passes_between_a_file_and_a_folder():
 
 CASES = [
     resumes_under_one_name,
+    a_kill_after_any_change_would_leave_a_whole_one,
     is_whole_only_with_the_shards_of_every_rank,
     a_new_training_sets_the_folder_of_another_aside,
     a_name_passes_between_a_file_and_a_folder,

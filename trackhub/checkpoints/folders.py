@@ -90,6 +90,7 @@ class BucketFolder:
 
     def open(self) -> list[str]:
         """Get ready to write, and return the folder's entries. Raises if the bucket cannot be written to."""
+        BackgroundWrite.join_latest()
         self._send_left()
         first = take_ticket(self._bucket, self._serial // SERIALS_PER_TICKET) * SERIALS_PER_TICKET
         if first > self._serial:  # Orders under an earlier ticket may be blocked for good.
@@ -111,7 +112,7 @@ class BucketFolder:
 
     def catch_up(self, names: re.Pattern[str]) -> None:
         with suppress(OSError):
-            send_left(str(self))
+            send_left(str(self))  # With several ranks, this is the first moment at which it is safe.
             self.refresh(names)
 
     def find(self, names: re.Pattern[str]) -> list[re.Match[str]]:
