@@ -1,4 +1,5 @@
 import math
+import shutil
 import uuid
 
 import pytest
@@ -66,6 +67,7 @@ def test_a_shared_folder_or_an_unknown_version_loses_nothing(obstacle, monkeypat
 def test_an_import_gets_the_nan_and_neither_its_mark_nor_the_status_as_a_param():
     with pytest.warns(TrackhubWarning, match="not_finite"), HubLogger("trackio", project="with-nan") as logger:
         logger.log_metrics({"loss": math.nan}, 1)
+    shutil.rmtree(logger.run_dir)  # An import skips the runs that are at hand.
     import_runs(trackio.SQLiteStorage.get_project_db_path("with-nan"), into="imported")
     (run,) = read_runs("imported")
     assert (list(run.scalars), run.params, run.status) == (["loss"], {}, "finished")

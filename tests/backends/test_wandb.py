@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -475,7 +476,9 @@ def test_the_drop_in_gets_a_successor_unless_the_script_chose_the_id(chosen):
             run.log({"loss": loss, "system/load": 1})
     with drop_in.init(project="p", resume_from=f"{run.id}?_step=0") as run:
         run.log({"loss": 0.5})
-    import_runs(run.logger.run_dir / "wandb", into="imported")
+    shutil.copytree(run.logger.run_dir / "wandb", "offline", symlinks=True)
+    shutil.rmtree("runs")  # An import skips the runs that are at hand.
+    import_runs("offline", into="imported")
     found = {each.name: each for each in read_runs("imported")}
     if chosen:
         assert {name: each.tags for name, each in found.items()} == {"job": ["mixed-after-step=0"]}

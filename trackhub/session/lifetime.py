@@ -177,7 +177,9 @@ class Lifetime:
         if self._job is not None and self._job.has_crashed:
             return True
         is_of_earlier_cell = self._cell is not None and self._cell != _notebook_cell()
-        return self._holds(wanted) and (is_of_earlier_cell or any(self._trainers_failures()))
+        if not self._holds(wanted):
+            return False
+        return is_of_earlier_cell or self._job_verdict() is not None or any(self._trainers_failures())
 
     def _holds(self, folder: Path | None) -> bool:
         return (session := self.session) is not None and session.path == folder
