@@ -28,6 +28,8 @@ def in_empty_folder(tmp_path, monkeypatch):
     yield
     if "WANDB_SERVICE" in os.environ:  # Or later tests, and their children, would share this one's W&B service.
         sys.modules["wandb"].teardown()
+    if getattr(sys.modules.get("wandb"), "patched", {}).get("tensorboard"):  # The SDK leaves that on after a run.
+        sys.modules["wandb"].tensorboard.unpatch()
 
 
 @pytest.fixture(scope="session")
