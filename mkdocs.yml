@@ -64,6 +64,7 @@ nav:
       - settings.md
       - provenance.md
       - clusters.md
+      - buckets.md
       - distributed.md
   - Looking at results:
       - sweeps.md

@@ -13,6 +13,7 @@ from tests.quiet import stay_on_loopback
 
 stay_on_loopback()
 
+from benchmarks.buckets import buckets  # noqa: E402
 from benchmarks.drop_ins import drop_ins  # noqa: E402
 from benchmarks.harness import cleanup, measure, missed, options, scratch, show, url_of, versus  # noqa: E402
 from benchmarks.importing import importing  # noqa: E402
@@ -193,6 +194,7 @@ GROUPS = {
         reading,
         many_runs,
         many_keys,
+        buckets,
         importing,
         startup,
         opening,

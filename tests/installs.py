@@ -1,5 +1,6 @@
 """Installs trackhub as a user would, each time in a new environment outside the checkout, and uses it there."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -44,12 +45,26 @@ try:
 finally:
     server.kill()
 """,
+    "pandas": """
+import subprocess, sys, trackhub
+with trackhub.HubLogger(run_dir="run") as logger:
+    logger.log_metrics({"loss": 1}, 1)
+assert len(trackhub.read_run("run").to_pandas()) == 1
+subprocess.run([sys.executable, "-m", "trackhub", "export", "run", "--output", "points.parquet"], check=True)
+""",
     "lightning": f"""
 import runpy, trackhub
 runpy.run_path({str(ROOT / "examples/engines/with_lightning.py")!r}, run_name="__main__")
 assert len(trackhub.read_runs("runs")[0].scalars["training/loss"].steps)
 """,
 }
+USE_BUCKET = """
+import json, os, sys, trackhub
+os.environ.update(json.loads(sys.argv[1]))
+with trackhub.HubLogger(run_dir="s3://lab/run") as logger:
+    logger.log_metrics({"loss": 1}, 1)
+    assert logger.flush()
+"""
 TRACKERS = ("tensorboard", "mlflow", "wandb", "clearml", "neptune", "visdom", "polyaxon", "trackio")
 OPTIONS = {"clearml": ["offline=true"], "neptune": ["mode=offline"], "polyaxon": ["is_offline=true"]}
 OLDEST_EXTRAS = ("tensorboard", "mlflow", "wandb", "lightning", "video")
@@ -114,15 +129,17 @@ def git(folder):
 
 def extras(folder):
     from tests.backends.visdom_server import visdom_server
-    from tests.servers import mlflow_server
+    from tests.servers import S3Server, mlflow_server
 
     built = build_wheel(folder)
     with ExitStack() as servers:
         with mock.patch.dict(os.environ, SWITCHES, PYTHONPATH=str(GUARD)):  # Only the servers: pip needs its index.
             visdom, mlflow = (servers.enter_context(server(folder)) for server in (visdom_server, mlflow_server))
+            s3 = servers.enter_context(S3Server(folder))
         options = OPTIONS | {"visdom": [f"server={visdom.url}"]}
         uses = {name: [USE_TRACKER, name, *options.get(name, [])] for name in TRACKERS}
         uses["mlflow-skinny"] = [USE_TRACKER, "mlflow", f"tracking_uri={mlflow.url}"]
+        uses["s3"] = [USE_BUCKET, json.dumps(s3.environment)]
         uses |= {name: [script] for name, script in USE_FEATURE.items()}
         assert {*uses, "all", "demo", "dev"} == set(PROJECT["optional-dependencies"]), "an extra has no check"
         for name, arguments in uses.items():

@@ -129,7 +129,7 @@ def test_a_trackers_own_variable_wins_over_the_file(monkeypatch):
         ("[mlflow]", r"under \[backends.mlflow\]"),
         ("root = ''", "root is empty"),
         ("root = 3", "root must be text"),
-        ("root = 's3://a'", "not a URL"),
+        ("root = 's3://id:key@a'", "no login"),
         ("root = runs", "not valid TOML.*line 1"),
     ],
 )

@@ -39,6 +39,17 @@ def test_fit_and_test_share_a_run_that_holds_the_checkpoints(package, tmp_path):
     assert len(trackhub.read_run("run").start_times) == len(list(Path("run/checkpoints").iterdir())) == 1
 
 
+def test_a_run_in_a_bucket_holds_lightnings_checkpoints_and_goes_on_from_them(bucket, elsewhere, tmp_path):
+    for epochs, checkpoint in [(1, None), (2, f"{bucket}/checkpoints/epoch=0-step=4.ckpt")]:
+        elsewhere()
+        task, logger = TrainingTask(tmp_path), LightningLogger(run_dir=bucket)
+        trainer = make_trainer(logger=logger, log_every_n_steps=1, enable_checkpointing=True, max_epochs=epochs)
+        trainer.fit(Module(task), task.batches, ckpt_path=checkpoint)
+        logger.close()
+    elsewhere()
+    assert trackhub.read_run(bucket).scalars["train_loss"].steps.tolist() == list(range(8))
+
+
 @pytest.mark.parametrize(("cause", "status"), [(OSError, "failed"), (KeyboardInterrupt, "killed"), (None, "killed")])
 def test_the_true_status_where_lightning_says_failed(cause, status, tmp_path):
     task, on_interrupt = TrainingTask(tmp_path), signal.getsignal(signal.SIGINT)
@@ -111,8 +122,8 @@ def test_paths_are_settled_before_the_logger_opens(tmp_path, monkeypatch):
     slot.close()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["board", "elsewhere", "run"]
     assert not list((tmp_path / "elsewhere").iterdir())
-    with pytest.raises(ValueError, match="run_dir must be a local path"):
-        LightningLogger(run_dir="s3://bucket/run")
+    with pytest.raises(ValueError, match="run_dir must name a bucket"):
+        LightningLogger(run_dir="s3://")
 
 
 @pytest.mark.filterwarnings("error::trackhub.TrackhubWarning")

@@ -75,6 +75,15 @@ def test_a_third_machine_syncs_once_and_prunes(bucket, mlflow_server, elsewhere)
     )
 
 
+def test_an_import_goes_into_a_bucket_once(bucket, elsewhere):
+    Path("metrics.csv").write_text("step,loss\n0,0\n1,1\n")
+    for _ in range(2):
+        assert main(["import", "metrics.csv", "--into", bucket]) == 0
+        elsewhere()
+    (run,) = read_runs(bucket)
+    assert curve(run, "loss") == identity(range(2))
+
+
 def test_following_costs_as_much_as_is_new(bucket, bucket_proxy, s3_server, monkeypatch):
     monkeypatch.setattr(trees, "SHORTEST_PAUSE", 0.2)
     monkeypatch.setattr(trees, "LISTING_INTERVAL", 0.2)

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import warnings
 from pathlib import Path
 
@@ -339,6 +340,35 @@ def test_a_rank_on_another_machine_goes_back_with_rank_0(url):
     run = read_run(url)
     expected = [(step, step if step < 5 else -step) for step in range(10)]
     assert curve(run, "loss") == curve(run, "rank_1/loss") == expected
+
+
+def test_an_unchanged_program_is_recorded_in_the_bucket_and_resumes_there(bucket):
+    Path("train.py").write_text(
+        "import sys, wandb\n"
+        "run = wandb.init(project='p', id='job', resume='allow')\n"
+        "run.log({'loss': run.step})\n"
+        "sys.exit(int(sys.argv[1]))\n"
+    )
+    for code in (1, 0):
+        machine = Machine(f"machine-{code}", bucket, TRACKHUB_ROOT=bucket)
+        assert machine.command("exec", "--", sys.executable, "train.py", str(code)).returncode == code
+    run = read_run(f"{bucket}/p/job")
+    assert (run.status, curve(run, "loss")) == ("finished", identity(range(2)))
+
+
+def test_tasks_that_share_a_url_are_one_run(url):
+    script = """
+        with trackhub.HubLogger(run_dir=url) as logger:
+            log(logger, range(3))
+            say(logger.run_dir is not None)
+            input()
+    """
+    job = {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2"}
+    tasks = [Machine(f"node-{task}", url, SLURM_PROCID=str(task), **job).start(script) for task in range(2)]
+    assert [task.first_line.strip() for task in tasks] == ["True", "False"]
+    for task in tasks:
+        task.communicate("\n")
+    assert curve(read_run(url), "loss") == identity(range(3))
 
 
 def test_forked_workers_log_without_reaching_for_the_bucket(url):

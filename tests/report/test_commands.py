@@ -185,7 +185,7 @@ def test_paths_are_settled_or_refused_by_their_flag(command, sweep, name, tmp_pa
     command(name, "~/runs", "--output", "~/out/file")
     assert Path("out/file").stat().st_size
     assert "--output must be a local path" in command(name, "runs", "--output", "s3://bucket/file", code=2)
-    assert "RUN must be a local path" in command(name, "s3://bucket/runs", code=2)
+    assert "RUN must name a bucket" in command(name, "s3://bucket/../runs", code=2)
     refusal = command(name, "runs", "--output", "out/file/below", code=2)
     assert "out/file/below cannot be written (Not a directory)" in refusal and "--output" in refusal
     assert sorted(path.name for path in Path().iterdir()) == ["out", "runs"]

@@ -197,8 +197,8 @@ def test_a_run_folder_is_settled_when_it_is_given(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     HubLogger(run_dir="~/run").close()
     assert read_run(tmp_path / "run").status == "finished"
-    for url in ("s3://bucket/run", Path("gs://bucket/run")):
-        with pytest.raises(ValueError, match="run_dir must be a local path"):
+    for url in ("s3://", Path("gs://bucket/../run")):
+        with pytest.raises(ValueError, match="run_dir must name a bucket"):
             HubLogger(run_dir=url)
     with pytest.raises(OSError, match=r"run\.json/below.* cannot be written \(Not a directory\).*run_dir"):
         HubLogger(run_dir="run/run.json/below")

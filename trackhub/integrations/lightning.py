@@ -17,6 +17,7 @@ from trackhub.integrations.lazy_logger import LazyLogger
 from trackhub.loggers.door import session_to_log_to
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
 from trackhub.support.shutdown import is_pruning, status_after_abort
+from trackhub.support.urls import named
 
 
 def _uses_standalone_package() -> bool:
@@ -119,8 +120,8 @@ class LightningLogger(Logger):  # type: ignore[misc]
 
     @property
     def save_dir(self) -> str:
-        """The run folder, by Lightning's name for it."""
-        return str(self.run_dir)
+        """The run folder, by Lightning's name for it. Its checkpoints go there, so a bucket's is the URL."""
+        return named(self.run_dir)
 
     root_dir = save_dir
     """The run folder."""

@@ -56,9 +56,9 @@ class Opening(NamedTuple):
 class BaseLogger(LoggerInterface, MediaMethods):
     """Records a run in a folder, and delivers it from there to each backend.
 
-    `run_dir` is the folder: by default `TRACKHUB_RUN_DIR`, or else a new one. A run that is there is resumed or added
-    to, or set aside if training starts over. With `if_exists="continue"` it is never set aside, with "append" nothing
-    of it is superseded either, and "error" refuses it. With "join" this logger is a guest of the run, live or ended.
+    `run_dir` is the folder or a bucket's URL: by default `TRACKHUB_RUN_DIR`, or else a new one. A run that is there is
+    resumed or added to, or set aside if training starts over. With `if_exists="continue"` it is never set aside, with
+    "append" nothing of it is superseded either, and "error" refuses it. With "join" this logger is a guest of the run.
     `name`, `project`, `group`, `tags` and `notes` label the run, and `params` go to `log_params`.
 
     `delivery` is "thread", "process" for a child that outlives a crash, or "manual" for a later `trackhub sync`.
@@ -170,7 +170,7 @@ class BaseLogger(LoggerInterface, MediaMethods):
 
     @property
     def run_dir(self) -> Path | None:
-        """The run folder. It is None on ranks other than 0, so build no path from it that every rank needs."""
+        """The run folder, or the local copy of one in a bucket. It is None on ranks other than 0."""
         if self._session is not None:
             return self._session.path
         return self._invitation and local_path(self._invitation.ticket.path, "run_dir")

@@ -134,7 +134,7 @@ class Mirror:
             warn(f"{error}. What this job logs from now on reaches neither that run nor its trackers.")
         elif not (self._has_warned or self._is_ending):
             self._has_warned = True
-            warn(f"{error}. All is kept in {self.copy.home}, and sending will be retried.")
+            warn(f"{error}. All is kept in {self.copy.home}. Sending is retried, and the trackers wait for it.")
 
     def _report(self) -> None:
         copy = self.copy
