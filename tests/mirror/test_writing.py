@@ -203,6 +203,7 @@ def test_an_outage_loses_nothing_and_sync_sends_the_rest(url, bucket_proxy, faul
     with warnings.catch_warnings(action="ignore"):
         assert not logger.flush()
         logger.close()
+        assert curve(logger.run_dir, "loss") == identity(range(5))
     assert f"trackhub sync {url}" in capsys.readouterr().err
     bucket_proxy.fault = lambda path, body: None
     assert trackhub.cli.main.main(["sync", url]) == 0
@@ -215,6 +216,7 @@ def test_a_job_that_starts_in_an_outage_hides_no_run(url, bucket_proxy, elsewher
     with HubLogger(run_dir=url) as logger:
         log_steps(logger, range(5))
     elsewhere()
+    monkeypatch.setattr("trackhub.session.owner.BUCKET_WAIT", 0.5)
     bucket_proxy.fault = lambda path, body: 500
     with pytest.warns(TrackhubWarning, match="cannot be reached|recovered"), HubLogger(run_dir=url) as logger:
         log_steps(logger, range(8))

@@ -108,14 +108,13 @@ def _curves(run: Overview) -> dict[str, dict[str, Any]]:
 
 def _provenance(run: Overview) -> list[dict[str, Any]]:
     """Return what made each attempt that recorded it, with the attempt's number, from 1."""
-    numbers = {attempt.number: number for number, attempt in enumerate(run.attempts, 1)}
-    folder, ids = RunFolder(run.path), {attempt.number: attempt.id for attempt in run.attempts}
-    return [
-        whole_provenance(folder, ids[chunk.end.segment], record) | {"attempt": numbers[chunk.end.segment]}
-        for chunk in read_chunks(folder, Position(), scalars=False)
-        for record in chunk.lines
-        if type(record) is Provenance and chunk.end.segment in numbers
-    ]
+    folder, facts = RunFolder(run.path), []
+    for number, attempt in enumerate(run.attempts, 1):
+        chunks = read_chunks(folder, Position(attempt.number), scalars=False) if attempt.has_provenance else ()
+        record = next((line for chunk in chunks for line in chunk.lines if type(line) is Provenance), None)
+        if record is not None:
+            facts.append(whole_provenance(folder, attempt.id, record) | {"attempt": number})
+    return facts
 
 
 def _attempts(run: Overview) -> list[dict[str, Any]]:

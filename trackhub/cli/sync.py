@@ -23,7 +23,7 @@ from trackhub.delivery.cursor import Cursor, CursorStore
 from trackhub.delivery.sync import FOLLOW_POLL, ExitCode, Sync
 from trackhub.delivery.target import Target
 from trackhub.delivery.trust import is_trusted
-from trackhub.journal.folder import RunFolder, StoredTarget
+from trackhub.journal.folder import RunFolder, StoredTarget, find_runs
 from trackhub.settings import read_settings
 from trackhub.support.notices import BackgroundThread, printable, tell
 from trackhub.support.urls import typed_path
@@ -64,7 +64,12 @@ def run(arguments: argparse.Namespace) -> int:
     codes: list[tuple[Path, ExitCode]] = []
     followed: list[Sync] = []
     without_backend: list[Path] = []
-    folders = runs_at(arguments.runs)
+    try:
+        folders = runs_at(arguments.runs)
+    except ConnectionError as error:  # The trackers can still get what this machine has.
+        tell(str(error))
+        folders = [folder for path in arguments.runs or [read_settings().root_folder] for folder in find_runs(path)]
+        codes.append((Path(), ExitCode.LEFT))
     for folder in folders:
         try:
             sync, has_every_target = _prepare(folder, arguments)
@@ -94,7 +99,9 @@ def run(arguments: argparse.Namespace) -> int:
             codes.append((sync.folder.path, _finish(sync, arguments.timeout, True)))
     failures = [(path, code) for path, code in codes if code is not ExitCode.ARRIVED]
     if len(folders) > 1 and not arguments.dry_run:
-        tell(f"{len(folders) - len(dict(failures))} of {len(folders)} runs are up to date")
+        tell(
+            f"{len({folder.path for folder in folders} - dict(failures).keys())} of {len(folders)} runs are up to date"
+        )
     return min((code for _, code in failures), default=ExitCode.ARRIVED)
 
 

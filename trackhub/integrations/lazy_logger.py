@@ -37,7 +37,7 @@ class LazyLogger:
         self._last_step: int | None = None
         self._has_opened = False
         if options.get("if_exists") == "error":  # Asked once and here, since later openings find this logger's own run.
-            if get_rank() == 0 and fetched(self.run_dir).has_had_owner():
+            if get_rank() == 0 and fetched(self.run_dir, or_nothing=True).has_had_owner():
                 raise FileExistsError(f"{self.run_dir} holds a run, and if_exists is 'error': choose another run_dir")
             self.options["if_exists"] = "continue"
 

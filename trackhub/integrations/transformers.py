@@ -120,7 +120,7 @@ class TrackhubCallback(TrainerCallback, ExportableState):  # type: ignore[misc]
         if not isinstance(named, str):
             return None
         run_dir = read_settings().root_folder / named
-        return run_dir if fetched(run_dir).is_run() else None
+        return run_dir if fetched(run_dir, or_nothing=True).is_run() else None
 
     def _open(self, args: Any, state: Any, model: Any, *, reopens: bool) -> _CallbackBinding:
         if self._binding is None or not reopens:

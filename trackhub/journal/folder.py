@@ -17,6 +17,7 @@ from trackhub.journal.lock import is_locked
 from trackhub.journal.records import Seconds, Seq, Table
 from trackhub.support.files import atomic_write
 from trackhub.support.keys import natural_order
+from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath
 from trackhub.support.urls import local_path, url_of
 
@@ -254,13 +255,22 @@ class RunFolder:
         return is_locked(self.inside(lock)) or (mirror is not None and mirror.is_held_elsewhere(self, lock))
 
 
-def fetched(path: StrPath) -> RunFolder:
-    """Return a folder, and if it is the copy of one in a bucket, catch up with that first."""
+def fetched(path: StrPath, *, or_nothing: bool = False) -> RunFolder:
+    """Return a folder, and if it is the copy of one in a bucket, catch up with that first.
+
+    If the bucket fails, the copy serves as it is. That raises for a copy that has no run, unless `or_nothing`.
+    """
     folder = RunFolder(path)
     if (mirror := folder.mirror) is not None:
         from trackhub.mirror.exchange import Exchange
 
-        Exchange(mirror).pull()
+        try:
+            Exchange(mirror).pull()
+        except (ConnectionError, PermissionError) as error:
+            if folder.is_run():
+                warn(f"{error}; this is the run as this machine last saw it", repeat=False)
+            elif not or_nothing or isinstance(error, PermissionError):
+                raise
     return folder
 
 

@@ -63,18 +63,18 @@ class Blobs:
 
     def fetch(self, name: str, path: Path) -> None:
         """Store the file or folder that a record names, if the bucket has it. It appears whole."""
-        draft = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+        draft = path.parent.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
         try:
             with suppress(FileNotFoundError, IsADirectoryError):
                 self._bucket.download(name, draft)
             if not draft.is_file() or not draft.stat().st_size:  # Some stores give a folder as an empty object.
                 self._fetch_folder(name, draft)
-            with suppress(OSError):  # There is no such blob, or another reader was first.
-                draft.rename(path)
+            if draft.exists():
+                path.parent.mkdir(exist_ok=True)
+                with suppress(OSError):  # Another reader was first.
+                    draft.rename(path)
         finally:
             shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink(missing_ok=True)
-            with suppress(OSError):
-                path.parent.rmdir()
 
     def sizes(self, name: str) -> dict[str, int]:
         """Return the size of each object of the file or folder that a record names."""

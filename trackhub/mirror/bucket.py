@@ -39,10 +39,10 @@ class Bucket:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
 
-    def files(self, folder: str = "") -> dict[str, int]:
+    def files(self, folder: str = "", timeout: float = LISTING_TIMEOUT) -> dict[str, int]:
         """Return the size of each object at any depth below a folder, by its name within that."""
         with self._request() as store:
-            found = store.find(self._url(folder), detail=True, **_within(store, TIMEOUT * 3))
+            found = store.find(self._url(folder), detail=True, **_within(store, timeout))
         names = self._names(store, folder, found)
         return {name: found[path]["size"] for path, name in names.items()}
 

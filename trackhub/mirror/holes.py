@@ -11,7 +11,8 @@ from typing import Any, BinaryIO
 
 from trackhub.mirror.files import LONGEST_FIRST_LINE, key_of
 
-LARGEST_FETCH = 1 << 22
+FIRST_FETCH, LARGEST_FETCH = 1 << 18, 1 << 23
+"""A reader that goes on gets more at a time."""
 
 Fetch = Callable[[str, int, int], bytes]
 """Given a log's key and a range of it, returns the first bytes of that range, or none if the bucket has none."""
@@ -27,6 +28,7 @@ class _Filling(io.RawIOBase):
         self._file = path.open("r+b", buffering=0)
         self._name = name
         self._fetch = fetch
+        self._reach = FIRST_FETCH
 
     def readable(self) -> bool:
         return True
@@ -55,7 +57,7 @@ class _Filling(io.RawIOBase):
 
     def _fill(self, offset: int) -> bytes:
         """Whoever else fills the same hole writes the same bytes, so this needs no lock."""
-        ahead = self._read_at(offset, LARGEST_FETCH)
+        ahead, self._reach = self._read_at(offset, self._reach), min(4 * self._reach, LARGEST_FETCH)
         size = len(ahead) - len(ahead.lstrip(b"\0"))
         if not size:
             return ahead.partition(b"\0")[0]

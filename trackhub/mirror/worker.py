@@ -99,7 +99,7 @@ class Mirror:
                 if not self.is_taken_over and (is_asked or self._has_routine_work()):
                     self._exchange(is_asked=is_asked)
                     self._succeeded = asked
-            except (OSError, ValueError, ImportError, RuntimeError) as error:
+            except Exception as error:
                 self.error = error
                 self._warn_of(error)
             self._answered = asked
@@ -124,7 +124,7 @@ class Mirror:
             try:
                 self.copy.blobs.upload()
                 self._upload_error = None
-            except (OSError, RuntimeError) as error:
+            except Exception as error:
                 self._upload_error = error
                 self._warn_of(error)
             self._uploads_tried += 1

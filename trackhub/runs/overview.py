@@ -20,6 +20,7 @@ class Attempt(msgspec.Struct):
     """Whether it began or resumed the training, or carried it further. Only then has it a say in the run's status."""
     id: str = ""
     script: int | None = None
+    has_provenance: bool = False
     start_time: float | None = None
     last_time: float | None = None
     """The time of its last record."""

@@ -12,7 +12,20 @@ from trackhub.journal.folder import OVERVIEW, GuestLog, RunFolder
 from trackhub.journal.labels import read_labels
 from trackhub.journal.lineage import END, Lineage
 from trackhub.journal.reader import Position, bytes_after, owners_end, read_chunks
-from trackhub.journal.records import Axis, End, Failure, Goal, Lost, Params, Parent, Place, Resume, Start, Summary
+from trackhub.journal.records import (
+    Axis,
+    End,
+    Failure,
+    Goal,
+    Lost,
+    Params,
+    Parent,
+    Place,
+    Provenance,
+    Resume,
+    Start,
+    Summary,
+)
 from trackhub.journal.rows import Rows
 from trackhub.runs import cache
 from trackhub.runs.batches import Batch, batches_of
@@ -247,6 +260,8 @@ def _add_fact(overview: Overview, attempt: Attempt, record: Any) -> None:
             overview.resumes.append(record)
         case Goal() if not record.source or overview.goal is None or overview.goal.source:
             overview.goal = record
+        case Provenance():
+            attempt.has_provenance = True
         case Parent():
             overview.parent = record
         case End():

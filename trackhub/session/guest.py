@@ -182,8 +182,7 @@ class GuestSession(Session):
         attempt = ticket.attempt and ticket.attempt[:8]
         journal = GuestLogWriter(RunFolder(ticket.path), self._role, ticket.run_id, ticket.name, attempt)
         if journal.folder.mirror is not None and not journal.folder.mirror.has_local_owner:
-            with suppress(ConnectionError):  # The mirror says so.
-                fetched(ticket.path)
+            fetched(ticket.path, or_nothing=True)
         self._writer = GuestWriter(journal, ticket, self._role)
         highest = self._join(journal) if plan.if_exists == "join" else ticket.highest_step
         self._connect(self._writer, highest, on_rebuilt=lambda: None)

@@ -52,6 +52,8 @@ from trackhub.support.script import users_script
 from trackhub.support.urls import named, shown_path, url_of
 from trackhub.support.waiting import call_with_timeout
 
+BUCKET_WAIT = 10.0
+"""How long a bucket that is down is waited for at the start. A new container's network may come a little late."""
 OVERVIEW_WAITS = {False: 0.3, True: 2.0}
 """How long a piece waits for a fresh overview, by whether somebody has asked for it, as a checkpoint does."""
 
@@ -230,12 +232,14 @@ def _claim(path: Path, *, refuses: bool) -> bool:
     if copy.has_local_owner:
         return False
     BackgroundThread("cleaning", clean_up).start()
-    try:
-        if not (refuses and fetched(path).has_had_owner()):
-            Exchange(copy).claim()
-    except ConnectionError:  # The mirror says so, and takes the run over once it can.
-        return False
-    return True
+    deadline = time.monotonic() + BUCKET_WAIT
+    while time.monotonic() < deadline:
+        with suppress(ConnectionError):
+            if not (refuses and fetched(path).has_had_owner()):
+                Exchange(copy).claim()
+            return True
+        time.sleep(BUCKET_WAIT / 10)
+    return False  # The mirror tells the user, and takes the run over once it can.
 
 
 def _run_folder(path: StrPath) -> RunFolder:

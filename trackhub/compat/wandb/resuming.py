@@ -59,7 +59,7 @@ def folder_name(text: str) -> str:
 
 def has_died(run_dir: Path) -> bool:
     """Return whether a folder holds a run that failed or was killed."""
-    folder = fetched(run_dir)
+    folder = fetched(run_dir, or_nothing=True)
     return folder.is_run() and read_overview(folder).status in ("failed", "killed")
 
 
@@ -74,7 +74,7 @@ def unfinished_id(project_folder: Path) -> str | None:
 
 def has_generated_id(run_dir: Path) -> bool:
     """Return whether `init` has made up the id of the run in this folder."""
-    folder = fetched(run_dir)
+    folder = fetched(run_dir, or_nothing=True)
     return folder.is_run() and any(each.options.get("is_id_generated") for each in folder.read_manifest().backends)
 
 

@@ -190,7 +190,7 @@ def _open(
 ) -> Run:
     """Open the run's logger, and take over what an earlier attempt has left."""
     names = backend_names()
-    exists = fetched(run_dir).has_had_owner()
+    exists = fetched(run_dir, or_nothing=True).has_had_owner()
     if resume == "never" and exists:
         raise errors.UsageError(f"the run {start.id} exists already, in {run_dir}, and resume is 'never'")
     if resume == "must" and not exists and "wandb" not in names:
