@@ -84,6 +84,7 @@ def write(url, seconds, interval=None):
         copy.INTERVAL = worker.POLL = interval
     with HubLogger(run_dir=url, provenance=False) as logger:
         time.sleep(2 * copy.INTERVAL / 9)  # The requests of opening are not counted.
+        logger.set_goal(next(iter(SCALARS)), "min")
         start, step = time.time(), 0
         while time.time() < start + seconds:
             logger.log_metrics({key: value / (step + 1) for key, value in SCALARS.items()}, step := step + 1)

@@ -114,7 +114,9 @@ def _places_aside(folder: RunFolder) -> list[RunFolder]:
     paths: list[Path] = []
     for home in (folder.path.parent, folder.path):
         with suppress(OSError):
-            paths += [path for path in home.iterdir() if name.fullmatch(path.name) and not path.is_symlink()]
+            paths += [
+                home / each for each in os.listdir(home) if name.fullmatch(each) and not (home / each).is_symlink()
+            ]
     return [RunFolder(path) for path in sorted(paths, key=_number_of, reverse=True)]
 
 

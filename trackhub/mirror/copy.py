@@ -43,6 +43,8 @@ class State(msgspec.Struct):
     """The head of this copy's own chain, which the owner deletes once it has taken it over."""
     base: tuple[str, int] = ("", 0)
     """The writer and the number of the owner's head that the folders are in line with."""
+    is_applied: bool = False
+    """Whether the folders have all that the heads say."""
     notes: dict[tuple[str, str], int] = {}
     """The checksum that each small file had when the folder and the bucket last agreed on it."""
     overviews: dict[str, Extent] = {}

@@ -56,7 +56,8 @@ class Exchange:
         """Catch up with the bucket, and write nothing to it."""
         with self._copy.turn(), suppress(TakenOverError):
             self._look()
-            if not self._is_ahead():
+            is_as_it_was = self._copy.state.is_applied and RunFolder(self._copy.home).is_run()
+            if not (is_as_it_was or self._is_ahead()):
                 self._apply()
 
     def claim(self) -> None:
@@ -168,7 +169,8 @@ class Exchange:
             else:
                 self._begin_anew()
         own = filter(None, (copy.state.own, remote.heads.get(state.id)))
-        copy.store(remote=remote, own=max(own, key=lambda head: head.number, default=None))
+        latest = max(own, key=lambda head: head.number, default=None)
+        copy.store(remote=remote, own=latest, is_applied=state.is_applied and not tails)
 
     def _wait_for_silence(self) -> None:
         copy, head = self._copy, self._copy.state.remote.owner
@@ -252,7 +254,7 @@ class Exchange:
         checksums = {key: _checksum(note.text) for key, note in notes.items()}
         pulling.write_notes(folders, notes, {key for key in notes if checksums[key] != state.notes.get(key)})
         base = remote.owner.index.writer, remote.owner.number
-        copy.store(base=base, notes=state.notes | checksums, overviews=overviews)
+        copy.store(base=base, is_applied=True, notes=state.notes | checksums, overviews=overviews)
         for folder in folders.values() if self._tails else ():
             with suppress(FileNotFoundError):
                 os.utime(folder.path)  # Those who follow many runs go by this.

@@ -68,7 +68,7 @@ def read_files(home: Path, *, with_pruned: bool = False) -> Files:
 
 def _read(home: Path, with_pruned: bool) -> Files:
     files = Files({}, {}, {}, [])
-    for folder in (RunFolder(home), *runs_set_aside(RunFolder(home))):
+    for folder in (RunFolder(home), *runs_set_aside(RunFolder(home))) if home.exists() else ():
         suffix = folder.path.name.removeprefix(home.name)
         cursors = _mirrored_cursors(folder)
         locks = ["writer.lock", *(f"{cursor.removesuffix('.json')}.lock" for cursor in cursors)]
