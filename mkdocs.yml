@@ -64,6 +64,7 @@ nav:
       - settings.md
       - provenance.md
       - clusters.md
+      - buckets.md
       - kubernetes.md
       - distributed.md
   - Looking at results:

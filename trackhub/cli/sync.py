@@ -24,7 +24,7 @@ from trackhub.delivery.cursor import Cursor, CursorStore
 from trackhub.delivery.sync import FOLLOW_POLL, ExitCode, Sync
 from trackhub.delivery.target import Target
 from trackhub.delivery.trust import is_trusted
-from trackhub.journal.folder import RunFolder, StoredTarget
+from trackhub.journal.folder import RunFolder, StoredTarget, find_runs
 from trackhub.settings import read_settings
 from trackhub.support.notices import BackgroundThread, printable, tell
 from trackhub.support.urls import local_path, typed_path, url_of
@@ -66,12 +66,18 @@ def run(arguments: argparse.Namespace) -> int:
     followed: list[Sync] = []
     without_backend: list[Path] = []
     sent_checkpoints = [] if arguments.dry_run else _send_checkpoints(arguments.runs)
+    if not all(sent_checkpoints):
+        codes.append((Path(), ExitCode.LEFT))
     try:
         folders = runs_at(arguments.runs)
     except FileNotFoundError:
         if not sent_checkpoints or len(arguments.runs) > 1:
             raise
         folders = []  # It is a folder of checkpoints alone.
+    except ConnectionError as error:  # The trackers can still get what this machine has.
+        tell(str(error))
+        folders = [folder for path in arguments.runs or [read_settings().root_folder] for folder in find_runs(path)]
+        codes.append((Path(), ExitCode.LEFT))
     for folder in folders:
         try:
             sync, has_every_target = _prepare(folder, arguments)
@@ -101,15 +107,15 @@ def run(arguments: argparse.Namespace) -> int:
             codes.append((sync.folder.path, _finish(sync, arguments.timeout, True)))
     failures = [(path, code) for path, code in codes if code is not ExitCode.ARRIVED]
     if len(folders) > 1 and not arguments.dry_run:
-        tell(f"{len(folders) - len(dict(failures))} of {len(folders)} runs are up to date")
-    if not all(sent_checkpoints):
-        return ExitCode.LEFT
+        tell(
+            f"{len({folder.path for folder in folders} - dict(failures).keys())} of {len(folders)} runs are up to date"
+        )
     return min((code for _, code in failures), default=ExitCode.ARRIVED)
 
 
 def _send_checkpoints(places: list[str]) -> list[bool]:
     """Send what jobs on this machine could not put into these buckets, and return for each job whether that worked."""
-    urls = [url_of(local_path(place, "RUN")) for place in places or [read_settings().root.value]]
+    urls = [url_of(local_path(place, "RUN")) for place in places or [read_settings().root_folder]]
     try:
         return [is_sent for url in urls if url for is_sent in send_left(url)]
     except OSError as error:
