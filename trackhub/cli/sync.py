@@ -27,6 +27,7 @@ from trackhub.delivery.trust import is_trusted
 from trackhub.journal.folder import RunFolder, StoredTarget, find_runs
 from trackhub.settings import read_settings
 from trackhub.support.notices import BackgroundThread, printable, tell
+from trackhub.support.paths import StrPath
 from trackhub.support.urls import local_path, typed_path, url_of
 
 TERMINAL_REFRESH = 0.2
@@ -113,7 +114,7 @@ def run(arguments: argparse.Namespace) -> int:
     return min((code for _, code in failures), default=ExitCode.ARRIVED)
 
 
-def _send_checkpoints(places: list[str]) -> list[bool]:
+def _send_checkpoints(places: list[StrPath]) -> list[bool]:
     """Send what jobs on this machine could not put into these buckets, and return for each job whether that worked."""
     urls = [url_of(local_path(place, "RUN")) for place in places or [read_settings().root_folder]]
     try:
