@@ -37,6 +37,10 @@ def test_a_column_is_not_broadcast_against_a_row():
     assert TopK(ignore_index=2)({}, SCORES, (None, LABELS))["accuracy_top1"] == 2 / 3
 
 
+def test_the_accuracy_leaves_out_padding_as_the_loss_does():
+    assert TopK()({}, torch.eye(3), (None, torch.tensor([0, -100, 1])))["accuracy_top1"] == 0.5
+
+
 def test_the_batch_moves_to_the_models_device_without_a_read():
     model = stand_in.move_model(Model(nn.Linear(3, 3), nn.CrossEntropyLoss(), TopK()))
     before = stand_in.reads_on_this_thread()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 
 from trackhub.support.suggestions import hint
+from trackhub.training.metrics.means import counted_targets
 from trackhub.training.supervised.forward import map_tensors
 
 MODES = ("train", "eval")
@@ -136,12 +137,9 @@ class TopK:
         if y.shape[1] != 1:  # One-hot or soft targets.
             y = y.argmax(1, keepdim=True)
         largest_k = min(max(self.topk), y_pred.shape[1])
-        hits = y_pred.topk(largest_k, dim=1).indices == y
-        count: int | Tensor = y.numel()
-        if self.ignore_index is not None:
-            counted = y != self.ignore_index
-            hits &= counted
-            count = counted.sum().clamp(min=1)
+        counted = counted_targets(y, self.ignore_index)
+        hits = (y_pred.topk(largest_k, dim=1).indices == y) & counted
+        count = counted.sum().clamp(min=1)
         return {f"accuracy_top{k}": hits[:, :k].sum() / count for k in self.topk}
 
 

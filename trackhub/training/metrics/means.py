@@ -125,8 +125,6 @@ class Loss(Mean):
 class _ShareOfHits(Mean):
     """The share of right predictions. Bad input raises at once on the host, and from a device at the end."""
 
-    _ignore_index: int | None
-
     def reset(self) -> None:
         """Forget every batch."""
         super().reset()
@@ -145,12 +143,6 @@ class _ShareOfHits(Mean):
         for found in self._refusals.values():
             share = share.masked_fill(found, torch.nan)
         return share
-
-    def _counted(self, y: Tensor) -> Tensor:
-        """Return which of the targets count."""
-        wide = y if y.is_floating_point() else y.long()  # In 8 bits without a sign, -100 would be 156.
-        counted = wide != PADDING_TARGET
-        return counted if self._ignore_index is None else counted & (wide != self._ignore_index)
 
     def _check_classes(self, y: Tensor, counted: Tensor, classes: int) -> None:
         is_other = (y.long() != y) | (y.long() < 0) | (y.long() >= classes)
@@ -198,7 +190,7 @@ class Accuracy(_ShareOfHits):
             raise ValueError(f"multilabel y_pred and y must both be (batch, 2 or more labels, ...), {_shapes(output)}")
         classes = 1 if y_pred.shape == y.shape else _count_classes(y_pred, y)
         self._check_columns(y.shape[1] if self._is_multilabel else classes)
-        counted = self._counted(y)
+        counted = counted_targets(y, self._ignore_index)
         if classes > 1:
             self._check_classes(y, counted, classes)
             hits = y_pred.argmax(1) == y
@@ -246,9 +238,16 @@ class TopKCategoricalAccuracy(_ShareOfHits):
         if self._k > _count_classes(y_pred, y):
             raise RuntimeError(f"k is {self._k}, but y_pred has only {y_pred.shape[1]} classes")
         hits = (y_pred.topk(self._k, dim=1).indices == y.unsqueeze(1)).any(1)
-        counted = self._counted(y)
+        counted = counted_targets(y, self._ignore_index)
         self._check_classes(y, counted, y_pred.shape[1])
         self._add((hits & counted).sum(), counted.sum())
+
+
+def counted_targets(y: Tensor, ignore_index: int | None) -> Tensor:
+    """Return which of the targets count."""
+    wide = y if y.is_floating_point() else y.long()  # In 8 bits without a sign, -100 would be 156.
+    counted = wide != PADDING_TARGET
+    return counted if ignore_index is None else counted & (wide != ignore_index)
 
 
 def _count_classes(y_pred: Tensor, y: Tensor) -> int:
