@@ -3,6 +3,8 @@
 import errno
 import math
 import os
+import pickle
+import shutil
 import signal
 import types
 import warnings
@@ -14,7 +16,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.distributed.checkpoint import FileSystemWriter
+from torch.distributed.checkpoint import BytesStorageMetadata, FileSystemWriter
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -366,6 +368,33 @@ def test_one_process_loads_the_weights_into_a_plain_model(job, kind, monkeypatch
     monkeypatch.chdir(job.folder)
     with warnings.catch_warnings(action="error"):
         loads_into_a_plain_model(kind)
+
+
+class MakesFolder:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize("content", [MakesFolder(), BytesStorageMetadata()])
+def test_the_layout_of_shards_runs_no_code(job, content):
+    shutil.copytree(job.folder / "fsdp2/training_checkpoint_8.pt", "copy.pt")
+    (metadata,) = Path("copy.pt").glob("*/.metadata")
+    metadata.write_bytes(pickle.dumps(content))
+    with pytest.raises(pickle.UnpicklingError, match="refused as unsafe"):
+        Checkpoint.load_objects({"model": build("plain")[0]}, "copy.pt")
+    assert not Path("ran").exists()
+
+
+def test_a_layout_with_its_folders_path_still_loads(job):
+    shutil.copytree(job.folder / "fsdp2/training_checkpoint_8.pt", "copy.pt")
+    (path,) = Path("copy.pt").glob("*/.metadata")
+    metadata = pickle.loads(path.read_bytes())
+    metadata.storage_meta = FileSystemWriter(path.parent).storage_meta()
+    path.write_bytes(pickle.dumps(metadata))
+    loaded, expected = build("plain", seed=7)[0], build("plain", seed=8)[0]
+    Checkpoint.load_objects({"model": loaded}, "copy.pt")
+    Checkpoint.load_objects({"model": expected}, job.folder / "fsdp2/training_checkpoint_8.pt")
+    assert torch.equal(predictions(loaded), predictions(expected))
 
 
 if __name__ == "__main__":

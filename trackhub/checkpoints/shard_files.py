@@ -4,12 +4,14 @@ That package is slow to import, so each function imports it only when it is need
 """
 
 import copy
+import io
+import pickle
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePath
+from typing import Any, BinaryIO
 
 import torch
 
@@ -18,6 +20,17 @@ from trackhub.distributed import is_dtensor
 from trackhub.mirror.bucket import Bucket
 from trackhub.support.trees import Keys, leaves, map_leaves
 from trackhub.support.urls import url_of
+
+# `BytesStorageMetadata` must stay out: torch would unpickle what that points to.
+_METADATA_PARTS = {
+    "torch": ["Size"],
+    "torch.serialization": ["_get_layout"],
+    "torch.distributed.checkpoint.filesystem": ["_StorageInfo"],
+    "torch.distributed.checkpoint.metadata": [
+        *("Metadata", "MetadataIndex", "StorageMeta"),
+        *("TensorStorageMetadata", "ChunkStorageMetadata", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+    ],
+}
 
 
 @dataclass(frozen=True)
@@ -129,8 +142,10 @@ def _read_into(tensors: dict[str, Any], folder: Path) -> None:
     from torch.distributed.checkpoint.state_dict_loader import load_state_dict
 
     reader: Any = FileSystemReader(folder)
-    if url := url_of(folder):  # A rank then fetches only the bytes that it needs.
-        reader.fs.create_stream = lambda path, mode: Bucket(url).open(_name_inside(folder, path))
+    reader.fs.create_stream = lambda path, mode: _open_inside(folder, path)
+    with _open_inside(folder, folder / ".metadata") as file:
+        metadata = _MetadataUnpickler(io.BytesIO(file.read())).load()
+    reader.read_metadata = lambda **options: metadata
     # Each rank reads by itself, so that one of them can load a plain model alone.
     # The newer `load` cannot be told so in every version of torch that we support.
     with _plain_errors(), warnings.catch_warnings(action="ignore", category=FutureWarning):
@@ -138,10 +153,24 @@ def _read_into(tensors: dict[str, Any], folder: Path) -> None:
         load_state_dict(tensors, reader, no_dist=True)
 
 
-def _name_inside(folder: Path, path: Path) -> str:
+def _open_inside(folder: Path, path: Path) -> BinaryIO:
+    """Open one of the shards' files. From a bucket, only the bytes that are read are fetched."""
     if path.parent != folder:
         raise ValueError(f"the checkpoint {folder.parent.name} names shards outside itself")
-    return path.name
+    url = url_of(folder)
+    return Bucket(url).open(path.name) if url else path.open("rb")
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """Reads where the shards of tensors lie, and runs no code from the file."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module in ("pathlib", "pathlib._local") and name in ("PosixPath", "WindowsPath"):
+            return PurePath  # Earlier releases stored the folder's path.
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or name in _METADATA_PARTS.get(module, ()):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"the shards' .metadata names {module}.{name}, which is refused as unsafe")
 
 
 @contextmanager
