@@ -140,8 +140,12 @@ class Program:
             except (KeyError, ValueError, RuntimeError) as error:
                 self.trace.append(("raised", type(error)))
                 return False
-        self.trace.append(("returned", bool(caught), dict(self.engine.state_dict())))
+        self.trace.append(("returned", bool(caught), position_of(self.engine)))
         return True
+
+
+def position_of(engine):
+    return {key: value for key, value in engine.state_dict().items() if key != "closing"}
 
 
 def play(library, seed):
@@ -163,7 +167,7 @@ def play(library, seed):
             if program.kind in ("list", "unsized"):
                 period = program.length * state.epoch_length
                 positions = positions[::period]
-            engine.load_state_dict({**engine.state_dict(), "iteration": rng.choice(positions)})
+            engine.load_state_dict({**position_of(engine), "iteration": rng.choice(positions)})
         elif move == "further" and at_epoch_end:
             limit += rng.randint(1, 3)
         elif not at_epoch_end and not engine.should_terminate:

@@ -267,3 +267,30 @@ def test_an_epoch_length_with_a_fraction_is_rounded_up_so_that_the_epoch_ends():
     engine.add_event_handler(Events.ITERATION_COMPLETED(once=9), engine.terminate)
     with pytest.warns(TrackhubWarning, match="is taken as 3"):
         assert engine.run(range(5), epoch_length=5 / 2).iteration == 3
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_iters": 6}])
+@pytest.mark.parametrize("event", [Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED, Events.EPOCH_STARTED])
+def test_each_epoch_is_completed_once_whichever_state_is_resumed(event, limit):
+    whole, saves = Recorded(), []
+    whole.add_event_handler(event, lambda: saves.append((whole.state_dict(), list(whole.completed))))
+    whole.run("ab", **limit)
+    for state, completed in saves:
+        resumed = Recorded()
+        resumed.load_state_dict(state)
+        if completed != [1, 2, 3]:  # Otherwise the run is over, and would start anew.
+            resumed.run("ab")
+        assert completed + resumed.completed == [1, 2, 3]
+        assert resumed.steps == whole.steps[state["iteration"] :]
+
+
+def test_a_resume_that_completes_an_epoch_has_its_last_output_and_metrics():
+    first, resumed, seen = Engine(lambda engine, batch: (batch, object())), Recorded(), []
+    first.state.metrics["loss"] = 0.5
+    first.add_event_handler(Events.ITERATION_COMPLETED(once=2), first.terminate)
+    first.run("ab", max_epochs=2)
+    resumed.add_event_handler(Events.EPOCH_COMPLETED(once=1), lambda: seen.append(vars(resumed.state).copy()))
+    resumed.load_state_dict(first.state_dict())
+    assert resumed.state_dict() == first.state_dict()
+    resumed.run("ab")
+    assert [(state["output"], state["metrics"]) for state in seen] == [(("b", None), {"loss": 0.5})]

@@ -360,3 +360,32 @@ def test_a_metric_that_was_not_saved_sits_out_the_epoch_that_a_resume_completes(
     second = make()
     second.load_state_dict(saved[0])
     assert second.run([0, 1]).metrics == {"mean": 2}
+
+
+def test_a_job_that_dies_in_a_validation_resumes_with_that_epochs_end():
+    def rates_of_job(dies):
+        model = linear()
+        optimizer = sgd(model, lr=1)
+        trainer, scheduler = trainer_for(model, optimizer), torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: 1 / (not dies))
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: scheduler.step())
+        to_save = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+        setup(trainer, to_save=to_save, output_path="saved", save_every_iters=2, resume_from="auto")
+        rates = collect(trainer, Events.EPOCH_STARTED, lambda _: scheduler.get_last_lr()[0])
+        trainer.run(batches(2), max_epochs=3)
+        return rates
+
+    with pytest.raises(ZeroDivisionError):
+        rates_of_job(dies=True)
+    assert rates_of_job(dies=False) == [0.5, 0.25]
+
+
+def test_a_checkpoint_that_comes_before_the_loggers_has_its_own_step_synced(monkeypatch):
+    monkeypatch.setattr("trackhub.capture.recorder.WRITE_INTERVAL", 60)
+    trainer = echo()
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(every=2), trackhub.Checkpoint({"trainer": trainer}, "saved"))
+    with trackhub.setup_logging(trainer, log_every_iters=1, run_dir="run"):
+        read = lambda _: list(trackhub.read_run("run").scalars["training/loss"].steps)  # noqa: E731
+        on_disk = collect(trainer, Events.ITERATION_STARTED(once=[3, 5]), read)
+        trainer.run([1.0] * 5)
+    assert on_disk == [[1, 2], [1, 2, 3, 4]]

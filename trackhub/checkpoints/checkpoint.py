@@ -25,7 +25,7 @@ from trackhub.engine.engine import Engine, leave_after_run, running_engines
 from trackhub.engine.events import EventEnum
 from trackhub.session.session import sync_journals
 from trackhub.support.arguments import refuse_text
-from trackhub.support.notices import WarnOnce
+from trackhub.support.notices import BackgroundThread, WarnOnce
 from trackhub.support.paths import StrPath
 
 StepTransform = Callable[[Engine, Any], int]
@@ -138,6 +138,7 @@ class Checkpoint:
         store, states = self._collect(store)
         if self._weights_are_fit(store, admission.new):
             self._write(engine, store, states, admission, step)
+            self._sync_after_event()
 
     def wait(self) -> None:
         """Wait for a background save, if one is in flight; then raise its error, or fire `SAVED_CHECKPOINT`."""
@@ -373,6 +374,21 @@ class Checkpoint:
         save = partial(self._save, store, states, admission, step)
         self._in_flight = BackgroundWrite(admission.new.filename, save), engine
         leave_after_run(self._waiting_at_exit())
+
+    def _sync_after_event(self) -> None:
+        """The loggers may have their turn after this handler, and a resume does not repeat the step that they log."""
+        trainer = next((engine for engine in running_engines() if engine in self._saved_engines()), None)
+        if trainer is None:
+            return
+
+        def sync() -> None:
+            handle.remove()
+            if self._background:
+                BackgroundThread("sync", sync_journals).start()
+            else:
+                sync_journals()
+
+        handle = trainer._add_final_observer(trainer.last_event_name, sync)
 
     def _save(self, store: Store, states: dict[str, Any], admission: Admission, step: int | None) -> bool:
         """Save the new checkpoint, then delete those that it replaces. Returns whether to announce it."""

@@ -96,10 +96,13 @@ class TrainerCheckpoint(Checkpoint):
             self.is_saving = False
 
     def _save_again(self, trainer: Engine, saves_when_completed: bool) -> None:
-        """Renew a save at an epoch's last step, from which a plain engine resumes without what EPOCH_COMPLETED did."""
+        """Renew a save at an epoch's last step, so that a resume need not complete the epoch without its sums."""
         is_about_to_save = saves_when_completed and trainer._is_finished()
         if self._saved_inside_epoch_at == trainer.state.iteration and not is_about_to_save:
             self._save_trainer()
+
+    def _sync_after_event(self) -> None:
+        """This handler comes after the loggers."""
 
     def _naming(self) -> Naming:
         naming = super()._naming()

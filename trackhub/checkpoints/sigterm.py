@@ -10,7 +10,7 @@ from typing import Protocol
 
 import torch
 
-from trackhub.checkpoints.unfinished import UnfinishedEvents, epoch_completed_would_be_lost
+from trackhub.checkpoints.unfinished import UnfinishedEvents
 from trackhub.checkpoints.workers import before_each_batch, shielded_workers
 from trackhub.device import DeferredCheck
 from trackhub.distributed import all_meet, all_reduce, barrier, group_size, key_value_store, next_key
@@ -179,7 +179,8 @@ class SaveOnSignal:
 
     def _after_step(self, trainer: Engine) -> None:
         is_due = self._any_rank_is_signalled(wait=False)
-        if is_due and trainer._state_is_complete() and not epoch_completed_would_be_lost(trainer):
+        saves_after_epoch = not trainer._resumes_exactly and trainer._data_position.is_closing(trainer)
+        if is_due and trainer._state_is_complete() and not saves_after_epoch:
             self._save_and_release(was_cut_short=False)
 
     def _after_epoch(self, trainer: Engine) -> None:

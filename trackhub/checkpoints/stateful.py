@@ -158,19 +158,6 @@ def _without_numpy_scalars(value: Any) -> Any:
     return value
 
 
-def portable_part(value: Any) -> Any:
-    """Return a copy of `value` with None in the place of whatever `weights_only=True` would refuse."""
-    if isinstance(value, torch.Tensor):
-        return value.detach()
-    if isinstance(value, Mapping):
-        return {key: portable_part(item) for key, item in value.items() if type(key) in (str, int)}
-    if isinstance(value, list | tuple):
-        parts = [portable_part(item) for item in value]
-        return parts if isinstance(value, list) else tuple(parts)
-    value = _without_numpy_scalars(value)
-    return value if type(value) in (bool, int, float, str) else None
-
-
 def find_broken_weight(tree: Any) -> str | None:
     """Return the name of a parameter that is not finite, or of a buffer with NaN. None if there is none.
 

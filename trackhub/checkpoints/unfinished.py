@@ -5,11 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from trackhub.checkpoints.stateful import portable_part
 from trackhub.distributed import gather_objects, get_rank, is_dtensor
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
-from trackhub.support.trees import Keys, map_leaves
+from trackhub.support.trees import Keys, map_leaves, portable_part
 
 
 class UnfinishedEvents:
@@ -27,8 +26,6 @@ class UnfinishedEvents:
         trainer, state = self._trainer, self._trainer.state
         events = [trainer._failed_handlers.get(name) for name in ("ITERATION_COMPLETED", "EPOCH_COMPLETED")]
         places = [place for place in events if place is not None]
-        if events[0] is not None and epoch_completed_would_be_lost(trainer):
-            places.append(("EPOCH_COMPLETED", 0, 0))
         seen = map_leaves(portable_part({"output": state.output, "metrics": state.metrics}), _on_host)
         by_rank = gather_objects({"places": places, **seen})  # Rank 0 often has more handlers.
         if not self.saved:  # Or this run was cut short before it had come to those of the last.
@@ -55,9 +52,3 @@ def _on_host(keys: Keys, leaf: Any) -> Any:
     if is_dtensor(leaf):
         return None
     return leaf.cpu() if isinstance(leaf, Tensor) else leaf
-
-
-def epoch_completed_would_be_lost(trainer: Engine) -> bool:
-    """After a step: return whether it was an epoch's last, and a resume from here would begin with the next epoch."""
-    length = trainer.state.epoch_length
-    return not trainer._resumes_exactly and length is not None and trainer.state.iteration % length == 0

@@ -43,3 +43,18 @@ def map_leaves(tree: Any, change: Callable[[Keys, Any], Any], keys: Keys = ()) -
         rebuild = getattr(tree, "_make", type(tree))  # A named tuple takes its fields one by one.
         return rebuild(children)
     return change(keys, tree)
+
+
+def portable_part(value: Any) -> Any:
+    """Return a copy of `value` with None in the place of whatever a checkpoint could not load again."""
+    if isinstance(value, Mapping):
+        return {key: portable_part(item) for key, item in value.items() if type(key) in (str, int)}
+    if isinstance(value, list | tuple):
+        parts = [portable_part(item) for item in value]
+        return parts if isinstance(value, list) else tuple(parts)
+    kind = type(value)
+    if kind.__module__.startswith("torch") and kind.__name__ in ("Tensor", "Parameter", "DTensor"):
+        return value.detach()
+    if kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+        value = value.item()
+    return value if type(value) in (bool, int, float, str) else None

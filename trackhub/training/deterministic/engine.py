@@ -4,8 +4,7 @@ Restoring the random state is not enough for that: it misses loader workers, and
 checkpoint was written. So each batch, step and epoch gets a seed of its own, made from the run's seed and its number.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from trackhub.engine.engine import Engine
@@ -28,17 +27,3 @@ class DeterministicEngine(Engine):
         self.add_event_handler(Events.EPOCH_STARTED | Events.EPOCH_COMPLETED, position.seed_handlers)
         self.add_event_handler(Events.ITERATION_STARTED, position.enter_step)
         self.add_event_handler(Events.ITERATION_COMPLETED, position.leave_step)
-
-    # The position does the work of the next three. They are here to say what differs from a plain engine.
-
-    def state_dict(self) -> OrderedDict[str, Any]:
-        """Return the position after the last whole step. If the loader has a `state_dict`, every rank must call it."""
-        return super().state_dict()
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Set where the next `run` goes on, and on the rank that saved it, the state of the global generators."""
-        super().load_state_dict(state_dict)
-
-    def set_data(self, data: Iterable[Any]) -> None:
-        """Take the next batch from the start of `data`, or on a resume inside an epoch, from where the run stood."""
-        super().set_data(data)

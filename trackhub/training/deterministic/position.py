@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from trackhub import distributed
-from trackhub.checkpoints.stateful import portable_part
 from trackhub.engine import plan
 from trackhub.engine.engine import Engine
 from trackhub.engine.loop import SKIP_EPOCH_COMPLETED
-from trackhub.engine.position import DataPosition, Run
+from trackhub.engine.position import DataPosition, Run, load_results, results_of
 from trackhub.engine.state import State
 from trackhub.training.deterministic.kernels import use_deterministic_kernels
 from trackhub.training.deterministic.passes import Pass, SeededPasses, samplers_of
@@ -61,7 +60,7 @@ class SeededPosition(DataPosition):
         self._in_step = False
 
     def is_finished(self, run: Run) -> bool:
-        return not self._progress.closing and super().is_finished(run)
+        return not self._progress.closing and plan.is_finished(run.state)
 
     def save(self, run: Run) -> dict[str, Any]:
         state = run.state
@@ -75,7 +74,7 @@ class SeededPosition(DataPosition):
             "position": asdict(progress),
         }
         if progress.closing or state.epoch_length is None:  # The resumed run may complete an epoch before a step.
-            saved.update(output=portable_part(state.output), metrics=portable_part(state.metrics))
+            saved.update(results_of(state))
         return saved
 
     def load(self, run: Run, state_dict: Mapping[str, Any]) -> None:
@@ -89,8 +88,7 @@ class SeededPosition(DataPosition):
             self._progress = EpochProgress(**state_dict["position"])
             state.epoch = self._progress.epochs_done
             if "output" in state_dict:
-                state.output = state_dict["output"]
-                state.metrics.update(state_dict["metrics"])
+                load_results(state, state_dict)
         else:
             self._progress = _progress_from_counters(state, seeds=None)
         if state_dict.get("rng_states") and state_dict.get("rng_rank", 0) == distributed.get_rank():
