@@ -227,6 +227,22 @@ def test_a_job_that_starts_in_an_outage_hides_no_run(url, bucket_proxy, elsewher
     assert [len(read_run(place).scalars["loss"]) for place in (url, f"{url}~1")] == [8, 5]
 
 
+def test_a_job_that_starts_in_an_outage_still_resumes_its_run(bucket, url, bucket_proxy, elsewhere, monkeypatch):
+    with HubLogger(run_dir=url) as logger:
+        log_steps(logger, range(5))
+        mark = logger.state_dict()
+    elsewhere()
+    monkeypatch.setattr("trackhub.session.owner.BUCKET_WAIT", 0.5)
+    bucket_proxy.fault = lambda path, body: 503
+    with warnings.catch_warnings(action="ignore"), HubLogger(run_dir=url) as logger:
+        bucket_proxy.fault = lambda path, body: None
+        logger.load_state_dict(mark)
+        log_steps(logger, range(5, 8))
+    elsewhere()
+    (run,) = read_runs(bucket)
+    assert (run.id, curve(run, "loss")) == (mark["run"], identity(range(8)))
+
+
 def test_a_kill_and_a_sigterm_cost_nothing_while_the_machine_lives(bucket):
     script = """
         logger = trackhub.HubLogger(run_dir=url)

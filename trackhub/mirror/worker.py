@@ -76,7 +76,7 @@ class Mirror:
         finally:
             self.stop()
             if report and not has_all:
-                self._report()
+                self.report()
         return has_all
 
     def stop(self) -> None:
@@ -136,7 +136,8 @@ class Mirror:
             self._has_warned = True
             warn(f"{error}. All is kept in {self.copy.home}. Sending is retried, and the trackers wait for it.")
 
-    def _report(self) -> None:
+    def report(self) -> None:
+        """Print what the bucket lacks, and how to send it."""
         copy = self.copy
         if self.is_taken_over:
             with suppress(OSError, ValueError):

@@ -112,6 +112,8 @@ class Outlet(Listener):
             return self._close_delivery(position, end, timeout, report=report)
         timeout_for_bucket, is_delivered = max(timeout, STALL_WAIT), False
         try:
+            if report and end.status == "killed" and isinstance(self.mirror.error, ConnectionError):
+                self.mirror.report()  # A signal may end the process before the last try does.
             self.mirror.is_open = False
             self.mirror.send_lines(timeout_for_bucket, is_last=True)
             if not self.mirror.is_taken_over:  # In an outage the trackers go on, since they may be all that is left.

@@ -146,6 +146,8 @@ class OwnerSession(Session):
         parent: StrPath | None = None,
     ) -> None:
         step = -1 if step is None else step
+        if self.mirror is not None and not self._is_claimed and step > 0:  # The bucket may have the checkpoint's run.
+            self._is_claimed = self.mirror.send_lines(LEAST_OPEN_TIMEOUT)
         folder = None if parent is None else call_with_timeout(lambda: _run_folder(parent), LEAST_OPEN_TIMEOUT)
         may_fork = folder is not None or (bool(marks) and all(mark.run != self.journal.manifest.id for mark in marks))
         if may_fork:
