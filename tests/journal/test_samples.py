@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import trackhub
 from tests.backends.readers import read_tensorboard
-from tests.helpers import curve, log_steps, points
+from tests.helpers import curve, identity, log_steps, points
 from trackhub.cli.main import main
 
 SAMPLE = Path(__file__).parent.parent / "samples" / "format-1"
@@ -83,6 +83,31 @@ def test_format_2_opens_whole_and_syncs_on_from_its_cursor():
     assert [(event.step, event.value) for event in events.Scalars("training/loss")] == [(3, 2), (4, 2)]
 
 
+@pytest.mark.parametrize("is_mirrored", [False, True])
+def test_format_3_opens_whole_and_goes_on(is_mirrored, tmp_path):
+    shutil.copytree(SAMPLE.with_name("format-3"), "third")
+    place = f"file://{tmp_path}/third/bucket/run" if is_mirrored else "third/run"
+    run = trackhub.read_run(place)
+    assert (run.name, run.project, run.tags, run.notes, run.goal) == (
+        "sample",
+        "lm",
+        ["paper"],
+        "résumé",
+        ("loss", "min"),
+    )
+    assert (run.status, run.params, run.summary) == ("finished", {"optimizer.lr": 0.1}, {"test/accuracy": 0.5})
+    assert (curve(run, "loss"), curve(run, "score")) == (identity(range(42)), [(41, 1)])
+    assert math.isnan(run.scalars["odd"].values[0]) and sum(run.histograms["weights"][0].counts) == 3
+    assert (run.texts["note"][0].text, run.tables["table"][0].rows) == ("résumé", [[1, "x"]])
+    assert Path(run.images["picture"][0].path).read_bytes().startswith(b"\x89PNG")
+    assert Path(run.artifacts["notes.txt"][0].path).read_text() == "an artifact\n"
+    assert (run.damaged_lines, run.unknown_lines) == (0, 0)
+    assert curve(f"{place}~1", "loss") == [(0, 9), (1, 9), (2, 9)]
+    with trackhub.HubLogger(run_dir=place) as logger:
+        log_steps(logger, [42])
+    assert (trackhub.read_run(place).id, curve(place, "loss")) == (run.id, identity(range(43)))
+
+
 @pytest.mark.parametrize("version", ["format-1", "format-2"])
 def test_an_old_run_is_set_aside_whole(version):
     shutil.copytree(SAMPLE.with_name(version) / "run", "runs/old")
@@ -124,11 +149,20 @@ def training(folder, wrap=lambda model: model):
     return trainer, model, data
 
 
-@pytest.mark.parametrize("sample_folder", ["format-1/checkpoints", "format-2/checkpoints", "format-2/sharded"])
+@pytest.mark.parametrize(
+    "sample_folder",
+    [
+        "format-1/checkpoints",
+        "format-2/checkpoints",
+        "format-2/sharded",
+        "format-3/checkpoints",
+        "format-3/bucket/checkpoints",
+    ],
+)
 def test_the_checkpoint_resumes_to_the_end_of_an_unbroken_run(sample_folder):
     shutil.copytree(SAMPLE.parent / sample_folder, "saved")
     ends = []
-    for folder, first in [("saved", 6), ("unbroken", 0)]:
+    for folder, first in [(f"file://{Path.cwd()}/saved" if "bucket" in sample_folder else "saved", 6), ("unbroken", 0)]:
         trainer, model, data = training(folder)
         assert trainer.state.iteration == first
         ends.append([trainer.run(data, max_epochs=2).metrics["loss"], *model[0].weight[0].tolist()])
