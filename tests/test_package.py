@@ -1,9 +1,12 @@
+import re
 import socket
 import sys
 
 import pytest
 
+import trackhub
 from tests.helpers import run_script
+from tests.quiet import ROOT
 
 
 def test_importing_loads_no_torch_and_no_sdk_starts_no_thread_and_creates_no_file():
@@ -23,3 +26,18 @@ def test_the_guard_refuses_what_is_not_loopback():
         sys.audit("socket.connect", unused, ("tracker.invalid", 443))
     child = run_script("import sys; sys.audit('socket.getaddrinfo', 'tracker.invalid', 443, 0, 0, 0)")
     assert "loopback only" in child.stderr
+
+
+def test_no_install_line_asks_pypi_for_this_package():
+    files = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md"), *(ROOT / "trackhub").rglob("*.py")]
+    assert [file for file in files if re.search(r"pip install ['\"]?trackhub-ml", file.read_text())] == []
+
+
+def test_a_data_frame_says_what_to_install(monkeypatch):
+    with trackhub.HubLogger([], run_dir="runs/a") as logger:
+        logger.log_table("table", [{"a": 1}], step=1)
+    runs = trackhub.read_runs("runs")
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    for call in (runs.to_pandas, runs.curves, runs[0].to_pandas, runs[0].tables["table"][0].to_pandas):
+        with pytest.raises(ModuleNotFoundError, match="pip install pandas"):
+            call()

@@ -18,6 +18,7 @@ from trackhub.runs.overview import Overview
 from trackhub.settings import read_settings
 from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath
+from trackhub.support.requirements import check_installed
 from trackhub.support.suggestions import hint
 
 if TYPE_CHECKING:
@@ -86,6 +87,7 @@ class Runs:
 
         A key has `:best` if the run's goal or its name says which way is better. Needs pandas.
         """
+        check_installed("a data frame", {"pandas": "pandas"})
         import pandas
 
         rows = [_row(label, run) for label, run in self._overviews.items()]
@@ -95,6 +97,7 @@ class Runs:
 
     def curves(self, keys: str | Iterable[str] | None = None) -> pandas.DataFrame:
         """Return a row per point: `run`, `key`, `step`, `value`, `time`. `keys` are names or patterns. Needs pandas."""
+        check_installed("a data frame", {"pandas": "pandas"})
         import pandas
 
         known = {key for run in self._overviews.values() for key in run.curves}

@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         from trackhub.report import server
     except ModuleNotFoundError as error:
-        raise ImportError(f"serve needs {error.name}: pip install 'trackhub-ml[serve]'") from None
+        raise ImportError(f"serve needs {error.name}: pip install starlette uvicorn") from None
 
     library = Library(arguments.runs, views_of(arguments))
     token = secrets.token_urlsafe(24)

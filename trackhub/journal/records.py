@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple,
 import msgspec
 
 from trackhub.support.paths import without_machine
+from trackhub.support.requirements import check_installed
 
 if TYPE_CHECKING:
     import pandas
@@ -441,6 +442,7 @@ class Table(FileMedia):
 
     def to_pandas(self) -> pandas.DataFrame:
         """Return the table as a DataFrame, with NaN and infinities as numbers again. Needs pandas."""
+        check_installed("a data frame", {"pandas": "pandas"})
         import pandas
 
         frame = pandas.DataFrame(self.rows, columns=self.columns)

@@ -28,6 +28,7 @@ from trackhub.journal.records import (
     Video,
 )
 from trackhub.support.keys import matches
+from trackhub.support.requirements import check_installed
 
 if TYPE_CHECKING:
     import pandas
@@ -155,6 +156,7 @@ class Run:
 
     def to_pandas(self) -> pandas.DataFrame:
         """Return the scalars as a table with a row per point: `key`, `step`, `value`, `time`. Needs pandas."""
+        check_installed("a data frame", {"pandas": "pandas"})
         import pandas
 
         tables = [

@@ -1,4 +1,4 @@
-"""Whether the packages that a backend or a source `requires` are installed."""
+"""Whether optional packages, such as those that a backend or a source `requires`, are installed."""
 
 import importlib.util
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ def missing_packages(requires: Mapping[str, str]) -> list[str]:
     return [package for package, spec in found.items() if spec is None or spec.origin is None]
 
 
-def check_installed(class_name: str, requires: Mapping[str, str]) -> None:
-    """Raise an error that says what to install, if a class needs a package that is missing."""
+def check_installed(subject: str, requires: Mapping[str, str]) -> None:
+    """Raise an error that says what to install, if `subject` needs a package that is missing."""
     missing = " ".join(missing_packages(requires))
     if missing:
-        raise ModuleNotFoundError(f"{class_name} needs a package that is not installed: pip install {missing}")
+        raise ModuleNotFoundError(f"{subject} needs a package that is not installed: pip install {missing}")
