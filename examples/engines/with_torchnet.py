@@ -1,4 +1,4 @@
-"""torchnet's hook engine: pip install --no-deps torchnet; pip install visdom."""
+"""torchnet's hook engine: pip install --no-deps torchnet, and Visdom as docs/trackers/visdom.md says."""
 
 import torch
 from torch.nn.functional import cross_entropy

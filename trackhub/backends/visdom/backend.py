@@ -40,6 +40,7 @@ LONGEST_NAME = 100
 REPLACE_RATIO = 100
 MAX_MARKED_POINTS = 100  # A short curve gets markers, since a lone point draws no line.
 UNKNOWN_STEP = math.inf  # No step follows it, so the pane is read before it is written.
+INSTALL_ON_3_11 = "pip install 'setuptools<81' wheel && pip install --no-build-isolation visdom"
 
 
 class VisdomBackend(Backend):
@@ -264,7 +265,8 @@ class UsersClient:
         try:
             from visdom import Visdom
         except ImportError as error:
-            raise ModuleNotFoundError("`vis` is Visdom's own client: pip install visdom") from error
+            install = "pip install visdom" if sys.version_info >= (3, 12) else INSTALL_ON_3_11
+            raise ModuleNotFoundError(f"`vis` is Visdom's own client: {install}") from error
         connection = self._connection
         login: dict[str, Any] = (
             {"username": connection.username, "password": connection.password} if connection.password else {}
