@@ -1,8 +1,14 @@
 """A command loads only what it needs."""
 
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from tests.helpers import run_script
+from tests.quiet import ROOT
 from trackhub import HubLogger
 from trackhub.cli.main import COMMANDS
 
@@ -37,3 +43,22 @@ def test_a_commands_help_needs_no_torch_and_no_extra():
 def test_a_light_command_loads_no_torch_and_draws_nothing(line):
     HubLogger(run_dir="run", provenance=False).close()
     assert not loaded_by(line) & {"torch", "plotly", "trackhub.report"}
+
+
+@pytest.mark.parametrize("is_uninstalled", [False, True])
+def test_it_says_so_if_the_unrelated_package_has_overwritten_ours(is_uninstalled):
+    Path("trackhub/cli").mkdir(parents=True)
+    shutil.copy(ROOT / "trackhub/cli/main.py", "trackhub/cli")
+    if not is_uninstalled:
+        Path("trackhub/__init__.py").write_text("class Hub: ...")
+    command = [
+        sys.executable,
+        "-S",
+        "-E",
+        "-c",
+        "import sys; from trackhub.cli.main import main; sys.exit(main())",
+        "ls",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert "has overwritten" in done.stderr

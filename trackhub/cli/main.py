@@ -10,6 +10,8 @@ from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
+import trackhub
+
 COMMANDS = {
     "run": "Train or evaluate the experiment that an options file describes.",
     "exec": "Run any command with its wandb and its SummaryWriter recorded.",
@@ -29,10 +31,17 @@ COMMANDS = {
 """What `trackhub --help` lists. A command's module has `add_arguments` and `run`, and its docstring is its help."""
 MISTAKES = (ValueError, OSError, ImportError)
 """What a wrong command, file or installation raises. Anything else is a bug of ours, and keeps its traceback."""
+OVERWRITTEN = (
+    "trackhub: the unrelated package that PyPI calls trackhub has overwritten files of this one. To restore them: "
+    "pip uninstall trackhub && pip install --force-reinstall --no-deps path/to/your/clone"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
+    if "HubLogger" not in dir(trackhub):
+        print(OVERWRITTEN, file=sys.stderr)
+        return 2
     words = sys.argv[1:] if argv is None else argv
     if list(words[:1]) == ["--version"]:
         from importlib.metadata import version
