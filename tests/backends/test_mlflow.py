@@ -420,3 +420,19 @@ def test_verify_reports_a_deleted_run(mlflow_server, capsys):
     with pytest.warns(TrackhubWarning, match="is deleted"):
         assert main(["sync", "run", "--verify"]) == 1
     assert "has not confirmed that it still has the run" in capsys.readouterr().err
+
+
+def test_equal_values_of_two_processes_in_one_millisecond_both_arrive(mlflow_server):
+    moment = int(time.time())
+    for number, if_exists in enumerate([None, "join"]):
+        with HubLogger([], run_dir="run", if_exists=if_exists) as logger:
+            for step in (1, 2):
+                logger.log_metrics({"return": 1.0}, step, time=moment + step + number / 10_000)
+    for flags in ([], ["--restart"]):
+        assert main(["sync", "run", "--to", "mlflow", "--option", f"tracking_uri={mlflow_server.url}", *flags]) == 0
+        assert sorted(points(read_mlflow(mlflow_server.url, read_run("run")), "return")) == [
+            (1, 1),
+            (1, 1),
+            (2, 1),
+            (2, 1),
+        ]

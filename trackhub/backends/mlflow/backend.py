@@ -31,6 +31,7 @@ from trackhub.support.secrets import Masker
 FORBIDDEN = r"[^\w./: -]|(?<![^/])(/|\.(?=\.|/|\Z))|/\Z"
 LONGEST_PARAM = 6000
 LONGEST_TAG = 5000
+REMEMBERED_TIMES = 200_000
 DEFAULT_WORKSPACE = "default"
 SQLITE_OPEN_WAIT = 120.0  # Making the tables takes seconds, and no network can be at fault.
 FAILURE_TAG = "trackhub.failure"
@@ -144,6 +145,7 @@ class MLflowBackend(Backend):
         run.state["run_id"] = self._id
         if self._uri != self.location["tracking_uri"]:
             run.state["store"] = self._uri
+        self._times: dict[int, float] = {}
         self._stored_params = dict(remote.data.params)
         self._stored_tag_names = set(remote.data.tags)
         self._log_batch(params={}, tags=self._tags)
@@ -209,12 +211,20 @@ class MLflowBackend(Backend):
         for record in batch:
             is_repeat = earlier and earlier.step == record.step and not earlier.values.keys().isdisjoint(record.values)
             # Of two values at one step and millisecond, MLflow would take the higher for the latest.
-            timestamp = max(milliseconds(record.time), timestamp + 1 if is_repeat else 0)
+            timestamp = self._free_timestamp(record, max(milliseconds(record.time), timestamp + 1 if is_repeat else 0))
             earlier = record
             for key, value in record.values.items():
                 sent = value if math.isfinite(value) else self._as_nan(key, value)
                 metrics.append({"key": key, "value": sent, "timestamp": timestamp, "step": record.step})
         log_metrics(self._client, self._uri, self._id, metrics)
+
+    def _free_timestamp(self, record: records.Scalars, timestamp: int) -> int:
+        """Return a millisecond that no other process has at this step. MLflow would store their equal values once."""
+        if len(self._times) > REMEMBERED_TIMES:
+            self._times.clear()
+        while self._times.setdefault(hash((record.step, timestamp, *record.values)), record.time) != record.time:
+            timestamp += 1
+        return timestamp
 
     def succeed(self, predecessor: Predecessor, keys: Collection[str]) -> None:
         take_over(self._client, self._id, predecessor, keys)
