@@ -25,6 +25,7 @@ from trackhub.session.endings import Verdict
 from trackhub.session.lifetime import close_abandoned
 from trackhub.session.requests import GoBack, Mark, Publish, Relabel
 from trackhub.session.session import LEAST_OPEN_TIMEOUT, Plan, Session, Ticket
+from trackhub.support import supervisor
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.launchers import is_first_on_its_node
 from trackhub.support.notices import tell, warn
@@ -174,6 +175,8 @@ class GuestSession(Session):
         targets = [] if plan.delivery == "manual" else plan.targets
         self._courier = Courier(journal.folder, lambda: self._writer.ends, targets, plan.timeout)
         self.lifetime.begin(uses_sdk=False)
+        if self._role != "child":
+            supervisor.report({"guest": self._role})
         self._sample_own_machine()
         if self._role == "child":  # Its log shows the owner that there is a guest to wait for.
             self.recorder.put(Publish(time.time()))
