@@ -64,6 +64,7 @@ def _overview(run: Mapping[str, Any]) -> dict[str, str]:
         "status": status_text(run["status"], run["status_is_guess"], run["diverged"]),
         "step": None if run["step"] is None else f"{run['step']:,}",
         "error": error and f"{error['type']}: {error['message']}",
+        "cause": run["status"] == "killed" and not (error or run["status_is_guess"]) and _cause(run["attempts"]),
         "started": _date(next(iter(run["start_times"]), None)),
         "ended": _date(run["end_time"]),
         "attempts": str(len(run["start_times"])),
@@ -72,6 +73,14 @@ def _overview(run: Mapping[str, Any]) -> dict[str, str]:
         "damaged": run["damaged_lines"] and f"{run['damaged_lines']:,} line(s)",
     }
     return {name: text for name, text in rows.items() if text}
+
+
+def _cause(attempts: list[Mapping[str, Any]]) -> str:
+    """Return what is known of why a run was killed, if it has recorded no error."""
+    trained = [attempt for attempt in attempts if attempt["trains"]]
+    if trained and trained[-1]["was_closed"]:
+        return "it was told to stop, as by SIGTERM"
+    return "its process vanished: SIGKILL (as when memory runs out), a crash, or a lost machine; `exec` tells which"
 
 
 def _ending(attempt: Mapping[str, Any]) -> str:

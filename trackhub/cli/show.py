@@ -126,6 +126,7 @@ def _attempts(run: Overview) -> list[dict[str, Any]]:
                 "trains": attempt.trains,
                 "status": status,
                 "status_is_guess": attempt.end is not None and attempt.end.guessed,
+                "was_closed": attempt.end is not None,
                 "start_time": attempt.start_time,
                 "end_time": None if status == "running" else end_time,
                 "error": _error(whole_failure(RunFolder(run.path), attempt.id, attempt.failure)),
