@@ -73,7 +73,7 @@ def test_nothing_is_imported_until_the_program_does(no_wandb):
     plain, below = subprocess.check_output(program, text=True).splitlines(), execute(*program).stdout.splitlines()
     assert below[0] == plain[0]
     added = set(below[1].split()) - set(plain[1].split())
-    assert added <= {"trackhub.compat.startup.sitecustomize", "__future__"}
+    assert added <= {"trackhub.compat.startup.sitecustomize", "__future__", "faulthandler"}
 
 
 def test_the_command_has_the_terminal():
@@ -117,7 +117,7 @@ def test_the_command_dies_with_it():
         ("ctypes.string_at(0)", -signal.SIGSEGV, "failed", "SIGSEGV"),
         ("os._exit(0)", 0, "finished", None),
         ("os._exit(3)", 3, "failed", "SystemExit"),
-        ("os.kill(os.getpid(), 9)", -signal.SIGKILL, "killed", None),
+        ("os.kill(os.getpid(), 9)", -signal.SIGKILL, "killed", "SIGKILL"),
     ],
 )
 def test_the_true_status_and_all_output_are_kept(ending, code, status, error, no_wandb, monkeypatch):
@@ -139,9 +139,11 @@ def test_the_true_status_and_all_output_are_kept(ending, code, status, error, no
     assert execute(*python(source)).returncode == code
     run = read_run("runs/uncategorized/a")
     assert (run.status, run.status_is_guess, run.error and run.error.type) == (status, False, error)
-    assert [line for line in run.console.splitlines() if not line.startswith("trackhub")] == [
+    output, _, stack = run.console.partition("Fatal Python error: Segmentation fault")
+    assert [line for line in output.splitlines() if not line.startswith("trackhub")] == [
         *("before", "from C: ***", "after", "last words")
     ]
+    assert ("in string_at" in stack) == (error == "SIGSEGV")
     assert b"hunter2" not in everything_in("runs")
     if is_delivered:
         assert wait_until(lambda: read_tensorboard(run.path / "tensorboard").status == "failed", 100)

@@ -42,6 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     relay = Relay()
     environment = {**os.environ, **variables_for_children(os.environ), supervisor.VARIABLE: relay.address}
+    environment.setdefault("PYTHONFAULTHANDLER", "1")  # A crash then shows its line of Python.
     try:
         child = command.start(words, environment, relay)
     except OSError as error:

@@ -29,6 +29,10 @@ GRACE = 10.0
 """How long after an attempt's end the command's output and exit code still count as that attempt's."""
 DELIVERY_WAIT = 20.0
 CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP, signal.SIGSYS)
+REASONS: dict[int, str] = {
+    **{number: f"the command crashed: {signal.strsignal(number)}" for number in CRASHES},
+    signal.SIGKILL: "the command was killed outright, as when memory or a time limit runs out",
+}
 
 
 @dataclass
@@ -84,11 +88,13 @@ class Attempts:
                 self._secrets[name] = message["secrets"]
                 self._transcript.learn_secrets(self._secrets)
             return
+        self.count += 1
+        if "attempt" not in message:  # A guest has no console, and no say in the status.
+            return
         new = _Attempt(RunFolder(message["folder"]), message["attempt"], message["pid"], descriptors)
         for attempt in self._open.copy():
             if attempt.folder.path == new.folder.path or not attempt.folder.has_writer():
                 self._settle(attempt)
-        self.count += 1
         self._open.append(new)
         if message["console"]:
             self._transcript.write([], settles=True)
@@ -138,10 +144,12 @@ def _ending(code: int) -> list[Entry]:
     now, number = time.time(), -code if code < 0 else code - 128
     if not code:
         return [End(now, "finished")]
-    if number in CRASHES:
-        name = signal.Signals(number).name
-        reason = f"the command crashed: {signal.strsignal(number)}"
-        return [Failure(now, name, reason, f"{name}: {reason}\n"), End(now, "failed")]
+    if number in REASONS:
+        name, reason = signal.Signals(number).name, REASONS[number]
+        return [
+            Failure(now, name, reason, f"{name}: {reason}\n"),
+            End(now, "failed" if number in CRASHES else "killed"),
+        ]
     if code < 0 or 0 < number < signal.SIGSYS:
         return [End(now, "killed")]
     return [Failure(now, "SystemExit", str(code), f"SystemExit: {code}\n"), End(now, "failed")]
