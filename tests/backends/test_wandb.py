@@ -1,9 +1,12 @@
+import itertools
 import json
 import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
@@ -19,6 +22,8 @@ from trackhub import HubLogger, TrackhubWarning, WandBLogger, import_runs, read_
 from trackhub.backends.wandb import WandBBackend
 from trackhub.cli.main import main
 from trackhub.compat import wandb as drop_in
+from trackhub.delivery.cursor import CursorStore
+from trackhub.journal.folder import RunFolder
 from trackhub.testing import BackendContract
 
 
@@ -492,3 +497,44 @@ def test_an_axis_with_a_dot_gets_no_false_value(service):
         logger.log_metrics({"val/loss": 2}, 2)
     (rows,) = service.rows.values()
     assert [(row["train.tokens"], row.get("train")) for row in rows] == [(10, None), (10, None)]
+
+
+@pytest.mark.parametrize("is_adopted", [False, True])
+def test_online_the_scripts_own_step_is_kept_behind_the_loggers_rows(is_adopted, service):
+    with wandb.init() if is_adopted else nullcontext(), WandBLogger(run_dir="run") as logger:
+        log_steps(logger, range(10))
+        wait_for(lambda: logger.flush() or logger.run.step >= 10)
+        wandb.log({"own": 0.5}, step=3)
+        logger.run.log({"own": 0.25}, 4)
+    (rows,) = service.rows.values()
+    assert [(row["global_step"], row["own"]) for row in rows if "own" in row] == [(3, 0.5), (4, 0.25)]
+
+
+def test_online_rows_stay_owed_however_long_an_outage_lasts(service, monkeypatch):
+    def owed_after_a_kill():
+        logger.flush()
+        folder = RunFolder(logger.run_dir)
+        (cursor,) = CursorStore(folder, read_run("run").id).read_all().values()
+        return cursor.points_left(folder)
+
+    monkeypatch.setattr(WandBBackend, "settle_time", 0.2)
+    is_back, is_asked = threading.Event(), threading.Event()
+
+    def hang(path, body):
+        if path.endswith("file_stream"):
+            is_asked.set()
+            is_back.wait(100)
+
+    service.refusal = hang
+    with WandBLogger(run_dir="run", settings={"x_file_stream_transmit_interval": 1}) as logger:
+        try:
+            log_steps(logger, [0])
+            assert is_asked.wait(100)
+            log_steps(logger, range(1, 6))
+            owed_after_a_kill()
+            time.sleep(3 * WandBBackend.settle_time)
+            assert owed_after_a_kill() >= 5
+        finally:
+            is_back.set()
+        steps = itertools.count(6)
+        wait_for(lambda: log_steps(logger, [next(steps)]) or owed_after_a_kill() < logger.run.step - 5)

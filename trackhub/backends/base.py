@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -227,6 +228,10 @@ class Backend(ABC):
 
     def close(self, status: Status) -> None:  # noqa: B027
         """End the run with its status. With "running" the run goes on: only let go of it."""
+
+    def _last_contact(self) -> float:
+        """Return when the tracker was last known to take records. `settle_time` counts only up to then."""
+        return time.monotonic()
 
     def _give_up(self) -> None:  # noqa: B027
         """Called on another thread, and must not block: nobody waits for the upload in hand any more."""

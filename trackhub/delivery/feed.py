@@ -351,7 +351,7 @@ class JournalFeed:
 
     def _save_settled(self) -> None:
         settled = None
-        while self._unsettled and self._unsettled[0][0] <= time.monotonic():
+        while self._unsettled and self._unsettled[0][0] <= self.backend._last_contact():
             _, settled = self._unsettled.popleft()
         if settled is not None:
             self._save(self._at_open if self.backend._has_lost_records else settled)

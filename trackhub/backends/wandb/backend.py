@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -183,6 +184,7 @@ class WandBBackend(Backend):
         sdk_run = self._users_run if is_adopting else self._own_run(run)
         if not sdk_run.disabled:
             check_private_attributes(sdk_run, private.RUN_ATTRIBUTES)
+            private.replace_log(sdk_run, partial(self._history.log_for_script, sdk_run))
         if is_adopting and self._labels["config"]:
             with rejecting("W&B"):
                 sdk_run.config.update(self._labels["config"], allow_val_change=True)
@@ -368,6 +370,9 @@ class WandBBackend(Backend):
 
     def bytes_uploaded(self) -> int | None:
         return private.bytes_uploaded(self._uploading) if self._upload_log else None
+
+    def _last_contact(self) -> float:
+        return self._upload_log.last_contact() if self._upload_log else super()._last_contact()
 
     def _give_up(self) -> None:
         if self._upload_log and self._artifact is not None and self._sdk_run is not self._users_run:

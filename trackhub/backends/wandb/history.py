@@ -49,12 +49,25 @@ class History:
         """Write a row, with its step under `step_key`."""
         values = {shown_key(key): value for key, value in values.items()}
         with rejecting("W&B"):
-            for key in values.keys() - self._defined_keys:
-                self._define(sdk_run, key, self._axis_of(key) or step_key)
+            self._define_new(sdk_run, values, step_key)
             self._latest |= {key: value for key, value in values.items() if "." in key and type(value) is float}
             axes = {self._dotted_axes[key] for key in values.keys() & self._dotted_axes.keys()}
             positions = {axis: self._latest[axis] for axis in axes & self._latest.keys()}
             sdk_run.log({**positions, **values, step_key: step, "_timestamp": time})
+
+    def log_for_script(
+        self, sdk_run: Any, data: Mapping[str, Any], step: int | None = None, commit: bool | None = None
+    ) -> None:
+        """Stand in for the run's `log`. Our rows have moved W&B's own step on, so the script's goes as a value too."""
+        if step is not None:
+            self._define_new(sdk_run, data, STEP)
+            data, commit = {STEP: step, **data}, True
+        type(sdk_run).log(sdk_run, data, commit=commit)
+
+    def _define_new(self, sdk_run: Any, values: Mapping[str, Any], step_key: str) -> None:
+        for key in values.keys() - self._defined_keys:
+            if key != STEP and "*" not in key:  # A script's keys are not renamed, and the SDK reads patterns.
+                self._define(sdk_run, key, self._axis_of(key) or step_key)
 
     def _define(self, sdk_run: Any, key: str, axis: str) -> None:
         sdk_run.define_metric(key, step_metric=axis, step_sync="." not in axis, overwrite=key in self._defined_keys)

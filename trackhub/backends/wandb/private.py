@@ -2,7 +2,7 @@
 
 import importlib.util
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,15 @@ def forget_run(run_id: str) -> None:
 def is_finished(sdk_run: Any) -> bool:
     """Return whether someone has finished the run."""
     return not sdk_run.disabled and bool(sdk_run._is_finished)
+
+
+def replace_log(sdk_run: Any, log: Callable[..., None]) -> None:
+    """Have the run's `log` be this function, and `wandb.log` too if it is the current run."""
+    import wandb
+
+    sdk_run.log = log
+    if wandb.run is sdk_run:
+        vars(wandb)["log"] = log
 
 
 def show_in_config(sdk_run: Any, entries: Mapping[str, Any]) -> None:

@@ -1,6 +1,8 @@
 """What has become of the uploads of W&B's own process. The SDK tells its caller of few failures."""
 
+import math
 import re
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ _LOST_CONFIG = re.compile(rb'runupserter: failed to upload changes(?:","error":"
 _LOST_MEDIA = re.compile(
     rb"runfiles: CreateRunFiles " + _REASON + rb"|file transfer: upload: failed[^\n]*files/media/[^\n\"]*"
 )
+_REQUEST = re.compile(rb"filestream: (sending request|request sent)")
 
 
 class UploadLog:
@@ -23,6 +26,14 @@ class UploadLog:
         self._path = Path(sdk_run.settings.log_internal)
         self._offset = 0
         self._failures: dict[re.Pattern[bytes], str] = {}
+        self._read_at = time.monotonic()
+        self._asked_at: float | None = None
+        self._answered_at = -math.inf
+
+    def last_contact(self) -> float:
+        """Return a time after which a request with rows has begun and been answered."""
+        self._read()
+        return self._read_at if self._asked_at is None else self._answered_at  # Early SDKs log no request.
 
     @property
     def has_losses(self) -> bool:
@@ -43,10 +54,16 @@ class UploadLog:
             raise MediaLostError(f"W&B has turned down media: {self._failures[_LOST_MEDIA]}")
 
     def _read(self) -> None:
+        earlier, self._read_at = self._read_at, time.monotonic()
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(self._offset)
             news = file.read()
             self._offset += news.rfind(b"\n") + 1
+            for event in _REQUEST.findall(news):
+                if event == b"sending request":
+                    self._asked_at = earlier
+                elif self._asked_at is not None:
+                    self._answered_at = self._asked_at
             for pattern in {_GAVE_UP, _LOST_CONFIG, _LOST_MEDIA} - self._failures.keys():
                 if found := pattern.search(news):
                     self._failures[pattern] = (found[1] or found[0]).decode(errors="replace")
