@@ -198,10 +198,14 @@ def test_a_long_series_is_not_uploaded_after_every_point(server):
         for step in range(10_003):
             logger.log_metrics({"loss": step}, step)
             if step >= 10_000:
-                assert logger.flush()
+                assert logger.flush() == (len(held_by(server)[0]) == step + 1)
         assert len(held_by(server)[0]) < 10_003
+        assert not logger.flush()
+        for step in range(10_003, 10_500):
+            logger.log_metrics({"loss": step}, step)
+        assert logger.flush() == (len(held_by(server)[0]) == 10_500)
         logger.log_artifact("model.bin")
-    assert held_by(server) == (list(range(10_003)), "succeeded")
+    assert held_by(server) == (list(range(10_500)), "succeeded")
     assert list(read_polyaxon_files(server.folder).files.values()) == [b"\0weights"]
 
 

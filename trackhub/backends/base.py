@@ -134,6 +134,8 @@ class Backend(ABC):
     """Whether the user has started the run of `users_id`."""
     _has_lost_records: bool = False
     """Whether the tracker has turned down records long after their writes returned. `close` will raise."""
+    _is_behind: bool = False
+    """Whether `flush` has kept something back, which `close` will send."""
     _process_variables: ClassVar[Sequence[str]] = ()
     """Environment variables that tie the SDK to this process, and that a delivering child must not inherit."""
 

@@ -107,7 +107,8 @@ class Cursor(msgspec.Struct):
 
     def has_all(self, end: Position) -> bool:
         """Return whether the tracker has every point up to `end`, with none skipped."""
-        return self.reaches(end) and not (self.held_points or self.rejected or self.unsupported)
+        is_assumed = self.confirms_late and self.is_sending
+        return self.reaches(end) and not (is_assumed or self.held_points or self.rejected or self.unsupported)
 
     def owes_labels(self, labels: Labels, manifest: Manifest) -> bool:
         return labels != (self.labels or first_labels(manifest))

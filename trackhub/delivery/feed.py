@@ -338,6 +338,7 @@ class JournalFeed:
 
     def note_moved(self) -> None:
         """Have the cursor stored as it is now, once the tracker can be trusted to have what it says."""
+        self.cursor.confirms_late = bool(self.backend.settle_time) or self.backend._is_behind
         self._unsettled.append((time.monotonic() + self.backend.settle_time, replace(self.cursor)))
         if time.monotonic() > self._saved_at + SAVE_INTERVAL:
             self._save_settled()

@@ -258,6 +258,7 @@ class PolyaxonBackend(Backend):
 
     def flush(self) -> None:
         self._stored.flush()
+        self._is_behind = bool(self._stored.unsent)
 
     def close(self, status: records.Status) -> None:
         if private.event_writer_of(self._sdk_run) and self._sdk_run is not self._users_run:

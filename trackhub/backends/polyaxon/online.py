@@ -51,7 +51,6 @@ class OnlineRun(StoredRun):
         self._api = sdk_run.client.runs_v1
         self._names = (sdk_run.owner, sdk_run.project, sdk_run.run_uuid)
         self._sent_sizes = {file: file.stat().st_size for file in self._files() if file not in self._changed}
-        self._too_large: set[Path] = set()
         self._warn = WarnOnce()
 
     def load_or_create(self, fields: Mapping[str, Any], *, must_exist: bool) -> bool:
@@ -165,20 +164,22 @@ class OnlineRun(StoredRun):
             size = file.stat().st_size
             sent_size = self._sent_sizes.get(file, 0)
             is_due = everything or size < SMALL_FILE_BYTES or size > sent_size * GROWTH_FACTOR
-            if size == sent_size or not is_due:
+            if size == sent_size:
+                continue
+            self.unsent.add(file)
+            if not is_due:
                 continue
             try:
                 self._upload(file, self._path(file))
             except RejectedError as error:  # No record is to blame, and the other files must go on.
                 self._warn(f"{file} was not uploaded ({error})", file)
-                self._too_large.add(file)
             else:
-                self._too_large.discard(file)
+                self.unsent.remove(file)
             self._sent_sizes[file] = size
 
     def check_complete(self) -> None:
-        if self._too_large:
-            paths = ", ".join(sorted(map(self._path, self._too_large)))
+        if self.unsent:
+            paths = ", ".join(sorted(map(self._path, self.unsent)))
             raise RefusedError(
                 f"Polyaxon lacks the latest of {paths}: raise POLYAXON_UPLOAD_SIZE or the server's limit"
             )

@@ -25,6 +25,8 @@ class StoredRun(ABC):
         self._folder_option = folder_option
         self.folder = Path(sdk_run.get_artifacts_path())
         self._changed = set(self.folder.glob(EVENT_FILES))
+        self.unsent: set[Path] = set()
+        """The files whose latest lines the server lacks."""
         self._listed: set[Path] = set()
         self._latest_times: dict[Path, float] = {}
 
