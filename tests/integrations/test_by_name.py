@@ -40,6 +40,16 @@ def test_transformers_continues_the_run_of_its_checkpoint(restores):
     assert [step for step, _ in curve(run, "test/accuracy")] == [8]
 
 
+def test_a_test_set_stays_off_the_validation_curve():
+    trainer = bert(ROWS, report_to="trackhub")
+    trainer.train()
+    with pytest.warns(trackhub.TrackhubWarning, match="metric_key_prefix"):
+        held_out = trainer.evaluate(ROWS[:1])["eval_loss"]
+    own = trainer.evaluate()["eval_loss"]
+    (run,) = runs()
+    assert (curve(run, "validation/loss"), curve(run, "other_data/loss")) == ([(8, own)], [(8, held_out)])
+
+
 def test_each_training_of_a_trainer_is_a_run():
     trainer = bert(report_to=["trackhub"], logging_steps=4)
     trainer.train()

@@ -1,10 +1,11 @@
 """`TrainingArguments(report_to="trackhub")`, which works once this module is imported."""
 
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 from transformers.trainer_callback import ExportableState
 
@@ -41,11 +42,24 @@ class _CallbackBinding(TransformersBinding):
     def optimizers(self) -> tuple[()]:
         return ()  # The trainer reports its rate.
 
+    def on_log(self, *args: Any, **kwargs: Any) -> None:
+        self._evaluates_other_data = not self.is_training and _is_given_other_data()
+        super().on_log(*args, **kwargs)
+
     @property
     def failure(self) -> BaseException | None:
         if not self.is_training:
             return None
         return uncaught_error() or RuntimeError("the training stopped before its end")
+
+
+def _is_given_other_data() -> bool:
+    """Return whether the `evaluate` that calls back has other data than its trainer's. Only its frame shows that."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "evaluate" and isinstance(trainer := frame.f_locals.get("self"), Trainer):
+            given = frame.f_locals.get("eval_dataset")
+            return given is not None and trainer.eval_dataset is not None and given is not trainer.eval_dataset
+    return False
 
 
 class TrackhubCallback(TrainerCallback, ExportableState):  # type: ignore[misc]
