@@ -179,6 +179,19 @@ class TestWandB(SourceContract):
                 run.log({"loss": step / 4}, step)
         wandb.teardown()
 
+    def test_a_statistic_leaves_out_superseded_points(self):
+        import wandb
+
+        Path("source").mkdir()
+        for losses in ({1: 5, 2: 4, 3: 0.5, 4: 9}, {3: 2, 4: 1}):
+            with wandb.init(dir="source", id="a1", resume="allow") as run:
+                run.define_metric("loss", summary="min,max,mean")
+                for step, loss in losses.items():
+                    run.log({"loss": loss}, step=step)
+        found, _ = imported()
+        assert curve(found, "loss") == [(1, 5), (2, 4), (3, 2), (4, 1)]
+        assert found.summary == {"loss.min": 1, "loss.max": 5, "loss.mean": 3}
+
     def test_a_run_that_was_resumed_offline_goes_on_after_its_last_step(self):
         import wandb
 

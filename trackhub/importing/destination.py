@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from trackhub.delivery.target import Target
 from trackhub.importing.numbering import Numbering
@@ -14,14 +15,16 @@ from trackhub.journal.encoding import UNREADABLE
 from trackhub.journal.folder import RunFolder, write_json
 from trackhub.journal.labels import LabelChange
 from trackhub.journal.lineage import numbers
-from trackhub.journal.records import End, Entry, Logged, Place, Resume, Scalars, Start
+from trackhub.journal.records import End, Entry, Logged, Place, Resume, Scalars, Start, Summary
 from trackhub.journal.writer import JournalWriter
+from trackhub.runs.loading import read_curves
 from trackhub.session.requests import Publish, Relabel
 from trackhub.session.writer import Listener, RunWriter
 from trackhub.sources.base import NewProcess, Retraction
 from trackhub.sources.trainings import Beginning
 
 LEDGER_NAME = "import.json"
+STATISTICS: dict[str, Callable[[Any], Any]] = {"min": np.fmin.reduce, "max": np.fmax.reduce, "mean": np.mean}
 
 
 class Seat(msgspec.Struct):
@@ -144,12 +147,24 @@ class Destination:
     def close(self, end: End) -> None:
         """End the attempt."""
         try:
-            self.append([end])
+            self.append([*self._statistics_in_force(end.time), end])
             self.commit()
             if self._writer is not None:
                 self._writer.overviews.read(saves=True)
         finally:
             self.abandon()
+
+    def _statistics_in_force(self, time: float) -> list[Summary]:
+        """After a resume, a result such as W&B's `loss.min` covers superseded points, or only the last process."""
+        run = self._writer and self._writer.overviews.read()
+        if not run or not run.resumes:
+            return []
+        parts = [key.rpartition(".") for key in run.summary]
+        wanted = [(key, name) for key, _, name in parts if name in STATISTICS and key in run.curves]
+        if not wanted:
+            return []
+        curves = read_curves(self.path, {key for key, _ in wanted})
+        return [Summary(time, {f"{key}.{name}": float(STATISTICS[name](curves[key].values)) for key, name in wanted})]
 
     def abandon(self) -> None:
         """Let go of the folder. Without an ending, the next import supersedes all that came after the last commit."""

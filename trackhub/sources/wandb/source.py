@@ -8,8 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from trackhub.journal.records import Artifact, Axis, End, Entry, Labels, Params, Scalars, Summary, SystemMetrics
 from trackhub.sources.base import NewProcess, Source, SourceRun
 from trackhub.sources.files import file_within, version_of, walk_folders
@@ -26,7 +24,6 @@ OWN_SYSTEM_PREFIX = "machine_stats/"
 KILLED_EXIT_CODE = 255
 LAST_WRITE_SECONDS = 2.0
 _SDKS_OWN_FILES = ("media/", "wandb-", "output.log", "config.yaml", "requirements.txt", "conda-environment.yaml")
-_EXTREMES = {"min": np.fmin, "max": np.fmax}
 _MAY_HOLD_SECRETS = ("code/", "diff", "upstream_diff")
 
 
@@ -205,19 +202,11 @@ class _Reader:
             elif key.startswith(("_", "trackhub/")) or last_values.get(key) == _digest(value):
                 continue
             elif is_number(value):
-                self._summary[key] = ["number", repr(self._over_all_attempts(key, float(value)))]  # JSON has no NaN.
+                self._summary[key] = ["number", repr(float(value))]  # JSON has no NaN.
             elif isinstance(value, str):
                 self._summary[key] = ["text", Masker().value(value, key)]
             elif value is not None and key not in last_values:
                 self._summary[key] = ["other", ""]
-
-    def _over_all_attempts(self, key: str, value: float) -> float:
-        """Offline, the `loss.min` that `define_metric` asks for starts over when the run is resumed."""
-        curve, _, statistic = key.rpartition(".")
-        kind, earlier = self._summary.get(key, (None, None))
-        if kind == "number" and statistic in _EXTREMES and curve in self._state.get("last_values", {}):
-            return float(_EXTREMES[statistic](float(earlier), value))
-        return value
 
     def _note_saved_files(self, names: Iterable[str]) -> None:
         for name in names:
