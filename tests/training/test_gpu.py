@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
+import torch
 
 from tests.servers import wait_for
 from tests.training.toys import echo
@@ -18,6 +19,7 @@ def unsupported(*_):
 def test_memory_and_load_of_each_gpu(monkeypatch):
     fakes = {
         "nvmlInit": lambda: None,
+        "nvmlDeviceGetName": lambda gpu: "one model",
         "nvmlDeviceGetCount": lambda: 2,
         "nvmlDeviceGetHandleByIndex": lambda index: index,
         "nvmlDeviceGetMemoryInfo": lambda gpu: SimpleNamespace(used=gpu + 1, total=4),
@@ -51,6 +53,7 @@ def test_only_the_jobs_own_gpus_count_and_a_denied_one_hides_no_other(visible, l
 
     fakes = {
         "nvmlInit": lambda: None,
+        "nvmlDeviceGetName": lambda gpu: "one model",
         "nvmlDeviceGetCount": lambda: 4,
         "nvmlDeviceGetHandleByIndex": handle,
         "nvmlDeviceGetUUID": lambda gpu: f"GPU-{gpu}abc",
@@ -74,6 +77,32 @@ def test_only_the_jobs_own_gpus_count_and_a_denied_one_hides_no_other(visible, l
         metrics = engine.run([0]).metrics
         assert {number: metrics[f"gpu:{number} util(%)"] for number in loads} == loads
         assert len(metrics) == 2 * len(loads)
+
+
+def test_among_several_models_the_numbers_are_those_of_torch(monkeypatch):
+    fakes = {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetName": lambda gpu: ["slow", "fast"][gpu],
+        "nvmlDeviceGetCount": lambda: 2,
+        "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetUUID": lambda gpu: f"GPU-{gpu}abc",
+        "nvmlDeviceGetMemoryInfo": unsupported,
+        "nvmlDeviceGetUtilizationRates": lambda gpu: SimpleNamespace(gpu=gpu),
+        "nvmlDeviceGetPowerUsage": unsupported,
+        "nvmlDeviceGetTemperature": unsupported,
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(pynvml, name, fake)
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(uuid="1abc"))
+    with HubLogger(run_dir="run", system_metrics=1):
+        assert not any("gpu" in key for key in wait_for(lambda: read_run("run").scalars))
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+        load = wait_for(lambda: read_run("run").scalars.get("system/gpu0/utilization_percent"))
+    assert set(load.values) == {1}
 
 
 def test_without_a_driver(monkeypatch):

@@ -43,7 +43,7 @@ class SystemSampler:
         self._stopped.set()
 
     def _run(self) -> None:
-        gpus = self._find_gpus()
+        gpus: dict[int, Any] | None = {}
         self._processor()  # A load is measured from the call before.
         pause = min(FIRST_INTERVAL, self._interval)
         while not self._stopped.wait(pause):
@@ -52,7 +52,9 @@ class SystemSampler:
             for read in (self._processor, self._memory, self._disk):
                 with suppress(OSError, psutil.Error):  # A container may hide some.
                     readings |= read()
-            for index, gpu in gpus.items():
+            if gpus == {}:  # They may be known only once torch has started CUDA.
+                gpus = self._find_gpus()
+            for index, gpu in (gpus or {}).items():
                 readings |= {f"gpu{index}/{name}": value for name, value in _gpu_readings(gpu)}
             with suppress(OSError, ValueError):  # The run may be between two places.
                 self._record(readings)
@@ -82,18 +84,19 @@ class SystemSampler:
         usage = psutil.disk_usage(str(self._folder.path))
         return {"disk_percent": usage.percent, "disk_free_gib": usage.free / GIB}
 
-    def _find_gpus(self) -> dict[int, Any]:
+    def _find_gpus(self) -> dict[int, Any] | None:
+        """Return None if there is no use in asking again."""
         import pynvml
 
         from trackhub.support.gpus import job_gpus
 
         try:
-            return job_gpus()
+            return job_gpus(may_start_cuda=False)
         except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
-            return {}
+            return None
         except pynvml.NVMLError as error:
             self._warn(f"system metrics leave out the GPUs, since NVIDIA's driver says: {error}")
-            return {}
+            return None
 
 
 def _gpu_readings(gpu: Any) -> Iterator[tuple[str, float]]:
