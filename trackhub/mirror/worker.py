@@ -99,7 +99,7 @@ class Mirror:
                 if not self.is_taken_over and (is_asked or self._has_routine_work()):
                     self._exchange(is_asked=is_asked)
                     self._succeeded = asked
-            except (OSError, ValueError, ImportError, RuntimeError) as error:
+            except Exception as error:
                 self.error = error
                 self._warn_of(error)
             self._answered = asked
@@ -124,7 +124,7 @@ class Mirror:
             try:
                 self.copy.blobs.upload()
                 self._upload_error = None
-            except (OSError, RuntimeError) as error:
+            except Exception as error:
                 self._upload_error = error
                 self._warn_of(error)
             self._uploads_tried += 1
@@ -134,7 +134,7 @@ class Mirror:
             warn(f"{error}. What this job logs from now on reaches neither that run nor its trackers.")
         elif not (self._has_warned or self._is_ending):
             self._has_warned = True
-            warn(f"{error}. All is kept in {self.copy.home}, and sending will be retried.")
+            warn(f"{error}. All is kept in {self.copy.home}. Sending is retried, and the trackers wait for it.")
 
     def _report(self) -> None:
         copy = self.copy
