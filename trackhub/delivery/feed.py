@@ -344,6 +344,7 @@ class JournalFeed:
 
     def note_moved(self) -> None:
         """Have the cursor stored as it is now, once the tracker can be trusted to have what it says."""
+        self.cursor.confirms_late = bool(self.backend.settle_time) or self.backend._is_behind
         self._unsettled.append((time.monotonic() + self.backend.settle_time, replace(self.cursor)))
         if time.monotonic() > self._saved_at + SAVE_INTERVAL:
             self._save_settled()
@@ -357,7 +358,7 @@ class JournalFeed:
 
     def _save_settled(self) -> None:
         settled = None
-        while self._unsettled and self._unsettled[0][0] <= time.monotonic():
+        while self._unsettled and self._unsettled[0][0] <= self.backend._last_contact():
             _, settled = self._unsettled.popleft()
         if settled is not None:
             self._save(self._at_open if self.backend._has_lost_records else settled)
