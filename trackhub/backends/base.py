@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -134,6 +135,8 @@ class Backend(ABC):
     """Whether the user has started the run of `users_id`."""
     _has_lost_records: bool = False
     """Whether the tracker has turned down records long after their writes returned. `close` will raise."""
+    _is_behind: bool = False
+    """Whether `flush` has kept something back, which `close` will send."""
     _process_variables: ClassVar[Sequence[str]] = ()
     """Environment variables that tie the SDK to this process, and that a delivering child must not inherit."""
 
@@ -228,6 +231,10 @@ class Backend(ABC):
 
     def close(self, status: Status) -> None:  # noqa: B027
         """End the run with its status. With "running" the run goes on: only let go of it."""
+
+    def _last_contact(self) -> float:
+        """Return when the tracker was last known to take records. `settle_time` counts only up to then."""
+        return time.monotonic()
 
     def _give_up(self) -> None:  # noqa: B027
         """Called on another thread, and must not block: nobody waits for the upload in hand any more."""
