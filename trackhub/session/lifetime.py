@@ -12,11 +12,12 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol
+from typing import Protocol
 
 from trackhub.capture.recorder import Recorder
 from trackhub.delivery.watchdog import Watchdog
 from trackhub.mirror.worker import Mirror
+from trackhub.session.cells import CellWatch
 from trackhub.session.endings import Verdict, most_telling, verdict_after
 from trackhub.session.jobs import current_job
 from trackhub.session.trainers import TrainerWatch
@@ -69,10 +70,7 @@ class Lifetime:
         self._dropped: OpenSession | None = None
         self._opened_at = time.time()
         self._job = current_job()
-        self._cell = _notebook_cell()
-        self._cell_verdict: Verdict | None = None
-        """That on the last cell of a notebook which has opened the logger or logged to it."""
-        self._cell_ended_at = 0.0
+        self._cell = CellWatch(lambda: self._logged_at or self._opened_at)
         self._error_at_open = sys.exception()
         self._block_verdict: Verdict | None = None
         self._was_terminated = False
@@ -100,9 +98,7 @@ class Lifetime:
         }
         for stage, action in actions.items():
             self._hooks.enter_context(Participant(stage, action))
-        if (shell := _notebook_shell()) is not None:
-            shell.events.register("post_run_cell", self._on_cell_end)
-            self._hooks.callback(shell.events.unregister, "post_run_cell", self._on_cell_end)
+        self._cell.watch(self._hooks)
         if not uses_sdk:
             with suppress(RuntimeError):  # No thread starts once the interpreter is shutting down.
                 BackgroundThread("lifetime", self._close_once_dropped).start()
@@ -123,7 +119,8 @@ class Lifetime:
         In a `finally` or `except` block, the exception in hand is taken for the reason to close.
         """
         in_hand = None if sys.exception() is self._error_at_open else sys.exception()
-        self._close([self._job_verdict(), self._block_verdict or verdict_after(in_hand)], status, timeout)
+        block = self._block_verdict or verdict_after(in_hand)
+        self._close([self._job_verdict(), block], status, timeout)
 
     def end(self, verdict: Verdict, timeout: float | None, *, report: bool = True) -> None:
         """End the attempt with this verdict, unless it has one. `report` prints what did not reach a tracker."""
@@ -158,10 +155,12 @@ class Lifetime:
         with self._closing_unattended:
             # At exit newer sessions are closed first, so a later job that the error belongs to has taken it by now.
             is_left_behind = self._logged_at is not None and self._logged_at < _last_failed_opened_at
-            program = verdict_after(None if is_left_behind else uncaught_error())
+            error = None if is_left_behind else uncaught_error()
             job = self._job_verdict()
-            has_ended_well = job is not None and job.status == "finished"
-            self._close([job] if has_ended_well else [job, program, self._cell_verdict])
+            if job is not None and job.status == "finished":
+                self._close([job])
+            else:
+                self._close([job, verdict_after(error), self._cell.verdict])
 
     def _close_once_dropped(self) -> None:
         self._news.get()
@@ -176,10 +175,10 @@ class Lifetime:
             return True
         if self._job is not None and self._job.has_crashed:
             return True
-        is_of_earlier_cell = self._cell is not None and self._cell != _notebook_cell()
         if not self._holds(wanted):
             return False
-        return is_of_earlier_cell or self._job_verdict() is not None or any(self._trainers_failures())
+        has_job_ended = self._job_verdict() is not None
+        return self._cell.has_passed or has_job_ended or any(self._trainers_failures())
 
     def _holds(self, folder: Path | None) -> bool:
         return (session := self.session) is not None and session.path == folder
@@ -193,11 +192,6 @@ class Lifetime:
 
     def _job_verdict(self) -> Verdict | None:
         return None if (job := self._job) is None else job.verdict(self._logged_at)
-
-    def _on_cell_end(self, result: Any) -> None:
-        if (self._logged_at or self._opened_at) > self._cell_ended_at:
-            self._cell_verdict = verdict_after(getattr(result, "error_in_exec", None))
-        self._cell_ended_at = time.time()
 
     def _on_sigterm(self) -> None:
         self._was_terminated = True
@@ -224,21 +218,12 @@ def close_abandoned(wanted: Path | None = None) -> None:
     """End the sessions that nobody else can be expected to, before a new one opens. An owner names its folder."""
     global _collect_at
     is_crowded = len(_open) >= _collect_at
-    if is_crowded or any(lifetime._holds(wanted) and not lifetime._is_abandoned(wanted) for lifetime in _open.copy()):
+    holders = [lifetime for lifetime in _open.copy() if lifetime._holds(wanted)]
+    is_folder_taken = not all(holder._is_abandoned(wanted) for holder in holders)
+    if is_crowded or is_folder_taken:
         gc.collect()
     for lifetime in _open.copy():
         if lifetime._is_abandoned(wanted):
             lifetime._close_unattended()
     next_time = len(_open) + FEW_SESSIONS
     _collect_at = next_time if is_crowded else min(_collect_at, next_time)
-
-
-def _notebook_shell() -> Any:
-    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-
-
-def _notebook_cell() -> object:
-    """Return something that differs from cell to cell of a notebook or a prompt, and is None in a script."""
-    if (shell := _notebook_shell()) is not None:
-        return shell.execution_count
-    return object() if hasattr(sys, "ps1") else None

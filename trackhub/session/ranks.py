@@ -1,19 +1,16 @@
 """Which rank of a run this process is, and how the other ranks learn the folder that rank 0 records in."""
 
 import importlib
-import itertools
 import os
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from trackhub.distributed import get_rank, group_size, key_value_store, undecided_task
+from trackhub.distributed import get_rank, group_size, key_value_store, next_key, undecided_task
 from trackhub.session.tasks import records_here
 from trackhub.support.urls import local_path, named
 
 WAIT = timedelta(seconds=60)
-
-_loggers = itertools.count()
 
 
 def guests_rank(run_dir: Path | None) -> int | None:
@@ -28,7 +25,7 @@ class FolderExchange:
     """Hands on the folder of one logger. Each rank makes its loggers in the same order, which pairs them."""
 
     def __init__(self) -> None:
-        self._key = f"trackhub/run_dir/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_loggers)}"
+        self._key = next_key("run_dir")
 
     def offer(self, path: Path) -> None:
         """On rank 0: name the folder. It waits for no other rank."""

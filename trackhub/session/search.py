@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from trackhub.capture.limits import shortened
 from trackhub.journal.folder import RunFolder
+from trackhub.journal.lineage import END
 from trackhub.journal.reader import read_backwards
 from trackhub.journal.records import Logged, Place, Scalars
 from trackhub.journal.rows import NO_ITERATION, Rows
@@ -73,9 +74,11 @@ class Past:
                 first_gone_point, steps = item.place, dict(later_steps)
             else:
                 gone_media.append(item.place)
-        gone = [place for place in (first_gone_point, *gone_media) if place and (floor is None or place > floor.place)]
+        gone = [place for place in (first_gone_point, *gone_media) if place is not None]
+        if floor is not None:
+            gone = [place for place in gone if place > floor.place]
         place = min(gone, default=None)
-        keeps_points = earliest_point is not None and (place is None or earliest_point < place)
+        keeps_points = earliest_point is not None and earliest_point < (place or END)
         return Cut(place, steps, first_gone_point is not None, keeps_points)
 
     def _backwards(self, watched: Collection[str]) -> Iterator[Item]:
@@ -234,13 +237,18 @@ class ByStep(Search):
         """Whether it counts the loop's steps."""
 
     def find(self) -> Cut | None:
-        next_step = self._first_steps.get(self._key or "")
-        cut = self._cut(self.step if self._counts_steps or next_step is None else next_step - 1)
-        first_gone = cut.steps.get(self._key or "")
-        # A curve with no fixed interval, such as that of episodes, does not repeat its steps.
-        is_irregular = next_step not in (None, first_gone) and self.step < (next_step or 0) <= NEAR * self.step
-        gap_end = next_step or first_gone
-        if gap_end is not None and (self._counts_steps or is_irregular):
+        key = self._key or ""
+        next_step = self._first_steps.get(key)
+        if self._counts_steps:
+            cut = self._cut(self.step)
+            gap_end = next_step or cut.steps.get(key)
+        else:
+            assert next_step is not None
+            cut = self._cut(next_step - 1)
+            # A curve with no fixed interval, such as that of episodes, does not repeat its steps.
+            is_irregular = next_step != cut.steps.get(key) and self.step < next_step <= NEAR * self.step
+            gap_end = next_step if is_irregular else None
+        if gap_end is not None:
             cut = self._cut(self.step, min(gap_end, 2 * self.step))
         # The main curve may count something else, so it alone does not show that nothing is kept.
         return cut if self._has_evidence or cut.keeps_points or self.step <= 0 else None
@@ -250,14 +258,20 @@ class ByStep(Search):
         keys = [key for key in record.values if key in curves and key not in self._first_steps]
         self._first_steps.update(dict.fromkeys(keys, record.step))
         counting = [key for key in keys if self._counts_the_loops_steps(key, record.step)]
-        telling = counting or [key for key in keys if self._tells_the_place(key, record.step)]
+        if counting:
+            self._go_by(counting[0], counts_steps=True)
+            return True
+        telling = [key for key in keys if self._tells_the_place(key, record.step)]
         # A lower step may be the late result of an earlier checkpoint, so a higher one overrules it.
         is_surer = not self._has_evidence or self._first_steps[self._key or ""] < self.step < record.step
-        if not (counting or (telling and is_surer)):
-            return False
-        self._key, self._has_evidence = telling[0], True
-        self.is_over = self._counts_steps = bool(counting)
-        return True
+        if telling and is_surer:
+            self._go_by(telling[0], counts_steps=False)
+            return True
+        return False
+
+    def _go_by(self, key: str, *, counts_steps: bool) -> None:
+        self._key, self._has_evidence = key, True
+        self.is_over = self._counts_steps = counts_steps
 
     def _counts_the_loops_steps(self, key: str, step: int) -> bool:
         is_likely = _is_training_loss(key) or len(self.past.run.own_curves) == 1
@@ -287,7 +301,9 @@ class ByStep(Search):
         """All of a curve goes from its first new step on, unless that may be a baseline."""
         for key in self._first_steps.keys() & item.keys:
             first = self._first_steps[key]
-            if item.step == first or self.past.run.own_curves[key].first_step < first < (item.step or 0):
+            may_be_baseline = first <= self.past.run.own_curves[key].first_step
+            is_later = (item.step or 0) > first
+            if item.step == first or (is_later and not may_be_baseline):
                 return True
         return not item.is_point and super()._is_logged_again(item)
 
@@ -349,7 +365,11 @@ def _is_training_loss(key: str) -> bool:
 
 def _item_of(record: Any, attempt: int) -> Item:
     is_point = type(record) is Scalars
-    keys = record.values.keys() if is_point else [record.key] if record._collection else []
+    keys: Collection[str] = ()
+    if is_point:
+        keys = record.values.keys()
+    elif record._collection:
+        keys = [record.key]
     return Item(Place(attempt, record.seq), keys, getattr(record, "step", None), record.at, is_point)
 
 

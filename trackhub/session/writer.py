@@ -201,7 +201,7 @@ class RunWriter:
             return partial(self._follow, search, record.time) if must_find or is_due else None
         if evidence is None:
             return None
-        evidence.has_other_params = self._is_same_script and bool(self._holding.changed_params)
+        evidence.has_other_params = self._has_other_params
         clue = evidence.hear(record)
         if evidence.has_added:
             self._note_addition()
@@ -252,13 +252,8 @@ class RunWriter:
     def _go_back(self, request: GoBack) -> None:
         """A trainer or the user says where training goes on."""
         self.journal.tell_guests(request.seq)
-        has_nothing_to_lose = self._if_exists is None and not self._has_results and self._resume is None
-        if self.may_set_aside or has_nothing_to_lose:
-            returning = run_set_aside_for(self.journal.folder, self.earlier, request)
-            if returning is not None:
-                self._replace_run(returning)
-                self._evidence = None
-                request = replace(request, may_fork=False)
+        if self._bring_back_run_of(request):
+            request = replace(request, may_fork=False)
         if request.may_fork and self._fork(request):
             if request.marks and not request.by_trainer:
                 return
@@ -281,6 +276,18 @@ class RunWriter:
             self._search = search_for(request, self._past(run, end), start, mark)
             self._evidence = self._resume = None
             self._follow(self._search, request.time)
+
+    def _bring_back_run_of(self, request: GoBack) -> bool:
+        """If the checkpoint is of a run that was set aside from the folder, go on with that one, and return True."""
+        has_nothing_to_lose = self._if_exists is None and not self._has_results and self._resume is None
+        if not (self.may_set_aside or has_nothing_to_lose):
+            return False
+        returning = run_set_aside_for(self.journal.folder, self.earlier, request)
+        if returning is None:
+            return False
+        self._replace_run(returning)
+        self._evidence = None
+        return True
 
     def _fork(self, request: GoBack) -> bool:
         """Take over the curves of the run that made the checkpoint, and return whether there is such a run."""
@@ -397,10 +404,9 @@ class RunWriter:
         curves, evidence = self.earlier.training_curves, self._evidence
         if evidence is None or self.expects_trainer:
             return False
-        has_other_params = self._is_same_script and bool(self._holding.changed_params)
         if all(curve.points == 1 for curve in curves.values()):
-            return evidence.has_only_begun_again or (self._has_repeated_summary and has_other_params)
-        return evidence.has_only_begun_again and has_other_params
+            return evidence.has_only_begun_again or (self._has_repeated_summary and self._has_other_params)
+        return evidence.has_only_begun_again and self._has_other_params
 
     def _note_addition(self) -> None:
         if not self._has_added:
@@ -448,6 +454,10 @@ class RunWriter:
     @property
     def _is_same_script(self) -> bool:
         return self.earlier.training.script in (None, self.journal.start.script)
+
+    @property
+    def _has_other_params(self) -> bool:
+        return self._is_same_script and bool(self._holding.changed_params)
 
     @property
     def _run_in_words(self) -> str:
