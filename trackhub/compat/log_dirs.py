@@ -8,7 +8,7 @@ from collections.abc import MutableSet
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakSet, WeakValueDictionary
 
 import psutil
@@ -20,10 +20,10 @@ from trackhub.delivery.configured import chosen_backends
 from trackhub.distributed import get_rank, get_world_size
 from trackhub.journal.folder import PLACE_NOTE, RunFolder, new_run_dir
 from trackhub.journal.writer import FolderInUseError
-from trackhub.loggers.base import Opening
+from trackhub.loggers.base import Opening, RecordsOn
 from trackhub.loggers.door import open_logger, session_of
 from trackhub.loggers.hub import Choice, HubLogger, RunOptions
-from trackhub.settings import read_settings
+from trackhub.settings import Settings, read_settings
 from trackhub.support.notices import warn
 from trackhub.support.paths import user_path
 from trackhub.support.requirements import missing_packages
@@ -96,31 +96,50 @@ def _run_dir_of(place: str) -> Path | None:
 
 
 def _start(request: Request, was_guest: bool | None, named_folder: Path | None) -> Recording:
+    """Open the run of a writer's folder, or where that cannot be done, a run that leaves the event files to torch."""
     log_dir = request.log_dir
     settings = read_settings()
-    others = [name for name in chosen_backends(settings) if name != "tensorboard"]
-    name = _run_name(log_dir, settings.root_folder)
-    name = re.sub(rf"(?<=-[0-9]{{2}})_{re.escape(socket.gethostname())}", "", name)  # As torch's default folder has it.
     if "://" not in log_dir:
-        folder = user_path(os.path.abspath(log_dir), "log_dir")
-        is_live = settings.delivery.value != "manual" and not missing_packages(TensorboardBackend.requires)
-        events: list[Choice] = [{"tensorboard": {"log_dir": str(folder)}}] if is_live else []
-        run_dir = named_folder or folder / RUN_FOLDER_NAME
-        options = RunOptions(run_dir=run_dir, name=name)
-        options["if_exists"] = "continue" if request.reopens else None
-        is_new = was_guest is None
-        is_guest = _has_another_rank(RunFolder(run_dir), request) if is_new else was_guest
-        openings = [] if is_guest else ["rank 0" if get_rank() == 0 else "any rank"]
-        records_on: Any
-        for records_on in [*openings, "a guest rank"] if get_world_size() > 1 or is_guest else openings:
-            with suppress(FolderInUseError):
-                logger = open_logger([*events, *others], options, Opening(records_on, announces=is_new))
-                writes_events = is_live and session_of(logger) is not None
-                return Recording(logger, writes_events, is_guest=records_on == "a guest rank")
+        recording = _open_beside_events(request, was_guest, named_folder, settings)
+        if recording is not None:
+            return recording
         warn(f"another process records {named_folder or log_dir}, so this writer's calls make a run of their own")
         named_folder = None
     run_dir = named_folder or Path(new_run_dir(root=settings.root_folder))
-    return Recording(HubLogger(others, run_dir=run_dir, name=name), writes_events=False)
+    logger = HubLogger(_other_backends(settings), run_dir=run_dir, name=_run_name(log_dir, settings.root_folder))
+    return Recording(logger, writes_events=False)
+
+
+def _open_beside_events(
+    request: Request, was_guest: bool | None, named_folder: Path | None, settings: Settings
+) -> Recording | None:
+    """Open the run of a local `log_dir`, as its owner or else as a rank's guest. None if a stranger has it open."""
+    folder = user_path(os.path.abspath(request.log_dir), "log_dir")
+    run_dir = named_folder or folder / RUN_FOLDER_NAME
+    options = RunOptions(run_dir=run_dir, name=_run_name(request.log_dir, settings.root_folder))
+    if request.reopens:
+        options["if_exists"] = "continue"
+    backends = _other_backends(settings)
+    is_live = settings.delivery.value != "manual" and not missing_packages(TensorboardBackend.requires)
+    if is_live:
+        backends.insert(0, {"tensorboard": {"log_dir": str(folder)}})
+    is_new = was_guest is None
+
+    def open_as(records_on: RecordsOn) -> Recording:
+        logger = open_logger(backends, options, Opening(records_on, announces=is_new))
+        writes_events = is_live and session_of(logger) is not None
+        return Recording(logger, writes_events, is_guest=records_on == "a guest rank")
+
+    if was_guest or (is_new and _has_another_rank(RunFolder(run_dir), request)):
+        return open_as("a guest rank")
+    try:
+        return open_as("rank 0" if get_rank() == 0 else "any rank")
+    except FolderInUseError:
+        return open_as("a guest rank") if get_world_size() > 1 else None
+
+
+def _other_backends(settings: Settings) -> list[Choice]:
+    return [name for name in chosen_backends(settings) if name != "tensorboard"]
 
 
 def _has_another_rank(folder: RunFolder, request: Request) -> bool:
@@ -140,7 +159,9 @@ def _has_another_rank(folder: RunFolder, request: Request) -> bool:
 def _run_name(log_dir: str, root: Path) -> str:
     """Return the folder's path below the root or the working directory, as TensorBoard would name it from there."""
     path = Path(os.path.abspath(log_dir))
-    for base in (root, Path.cwd()):
-        if base in path.parents and "://" not in log_dir:
-            return path.relative_to(base).as_posix()
-    return "/".join(path.parts[1:][-2:]) or RUN_FOLDER_NAME
+    bases = [base for base in (root, Path.cwd()) if base in path.parents]
+    if bases and "://" not in log_dir:
+        name = path.relative_to(bases[0]).as_posix()
+    else:
+        name = "/".join(path.parts[1:][-2:]) or RUN_FOLDER_NAME
+    return re.sub(rf"(?<=-[0-9]{{2}})_{re.escape(socket.gethostname())}", "", name)  # As torch's default folder has it.

@@ -40,11 +40,13 @@ from trackhub.support.paths import StrPath
 from trackhub.support.shutdown import Ending
 from trackhub.support.urls import local_path
 
+RecordsOn = Literal["rank 0", "any rank", "a guest rank", "no rank"]
+
 
 class Opening(NamedTuple):
     """How a logger opens its session, beyond what users can choose."""
 
-    records_on: Literal["rank 0", "any rank", "a guest rank", "no rank"] = "rank 0"
+    records_on: RecordsOn = "rank 0"
     announces: bool = True
     """False for a run that this program has announced already."""
     uses_sdk: bool = False

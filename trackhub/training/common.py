@@ -1,7 +1,6 @@
 """The handlers that nearly every training run wants, in one call."""
 
 import math
-import os
 import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -18,6 +17,7 @@ from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 from trackhub.support.arguments import refuse_text
 from trackhub.support.notices import WarnOnce, warn
+from trackhub.support.paths import StrPath
 from trackhub.support.urls import local_path
 from trackhub.training.deterministic.passes import samplers_of
 from trackhub.training.handlers.gpu import GpuInfo, empty_cuda_cache
@@ -35,7 +35,7 @@ def setup_common_training_handlers(
     train_sampler: Any = None,
     to_save: Mapping[str, Any] | None = None,
     save_every_iters: int = 1000,
-    output_path: str | os.PathLike[str] | None = None,
+    output_path: StrPath | None = None,
     lr_scheduler: LRScheduler | Callable[..., Any] | None = None,
     with_gpu_stats: bool = False,
     output_names: Iterable[str] | None = None,
@@ -46,7 +46,7 @@ def setup_common_training_handlers(
     clear_cuda_cache: bool = True,
     save_handler: Any = None,
     *,
-    resume_from: str | os.PathLike[str] | None = None,
+    resume_from: StrPath | None = None,
     save_event: Any = None,
     end_event: Any = Events.COMPLETED,
     with_profiler: bool = False,
@@ -69,22 +69,16 @@ def setup_common_training_handlers(
         signals.append(signal.SIGTERM)
     if asks_to_resume and not isinstance(trainer, Engine):
         raise TypeError("resume_from, save_on_signals and save_on_sigterm need a trackhub.Engine")
-    if output_path is not None and save_handler is not None:
-        raise ValueError("give output_path or save_handler, not both")
-    if to_save is None and (asks_to_resume or save_event is not None):
-        raise ValueError("resume_from, save_event, save_on_signals and save_on_sigterm need to_save")
-    if to_save is None and kwargs:
-        warn(f"the arguments {list(kwargs)} have no effect: they would go to Checkpoint, and there is no to_save")
-    if to_save is not None and output_path is None and save_handler is None:
-        raise ValueError("to_save needs a place to go: give output_path or save_handler")
-
-    refuse_text(log_every_iters=log_every_iters)
-    if to_save is not None and save_event is None:
+    place = _place_for(to_save, output_path, save_handler)
+    if to_save is None:
+        if asks_to_resume or save_event is not None:
+            raise ValueError("resume_from, save_event, save_on_signals and save_on_sigterm need to_save")
+        if kwargs:
+            warn(f"the arguments {list(kwargs)} have no effect: they would go to Checkpoint, and there is no to_save")
+    elif save_event is None:
         refuse_text(save_every_iters=save_every_iters)
         save_event = Events.ITERATION_COMPLETED(every=save_every_iters)
-    if to_save is not None and output_path is not None:
-        local_path(output_path, "output_path")  # Refuses a bad one before anything is attached.
-
+    refuse_text(log_every_iters=log_every_iters)
     at_intervals = partial(Events.ITERATION_COMPLETED, every=log_every_iters)
     step = training_step_of(trainer)
     skipping_step = step if step is not None and step.skip_nonfinite else None
@@ -107,7 +101,6 @@ def setup_common_training_handlers(
         if with_pbar_on_iters:
             ProgressBar().attach(trainer, metric_names="all", event_name=at_intervals())
     if to_save is not None:
-        place = output_path if save_handler is None else save_handler
         checkpoint = TrainerCheckpoint(trainer, to_save, place, lr_scheduler, asks_to_resume, **kwargs)
         checkpoint.attach(save_event, end_event)
         if signals and isinstance(trainer, Engine):
@@ -120,6 +113,18 @@ def setup_common_training_handlers(
 
 setup_common_distrib_training_handlers = setup_common_training_handlers
 """Another name for `setup_common_training_handlers`, which works on one rank or several."""
+
+
+def _place_for(to_save: Mapping[str, Any] | None, output_path: StrPath | None, save_handler: Any) -> Any:
+    """Return the folder or the save handler for checkpoints. A bad one is refused before anything is attached."""
+    if output_path is not None and save_handler is not None:
+        raise ValueError("give output_path or save_handler, not both")
+    if to_save is None or save_handler is not None:
+        return save_handler
+    if output_path is None:
+        raise ValueError("to_save needs a place to go: give output_path or save_handler")
+    local_path(output_path, "output_path")
+    return output_path
 
 
 def _explain_deafness(warn_once: WarnOnce, was_asked: bool) -> None:
