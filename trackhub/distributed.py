@@ -85,9 +85,24 @@ def group_device(group: Any = None) -> str:
     return next((device for device, backend in backends.items() if backend != backends.get("cpu")), "cpu")
 
 
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """Like `isinstance`, without the slow import: if the module is not loaded, nothing is an instance."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
 def is_dtensor(value: Any) -> bool:
-    """Return whether this is a `DTensor`, without the slow import: if that has not happened, nothing is one."""
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    """Return whether this is a `DTensor`."""
+    return is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def is_fsdp1(module: Any) -> bool:
+    """Return whether this is the older FSDP's wrapper."""
+    return is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+
+
+def is_fsdp2(module: Any) -> bool:
+    """Return whether `fully_shard` was called on this module."""
+    return is_instance(module, "torch.distributed.fsdp", "FSDPModule")
 
 
 def held_here(value: Any) -> Any:

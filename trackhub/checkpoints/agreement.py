@@ -5,7 +5,6 @@ process group's key-value store instead.
 """
 
 import json
-import time
 from typing import Any
 
 from trackhub import distributed
@@ -14,6 +13,7 @@ from trackhub.checkpoints import stateful
 from trackhub.checkpoints.retention import Admission, Item
 from trackhub.loggers.base import BaseLogger
 from trackhub.support.notices import warn
+from trackhub.support.waiting import wait_until
 
 WRITER_WAIT = 60.0
 MARKS_WAIT = 5.0
@@ -82,9 +82,4 @@ def _marks_in(item: object, state: dict[str, Any]) -> dict[str, Any]:
 
 def _wait_for(key: str, seconds: float) -> bool:
     """Return whether the store has the key by then."""
-    store, deadline = distributed.key_value_store(), time.monotonic() + seconds
-    while not store.check([key]):
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(0.005)
-    return True
+    return wait_until(lambda: distributed.key_value_store().check([key]), seconds)

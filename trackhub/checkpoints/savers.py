@@ -38,11 +38,8 @@ class SaveInfo(dict[str, Any]):
 
     def note(self) -> dict[str, Any]:
         """Return what a checkpoint on disk keeps about itself, to be ranked by after a restart."""
-        return {"priority": self["priority"], "scored": self.scored, "training": self.training, "number": self.number}
-
-    def note_for_bucket(self) -> dict[str, Any]:
-        """Return the note, with the series that a job must have claimed to change the checkpoint."""
-        return self.note() | {"series": self.series}
+        rank = {"priority": self["priority"], "scored": self.scored, "number": self.number}
+        return rank | {"training": self.training, "series": self.series}
 
 
 class BaseSaveHandler(ABC):
@@ -89,11 +86,10 @@ class DiskSaver(BaseSaveHandler):
         if distributed.get_rank() != self.save_on_rank:
             return
         folder = folder_at(self.dirname)
-        if isinstance(folder, BucketFolder):
-            bucket_note = metadata.note_for_bucket() if isinstance(metadata, SaveInfo) else {}
-            folder.write(filename, checkpoint, bucket_note, self.kwargs)
-            return
         note = metadata.note() if isinstance(metadata, SaveInfo) else None
+        if isinstance(folder, BucketFolder):
+            folder.write(filename, checkpoint, note or {}, self.kwargs)
+            return
         path = self.dirname / filename
         with explain_disk_errors(path, self._option):
             write_checkpoint(path, checkpoint, note, atomic=self._atomic, save_options=self.kwargs)

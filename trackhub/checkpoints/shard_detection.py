@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trackhub.distributed import group_size, is_dtensor, is_split
+from trackhub.distributed import group_size, is_dtensor, is_fsdp1, is_instance, is_split
 from trackhub.support.trees import leaves
 
 
@@ -44,7 +44,7 @@ def is_distributed(value: Any) -> bool:
 
 def is_sharded_tensor(value: Any) -> bool:
     """Return whether this is a `ShardedTensor`, which FSDP1 has in the place of a `DTensor`."""
-    return _is_instance(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
+    return is_instance(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -55,7 +55,7 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 def uses_fsdp1(item: Any) -> bool:
     """Return whether this is a module or an optimizer with parameters that FSDP1 has flattened."""
     if isinstance(item, nn.Module):
-        return any(_is_instance(part, "torch.distributed.fsdp", "FullyShardedDataParallel") for part in item.modules())
+        return any(is_fsdp1(part) for part in item.modules())
     if isinstance(item, torch.optim.Optimizer):
         return any(getattr(parameter, "_fsdp_flattened", False) for parameter in parameters_of(item))
     return False
@@ -83,11 +83,6 @@ def fsdp1_shards(module: nn.Module) -> Iterator[Any]:
         fsdp.FullyShardedDataParallel.state_dict_type(module, fsdp.StateDictType.SHARDED_STATE_DICT),
     ):
         yield fsdp.FullyShardedDataParallel
-
-
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    """Like `isinstance`, without the slow import: if the module is not loaded, nothing is an instance."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _is_fsdp1_shard(parameter: torch.Tensor) -> bool:

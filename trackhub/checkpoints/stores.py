@@ -109,7 +109,7 @@ class FolderStore:
         with folder.writing_shards(filename, info.series, shards, wanted) as local:
             names = [file.name for file in shard_files.write_shards(local, content, self._group)]
         torch.distributed.barrier(self._group)
-        rest, note, options = shard_files.without_shards(content), info.note_for_bucket(), self._saver.kwargs
+        rest, note, options = shard_files.without_shards(content), info.note(), self._saver.kwargs
         self._on_writer(lambda: folder.write(filename, rest, note, options, shards=shards, shard_files=names))
 
     def _complete(self, path: Path, folder: Path, written: list[Path], content: Any, info: SaveInfo) -> None:

@@ -1,11 +1,9 @@
 """What an experiment does differently when the user's factory has sharded the model."""
 
-import sys
-
 from torch import nn
 
 from trackhub.checkpoints.shard_detection import uses_fsdp1
-from trackhub.distributed import all_reduce, group_size, is_dtensor
+from trackhub.distributed import all_reduce, group_size, is_dtensor, is_fsdp2
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
 from trackhub.options.checks import CheckedOptions
@@ -15,8 +13,7 @@ def is_sharded(options: CheckedOptions, model: nn.Module) -> bool:
     """Return whether `fully_shard` has split the model. Raises for a split that would be trained wrongly."""
     if group_size() == 1 or not (uses_fsdp1(model) or any(map(is_dtensor, model.parameters()))):
         return False
-    fsdp2 = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    parts = [module for module in model.modules() if isinstance(module, fsdp2)]
+    parts = filter(is_fsdp2, model.modules())
     covered = {parameter for part in parts for parameter in part.parameters()}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and parameter not in covered:

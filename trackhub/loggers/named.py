@@ -1,9 +1,8 @@
 """One logger per tracker: one backend, plus the way to its SDK."""
 
 import functools
-import inspect
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -12,6 +11,7 @@ from trackhub.backends.discovery import BACKENDS
 from trackhub.capture.configs import settings_in
 from trackhub.capture.limits import MAX_KEY_LENGTH
 from trackhub.delivery.configured import configured_target
+from trackhub.engine.events import accepts
 from trackhub.loggers import sdk_calls
 from trackhub.loggers.base import BaseLogger, Opening
 from trackhub.loggers.hub import RunOptions
@@ -101,7 +101,7 @@ class NamedLogger(BaseLogger):
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with suppress(sdk_calls.NoRecordError):
-                if _takes(record, (self, *args), kwargs):
+                if accepts(record, self, *args, **kwargs):
                     return record(self, *args, **kwargs)
             return self._from_sdk(name)(*args, **kwargs)
 
@@ -109,14 +109,6 @@ class NamedLogger(BaseLogger):
 
     def _from_sdk(self, name: str) -> Any:
         return getattr(self._native(), name)
-
-
-def _takes(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    try:
-        inspect.signature(function).bind(*args, **kwargs)
-    except TypeError:
-        return False
-    return True
 
 
 def _as_label(label: str, value: Any) -> Any:

@@ -1,19 +1,14 @@
 """`env_info`: the same facts as plain values, for a program to log as it likes."""
 
 import os
-import re
 import shlex
 import sys
 from typing import Any
 
 from trackhub.distributed import get_world_size
 from trackhub.provenance import machine
-from trackhub.provenance.git import LONGEST_DIFF, MOST_UNTRACKED, Repository
-from trackhub.support.secrets import MASK, Masker, is_secret_name
-
-_SETTING = re.compile(
-    r"""^(?P<head>[-+ ][ \t]*+(?:export |- )?["']?(?P<name>[\w.-]++)["']?[ \t]*+[:=][ \t]*+)\S.*""", re.MULTILINE
-)
+from trackhub.provenance.git import MOST_UNTRACKED, Repository, masked_patch
+from trackhub.support.secrets import Masker
 
 
 def env_info(path: str | os.PathLike[str] = ".", *, diff: bool = True) -> dict[str, Any]:
@@ -47,12 +42,4 @@ def _describe(repository: Repository, with_diff: bool, masker: Masker) -> dict[s
     }
     if not with_diff:
         return facts
-    diff = edits.diff.removesuffix("\n") if edits else None
-    return facts | {"diff": diff and _masked_diff(diff, masker)}
-
-
-def _masked_diff(diff: str, masker: Masker) -> str:
-    if len(diff) > LONGEST_DIFF:  # At a line's end, since half a secret may not look like one.
-        diff = diff[:LONGEST_DIFF].rpartition("\n")[0] + f"\n[cut: the diff has {len(diff):,} characters]"
-    diff = masker.text(diff)
-    return _SETTING.sub(lambda line: line["head"] + MASK if is_secret_name(line["name"]) else line[0], diff) + "\n"
+    return facts | {"diff": edits and masked_patch(edits.diff, masker)}

@@ -1,7 +1,6 @@
 """Handlers that log a model's weights and gradients, with one device read per call."""
 
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from trackhub.bindings.base import step_of
 from trackhub.bindings.discovery import bind
 from trackhub.capture.scalars import is_scalar
-from trackhub.distributed import is_dtensor, whole
+from trackhub.distributed import is_dtensor, is_fsdp1, is_fsdp2, whole
 from trackhub.loggers.handlers.output import MetricsLogger
 
 Whitelist = Sequence[str] | Callable[[str, nn.Parameter], bool] | None
@@ -39,7 +38,7 @@ class _HistHandler:
         self.model, self.tag = model, tag
         self._whitelist = whitelist
         for part in model.modules():
-            if _is_fsdp(part, "FSDPModule"):  # After a validation, FSDP2 has temporary parameters in place.
+            if is_fsdp2(part):  # After a validation, FSDP2 has temporary parameters in place.
                 part.reshard()  # type: ignore[operator]
         self._flat_parts = _fsdp1_parts(model)
         self.weights = {} if self._flat_parts else self._chosen(model.named_parameters())
@@ -141,18 +140,14 @@ def _is_listed(whitelist: Whitelist, name: str, parameter: nn.Parameter) -> bool
     return name.startswith(tuple(whitelist))
 
 
-def _is_fsdp(module: nn.Module, kind: str = "FullyShardedDataParallel") -> bool:
-    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), kind, ()))
-
-
 def _fsdp1_parts(model: nn.Module) -> dict[str, Any]:
     """Return the modules whose parameters FSDP1 has flattened into one, by path."""
-    return {path: module for path, module in model.named_modules() if _is_fsdp(module)}
+    return {path: module for path, module in model.named_modules() if is_fsdp1(module)}
 
 
 def _own_parameters(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Parameter]]:
     """Yield a module's parameters by full name, without those of the FSDP1 parts in it."""
-    if not _is_fsdp(module):
+    if not is_fsdp1(module):
         yield from module.named_parameters(path, recurse=False)
         for name, child in module.named_children():
             yield from _own_parameters(child, f"{path}.{name}" if path else name)
