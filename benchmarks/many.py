@@ -100,7 +100,9 @@ def tensorboards_first_chart(side, folder):
         while server.poll() is None and not page.locator(THEIR_CHART).count():
             time.sleep(0.2)
             with suppress(Error):  # Its page does not look again for the first data.
-                if page.request.get(f"http://127.0.0.1:{port}/data/plugin/timeseries/tags").json()["scalars"]["runTagInfo"]:
+                if page.request.get(f"http://127.0.0.1:{port}/data/plugin/timeseries/tags").json()["scalars"][
+                    "runTagInfo"
+                ]:
                     page.goto(f"http://127.0.0.1:{port}/#timeseries")
                     page.locator(THEIR_CHART).first.wait_for()
     return result

@@ -1,4 +1,4 @@
-"""What `reading` and `many` measure. This runs on today's code and the release's, so it uses only names that both have."""
+"""What reading.py and many.py measure. This runs on today's code and the release's, and uses names that both have."""
 
 import contextlib
 import io

@@ -2,16 +2,23 @@
 
 import json
 import math
+import os
+import pickle
 import time
+import tracemalloc
 
 import numpy as np
 import pandas
 import pytest
 
+from tests.report.made import make_run
 from trackhub import HubLogger, read_run
+from trackhub.analysis import parquet
 from trackhub.analysis.goals import guess_goals
 from trackhub.analysis.watching import DEFAULT_EVENTS, Triggers, Watch
 from trackhub.cli.main import main
+from trackhub.journal import encoding
+from trackhub.runs import loading
 
 
 def record(folder, rows, status="finished", goal=None, **options):
@@ -90,10 +97,21 @@ def test_watch_reports_what_happened_between_two_looks_once_and_no_stall_from_a_
     with HubLogger([], run_dir="runs/job", provenance=False) as logger:
         logger.rewind(1)
         logger.log_metrics({"loss": 0.5}, 2)
+    record("job", [{"loss": 1}, {"loss": 3}], "failed")
     record("job", [{"loss": 1}, {"loss": 2}], "killed")
     events = [(event.run, event.event) for event in watch.look()]
-    assert events == [("job~1", "nan"), ("job~1", "failed"), ("job~1", "finished"), ("job", "killed")]
-    assert watch.look() == []
+    assert events[:3] == [("job~1", "nan"), ("job~1", "failed"), ("job~1", "finished")]
+    assert (events[3:], watch.look()) == ([("job~2", "failed"), ("job", "killed")], [])
+
+
+def test_watch_hears_a_guest_whose_owner_is_silent():
+    with HubLogger([], run_dir="runs/job", provenance=False) as logger:
+        logger.flush()
+        os.utime("runs/job/journal/0001.jsonl", (0, time.time() - 9000))
+        with pickle.loads(pickle.dumps(logger)) as guest:
+            guest.log_metrics({"loss": math.nan}, 3)
+        events = Watch(["runs"], Triggers.parse([DEFAULT_EVENTS])).look()
+    assert [(event.event, event.step) for event in events] == [("nan", 3)]
 
 
 def test_show_finds_a_run_by_name_and_lists_its_curves(capsys):
@@ -118,6 +136,40 @@ def test_bins_and_parquet_hold_what_numpy_gives():
     quarters = values.reshape(4, 25)
     expected = [[25, 50, 75, 100], quarters.mean(1), quarters.min(1), quarters.max(1), [25] * 4]
     assert np.allclose(bins[["step", "value", "min", "max", "points"]].T, expected)
+
+
+def test_duckdb_reads_and_joins_the_parquet_files_as_they_are():
+    duckdb = pytest.importorskip("duckdb")
+    record("a", [{"loss": 2, "é": math.nan}, {"loss": 1}], params={"o.lr": 0.1, "LR": "x", "lr": 3}, tags=["t"])
+    record("b", [{"loss": -math.inf}], "failed", params={"o.lr": 1})
+    assert main(["export", "runs", "-o", "p.parquet"]) == 0
+    query = """
+        select run, status, "params.o.lr", tags, min(value), arg_min(points.step, value), count(*)
+        from 'p.parquet' as points join 'p.runs.parquet' as runs using (run)
+        where key = 'loss' group by all order by run
+    """
+    with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+        rows = database.sql(query).fetchall()
+        assert database.sql("select key from 'p.parquet' where isnan(value)").fetchall() == [("é",)]
+    assert rows == [("a", "finished", 0.1, ["t"], 1, 2, 2), ("b", "failed", 1, [], -math.inf, 1, 1)]
+
+
+@pytest.mark.parametrize("flags", ["-o p.parquet", "-o p.csv --bins 1"])
+def test_an_export_takes_no_more_memory_for_more_points(monkeypatch, flags):
+    monkeypatch.setattr(encoding, "POINTS_PER_LINE", 5000)
+    monkeypatch.setattr(parquet, "ROWS_PER_GROUP", 50_000)
+    monkeypatch.setattr(loading, "POINTS_AT_ONCE", 250_000)
+    peaks = []
+    for keys in 1, 100, 400:
+        make_run(f"runs/{keys}", dict.fromkeys(map(str, range(keys)), [0.5] * 2500))
+        assert main(["ls", f"runs/{keys}"]) == 0
+        tracemalloc.start()
+        assert main(["export", f"runs/{keys}", *flags.split()]) == 0
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 2 * peaks[1]
+    points = len(pandas.read_parquet("p.parquet")) if "parquet" in flags else pandas.read_csv("p.csv")["points"].sum()
+    assert points == 1_000_000
 
 
 def test_deep_brackets_are_refused_and_the_version_is_printed(capsys):

@@ -1,20 +1,17 @@
 import re
-import shutil
 
 import pytest
+
+from tests.report import chromium
 
 
 @pytest.fixture(scope="module")
 def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
+    if not chromium.PATH:
         pytest.skip("needs chromium on PATH")
-    playwright = pytest.importorskip("playwright.sync_api")
-    playwright.expect.set_options(timeout=60_000)
-    offline = ["--disable-background-networking", "--no-proxy-server"]
-    offline.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path, args=offline)
+    pytest.importorskip("playwright.sync_api").expect.set_options(timeout=60_000)
+    with chromium.chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
@@ -36,6 +33,7 @@ def show(browser, request):
         page.locator("main details, #empty:not(:empty)").first.wait_for()
         return page
 
+    show.errors = errors
     yield show
     page.close()
     assert errors == []

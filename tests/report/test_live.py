@@ -6,6 +6,7 @@ import json
 import socket
 import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlencode, urlsplit
 
@@ -18,6 +19,7 @@ from trackhub.analysis.runs import folders_at, read_overviews
 from trackhub.cli import serve
 from trackhub.journal.records import End, Failure, Image, Scalars, Text
 from trackhub.report import live
+from trackhub.report.access import Access
 from trackhub.report.page import PageOptions, render_page
 
 server = pytest.importorskip("trackhub.report.server")
@@ -29,20 +31,30 @@ def command(*words):
     return serve.run(parser.parse_args(words))
 
 
-@pytest.fixture
-def address(monkeypatch, capsys):
-    """Serves the folder `runs`, and gives the address that the command printed."""
-    Path("runs").mkdir()
-    monkeypatch.setattr(live, "FRESH_SECONDS", 0)
+@contextmanager
+def serving(capsys, *words):
+    """Gives the address that the command printed."""
     made, create = [], server.create_server
-    monkeypatch.setattr(server, "create_server", lambda app: made.append(create(app)) or made[0])
-    thread = threading.Thread(target=command, args=["--port", "0"])
-    thread.start()
-    while thread.is_alive() and not (made and made[0].started):
-        time.sleep(0.01)
-    yield capsys.readouterr().out.strip()
-    made[0].should_exit = True
-    thread.join()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(live, "FRESH_SECONDS", 0)
+        patch.setattr(server, "create_server", lambda app: made.append(create(app)) or made[0])
+        thread = threading.Thread(target=command, args=words)
+        thread.start()
+        while thread.is_alive() and not (made and made[0].started):
+            time.sleep(0.01)
+        try:
+            yield capsys.readouterr().out.strip()
+        finally:
+            made[0].should_exit = True
+            thread.join()
+
+
+@pytest.fixture
+def address(capsys):
+    """Serves the folder `runs`."""
+    Path("runs").mkdir()
+    with serving(capsys, "--port", "0") as address:
+        yield address
 
 
 def ask(address, path, question=None, *, method="GET", token=None, **headers):
@@ -69,6 +81,16 @@ def test_only_the_tokens_holder_is_answered_and_only_from_the_runs(address):
     assert [ask(address, path)[0] for path in ("/runs/a/run.json", "/../outside.png", "/curves")] == [404, 404, 400]
 
 
+def test_no_token_serves_twice_and_a_key_is_private_and_for_one_port_and_folder(monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path("state").resolve()))
+    first, again = Access.at(1, [Path("a")]), Access.at(1, [Path("a")])
+    assert first.key == again.key and first.token != again.token
+    assert first.key not in (Access.at(2, [Path("a")]).key, Access.at(1, [Path("b")]).key)
+    assert Path("state/trackhub/serve").stat().st_mode & 0o077 == 0
+    monkeypatch.setenv("XDG_STATE_HOME", "/dev/null")
+    assert Access.at(1, [Path("a")]).key != Access.at(1, [Path("a")]).key
+
+
 def test_only_what_has_changed_is_sent_again(address):
     for name in "abc":
         make_run(f"runs/{name}", {"loss": [1]})
@@ -86,9 +108,16 @@ def test_only_what_has_changed_is_sent_again(address):
     assert third["ids"] == first["ids"][:2] and "runs/c is left out" in third["problems"][0]
 
 
-def test_a_port_that_is_taken_is_named():
-    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="choose another with --port"):
-        command(".", "--port", str(taken.getsockname()[1]))
+def test_a_port_that_is_taken_is_named_and_a_restart_passes_over_it_alike(capsys, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setattr(serve, "DEFAULT_PORT", taken.getsockname()[1])
+        with pytest.raises(OSError, match="choose another with --port"):
+            command(".", "--port", str(serve.DEFAULT_PORT))
+        ports = []
+        for _ in range(2):
+            with serving(capsys, ".") as address:
+                ports.append(urlsplit(address).port)
+    assert serve.DEFAULT_PORT < ports[0] == ports[1]
 
 
 def test_new_runs_and_points_come_and_the_zoom_stays(address, show):

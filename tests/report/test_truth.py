@@ -4,6 +4,7 @@ import json
 import math
 import pickle
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,57 +17,80 @@ from trackhub.cli.main import main
 from trackhub.report import live
 from trackhub.report.page import write_report
 
-CONDITIONS = [
-    "dropout!=none",
-    "dropout=none",
-    "lr<0.001 or lr>0.1",
-    "optimizer.name=sgd and not (lr>=0.1 or seed=1)",
-    "accuracy:max>0.6",
-    "val/loss<1",
-    "betas=[0.9,0.99]",
-    "name~r*1 && diverged=false",
-    "status!=finished",
+# The name, lr, seed, optimizer, dropout, accuracies, last loss and status of each run.
+RUNS = [
+    ("a1", 0.0001, 1, "sgd", ..., [0.25, 0.5], 2.0, "finished"),
+    ("a2", 0.0001, 2, "sgd", ..., [0.25, 1.0], 1.5, "finished"),
+    ("b1", 0.01, 1, "sgd", None, [0.75, 0.3], 0.75, "finished"),
+    ("b2", 0.01, 2, "sgd", None, [0.75, 0.7], 0.5, "finished"),
+    ("c1", 0.1, 1, "sgd", 0.1, [0.1, 0.15], 3.0, "killed"),
+    ("c2", 0.1, 2, "sgd", 0.1, [0.2, 0.875], 1.0, "finished"),
+    ("d1", 0.5, 1, "adam", 0.2, [0.99, 0.1], math.nan, "finished"),
+    ("d2", 0.5, 2, "adam", 0.2, [0.2, 0.9375], 0.25, "finished"),
+]
+# The flags of `compare`, and the runs that they give, best first. A group is its runs and its mean.
+CASES = [
+    ({}, "a2 d2 c2 b2 b1 a1 c1 d1"),
+    ({"metric": "val/accuracy:max"}, "a2 d1 d2 c2 b1 b2 a1 c1"),
+    ({"metric": "val/accuracy:last"}, "a2 d2 c2 b2 a1 b1 c1 d1"),
+    ({"metric": "val/loss:last"}, "d2 b2 b1 c2 a2 a1 c1 d1"),
+    ({"where": "dropout!=none"}, "d2 c2 c1 d1"),
+    ({"where": "dropout=none"}, "a2 b2 b1 a1"),
+    ({"where": "lr<0.001 or lr>0.1"}, "a2 d2 a1 d1"),
+    ({"where": "optimizer.name=SGD and not (lr>=0.1 or seed=1)"}, "a2 b2"),
+    ({"where": "accuracy:max>0.9"}, "a2 d2 d1"),
+    ({"where": "val/loss<1"}, "d2 b2 b1"),
+    ({"where": "validation/loss<1"}, "d2 b2 b1"),
+    ({"where": "loss_val:min<1 and eval.accuracy>0.5"}, "d2 b2"),
+    ({"where": "betas=[0.9,0.99] and lr=1e-2"}, "b2 b1"),
+    ({"where": "name~?1 && diverged=false"}, "b1 a1 c1"),
+    ({"where": "status!=finished"}, "c1"),
+    ({"over": "seed"}, "c2+c1=0.875 b2+b1=0.75 a2+a1=0.75 d2+d1=0.9375"),
+    ({"over": "seed", "metric": "val/loss:last"}, "b2+b1=0.625 c2+c1=1 a2+a1=1.75 d2+d1=0.25"),
+    ({"over": "seed", "where": "diverged=false"}, "d2=0.9375 c2+c1=0.875 b2+b1=0.75 a2+a1=0.75"),
 ]
 
 
-def run_command(capsys, *words):
+def by_command(capsys, flags):
     capsys.readouterr()
-    assert main([*words, "--json"]) == 0
-    return json.loads(capsys.readouterr().out)
+    assert main(["compare", "--json", *(f"--{flag}={value}" for flag, value in flags.items())]) == 0
+    rows = json.loads(capsys.readouterr().out)
+    if "over" in flags:
+        return [(set(row["runs"]), row["metrics"][0]["mean"]) for row in rows]
+    return [row["run"] for row in rows]
 
 
-def listed(page):
-    return page.locator("#runs tbody tr").evaluate_all("rows => rows.map(row => row.textContent.match(/r\\d\\d/)[0])")
+def by_page(page, flags):
+    page.get_by_label("Find runs").fill(flags.get("where", ""))
+    if "metric" in flags:
+        key, mode = flags["metric"].split(":")
+        page.get_by_label("Metric").select_option(key)
+        page.get_by_label("Which value counts").select_option(mode)
+    if "over" not in flags:
+        return page.locator("#runs td.run label").all_text_contents()
+    page.get_by_text("Average over").click()
+    page.locator("#grouping").get_by_label(flags["over"]).check()
+    legend = card(page, "val/loss").locator(".runs span")
+    members = [set(entry.get_attribute("title").split()) for entry in legend.all()]
+    means = page.locator(".groups tbody td:nth-child(3)").evaluate_all("all => all.map(one => one.firstChild.data)")
+    return list(zip(members, map(float, means), strict=True))
 
 
-def test_choosing_ranking_and_grouping_give_what_the_commands_give(show, capsys):
-    for number in range(12):
-        lr, seed = [0.0001, 0.01, 0.1, 0.5][number % 4], number // 4
-        params = {"lr": lr, "seed": seed, "optimizer.name": "sgd" if lr < 0.2 else "adam", "betas": [0.9, 0.99]}
-        params |= [{}, {"dropout": None}, {"dropout": 0.1}, {"dropout": 0.2}][number % 4]
-        accuracy = [0.5 + seed / 4, 0.75, 0.9, 0.95][number % 4]
-        curves = {"val/accuracy": [accuracy], "val/loss": [math.nan if number == 3 else 2 - number / 10]}
-        make_run(f"runs/r{number:02d}", curves, params=params, status="killed" if number == 2 else "finished")
+def test_the_page_and_the_commands_choose_rank_and_group_as_the_table_says(show, capsys):
+    for name, lr, seed, optimizer, dropout, accuracies, loss, status in RUNS:
+        params = {"lr": lr, "seed": seed, "optimizer.name": optimizer, "betas": [0.9, 0.99]}
+        params |= {} if dropout is ... else {"dropout": dropout}
+        make_run(f"runs/{name}", {"val/accuracy": accuracies, "val/loss": [9, loss]}, params=params, status=status)
     page = show(write_report("runs", "report.html"))
-    for condition in ["", *CONDITIONS]:
-        page.get_by_label("Find runs").fill(condition)
-        where = ["--where", condition] if condition else []
-        assert listed(page) == [row["run"] for row in run_command(capsys, "compare", *where)], condition
     page.get_by_label("Find runs").fill("adam")
-    assert sorted(listed(page)) == ["r03", "r07", "r11"]
-    page.get_by_label("Find runs").fill("")
-    page.locator("#chooser summary").focus()
-    page.keyboard.press("Enter")
-    for _ in range(9):
-        page.keyboard.press("Tab")
-        if page.evaluate("document.activeElement.value") == "seed":
-            break
-    page.keyboard.press("Space")
-    groups = run_command(capsys, "compare", "--over", "seed")
-    expect(page.locator(".groups tbody tr")).to_contain_text([f"lr={group['params']['lr']}," for group in groups])
-    expect(page.locator(".groups tbody td:nth-child(3)")).to_contain_text(
-        [f"{g['metrics'][0]['mean']:g}" for g in groups]
-    )
+    expect(page.locator("#runs td.run label")).to_have_text(["d2", "d1"])
+    for flags, words in sorted(CASES, key=lambda case: ("over" in case[0], "metric" in case[0])):
+        expected = words.split()
+        if "over" in flags:
+            expected = [(set(runs.split("+")), float(mean)) for runs, mean in (word.split("=") for word in expected)]
+            show(Path("report.html").resolve())
+        assert by_command(capsys, flags) == expected, flags
+        assert by_page(page, flags) == expected, flags
 
 
 def test_a_groups_band_is_numpys_also_where_the_curves_are_thinned(show):
@@ -109,6 +133,8 @@ def test_a_live_page_shows_a_fork_and_its_guest_and_says_when_the_server_hangs(s
         with pickle.loads(pickle.dumps(logger)) as guest:
             guest.log_metrics({"score": 7}, 2)
         assert plotted(page, "score")[0]["y"] == [7]
+        expect(page.locator("#runs")).to_contain_text("a fork1 guest")
+        expect(page.locator(".about")).to_contain_text("Guests1 ")
     answering, state = threading.Event(), live.Library.state
     monkeypatch.setattr(live.Library, "state", lambda *arguments: answering.wait() and state(*arguments))
     try:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from trackhub.analysis.runs import left_out
 from trackhub.runs import Series
-from trackhub.runs.loading import read_curves, stream_curves
+from trackhub.runs.loading import curves_in_turn, stream_curves
 from trackhub.runs.overview import Overview
 from trackhub.support.keys import no_such_key
 from trackhub.support.spreadsheets import csv_text
@@ -63,7 +63,7 @@ def select(
     def curves_of(run: Overview) -> Iterable[tuple[str, Series]]:
         if request.in_pieces and request.bins is None:
             return stream_curves(run.folder, keys, superseded)
-        return read_curves(run.folder, keys, superseded).items()
+        return curves_in_turn(run, keys, superseded)
 
     def rows() -> Iterator[LabelledColumns]:
         for label, run in runs.items():

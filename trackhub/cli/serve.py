@@ -1,22 +1,24 @@
 """Show runs live in a browser. The server only reads, listens on loopback, and needs the token that it prints."""
 
 import argparse
-import secrets
 import socket
+from contextlib import suppress
 
 from trackhub.cli.reading import add_runs_argument
 from trackhub.cli.report import add_view_argument, views_of
+from trackhub.report.access import Access
 from trackhub.report.live import Library
 from trackhub.support.notices import tell
 
 DEFAULT_PORT = 6116
 HIGHEST_PORT = 65535
+PORTS_TRIED = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     add_runs_argument(parser)
-    parser.add_argument("--port", type=int, help=f"default: {DEFAULT_PORT}, or a free one if that is taken")
+    parser.add_argument("--port", type=int, help=f"default: {DEFAULT_PORT}, or the next that is free")
     add_view_argument(parser)
 
 
@@ -28,23 +30,26 @@ def run(arguments: argparse.Namespace) -> int:
         raise ImportError(f"serve needs {error.name}: pip install 'trackhub-ml[serve]'") from None
 
     library = Library(arguments.runs, views_of(arguments))
-    token = secrets.token_urlsafe(24)
     with _listener(arguments.port) as listener:
         port = listener.getsockname()[1]
-        print(f"http://{server.LOOPBACK}:{port}/?token={token}", flush=True)
+        access = Access.at(port, library.roots)
+        print(f"http://{server.LOOPBACK}:{port}/?token={access.token}", flush=True)
         tell(f"from another machine, first run: ssh -N -L {port}:{server.LOOPBACK}:{port} {socket.gethostname()}")
-        server.create_server(server.create_app(library, token)).run([listener])
+        server.create_server(server.create_app(library, access)).run([listener])
     return 0
 
 
 def _listener(port: int | None) -> socket.socket:
     from trackhub.report.server import listen
 
-    if port is not None and not 0 <= port <= HIGHEST_PORT:
+    if port is None:
+        for usual in range(DEFAULT_PORT, DEFAULT_PORT + PORTS_TRIED):  # In order, so that a restart gets the same one.
+            with suppress(OSError):
+                return listen(usual)
+        return listen(0)
+    if not 0 <= port <= HIGHEST_PORT:
         raise ValueError(f"--port takes a number from 0 to {HIGHEST_PORT}")
     try:
-        return listen(DEFAULT_PORT if port is None else port)
+        return listen(port)
     except OSError as error:
-        if port is None:
-            return listen(0)
         raise OSError(f"port {port} cannot be used ({error.strerror}): choose another with --port") from None

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from typing import Any
 
 from trackhub.analysis.runs import clipped
@@ -14,6 +15,7 @@ from trackhub.runs.overview import Attempt, Overview
 
 LONGEST_FACT = 2000
 LONGEST_TRACEBACK = 20_000
+_GUESTS = {"child": "child process(es)", "rank": "other rank(s)", "job": "joined job(s)"}
 _PRIVATE_FACTS = {
     "Command": "command",
     "Directory": "directory",
@@ -40,6 +42,7 @@ def describe_about(number: int, run: Run, overview: Overview, private: bool) -> 
         "Tags": run.tags,
         "Notes": run.notes,
         "Parent": run.parent and f"{run.parent.name}, after step {run.parent.step:,}",
+        "Guests": _guests_of(overview),
         "Commit": "\nthen ".join(commits),
         "Branch": git.get("branch"),
         "Script": os.path.basename(_text(made.get("script") or "")),
@@ -56,6 +59,12 @@ def describe_about(number: int, run: Run, overview: Overview, private: bool) -> 
         # As text, since JSON has no NaN or infinity.
         "summary": [(key, json.dumps(value)) for key, value in run.summary.items()],
     }
+
+
+def _guests_of(run: Overview) -> list[str]:
+    """Return how many other writers have logged to the run, by their role."""
+    roles = Counter(log.split(".")[-2] for log in run.guests)
+    return [f"{roles[role]:,} {noun}" for role, noun in _GUESTS.items() if role in roles]
 
 
 def _git_of(made: dict[str, Any]) -> dict[str, Any]:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from trackhub.analysis.goals import Goal, best, full_key, judge, keys_of, meaning, own_key
+from trackhub.analysis.goals import Goal, best, judge, keys_of, meaning, own_key
 from trackhub.analysis.runs import clipped, differing_params, param_text, short_names
 from trackhub.report.axes import axis_for
 from trackhub.report.curves import start_times
 from trackhub.report.panels import Panel, arrange
 from trackhub.runs.overview import Overview
-from trackhub.support.keys import by_importance, goal_direction, is_system_key, natural_order, parse_key
+from trackhub.support.keys import by_importance, goal_direction, is_system_key, natural_order
 
 MAX_METRICS = 100
 PARAM_WIDTH = 1000
@@ -25,8 +25,6 @@ class Layout(NamedTuple):
     """Each key of the panels, the curve to plot it against, and which way is better. Curves name a key by its place."""
     metrics: list[tuple[str, str | None]]
     """The keys that runs can be sorted by, and which way is better."""
-    aliases: list[tuple[str, str]]
-    """Names without a split, each with the one of those keys that it means."""
     goals: list[tuple[str, str, str | None]]
     """The table's first columns: a key, which of its values counts, and which way is better."""
     reason: str
@@ -60,7 +58,6 @@ def lay_out(labelled: Mapping[str, Overview], views: Sequence[Sequence[str]], as
             for key in dict.fromkeys([*(goal.key for goal in goals), *kept])
         ],
         goals=[(goal.key, goal.mode.partition(":")[0], goal.direction) for goal in goals],
-        aliases=[(name, full_key(name, kept)) for name in dict.fromkeys(parse_key(key)[1] for key in kept)],
         reason=reason,
         differing=differing,
         common=[(name, param_text(runs[0].params[name], PARAM_WIDTH)) for name in common],
@@ -76,6 +73,7 @@ def names_of(labels: Sequence[str]) -> list[tuple[str, str]]:
 def describe_run(number: int, names: tuple[str, str], run: Overview, layout: Layout) -> dict[str, Any]:
     """Return a run's row of the table. `scores` and `params` follow the layout's `metrics` and `differing`."""
     labels = (run.notes, run.project, run.group, *run.tags)
+    writers = (len(run.attempts), len(run.guests))
     return {
         "id": number,
         "label": names[0],
@@ -90,6 +88,7 @@ def describe_run(number: int, names: tuple[str, str], run: Overview, layout: Lay
         "tags": run.tags,
         "starts": start_times(run),
         "branched": None if run.parent is None else run.parent.time,
+        "guests": len(run.guests),
         "end": run.end_time,
         "step": run.step,
         "lost": run.lost_points,
@@ -100,7 +99,7 @@ def describe_run(number: int, names: tuple[str, str], run: Overview, layout: Lay
         ],
         # These two tell a live page when to ask for the curves, and for the rest, again.
         "points": hash((run.id, *((curve.points, curve.last_time) for curve in run.curves.values()))) % 2**50,
-        "records": hash((run.id, run.other_records, run.status, len(run.attempts), *labels)) % 2**50,
+        "records": hash((run.id, run.other_records, run.status, *writers, *labels)) % 2**50,
     }
 
 

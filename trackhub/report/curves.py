@@ -45,6 +45,13 @@ class Curve(NamedTuple):
     """How many points are left out for want of a position."""
 
 
+class CurveTable(NamedTuple):
+    """A curve as the page gets it."""
+
+    header: tuple[float, ...]
+    points: NDArray[np.float64]
+
+
 def curve_of(run: int, key: int, series: Series, starts: Sequence[float]) -> Curve:
     """Return all the points of a series."""
     logged = as_logged(series)
@@ -106,19 +113,26 @@ def pack_to_fit(
     budget = room // USUAL_POINT_BYTES
     while True:
         per_share = bisect.bisect(range(1, MAX_POINTS + 1), budget, key=total_at)
-        packed = base64.b64encode(pack((curve, int(limits_at(per_share, curve.key))) for curve in read())).decode()
+        tables = (table_of(curve, int(limits_at(per_share, curve.key))) for curve in read())
+        packed = base64.b64encode(pack(tables)).decode()
         if len(packed) <= room or per_share == 0:
             return packed
         budget = int(SHRINK_MARGIN * total_at(per_share) * room / len(packed))
 
 
-def pack(curves_and_limits: Iterable[tuple[Curve, int]]) -> bytes:
+def table_of(curve: Curve, limit: int) -> CurveTable:
+    """Return a curve that is thinned to `limit` points, plus those where it resumes."""
+    points = _kept_points(curve, limit)
+    counts = (curve.unplaced, len(curve.series), points.shape[1])
+    return CurveTable((curve.run, curve.key, curve.positions is not None, curve.last, curve.span, *counts), points)
+
+
+def pack(curves: Iterable[CurveTable]) -> bytes:
     """Return the number of curves, a header for each, and one table of all the points that are kept, deflated."""
     headers, tables = [], [np.empty((_TABLE_ROWS, 0))]
-    for curve, limit in curves_and_limits:
-        tables.append(_table(curve, limit))
-        counts = (curve.unplaced, len(curve.series), tables[-1].shape[1])
-        headers.append((curve.run, curve.key, curve.positions is not None, curve.last, curve.span, *counts))
+    for header, points in curves:
+        headers.append(header)
+        tables.append(points)
     joined = np.hstack(tables)
     value_bits = joined[_VALUE_AND_MEAN_ROWS].view(np.uint64)
     is_fraction = joined[_VALUE_AND_MEAN_ROWS] != np.round(joined[_VALUE_AND_MEAN_ROWS])
@@ -129,8 +143,7 @@ def pack(curves_and_limits: Iterable[tuple[Curve, int]]) -> bytes:
     return zlib.compress(byte_planes.tobytes())
 
 
-def _table(curve: Curve, limit: int) -> NDArray[np.float64]:
-    """Return the table of a curve that is thinned to `limit` points, plus those where it resumes."""
+def _kept_points(curve: Curve, limit: int) -> NDArray[np.float64]:
     series = curve.series
     if not len(series):
         return np.empty((_TABLE_ROWS, 0))

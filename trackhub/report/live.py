@@ -5,6 +5,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,9 +14,10 @@ from typing import Any, NamedTuple
 from trackhub.analysis.runs import by_label, left_out
 from trackhub.analysis.scanning import Scanner
 from trackhub.journal.console import console_of
+from trackhub.journal.folder import RunFolder
 from trackhub.report.about import describe_about
 from trackhub.report.content import Layout, describe_run, lay_out, names_of, valid_unicode
-from trackhub.report.curves import Curve, against, curve_of, pack, start_times, within
+from trackhub.report.curves import Curve, CurveTable, against, curve_of, pack, start_times, table_of, within
 from trackhub.report.opening import ItemRequest, find_record, list_media, part_of
 from trackhub.runs import Run, Series
 from trackhub.runs.loading import RunReader
@@ -30,6 +32,7 @@ HELD_POINTS = 15_000_000
 OUTLINE_POINTS = 40
 """A reader also has an outline of every curve, which takes the memory of so many points."""
 HELD_READERS = 400
+RUNS_AT_ONCE = 4
 DETAILED_RUNS = 24
 
 
@@ -67,6 +70,7 @@ class _Entry:
     """Whether the run is live or unreadable. Neither a death nor a mended disk changes a file."""
     overview: Overview | None = None
     problem: str | None = None
+    curves_lock: threading.Lock = field(default_factory=threading.Lock)
     row: dict[str, Any] = field(default_factory=dict)
     row_sources: object = None
     revision: int = 0
@@ -78,6 +82,7 @@ class Library:
 
     def __init__(self, paths: Sequence[StrPath], views: Sequence[Sequence[str]] = ()) -> None:
         self._scanner = Scanner(paths)
+        self.roots = self._scanner.roots
         self._views = views
         self._numbers = itertools.count()
         self._state_lock = threading.Lock()
@@ -158,14 +163,22 @@ class Library:
         """Return a panel's curves, packed. They name a key by its place in the request."""
         allowance = ZOOMED if request.window else OUTLINE
         limit = allowance.per_curve(len(request.runs) * len(request.keys))
-        return pack((curve, limit) for number in request.runs for curve in self._curves_of(number, request))
+
+        def tables_of(number: int) -> list[CurveTable]:
+            return [table_of(curve, limit) for curve in self._curves_of(number, request)]
+
+        with ThreadPoolExecutor(RUNS_AT_ONCE) as pool:  # Most of a reading is zlib's, which leaves the GIL free.
+            return pack(itertools.chain.from_iterable(pool.map(tables_of, request.runs)))
 
     def _curves_of(self, number: int, request: CurveRequest) -> Iterator[Curve]:
-        overview = self._overview(number)
-        if not overview or not any(key in overview.curves for key in request.keys):
+        entry = self._shown.get(number)
+        overview = entry and entry.overview
+        if not entry or not overview or not any(key in overview.curves for key in request.keys):
             return
-        run = self._read_run(number, request)
-        scalars: dict[str, Series] = run.scalars if run else {}
+        scalars: dict[str, Series] = {}
+        keys = frozenset(request.keys if request.axis is None else [*request.keys, request.axis])
+        with entry.curves_lock, suppress(ValueError, OSError):  # The run is gone.
+            scalars = self._reader_of(number, overview, keys, request.nearby).read(keys).scalars
         for place, key in enumerate(request.keys):
             if key in scalars:
                 curve = curve_of(number, place, scalars[key], start_times(overview))
@@ -223,24 +236,18 @@ class Library:
             return run
         return None
 
-    def _read_run(self, number: int, request: CurveRequest) -> Run | None:
-        """Read a panel's keys of a run, or return None if it is gone. The readers that were used last are kept."""
-        entry = self._shown.get(number)
-        overview = entry and entry.overview
-        if not entry or not overview:
-            return None
-        keys = frozenset(request.keys if request.axis is None else [*request.keys, request.axis])
-        with self._readers_lock, suppress(ValueError, OSError):
-            fitting = (held for run, held in self._readers if run == number and held >= keys)
-            held = next(fitting, keys.union(request.nearby))
+    def _reader_of(self, number: int, run: Overview, keys: frozenset[str], nearby: Sequence[str]) -> RunReader:
+        """Return a reader that holds a panel's keys of a run. Those that were used last are kept."""
+        with self._readers_lock:
+            fitting = (held for owner, held in self._readers if owner == number and held >= keys)
+            held = next(fitting, keys.union(nearby))
             known = self._readers.pop((number, held), None)
-            reader = known[0] if known else RunReader(entry.reader.folder, held.__contains__)
+            reader = known[0] if known else RunReader(RunFolder(run.folder), held.__contains__)
             while len(self._readers) >= HELD_READERS or sum(size for _, size in self._readers.values()) > HELD_POINTS:
                 self._readers.popitem(last=False)
-            points = sum(overview.curves[key].points for key in held if key in overview.curves)
-            self._readers[number, held] = reader, points + OUTLINE_POINTS * len(overview.curves)
-            return reader.read(keys)
-        return None
+            points = sum(run.curves[key].points for key in held if key in run.curves)
+            self._readers[number, held] = reader, points + OUTLINE_POINTS * len(run.curves)
+            return reader
 
 
 def _columns(layout: Layout) -> object:

@@ -14,6 +14,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
+from trackhub.report.access import Access
 from trackhub.report.live import CurveRequest, Library
 from trackhub.report.media import script_json
 from trackhub.report.opening import ItemRequest, describe_record, media_type_of
@@ -33,11 +34,12 @@ Asked = TypeVar("Asked")
 Endpoint = Callable[[Request], Response]
 
 
-def create_app(library: Library, token: str) -> Starlette:
+def create_app(library: Library, access: Access) -> Starlette:
     """Return the application. The token travels in each address: a cookie would go to every port of the host."""
 
     def page(request: Request) -> Response:
-        return HTMLResponse(fill_template("trackhub", script_json({"served": True}), is_served=True))
+        content = script_json({"served": True, "key": list(access.key)})
+        return HTMLResponse(fill_template("trackhub", content, is_served=True))
 
     def state(request: Request) -> Response:
         return _json(library.state(_question(request, int)))
@@ -69,7 +71,7 @@ def create_app(library: Library, token: str) -> Starlette:
 
     answers = (state, curves, extremes, details, item, file, console)
     endpoints = {"/": page, **{f"/{endpoint.__name__}": endpoint for endpoint in answers}}
-    routes = [Route(path, _guarded(endpoint, token)) for path, endpoint in endpoints.items()]
+    routes = [Route(path, _guarded(endpoint, access)) for path, endpoint in endpoints.items()]
     app = Starlette(routes=routes, middleware=[Middleware(GZipMiddleware, compresslevel=1)])
     app.router.redirect_slashes = False
     return app
@@ -86,14 +88,15 @@ def listen(port: int) -> socket.socket:
     return socket.create_server((LOOPBACK, port))
 
 
-def _guarded(endpoint: Endpoint, token: str) -> Endpoint:
+def _guarded(endpoint: Endpoint, access: Access) -> Endpoint:
     def answer(request: Request) -> Response:
         host = request.headers.get("host", "").lower()
         name, _, port = host.rpartition(":")
         if (name if port.isdigit() else host) not in _OWN_HOSTS:
             return PlainTextResponse("trackhub answers only at localhost; from elsewhere, use an ssh tunnel.", 403)
-        if not secrets.compare_digest(request.query_params.get("token", "").encode(), token.encode()):
-            return PlainTextResponse("Open the whole address that `trackhub serve` printed, with its token.", 403)
+        if not secrets.compare_digest(request.query_params.get("token", "").encode(), access.token.encode()):
+            advice = "Open the whole address that `trackhub serve` printed, with its token."
+            return PlainTextResponse(advice, 403, {"Trackhub-Salt": access.salt})
         try:
             response = endpoint(request)
         except msgspec.DecodeError as error:

@@ -4,6 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cache, partial
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from trackhub.support.keys import matches
 from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath
 
+POINTS_AT_ONCE = 4_000_000
 _FROM_OVERVIEW = (
     *("id", "name", "project", "group", "tags", "notes", "parent", "status", "status_is_guess", "error"),
     *("start_times", "end_time", "params", "summary", "axes", "lost_points", "damaged_lines", "unknown_lines"),
@@ -54,6 +56,14 @@ def read_run(path: StrPath, superseded: bool = False, *, keys: str | Iterable[st
 def read_curves(path: StrPath, keys: Container[str], superseded: bool = False) -> dict[str, Series]:
     """Return some of a run's curves. Unlike `read_run`, this warns of nothing."""
     return RunReader(RunFolder(path), keys.__contains__, superseded=superseded).read().scalars
+
+
+def curves_in_turn(run: Overview, keys: Container[str], superseded: bool = False) -> Iterator[tuple[str, Series]]:
+    """Yield some of a run's curves whole. They are read a few at a time, so memory grows only with the longest."""
+    wanted = [key for key in (*run.keys_ever_logged, *map(run.key_of_reading, run.readings)) if key in keys]
+    totals = accumulate(run.curves[key].points if key in run.curves else 0 for key in wanted)
+    for _, group in groupby(zip(wanted, totals, strict=True), lambda pair: pair[1] // POINTS_AT_ONCE):
+        yield from read_curves(run.folder, {key for key, _ in group}, superseded).items()
 
 
 def stream_curves(path: StrPath, keys: Container[str], superseded: bool = False) -> Iterator[tuple[str, Series]]:

@@ -4,6 +4,7 @@ const CARDS_AT_ONCE = 4;
 const nearCards = new Set();
 const staleCards = new Set();
 const busyCards = new Set();
+const unansweredCards = new Set(); // They are drawn again when the server next answers.
 const cardWatcher = new IntersectionObserver(
   (entries) => {
     for (const { target, isIntersecting } of entries) nearCards[isIntersecting ? "add" : "delete"](target);
@@ -26,10 +27,12 @@ function drawSoon() {
     try {
       await card.draw();
     } catch (error) {
-      if (!(error instanceof NoAnswer)) throw error; // The page says so, and draws again when the server is back.
+      if (!(error instanceof NoAnswer)) throw error;
+      unansweredCards.add(card);
     } finally {
       busyCards.delete(card);
-      Object.assign(card, { ariaBusy: `${staleCards.has(card)}`, drawnAt: performance.now() });
+      const isWaiting = staleCards.has(card) || unansweredCards.has(card);
+      Object.assign(card, { ariaBusy: `${isWaiting}`, drawnAt: performance.now() });
       drawSoon();
     }
   });
@@ -38,6 +41,7 @@ function drawSoon() {
 function redraw(cards = document.querySelectorAll(".card")) {
   for (const card of cards) {
     staleCards.add(card);
+    unansweredCards.delete(card);
     card.ariaBusy = "true";
   }
   drawSoon();
@@ -48,6 +52,7 @@ function forgetCards(holder) {
     cardWatcher.unobserve(card);
     nearCards.delete(card);
     staleCards.delete(card);
+    unansweredCards.delete(card);
   }
   holder.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
 }

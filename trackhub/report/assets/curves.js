@@ -4,7 +4,7 @@ const DASHES = ["solid", "dash", "dot", "dashdot"];
 const TOOLTIP_ROWS = 24;
 const NARROW = { width: 640, rows: 5 }; // There, names take several lines.
 const LEGEND_ENTRIES = 12;
-const NEARBY_CARDS = 24;
+const NEARBY_CARDS = 80; // More than one press of "Show more" adds.
 const LOG_AXIS = { type: "log", minorloglabels: "complete", nticks: 5 };
 const KEY_AXIS = "key:"; // `view.axis` is this and a key, or "own", "step" or "time".
 
@@ -155,7 +155,7 @@ function reaches(places, [from, to], unit = 1) {
 function keysNear(card) {
   const cards = [...byId("panels").querySelectorAll(".card")].filter(({ keys }) => keys);
   const first = Math.max(0, cards.indexOf(card) - NEARBY_CARDS / 4);
-  return cards.slice(first, first + NEARBY_CARDS).flatMap(({ keys }) => keys);
+  return cards.slice(first, first + NEARBY_CARDS).flatMap(({ keys }) => keys).slice(0, KEYS_AT_ONCE);
 }
 
 // `findKeys` is for a panel whose keys depend on the runs. It gives them, and a note.

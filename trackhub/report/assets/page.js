@@ -118,6 +118,12 @@ async function loadDetails() {
   showMain();
 }
 
+// They name their runs by number, and their files by an address with the token.
+function forgetDetails() {
+  details = null;
+  for (const id of ["media", "facts"]) keep(byId(id), []);
+}
+
 function fillOptions(select, options) {
   if (isOutdated(select, options)) select.replaceChildren(...options.map(([value, text]) => new Option(text, value)));
 }
@@ -251,19 +257,19 @@ function showSilence() {
 
 // Nothing is replaced under a pressed pointer, and a hidden tab asks for nothing.
 async function followServer() {
-  for (let revision = 0, wasLost = false; ; await pause(POLL_MILLISECONDS)) {
+  for (let revision = 0; ; await pause(POLL_MILLISECONDS)) {
     if (document.hidden && revision) continue;
     const waiting = setTimeout(() => revision && showSilence(), SILENCE_MILLISECONDS);
     const state = await source.state(revision).catch(() => null);
     clearTimeout(waiting);
     byId("silence").hidden = true;
     if (!state) showSilence();
-    else if (!isPressing) {
+    else if (!isPressing || state.isRestart) {
+      if (state.isRestart) forgetDetails();
       takeIn(state);
       revision = state.revision;
+      redraw(state.isRestart ? undefined : [...unansweredCards]);
     }
-    if (state && wasLost) redraw();
-    wasLost = !state;
   }
 }
 

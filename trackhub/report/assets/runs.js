@@ -65,7 +65,7 @@ const inTurn = (orders) => (one, other) => orders.reduce((found, order) => found
 
 // As in ranking.py, those with no value come last, and before them those with a handicap.
 function byGoals(valueOf, handicapOf) {
-  const all = goals();
+  const all = namedGoal(view.metric) ? goals().slice(0, 1) : goals();
   const lacksValue = (one) => Number(all.length > 0 && valueOf(one, all[0]) === null);
   const byGoal = (goal) => byValue((one) => valueOf(one, goal), goal.sign);
   return inTurn([byValue(lacksValue, 1), byValue(handicapOf, 1), ...all.map(byGoal)]);

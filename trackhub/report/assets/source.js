@@ -108,14 +108,23 @@ async function fileSource() {
   };
 }
 
+// As in access.py.
+async function tokenFor(salt) {
+  const method = { name: "HMAC", hash: "SHA-256" };
+  const key = await crypto.subtle.importKey("raw", new Uint8Array(content.key), method, false, ["sign"]);
+  const signature = new Uint8Array(await crypto.subtle.sign(method, key, new TextEncoder().encode(salt)));
+  return Array.from(signature.slice(0, 16), (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
 function serverSource() {
-  const token = new URLSearchParams(location.search).get("token");
-  const addressOf = (path, question) => `${path}?${new URLSearchParams({ token, ask: JSON.stringify(question) })}`;
-  async function ask(path, question, read = (response) => response.json()) {
+  let usualToken = new URLSearchParams(location.search).get("token");
+  const addressOf = (path, question, token = usualToken) =>
+    `${path}?${new URLSearchParams({ token, ask: JSON.stringify(question) })}`;
+  async function ask(path, question, { token, read = (response) => response.json() } = {}) {
     try {
       const signal = AbortSignal.timeout(LONGEST_ANSWER_MILLISECONDS);
-      const response = await fetch(addressOf(path, question), { signal });
-      if (!response.ok) throw new Error(await response.text());
+      const response = await fetch(addressOf(path, question, token), { signal });
+      if (!response.ok) throw Object.assign(new Error(await response.text()), { response });
       return await read(response);
     } catch (cause) {
       throw new NoAnswer(path, { cause });
@@ -134,13 +143,27 @@ function serverSource() {
     return answer;
   }
   return {
-    state: (since) => ask("state", since),
+    // A server that was started again numbers the runs anew, so nothing else is asked of it before its whole state.
+    async state(since) {
+      try {
+        return await ask("state", since);
+      } catch (error) {
+        const salt = error.cause.response?.headers.get("Trackhub-Salt");
+        if (!salt) throw error;
+        const token = await tokenFor(salt);
+        const state = await ask("state", 0, { token });
+        [usualToken, detailed] = [token, { ids: null }];
+        answers.clear();
+        history.replaceState(null, "", `?token=${token}${location.hash}`);
+        return { ...state, isRestart: true };
+      }
+    },
     async curves(runs, keys, axis, window, nearby = []) {
       const answers = [];
       for (let first = 0; first < keys.length; first += KEYS_AT_ONCE) {
         const some = keys.slice(first, first + KEYS_AT_ONCE);
         const question = [idsOf(runs), some, axis.key ?? null, Boolean(axis.byTime), window ?? null];
-        const get = () => ask("curves", [...question, nearby], ({ body }) => unpackCurves(body, some));
+        const get = () => ask("curves", [...question, nearby], { read: ({ body }) => unpackCurves(body, some) });
         const curves = await remembered(JSON.stringify([some, axis]), [question, pointsOf(runs)], get);
         answers.push(curves.toSorted((one, other) => some.indexOf(one.key) - some.indexOf(other.key)));
       }

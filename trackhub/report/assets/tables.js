@@ -21,7 +21,7 @@ function runToggle(run, onChange) {
   ];
 }
 
-function statusOf({ id, status, diverged, guessed, starts, branched, lost, damaged }) {
+function statusOf({ id, status, diverged, guessed, starts, branched, guests, lost, damaged }) {
   const resumes = starts.slice(1).filter((start) => start !== branched);
   const onclick = () => goToAbout(id);
   const title = `These end in NaN or an infinity: ${diverged.join(", ")}`;
@@ -32,6 +32,8 @@ function statusOf({ id, status, diverged, guessed, starts, branched, lost, damag
     diverged.length > 0 && element("span", { className: "status diverged", title }, "diverged"),
     guessed && aside("a guess", "The logger was never closed, and nothing showed how the run went."),
     resumes.length > 0 && aside(plural(resumes.length, "resume"), resumes.map(formatDate).join("\n")),
+    branched !== null && aside("a fork"),
+    guests > 0 && aside(plural(guests, "guest")),
     lost > 0 && aside(`${plural(lost, "point")} lost`),
     damaged > 0 && aside(`${plural(damaged, "damaged line")}`),
   ];

@@ -5,6 +5,29 @@ const TOKEN = /'[^']*'|"[^"]*"|[<>=!~]+|[()]|(?:\[[^\]]*\]|[^\s()<>=!~'"])+|\S/g
 const MOST_TOKENS = 400;
 const unquoted = (word) => word.replace(/^(["'])([^]*)\1$/, "$2");
 
+// The words for each split, in the order of goals.py's preference.
+const SPLITS = ["val|valid|validation|eval|evaluation|dev", "test|testing", "", "train|training"];
+
+function parseKey(key) {
+  const words = SPLITS.filter(Boolean).join("|");
+  const found = key.match(new RegExp(`^(${words})[/_.-](?=.)|(?<=.)[/_.-](${words})$`, "i"));
+  const word = (found?.[1] ?? found?.[2] ?? "").toLowerCase();
+  const split = SPLITS.findIndex((spellings) => spellings.split("|").includes(word));
+  return { key, split, name: found ? key.slice(0, found.index) + key.slice(found.index + found[0].length) : key };
+}
+
+// As `full_key` in goals.py.
+function fullKey(name) {
+  const [wanted, keys] = [parseKey(name), content.metrics.map(([key]) => parseKey(key))];
+  const isEvaluation = ({ key }) => Number(key.startsWith("evaluation/"));
+  keys.sort(inTurn([byValue(({ split }) => split, 1), byValue(isEvaluation, 1), byValue(({ key }) => key, 1)]));
+  const found =
+    keys.find(({ key }) => key === name) ??
+    keys.find((one) => one.name === name || (one.name === wanted.name && one.split === wanted.split)) ??
+    keys.find(({ key }) => key.endsWith(`/${name}`));
+  return found?.key;
+}
+
 // How to read what a condition names: a label, a param or its last part, or a metric.
 function readerOf(name) {
   if (name === "diverged") return (run) => run.diverged.length > 0;
@@ -17,7 +40,7 @@ function readerOf(name) {
     const found = params.has(wanted) ? [wanted] : [...params.keys()].filter((param) => param.endsWith(`.${wanted}`));
     if (found.length) return found.length === 1 ? params.get(found[0]) : undefined;
   }
-  const metric = (key, mode) => goalOf(content.aliases.find(([alias]) => alias === key)?.[1] ?? key, mode);
+  const metric = (key, mode) => key && goalOf(fullKey(key), mode);
   return (metric(name, "last") ?? metric(...(name.match(/^([^]*):(\w+)$/)?.slice(1) ?? [])))?.value;
 }
 
