@@ -14,6 +14,7 @@ from tests.report.test_browser import card, expect, plotted
 from tests.report.test_live import address  # noqa: F401
 from trackhub import HubLogger
 from trackhub.cli.main import main
+from trackhub.journal.records import Histogram
 from trackhub.report import live
 from trackhub.report.page import write_report
 
@@ -82,6 +83,7 @@ def test_the_page_and_the_commands_choose_rank_and_group_as_the_table_says(show,
         params |= {} if dropout is ... else {"dropout": dropout}
         make_run(f"runs/{name}", {"val/accuracy": accuracies, "val/loss": [9, loss]}, params=params, status=status)
     page = show(write_report("runs", "report.html"))
+    expect(page.locator("#reason")).to_contain_text("val/accuracy:max, going by its name")
     page.get_by_label("Find runs").fill("adam")
     expect(page.locator("#runs td.run label")).to_have_text(["d2", "d1"])
     for flags, words in sorted(CASES, key=lambda case: ("over" in case[0], "metric" in case[0])):
@@ -112,11 +114,19 @@ def test_a_groups_band_is_numpys_also_where_the_curves_are_thinned(show):
     assert plotted(page, "tokens")[1]["y"] == [854_983_379]
 
 
-def test_a_loss_that_warms_up_stays_on_the_scale(show):
-    for name, curve in {"a": [0.3, 0.3], "b": [0.31, 0.29], "c": [0.0001, 0.6]}.items():
-        make_run(f"runs/{name}", {"loss": curve})
-    low, high = plotted(show(write_report("runs", "report.html")), "loss", "layout.yaxis.range")
+def test_scales_hide_no_run_and_what_is_older_or_empty_says_so(show):
+    losses = {0: [0.3, 0.3], 1e-5: [0.31, 0.29], 1e-4: [0.0001, 0.6], 1e-2: [0.2, 0.2]}
+    for number, (decay, loss) in enumerate(losses.items()):
+        bins = [Histogram(0, "weights", 100 if number else 30, [0, 1, 2], [5, 2], 0, 0)]
+        make_run(f"runs/r{number}", {"loss": loss, "lr": [1]}, params={"decay": decay}, more=lambda _, bins=bins: bins)
+    page = show(f"{write_report('runs', 'report.html').as_uri()}#zoom=lr@50_60")
+    low, high = plotted(page, "loss", "layout.yaxis.range")
     assert low < 0.0001 and high > 0.6
+    expect(card(page, "lr")).to_contain_text("no points in this zoom")
+    lines = card(page, "Parallel coordinates").locator("polyline").all()
+    heights = sorted(float(line.get_attribute("points").split()[0].split(",")[1]) for line in lines)
+    assert len(heights) == 4 and np.diff(heights).min() > 30
+    expect(card(page, "weights").locator(".note", has_text="step")).to_have_text(["r0 step 30"])
 
 
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")

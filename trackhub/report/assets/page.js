@@ -133,7 +133,7 @@ function showChooser() {
   byId("chooser").hidden = !isSeveral();
   fillOptions(chooser.metric, [...(goal ? [] : [["", "no metric"]]), ...content.metrics.map(([key]) => [key, key])]);
   [chooser.metric.value, chooser.mode.value, chooser.mode.hidden] = [goal?.key ?? "", goal?.mode ?? "last", !goal];
-  chooser.metric.title = view.metric ? "" : content.reason;
+  byId("reason").textContent = goal && !view.metric && content.reason ? `Ranked by ${goal.name}, ${content.reason}` : "";
   const box = (name, value, checked, text) =>
     element("label", {}, element("input", { type: "checkbox", name, value, checked }), text);
   const hasGroups = content.runs.some((run) => run.group);

@@ -117,6 +117,7 @@ async function tokenFor(salt) {
 }
 
 function serverSource() {
+  byId("content").remove(); // It has the key, which no style sheet must be able to spell out.
   let usualToken = new URLSearchParams(location.search).get("token");
   const addressOf = (path, question, token = usualToken) =>
     `${path}?${new URLSearchParams({ token, ask: JSON.stringify(question) })}`;
