@@ -135,7 +135,7 @@ def test_the_whole_page_by_keyboard(show, capsys):
         expect(page.locator("#runs tbody tr").first).to_contain_text("arunning")
         expect(page.locator(".about", has_text="no space left").locator("h3")).to_have_text("b")
         expect(card(page, "sample").locator("figure")).to_contain_text("bnumber 1")
-        expect(card(page, "loss").locator(".runs span")).to_have_text(["a", "c", "d", "b"])
+        expect(card(page, "loss").locator(".runs span")).to_have_text(["a", "c", "b", "d"])
         assert plotted(page, "loss", "layout.xaxis.range") == zoom
         assert page.url.startswith(f"{address}#") and ask(first_address, "/state", 0)[0] == 403
         page.close()
