@@ -28,6 +28,8 @@ def in_empty_folder(tmp_path, monkeypatch):
     yield
     if "WANDB_SERVICE" in os.environ:  # Or later tests, and their children, would share this one's W&B service.
         sys.modules["wandb"].teardown()
+    if getattr(sys.modules.get("wandb"), "patched", {}).get("tensorboard"):  # The SDK leaves that on after a run.
+        sys.modules["wandb"].tensorboard.unpatch()
 
 
 @pytest.fixture(scope="session")
@@ -57,6 +59,12 @@ def bucket(s3_server, tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "machine" / "cache"))
     return f"s3://lab/{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def elsewhere(tmp_path, monkeypatch):
+    """Moves this process to a machine that has never seen the bucket."""
+    return lambda: monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / f"machine-{uuid.uuid4().hex[:8]}"))
 
 
 @pytest.fixture

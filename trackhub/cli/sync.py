@@ -6,7 +6,6 @@ but some points were rejected, unreadable, or of a kind that the tracker has no 
 
 import argparse
 import json
-import os
 import sys
 import threading
 import time
@@ -24,9 +23,10 @@ from trackhub.delivery.cursor import Cursor, CursorStore
 from trackhub.delivery.sync import FOLLOW_POLL, ExitCode, Sync
 from trackhub.delivery.target import Target
 from trackhub.delivery.trust import is_trusted
-from trackhub.journal.folder import RunFolder, StoredTarget
+from trackhub.journal.folder import RunFolder, StoredTarget, find_runs
 from trackhub.settings import read_settings
 from trackhub.support.notices import BackgroundThread, printable, tell
+from trackhub.support.urls import typed_path
 
 TERMINAL_REFRESH = 0.2
 LOG_REFRESH = 10.0
@@ -64,7 +64,12 @@ def run(arguments: argparse.Namespace) -> int:
     codes: list[tuple[Path, ExitCode]] = []
     followed: list[Sync] = []
     without_backend: list[Path] = []
-    folders = runs_at(arguments.runs)
+    try:
+        folders = runs_at(arguments.runs)
+    except ConnectionError as error:  # The trackers can still get what this machine has.
+        tell(str(error))
+        folders = [folder for path in arguments.runs or [read_settings().root_folder] for folder in find_runs(path)]
+        codes.append((Path(), ExitCode.LEFT))
     for folder in folders:
         try:
             sync, has_every_target = _prepare(folder, arguments)
@@ -94,7 +99,9 @@ def run(arguments: argparse.Namespace) -> int:
             codes.append((sync.folder.path, _finish(sync, arguments.timeout, True)))
     failures = [(path, code) for path, code in codes if code is not ExitCode.ARRIVED]
     if len(folders) > 1 and not arguments.dry_run:
-        tell(f"{len(folders) - len(dict(failures))} of {len(folders)} runs are up to date")
+        tell(
+            f"{len({folder.path for folder in folders} - dict(failures).keys())} of {len(folders)} runs are up to date"
+        )
     return min((code for _, code in failures), default=ExitCode.ARRIVED)
 
 
@@ -102,12 +109,13 @@ def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Sync | N
     """Print where the run goes. Returns its sync, if there is one to do, and whether every target could be built."""
     targets, options = _targets(folder, arguments)
     for target in targets:
-        tell(f"{os.path.relpath(folder.path)} -> {target}")
+        tell(f"{typed_path(folder.path)} -> {target}")
     trusted = [target for target in targets if arguments.trust or _is_trusted(target, options[target.name])]
     if arguments.dry_run:
         return None, True
     built = [target for target in trusted if _can_build(target)]
-    sync = Sync(folder, built, restart=arguments.restart, verify=arguments.verify) if built else None
+    has_way = built or folder.mirror is not None
+    sync = Sync(folder, built, restart=arguments.restart, verify=arguments.verify) if has_way else None
     return sync, len(built) == len(targets)
 
 
@@ -120,7 +128,7 @@ def _targets(folder: RunFolder, arguments: argparse.Namespace) -> tuple[list[Tar
         chosen += [item for item in stored if item.backend == name] or [StoredTarget(name, {})]
     begun = CursorStore(folder, manifest.id).read_all()
     chosen = chosen or stored or _begun_in_settings(begun)
-    if not chosen:
+    if not chosen and folder.mirror is None:  # Otherwise there is the bucket to send to.
         raise _NoBackendError
     options = _parse_options(arguments.option, {item.backend for item in chosen})
     targets = [configured_stored_target(item, options[item.backend], begun) for item in chosen]
@@ -134,7 +142,7 @@ def _begun_in_settings(begun: Mapping[str, Cursor]) -> list[StoredTarget]:
 
 
 def _tell_of_no_backend(paths: list[Path]) -> None:
-    first, *others = map(os.path.relpath, paths)
+    first, *others = map(typed_path, paths)
     subject = f"{first} and {len(others):,} more name" if others else f"{first} names"
     tell(f"{subject} no backend: choose one with --to")
 
@@ -184,7 +192,7 @@ def _finish(sync: Sync, timeout: float, has_every_target: bool) -> ExitCode:
     with _progress_bar(sync):
         code = sync.finish(timeout)
     if code is ExitCode.ARRIVED and has_every_target:
-        tell(f"{os.path.relpath(sync.folder.path)} is up to date")
+        tell(f"{typed_path(sync.folder.path)} is up to date")
     return code
 
 
