@@ -12,8 +12,8 @@ OFFLINE = [
 
 
 @contextmanager
-def chromium():
+def chromium(*flags):
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=PATH, args=OFFLINE)
+        yield driver.chromium.launch(executable_path=PATH, args=[*OFFLINE, *flags])

@@ -10,15 +10,22 @@ def browser():
     if not chromium.PATH:
         pytest.skip("needs chromium on PATH")
     pytest.importorskip("playwright.sync_api").expect.set_options(timeout=60_000)
-    with chromium.chromium() as browser:
+    with chromium.chromium("--disable-gpu") as browser:
         yield browser
 
 
+@pytest.fixture(scope="module")
+def window(browser):
+    """An empty tab keeps it open, since a tab costs less than a window."""
+    context = browser.new_context(locale="en-US", viewport={"width": 1300, "height": 1400})
+    context.new_page()
+    return context
+
+
 @pytest.fixture
-def show(browser, request):
+def show(browser, window, request):
     """Opens a file or a served page. The test fails if it asks elsewhere, or meets an error or its security policy."""
-    device = getattr(request, "param", {"viewport": {"width": 1300, "height": 1400}})
-    page = browser.new_page(locale="en-US", **device)
+    page = browser.new_page(locale="en-US", **request.param) if hasattr(request, "param") else window.new_page()
     page.set_default_timeout(60_000)
     opened, requests, errors = [], [], []
     page.on("request", lambda request: request.url.startswith(("data:", "blob:")) or requests.append(request.url))
