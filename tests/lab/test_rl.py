@@ -51,7 +51,7 @@ def test_mlflow_the_page_and_compare_agree(mlflow_server, monkeypatch, capsys):
     assert run.scalars["training/grad_norm"].steps.tolist() == list(range(1, 41))
     assert run.scalars["evaluation/return"].steps.tolist() == [10, 20, 30, 40]
     episodes = Counter(run.scalars["rollout/return"].steps.tolist())
-    assert [episodes[update] for update in range(1, 41) if update != 21] == [2] * 39  # See the limits in guests.md.
+    assert [episodes[update] for update in range(1, 41)] == [2] * 40
     stored = read_mlflow(mlflow_server.url, run)
     assert (run.status, stored.status) == ("finished", "finished")
     for key in ("training/grad_norm", "rollout/return", "evaluation/return"):

@@ -316,3 +316,26 @@ def test_random_histories_match_a_plain_model_for_every_reader(seed):
     assert {key: outline.last[::-1] for key, outline in overview.logged.items()} == {
         key: kept[-1] for key, kept in expected.items() if kept
     }
+
+
+@pytest.mark.parametrize(("died_in", "says"), [(7, "nothing"), (7, "rewind"), (5, "rewind")])
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_a_checkpoint_without_a_mark_supersedes_the_rollout_that_followed_it(died_in, says, scale):
+    def train(updates, status):
+        backend = {"tensorboard": {"log_dir": "board"}}
+        with own(backend) as logger, pickle.loads(pickle.dumps(logger)) as actor:
+            if updates[0] > 1 and says == "rewind":
+                logger.rewind(4)
+            for update in updates:
+                actor.log_metrics({"return": update * scale}, update * scale)
+                if (update, status) != (died_in, "killed"):
+                    logger.log_metrics({"loss": update}, update)
+                actor.log_metrics({"score": update}, update)
+            actor.flush()
+            logger.close(status=status)
+
+    train(range(1, died_in + 1), "killed")
+    train(range(5, 9), "finished")
+    expected = {"return": identity(range(scale, 9 * scale, scale)), "score": identity(range(1, 9))}
+    for key, points_in_force in expected.items():
+        assert curve("run", key) == points(read_tensorboard("board"), key) == points_in_force

@@ -84,6 +84,11 @@ class Lineage:
         is_kept = (first + borders.searchsorted(seq, side="right")) % 2 == 0
         if attempt in self.adding and first % 2:
             is_kept |= step <= min(self._last_shared_step(Place(attempt, 0)), MAX_STEP)
+        for resume in self.ancestry if isinstance(log, GuestLog) else ():
+            if (gap := resume.gap) is not None and gap.start.attempt <= attempt <= resume.to.attempt:
+                first_seq = gap.start.seq if attempt == gap.start.attempt else 0
+                end_seq = resume.to.seq if attempt == resume.to.attempt else LAST_SEQ
+                is_kept &= ~((first_seq <= seq) & (seq < end_seq) & (gap.low < step) & (step <= gap.high))
         return np.asarray(is_kept & (seq >= 0))
 
     def _keeps_by_step(self, attempt: int, seq: NDArray[np.int64], step: NDArray[np.int64]) -> NDArray[np.bool_]:

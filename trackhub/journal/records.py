@@ -105,6 +105,15 @@ class Start(Entry):
     """A checksum of the script's file name."""
 
 
+class Gap(NamedTuple):
+    """The time between the owner's last point that is kept and its next. A checkpoint without a mark lies in it."""
+
+    start: Place
+    low: Step
+    high: Step
+    """What child processes logged in it is superseded if its step is above `low`, and not above `high`."""
+
+
 class Resume(Entry):
     """From `start` on, training goes on from where it was at `to`, so what lies between the two is superseded.
 
@@ -115,6 +124,7 @@ class Resume(Entry):
     to: Place
     step: Step
     """The step that training had reached at `to`."""
+    gap: Gap | None = None
 
 
 class Parent(Entry):

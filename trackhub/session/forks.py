@@ -61,7 +61,7 @@ def _inheritance(folder: RunFolder, request: GoBack) -> Iterator[Entry | Rows]:
     cut = search.find()
     step = request.step if cut is None else search.resumed_step(cut)
     to = Place(0, 0) if cut is None else cut.place or past.end
-    run.resumes.append(Resume(request.time, now, to, step))
+    run.resumes.append(Resume(request.time, now, to, step, cut and search.gap(cut)))
     lineage = run.lineage()
     seq = request.seq - ROOM_FOR_PARENT
     for chunk in read_chunks(reader.folder, Position(), reader.bookmark.position, media=False):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from trackhub.capture.limits import shortened
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.reader import read_backwards
-from trackhub.journal.records import Logged, Place, Scalars
+from trackhub.journal.records import MAX_STEP, Gap, Logged, Place, Scalars
 from trackhub.journal.rows import NO_ITERATION, Rows
 from trackhub.runs.bookmark import NumberedFolder
 from trackhub.runs.overview import Overview
@@ -40,6 +40,8 @@ class Cut(NamedTuple):
     """The first step that is superseded, for each key that the search watched."""
     hides_points: bool
     keeps_points: bool
+    floor: Item | None
+    """The latest record that is known to be kept."""
 
 
 class Past:
@@ -76,7 +78,7 @@ class Past:
         gone = [place for place in (first_gone_point, *gone_media) if place and (floor is None or place > floor.place)]
         place = min(gone, default=None)
         keeps_points = earliest_point is not None and (place is None or earliest_point < place)
-        return Cut(place, steps, first_gone_point is not None, keeps_points)
+        return Cut(place, steps, first_gone_point is not None, keeps_points, floor)
 
     def _backwards(self, watched: Collection[str]) -> Iterator[Item]:
         self._folder.look(self._folder.read_manifest())
@@ -140,6 +142,10 @@ class Search:
     def resumed_step(self, cut: Cut) -> int:
         """Return the step that training had reached at the cut."""
         return self.step
+
+    def gap(self, cut: Cut) -> Gap | None:
+        """Return where child processes may have logged after the checkpoint, and yet before the cut."""
+        return None
 
     def _step_on_main_curve(self, cut: Cut) -> int:
         """Return the step before the main curve's next, since `step` is only the highest on any axis."""
@@ -245,6 +251,17 @@ class ByStep(Search):
         # The main curve may count something else, so it alone does not show that nothing is kept.
         return cut if self._has_evidence or cut.keeps_points or self.step <= 0 else None
 
+    def gap(self, cut: Cut) -> Gap | None:
+        floor = cut.floor
+        if floor is None or floor.step is None or not self.past.run.guests:
+            return None
+        step = self._checkpoints_step(floor.step)
+        # Right after the kept point, all that follows is later, whatever its steps count.
+        return Gap(floor.place, step, MAX_STEP if step == floor.step else cut.steps.get(self._key or "", step))
+
+    def _checkpoints_step(self, kept_step: int) -> int:
+        return self.step
+
     def _learn_from(self, record: Scalars) -> bool:
         curves = self.past.run.own_curves
         keys = [key for key in record.values if key in curves and key not in self._first_steps]
@@ -315,6 +332,9 @@ class ByRepeat(ByStep):
 
     def find(self) -> Cut:
         return self._cut(self._repeated_step - 1)
+
+    def _checkpoints_step(self, kept_step: int) -> int:
+        return kept_step
 
 
 def search_for(request: GoBack, past: Past, start: Place, mark: Place | None) -> Search:

@@ -323,9 +323,11 @@ class RunWriter:
             self._write_resume(search, cut, now)
 
     def _write_resume(self, search: Search, cut: Cut, now: float) -> None:
-        resume = Resume(now, search.start, cut.place or search.past.end, search.resumed_step(cut))
+        gap = search.gap(cut)
+        start = max(search.start, Place(self._attempt, 1)) if gap else search.start  # An empty range hides nothing.
+        resume = Resume(now, start, cut.place or search.past.end, search.resumed_step(cut), gap)
         before, self._resume = self._resume, resume
-        if before is None or (before.start, before.to) != (resume.start, resume.to):
+        if before is None or (before.start, before.to, before.gap) != (resume.start, resume.to, resume.gap):
             self._ready.append(resume)
         if not self.trains or (before is None and cut.hides_points):
             outcome = "; what it logged later is superseded" if cut.hides_points else ""
