@@ -65,6 +65,7 @@ nav:
       - provenance.md
       - clusters.md
       - buckets.md
+      - kubernetes.md
       - distributed.md
   - Looking at results:
       - sweeps.md

@@ -17,6 +17,7 @@ from typing import Any
 from tqdm import tqdm
 
 from trackhub.backends.discovery import BACKENDS
+from trackhub.checkpoints.outbox import send_left
 from trackhub.cli.common import runs_at
 from trackhub.delivery.configured import chosen_backends, configured_stored_target, default_options
 from trackhub.delivery.cursor import Cursor, CursorStore
@@ -26,7 +27,8 @@ from trackhub.delivery.trust import is_trusted
 from trackhub.journal.folder import RunFolder, StoredTarget, find_runs
 from trackhub.settings import read_settings
 from trackhub.support.notices import BackgroundThread, printable, tell
-from trackhub.support.urls import typed_path
+from trackhub.support.paths import StrPath
+from trackhub.support.urls import local_path, typed_path, url_of
 
 TERMINAL_REFRESH = 0.2
 LOG_REFRESH = 10.0
@@ -64,8 +66,15 @@ def run(arguments: argparse.Namespace) -> int:
     codes: list[tuple[Path, ExitCode]] = []
     followed: list[Sync] = []
     without_backend: list[Path] = []
+    sent_checkpoints = [] if arguments.dry_run else _send_checkpoints(arguments.runs)
+    if not all(sent_checkpoints):
+        codes.append((Path(), ExitCode.LEFT))
     try:
         folders = runs_at(arguments.runs)
+    except FileNotFoundError:
+        if not sent_checkpoints or len(arguments.runs) > 1:
+            raise
+        folders = []  # It is a folder of checkpoints alone.
     except ConnectionError as error:  # The trackers can still get what this machine has.
         tell(str(error))
         folders = [folder for path in arguments.runs or [read_settings().root_folder] for folder in find_runs(path)]
@@ -103,6 +112,16 @@ def run(arguments: argparse.Namespace) -> int:
             f"{len({folder.path for folder in folders} - dict(failures).keys())} of {len(folders)} runs are up to date"
         )
     return min((code for _, code in failures), default=ExitCode.ARRIVED)
+
+
+def _send_checkpoints(places: list[StrPath]) -> list[bool]:
+    """Send what jobs on this machine could not put into these buckets, and return for each job whether that worked."""
+    urls = [url_of(local_path(place, "RUN")) for place in places or [read_settings().root_folder]]
+    try:
+        return [is_sent for url in urls if url for is_sent in send_left(url)]
+    except OSError as error:
+        tell(f"checkpoints are left to send: {error}")
+        return [False]
 
 
 def _prepare(folder: RunFolder, arguments: argparse.Namespace) -> tuple[Sync | None, bool]:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple,
 import msgspec
 
 from trackhub.support.paths import without_machine
+from trackhub.support.requirements import check_installed
 
 if TYPE_CHECKING:
     import pandas
@@ -104,6 +105,15 @@ class Start(Entry):
     """A checksum of the script's file name."""
 
 
+class Gap(NamedTuple):
+    """The time between the owner's last point that is kept and its next. A checkpoint without a mark lies in it."""
+
+    start: Place
+    low: Step
+    high: Step
+    """What child processes logged in it is superseded if its step is above `low`, and not above `high`."""
+
+
 class Resume(Entry):
     """From `start` on, training goes on from where it was at `to`, so what lies between the two is superseded.
 
@@ -114,6 +124,7 @@ class Resume(Entry):
     to: Place
     step: Step
     """The step that training had reached at `to`."""
+    gap: Gap | None = None
 
 
 class Parent(Entry):
@@ -441,6 +452,7 @@ class Table(FileMedia):
 
     def to_pandas(self) -> pandas.DataFrame:
         """Return the table as a DataFrame, with NaN and infinities as numbers again. Needs pandas."""
+        check_installed("a data frame", {"pandas": "pandas"})
         import pandas
 
         frame = pandas.DataFrame(self.rows, columns=self.columns)

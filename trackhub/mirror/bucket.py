@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from trackhub.support.secrets import Masker
 
@@ -22,6 +22,9 @@ SLOWEST_RATE = 1e5
 LISTING_TIMEOUT = 120.0
 """A long listing is many requests."""
 PARALLEL_REQUESTS = 16
+READ_AHEAD = 2**21
+COPY_TIMEOUT = 3600.0
+"""A store may be silent while it copies a large object."""
 
 # Whoever calls knows whether to try again, and s3fs does so five times itself.
 _OPTIONS = {"s3": {"retries": {"total_max_attempts": 1}, "max_pool_connections": PARALLEL_REQUESTS}}
@@ -69,6 +72,25 @@ class Bucket:
             timeout = _within(store, TIMEOUT + (end - start) / SLOWEST_RATE)
             return bytes(store.cat_file(self._url(name), start=start, end=end, **timeout))
 
+    def tail(self, name: str, size: int) -> bytes | None:
+        """Return the last bytes of an object, or None if there is no such object."""
+        with self._request() as store, _unless_missing():
+            return bytes(store.cat_file(self._url(name), start=-size, **_within(store, TIMEOUT)))
+        return None
+
+    def version(self, name: str) -> str | None:
+        """Return what `replace` knows an object's content by, or None if there is no such object."""
+        with self._request() as store, _unless_missing():
+            found = store.info(self._url(name), **_within(store, TIMEOUT))
+            return None if found["type"] == "directory" else str(found.get("ETag", ""))
+        return None
+
+    def open(self, name: str) -> BinaryIO:
+        """Return an object as a file to read, which fetches only what is read. Its errors are the store's own."""
+        with self._request() as store:
+            file: BinaryIO = store.open(self._url(name), "rb", block_size=READ_AHEAD)
+            return file
+
     def put(self, name: str, content: bytes) -> None:
         """Write an object, in the place of any that has the name."""
         self._put(name, content, "overwrite")
@@ -85,6 +107,20 @@ class Bucket:
         """Write a file as an object, which appears whole or not at all. It takes as long as it makes progress."""
         with self._request() as store:
             store.put_file(str(path), self._url(name), callback=_callback(on_progress))
+
+    def replace(self, path: Path, name: str, version: str | None) -> None:
+        """Do as `upload` does, but raise `FileExistsError` unless the object still has this `version`, on S3."""
+        # s3fs would not pass the call's condition on to the last request of a large upload, but does the client's.
+        with self._request(f"thread {threading.get_ident()}") as store:
+            usual = store.storage_options.get("s3_additional_kwargs") or {}
+            store.s3_additional_kwargs = usual | ({"IfMatch": version} if version else {})
+            store.put_file(str(path), self._url(name), mode="create" if version is None else "overwrite")
+
+    def copy(self, name: str, new_name: str) -> None:
+        """Have the store copy an object."""
+        with self._request("copying") as store:
+            store.read_timeout = COPY_TIMEOUT  # s3fs reads it when it first connects.
+            store.cp_file(self._url(name), self._url(new_name))
 
     def download(self, name: str, path: Path) -> None:
         """Write an object as a file. After an error, a part of it may be there."""
@@ -117,10 +153,10 @@ class Bucket:
         return {path: name for path, name in names.items() if is_plain_name(name)}
 
     @contextmanager
-    def _request(self) -> Iterator[Any]:
+    def _request(self, client: str = "shared") -> Iterator[Any]:
         environment = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
         with _connecting:
-            store = _store(self.url.partition(":")[0], os.getpid(), environment)
+            store = _store(self.url.partition(":")[0], os.getpid(), environment, client)
         try:
             yield store
         except Exception as error:  # Each store's client has errors of its own.
@@ -163,7 +199,7 @@ def is_plain_name(name: str) -> bool:
 
 
 @cache
-def _store(protocol: str, pid: int, environment: object) -> Any:
+def _store(protocol: str, pid: int, environment: object, name: str) -> Any:
     """Return a client. One that was made before a fork, or with other credentials, is of no use."""
     import fsspec
 
@@ -177,6 +213,15 @@ def _store(protocol: str, pid: int, environment: object) -> Any:
     except ImportError as error:
         fix = "pip install s3fs" if protocol == "s3" else error
         raise ModuleNotFoundError(f"{protocol}:// needs a package that is not installed: {fix}") from None
+
+
+@contextmanager
+def _unless_missing() -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+        if _lacks_bucket(error):
+            raise
 
 
 def _within(store: Any, seconds: float) -> dict[str, float]:
