@@ -63,6 +63,8 @@ class OwnerSession(Session):
 
     is_owner = True
     journal: JournalWriter
+    _is_claimed: bool
+    """Whether the run's bucket knows of this attempt."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
