@@ -11,6 +11,8 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 PINNED = Path(__file__).with_name("public_api.txt")
+REFERENCE = "".join(page.read_text() for page in PINNED.parents[1].glob("docs/api/*.md"))
+SHOWN_WITH_BASES = re.findall(r"(\w+)\n +options: .*inherited_members: true", REFERENCE)
 MODULES = [
     "trackhub",
     "trackhub.compat",
@@ -28,7 +30,7 @@ def parameters(function):
         return item.replace(annotation=item.empty, default=default if default is item.empty else Plain(shown))
 
     signature = inspect.signature(function)
-    kept = [bare(item) for item in signature.parameters.values() if item.name != "self"]
+    kept = [bare(item) for item in signature.parameters.values() if not re.fullmatch(r"self|_[a-z]+", item.name)]
     return str(signature.replace(parameters=kept, return_annotation=signature.empty))
 
 
@@ -37,19 +39,20 @@ class Plain(str):
 
 
 def instance_attributes(kind):
-    """The names that the class's own methods assign on `self`."""
+    """The names that the class's own constructor assigns on `self`."""
     if not kind.__module__.startswith("trackhub"):
         return set()
-    nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kind))))
+    (definition,) = ast.parse(textwrap.dedent(inspect.getsource(kind))).body
+    nodes = [node for part in definition.body if getattr(part, "name", "") == "__init__" for node in ast.walk(part)]
     assigned = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
     return {node.attr for node in assigned if ast.unparse(node.value) == "self"}
 
 
 def members(kind):
-    """Inherited ones are listed under the public class that they come from."""
+    """Those that the reference shows. Inherited ones are listed under the public class that they come from."""
     public = {getattr(module, name) for module in map(importlib.import_module, MODULES) for name in module.__all__}
     found = set()
-    for base in kind.__mro__:
+    for base in kind.__mro__ if kind.__name__ in SHOWN_WITH_BASES else [kind]:
         if base is not kind and (base in public or not base.__module__.startswith("trackhub")):
             break
         found |= {*vars(base), *vars(base).get("__annotations__", ()), *instance_attributes(base)}
