@@ -10,7 +10,7 @@ from torch.nn.modules.loss import _Loss
 
 from trackhub.support.suggestions import hint
 from trackhub.training.metrics.means import counted_targets
-from trackhub.training.supervised.forward import map_tensors
+from trackhub.training.supervised.forward import moved
 
 MODES = ("train", "eval")
 TARGET_KEYS = ("class_id", "target", "label", "labels", "y")
@@ -58,13 +58,7 @@ class Model(nn.Module):
     def prepare_batch(self, batch: Any) -> Any:
         """Return the batch with its tensors on the model's device."""
         device = next(chain(self.parameters(), self.buffers())).device
-
-        def move(part: Any) -> Any:
-            if isinstance(part, Tensor):
-                return part.to(device, non_blocking=device.type == "cuda")
-            return part.to(device)
-
-        return map_tensors(move, batch)
+        return moved(batch, device, non_blocking=device.type == "cuda")
 
     def forward(self, batch: Any) -> dict[str, Any]:
         """Return all three results in one dict. One that is not a mapping is named `output`, `loss` or `metric`."""

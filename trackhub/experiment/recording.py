@@ -1,13 +1,10 @@
-"""What an experiment logs and prints."""
+"""What an experiment logs."""
 
 from pathlib import Path
 from typing import Any
 
-from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
-from trackhub.experiment.console import Console
 from trackhub.experiment.experiment import Experiment
-from trackhub.experiment.meter import named_scalars
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.handlers.output import OptimizerParamsHandler, OutputHandler
 from trackhub.loggers.hub import HubLogger
@@ -79,41 +76,3 @@ def attach_logging(experiment: Experiment, logger: BaseLogger) -> None:
         evaluator.add_event_handler(Events.ITERATION_COMPLETED, count_batch)
         logger.attach(evaluator, batches(f"{tag}/batch", "eval", lambda *_: evaluated["batches"]), when_due)
         logger.attach(evaluator, means(tag), Events.COMPLETED)
-
-
-class Printer:
-    """Prints a line every `engine.print_freq` batches, and the means after each epoch."""
-
-    def __init__(self, experiment: Experiment) -> None:
-        self._experiment = experiment
-        self._trainer = experiment.engines.get("train")
-        self._console = Console()
-
-    def attach(self) -> None:
-        """Start to follow the experiment's engines."""
-        engines = self._experiment.engines
-        for mode, engine in engines.items():
-            engine.add_event_observer(Events.ITERATION_COMPLETED, self._print_batch, mode)
-        outermost = self._trainer or engines["eval"]
-        outermost.add_event_observer(Events.EPOCH_COMPLETED, self._print_means)
-
-    def _print_batch(self, engine: Engine, mode: str) -> None:
-        every = self._experiment.options.known.engine.print_freq
-        length, done = engine.state.epoch_length, engine.state.iteration
-        if length:
-            done = (done - 1) % length + 1
-        if every and done % every == 0:
-            label = f"{self._epoch_label()}{mode} batch {done}/{length or '?'}"
-            self._console.show(label, self._experiment.meters[mode].latest)
-        self._console.print_arrived()
-
-    def _print_means(self) -> None:
-        for mode, engine in reversed(self._experiment.engines.items()):
-            means = named_scalars(engine.state.metrics)
-            shown = {name: value for name, value in means.items() if not name.startswith("time/")}
-            self._console.show(f"{self._epoch_label()}{mode:5}", shown, wait=True)
-
-    def _epoch_label(self) -> str:
-        if self._trainer is None:
-            return ""
-        return f"epoch {self._trainer.state.epoch}/{self._trainer.state.max_epochs}  "

@@ -16,6 +16,7 @@ from trackhub.experiment.experiment import Experiment
 from trackhub.experiment.factories import BoundFactory
 from trackhub.experiment.folder import ExperimentFolder
 from trackhub.experiment.panels import view_panels
+from trackhub.experiment.printing import Printer
 from trackhub.experiment.view import View
 from trackhub.loggers.base import BaseLogger
 from trackhub.options import files
@@ -94,7 +95,7 @@ def _run(experiment: Experiment, folder: ExperimentFolder, hooks: list[BoundFact
         users_state = _call_hooks(hooks, experiment, logger)
         experiment.check_criteria(output_names)
         recording.attach_logging(experiment, logger)
-        recording.Printer(experiment).attach()
+        Printer(experiment).attach()
         manual_seed(options.known.misc.seed + get_rank())
         if trainer:
             saving.attach_checkpoints(experiment, folder, users_state)

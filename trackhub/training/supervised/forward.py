@@ -50,11 +50,16 @@ def move_pair(batch: Any, device: Device = None, non_blocking: bool = False) -> 
         if device in _HOST and x.is_cpu and y.is_cpu:  # `to` takes microseconds to do nothing.
             return x, y
         return x.to(device, non_blocking=non_blocking), y.to(device, non_blocking=non_blocking)
+    return moved(x, device, non_blocking), moved(y, device, non_blocking)
+
+
+def moved(batch: Any, device: Device, non_blocking: bool) -> Any:
+    """Return a batch with its tensors, and whatever else has `to`, on the device."""
 
     def move(part: Any) -> Any:
         return part.to(device, non_blocking=non_blocking) if isinstance(part, Tensor) else part.to(device)
 
-    return map_tensors(move, x), map_tensors(move, y)
+    return map_tensors(move, batch)
 
 
 def call_model(model: nn.Module, x: Any) -> Any:
@@ -141,9 +146,9 @@ class Forward:
         def move(part: Any) -> Any:
             if not (isinstance(part, Tensor) and part.is_cpu):
                 return part
-            moved = part.to(self.device, non_blocking=True)
-            moved.record_stream(main)
-            return moved
+            copied = part.to(self.device, non_blocking=True)
+            copied.record_stream(main)
+            return copied
 
         with torch.cuda.stream(side):
             batch = map_tensors(move, batch)
