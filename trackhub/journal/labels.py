@@ -15,8 +15,6 @@ from trackhub.journal.folder import Manifest, RunFolder, write_json
 from trackhub.journal.records import Labels, Seconds
 from trackhub.support.notices import WarnOnce
 
-_FIRST_FORMAT = 2
-"""The first format that has labels."""
 _TEXT_LABELS = ("name", "project", "group", "notes")
 _warn = WarnOnce()
 
@@ -62,8 +60,6 @@ def change_labels(folder: RunFolder, change: LabelChange) -> Labels:
         change = _news_in(change, read_labels(folder, manifest, only_by_loggers=True))
     if _changed(before, msgspec.structs.replace(change, time=before.time)) == before:
         return before
-    if manifest.format < _FIRST_FORMAT:  # An older trackhub would show the old labels as if they were current.
-        write_json(folder.inside("run.json"), msgspec.structs.replace(manifest, format=_FIRST_FORMAT))
     change = msgspec.structs.replace(change, time=time.time())
     number = len(folder.names_in("labels", ".json")) + 1
     folder.inside("labels").mkdir(exist_ok=True)
