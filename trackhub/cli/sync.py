@@ -63,12 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
             raise ValueError(str(error)) from None
     if not arguments.timeout >= 0:
         raise ValueError(f"--timeout must be a number of seconds, 0 or more, not {arguments.timeout}")
-    codes: list[tuple[Path, ExitCode]] = []
-    followed: list[Sync] = []
-    without_backend: list[Path] = []
     sent_checkpoints = [] if arguments.dry_run else _send_checkpoints(arguments.runs)
-    if not all(sent_checkpoints):
-        codes.append((Path(), ExitCode.LEFT))
+    is_something_left = not all(sent_checkpoints)
     try:
         folders = runs_at(arguments.runs)
     except FileNotFoundError:
@@ -78,7 +74,21 @@ def run(arguments: argparse.Namespace) -> int:
     except ConnectionError as error:  # The trackers can still get what this machine has.
         tell(str(error))
         folders = [folder for path in arguments.runs or [read_settings().root_folder] for folder in find_runs(path)]
-        codes.append((Path(), ExitCode.LEFT))
+        is_something_left = True
+    failures = [(path, code) for path, code in _send_runs(folders, arguments) if code is not ExitCode.ARRIVED]
+    if len(folders) > 1 and not arguments.dry_run:
+        up_to_date = {folder.path for folder in folders} - {path for path, _ in failures}
+        tell(f"{len(up_to_date)} of {len(folders)} runs are up to date")
+    if is_something_left:
+        return ExitCode.LEFT
+    return min((code for _, code in failures), default=ExitCode.ARRIVED)
+
+
+def _send_runs(folders: list[RunFolder], arguments: argparse.Namespace) -> list[tuple[Path, ExitCode]]:
+    """Send each run, and return how it went. A run may have several outcomes."""
+    codes: list[tuple[Path, ExitCode]] = []
+    followed: list[Sync] = []
+    without_backend: list[Path] = []
     for folder in folders:
         try:
             sync, has_every_target = _prepare(folder, arguments)
@@ -106,12 +116,7 @@ def run(arguments: argparse.Namespace) -> int:
         for sync in [sync for sync in followed if not sync.folder.has_writer()]:
             followed.remove(sync)
             codes.append((sync.folder.path, _finish(sync, arguments.timeout, True)))
-    failures = [(path, code) for path, code in codes if code is not ExitCode.ARRIVED]
-    if len(folders) > 1 and not arguments.dry_run:
-        tell(
-            f"{len({folder.path for folder in folders} - dict(failures).keys())} of {len(folders)} runs are up to date"
-        )
-    return min((code for _, code in failures), default=ExitCode.ARRIVED)
+    return codes
 
 
 def _send_checkpoints(places: list[StrPath]) -> list[bool]:

@@ -66,11 +66,13 @@ class Corrector:
         results = [key for key in cursor.superseded_results if key not in run.summary]
         has_stale_params = cursor.has_stale_params and (has_ended or self._corrects_params_at_once)
         is_wrong = has_ended and (abandoned is not None or bool(results))
-        if is_wrong or has_stale_params or (abandoned and (abandoned.differs or correction.first_steps)):
-            correction.results, correction.step = results, None if abandoned is None else abandoned.step
+        cannot_come_out_same = abandoned is not None and (abandoned.differs or bool(correction.first_steps))
+        if is_wrong or has_stale_params or cannot_come_out_same:
+            correction.results = results
             correction.has_stale_params = cursor.has_stale_params
             cursor.superseded_results, cursor.has_stale_params, cursor.sorted_points = [], False, {}
             if abandoned is not None:
+                correction.step = abandoned.step
                 for key, step in abandoned.first_steps.items():
                     correction.first_steps[key] = min(step, correction.first_steps.get(key, step))
                 self._settle(abandoned)

@@ -121,23 +121,19 @@ def init(
         sdk_options["fork_from"] = None if parent else fork_from
         sdk_options["id"] = None if is_known_by_folder else id  # Other jobs' folders may have the same name.
         run_dir = named_folder or project_folder / resuming.folder_name(id)
-        options: dict[str, Any] = {"resume": resume, "rewind": rewind, "is_named": name is not None}
+        open_run = partial(_open, start, values, sdk_options, rewind=rewind, is_named=name is not None)
         is_shared = start.mode == "shared"
         try:
-            if is_shared and _setting(settings, "x_primary") is False:
-                run = _join(start, run_dir, values)
-            else:
-                run = _open(start, run_dir, values, sdk_options, **options)
+            is_guest = is_shared and _setting(settings, "x_primary") is False
+            run = _join(start, run_dir, values) if is_guest else open_run(run_dir, resume)
         except FolderInUseError:
             if is_shared:
                 return _make_current(_join(start, run_dir, values), reinit)
             if get_world_size() == 1:
                 raise
-            start.id = f"{generate_id() if is_known_by_folder else id}-rank{get_rank()}"
-            sdk_options["id"] = start.id
+            start.id = sdk_options["id"] = f"{generate_id() if is_known_by_folder else id}-rank{get_rank()}"
             warn(f"another rank records the run {id}, so this one is {start.id}; call wandb.init on one rank alone")
-            options["resume"] = "allow"
-            run = _open(start, project_folder / resuming.folder_name(start.id), values, sdk_options, **options)
+            run = open_run(project_folder / resuming.folder_name(start.id), "allow")
     if session_of(run.logger) is not None:
         if fork is not None and parent is not None and not start.resumed:
             run.logger.rewind(fork.step, parent=parent)
@@ -180,11 +176,11 @@ def _join(start: Start, run_dir: Path, values: dict[str, Any]) -> Run:
 
 def _open(
     start: Start,
-    run_dir: Path,
     values: dict[str, Any],
     sdk_options: dict[str, Any],
-    *,
+    run_dir: Path,
     resume: str | None,
+    *,
     rewind: resuming.Moment | None,
     is_named: bool,
 ) -> Run:
@@ -197,10 +193,7 @@ def _open(
         raise errors.UsageError(f"there is no run {start.id} to resume: {run_dir} holds none")
     if resume and exists:
         earlier = resuming.read_earlier(run_dir)
-        start.resumed, start.step, start.earlier = True, earlier.next_step, earlier.run
-        start.name = start.name if is_named else earlier.run.name
-        start.group, start.notes = start.group or earlier.run.group, start.notes or earlier.run.notes
-        start.tags = start.tags or tuple(earlier.run.tags)
+        _take_up_folder(start, earlier, is_named=is_named)
         values = earlier.config | values
     if sdk_options["monitor_gym"] and "wandb" not in names:
         warn(unsupported("monitor_gym"))
@@ -231,14 +224,29 @@ def _open(
     if sdk_run is not None and sdk_options["id"] is None:
         start.id = sdk_run.id
     if sdk_run is not None and sdk_run.resumed and not exists:  # It was begun on another disk, or without trackhub.
-        start.summary = {key: value for key, value in sdk_run.summary._as_dict().items() if key != "_wandb"}
-        last_step = start.summary.get("global_step")  # W&B's own step only counts the rows that trackhub has sent.
-        start.resumed, start.step = True, int(last_step) + 1 if isinstance(last_step, int | float) else sdk_run.step
+        _take_up_sdk_run(start, sdk_run)
         values = dict(sdk_run.config) | values
     if rewind is not None:
         logger.rewind(rewind.step)
         start.step = rewind.step + 1
     return Run._started(logger, start, _logged_config(logger, values))
+
+
+def _take_up_folder(start: Start, earlier: resuming.Earlier, *, is_named: bool) -> None:
+    """Go on from the run that the folder holds. Its labels stay, unless `init` was given others."""
+    start.resumed, start.step, start.earlier = True, earlier.next_step, earlier.run
+    start.name = start.name if is_named else earlier.run.name
+    start.group = start.group or earlier.run.group
+    start.notes = start.notes or earlier.run.notes
+    start.tags = start.tags or tuple(earlier.run.tags)
+
+
+def _take_up_sdk_run(start: Start, sdk_run: Any) -> None:
+    """Go on from a run that only W&B has."""
+    start.resumed = True
+    start.summary = {key: value for key, value in sdk_run.summary._as_dict().items() if key != "_wandb"}
+    last_step = start.summary.get("global_step")  # W&B's own step only counts the rows that trackhub has sent.
+    start.step = int(last_step) + 1 if isinstance(last_step, int | float) else sdk_run.step
 
 
 def _logged_config(logger: HubLogger, values: dict[str, Any]) -> Config:
