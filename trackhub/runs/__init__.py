@@ -136,9 +136,11 @@ class Run:
             vars(self).pop(name, None)
         self._read = read
 
-    def _read_lists(self, *wanted: str) -> None:
-        """Read all the lists that are left. Of a run in a bucket only those `wanted`, since their files are fetched."""
-        names = {*wanted} if url_of(self.path) else LISTED.keys() - vars(self).keys()
+    def _read_lists(self, wanted: str | None = None) -> None:
+        """Read all the lists that are left. Of a run in a bucket only the `wanted` one, since its files are fetched."""
+        names = LISTED.keys() - vars(self).keys()
+        if url_of(self.path):
+            names &= {wanted}
         if names:
             self._read(self, names)
 

@@ -45,11 +45,14 @@ def read_run(path: StrPath, superseded: bool = False, *, keys: str | Iterable[st
     With `superseded`, each series has every point ever logged, in journal order. With `keys`, which are names or
     shell-style patterns, only those curves are read, and media only when they are first used.
     """
-    patterns = [keys] if isinstance(keys, str) else list(["*"] if keys is None else keys)
-    reader = RunReader(fetched(path), partial(matches, patterns=patterns), superseded=superseded)
-    run = reader.read()
-    if keys is None or superseded:
-        run._read_lists(*(["param_history"] if superseded else []))
+    patterns = ["*"]
+    if keys is not None:
+        patterns = [keys] if isinstance(keys, str) else list(keys)
+    run = RunReader(fetched(path), partial(matches, patterns=patterns), superseded=superseded).read()
+    if superseded:
+        run._read_lists("param_history")  # That also brings the superseded results.
+    elif keys is None:
+        run._read_lists()
     warn_of_skipped_lines(run.path, run.damaged_lines, run.unknown_lines)
     return run
 
@@ -179,23 +182,24 @@ def _read_lists(
     lists: dict[str, Any] = {name: empty() for name, empty in LISTED.items()}
     attempt_id, media = "", []
     for chunk in read_chunks(folder, Position(), end, scalars=False):
-        attempt_id = next((record.id for record in chunk.lines if type(record) is Start), attempt_id)
-        lists["param_history"] += [record for record in chunk.lines if type(record) is Params]
-        lists["provenance"] += [
-            whole_provenance(folder, attempt_id, record) for record in chunk.lines if type(record) is Provenance
-        ]
-        for record in chunk.lines if lineage is None else ():
-            if type(record) is Summary:
+        for record in chunk.others:
+            if type(record) is Start:
+                attempt_id = record.id
+            elif type(record) is Params:
+                lists["param_history"].append(record)
+            elif type(record) is Provenance:
+                lists["provenance"].append(whole_provenance(folder, attempt_id, record))
+            elif type(record) is Summary and lineage is None:
                 run.summary.update(record.values)
         wanted = [record for record in chunk.others if record._collection in names]
         media += wanted if lineage is None else lineage.kept(chunk.log, wanted)
-    for whole in in_parallel(partial(_whole, run, folder), media, PARALLEL_REQUESTS if folder.mirror else 1):
+    threads = PARALLEL_REQUESTS if folder.mirror else 1
+    for whole in in_parallel(partial(_whole, run, folder), media, threads):
         if whole is not None:
             lists[whole._collection].setdefault(whole.key, []).append(whole)
-    for name in {*names} - {"param_history", "provenance"} if lineage is not None else ():
-        for records in lists[name].values():
-            if records[0]._merge is Merge.BY_STEP:
-                records.sort(key=lambda record: record.step)
+    if lineage is not None:
+        for name, key in {(record._collection, record.key) for record in media if record._merge is Merge.BY_STEP}:
+            lists[name].get(key, []).sort(key=lambda record: record.step)
     vars(run).update({name: lists[name] for name in names})
 
 
