@@ -59,3 +59,12 @@ def test_a_url_that_is_no_folder_in_a_bucket_is_refused(url):
 
 def test_a_folder_that_is_only_named_like_a_copy_leads_to_no_bucket():
     assert url_of(os.path.abspath("trackhub-buckets/s3/lab/runs/a")) is None
+
+
+def test_no_request_that_a_checkpoint_waits_for_gets_a_long_timeout(bucket, monkeypatch):
+    timeouts = []
+    monkeypatch.setattr("trackhub.mirror.bucket._within", lambda store, seconds: timeouts.append(seconds) or {})
+    store = Bucket(bucket)
+    assert store.entries() == store.files() == {}
+    store.delete(["a"])
+    assert len(timeouts) == 3 and max(timeouts) < 11

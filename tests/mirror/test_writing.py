@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import trackhub.cli.main
-from tests.backends.readers import read_mlflow
+from tests.backends.readers import read_mlflow, read_tensorboard
 from tests.helpers import curve, identity, log_steps
 from tests.mirror.machines import Machine, tell
 from tests.servers import S3_KEYS, wait_for
@@ -460,3 +460,20 @@ def test_an_unused_copy_goes_once_the_bucket_has_it(bucket, bucket_proxy, monkey
     assert (sent.run_dir / "mine.txt").exists() and (unsent.run_dir / "journal").exists()
     bucket_proxy.fault = lambda path, body: None
     assert curve(read_run(f"{bucket}/sent"), "loss") == identity(range(3))
+
+
+def test_a_bucket_that_hangs_leaves_a_killed_job_time_for_its_trackers(url, bucket_proxy, monkeypatch, capsys):
+    monkeypatch.setattr("trackhub.session.outlet.WAIT_WHEN_KILLED", 0.2)
+    logger = HubLogger({"tensorboard": {"log_dir": "board"}}, run_dir=url, close_timeout=600)
+    assert logger.flush()
+    seen = []
+
+    def hang_until_the_tracker_has_all(path, body):
+        if not seen:
+            seen.append(wait_for(lambda: read_tensorboard("board").scalars.get("loss"), 60))
+
+    bucket_proxy.fault = hang_until_the_tracker_has_all
+    log_steps(logger, range(5))
+    logger.close(status="killed")
+    assert "(no progress in time)" in capsys.readouterr().err
+    assert seen and read_run(url).status == "killed"

@@ -10,7 +10,7 @@ from pathlib import Path
 from trackhub.journal.folder import PrunedError, RunFolder
 from trackhub.journal.lock import Lock
 from trackhub.journal.moving import runs_set_aside
-from trackhub.mirror.bucket import Bucket, in_parallel
+from trackhub.mirror.bucket import LISTING_TIMEOUT, Bucket, in_parallel
 from trackhub.mirror.pieces import Index
 from trackhub.mirror.remote import Remote
 from trackhub.support.files import PARTIAL_SUFFIX
@@ -79,12 +79,12 @@ class Blobs:
     def sizes(self, name: str) -> dict[str, int]:
         """Return the size of each object of the file or folder that a record names."""
         home, _, own = name.rpartition("/")
-        parts = self._bucket.files(home).items()
+        parts = self._bucket.files(home, LISTING_TIMEOUT).items()
         return {f"{home}/{part}": size for part, size in parts if part.partition("/")[0] == own}
 
     def _fetch_folder(self, name: str, draft: Path) -> None:
         self._check_whole(name)
-        parts = list(self._bucket.files(name))
+        parts = list(self._bucket.files(name, LISTING_TIMEOUT))
         if parts:
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
             in_parallel(lambda part: self._bucket.download(f"{name}/{part}", draft / part), parts)

@@ -20,7 +20,9 @@ TIMEOUT = 10.0
 SLOWEST_RATE = 1e5
 """Bytes a second."""
 LISTING_TIMEOUT = 120.0
-"""A long listing is many requests."""
+"""A listing of many thousands of objects is many requests. Training never waits for one."""
+SLOWEST_DELETION = 100
+"""Objects a second."""
 PARALLEL_REQUESTS = 16
 READ_AHEAD = 2**21
 COPY_TIMEOUT = 3600.0
@@ -42,18 +44,18 @@ class Bucket:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
 
-    def files(self, folder: str = "", timeout: float = LISTING_TIMEOUT) -> dict[str, int]:
+    def files(self, folder: str = "", timeout: float = TIMEOUT) -> dict[str, int]:
         """Return the size of each object at any depth below a folder, by its name within that."""
         with self._request() as store:
             found = store.find(self._url(folder), detail=True, **_within(store, timeout))
         names = self._names(store, folder, found)
         return {name: found[path]["size"] for path, name in names.items()}
 
-    def entries(self, folder: str = "") -> dict[str, int | None]:
+    def entries(self, folder: str = "", timeout: float = TIMEOUT) -> dict[str, int | None]:
         """Return what lies directly in a folder: each object with its size, and each folder with None."""
         with self._request() as store:
             try:
-                listed = store.ls(self._url(folder), detail=True, **_within(store, LISTING_TIMEOUT))
+                listed = store.ls(self._url(folder), detail=True, **_within(store, timeout))
             except FileNotFoundError as error:
                 if _lacks_bucket(error):
                     raise
@@ -134,7 +136,7 @@ class Bucket:
         plain = [url for url in urls if not glob.has_magic(url)]  # `rm` would take the others for patterns.
         with self._request() as store:
             if plain:
-                store.rm(plain, **_within(store, LISTING_TIMEOUT))
+                store.rm(plain, **_within(store, TIMEOUT + len(plain) / SLOWEST_DELETION))
             for url in filter(glob.has_magic, urls):
                 store.rm_file(url, **_within(store, TIMEOUT))
 

@@ -9,7 +9,7 @@ import msgspec
 from trackhub.journal.encoding import UNREADABLE
 from trackhub.journal.folder import FORMAT, Manifest
 from trackhub.journal.lock import LIVE_SECONDS
-from trackhub.mirror.bucket import TIMEOUT, Bucket, in_parallel
+from trackhub.mirror.bucket import Bucket, in_parallel
 from trackhub.mirror.files import LONGEST_FIRST_LINE, key_of
 from trackhub.mirror.pieces import (
     OWNER,
@@ -105,7 +105,7 @@ def look(bucket: Bucket, before: Remote, *, only_owner: bool = False) -> tuple[R
 
 def _look(bucket: Bucket, before: Remote, only_owner: bool) -> tuple[Remote, Tails]:
     seen_at = time.time()
-    objects = {f"{PIECES}/{name}": size for name, size in bucket.files(PIECES, TIMEOUT).items()}
+    objects = {f"{PIECES}/{name}": size for name, size in bucket.files(PIECES).items()}
     numbers = dict(sorted(filter(None, map(parse_name, objects))))
     heads = {chain: head for chain, head in before.heads.items() if chain in numbers}
     tails: Tails = {}

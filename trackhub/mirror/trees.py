@@ -10,7 +10,7 @@ import msgspec
 
 from trackhub.journal.encoding import UNREADABLE
 from trackhub.journal.folder import RECORD_PARTS, RunFolder, find_runs
-from trackhub.mirror.bucket import Bucket, in_parallel
+from trackhub.mirror.bucket import LISTING_TIMEOUT, Bucket, in_parallel
 from trackhub.mirror.copy import STATES, Copy, State, copy_at
 from trackhub.mirror.exchange import Exchange
 from trackhub.mirror.files import folder_of, read_files
@@ -68,7 +68,7 @@ class Tree:
             return
 
         def folders_in(path: Path) -> list[Path]:
-            entries = Bucket(named(path)).entries()
+            entries = Bucket(named(path)).entries(timeout=LISTING_TIMEOUT)
             is_run = PIECES in entries or {"run.json", "journal"} <= entries.keys()
             if is_run:
                 self._copies[path] = copy_at(path)

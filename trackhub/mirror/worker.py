@@ -33,6 +33,7 @@ class Mirror:
         self._prepare = prepare
         self._upload_error: Exception | None = None
         self._asked = self._answered = self._succeeded = self._uploads_tried = 0
+        self._waited_in_vain = 0.0
         self._has_warned = self._is_ending = self._is_stopped = False
         self._wake, self._wake_uploads = threading.Event(), threading.Event()
         BackgroundThread("mirror", self._keep_up).start()
@@ -46,15 +47,18 @@ class Mirror:
         """Try once to send all that the logs have, and return whether the bucket has it."""
         self._is_ending = self._is_ending or is_last
         self._asked += 1
-        ticket = self._asked
+        ticket, began, before = self._asked, time.monotonic(), self.copy.state.base
         self._wake.set()
         wait_until(lambda: self._answered >= ticket or self._is_stopped, timeout, lambda: self.copy.state.base)
+        if is_last and self._succeeded < ticket and self.copy.state.base == before:
+            self._waited_in_vain = time.monotonic() - began
         return self._succeeded >= ticket
 
     def flush(self, timeout: float) -> bool:
         """Do as `send_lines` does, and send the blobs too."""
-        if not self.send_lines(timeout):
-            return False
+        return self.send_lines(timeout) and self._send_blobs(timeout)
+
+    def _send_blobs(self, timeout: float) -> bool:
         blobs, tried = self.copy.blobs, self._uploads_tried
         owed = blobs.unsent().keys()
 
@@ -67,11 +71,18 @@ class Mirror:
         return not owed or (owed.isdisjoint(blobs.unsent()) and self.send_lines(timeout))
 
     def close(self, timeout: float, *, report: bool = True) -> bool:
-        """Send the rest, and return whether the bucket has it all. `report` prints what it lacks."""
+        """Send the rest, and return whether the bucket has it all. `report` prints what it lacks.
+
+        A last `send_lines` that has waited in vain counts towards `timeout`.
+        """
         self.is_open, self._is_ending = False, True
-        has_all, deadline = False, time.monotonic() + timeout
+        has_all, deadline = False, time.monotonic() + timeout - self._waited_in_vain
         try:
-            while not (has_all := self.flush(timeout)) and time.monotonic() < deadline and not self._is_hopeless:
+            while True:
+                left = max(deadline - time.monotonic(), RETRY_AT_THE_END)
+                has_all = self.send_lines(left) and self._send_blobs(timeout)
+                if has_all or self._is_hopeless or time.monotonic() >= deadline:
+                    break
                 time.sleep(RETRY_AT_THE_END)
         finally:
             self.stop()

@@ -17,9 +17,12 @@ from trackhub.journal.records import End, Failure
 from trackhub.mirror.worker import Mirror
 from trackhub.session.writer import Listener, RunWriter
 from trackhub.support.notices import tell
+from trackhub.support.shutdown import CLOSE_SECONDS
 from trackhub.support.waiting import call_with_timeout
 
 LEAVING_TIMEOUT = 5.0
+WAIT_WHEN_KILLED = CLOSE_SECONDS / 2
+"""A bucket that hangs must leave the trackers some of the time that there is after SIGTERM."""
 
 
 class Outlet(Listener):
@@ -111,11 +114,13 @@ class Outlet(Listener):
         if self.mirror is None:
             return self._close_delivery(position, end, timeout, report=report)
         timeout_for_bucket, is_delivered = max(timeout, STALL_WAIT), False
+        is_killed = end.status == "killed"
+        first_wait = min(timeout_for_bucket, WAIT_WHEN_KILLED) if is_killed else timeout_for_bucket
         try:
-            if report and end.status == "killed" and isinstance(self.mirror.error, ConnectionError):
-                self.mirror.report()  # A signal may end the process before the last try does.
             self.mirror.is_open = False
-            self.mirror.send_lines(timeout_for_bucket, is_last=True)
+            is_sent = self.mirror.send_lines(first_wait, is_last=True)
+            if report and is_killed and not is_sent and isinstance(self.mirror.error, ConnectionError | None):
+                self.mirror.report()  # A signal may end the process before the last try does.
             if not self.mirror.is_taken_over:  # In an outage the trackers go on, since they may be all that is left.
                 is_delivered = self._close_delivery(position, end, timeout, report=report)
             elif self._is_started:
