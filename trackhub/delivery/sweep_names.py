@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trackhub.settings import read_settings
+from trackhub.support.urls import url_of
 
 MOST_FOLDERS = 3
 
@@ -19,6 +20,6 @@ def sweep_folders(run_path: Path) -> str:
         root = read_settings().root_folder
         if parent.is_relative_to(root):
             folders = parent.relative_to(root).parts
-        else:
+        elif url_of(run_path) is None:  # Where the cache lies differs from machine to machine.
             folders = parent.relative_to(Path.cwd()).parts[1:]
     return "".join(f"{folder}/" for folder in folders[-MOST_FOLDERS:])
