@@ -84,7 +84,11 @@ def _label(folder: RunFolder, change: LabelChange) -> str:
     before = read_labels(folder, folder.read_manifest())
     labels = change_labels(folder, change)
     if folder.mirror is not None:
-        Exchange(folder.mirror, is_last=True).make()
+        try:
+            Exchange(folder.mirror, is_last=True).make()
+        except OSError as error:
+            fix = f"trackhub sync {shlex.quote(path)}"
+            raise ValueError(f"{path} is labelled only on this machine ({error}); to send the change: {fix}") from None
     if labels == before:
         return f"{path} is unchanged; its tags are: {', '.join(labels.tags) or 'none'}"
     run = read_overview(folder)
