@@ -12,7 +12,10 @@ from tests.mirror.machines import Machine, tell
 from tests.servers import wait_for
 from trackhub import HubLogger, TrackhubWarning, read_run, read_runs
 from trackhub.analysis.scanning import Scanner
+from trackhub.analysis.watching import WatchedRun
 from trackhub.cli.main import main
+from trackhub.delivery.sweep_names import sweep_folders
+from trackhub.journal.folder import RunFolder, fetched
 from trackhub.mirror import pieces, pushing, trees
 from trackhub.mirror.bucket import Bucket
 
@@ -196,3 +199,39 @@ def test_a_month_of_pieces_leaves_few_and_sends_each_byte_few_times():
         sent += size
         assert len(sizes) < 40 + 2 * 4000 * number / pieces.LARGEST_PIECE
     assert sent < 6 * 4000 * 30_000
+
+
+def test_readers_call_a_run_by_its_url(bucket, elsewhere, capsys):
+    sweep(bucket, 1)
+    url = f"{bucket}/sweep/0"
+    elsewhere()
+    for command in (["ls"], ["ls", "--json"], ["show"], ["show", "--json"], ["compare", "--json"]):
+        capsys.readouterr()
+        assert main([*command, url]) == 0
+        printed = capsys.readouterr().out
+        assert url in printed and "trackhub-buckets" not in printed, command
+
+
+def test_watch_knows_how_long_a_run_in_a_bucket_has_been_silent(bucket, elsewhere):
+    with HubLogger(run_dir=f"{bucket}/a") as logger:
+        log_steps(logger, range(5))
+    elsewhere()
+    run = WatchedRun(fetched(f"{bucket}/a"), set(), is_new=True)
+    assert [(event.event, event.path) for event in run.read(600)] == [("finished", f"{bucket}/a")]
+    assert run.silence < 600
+
+
+def test_a_label_that_the_bucket_refuses_is_sent_by_sync(bucket, bucket_proxy, elsewhere, capsys):
+    sweep(bucket, 1)
+    bucket_proxy.fault = lambda path, body: 403 if body else None
+    assert main(["label", bucket, "--tag", "best"]) == 2
+    assert f"trackhub sync {bucket}/sweep/0" in capsys.readouterr().err
+    bucket_proxy.fault = lambda path, body: None
+    assert main(["sync", f"{bucket}/sweep/0"]) == 0
+    elsewhere()
+    assert len(read_runs(bucket, tags="best")) == 1
+
+
+def test_a_name_on_a_tracker_does_not_depend_on_where_the_cache_is(bucket):
+    path = RunFolder(f"{bucket}/sweep/0").path
+    assert path.is_relative_to(Path.cwd()) and sweep_folders(path) == ""

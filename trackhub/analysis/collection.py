@@ -20,6 +20,7 @@ from trackhub.support.notices import WarnOnce
 from trackhub.support.paths import StrPath
 from trackhub.support.requirements import check_installed
 from trackhub.support.suggestions import hint
+from trackhub.support.urls import named
 
 if TYPE_CHECKING:
     import pandas
@@ -121,7 +122,7 @@ class Runs:
 def _row(label: str, run: Overview) -> dict[str, Any]:
     row: dict[str, Any] = {
         "run": label,
-        "path": run.folder,
+        "path": named(run.folder),
         "status": run.status,
         "diverged": bool(run.diverged),
         "project": run.project,

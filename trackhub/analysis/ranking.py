@@ -11,6 +11,7 @@ from trackhub.analysis.goals import Best, Goal, best
 from trackhub.analysis.runs import differing_params, no_such_name, params_named
 from trackhub.runs.overview import Overview
 from trackhub.support.keys import matches
+from trackhub.support.urls import named
 
 
 class RankedRun(TypedDict):
@@ -58,7 +59,7 @@ def rank(runs: Mapping[str, Overview], goals: Sequence[Goal], *, diverged_last: 
         RankedRun(
             rank=None,
             run=label,
-            path=run.folder,
+            path=named(run.folder),
             status=run.status,
             diverged=bool(run.diverged),
             tags=run.tags,

@@ -15,6 +15,7 @@ from trackhub.runs.overview import Overview
 from trackhub.runs.overview_reader import OverviewReader
 from trackhub.support.paths import StrPath
 from trackhub.support.suggestions import hint
+from trackhub.support.urls import named
 
 # A word includes its separator. A dot is one in `optimizer.lr`, but not in `0.1`.
 _WORD_OF_A_NAME = re.compile(r".+?(?:[-_/,\s]+|\.(?=[a-zA-Z])|\Z)", re.DOTALL)
@@ -28,9 +29,9 @@ def folders_at(paths: StrPath | Iterable[StrPath], *, with_inner: bool = False) 
     """
     folders = {}
     for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        named = RunFolder(path)
-        fetch_runs(named.path, with_inner=with_inner)
-        found = [named] if named.is_run() and not with_inner else list(find_runs(named.path))
+        given = RunFolder(path)
+        fetch_runs(given.path, with_inner=with_inner)
+        found = [given] if given.is_run() and not with_inner else list(find_runs(given.path))
         if not found:
             raise FileNotFoundError(f"there is no run folder at or below {path}")
         folders.update({folder.path: folder for folder in found})
@@ -56,7 +57,7 @@ def read_overviews(folders: Sequence[RunFolder], complain: Callable[[str], objec
 
 def left_out(path: Path, error: Exception) -> str:
     """Return what to say of a run that cannot be read."""
-    return f"the run {path} is left out: {error}"
+    return f"the run {named(path)} is left out: {error}"
 
 
 def warn_of_damage(runs: Iterable[Overview]) -> None:

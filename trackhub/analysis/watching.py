@@ -18,6 +18,7 @@ from trackhub.runs.overview_reader import OverviewReader
 from trackhub.support.keys import diverged_keys, is_system_key
 from trackhub.support.paths import StrPath
 from trackhub.support.suggestions import hint
+from trackhub.support.urls import named
 
 EVENTS = ("nan", "failed", "killed", "finished", "stalled")
 DEFAULT_EVENTS = "nan,failed,killed,finished,stalled=10m"
@@ -126,7 +127,9 @@ class WatchedRun:
         """Yield when the owner and each guest last logged, by the clock of the file system."""
         run = self.overview
         active = run.training.point_time or run.training.start_time
-        if active is not None:
+        if active is not None and self.folder.mirror is not None:  # A copy's files have only the times of fetching.
+            yield active
+        elif active is not None:
             only_readings = (run.attempts[-1].last_time or active) - active
             yield self._reader.folder.files[-1].modified / 1e9 - only_readings
         for log in run.guests:
@@ -203,7 +206,7 @@ class WatchedRun:
         if subject not in self._reported:
             self._reported.add(subject)
             name, place = shown_name(run), "" if step is None else f" at step {step:,}"
-            yield Event(event, name, run.folder, step, f"{name} {words}{place}{cause}")
+            yield Event(event, name, named(run.folder), step, f"{name} {words}{place}{cause}")
 
 
 def _activity(run: Overview) -> object:
@@ -239,14 +242,14 @@ class Watch:
 
     def _look(self) -> list[Event]:
         known, self.runs = self.runs, {}
-        named = set(self._scanner.roots)
+        roots = set(self._scanner.roots)
         events = []
         for path, (folder, has_changed) in self._scanner.scan().items():
             run = known.pop(path, None) or WatchedRun(folder, self._reported, is_new=self._has_looked)
             self.runs[path] = run
             if has_changed or run.status in ("running", "unreadable"):
                 news = run.read(self._triggers.patience)
-                if self._has_looked or run.status == "running" or path in named:
+                if self._has_looked or run.status == "running" or path in roots:
                     events += news
         for path, run in known.items():
             if run.status == "running":  # Its mount may come back, and then its end must still be reported.

@@ -13,7 +13,7 @@ from trackhub.journal.folder import RunFolder
 from trackhub.runs.overview import Overview
 from trackhub.runs.overview_reader import read_overview
 from trackhub.support.notices import tell
-from trackhub.support.urls import typed_path
+from trackhub.support.urls import named, typed_path
 
 _COLUMNS_THAT_STAY = ("run", "status", "started")
 
@@ -59,9 +59,9 @@ def _describe(folder: RunFolder, run: Overview | None) -> dict[str, Any]:
         run = run or read_overview(folder)
         created, trackers = folder.read_manifest().created, trackers_of(folder, run.status)
     except (ValueError, OSError) as error:
-        return {"path": str(folder.path), "status": "unreadable", "error": str(error)}
+        return {"path": named(folder.path), "status": "unreadable", "error": str(error)}
     return {
-        "path": str(folder.path),
+        "path": named(folder.path),
         "name": run.name,
         "project": run.project,
         "group": run.group,

@@ -18,7 +18,7 @@ from trackhub.journal.reader import Position, read_chunks
 from trackhub.journal.records import Artifact
 from trackhub.runs.overview_reader import OverviewReader
 from trackhub.support.notices import printable, tell
-from trackhub.support.urls import typed_path
+from trackhub.support.urls import named, typed_path
 
 CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             _prune(folder, arguments.keep, arguments.dry_run)
         except (OSError, ValueError) as error:
-            tell(f"{folder.path} cannot be pruned: {error}")
+            tell(f"{named(folder.path)} cannot be pruned: {error}")
             exit_code = 2
     return exit_code
 

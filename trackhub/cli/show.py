@@ -26,7 +26,7 @@ from trackhub.settings import read_settings
 from trackhub.support.keys import by_importance
 from trackhub.support.notices import printable, tell
 from trackhub.support.suggestions import hint
-from trackhub.support.urls import local_path, typed_path, url_of
+from trackhub.support.urls import local_path, named, typed_path, url_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,16 +75,16 @@ def _runs_named(name: str) -> list[RunFolder]:
     fetch_runs(root)
     folders = list(find_runs(root))
     runs = read_overviews(folders, complain=lambda problem: None).values() if folders else []
-    named = [RunFolder(run.path) for run in runs if name in (shown_name(run), run.path.name, run.id)]
-    if not named:
+    found = [RunFolder(run.path) for run in runs if name in (shown_name(run), run.path.name, run.id)]
+    if not found:
         names = [shown_name(run) for run in runs]
         raise FileNotFoundError(
             f"there is no run folder {name}, and no run of that name{clipped(hint(name, names), 400)}"
         )
-    if len(named) > 1:
-        paths = ", ".join(typed_path(folder.path) for folder in named)
-        raise ValueError(f"{len(named):,} runs are called {name!r}: give the folder of one ({clipped(paths, 400)})")
-    return named
+    if len(found) > 1:
+        paths = ", ".join(typed_path(folder.path) for folder in found)
+        raise ValueError(f"{len(found):,} runs are called {name!r}: give the folder of one ({clipped(paths, 400)})")
+    return found
 
 
 def _curves(run: Overview) -> dict[str, dict[str, Any]]:
@@ -144,7 +144,7 @@ def _error(error: Failure | None) -> dict[str, str] | None:
 
 def _describe(run: Overview, folder: RunFolder) -> dict[str, Any]:
     return {
-        "path": str(run.path),
+        "path": named(run.path),
         "id": run.id,
         "name": run.name,
         "project": run.project,
@@ -193,7 +193,7 @@ def _print_console(folder: RunFolder) -> None:
 def _print_diff(run: Overview, attempt: int) -> None:
     attempts = {facts["attempt"]: facts for facts in _provenance(run)}
     if not attempts:
-        raise ValueError(f"{run.path} has no provenance")
+        raise ValueError(f"{named(run.path)} has no provenance")
     facts = attempts.get(max(attempts) if attempt == -1 else attempt)
     if facts is None:
         raise ValueError(f"--diff takes an attempt that has provenance: {', '.join(map(str, attempts))}")

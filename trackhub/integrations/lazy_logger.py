@@ -14,7 +14,7 @@ from trackhub.loggers.door import open_logger, session_of
 from trackhub.loggers.hub import Choices, HubLogger, RunOptions
 from trackhub.settings import read_settings
 from trackhub.support.suggestions import hint
-from trackhub.support.urls import local_path
+from trackhub.support.urls import local_path, named
 
 
 class LazyLogger:
@@ -38,7 +38,8 @@ class LazyLogger:
         self._has_opened = False
         if options.get("if_exists") == "error":  # Asked once and here, since later openings find this logger's own run.
             if get_rank() == 0 and fetched(self.run_dir, or_nothing=True).has_had_owner():
-                raise FileExistsError(f"{self.run_dir} holds a run, and if_exists is 'error': choose another run_dir")
+                place = named(self.run_dir)
+                raise FileExistsError(f"{place} holds a run, and if_exists is 'error': choose another run_dir")
             self.options["if_exists"] = "continue"
 
     @property

@@ -19,7 +19,7 @@ from trackhub.support.files import atomic_write
 from trackhub.support.keys import natural_order
 from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath
-from trackhub.support.urls import local_path, url_of
+from trackhub.support.urls import local_path, named, url_of
 
 if TYPE_CHECKING:
     from trackhub.mirror.copy import Copy
@@ -152,7 +152,7 @@ class RunFolder:
         """Return the file or folder that a record names. Raises `ValueError` if it is missing or holds a link."""
         parts = name.replace(os.sep, "/").split("/")
         if len(parts) < 2 or parts[0] != "blobs" or {"", ".", ".."} & set(parts):
-            raise ValueError(f"{name!r} is not among the blobs of {self.path}")
+            raise ValueError(f"{name!r} is not among the blobs of {named(self.path)}")
         path = self.path
         if (mirror := self.mirror) is not None and not os.path.lexists(path / name):
             mirror.blobs.fetch(name, self.inside(name))
@@ -162,8 +162,8 @@ class RunFolder:
                 mode = _plain_mode(path)
             except (FileNotFoundError, NotADirectoryError):
                 if os.path.lexists(f"{(self.path / name).parent}{PRUNED_SUFFIX}"):
-                    raise PrunedError(f"{name!r} was deleted from {self.path} by trackhub prune") from None
-                raise ValueError(f"{name!r} is missing from the blobs of {self.path}") from None
+                    raise PrunedError(f"{name!r} was deleted from {named(self.path)} by trackhub prune") from None
+                raise ValueError(f"{name!r} is missing from the blobs of {named(self.path)}") from None
         for item in path.rglob("*") if stat.S_ISDIR(mode) else ():
             _plain_mode(item)
         return path
@@ -236,7 +236,7 @@ class RunFolder:
         try:
             text = self.read_bytes("run.json")
         except (FileNotFoundError, NotADirectoryError):
-            raise FileNotFoundError(f"{self.path} is not a run folder: it has no run.json") from None
+            raise FileNotFoundError(f"{named(self.path)} is not a run folder: it has no run.json") from None
         try:
             version = msgspec.json.decode(text, type=_Version).format
             if version <= FORMAT:

@@ -11,6 +11,7 @@ from trackhub.provenance.machine import main_packages
 from trackhub.report.content import valid_unicode
 from trackhub.runs import Run
 from trackhub.runs.overview import Attempt, Overview
+from trackhub.support.urls import named
 
 LONGEST_FACT = 2000
 LONGEST_TRACEBACK = 20_000
@@ -34,7 +35,7 @@ def describe_about(number: int, run: Run, overview: Overview, private: bool) -> 
     packages = made["packages"] if isinstance(made.get("packages"), list) else []
     error = run.error if private else run.error and run.error._shared()
     facts = {
-        "Folder": valid_unicode(str(run.path)) if private else None,
+        "Folder": valid_unicode(named(run.path)) if private else None,
         "Project": run.project,
         "Group": run.group,
         "Tags": run.tags,

@@ -11,6 +11,7 @@ from trackhub.mirror.bucket import Bucket
 from trackhub.mirror.pieces import SCRATCH
 from trackhub.support.launchers import Task
 from trackhub.support.notices import tell, warn
+from trackhub.support.urls import named
 from trackhub.support.waiting import call_with_timeout, wait_until
 
 FIRST_TASK_WAIT = 10.0
@@ -32,13 +33,14 @@ def records_here(run_dir: Path | None) -> bool:
         return True
     if owner == str(task.index):
         return True
+    place = named(run_dir)
     if task.index == 0:
         warn(
-            f"task 0 records nothing: it came over {FIRST_TASK_WAIT:g} s after task {owner}, which records {run_dir} "
+            f"task 0 records nothing: it came over {FIRST_TASK_WAIT:g} s after task {owner}, which records {place} "
             "in its place; set RANK in each task, or make the logger after the process group"
         )
     elif task.index == 1:
-        tell(f"the tasks that share {run_dir} are one run, which task {owner} records")
+        tell(f"the tasks that share {place} are one run, which task {owner} records")
     return False
 
 

@@ -57,4 +57,5 @@ def shown_path(path: Path) -> str:
 
 def typed_path(path: StrPath) -> str:
     """Return a path as it would be typed here: its URL, or else from the working directory."""
-    return url_of(path) or os.path.relpath(path)
+    name = named(path)
+    return name if _URL.fullmatch(name) else os.path.relpath(name)
