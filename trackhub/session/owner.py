@@ -63,6 +63,7 @@ class OwnerSession(Session):
 
     is_owner = True
     journal: JournalWriter
+    _is_claimed: bool
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
