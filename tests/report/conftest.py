@@ -1,27 +1,31 @@
 import re
-import shutil
 
 import pytest
+
+from tests.report import chromium
 
 
 @pytest.fixture(scope="module")
 def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
+    if not chromium.PATH:
         pytest.skip("needs chromium on PATH")
-    playwright = pytest.importorskip("playwright.sync_api")
-    playwright.expect.set_options(timeout=60_000)
-    offline = ["--disable-background-networking", "--no-proxy-server"]
-    offline.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path, args=offline)
+    pytest.importorskip("playwright.sync_api").expect.set_options(timeout=60_000)
+    with chromium.chromium("--disable-gpu") as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def window(browser):
+    """An empty tab keeps it open, since a tab costs less than a window."""
+    context = browser.new_context(locale="en-US", viewport={"width": 1300, "height": 1400})
+    context.new_page()
+    return context
 
 
 @pytest.fixture
-def show(browser, request):
+def show(browser, window, request):
     """Opens a file or a served page. The test fails if it asks elsewhere, or meets an error or its security policy."""
-    device = getattr(request, "param", {"viewport": {"width": 1300, "height": 1400}})
-    page = browser.new_page(locale="en-US", **device)
+    page = browser.new_page(locale="en-US", **request.param) if hasattr(request, "param") else window.new_page()
     page.set_default_timeout(60_000)
     opened, requests, errors = [], [], []
     page.on("request", lambda request: request.url.startswith(("data:", "blob:")) or requests.append(request.url))
@@ -36,6 +40,7 @@ def show(browser, request):
         page.locator("main details, #empty:not(:empty)").first.wait_for()
         return page
 
+    show.errors = errors
     yield show
     page.close()
     assert errors == []
