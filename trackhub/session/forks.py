@@ -20,6 +20,7 @@ from trackhub.session.origins import end_of_branch, place_of_mark
 from trackhub.session.requests import ROOM_FOR_PARENT, GoBack
 from trackhub.session.search import Past, search_for
 from trackhub.support.notices import warn
+from trackhub.support.urls import named
 
 
 def find_parent(request: GoBack, own: RunFolder, root: Path) -> RunFolder | None:
@@ -49,7 +50,7 @@ def inheritance(folder: RunFolder, request: GoBack) -> Iterator[Entry | Rows]:
     try:
         yield from _inheritance(folder, request)
     except (OSError, ValueError) as error:
-        warn(f"this run lacks its parent's curves, since {folder.path} cannot be read: {error}")
+        warn(f"this run lacks its parent's curves, since {named(folder.path)} cannot be read: {error}")
 
 
 def _inheritance(folder: RunFolder, request: GoBack) -> Iterator[Entry | Rows]:
