@@ -235,3 +235,17 @@ def test_a_label_that_the_bucket_refuses_is_sent_by_sync(bucket, bucket_proxy, e
 def test_a_name_on_a_tracker_does_not_depend_on_where_the_cache_is(bucket):
     path = RunFolder(f"{bucket}/sweep/0").path
     assert path.is_relative_to(Path.cwd()) and sweep_folders(path) == ""
+
+
+def test_a_listing_that_is_only_long_gets_its_time(bucket, elsewhere, monkeypatch):
+    sweep(bucket, 1)
+    elsewhere()
+    entries = Bucket.entries
+
+    def slow_entries(self, folder="", timeout=10):
+        if timeout < 60:
+            raise ConnectionError("no answer in time")
+        return entries(self, folder, timeout)
+
+    monkeypatch.setattr(Bucket, "entries", slow_entries)
+    assert len(read_runs(bucket)) == 1

@@ -68,7 +68,7 @@ class Tree:
             return
 
         def folders_in(path: Path) -> list[Path]:
-            entries = Bucket(named(path)).entries(timeout=LISTING_TIMEOUT)
+            entries = _entries(Bucket(named(path)))
             is_run = PIECES in entries or {"run.json", "journal"} <= entries.keys()
             if is_run:
                 self._copies[path] = copy_at(path)
@@ -111,6 +111,15 @@ def clean_up() -> None:
                     copy = copy_at(local_path(msgspec.msgpack.decode(path.read_bytes(), type=State).url, "the run"))
                     with copy.turn(0):
                         _remove(copy)
+
+
+def _entries(bucket: Bucket) -> dict[str, int | None]:
+    """A folder of very many runs takes long to list. Only a bucket that answers at all is given that time."""
+    try:
+        return bucket.entries()
+    except ConnectionError:
+        bucket.version(PIECES)
+        return bucket.entries(timeout=LISTING_TIMEOUT)
 
 
 def _remove(copy: Copy) -> None:
