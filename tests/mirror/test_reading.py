@@ -1,5 +1,6 @@
 import json
 import shutil
+import threading
 import zlib
 from pathlib import Path
 
@@ -112,6 +113,8 @@ def test_following_costs_as_much_as_is_new(bucket, bucket_proxy, s3_server, monk
     wait_for(lambda: not folder.has_writer())
     assert curve(read_run(folder.path), "loss") == identity(range(3))
     assert sum(received for _, path, _, received in bucket_proxy.exchanges if "?" not in path) < 200_000
+    del scanner
+    wait_for(lambda: "trackhub-follow" not in {thread.name for thread in threading.enumerate()})
 
 
 def test_media_that_never_left_their_machine_are_no_damage(bucket, bucket_proxy, mlflow_server):
