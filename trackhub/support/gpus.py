@@ -36,7 +36,11 @@ def job_gpus(*, may_start_cuda: bool = True) -> dict[int, Any]:
 
 
 def _are_mixed(gpus: Iterable[Any]) -> bool:
-    return len({pynvml.nvmlDeviceGetName(gpu) for gpu in gpus}) > 1
+    names = set()
+    for gpu in gpus:
+        with suppress(pynvml.NVMLError):  # One that does not answer must not hide the others.
+            names.add(pynvml.nvmlDeviceGetName(gpu))
+    return len(names) > 1
 
 
 def _listing_of_torch(may_start_cuda: bool) -> str:
