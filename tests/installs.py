@@ -27,7 +27,7 @@ with trackhub.HubLogger({name: options}, run_dir="run", params={"lr": 0.1}, clos
     logger.log_image("sample", numpy.zeros((4, 4)), 1)
     logger.log_table("samples", [{"text": "a"}], 1)
     logger.log_audio("sound", numpy.zeros(100), 1)
-    assert logger.flush()
+assert logger.flush()  # Some trackers confirm only at the close.
 """
 USE_FEATURE = {
     "video": """

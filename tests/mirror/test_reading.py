@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 import threading
@@ -91,7 +92,9 @@ def test_an_import_goes_into_a_bucket_once(bucket, elsewhere):
 def test_following_costs_as_much_as_is_new(bucket, bucket_proxy, s3_server, monkeypatch):
     monkeypatch.setattr(trees, "SHORTEST_PAUSE", 0.2)
     monkeypatch.setattr(trees, "LISTING_INTERVAL", 0.2)
+    others = set(threading.enumerate())
     scanner = Scanner([bucket])
+    (follower,) = (thread for thread in set(threading.enumerate()) - others if thread.name == "trackhub-follow")
     assert scanner.scan() == {}
     process = Machine("job", f"{bucket}/a", interval=1000, AWS_ENDPOINT_URL=s3_server.url).start("""
         with trackhub.HubLogger(run_dir=url) as logger:
@@ -114,7 +117,8 @@ def test_following_costs_as_much_as_is_new(bucket, bucket_proxy, s3_server, monk
     assert curve(read_run(folder.path), "loss") == identity(range(3))
     assert sum(received for _, path, _, received in bucket_proxy.exchanges if "?" not in path) < 200_000
     del scanner
-    wait_for(lambda: "trackhub-follow" not in {thread.name for thread in threading.enumerate()})
+    gc.collect()
+    wait_for(lambda: not follower.is_alive())
 
 
 def test_media_that_never_left_their_machine_are_no_damage(bucket, bucket_proxy, mlflow_server):
@@ -138,6 +142,56 @@ def test_media_that_never_left_their_machine_are_no_damage(bucket, bucket_proxy,
             log(logger, range(5, 8))
             assert logger.flush()
     """)
+
+
+def test_what_arrived_after_a_machines_last_piece_counts_if_it_is_whole(bucket, bucket_proxy, mlflow_server, elsewhere):
+    url = f"{bucket}/a"
+    for name in ("whole/a", "whole/b", "half/a", "half/held"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(name)
+    bucket_proxy.fault = lambda path, body: 500 if path.endswith("/held") else None
+    first = Machine("first", url, interval=1000)
+    process = first.start("""
+        logger = trackhub.HubLogger(run_dir=url)
+        logger.log_image("sample", np.zeros((4, 4, 3), "uint8"), 0)
+        logger.log_artifact("whole", step=0)
+        logger.log_artifact("half", step=0)
+        say(logger.flush())
+        input()
+    """)
+    wait_for(lambda: len(Bucket(url).files("blobs")) == 4)
+    first.vanish(process)
+    Machine("second", url).run(f"""
+        backends = {{"mlflow": {{"tracking_uri": "{mlflow_server.url}"}}}}
+        with trackhub.HubLogger(backends, run_dir=url, if_exists="append") as logger:
+            log(logger, range(3))
+            assert logger.flush()
+    """)
+    elsewhere()
+    run = read_run(url)
+    assert (list(run.images), list(run.artifacts)) == (["sample"], ["whole"])
+    stored = read_mlflow(mlflow_server.url, run, artifacts=True)
+    texts = sorted(content for name, content in stored.files.items() if not name.endswith(".png"))
+    assert (len(stored.images), texts) == (1, [b"whole/a", b"whole/b"])
+
+
+def test_a_blob_whose_name_two_pieces_share_is_uploaded(bucket, monkeypatch, elsewhere):
+    with HubLogger(run_dir=f"{bucket}/a", provenance=False) as logger:
+        log_steps(logger, range(2))
+        assert logger.flush()
+        monkeypatch.setattr(pushing, "LARGEST_PIECE", 20)
+        Path("model.pt").write_text("weights")
+        logger.log_artifact("model.pt", step=1)
+    elsewhere()
+    assert Path(read_run(f"{bucket}/a").artifacts["model.pt"][0].path).read_text() == "weights"
+
+
+def test_a_run_folder_that_is_copied_into_a_bucket_again_shows_what_is_new(bucket):
+    for end in (5, 10):
+        with HubLogger(run_dir="run") as logger:
+            log_steps(logger, range(end - 5, end))
+        upload(Path("run"), f"{bucket}/a")
+        assert curve(read_run(f"{bucket}/a"), "loss") == identity(range(end))
 
 
 @pytest.mark.parametrize(
@@ -183,7 +237,7 @@ def test_an_index_that_leads_elsewhere_costs_only_its_run(bucket, change, elsewh
     elsewhere()
     with pytest.warns(TrackhubWarning, match="sweep/0 is left out.*(damaged|upgrade)"):
         assert [run.name for run in read_runs(bucket)] == ["1"]
-    assert not list(tmp_path.parent.rglob("outside*"))
+    assert not list(tmp_path.rglob("outside*"))
 
 
 def test_no_listed_name_leads_out_of_the_cache(bucket, monkeypatch):

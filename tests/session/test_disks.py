@@ -19,7 +19,7 @@ from trackhub.journal.writer import JournalWriter
 
 # A limit on file size makes real writes fail part of the way, as a full disk does, and needs no privileges.
 FULL_DISK = """
-import resource, trackhub
+import os, resource, trackhub
 from trackhub.capture import recorder
 from trackhub.session import session
 
@@ -34,14 +34,14 @@ def log(steps):
 
 logger = trackhub.TensorboardLogger("tb", run_dir="run")
 log(range(1, 51))
-allow(5000)
+allow(os.path.getsize("run/journal/0001.jsonl") + 100)  # In the middle of a line with many points.
 """
 RECOVERY = "log(range(51, 401))\nallow(resource.RLIM_INFINITY)\nlogger.flush()\nlog(range(401, 601))"
 
 
 def test_a_short_spell_of_full_disk_loses_nothing():
     result = run_script(FULL_DISK + RECOVERY)
-    assert result.returncode == 0 and result.stderr.count("cannot be written") == 1, result.stderr
+    assert result.returncode == 0 and result.stderr.count("run cannot be written") == 1, result.stderr
     assert "can be written again" in result.stderr
     assert curve("run", "loss") == points(read_tensorboard("tb"), "loss") == identity(range(1, 601))
 

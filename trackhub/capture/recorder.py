@@ -165,11 +165,10 @@ class Recorder:
 
     def _report_losses(self) -> bool:
         unwritten = self._journal.unwritten
-        decoded = chunk_of(unwritten.splitlines())
-        cut_lines = decoded.damaged + unwritten.startswith(b"\n")  # A line counts only with its end.
+        decoded = chunk_of((self._journal.begun + unwritten).splitlines())
         waiting: list[Entry | Deferred] = [*self._queue.copy(), *self._in_hand.copy(), *self._resolved]
         waiting += self._writer.waiting.copy()
-        lost = self.lost_points + cut_lines + sum(map(_points_in, [*waiting, *decoded.records]))
+        lost = self.lost_points + sum(map(_points_in, [*waiting, *decoded.records]))
         has_status = self._has_written_end and not unwritten and not waiting
         missing = [] if has_status else ["the run's status"]
         if lost:

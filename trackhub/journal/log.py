@@ -27,6 +27,8 @@ class LogWriter(ABC):
         self.folder = folder
         self.unwritten = b""
         """What a failed write has left, which the next one begins with."""
+        self.begun = b""
+        """The part of its first line that has been written."""
         self.written_at = 0.0
         """When a write last worked, by the monotonic clock."""
         self._size = 0
@@ -53,7 +55,10 @@ class LogWriter(ABC):
         """Write records. After an OSError the rest stays in `unwritten`, and the next call goes on mid-line."""
         self.unwritten += encode(records)
         while self.unwritten:
-            self.unwritten = self.unwritten[self._file.write(self.unwritten) :]
+            size = self._file.write(self.unwritten)
+            line_start = self.unwritten.rfind(b"\n", 0, size) + 1
+            self.begun = (b"" if line_start else self.begun) + self.unwritten[line_start:size]
+            self.unwritten = self.unwritten[size:]
             self.written_at = time.monotonic()
         self._size = self._file.tell()
 

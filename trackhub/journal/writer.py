@@ -185,7 +185,7 @@ class JournalWriter(LogWriter):
             old = self.labels
             self.label(LabelChange(old.name, old.project, old.group, old.notes, old.tags))
         if self._number not in self._segments:
-            self.unwritten = self.unwritten.partition(b"\n")[2]
+            self.unwritten, self.begun = self.begun + self.unwritten, b""
             self._start_segment(self._number + 1)
         self._file = self._segments[self._number]
         self.tell_guests(self._went_back_at)

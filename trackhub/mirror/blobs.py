@@ -40,9 +40,12 @@ class Blobs:
 
     def account(self, index: Index, before: Index, new: Iterable[str]) -> None:
         """Have an index say which blobs the bucket lacks. `new` are those that its new lines name."""
-        index.unsent_blobs = list(self._waiting([*self._listed(), *before.unsent_blobs, *new]))
-        gone = {*before.unsent_blobs} - {*index.unsent_blobs}
-        index.lost_blobs = [*before.lost_blobs, *sorted(name for name in gone if not self._receipt(name).exists())]
+        counts = before.unsent_blobs
+        waiting = self._waiting([*self._listed(), *counts, *new])
+        index.unsent_blobs = {name: counts.get(name) or len(_files_in(home)) for name, home in waiting.items()}
+        gone = [name for name in counts if name not in waiting and not self._receipt(name).exists()]
+        arrived = in_parallel(lambda name: self._has_arrived(name, before), gone)
+        index.lost_blobs = [*before.lost_blobs, *(name for name, has in zip(gone, arrived, strict=True) if not has)]
 
     def upload(self) -> None:
         """Send the unsent blobs, unless another process is doing so."""
@@ -91,11 +94,15 @@ class Blobs:
 
     def _check_whole(self, name: str) -> None:
         remote, home = self._known()[0], "/".join(name.split("/")[:2])
-        owing = [index for index in remote.indexes if home in index.unsent_blobs]
+        owing = [index for index in remote.indexes if home in index.unsent_blobs and not self._has_arrived(home, index)]
         if any(map(remote.is_live, owing)):
             raise UnsentError(f"{name!r} has yet to reach {self._bucket.url}")
         if owing or home in self.lost():
             raise PrunedError(f"{name!r} never reached {self._bucket.url}")
+
+    def _has_arrived(self, name: str, index: Index) -> bool:
+        """An upload may have ended after its writer's last piece."""
+        return len(self._bucket.files(name)) >= index.unsent_blobs[name]
 
     def _listed(self) -> list[str]:
         remote, own_id = self._known()
@@ -109,9 +116,8 @@ class Blobs:
 
     def _upload(self, blob: tuple[str, Path]) -> None:
         name, home = blob
-        for path in sorted(home.rglob("*")):
-            if path.is_file() and not path.is_symlink():
-                self._bucket.upload(path, f"{name}/{path.relative_to(home).as_posix()}", self._note_progress)
+        for path in _files_in(home):
+            self._bucket.upload(path, f"{name}/{path.relative_to(home).as_posix()}", self._note_progress)
         if home.is_dir():
             self._receipt(name).touch()
 
@@ -120,3 +126,7 @@ class Blobs:
 
     def _receipt(self, name: str) -> Path:
         return self._receipts / name.removeprefix("blobs/")
+
+
+def _files_in(home: Path) -> list[Path]:
+    return [path for path in sorted(home.rglob("*")) if path.is_file() and not path.is_symlink()]

@@ -51,6 +51,7 @@ class Exchange:
         self._bucket = copy.bucket
         self._as_owner, self._is_open, self._is_last = as_owner, is_open, is_last
         self._tails: Tails = {}
+        self._has_news = False
 
     def pull(self) -> None:
         """Catch up with the bucket, and write nothing to it."""
@@ -170,7 +171,9 @@ class Exchange:
                 self._begin_anew()
         own = filter(None, (copy.state.own, remote.heads.get(state.id)))
         latest = max(own, key=lambda head: head.number, default=None)
-        copy.store(remote=remote, own=latest, is_applied=state.is_applied and not tails)
+        has_news = bool(tails) or remote.owner != state.remote.owner  # A folder that was uploaded has no pieces.
+        self._has_news |= has_news
+        copy.store(remote=remote, own=latest, is_applied=state.is_applied and not has_news)
 
     def _wait_for_silence(self) -> None:
         copy, head = self._copy, self._copy.state.remote.owner
@@ -255,7 +258,7 @@ class Exchange:
         pulling.write_notes(folders, notes, {key for key in notes if checksums[key] != state.notes.get(key)})
         base = remote.owner.index.writer, remote.owner.number
         copy.store(base=base, is_applied=True, notes=state.notes | checksums, overviews=overviews)
-        for folder in folders.values() if self._tails else ():
+        for folder in folders.values() if self._has_news else ():
             with suppress(FileNotFoundError):
                 os.utime(folder.path)  # Those who follow many runs go by this.
 

@@ -93,8 +93,8 @@ class Index(msgspec.Struct, omit_defaults=True):
     """By run. Those with no run belong to the first folder, whichever it holds."""
     overviews: dict[RunId, list[Extent]] = {}
     """Each run's overview as it was at several times, the latest last, compressed."""
-    unsent_blobs: list[BlobName] = []
-    """Those that the logs name, and that the writer has yet to upload."""
+    unsent_blobs: dict[BlobName, Size] = {}
+    """Those that the logs name, and that the writer has yet to upload, each with the number of its files."""
     lost_blobs: list[BlobName] = []
     """Those that went with an earlier writer's machine."""
 

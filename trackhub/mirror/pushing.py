@@ -34,6 +34,7 @@ SMALL_OVERVIEW = 1 << 14
 """A larger one goes along only with as many bytes of logs, so that following a run costs in proportion to those."""
 
 _BLOB = re.compile(rb'"(blobs/[0-9a-f-]{16,25})/')
+_LONGEST_BLOB = 33
 _GUESTS_NOTES = ("labels/", "delivery/", "blobs/")
 
 Read = Callable[[LocalLog, int, int], bytes]
@@ -88,8 +89,10 @@ class Draft:
             with suppress(FileNotFoundError):  # Another machine's lines may be neither here nor there any more.
                 content = read(local, start, end) if start < end else b""
                 log.extents = [*kept, self._add(content)._replace(offset=start)] if content else log.extents
-                unseen = content[max(sent.get(key, 0) - start, 0) :]
-                self.new_blobs += [name.decode() for name in _BLOB.findall(unseen)]
+                seam = max(sent.get(key, 0), start)
+                if unseen := content[seam - start :]:
+                    cut_name = read(local, max(seam - _LONGEST_BLOB + 1, 0), seam)  # A piece may end anywhere.
+                    self.new_blobs += [name.decode() for name in _BLOB.findall(cut_name + unseen)]
         if self._chain == OWNER:
             self.index.runs = self._all_runs()
 

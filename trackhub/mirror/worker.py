@@ -24,7 +24,9 @@ class Mirror:
     somebody waits for it. Any thread may call the methods, and each gives up after `timeout` seconds without progress.
     """
 
-    def __init__(self, copy: Copy, *, as_owner: bool = False, prepare: Callable[[bool], object] = bool) -> None:
+    def __init__(
+        self, copy: Copy, *, as_owner: bool = False, prepare: Callable[[bool], object] = lambda is_asked: None
+    ) -> None:
         self.copy = copy
         self.error: Exception | None = None
         """Why the last exchange has failed, if it has."""
