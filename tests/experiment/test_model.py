@@ -1,11 +1,13 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from tests import stand_in
 from trackhub import Model
-from trackhub.experiment.meter import size_of
-from trackhub.experiment.model import LossCriterion, TopK
+from trackhub.engine import Engine
+from trackhub.experiment.meter import Meter, size_of
+from trackhub.experiment.model import COUNTS, LossCriterion, TopK
 
 SCORES, LABELS = torch.tensor([[3.0, 2, 1], [1, 3, 2], [1, 2, 3], [3, 2, 1]]), torch.tensor([0, 2, 0, 0])
 
@@ -17,7 +19,7 @@ def test_each_mode_has_its_criterion_and_metric():
     assert trained["loss"] == nn.functional.cross_entropy(SCORES, LABELS)
     evaluated = model.eval()((SCORES, LABELS))
     assert [evaluated.pop(f"accuracy_top{k}") for k in (1, 2, 5)] == [0.5, 0.75, 1.0]
-    assert list(evaluated) == ["output"]
+    assert list(evaluated) == ["output", COUNTS]
     with pytest.raises(ValueError, match="did you mean 'eval'"):
         Model(nn.Identity(), {"val": nn.MSELoss()})
 
@@ -41,12 +43,21 @@ def test_the_accuracy_leaves_out_padding_as_the_loss_does():
     assert TopK()({}, torch.eye(3), (None, torch.tensor([0, -100, 1])))["accuracy_top1"] == 0.5
 
 
+def test_an_epochs_accuracy_is_over_the_targets_that_count():
+    model = Model(nn.Identity(), metrics=TopK())
+    engine = Engine(lambda engine, batch: model(batch))
+    meter = Meter(engine)
+    batches = [(torch.eye(3), torch.tensor(targets)) for targets in ([0, 1, 2], [1, -100, -100], [-100] * 3)]
+    assert engine.run(batches).metrics["accuracy_top1"] == 0.75
+    assert list(meter.latest) == ["accuracy_top1", "time/load", "time/process"]
+
+
 def test_the_batch_moves_to_the_models_device_without_a_read():
     model = stand_in.move_model(Model(nn.Linear(3, 3), nn.CrossEntropyLoss(), TopK()))
     before = stand_in.reads_on_this_thread()
     with stand_in.MetaIsTheDevice():
         out = model([SCORES, LABELS])
-    assert {value.device.type for value in out.values()} == {"meta"}
+    assert {value.device.type for value in tree_leaves(out)} == {"meta"}
     assert stand_in.reads_on_this_thread() == before
 
 

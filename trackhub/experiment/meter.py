@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
@@ -10,8 +11,10 @@ from torch.utils._pytree import tree_leaves
 from trackhub.distributed import all_reduce, gather_objects, get_rank, whole
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
+from trackhub.experiment.model import COUNTS
 from trackhub.loggers.setup.outputs import scalars_of
 from trackhub.support.trees import flattened
+from trackhub.training.metrics.base import NotComputableError
 from trackhub.training.metrics.padding import padding_of
 from trackhub.training.metrics.weighted import WeightedMean
 
@@ -87,16 +90,19 @@ class Meter:
 
     def _add_batch(self, engine: Engine) -> None:
         times = {"time/load": self._loaded_at - self._asked_at, "time/process": perf_counter() - self._loaded_at}
-        self.latest = named_scalars(engine.state.output) | times
+        output = dict(engine.state.output)
+        counts = output.pop(COUNTS, {})
+        self.latest = named_scalars(output) | times
         size, padding = size_of(engine.state.batch), padding_of(engine.state)
         is_only_padding = padding is not None and padding.batch_size == 1 and padding.is_in(engine.state)
         if size and not is_only_padding:
             for name, value in self.latest.items():
-                self._means[name].update((value, size))
+                self._means[name].update((value, counts.get(name, size)))
 
     def _publish(self, engine: Engine) -> None:
         for name in self._names_on_any_rank():
-            engine.state.metrics[name] = self._means[name].compute()
+            with suppress(NotComputableError):  # Every target was padding.
+                engine.state.metrics[name] = self._means[name].compute()
         self._means.clear()
 
     def _names_on_any_rank(self) -> list[str]:

@@ -15,6 +15,8 @@ from trackhub.training.supervised.forward import moved
 MODES = ("train", "eval")
 TARGET_KEYS = ("class_id", "target", "label", "labels", "y")
 PREDICTION_KEYS = ("logits", "output", "y_pred")
+COUNTS = "_counts"
+"""In an output: over how many targets each of some means was taken, since padding makes that differ from the batch."""
 
 Part = Callable[..., Any]
 PerMode = Part | Mapping[str, Part | None] | None
@@ -120,7 +122,7 @@ class TopK:
         self.prediction = prediction
         self.target = target
 
-    def __call__(self, cri_out: Any, net_out: Any, batch: Any) -> dict[str, Tensor]:
+    def __call__(self, cri_out: Any, net_out: Any, batch: Any) -> dict[str, Any]:
         y_pred, y = _pair(net_out, batch, self.prediction, self.target)
         if y_pred.ndim == 1:
             y_pred = y_pred[:, None]
@@ -133,8 +135,9 @@ class TopK:
         largest_k = min(max(self.topk), y_pred.shape[1])
         counted = counted_targets(y, self.ignore_index)
         hits = (y_pred.topk(largest_k, dim=1).indices == y) & counted
-        count = counted.sum().clamp(min=1)
-        return {f"accuracy_top{k}": hits[:, :k].sum() / count for k in self.topk}
+        count = counted.sum()
+        shares = {f"accuracy_top{k}": hits[:, :k].sum() / count.clamp(min=1) for k in self.topk}
+        return {**shares, COUNTS: dict.fromkeys(shares, count)}
 
 
 def _is_torch_loss(part: Part) -> bool:

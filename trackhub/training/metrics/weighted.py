@@ -11,7 +11,7 @@ class WeightedMean(Mean):
 
     required_output_keys = None
 
-    def update(self, output: tuple[float | Tensor, int]) -> None:
+    def update(self, output: tuple[float | Tensor, int | Tensor]) -> None:
         value, size = output
         if isinstance(value, Tensor):
             self._add(value.to(widest_float(value.device)) * size, size)  # A narrow type would round the product.
