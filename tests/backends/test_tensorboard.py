@@ -6,6 +6,7 @@ import random
 import shutil
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import PIL.Image
 import pytest
@@ -21,6 +22,8 @@ from trackhub import Engine, Events, HubLogger, Scalars, TensorboardLogger, Trac
 from trackhub.backends.tensorboard import TensorboardBackend
 from trackhub.backends.tensorboard.events import scalar_encoder
 from trackhub.cli.main import main
+from trackhub.delivery.cursor import Cursor
+from trackhub.journal.reader import Position
 from trackhub.testing import BackendContract
 
 
@@ -355,3 +358,18 @@ def test_a_video_plays_as_a_gif():
     (gif,) = [PIL.Image.open(io.BytesIO(image)) for image in stored.images]
     assert (gif.format, gif.size, gif.n_frames, gif.info["duration"]) == ("GIF", (32, 16), 3, 100)
     assert list(stored.files) == ["episode/step_1/video.mp4"]
+
+
+def test_images_that_come_again_after_a_kill_are_shown_once():
+    with HubLogger("tensorboard", run_dir="run") as logger:
+        for step in (1, 2, 3):
+            logger.log_metrics({"loss": step}, step)
+            logger.log_image("sample", np.full((2, 2), step, "uint8"), step)
+    # A kill came after the images were written, and before the cursor said so.
+    (path,) = Path("run/delivery").glob("*.json")
+    cursor = msgspec.json.decode(path.read_bytes(), type=Cursor)
+    cursor.media, cursor.is_sending = Position(), True
+    path.write_bytes(msgspec.json.encode(cursor))
+    assert main(["sync", "run"]) == 0
+    stored = read_tensorboard("run/tensorboard")
+    assert len(stored.images) == len(set(stored.images)) == 3

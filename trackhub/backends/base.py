@@ -236,6 +236,9 @@ class Backend(ABC):
         """Return when the tracker was last known to take records. `settle_time` counts only up to then."""
         return time.monotonic()
 
+    def _expect_repeated_media(self) -> None:  # noqa: B027
+        """Called after `open` if a delivery was cut off, so that the tracker may have the next media already."""
+
     def _give_up(self) -> None:  # noqa: B027
         """Called on another thread, and must not block: nobody waits for the upload in hand any more."""
 

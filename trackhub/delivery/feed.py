@@ -136,6 +136,8 @@ class JournalFeed:
             warn(f"{self.folder.path} is read-only, so the files of {self.target.name} go to {directory}")
         if cursor.is_sending or (cursor.is_sending is None and cursor.status == "running" and not self._is_at_start):
             cursor.unsure_to = end_position(self.folder)
+        if not cursor.media.reaches(cursor.unsure_to):
+            self.backend._expect_repeated_media()
         cursor.status = "running"
         if cursor.correction is not None and not cursor.correction.is_whole:  # Nobody knows how far it got.
             cursor.correction = replace(cursor.correction, end=cursor.values, is_taken_back=False)

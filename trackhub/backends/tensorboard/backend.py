@@ -124,6 +124,9 @@ class TensorboardBackend(Backend):
         self._write([event for tag, step in first_steps.items() for event in self._steering.erasing(tag, step)])
         self._media_steps = {}
 
+    def _expect_repeated_media(self) -> None:
+        self._media_steps = {}
+
     def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
         self._write(self._scalar_events(batch))
 
