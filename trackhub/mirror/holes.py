@@ -24,6 +24,8 @@ def open_filling(path: Path, name: str, fetch: Fetch) -> BinaryIO:
 
 
 class _Filling(io.RawIOBase):
+    """A log's file, whose holes are fetched and stored as they are read."""
+
     def __init__(self, path: Path, name: str, fetch: Fetch) -> None:
         self._file = path.open("r+b", buffering=0)
         self._name = name

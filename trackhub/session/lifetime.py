@@ -185,13 +185,16 @@ class Lifetime:
 
     @property
     def _logged_at(self) -> float | None:
-        return None if (session := self.session) is None else session.last_logged_at
+        session = self.session
+        return None if session is None else session.last_logged_at
 
     def _trainers_failures(self) -> list[BaseException | None]:
-        return [] if (session := self.session) is None else session.trainers.failures()
+        session = self.session
+        return [] if session is None else session.trainers.failures()
 
     def _job_verdict(self) -> Verdict | None:
-        return None if (job := self._job) is None else job.verdict(self._logged_at)
+        job = self._job
+        return None if job is None else job.verdict(self._logged_at)
 
     def _on_sigterm(self) -> None:
         self._was_terminated = True
