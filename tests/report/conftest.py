@@ -25,6 +25,8 @@ def window(browser):
 @pytest.fixture
 def show(browser, window, request):
     """Opens a file or a served page. The test fails if it asks elsewhere, or meets an error or its security policy."""
+    if "address" in request.fixturenames:
+        request.getfixturevalue("address")  # Set up first, the server stops only when the page asks no more.
     page = browser.new_page(locale="en-US", **request.param) if hasattr(request, "param") else window.new_page()
     page.set_default_timeout(60_000)
     opened, requests, errors = [], [], []
