@@ -9,9 +9,10 @@ import torch
 
 from tests.backends.readers import read_mlflow, read_tensorboard
 from tests.helpers import curve, everything_in, points
-from trackhub import Checkpoint, Engine, Events, HubLogger, read_run, read_runs
+from trackhub import Checkpoint, Engine, Events, HubLogger, TrackhubWarning, read_run, read_runs
 from trackhub.cli.main import main
 from trackhub.compat import wandb
+from trackhub.session import forks
 
 BRANCHED = [(step, 1.0) for step in range(1, 7)] + [(step, 0.5) for step in range(7, 11)]
 
@@ -130,6 +131,28 @@ def test_a_trainer_that_resumes_in_a_new_folder_gets_one_whole_curve():
     (fork,) = [run for run in read_runs("runs") if run.parent]
     assert (curve(fork, "training/loss"), fork.parent.step) == (BRANCHED, 6)
     assert fork.scalars["score"].steps.tolist() == [2, 4, 6, 8, 10]
+
+
+def test_a_parent_that_is_gone_is_said_to_be(capsys):
+    mark = make_trunk()
+    shutil.rmtree("runs/trunk")
+    with open_run("runs/cosine") as logger:
+        logger.load_state_dict(mark)
+        train(logger, 0.5, first=7)
+    assert capsys.readouterr().err.count("the run that made the checkpoint cannot be found") == 1
+    assert curve(read_run("runs/cosine"), "loss") == BRANCHED[6:]
+
+
+def test_a_parent_whose_points_are_out_of_reach_costs_the_branch_nothing_of_its_own(monkeypatch):
+    def fail(*arguments, **options):
+        raise ConnectionError("the bucket is down")
+
+    mark = make_trunk()
+    monkeypatch.setattr(forks, "read_chunks", fail)
+    with pytest.warns(TrackhubWarning, match="lacks its parent's curves"), open_run("runs/cosine") as logger:
+        logger.load_state_dict(mark)
+        train(logger, 0.5, first=7)
+    assert curve(read_run("runs/cosine"), "loss") == BRANCHED[6:]
 
 
 def test_a_parent_that_is_no_run_is_refused_at_the_call():

@@ -17,9 +17,10 @@ from trackhub.journal.writer import JournalWriter
 from trackhub.mirror.trees import fetch_runs
 from trackhub.runs.overview_reader import OverviewReader
 from trackhub.session.origins import end_of_branch, place_of_mark
+from trackhub.session.past import Past
 from trackhub.session.requests import ROOM_FOR_PARENT, GoBack
-from trackhub.session.search import Past, search_for
-from trackhub.support.notices import warn
+from trackhub.session.search import search_for
+from trackhub.support.notices import tell, warn
 from trackhub.support.urls import named
 
 
@@ -31,7 +32,10 @@ def find_parent(request: GoBack, own: RunFolder, root: Path) -> RunFolder | None
         return None
     homes = (own.path.parent, root)
     found = (folder for mark in request.marks for folder in _folders_of(mark.run, mark.attempt, homes))
-    return next(found, None)
+    parent = next(found, None)
+    if parent is None:
+        tell("the run that made the checkpoint cannot be found, so this one begins without its curves")
+    return parent
 
 
 def _folders_of(run_id: str, attempt_id: str, homes: Sequence[Path]) -> Iterator[RunFolder]:

@@ -34,8 +34,9 @@ from trackhub.session.evidence import Clue, Evidence, Sign
 from trackhub.session.forks import find_parent, inheritance, separate_from_original
 from trackhub.session.holding import Holding
 from trackhub.session.origins import end_of_branch, place_of_mark, run_set_aside_for
+from trackhub.session.past import Cut, Past
 from trackhub.session.requests import ROOM_FOR_PARENT, FirstItem, GoBack, Publish, Relabel
-from trackhub.session.search import ByRepeat, Cut, Past, Search, search_for
+from trackhub.session.search import ByRepeat, Search, search_for
 from trackhub.sources.base import NewProcess
 from trackhub.support.keys import Split, parse_key
 from trackhub.support.notices import tell
