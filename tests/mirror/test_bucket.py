@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -24,6 +25,13 @@ def test_the_requests(bucket, bucket_proxy, tmp_path):
     assert store.files() == {"a/b/x": 0}
     with pytest.raises(FileNotFoundError):
         store.get("a/one", 0, 1)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_no_outage(bucket):
+    Bucket(bucket).put("file", b"content")
+    with pytest.raises(OSError, match="the disk has no room"):
+        Bucket(bucket).download("file", Path("/dev/full"))
 
 
 def test_each_failure_names_its_fix(bucket, bucket_proxy, monkeypatch):

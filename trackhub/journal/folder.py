@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -23,6 +23,8 @@ from trackhub.support.urls import local_path, named, url_of
 
 if TYPE_CHECKING:
     from trackhub.mirror.copy import Copy
+
+Versioned = TypeVar("Versioned")
 
 FORMAT = 3
 CACHE_FOLDER = ".trackhub-cache"
@@ -107,6 +109,17 @@ class Manifest(msgspec.Struct):
 
 class _Version(msgspec.Struct):
     format: int
+
+
+def decode_versioned(text: bytes, form: type[Versioned], place: StrPath) -> Versioned:
+    """Decode the JSON at `place`, which names its format. Raises `ValueError` if it is damaged or too new."""
+    try:
+        version = msgspec.json.decode(text, type=_Version).format
+        if version <= FORMAT:
+            return msgspec.json.decode(text, type=form)
+    except UNREADABLE as error:
+        raise ValueError(f"{place} is damaged: {error}") from None
+    raise ValueError(f"{place} has format version {version}, and this trackhub reads {FORMAT}: upgrade it")
 
 
 class RunFolder:
@@ -237,13 +250,7 @@ class RunFolder:
             text = self.read_bytes("run.json")
         except (FileNotFoundError, NotADirectoryError):
             raise FileNotFoundError(f"{named(self.path)} is not a run folder: it has no run.json") from None
-        try:
-            version = msgspec.json.decode(text, type=_Version).format
-            if version <= FORMAT:
-                return msgspec.json.decode(text, type=Manifest)
-        except UNREADABLE as error:
-            raise ValueError(f"{self.path / 'run.json'} is damaged: {error}") from None
-        raise ValueError(f"{self.path} has format version {version}, and this trackhub reads {FORMAT}: upgrade it")
+        return decode_versioned(text, Manifest, self.path / "run.json")
 
     def has_writer(self) -> bool:
         """Return whether a live logger has the folder open, on this machine or another."""

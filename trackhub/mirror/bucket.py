@@ -1,5 +1,6 @@
 """The few requests that trackhub makes of a bucket, through fsspec."""
 
+import errno
 import glob
 import os
 import threading
@@ -170,6 +171,8 @@ class Bucket:
             return FileNotFoundError(f"the bucket of {self.url} does not exist: create it, or correct the URL")
         if isinstance(error, FileExistsError) or _code_of(error) == "PreconditionFailed":
             return FileExistsError(f"{self.url}: {cause}")
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return OSError(error.errno, f"the disk has no room for a file of {self.url}")
         if isinstance(error, FileNotFoundError):
             return FileNotFoundError(f"{self.url}: {cause}")
         if type(error).__name__ in _CREDENTIAL_ERRORS:

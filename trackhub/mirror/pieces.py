@@ -12,8 +12,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from trackhub.journal.encoding import UNREADABLE
-from trackhub.journal.folder import FORMAT
+from trackhub.journal.folder import decode_versioned
 
 PIECES = ".trackhub"
 SCRATCH = f"{PIECES}/_"
@@ -106,10 +105,6 @@ class Head(msgspec.Struct):
     index: Index
 
 
-class _Version(msgspec.Struct):
-    format: int
-
-
 def piece_name(chain: str, number: int) -> str:
     """Return a piece's name below the run's URL."""
     return f"{PIECES}/{chain}-{number:010d}"
@@ -139,14 +134,7 @@ def index_length(tail: bytes) -> int:
 
 def decode_index(tail: bytes, url: str) -> Index:
     """Return the index in a piece's last bytes. Raises `ValueError` if it is damaged or too new."""
-    try:
-        text = inflated(tail[-index_length(tail) : -LENGTH_BYTES])
-        version = msgspec.json.decode(text, type=_Version).format
-        if version <= FORMAT:
-            return msgspec.json.decode(text, type=Index)
-    except UNREADABLE as error:
-        raise ValueError(f"{url} is damaged: {error}") from None
-    raise ValueError(f"{url} has format version {version}, and this trackhub reads {FORMAT}: upgrade it")
+    return decode_versioned(inflated(tail[-index_length(tail) : -LENGTH_BYTES]), Index, url)
 
 
 def inflated(packed: bytes) -> bytes:
