@@ -1,7 +1,6 @@
 """One training iteration: forward, backward and, at the end of an accumulation window, the update."""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,13 +12,18 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 from trackhub.checkpoints.shard_detection import is_sharded_object, parameters_of, uses_fsdp1
-from trackhub.checkpoints.shard_files import split_like
-from trackhub.distributed import all_meet, all_reduce, gather_objects, get_rank, group_size, is_dtensor, next_key
+from trackhub.distributed import all_meet, all_reduce, gather_objects, group_size, is_dtensor, next_key
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import EventEnum, Events
 from trackhub.support.notices import WarnOnce, warn
 from trackhub.training.finite import nan_level, nan_level_of_all
 from trackhub.training.supervised.forward import Forward
+from trackhub.training.supervised.gradients import (
+    copy_out_of_graphs,
+    exchange_gradients,
+    gradients_on_host,
+    restore_gradients,
+)
 from trackhub.training.supervised.windows import Windows
 
 MEETING_SECONDS = 20.0
@@ -113,8 +117,8 @@ class TrainingStep:
         x, y = self.forward.prepare(batch)
         fresh = () if ends_window else self._without_gradients()
         y_pred, loss = self._compute_gradients(engine, x, y, ends_window)
-        if fresh and _may_use_cuda_graphs():
-            _copy_gradients(fresh)
+        if fresh:
+            copy_out_of_graphs(fresh)
         updated = ends_window and self._update(engine, x, y, loss)
         output = state.output = self.output_transform(x, y, y_pred, loss)
         if ends_window:
@@ -160,7 +164,7 @@ class TrainingStep:
         if not (batches and gradients):
             return
         if self._ddp is not None:
-            self._exchange_gradients(self._ddp.process_group)
+            exchange_gradients(self._parameters(), self._ddp.process_group)
         elif self._defers_exchange:
             warn(f"the last {batches} batches make no update: the model must know of a window's end beforehand")
             return
@@ -172,14 +176,6 @@ class TrainingStep:
         event = engine.last_event_name
         self._announce_update(engine, self._update(engine, None, None, zero))
         engine.last_event_name = event  # The handlers after this one still belong to that event.
-
-    def _exchange_gradients(self, group: Any) -> None:
-        """Average the gradients over the ranks, as DDP would have done in the window's last backward pass."""
-        ranks = torch.distributed.get_world_size(group)
-        for parameter in self._parameters():
-            if all_reduce(int(parameter.grad is not None), "MAX", group):
-                own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                parameter.grad = all_reduce(own, group=group) / ranks
 
     def lasting_tensors(self, engine: Engine) -> list[Tensor]:
         """Return what later steps build on: a NaN in any of these never goes away."""
@@ -369,19 +365,15 @@ class TrainingStep:
         if self._has_flat_gradients(engine):
             return {"lacks_gradients": True}
         if group_size() == 1 or (not self._defers_exchange and any(map(is_dtensor, self._parameters()))):
-            return {"gradients": self._gradients_on_host()}
+            return {"gradients": gradients_on_host(self._parameters())}
         # One rank may ask for the trainer's state by itself.
         if not all_meet(next_key(f"gradients/{engine.state.iteration}"), self._meeting_seconds):
             self._meeting_seconds = min(self._meeting_seconds, 1.0)
-            return {"gradients": self._gradients_on_host(), "lacks_gradients": True}
+            return {"gradients": gradients_on_host(self._parameters()), "lacks_gradients": True}
         if self._ddp is None or engine._resumes_exactly:
-            return {"gradients_by_rank": gather_objects(self._gradients_on_host())}
-        self._exchange_gradients(self._ddp.process_group)  # It changes the update only by rounding.
-        return {"gradients": self._gradients_on_host()}
-
-    def _gradients_on_host(self) -> list[Tensor | None]:
-        gradients = [parameter.grad for parameter in self._parameters()]
-        return [None if gradient is None else gradient.detach().to("cpu", copy=True) for gradient in gradients]
+            return {"gradients_by_rank": gather_objects(gradients_on_host(self._parameters()))}
+        exchange_gradients(self._parameters(), self._ddp.process_group)  # It changes the update only by rounding.
+        return {"gradients": gradients_on_host(self._parameters())}
 
     def _load(self, engine: Engine, state: Mapping[str, Any]) -> None:
         self.skipped = state.get("skipped", 0)
@@ -394,36 +386,13 @@ class TrainingStep:
         if self.scaler and "scaler" in state:
             self.scaler.load_state_dict(state["scaler"])
         self.optimizer.zero_grad()
-        gradients = _own_share(state["gradients_by_rank"]) if "gradients_by_rank" in state else state.get("gradients")
-        for parameter, gradient in zip(self._parameters(), gradients, strict=True) if gradients else ():
-            if gradient is not None:
-                parameter.grad = split_like(gradient, parameter).to(parameter.device, parameter.dtype, copy=True)
+        restore_gradients(self._parameters(), state)
         if "lacks_gradients" in state:
             warn(
                 "the resume is not exact: the checkpoint fell inside an accumulation window, and lacks gradients, as "
                 "it does under FullyShardedDataParallel or if one rank saved alone; "
                 "save at multiples of gradient_accumulation_steps"
             )
-
-
-def _own_share(by_rank: list[list[Tensor | None]]) -> list[Any]:
-    """Return this rank's saved gradients, or on another number of ranks their mean, which makes the same update."""
-    if len(by_rank) == group_size():
-        return by_rank[get_rank()]
-    present = [[gradient for gradient in of_ranks if gradient is not None] for of_ranks in zip(*by_rank, strict=True)]
-    return [sum(gradients) / len(by_rank) if gradients else None for gradients in present]
-
-
-def _may_use_cuda_graphs() -> bool:
-    """Return whether `torch.compile` has loaded what its mode "reduce-overhead" needs."""
-    return "torch._inductor.cudagraph_trees" in sys.modules
-
-
-def _copy_gradients(parameters: Iterable[Tensor]) -> None:
-    """Move new gradients out of a CUDA graph's memory, which its next replay writes over."""
-    for parameter in parameters:
-        if parameter.grad is not None and parameter.is_cuda:
-            parameter.grad = parameter.grad.clone()
 
 
 def training_step_of(engine: Engine) -> TrainingStep | None:
