@@ -65,6 +65,51 @@ def test_a_child_logs_every_kind_and_has_no_say_in_the_status(method, monkeypatc
     assert (backend.params["lr"], len(backend.images), backend.status) == (0.1, 1, "finished")
 
 
+def test_a_child_that_is_terminated_as_it_starts_dies_and_leaves_the_run_alone():
+    result = run_script("""
+        import multiprocessing, os, signal, time
+
+        os.register_at_fork(after_in_child=lambda: os.kill(os.getpid(), signal.SIGTERM))
+        import trackhub
+
+        with trackhub.HubLogger([], run_dir="run") as logger:
+            for _ in range(10):
+                child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+                child.start()
+                child.terminate()
+                child.join()
+                assert child.exitcode == -signal.SIGTERM
+            assert not signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    """)
+    assert (result.returncode, result.stderr) == (0, "trackhub: recording a new run in run\n")
+    assert read_run("run").status == "finished"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_guest_whose_main_thread_is_blocked_keeps_its_points_and_dies_of_sigterm(method):
+    result = run_script(f"""
+        import multiprocessing, os, signal, threading, trackhub
+
+        def work(logger, pipe):
+            logger.log_metrics({{"reward": 1}}, 0)
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # So another thread catches it.
+            pipe.send("ready")
+            threading.Event().wait()
+
+        if __name__ == "__main__":
+            with trackhub.HubLogger([], run_dir="run") as logger:
+                here, there = multiprocessing.Pipe()
+                child = multiprocessing.get_context("{method}").Process(target=work, args=[logger, there])
+                child.start()
+                here.recv()
+                child.terminate()
+                child.join()
+                assert child.exitcode == -signal.SIGTERM
+    """)
+    assert result.returncode == 0, result.stderr
+    assert curve(read_run("run"), "reward") == [(0, 1)]
+
+
 def test_a_worker_that_logs_nothing_opens_nothing():
     with own() as logger:
         threads = threading.active_count()

@@ -17,6 +17,7 @@ from enum import Enum, auto
 from types import FrameType
 from typing import Any, Literal, Self
 
+from trackhub.support import sigterm_gaps
 from trackhub.support.exits import uncaught_error, watch_exit
 from trackhub.support.forks import free_orphaned_locks
 from trackhub.support.notices import BackgroundThread
@@ -25,6 +26,8 @@ Ending = Literal["finished", "failed", "killed"]
 
 FLUSH_SECONDS = 2.0
 CLOSE_SECONDS = 20.0  # Schedulers commonly send SIGKILL 30 s after SIGTERM.
+MAIN_THREAD_WAIT = 1.0
+"""A child process whose main thread has not heard of SIGTERM by then is ended by another thread."""
 KILLED_EXIT_CODES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 
 
@@ -135,8 +138,13 @@ class _SigtermHandler:
 
     def __init__(self, previous: Any) -> None:
         self.previous = previous
+        self._has_run = False
+        self._standing_in = threading.Lock()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        self._has_run = True
+        if self._standing_in.locked():
+            time.sleep(FLUSH_SECONDS + CLOSE_SECONDS)  # The process dies meanwhile.
         holders = _actions(Stage.HOLD)
         for hold in holders:
             hold()
@@ -154,6 +162,23 @@ class _SigtermHandler:
             signal.signal(number, signal.SIG_DFL)
             raise_again(number)
 
+    def stand_in(self) -> None:
+        """On another thread: end the process as the handler would, if the main thread does not get to that."""
+        time.sleep(MAIN_THREAD_WAIT)
+        is_fatal = self.previous is signal.SIG_DFL and not (_actions(Stage.HOLD) or _actions(Stage.UNWIND))
+        if self._has_run or not is_fatal or signal.getsignal(signal.SIGTERM) is not self:
+            return
+        with self._standing_in:
+            _run_on_threads(Stage.FLUSH, FLUSH_SECONDS)
+            _run_on_threads(Stage.CLOSE, CLOSE_SECONDS)
+            sigterm_gaps.die_by_sigterm()
+
+
+def _stand_in_for_handler() -> None:
+    handler = signal.getsignal(signal.SIGTERM)
+    if isinstance(handler, _SigtermHandler):
+        handler.stand_in()
+
 
 def _install_handler(stage: Stage) -> None:
     current = signal.getsignal(signal.SIGTERM)
@@ -164,6 +189,9 @@ def _install_handler(stage: Stage) -> None:
         return
     with suppress(ValueError):  # Not the main thread.
         signal.signal(signal.SIGTERM, _SigtermHandler(current or signal.SIG_DFL))
+        processes = sys.modules.get("multiprocessing.process")
+        if processes and processes.parent_process():  # Whoever else sends SIGTERM follows it up with SIGKILL.
+            sigterm_gaps.listen(_stand_in_for_handler)
 
 
 def _remove_idle_handler() -> None:
@@ -215,13 +243,22 @@ def _on_exit() -> None:
             exec("raise KeyboardInterrupt")
 
 
+def _before_fork() -> None:
+    if isinstance(signal.getsignal(signal.SIGTERM), _SigtermHandler):
+        sigterm_gaps.block_for_fork()
+
+
 def _on_fork() -> None:
-    free_orphaned_locks()
-    for action in _actions(Stage.FORK):
-        action()
-    _participants.clear()
-    _remove_idle_handler()
+    try:
+        sigterm_gaps.stop_listening_in_child()
+        free_orphaned_locks()
+        for action in _actions(Stage.FORK):
+            action()
+        _participants.clear()
+        _remove_idle_handler()
+    finally:
+        sigterm_gaps.unblock_after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_on_fork)
+    os.register_at_fork(before=_before_fork, after_in_parent=sigterm_gaps.unblock_after_fork, after_in_child=_on_fork)
