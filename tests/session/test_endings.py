@@ -79,10 +79,16 @@ def test_the_true_status_and_every_point_arrive(script, code, status, last):
 
 
 def test_the_handler_before_ours_is_back_after_close():
-    before = signal.getsignal(signal.SIGTERM)
-    with HubLogger(), HubLogger():
-        assert signal.getsignal(signal.SIGTERM) is not before
-    assert signal.getsignal(signal.SIGTERM) is before
+    # In a process of its own, since other tests' dropped loggers leave ours in place.
+    result = run_script("""
+        import signal, trackhub
+
+        signal.signal(signal.SIGTERM, print)
+        with trackhub.HubLogger(), trackhub.HubLogger():
+            assert signal.getsignal(signal.SIGTERM) is not print
+        assert signal.getsignal(signal.SIGTERM) is print
+    """)
+    assert result.returncode == 0, result.stderr
 
 
 def start_waiting_trainer(delivery):

@@ -117,9 +117,11 @@ def status_after_abort(error: BaseException | None) -> Ending:
 
 def raise_again(number: int) -> None:
     """Raise a signal that was held back. If nothing handles it, the process ends, also as a container's first."""
-    is_fatal = signal.getsignal(number) is signal.SIG_DFL
-    signal.raise_signal(number)
-    if is_fatal and os.getpid() == 1:  # The kernel spares that one. It would go on, and exit as if it had finished.
+    if signal.getsignal(number) is not signal.SIG_DFL:
+        signal.raise_signal(number)
+        return
+    os.kill(os.getpid(), number)  # This thread may have it blocked.
+    if os.getpid() == 1:  # The kernel spares that one. It would go on, and exit as if it had finished.
         os._exit(128 + number)
 
 
@@ -166,7 +168,8 @@ class _SigtermHandler:
         """On another thread: end the process as the handler would, if the main thread does not get to that."""
         time.sleep(MAIN_THREAD_WAIT)
         is_fatal = self.previous is signal.SIG_DFL and not (_actions(Stage.HOLD) or _actions(Stage.UNWIND))
-        if self._has_run or not is_fatal or signal.getsignal(signal.SIGTERM) is not self:
+        is_replaced = signal.getsignal(signal.SIGTERM) is not self
+        if self._has_run or is_replaced or not is_fatal:
             return
         with self._standing_in:
             _run_on_threads(Stage.FLUSH, FLUSH_SECONDS)

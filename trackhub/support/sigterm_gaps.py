@@ -62,7 +62,7 @@ def die_by_sigterm() -> None:
     import ctypes
 
     ctypes.pythonapi.PyOS_setsig(signal.SIGTERM, None)
-    signal.raise_signal(signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _call_at_sigterm(pipe: int, action: Callable[[], object]) -> None:
