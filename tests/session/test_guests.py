@@ -19,6 +19,7 @@ from trackhub.delivery import guests
 from trackhub.journal.folder import CACHE_FOLDER, RunFolder
 from trackhub.runs.loading import RunReader
 from trackhub.runs.overview_reader import OverviewReader
+from trackhub.session import lifetime
 from trackhub.testing import MemoryBackend
 
 BOARD = {"tensorboard": {"log_dir": "board"}}
@@ -85,16 +86,23 @@ def test_a_child_that_is_terminated_as_it_starts_dies_and_leaves_the_run_alone()
     assert read_run("run").status == "finished"
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_a_guest_whose_main_thread_is_blocked_keeps_its_points_and_dies_of_sigterm(method):
+@pytest.mark.parametrize(
+    ("method", "waiting"), [("fork", "Event().wait()"), ("spawn", "Event().wait()"), ("fork", "spin()")]
+)
+def test_a_guest_whose_main_thread_misses_sigterm_keeps_its_points_and_dies(method, waiting):
     result = run_script(f"""
-        import multiprocessing, os, signal, threading, trackhub
+        import multiprocessing, signal, time, trackhub
+        from threading import Event
+
+        def spin():
+            while True:
+                time.sleep(0.01)
 
         def work(logger, pipe):
             logger.log_metrics({{"reward": 1}}, 0)
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # So another thread catches it.
             pipe.send("ready")
-            threading.Event().wait()
+            {waiting}
 
         if __name__ == "__main__":
             with trackhub.HubLogger([], run_dir="run") as logger:
@@ -102,12 +110,26 @@ def test_a_guest_whose_main_thread_is_blocked_keeps_its_points_and_dies_of_sigte
                 child = multiprocessing.get_context("{method}").Process(target=work, args=[logger, there])
                 child.start()
                 here.recv()
+                time.sleep(0.2)
                 child.terminate()
                 child.join()
                 assert child.exitcode == -signal.SIGTERM
     """)
     assert result.returncode == 0, result.stderr
     assert curve(read_run("run"), "reward") == [(0, 1)]
+
+
+def test_a_worker_that_gets_a_copy_with_every_task_keeps_one_log(monkeypatch):
+    monkeypatch.setattr(lifetime, "DROPPED_WAIT", 600)
+    with HubLogger([], run_dir="run") as logger:
+        for step in range(0, 100, 2):
+            logger.log_metrics({"loss": step}, step)
+            pickle.loads(pickle.dumps(logger)).log_metrics({"reward": step + 1})
+        with pickle.loads(pickle.dumps(logger)) as kept, pickle.loads(pickle.dumps(logger)) as other:
+            kept.log_metrics({"kept": 1}, 0)
+            other.log_metrics({"other": 1}, 0)
+    assert curve(read_run("run"), "reward") == identity(range(1, 100, 2))
+    assert len(RunFolder("run").guest_logs()) == 2
 
 
 def test_a_worker_that_logs_nothing_opens_nothing():

@@ -154,7 +154,7 @@ class BaseLogger(LoggerInterface, MediaMethods):
             self._become_guest(plan, new_ticket(plan, "job" if is_joining else "rank", rank))
 
     def _become_guest(self, plan: Plan, ticket: Ticket) -> Session:
-        self._session = GuestSession(plan, ticket)
+        self._session = GuestSession.open(plan, ticket)
         self._attachments = self._session.trainers.attachments
         return self._session
 

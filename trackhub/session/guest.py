@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from msgspec.structs import asdict, replace
 
@@ -22,9 +22,10 @@ from trackhub.journal.records import Axis, End, Entry, Logged, Lost, Params, Sys
 from trackhub.runs.overview_reader import read_overview
 from trackhub.session.counter import CounterView
 from trackhub.session.endings import Verdict
-from trackhub.session.lifetime import close_abandoned
+from trackhub.session.lifetime import close_abandoned, open_sessions
 from trackhub.session.requests import GoBack, Mark, Publish, Relabel
 from trackhub.session.session import LEAST_OPEN_TIMEOUT, Plan, Session, Ticket
+from trackhub.session.steps import Steps
 from trackhub.support import supervisor
 from trackhub.support.files import explain_disk_errors
 from trackhub.support.launchers import is_first_on_its_node
@@ -197,6 +198,19 @@ class GuestSession(Session):
         if self._role == "child":  # Its log shows the owner that there is a guest to wait for.
             self.recorder.put(Publish(time.time()))
             self.recorder.hurry()
+
+    @classmethod
+    def open(cls, plan: Plan, ticket: Ticket) -> Self:
+        """Return a new session, or one whose logger was just dropped: a pool's worker gets a copy with every task."""
+        for session in open_sessions():
+            if isinstance(session, cls) and session._suits(plan, ticket) and session.lifetime.take_back():
+                session.steps = Steps(ticket.highest_step)
+                return session
+        return cls(plan, ticket)
+
+    def _suits(self, plan: Plan, ticket: Ticket) -> bool:
+        is_same_guest = self._ticket._replace(highest_step=ticket.highest_step) == ticket
+        return is_same_guest and not (plan.targets or self.targets) and self.trainers.trainer is None
 
     @property
     def name(self) -> str:

@@ -109,6 +109,12 @@ class Lifetime:
             self._dropped = session
             self._news.put(None)
 
+    def take_back(self) -> bool:
+        """Keep a dropped session open for another logger, and return whether there was such a one."""
+        with self._closing_unattended:
+            session, self._dropped = self._dropped, None
+        return session is not None
+
     def note_ending_error(self, error: BaseException | None) -> None:
         """Say which exception is leaving the logger's `with` block, or that none is."""
         self._block_verdict = verdict_after(error)
@@ -163,11 +169,13 @@ class Lifetime:
                 self._close([job, verdict_after(error), self._cell.verdict])
 
     def _close_once_dropped(self) -> None:
-        self._news.get()
-        if self.has_all is None:
-            with suppress(Empty):
-                self._news.get(timeout=DROPPED_WAIT)
-            self._close_unattended()
+        while self.has_all is None:
+            try:
+                self._news.get(timeout=None if self._dropped is None else DROPPED_WAIT)
+            except Empty:
+                with self._closing_unattended:
+                    if self._dropped is not None:
+                        self._close_unattended()
 
     def _is_abandoned(self, wanted: Path | None) -> bool:
         """Return whether nobody can be expected to close this session, now that a logger wants this folder."""
