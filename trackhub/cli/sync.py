@@ -87,7 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _send_runs(folders: list[RunFolder], arguments: argparse.Namespace) -> list[tuple[Path, ExitCode]]:
     """Send each run, and return how it went. A run may have several outcomes."""
     codes: list[tuple[Path, ExitCode]] = []
-    followed: list[Sync] = []
+    followed: dict[Sync, bool] = {}
     without_backend: list[Path] = []
     for folder in folders:
         try:
@@ -106,7 +106,7 @@ def _send_runs(folders: list[RunFolder], arguments: argparse.Namespace) -> list[
             continue
         if arguments.follow and folder.has_writer():
             sync.follow()
-            followed.append(sync)
+            followed[sync] = has_every_target
         else:
             codes.append((folder.path, _finish(sync, arguments.timeout, has_every_target)))
     if without_backend:
@@ -114,8 +114,7 @@ def _send_runs(folders: list[RunFolder], arguments: argparse.Namespace) -> list[
     while followed:
         time.sleep(FOLLOW_POLL)
         for sync in [sync for sync in followed if not sync.folder.has_writer()]:
-            followed.remove(sync)
-            codes.append((sync.folder.path, _finish(sync, arguments.timeout, True)))
+            codes.append((sync.folder.path, _finish(sync, arguments.timeout, followed.pop(sync))))
     return codes
 
 
