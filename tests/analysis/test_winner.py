@@ -4,8 +4,10 @@ import json
 import math
 import os
 import pickle
+import shutil
 import time
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pandas
@@ -18,6 +20,7 @@ from trackhub.analysis.goals import guess_goals
 from trackhub.analysis.watching import DEFAULT_EVENTS, Triggers, Watch
 from trackhub.cli.main import main
 from trackhub.journal import encoding
+from trackhub.journal.folder import CACHE_FOLDER
 from trackhub.runs import loading
 
 
@@ -84,6 +87,48 @@ def test_only_finished_seeds_are_averaged_and_a_diverged_one_counts_against_its_
     groups, _ = answer(capsys, "compare", "--over", "seed")
     means = [(group["params"]["lr"], group["metrics"][0]["mean"]) for group in groups]
     assert means == [(2, 0.9), (3, 0.8), (1, 0.99)]
+
+
+def trunk_of_yesterday():
+    with HubLogger([], run_dir="runs/trunk", provenance=False) as logger:
+        for step, loss in enumerate([3, 1, 2], 1):
+            logger.log_metrics({"loss": loss, "accuracy": 0.5}, step, time=time.time() - 86_400 + step)
+        return logger.state_dict()
+
+
+def test_forks_are_judged_by_what_they_have_logged_themselves(capsys):
+    mark = trunk_of_yesterday()
+    for name, losses in {"a": [1.8, 1.9], "b": [1.6, 1.4], "c": [math.nan]}.items():
+        with HubLogger([], run_dir=f"runs/{name}", provenance=False) as logger:
+            logger.load_state_dict(mark)
+            for step, loss in enumerate(losses, 4):
+                logger.log_metrics({"loss": loss}, step)
+    shutil.copytree("runs/trunk", "runs/copy")
+    with HubLogger([], run_dir="runs/copy", name="copy", provenance=False) as logger:
+        logger.load_state_dict(mark)
+        with pickle.loads(pickle.dumps(logger)) as guest:
+            guest.log_metrics({"loss": 1.5}, 4)
+    expected = [("trunk", 1, 2), ("b", 1.4, 5), ("copy", 1.5, 4), ("a", 1.8, 4), ("c", None, None)]
+    for _ in range(2):
+        rows, _ = answer(capsys, "compare", "--metric", "loss:min", "--metric", "accuracy:max")
+        assert [(row["run"], row["metrics"][0]["value"], row["metrics"][0]["step"]) for row in rows] == expected
+        assert {row["metrics"][1]["value"] for row in rows} == {0.5}
+        for cache in Path("runs").glob(f"*/{CACHE_FOLDER}"):
+            shutil.rmtree(cache)
+
+
+def test_watch_takes_neither_a_forks_silence_nor_its_pace_from_the_parent():
+    mark = trunk_of_yesterday()
+    with HubLogger([], run_dir="runs/fork", provenance=False) as logger:
+        logger.load_state_dict(mark)
+        logger.flush()
+        watch, now = Watch(["runs/fork"], Triggers.parse([DEFAULT_EVENTS])), time.time()
+        assert watch.look() == []
+        for step in 4, 5:
+            logger.log_metrics({"loss": 1}, step, time=now + step / 2)
+            logger.flush()
+            watch.look()
+        assert [run.pace for run in watch.runs.values()] == [pytest.approx(2)]
 
 
 def test_watch_reports_what_happened_between_two_looks_once_and_no_stall_from_a_slow_clock():

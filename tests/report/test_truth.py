@@ -3,7 +3,9 @@
 import json
 import math
 import pickle
+import re
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from tests.report.test_browser import card, expect, plotted
 from tests.report.test_live import address  # noqa: F401
 from trackhub import HubLogger
 from trackhub.cli.main import main
-from trackhub.journal.records import Histogram
+from trackhub.journal.records import Histogram, Scalars
 from trackhub.report import live
 from trackhub.report.page import write_report
 
@@ -131,7 +133,8 @@ def test_scales_hide_no_run_and_what_is_older_or_empty_says_so(show):
 
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
 def test_a_live_page_shows_a_fork_and_its_guest_and_says_when_the_server_hangs(show, address, monkeypatch):  # noqa: F811
-    make_run("trunk", {"loss": [4, 3, 2, 1]}, seconds=-1)
+    yesterday = [Scalars(time.time() - 90_000, step, {"loss": loss}) for step, loss in enumerate([4, 2, 1, 1])]
+    make_run("trunk", more=lambda _: yesterday)
     with HubLogger([], run_dir="runs/branch", provenance=False) as logger:
         logger.rewind(1, parent="trunk")
         logger.log_metrics({"loss": 2.5}, 2)
@@ -140,6 +143,8 @@ def test_a_live_page_shows_a_fork_and_its_guest_and_says_when_the_server_hangs(s
         (shape,) = plotted(page, "loss", "layout.shapes")
         assert (shape["x0"], shape["label"]["text"]) == (2, "branch")
         expect(page.locator(".about")).to_contain_text("trunk, after step 1")
+        expect(page.locator("#runs td").nth(2)).to_have_text("2.5at 2")
+        expect(page.locator("#runs td").nth(4)).to_have_text(re.compile(r" s$"))  # Its duration is not a day.
         with pickle.loads(pickle.dumps(logger)) as guest:
             guest.log_metrics({"score": 7}, 2)
         assert plotted(page, "score")[0]["y"] == [7]

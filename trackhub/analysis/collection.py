@@ -135,12 +135,11 @@ def _row(label: str, run: Overview) -> dict[str, Any]:
     row |= {f"params.{name}": value for name, value in run.params.items()}
     row |= {f"summary.{key}": value for key, value in run.summary.items()}
     for key, curve in run.curves.items():
-        extremes = {"min": curve.lowest, "max": curve.highest}
         row[f"{key}:last"] = curve.last.value
         direction = direction_of(run, key)
         if direction:
-            row[f"{key}:best"] = _value_at(extremes[direction])
-        row |= {f"{key}:{mode}": _value_at(point) for mode, point in extremes.items()}
+            row[f"{key}:best"] = _value_at(curve.best(direction))
+        row |= {f"{key}:{mode}": _value_at(curve.best(mode)) for mode in ("min", "max")}
     return row
 
 

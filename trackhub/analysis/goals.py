@@ -61,8 +61,7 @@ def best(run: Overview, goal: Goal) -> Best:
     key = own_key(run, goal.key)
     value, step = run.summary.get(key, math.nan), None
     if key in run.curves:
-        curve = run.curves[key]
-        value, step = {"min": curve.lowest, "max": curve.highest}.get(goal.mode, curve.last) or (math.nan, None)
+        value, step = run.curves[key].best(goal.mode) or (math.nan, None)
     if not math.isfinite(value):
         return Best(key=key, mode=goal.mode, value=None, step=None)
     return Best(key=key, mode=goal.mode, value=value, step=step)

@@ -126,10 +126,10 @@ class WatchedRun:
     def _times_of_writing(self) -> Iterator[float]:
         """Yield when the owner and each guest last logged, by the clock of the file system."""
         run = self.overview
-        active = run.training.point_time or run.training.start_time
-        if active is not None and self.folder.mirror is not None:  # A copy's files have only the times of fetching.
+        active = max(run.training.point_time or run.training.start_time or 0, run.branched)
+        if active and self.folder.mirror is not None:  # A copy's files have only the times of fetching.
             yield active
-        elif active is not None:
+        elif active:
             only_readings = (run.attempts[-1].last_time or active) - active
             yield self._reader.folder.files[-1].modified / 1e9 - only_readings
         for log in run.guests:
@@ -139,9 +139,10 @@ class WatchedRun:
     def _note_pace(self) -> None:
         run = self.overview
         leading = next((curve for curve in run.logged.values() if curve.last.step == run.step), None)
-        if leading is None or run.training.point_time is None:
+        if leading is None or leading.is_inherited or run.training.point_time is None:
             return
-        if not self._samples and leading.attempt == run.training.number:  # Then one reading is enough for a pace.
+        has_begun_it = leading.attempt == run.training.number and run.parent is None
+        if has_begun_it and not self._samples:  # Then one reading is enough for a pace.
             self._samples.append((leading.first_time, leading.first_step))
         if not self._samples or leading.last.step > self._samples[-1][1]:
             self._samples.append((leading.last_time, leading.last.step))

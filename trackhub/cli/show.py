@@ -96,11 +96,10 @@ def _curves(run: Overview) -> dict[str, dict[str, Any]]:
     curves = {}
     for key in sorted(run.curves, key=by_importance):
         curve, direction = run.curves[key], direction_of(run, key)
-        best = {"min": curve.lowest, "max": curve.highest}.get(direction or "")
         curves[key] = {
             "points": curve.points,
             "last": described(curve.last),
-            "best": described(best),
+            "best": described(curve.best(direction)),
             "mode": direction,
         }
     return curves

@@ -12,7 +12,7 @@ from trackhub.journal.folder import CACHE_FOLDER, RunFolder
 from trackhub.journal.records import KINDS
 from trackhub.support.files import atomic_write
 
-VERSION = 4
+VERSION = 5
 """Raise it with any change to what a cache holds, or to what is in force."""
 
 # A trackhub that knows other kinds or fields reads the same journal differently.

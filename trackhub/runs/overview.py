@@ -121,6 +121,11 @@ class Overview(msgspec.Struct, kw_only=True):
         return [attempt.start_time for attempt in self.attempts if attempt.start_time is not None]
 
     @property
+    def branched(self) -> float:
+        """When it left its parent, or 0 if it is no fork. A point with an earlier time is the parent's."""
+        return self.parent.time if self.parent else 0
+
+    @property
     def step(self) -> int | None:
         """The highest step of training."""
         curves = self.own_curves or self.logged

@@ -66,7 +66,7 @@ class OverviewReader:
     """Reads a run's overview again and again, and holds no points in between.
 
     It starts from the overview that the writer has stored, and takes in the lines after that. Only a resume that
-    changes which points are in force has them read again. One thread uses it at a time.
+    changes which points are in force, or a fork's start, has them read again. One thread uses it at a time.
     """
 
     def __init__(self, folder: RunFolder) -> None:
@@ -164,6 +164,7 @@ def _read_on(tally: _Tally, folder: NumberedFolder) -> Position:
             _add_guests_facts(tally, batch, batch.log.name, lineage.attempt_of(batch.log))
         else:
             _add_owners_facts(overview, batch, batch.log)
+            is_outdated = is_outdated or any(type(record) is Parent for record in batch.others)
             if any(type(record) is Resume for record in batch.others):
                 before, lineage = lineage, overview.lineage()
                 is_outdated = is_outdated or _changes_results(
@@ -184,7 +185,7 @@ def _changes_results(before: Lineage, after: Lineage, last_result: Place) -> boo
 
 def _add_results_again(tally: _Tally, folder: NumberedFolder, end: Position) -> None:
     overview, lineage = tally.overview, tally.overview.lineage()
-    start = _still_true(folder, lineage)
+    start = _still_true(folder, lineage, overview.parent)
     overview.own_curves, overview.summary = start.overview.own_curves, start.overview.summary
     tally.summary_attempts = start.summary_attempts
     for guest in tally.guests.values():
@@ -193,13 +194,15 @@ def _add_results_again(tally: _Tally, folder: NumberedFolder, end: Position) -> 
         _add_results(tally, batch, lineage)
 
 
-def _still_true(folder: NumberedFolder, lineage: Lineage) -> _Tally:
+def _still_true(folder: NumberedFolder, lineage: Lineage, parent: Parent | None) -> _Tally:
     """Return the latest tally in the run's bucket that no resume has changed. Its points need not be fetched."""
     run_id = folder.read_manifest().id
     for stored in folder.mirror.overviews_of(run_id) if folder.mirror else ():
         tally = cache.parse(stored, _Tally)
-        is_true = tally is not None and not _changes_results(tally.overview.lineage(), lineage, tally.last_result)
-        if tally is not None and is_true and tally.bookmark.holds(folder, run_id):
+        if tally is None or tally.overview.parent != parent:
+            continue
+        is_true = not _changes_results(tally.overview.lineage(), lineage, tally.last_result)
+        if is_true and tally.bookmark.holds(folder, run_id):
             return tally
     return _Tally()
 
@@ -275,15 +278,15 @@ def _add_fact(overview: Overview, attempt: Attempt, record: Any) -> None:
 def _add_results(tally: _Tally, batch: Batch, lineage: Lineage) -> None:
     """Take in the points and the summaries that are in force."""
     overview, rows, number = tally.overview, batch.rows, lineage.attempt_of(batch.log)
-    points = rows.points(lineage.keeps(batch.log, rows))
+    outlines = outlines_of(rows, rows.points(lineage.keeps(batch.log, rows)), number, overview.branched)
     summaries = [record for record in batch.others if type(record) is Summary]
     summary = {key: value for kept in lineage.kept(batch.log, summaries) for key, value in kept.values.items()}
     if isinstance(batch.log, GuestLog):
         guest = tally.guests[batch.log.name]
-        _lengthen(guest.curves, outlines_of(rows, points, number))
+        _lengthen(guest.curves, outlines)
         guest.summary |= summary
         return
-    _lengthen(overview.own_curves, outlines_of(rows, points, number))
+    _lengthen(overview.own_curves, outlines)
     overview.summary |= summary
     tally.summary_attempts |= dict.fromkeys(summary, number)
     last_seq = max([int(rows.seq.max(initial=-1)), *(summary.seq for summary in summaries)])

@@ -6,7 +6,8 @@ const PARAM_RUNS = 30;
 const cell = (tag, className, ...children) => element(tag, { className }, ...children);
 const aside = (text, title = "") => element("small", { title }, text);
 const paramText = (text, shown = text) => element("code", { title: text ?? "not set" }, shown ?? "–");
-const durationOf = (run) => (run.starts[0] ? (run.end ?? content.written) - run.starts[0] : null);
+const startOf = (run) => (run.branched ?? run.starts[0]) || null; // A fork's time axis begins with its parent's.
+const durationOf = (run) => startOf(run) && (run.end ?? content.written) - startOf(run);
 
 function runToggle(run, onChange) {
   if (!isSeveral()) return run.label;
@@ -82,7 +83,6 @@ function runColumns(onChange) {
     { id: "group", title: "Group", read: (run) => run.group },
     { id: "tags", title: "Tags", read: (run) => run.tags.join(", ") || null },
   ];
-  const started = (run) => run.starts[0] || null;
   const shownBy = (read, format) => ({ read, sign: -1, show: (run) => (read(run) === null ? "–" : format(read(run))) });
   return [
     { id: "run", title: "Run", kind: "run", read: (run) => run.label, show: (run) => runToggle(run, onChange) },
@@ -104,7 +104,7 @@ function runColumns(onChange) {
       ),
     },
     { id: "duration", title: "Duration", ...shownBy(durationOf, formatDuration) },
-    { id: "started", title: "Started", ...shownBy(started, formatDate) },
+    { id: "started", title: "Started", ...shownBy(startOf, formatDate) },
   ];
 }
 
