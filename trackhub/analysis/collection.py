@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, overload
 
-from trackhub.analysis.export import chosen_keys
+from trackhub.analysis.export import chosen_keys, run_row
 from trackhub.analysis.goals import direction_of
 from trackhub.analysis.runs import folders_at, read_overviews, warn_of_damage
 from trackhub.analysis.selection import Selection, Texts
@@ -120,20 +120,7 @@ class Runs:
 
 
 def _row(label: str, run: Overview) -> dict[str, Any]:
-    row: dict[str, Any] = {
-        "run": label,
-        "path": named(run.folder),
-        "status": run.status,
-        "diverged": bool(run.diverged),
-        "project": run.project,
-        "group": run.group,
-        "tags": run.tags,
-        "notes": run.notes,
-        "started": run.start_times[0] if run.start_times else None,
-        "step": run.step,
-    }
-    row |= {f"params.{name}": value for name, value in run.params.items()}
-    row |= {f"summary.{key}": value for key, value in run.summary.items()}
+    row = run_row(label, run) | {"path": named(run.folder)}
     for key, curve in run.curves.items():
         row[f"{key}:last"] = curve.last.value
         direction = direction_of(run, key)

@@ -75,6 +75,23 @@ def select(
     return rows()
 
 
+def run_row(label: str, run: Overview) -> dict[str, Any]:
+    """Return what a table with a row for each run says of one: its labels, how it went, its params and its summary."""
+    return {
+        "run": label,
+        "status": run.status,
+        "diverged": bool(run.diverged),
+        "project": run.project,
+        "group": run.group,
+        "tags": run.tags,
+        "notes": run.notes,
+        "started": next(iter(run.start_times), None),
+        "step": run.step,
+        **{f"params.{name}": value for name, value in run.params.items()},
+        **{f"summary.{key}": value for key, value in run.summary.items()},
+    }
+
+
 def _binned(series: Series, bins: int) -> Columns:
     """Split the points evenly. A row has its last step and time, and its values' mean, extremes and number."""
     count = min(bins, len(series))

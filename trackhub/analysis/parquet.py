@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from trackhub.analysis.export import Columns, LabelledColumns
+from trackhub.analysis.export import Columns, LabelledColumns, run_row
 from trackhub.runs.overview import Overview
 
 ROWS_PER_GROUP = 1 << 19
@@ -46,7 +46,7 @@ def write_runs(file: BinaryIO, runs: Mapping[str, Overview]) -> None:
     import pyarrow
     import pyarrow.parquet
 
-    rows = [_row(label, run) for label, run in runs.items()]
+    rows = [run_row(label, run) | {"id": run.id, "ended": run.end_time} for label, run in runs.items()]
     columns = {}
     taken: set[str] = set()
     for name in dict.fromkeys(name for row in rows for name in row):
@@ -57,14 +57,6 @@ def write_runs(file: BinaryIO, runs: Mapping[str, Overview]) -> None:
         columns[heading] = _of_one_type([row.get(name) for row in rows])
     columns["tags"] = pyarrow.array([run.tags for run in runs.values()], pyarrow.list_(pyarrow.string()))
     pyarrow.parquet.write_table(pyarrow.table(columns), file)
-
-
-def _row(label: str, run: Overview) -> dict[str, Any]:
-    row: dict[str, Any] = {"run": label, "id": run.id, "status": run.status, "diverged": bool(run.diverged)}
-    row |= {"project": run.project, "group": run.group, "notes": run.notes, "step": run.step}
-    row |= {"started": next(iter(run.start_times), None), "ended": run.end_time}
-    row |= {f"params.{name}": value for name, value in run.params.items()}
-    return row | {f"summary.{key}": value for key, value in run.summary.items()}
 
 
 def _of_one_type(values: list[Any]) -> Any:

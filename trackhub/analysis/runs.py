@@ -12,7 +12,7 @@ from trackhub.journal.folder import RunFolder, find_runs
 from trackhub.mirror.trees import fetch_runs
 from trackhub.runs.loading import warn_of_skipped_lines
 from trackhub.runs.overview import Overview
-from trackhub.runs.overview_reader import OverviewReader
+from trackhub.runs.overview_reader import read_overview
 from trackhub.support.paths import StrPath
 from trackhub.support.suggestions import hint
 from trackhub.support.urls import named
@@ -45,7 +45,7 @@ def read_overviews(folders: Sequence[RunFolder], complain: Callable[[str], objec
     runs = []
     for folder in folders:
         try:
-            runs.append(OverviewReader(folder).read())
+            runs.append(read_overview(folder))
         except (ValueError, OSError) as error:
             if len(folders) == 1:
                 raise

@@ -14,7 +14,7 @@ from trackhub.analysis.selection import between_commas
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.moving import runs_set_aside
 from trackhub.runs.overview import Attempt, Overview
-from trackhub.runs.overview_reader import OverviewReader
+from trackhub.runs.overview_reader import OverviewReader, read_overview
 from trackhub.support.keys import diverged_keys, is_system_key
 from trackhub.support.paths import StrPath
 from trackhub.support.suggestions import hint
@@ -154,7 +154,7 @@ class WatchedRun:
             with suppress(ValueError, OSError):
                 is_reached = is_reached or aside.read_manifest().id == run_id
                 if is_reached:
-                    yield from self._events_of(OverviewReader(aside).read())
+                    yield from self._events_of(read_overview(aside))
 
     def _events_of(self, run: Overview) -> Iterator[Event]:
         """Yield the events of each attempt that trains. At the first look, only the latest one's are news."""
@@ -172,15 +172,15 @@ class WatchedRun:
         points = losses or {key: point for key, point in attempt.nans.items() if not is_system_key(key)}
         if points:
             key = min(points, key=lambda key: points[key].step)
-            words = f"logged {points[key].value} for {key}"
-            yield from self._once(run, attempt, "diverged" if losses else "nan", "nan", words, points[key].step)
+            event = _event(run, "nan", f"logged {points[key].value} for {key}", points[key].step)
+            yield from self._once(run, attempt, "diverged" if losses else "nan", event)
 
     def stall(self, patience: float) -> Iterator[Event]:
         """Yield an event if the run is live and has been silent for too long, once for each silence."""
         run, silence = self.overview, self.silence or 0
         if self.status == "running" and silence > patience:
-            words = f"has logged no point for {duration_text(silence)}"
-            yield from self._once(run, run.training, ("stalled", self.active_at), "stalled", words, run.step)
+            event = _event(run, "stalled", f"has logged no point for {duration_text(silence)}", run.step)
+            yield from self._once(run, run.training, ("stalled", self.active_at), event)
 
     def _ending(self, run: Overview, attempt: Attempt) -> Iterator[Event]:
         is_latest = attempt.number == run.training.number
@@ -188,26 +188,20 @@ class WatchedRun:
         if status != "running":
             error = attempt.failure
             cause = f": {error.type}: {error.message}" if error else ""
-            yield from self._once(
-                run, attempt, status, status, "was killed" if status == "killed" else status, step, cause
-            )
+            event = _event(run, status, "was killed" if status == "killed" else status, step, cause)
+            yield from self._once(run, attempt, status, event)
 
-    def _once(
-        self,
-        run: Overview,
-        attempt: Attempt,
-        subject: Hashable,
-        event: str,
-        words: str,
-        step: int | None,
-        cause: str = "",
-    ) -> Iterator[Event]:
+    def _once(self, run: Overview, attempt: Attempt, subject: Hashable, event: Event) -> Iterator[Event]:
         """Yield an event, unless the attempt has had one on this subject."""
         subject = run.id, attempt.number, attempt.id, subject
         if subject not in self._reported:
             self._reported.add(subject)
-            name, place = shown_name(run), "" if step is None else f" at step {step:,}"
-            yield Event(event, name, named(run.folder), step, f"{name} {words}{place}{cause}")
+            yield event
+
+
+def _event(run: Overview, kind: str, words: str, step: int | None, cause: str = "") -> Event:
+    name, place = shown_name(run), "" if step is None else f" at step {step:,}"
+    return Event(kind, name, named(run.folder), step, f"{name} {words}{place}{cause}")
 
 
 def _activity(run: Overview) -> object:

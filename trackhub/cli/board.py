@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -35,18 +35,18 @@ class Board:
     def __init__(self, patterns: Sequence[str] | None, is_live: bool) -> None:
         self._patterns = patterns
         self._live = Live(auto_refresh=False, vertical_overflow="crop") if is_live and sys.stdout.isatty() else None
-        self._cleanup = ExitStack()
         self._printed: tuple[object, float] = (None, -math.inf)
         self._backlogs: dict[Path, tuple[object, str]] = {}
 
     def __enter__(self) -> Self:
         if self._live:
-            self._cleanup.enter_context(self._live)
+            self._live.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with suppress(OSError):
-            self._cleanup.close()
+        if self._live:
+            with suppress(OSError):
+                self._live.stop()
 
     def announce(self, event: Event) -> None:
         """Print a line that stays above the table."""
@@ -108,7 +108,7 @@ class Board:
         overview = run.overview
         values = {key: curve.last.value for key, curve in overview.logged.items()}
         cells = {
-            "status": status_text(run.status, is_guess=False, has_diverged=bool(overview.diverged)),
+            "status": status_text(run.status, has_diverged=bool(overview.diverged)),
             "step": "" if overview.step is None else f"{overview.step:,}",
             "pace": _pace_text(run.pace),
             "silent": "" if run.silence is None else duration_text(run.silence),

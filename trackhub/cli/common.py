@@ -33,10 +33,16 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, default=str))
 
 
-def status_text(status: str, is_guess: bool, has_diverged: bool = False) -> str:
+def status_text(status: str, is_guess: bool = False, has_diverged: bool = False) -> str:
     """Return a run's status in words."""
     text = f"{status} (a guess)" if is_guess else status
     return f"{text}, diverged" if has_diverged else text
+
+
+def artifact_text(key: str, step: int | None, size: int) -> str:
+    """Return in words which version of an artifact it is, and its size."""
+    at_step = "" if step is None else f" of step {step}"
+    return f"{key}{at_step} ({size:,} bytes)"
 
 
 def delivery_text(tracker: Mapping[str, Any]) -> str:

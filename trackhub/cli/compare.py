@@ -75,7 +75,7 @@ def _tell_if_nothing_is_grouped(groups: Sequence[RankedGroup]) -> None:
 
 
 def _run_row(ranked: RankedRun, goals: Sequence[Goal], with_tags: bool) -> dict[str, object]:
-    status = status_text(ranked["status"], is_guess=False, has_diverged=ranked["diverged"])
+    status = status_text(ranked["status"], has_diverged=ranked["diverged"])
     values = {str(goal): _best_text(best) for goal, best in zip(goals, ranked["metrics"], strict=True)}
     tags = {"tags": ", ".join(ranked["tags"])} if with_tags else {}
     return {"rank": ranked["rank"] or "-", "run": ranked["run"], "status": status, **tags, **values}

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trackhub.cli.common import delivery_text, status_text
+from trackhub.cli.common import artifact_text, delivery_text, status_text
 from trackhub.cli.tables import output_width
 from trackhub.journal.records import MAX_TIME
 from trackhub.provenance.machine import main_packages
@@ -35,14 +35,10 @@ def run_lines(run: Mapping[str, Any]) -> Iterator[str]:
     yield from _section("Params", {key: _text(value) for key, value in run["params"].items()})
     yield from _section("Curves", {key: _curve_text(curve) for key, curve in run["metrics"].items()})
     yield from _section("Summary", {key: _text(value) for key, value in run["summary"].items()})
-    if run["trackers"]:
-        yield from ("", "Delivery")
-        for tracker in run["trackers"]:
-            yield from _wrapped(delivery_text(tracker), "  ", "    ")
-    if run["error"]:
-        yield from ("", "Traceback")
-        for line in run["error"]["traceback"].rstrip("\n").split("\n"):
-            yield from _wrapped(line, "  ", "      ")
+    yield from _paragraphs("Delivery", list(map(delivery_text, run["trackers"])))
+    yield from _paragraphs("Traceback", run["error"]["traceback"].rstrip("\n").split("\n") if run["error"] else [])
+    pruned = [artifact_text(note["key"], note["step"], note["size"]) for note in run["pruned"]]
+    yield from _paragraphs("Pruned artifacts", pruned)
 
 
 def _curve_text(curve: Mapping[str, Any]) -> str:
@@ -134,6 +130,13 @@ def _section(title: str, rows: Mapping[str, str]) -> Iterator[str]:
     if rows:
         yield from ("", title)
         yield from _rows(rows, indent="  ")
+
+
+def _paragraphs(title: str, texts: list[str]) -> Iterator[str]:
+    if texts:
+        yield from ("", title)
+    for text in texts:
+        yield from _wrapped(text, "  ", "      ")
 
 
 def _rows(rows: Mapping[str, str], indent: str) -> Iterator[str]:

@@ -8,7 +8,7 @@ import argparse
 import re
 from collections import defaultdict
 
-from trackhub.cli.common import runs_at
+from trackhub.cli.common import artifact_text, runs_at
 from trackhub.delivery.backlog import read_backlogs
 from trackhub.delivery.cursor import CursorStore
 from trackhub.journal.folder import RunFolder
@@ -57,8 +57,7 @@ def _prune(folder: RunFolder, keep: int, dry_run: bool) -> None:
         if not dry_run:
             prune_blob(folder, artifact)
         total += size
-        at_step = "" if artifact.step is None else f" of step {artifact.step}"
-        print(printable(f"{verb} {artifact.key}{at_step} ({size:,} bytes)"))
+        print(printable(f"{verb} {artifact_text(artifact.key, artifact.step, size)}"))
     summary = f"{typed_path(folder.path)}: {verb} {len(going):,} artifact(s), {total:,} bytes"
     if needed:
         summary += f"; {len(needed):,} older one(s) stay, since {' and '.join(sorted(set(needed.values())))}"

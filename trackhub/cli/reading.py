@@ -66,7 +66,6 @@ def selection_of(arguments: argparse.Namespace) -> Selection:
 
 def choose_runs(arguments: argparse.Namespace, *, warn: bool = True) -> Chosen:
     """Read the overviews of the runs that the arguments choose. One that cannot be read is named on standard error."""
-
     selection, chosen = selection_of(arguments), Chosen()
     folders = runs_at(named(local_path(path, "RUN")) for path in arguments.runs)
     runs = read_overviews(folders, complain=chosen.leave_out)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from trackhub.cli.reading import add_runs_argument
 from trackhub.cli.report import add_view_argument, views_of
-from trackhub.report.access import Access
+from trackhub.report.access import LOOPBACK, Access
 from trackhub.report.live import Library
 from trackhub.support.notices import tell
 
@@ -33,23 +33,21 @@ def run(arguments: argparse.Namespace) -> int:
     with _listener(arguments.port) as listener:
         port = listener.getsockname()[1]
         access = Access.at(port, library.roots)
-        print(f"http://{server.LOOPBACK}:{port}/?token={access.token}", flush=True)
-        tell(f"from another machine, first run: ssh -N -L {port}:{server.LOOPBACK}:{port} {socket.gethostname()}")
+        print(f"http://{LOOPBACK}:{port}/?token={access.token}", flush=True)
+        tell(f"from another machine, first run: ssh -N -L {port}:{LOOPBACK}:{port} {socket.gethostname()}")
         server.create_server(server.create_app(library, access)).run([listener])
     return 0
 
 
 def _listener(port: int | None) -> socket.socket:
-    from trackhub.report.server import listen
-
     if port is None:
         for usual in range(DEFAULT_PORT, DEFAULT_PORT + PORTS_TRIED):  # In order, so that a restart gets the same one.
             with suppress(OSError):
-                return listen(usual)
-        return listen(0)
+                return socket.create_server((LOOPBACK, usual))
+        port = 0  # Any that is free.
     if not 0 <= port <= HIGHEST_PORT:
         raise ValueError(f"--port takes a number from 0 to {HIGHEST_PORT}")
     try:
-        return listen(port)
+        return socket.create_server((LOOPBACK, port))
     except OSError as error:
         raise OSError(f"port {port} cannot be used ({error.strerror}): choose another with --port") from None

@@ -57,8 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif arguments.json:
         print_json(_describe(shown, folder))
     else:
-        facts = _describe(shown, folder)
-        print_lines([*run_lines(facts), *_pruned_lines(facts["pruned"])])
+        print_lines(run_lines(_describe(shown, folder)))
     return 0
 
 
@@ -171,14 +170,6 @@ def _describe(run: Overview, folder: RunFolder) -> dict[str, Any]:
         "pruned": [asdict(note) for note in read_pruned(folder)],
         "trackers": trackers_of(folder, run.status),
     }
-
-
-def _pruned_lines(notes: list[dict[str, Any]]) -> list[str]:
-    lines = ["", "Pruned artifacts"] if notes else []
-    for note in notes:
-        at_step = "" if note["step"] is None else f" of step {note['step']}"
-        lines.append(printable(f"  {note['key']}{at_step} ({note['size']:,} bytes)"))
-    return lines
 
 
 def _print_console(folder: RunFolder) -> None:

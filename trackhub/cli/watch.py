@@ -15,9 +15,7 @@ SOME_NOT_REPORTED = 1
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     add_runs_argument(parser)
-    parser.add_argument(
-        "--on", action="append", metavar="EVENTS", help="default: nan,failed,killed,finished,stalled=10m"
-    )
+    parser.add_argument("--on", action="append", metavar="EVENTS", help=f"default: {DEFAULT_EVENTS}")
     parser.add_argument(
         "--exec",
         action="append",
@@ -35,7 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.interval < math.inf:
         raise ValueError("--interval takes a number of seconds above 0")
     watch = Watch(arguments.runs, Triggers.parse(arguments.on or [DEFAULT_EVENTS]))
-    all_alerts = _alerts_for(arguments)
+    senders = [*map(command_sender, arguments.exec or ()), *map(webhook_sender, arguments.webhook or ())]
+    all_alerts = list(map(Alerts, senders))
     with Board(arguments.key, is_live=not arguments.once) as board:
         while True:
             for event in watch.look():
@@ -49,8 +48,3 @@ def run(arguments: argparse.Namespace) -> int:
     for alerts in all_alerts:
         alerts.close()
     return SOME_NOT_REPORTED if any(alerts.failures for alerts in all_alerts) else 0
-
-
-def _alerts_for(arguments: argparse.Namespace) -> list[Alerts]:
-    senders = [*map(command_sender, arguments.exec or ()), *map(webhook_sender, arguments.webhook or ())]
-    return list(map(Alerts, senders))

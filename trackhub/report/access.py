@@ -17,6 +17,7 @@ import platformdirs
 
 from trackhub.support.files import atomic_write, make_private
 
+LOOPBACK = "127.0.0.1"
 _KEY_BYTES = 32
 
 

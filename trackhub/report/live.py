@@ -16,7 +16,7 @@ from trackhub.analysis.scanning import Scanner
 from trackhub.journal.console import console_of
 from trackhub.journal.folder import RunFolder
 from trackhub.report.about import describe_about
-from trackhub.report.content import Layout, describe_run, lay_out, names_of, valid_unicode
+from trackhub.report.content import describe_run, lay_out, names_of, valid_unicode
 from trackhub.report.curves import Curve, CurveTable, against, curve_of, pack, start_times, table_of, within
 from trackhub.report.opening import ItemRequest, find_record, list_media, part_of
 from trackhub.runs import Run, Series
@@ -34,19 +34,9 @@ OUTLINE_POINTS = 40
 HELD_READERS = 400
 RUNS_AT_ONCE = 4
 DETAILED_RUNS = 24
-
-
-class Allowance(NamedTuple):
-    """How many points one answer may have: for each curve, and in all."""
-
-    each: int
-    total: int
-
-    def per_curve(self, curves: int) -> int:
-        return max(min(self.each, self.total // max(curves, 1)), 100)
-
-
-OUTLINE, ZOOMED = Allowance(2000, 40_000), Allowance(20_000, 200_000)
+UNZOOMED, ZOOMED = (2000, 40_000), (20_000, 200_000)
+"""How many points one answer may have: for each curve, and in all."""
+FEWEST_POINTS = 100
 
 
 class CurveRequest(NamedTuple):
@@ -153,7 +143,7 @@ class Library:
         if layout != self._layout:
             self._layout, self._layout_revision = layout, self._revision
         for (entry, overview), names in zip(readable, names_of(list(labelled)), strict=True):
-            sources = (entry.number, names, overview, _columns(layout))
+            sources = (entry.number, names, overview, layout.metrics, layout.differing)
             if sources != entry.row_sources:
                 entry.row, entry.row_sources = describe_run(entry.number, names, overview, layout), sources
                 entry.revision = self._revision
@@ -161,8 +151,9 @@ class Library:
 
     def curves(self, request: CurveRequest) -> bytes:
         """Return a panel's curves, packed. They name a key by its place in the request."""
-        allowance = ZOOMED if request.window else OUTLINE
-        limit = allowance.per_curve(len(request.runs) * len(request.keys))
+        each, total = ZOOMED if request.window else UNZOOMED
+        share = total // max(len(request.runs) * len(request.keys), 1)
+        limit = max(min(each, share), FEWEST_POINTS)
 
         def tables_of(number: int) -> list[CurveTable]:
             return [table_of(curve, limit) for curve in self._curves_of(number, request)]
@@ -248,8 +239,3 @@ class Library:
             points = sum(run.curves[key].points for key in held if key in run.curves)
             self._readers[number, held] = reader, points + OUTLINE_POINTS * len(run.curves)
             return reader
-
-
-def _columns(layout: Layout) -> object:
-    """Return the parts of a layout that a row depends on."""
-    return layout.metrics, layout.differing

@@ -2,10 +2,11 @@
 
 import base64
 import io
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import PIL.Image
@@ -57,39 +58,36 @@ MEDIA_TYPES = {
     ".gif": "image/gif",
 }
 
-Stepped = TypeVar("Stepped", Text, Histogram, Image, Table, Audio, Video)
-
 
 def describe_media(runs: Mapping[int, Run]) -> dict[str, list[dict[str, Any]]]:
     """Return the media of runs, by their numbers."""
 
-    def sample(kind: str, describe: Callable[[Any], dict[str, Any]], room: int) -> list[dict[str, Any]]:
-        return _sample({number: getattr(run, kind) for number, run in runs.items()}, describe, room)
-
     return {
-        "images": sample("images", describe_image, IMAGE_ROOM),
-        "histograms": sample("histograms", describe_histogram, HISTOGRAM_ROOM),
-        "texts": sample("texts", _describe_text, TEXT_ROOM),
-        "tables": sample("tables", _describe_table, TABLE_ROOM),
-        "audio": sample("audio", partial(_describe_recording, limit=MAX_AUDIO_BYTES), AUDIO_ROOM),
-        "videos": sample("videos", partial(_describe_recording, limit=MAX_VIDEO_BYTES), VIDEO_ROOM),
+        "images": _sample(runs, "images", describe_image, IMAGE_ROOM),
+        "histograms": _sample(runs, "histograms", describe_histogram, HISTOGRAM_ROOM),
+        "texts": _sample(runs, "texts", _describe_text, TEXT_ROOM),
+        "tables": _sample(runs, "tables", _describe_table, TABLE_ROOM),
+        "audio": _sample(runs, "audio", partial(_describe_recording, limit=MAX_AUDIO_BYTES), AUDIO_ROOM),
+        "videos": _sample(runs, "videos", partial(_describe_recording, limit=MAX_VIDEO_BYTES), VIDEO_ROOM),
     }
 
 
 def _sample(
-    runs: Mapping[int, Mapping[str, list[Stepped]]], describe: Callable[[Stepped], dict[str, Any]], room: int
+    runs: Mapping[int, Run], kind: str, describe: Callable[[Any], dict[str, Any]], room: int
 ) -> list[dict[str, Any]]:
-    """Describe each key of each run, with as many of its records as fit in `room` bytes.
+    """Describe each run's series of one kind, with as many of their records as fit in `room` bytes.
 
     Every series gets its last step before any gets its first, and then ever finer steps between. At each of these,
     every key gets one run before any gets two.
     """
-    keys = sorted({key for run in runs.values() for key in run}, key=lambda key: (natural_order(key), key))
+    owners_by_key = defaultdict(list)
+    for number, run in runs.items():
+        for key, records in getattr(run, kind).items():
+            owners_by_key[key].append((number, records))
     all_series: list[dict[str, Any]] = []
     candidates = []
-    for key in keys:
-        owners = [(number, run[key]) for number, run in runs.items() if key in run]
-        for place, (run_number, records) in enumerate(owners):
+    for key in sorted(owners_by_key, key=lambda key: (natural_order(key), key)):
+        for place, (run_number, records) in enumerate(owners_by_key[key]):
             items: dict[int, dict[str, Any]] = {}
             all_series.append({"key": key, "run": run_number, "logged": len(records), "items": items})
             for turn, index in enumerate(_coarse_to_fine(len(records))):

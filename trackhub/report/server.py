@@ -1,7 +1,6 @@
 """The web server of `trackhub serve`. It only reads, and only for whoever has its token."""
 
 import secrets
-import socket
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -14,13 +13,12 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from trackhub.report.access import Access
+from trackhub.report.access import LOOPBACK, Access
 from trackhub.report.live import CurveRequest, Library
 from trackhub.report.media import script_json
 from trackhub.report.opening import ItemRequest, describe_record, media_type_of
 from trackhub.report.template import fill_template
 
-LOOPBACK = "127.0.0.1"
 # Any port is allowed, since a tunnel may end on another.
 _OWN_HOSTS = (LOOPBACK, "localhost", "[::1]")
 _HEADERS = {
@@ -81,11 +79,6 @@ def create_server(app: Starlette) -> uvicorn.Server:
     """Return a server to `run` on a socket. It keeps no log of requests, whose addresses hold the token."""
     config = uvicorn.Config(app, log_level="warning", access_log=False, lifespan="off", timeout_graceful_shutdown=2)
     return uvicorn.Server(config)
-
-
-def listen(port: int) -> socket.socket:
-    """Return a socket that listens on loopback. Port 0 is any free one."""
-    return socket.create_server((LOOPBACK, port))
 
 
 def _guarded(endpoint: Endpoint, access: Access) -> Endpoint:

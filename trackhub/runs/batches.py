@@ -41,9 +41,8 @@ def batches_of(chunks: Iterable[Chunk], size: int = BATCH_CHUNKS) -> Iterator[Ba
 def _joined(chunks: list[Chunk]) -> Batch:
     others = [record for chunk in chunks for record in chunk.others]
     readings = [Scalars(other.time, other.step, other.values) for other in others if type(other) is SystemMetrics]
-    last_time = None
-    for last in [chunk.lines[-1] for chunk in chunks if chunk.lines][-1:]:
-        last_time = float(last.time[-1]) if type(last) is Rows else last.time
+    last = next((chunk.lines[-1] for chunk in reversed(chunks) if chunk.lines), None)
+    last_time = float(last.time[-1]) if isinstance(last, Rows) else last and last.time
     return Batch(
         Rows.joined([Rows.of([]), *(rows for chunk in chunks for rows in chunk.rows)]),
         Rows.of(readings),

@@ -15,10 +15,10 @@ from trackhub.journal.lineage import Lineage
 from trackhub.journal.private import whole_failure, whole_provenance
 from trackhub.journal.reader import Position, read_chunks
 from trackhub.journal.records import Merge, Params, Provenance, Start, Summary
-from trackhub.journal.rows import Rows
+from trackhub.journal.rows import Points, Rows
 from trackhub.mirror.bucket import PARALLEL_REQUESTS, in_parallel
 from trackhub.runs import LISTED, Run, Series
-from trackhub.runs.batches import BATCH_CHUNKS, batches_of
+from trackhub.runs.batches import BATCH_CHUNKS, Batch, batches_of
 from trackhub.runs.bookmark import Bookmark, NumberedFolder
 from trackhub.runs.overview import Overview
 from trackhub.runs.overview_reader import OverviewReader
@@ -74,19 +74,27 @@ def stream_curves(path: StrPath, keys: Container[str], superseded: bool = False)
     """Yield some of a run's curves piece by piece, as they were logged, and so hold none of them whole."""
     reader = OverviewReader(RunFolder(path))
     overview = reader.read()
-    lineage = overview.lineage()
+    lineage = None if superseded else overview.lineage()
     for batch in batches_of(read_chunks(reader.folder, Position(), reader.bookmark.position, media=False)):
-        yield from _pieces_of(batch.rows, None if superseded else lineage.keeps(batch.log, batch.rows), str, keys)
-        yield from _pieces_of(batch.readings, None, overview.key_of_reading, keys)
+        for key, piece in _pieces_of(batch, overview, lineage, keys.__contains__):
+            yield key, Series(*piece)
 
 
 def _pieces_of(
-    rows: Rows, kept: NDArray[np.bool_] | None, shown_key: Callable[[str], str], keys: Container[str]
-) -> Iterator[tuple[str, Series]]:
-    points = rows.points(kept, lambda key: shown_key(key) in keys)
+    batch: Batch, run: Overview, lineage: Lineage | None, is_wanted: Callable[[str], bool]
+) -> Iterator[tuple[str, _Piece]]:
+    """Yield what a batch has of each wanted curve. With no lineage, superseded points are kept."""
+    kept = None if lineage is None else lineage.keeps(batch.log, batch.rows)
+    yield from _by_key(batch.rows, batch.rows.points(kept, is_wanted))
+    readings = batch.readings.points(None, lambda key: is_wanted(run.key_of_reading(key)))
+    for key, piece in _by_key(batch.readings, readings):
+        yield run.key_of_reading(key), piece
+
+
+def _by_key(rows: Rows, points: Points) -> Iterator[tuple[str, _Piece]]:
     steps, times = rows.step[points.rows], rows.time[points.rows]
     for key, span in points.by_key():
-        yield shown_key(key), Series(steps[span], points.values[span], times[span])
+        yield key, (steps[span], points.values[span], times[span])
 
 
 def warn_of_skipped_lines(path: StrPath, damaged: int, unknown: int) -> None:
@@ -144,18 +152,9 @@ class RunReader:
         for batch in batches_of(chunks, min(BATCH_CHUNKS + len(overview.logged) // 100, 50)):
             log = batch.log
             writer = (attempt_of(log), log.name) if isinstance(log, GuestLog) else _OWNER
-            self._add(writer, batch.rows, None if lineage is None else lineage.keeps(log, batch.rows), str)
-            self._add(writer, batch.readings, None, overview.key_of_reading)
+            for key, piece in _pieces_of(batch, overview, lineage, self._is_wanted):
+                self._pieces[key].setdefault(writer, []).append(piece)
         self._bookmark, self._lineage, self._keys_of_readings = new, lineage, keys_of_readings
-
-    def _add(
-        self, writer: _Writer, rows: Rows, kept: NDArray[np.bool_] | None, shown_key: Callable[[str], str]
-    ) -> None:
-        points = rows.points(kept, lambda key: self._is_wanted(shown_key(key)))
-        steps, times = rows.step[points.rows], rows.time[points.rows]
-        for key, span in points.by_key():
-            pieces = self._pieces[shown_key(key)].setdefault(writer, [])
-            pieces.append((steps[span], points.values[span], times[span]))
 
     def _series(self, key: str) -> Series:
         by_writer = self._pieces[key]

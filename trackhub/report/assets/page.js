@@ -63,7 +63,7 @@ function showMain() {
     .filter(({ facts, attempts, summary }) => facts.length || attempts.length || summary.length);
   const [differing, common] = paramsOfDrawn().map((params) => params.filter(([name]) => matches(name)));
   showSections("facts", [
-    [aboutTitle(), about, grid(aboutCard, ({ run }) => run)],
+    [isSeveral() ? "About the runs" : "About the run", about, grid(aboutCard, ({ run }) => run)],
     ["Params that differ", differing, whole(differingParams, [drawn, differing])],
     [isSeveral() ? "Params in common" : "Params", common, whole(sharedParams, common)],
   ]);
@@ -77,8 +77,6 @@ function showMain() {
   const nothing = content.runs.length ? "Nothing has been logged yet." : "Waiting for a run to start.";
   refill(byId("empty"), isEmpty && (view.filter ? "No name matches the filter." : nothing));
 }
-
-const aboutTitle = () => (isSeveral() ? "About the runs" : "About the run");
 
 // The page goes to a run's facts as soon as it has them. If they are not among those shown, it draws only that run.
 function goToAbout(id) {
