@@ -51,10 +51,7 @@ function compares(value, sign, text) {
   const packed = (list) => list.replace(/\s/g, "").replaceAll("'", '"');
   const isSame = number === limit || words === wanted || (words[0] === "[" && packed(words) === packed(wanted));
   const isEqual = isNone ? ["none", "null"].includes(wanted) : isSame;
-  if (sign === "~") {
-    const pattern = wanted.replace(/[^\w*?]/g, "\\$&").replaceAll("*", ".*").replaceAll("?", ".");
-    return !isNone && new RegExp(pattern, "s").test(words);
-  }
+  if (sign === "~") return !isNone && globTest(`*${wanted}*`)(words);
   const results = { "<": number < limit, "<=": number <= limit, ">": number > limit, ">=": number >= limit };
   return { ...results, "!=": !isEqual }[sign] ?? isEqual;
 }
