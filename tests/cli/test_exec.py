@@ -7,6 +7,7 @@ import subprocess
 import sys
 import termios
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -82,22 +83,28 @@ def test_the_command_has_the_terminal():
     termios.tcsetwinsize(theirs, (20, 111))
     with subprocess.Popen([*EXEC, *python(source)], stdin=theirs, stdout=theirs, stderr=theirs):
         os.write(ours, b"typed\n")
-    assert b"[True, True, True] 111 typed\r\n" in os.read(ours, 4096)
+    os.close(theirs)
+    shown = b""
+    with open(ours, "rb", buffering=0) as terminal, suppress(OSError):  # Linux ends a terminal's output with EIO.
+        while part := terminal.read(4096):
+            shown += part
+    assert b"[True, True, True] 111 typed\r\n" in shown
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
 def test_a_signal_arrives_once(send, number):
+    # A handler must not print while `print` is at work, and `signal.pause` would miss a signal just before it.
     source = f"""
-        import signal, sys
-        signal.signal({number}, lambda *_: print("signal", flush=True))
-        print("ready", flush=True)
+        import os, signal, time
+        signal.signal({number}, lambda *_: os.write(1, b"signal\\n"))
+        os.write(1, b"ready\\n")
         while True:
-            signal.pause()
+            time.sleep(0.01)
     """
     with subprocess.Popen([*EXEC, *python(source)], stdout=subprocess.PIPE, text=True, process_group=0) as process:
         assert process.stdout.readline() == "ready\n"
-        assert wait_until(lambda: len(psutil.Process(process.pid).children()) == 2, 30)
+        assert wait_until(lambda: len(psutil.Process(process.pid).children()) == 2, 200)
         send(process.pid, number)
         assert process.stdout.readline() == "signal\n"
         process.terminate()
@@ -108,7 +115,7 @@ def test_the_command_dies_with_it():
     with subprocess.Popen([*EXEC, "sh", "-c", "echo $$; exec sleep 100"], stdout=subprocess.PIPE) as process:
         child = psutil.Process(int(process.stdout.readline()))
         process.kill()
-    assert wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, 30)
+    assert wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, 200)
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ def watch(*words):
 def webhook(monkeypatch):
     """Has the bodies that were posted, and gives the `answers` before it says 200."""
     monkeypatch.setattr(alerts, "RETRY_DELAYS", (0, 0))
+    monkeypatch.setattr(alerts, "REQUEST_SECONDS", 200)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -86,15 +87,15 @@ def test_each_event_is_reported_once_and_old_runs_not_at_all(monkeypatch):
 def test_the_table_has_pace_values_silence_and_backlog(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     writer, now = Writer("runs/live", None, [StoredTarget("unknown", {})]), time.time()
-    writer.append([Scalars(now - 330 + step / 4, step, {"lr": 1, "loss": 0.25, "acc": 0.5}) for step in range(101)])
-    os.utime("runs/live/journal/0001.jsonl", (now, now - 305))
+    writer.append([Scalars(now - 7330 + step / 4, step, {"lr": 1, "loss": 0.25, "acc": 0.5}) for step in range(101)])
+    os.utime("runs/live/journal/0001.jsonl", (now, now - 7305))
     make_run("runs/ended", {"loss": [math.nan]})
     Path(make_run("runs/torn"), "run.json").write_text("")
-    assert watch("runs/live", "--once") == 0
+    assert watch("runs/live", "--once", "--on", "nan") == 0
     heading, live = (re.split(r"\s\s+", line) for line in capsys.readouterr().out.strip().splitlines())
     assert heading == ["run", "status", "step", "pace", "silent", "loss", "acc", "backlog"]
-    assert live == ["live", "running", "100", "4/s", "5 min", "0.25", "0.5", "unknown 303"]
-    assert watch("--once", "--key", "l*") == 0
+    assert live == ["live", "running", "100", "4/s", "2 h", "0.25", "0.5", "unknown 303"]
+    assert watch("--once", "--on", "nan", "--key", "l*") == 0
     writer.close()
     table = capsys.readouterr().out
     assert all(word in table for word in ("finished, diverged", "unreadable", "lr"))

@@ -4,12 +4,14 @@ import pytest
 
 from tests.report import chromium
 
+PATIENCE = 180_000  # Milliseconds. Only a test that fails waits for so long.
+
 
 @pytest.fixture(scope="module")
 def browser():
     if not chromium.PATH:
         pytest.skip("needs chromium on PATH")
-    pytest.importorskip("playwright.sync_api").expect.set_options(timeout=60_000)
+    pytest.importorskip("playwright.sync_api").expect.set_options(timeout=PATIENCE)
     with chromium.chromium("--disable-gpu") as browser:
         yield browser
 
@@ -28,7 +30,7 @@ def show(browser, window, request):
     if "address" in request.fixturenames:
         request.getfixturevalue("address")  # Set up first, the server stops only when the page asks no more.
     page = browser.new_page(locale="en-US", **request.param) if hasattr(request, "param") else window.new_page()
-    page.set_default_timeout(60_000)
+    page.set_default_timeout(PATIENCE)
     opened, requests, errors = [], [], []
     page.on("request", lambda request: request.url.startswith(("data:", "blob:")) or requests.append(request.url))
     page.on("pageerror", errors.append)
@@ -42,7 +44,7 @@ def show(browser, window, request):
         page.locator("main details, #empty:not(:empty)").first.wait_for()
         return page
 
-    show.errors = errors
+    show.page, show.errors = page, errors
     yield show
     page.close()
     assert errors == []

@@ -8,16 +8,26 @@ import PIL.Image
 import pytest
 
 from tests.report.made import HOSTILE, make_run
+from tests.servers import wait_for
 from trackhub.journal.records import Histogram, Image, Lost, Place, Resume, Text
 from trackhub.report.page import write_report
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
+# A live page may replace a card, and drawing one may move those after it, out of sight or from under the pointer.
+SCROLL_AND_IS_SETTLED = """card => {
+  card.scrollIntoViewIfNeeded();
+  const isInSight = (box) => box.height > 0 && box.bottom > 0 && box.top < innerHeight;
+  const mayMoveIt = (other) => isInSight(other.getBoundingClientRect()) && other.offsetTop <= card.offsetTop;
+  const busy = [...document.querySelectorAll(".card[aria-busy=true]")];
+  return card.isConnected && card.ariaBusy === "false" && !busy.some(mayMoveIt);
+}"""
+
 
 def card(page, title):
+    """Return a card once it is in sight and drawn."""
     found = page.locator(".card").filter(has=page.get_by_role("heading", name=title, exact=True)).first
-    found.scroll_into_view_if_needed()
-    expect(found).to_have_attribute("aria-busy", "false")
+    wait_for(lambda: found.evaluate(SCROLL_AND_IS_SETTLED), 180)
     return found
 
 

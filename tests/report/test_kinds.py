@@ -6,6 +6,7 @@ import time
 import wave
 from pathlib import Path
 
+import av
 import numpy as np
 import PIL.Image
 import pytest
@@ -34,19 +35,6 @@ from trackhub.report.media import AUDIO_ROOM
 from trackhub.report.page import write_report
 from trackhub.runs import Series
 
-# Has the browser film a canvas, so that the test needs no encoder.
-FILM = """async () => {
-  const canvas = Object.assign(document.createElement("canvas"), { width: 64, height: 48 });
-  const pen = canvas.getContext("2d");
-  const recorder = new MediaRecorder(canvas.captureStream(), { mimeType: "video/webm;codecs=vp8" });
-  const painting = setInterval(() => pen.fillRect(Math.random() * 64, 0, 8, 48), 20);
-  const parts = [];
-  recorder.ondataavailable = ({ data }) => parts.push(data) > 3 && recorder.state === "recording" && recorder.stop();
-  await new Promise((resolve) => { recorder.onstop = resolve; recorder.start(100); });
-  clearInterval(painting);
-  return [...new Uint8Array(await new Blob(parts).arrayBuffer())];
-}"""
-
 
 def blob(writer, name, content):
     return writer.add_blob(name, lambda path: path.write_bytes(content))
@@ -59,6 +47,19 @@ def sound(writer, seconds):
             file.writeframes(bytes(16_000 * seconds))
 
     return writer.add_blob("audio.wav", write)
+
+
+def film(writer, name):
+    """Two seconds of 64 by 48 pixels, in the one format that every build of Chromium plays."""
+
+    def write(path):
+        with av.open(str(path), "w", format="webm") as file:
+            stream = file.add_stream("libvpx", rate=10, width=64, height=48)
+            for shade in range(20):
+                file.mux(stream.encode(av.VideoFrame.from_image(PIL.Image.new("L", (64, 48), shade).convert("RGB"))))
+            file.mux(stream.encode())
+
+    return writer.add_blob(name, write)
 
 
 def label(page, title):
@@ -103,18 +104,14 @@ def test_markdown_is_formatted_but_runs_and_loads_nothing(show):
     expect(card(page, "plain").locator("pre")).to_have_text("**bold**")
 
 
-def test_audio_and_video_play_or_say_why_not(show, browser):
-    studio = browser.new_page()
-    film = bytes(studio.evaluate(FILM))
-    studio.close()
-
+def test_audio_and_video_play_or_say_why_not(show):
     def records(writer):
         long = sound(writer, 100)
         return [
             *(Audio(0, "speech", step, sound(writer, step)) for step in (2, 3)),
             *(Audio(0, "long", step, long) for step in range(5)),
             Audio(0, "huge", 0, sound(writer, 200)),
-            Video(0, "film", 0, blob(writer, "film.WEBM", film)),
+            Video(0, "film", 0, film(writer, "film.WEBM")),
             Video(0, "damaged", 0, blob(writer, "video.mp4", b"?")),
             Video(0, "markup", 0, blob(writer, "video.html", HOSTILE.encode())),
         ]
@@ -199,8 +196,8 @@ def test_trainings_that_repeat_steps_stay_apart(show):
 
 
 def test_system_metrics_count_time_and_rank_nothing(show):
-    def readings(_):
-        return [SystemMetrics(time.time() + age, age, {"system/disk_error": age}) for age in (60, 600)]
+    def readings(writer):
+        return [SystemMetrics(writer.start.time + age, age, {"system/disk_error": age}) for age in (60, 600)]
 
     make_run("run", {"zeta": [1, 2]}, more=readings)
     page = show(write_report("run", "report.html"))

@@ -3,10 +3,11 @@
 import argparse
 import http.client
 import json
+import math
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlencode, urlsplit
 
@@ -37,6 +38,7 @@ def serving(capsys, *words):
     made, create = [], server.create_server
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(live, "FRESH_SECONDS", 0)
+        patch.setattr(live, "READING_SECONDS", math.inf)  # Or a busy machine's first answer would lack some runs.
         patch.setattr(server, "create_server", lambda app: made.append(create(app)) or made[0])
         thread = threading.Thread(target=command, args=words)
         thread.start()
@@ -47,6 +49,15 @@ def serving(capsys, *words):
         finally:
             made[0].should_exit = True
             thread.join()
+
+
+@contextmanager
+def reserved(port=0):
+    """Gives a port that a server can listen on, and that no other test is handed meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", port))
+        yield holder.getsockname()[1]
 
 
 @pytest.fixture
@@ -108,16 +119,28 @@ def test_only_what_has_changed_is_sent_again(address):
     assert third["ids"] == first["ids"][:2] and "runs/c is left out" in third["problems"][0]
 
 
+def test_runs_that_take_long_to_read_come_later(monkeypatch):
+    monkeypatch.setattr(live, "FRESH_SECONDS", 0)
+    library = live.Library([make_run("runs/a")])
+    for seconds, shown, unread in (-1, 0, 1), (math.inf, 1, 0):
+        monkeypatch.setattr(live, "READING_SECONDS", seconds)
+        state = library.state(0)
+        assert (len(state["ids"]), state["unread"]) == (shown, unread)
+
+
 def test_a_port_that_is_taken_is_named_and_a_restart_passes_over_it_alike(capsys, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        monkeypatch.setattr(serve, "DEFAULT_PORT", taken.getsockname()[1])
+    with ExitStack() as ports:
+        following = None
+        while following is None:
+            taken = ports.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            with suppress(OSError):
+                following = ports.enter_context(reserved(taken + 1))
+        monkeypatch.setattr(serve, "DEFAULT_PORT", taken)
         with pytest.raises(OSError, match="choose another with --port"):
-            command(".", "--port", str(serve.DEFAULT_PORT))
-        ports = []
+            command(".", "--port", str(taken))
         for _ in range(2):
             with serving(capsys, ".") as address:
-                ports.append(urlsplit(address).port)
-    assert serve.DEFAULT_PORT < ports[0] == ports[1]
+                assert urlsplit(address).port == following
 
 
 def test_new_runs_and_points_come_and_the_zoom_stays(address, show):
@@ -153,10 +176,13 @@ def test_a_file_reloads_itself_until_its_run_ends(show):
 
     writer = Writer("run")
     writer.append([Scalars(time.time(), 1, {"loss": 1})])
+    # A hidden tab does not reload, and so the page is never replaced while it is being read.
+    show.page.add_init_script('Object.defineProperty(document, "hidden", { value: true, writable: true })')
     page = show(draw())
     expect(page.locator("#written")).to_contain_text("updates itself")
     writer.append([End(time.time(), "finished")])
     writer.close()
     draw()
+    page.evaluate("setTimeout(() => (document.hidden = false), 100)")
     expect(page.locator("#runs")).to_contain_text("finished")
     expect(page.locator("#written")).not_to_contain_text("updates itself")

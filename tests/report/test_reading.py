@@ -7,11 +7,23 @@ import PIL.Image
 
 from tests.report.made import HOSTILE, Writer, make_run
 from tests.report.test_browser import card, expect, plotted
-from tests.report.test_kinds import blob, sound
+from tests.report.test_kinds import blob, film, sound
 from tests.report.test_live import address, ask  # noqa: F401
 from trackhub.analysis.output import replace_file
 from trackhub.analysis.runs import folders_at, read_overviews
-from trackhub.journal.records import Audio, Console, Failure, Histogram, Image, Place, Resume, Scalars, Table, Text
+from trackhub.journal.records import (
+    Audio,
+    Console,
+    Failure,
+    Histogram,
+    Image,
+    Place,
+    Resume,
+    Scalars,
+    Table,
+    Text,
+    Video,
+)
 from trackhub.report.page import PageOptions, render_page, write_report
 
 
@@ -23,8 +35,9 @@ def test_any_media_open_and_news_leave_them_alone(show, address):  # noqa: F811
 
     picture = writer.add_blob("i.png", PIL.Image.new("RGB", (1600, 4)).save)
     writer.append([Image(now, "picture", step, picture, 1600, 4, f"number {step}") for step in range(1500)])
-    writer.append([table(1), Audio(now, "long", 1, sound(writer, 200)), Text(now, "note", 1, "old")])
-    writer.append([Histogram(now, "weights", 1, [0, 1, 2], [6, 2], 0, 0)])
+    writer.append([table(1), Audio(now, "long", 1, sound(writer, 200)), Video(now, "film", 1, film(writer, "f.webm"))])
+    old_note = Text(now, "note", 1, "old")
+    writer.append([old_note, Histogram(now, "weights", 1, [0, 1, 2], [6, 2], 0, 0)])
     page = show(address)
     card(page, "picture").get_by_label("Step").fill("1001")
     expect(card(page, "picture")).to_contain_text("number 1001")
@@ -33,6 +46,10 @@ def test_any_media_open_and_news_leave_them_alone(show, address):  # noqa: F811
     expect(popup.value.locator("img")).to_have_js_property("naturalWidth", 1600)
     popup.value.close()
     assert plotted(page, "weights")[0]["y"] == [0, 0.75, 0.25, 0]
+    video = card(page, "film").locator("video")
+    expect(video).to_have_js_property("videoWidth", 64)
+    video.evaluate("video => video.play()")
+    expect(video).to_have_js_property("ended", True)
     player = card(page, "long").locator("audio")
     expect(player).to_have_js_property("duration", 200)
     player.evaluate("player => { player.currentTime = 150 }")
@@ -50,7 +67,8 @@ def test_any_media_open_and_news_leave_them_alone(show, address):  # noqa: F811
     expect(player).to_have_js_property("currentTime", 150)
     writer.close()
 
-    again = [Resume(time.time(), Place(2, 0), Place(1, 0), 0), Text(time.time(), "note", 1, "new")]
+    # The players' files stay in force, since the browser may ask for more of them at any moment.
+    again = [Resume(time.time(), Place(2, 0), Place(1, old_note.seq), 1), Text(time.time(), "note", 1, "new")]
     make_run("runs/a", more=lambda _: again)
     expect(card(page, "note").locator("pre")).to_have_text(["new"])
     assert ask(address, "/file", [0, "images", "picture", 1])[0] == 404

@@ -47,6 +47,7 @@ CASES = [
     ({"where": "loss_val:min<1 and eval.accuracy>0.5"}, "d2 b2"),
     ({"where": "betas=[0.9,0.99] and lr=1e-2"}, "b2 b1"),
     ({"where": "name~?1 && diverged=false"}, "b1 a1 c1"),
+    ({"where": "name~[ac]2"}, "a2 c2"),
     ({"where": "status!=finished"}, "c1"),
     ({"over": "seed"}, "c2+c1=0.875 b2+b1=0.75 a2+a1=0.75 d2+d1=0.9375"),
     ({"over": "seed", "metric": "val/loss:last"}, "b2+b1=0.625 c2+c1=1 a2+a1=1.75 d2+d1=0.25"),

@@ -2,7 +2,6 @@
 
 import csv
 import pickle
-import socket
 import time
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 from tests.report.made import Writer, make_run
 from tests.report.test_browser import card, expect, plotted
 from tests.report.test_kinds import blob, sound
-from tests.report.test_live import ask, serving
+from tests.report.test_live import ask, reserved, serving
 from trackhub import HubLogger
 from trackhub.journal.records import Audio, Console, Failure, Image, Scalars, Table
 
@@ -27,7 +26,7 @@ def use(target, *keys):
         if target.evaluate(HAS_FOCUS):
             break
         keyboard.press(tab)
-    expect(target).to_be_focused(timeout=1)
+    assert target.evaluate(HAS_FOCUS)
     for key in keys:
         keyboard.press(key)
 
@@ -103,8 +102,10 @@ def open_media_and_the_error(page):
     expect(card(page, "sample")).to_contain_text("number 1")
     use(card(page, "rows").get_by_role("button", name="Next"), "Enter")
     expect(card(page, "rows").locator("td").last).to_have_text("299")
-    use(card(page, "clip").locator("audio"), "Space")
-    expect(card(page, "clip").locator("audio")).to_have_js_property("paused", False)
+    player = card(page, "clip").locator("audio")
+    expect(player).to_have_js_property("duration", 20)  # Until then its controls are off.
+    use(player, "Space")
+    expect(player).to_have_js_property("played.length", 1)
     use(page.get_by_role("button", name="failed"), "Enter")
     about = page.locator(".about", has_text="no space left")
     expect(about).to_be_focused()
@@ -113,11 +114,16 @@ def open_media_and_the_error(page):
     expect(about.locator(".console pre")).to_contain_text("the last words")
 
 
+@pytest.fixture
+def port():
+    with reserved() as port:
+        yield port
+
+
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
-def test_the_whole_page_by_keyboard(show, capsys):
+def test_the_whole_page_by_keyboard(port, show, capsys):
     make_runs()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        words = ["--port", str(free.getsockname()[1])]
+    words = ["--port", str(port)]
     with serving(capsys, *words) as first_address:
         page = show(first_address)
         choose_and_group(page)
