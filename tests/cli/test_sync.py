@@ -14,6 +14,7 @@ from tests.helpers import everything_in, identity, log_steps, points, run_script
 from tests.servers import wait_for
 from trackhub import HubLogger, read_run
 from trackhub.cli.main import main
+from trackhub.delivery.sync import Sync
 
 
 def record(steps, backends=(), run_dir="run", **options):
@@ -128,6 +129,15 @@ def test_follow_keeps_up_with_a_live_run_and_ends_with_it():
             logger.close(status="failed")
             follower.communicate()
     assert (follower.returncode, read_tensorboard("tb").status) == (0, "failed")
+
+
+def test_a_followed_run_that_lacks_a_target_is_not_up_to_date(capsys, monkeypatch):
+    logger = HubLogger(["tensorboard", "wandb"], run_dir="run", delivery="manual")
+    monkeypatch.setattr("trackhub.backends.wandb.WandBBackend.requires", {"no_such_module": "some-sdk"})
+    follow = Sync.follow
+    monkeypatch.setattr(Sync, "follow", lambda sync: (follow(sync), logger.close()))
+    assert main(["sync", "run", "--follow", "--timeout=200"]) == 2
+    assert "up to date" not in capsys.readouterr().err
 
 
 def test_sync_of_a_live_run_leaves_it_running(mlflow_server):
