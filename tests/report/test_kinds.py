@@ -6,7 +6,6 @@ import time
 import wave
 from pathlib import Path
 
-import av
 import numpy as np
 import PIL.Image
 import pytest
@@ -51,6 +50,7 @@ def sound(writer, seconds):
 
 def film(writer, name):
     """Two seconds of 64 by 48 pixels, in the one format that every build of Chromium plays."""
+    av = pytest.importorskip("av")
 
     def write(path):
         with av.open(str(path), "w", format="webm") as file:

@@ -117,6 +117,16 @@ def test_a_groups_band_is_numpys_also_where_the_curves_are_thinned(show):
     assert plotted(page, "tokens")[1]["y"] == [854_983_379]
 
 
+def test_a_mean_of_some_of_the_values_at_a_step_is_marked_as_an_estimate(show):
+    for seed, values in enumerate(np.random.default_rng(0).exponential(1, (2, 10, 1000))):
+        episodes = [Scalars(1, step, {"return": value}) for (step, _), value in np.ndenumerate(values)]
+        make_run(f"runs/{seed}", params={"seed": seed}, more=lambda _, episodes=episodes: episodes)
+    page = show(f"{write_report('runs', 'report.html').as_uri()}#over=seed&smoothing=0")
+    assert plotted(page, "return")[1]["y"] == pytest.approx([1] * 10, abs=0.1)
+    card(page, "return").locator(".frame").press("Home")
+    expect(page.locator("#tooltip td").nth(1)).to_contain_text("≈")
+
+
 def test_scales_hide_no_run_and_what_is_older_or_empty_says_so(show):
     losses = {0: [0.3, 0.3], 1e-5: [0.31, 0.29], 1e-4: [0.0001, 0.6], 1e-2: [0.2, 0.2]}
     for number, (decay, loss) in enumerate(losses.items()):

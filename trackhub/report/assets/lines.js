@@ -40,12 +40,18 @@ function smooth({ steps, stretches, means, counts, span }, amount) {
 }
 
 // Some points of a curve by their places, rising. Several at one place count as their mean.
-function pathOf({ x, values, means, counts, smoothed }, indices) {
+function pathOf({ x, values, means, counts, smoothed, kept, logged }, indices) {
   const places = [...Map.groupBy(indices, (index) => x[index])].sort(([one], [other]) => one - other);
   const finite = (row, index) => (Number.isFinite(values[index]) && counts[index] ? row[index] : NaN);
-  const along = (row) => places.map(([, same]) => same.reduce((sum, index) => sum + finite(row, index), 0) / same.length);
-  const [xs, exact] = [places.map(([at]) => at), along(values)];
-  return { xs, exact, usual: along(means), smoothed: smoothed && along(smoothed) };
+  function meanOf(row, same) {
+    const total = same.reduce((sum, index) => sum + counts[index], 0);
+    return same.reduce((sum, index) => sum + (counts[index] / total) * finite(row, index), 0);
+  }
+  const along = (row) => places.map(([, same]) => meanOf(row, same));
+  // Where points share their places, thinning has left only some of each place's, and those are its extremes.
+  const isPartial = kept < logged && places.length < indices.length;
+  const exact = isPartial ? [] : along(values);
+  return { xs: places.map(([at]) => at), exact, usual: along(means), smoothed: smoothed && along(smoothed) };
 }
 
 // The runs' values at a place. Where one has no point there, or the page has not got it, the result is an estimate.
