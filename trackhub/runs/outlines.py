@@ -86,7 +86,9 @@ def outlines_of(rows: Rows, points: Points, attempt: int, branched: float = 0) -
     indices = np.arange(len(values))
     last_times = np.maximum.reduceat(times, starts)
     is_inherited = last_times < branched
-    may_be_extreme = np.isfinite(values) & ((times >= branched) | is_inherited.repeat(sizes))
+    may_be_extreme = np.isfinite(values)
+    if branched:
+        may_be_extreme &= (times >= branched) | is_inherited.repeat(sizes)
     no_step = np.iinfo(np.int64).max
 
     def least(numbers: NDArray[Any]) -> NDArray[Any]:
