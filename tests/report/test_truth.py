@@ -3,7 +3,9 @@
 import json
 import math
 import pickle
+import re
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from tests.report.test_browser import card, expect, plotted
 from tests.report.test_live import address  # noqa: F401
 from trackhub import HubLogger
 from trackhub.cli.main import main
-from trackhub.journal.records import Histogram
+from trackhub.journal.records import Histogram, Scalars
 from trackhub.report import live
 from trackhub.report.page import write_report
 
@@ -45,6 +47,7 @@ CASES = [
     ({"where": "loss_val:min<1 and eval.accuracy>0.5"}, "d2 b2"),
     ({"where": "betas=[0.9,0.99] and lr=1e-2"}, "b2 b1"),
     ({"where": "name~?1 && diverged=false"}, "b1 a1 c1"),
+    ({"where": "name~[ac]2"}, "a2 c2"),
     ({"where": "status!=finished"}, "c1"),
     ({"over": "seed"}, "c2+c1=0.875 b2+b1=0.75 a2+a1=0.75 d2+d1=0.9375"),
     ({"over": "seed", "metric": "val/loss:last"}, "b2+b1=0.625 c2+c1=1 a2+a1=1.75 d2+d1=0.25"),
@@ -114,6 +117,16 @@ def test_a_groups_band_is_numpys_also_where_the_curves_are_thinned(show):
     assert plotted(page, "tokens")[1]["y"] == [854_983_379]
 
 
+def test_a_mean_of_some_of_the_values_at_a_step_is_marked_as_an_estimate(show):
+    for seed, values in enumerate(np.random.default_rng(0).exponential(1, (2, 10, 1000))):
+        episodes = [Scalars(1, step, {"return": value}) for (step, _), value in np.ndenumerate(values)]
+        make_run(f"runs/{seed}", params={"seed": seed}, more=lambda _, episodes=episodes: episodes)
+    page = show(f"{write_report('runs', 'report.html').as_uri()}#over=seed&smoothing=0")
+    assert plotted(page, "return")[1]["y"] == pytest.approx([1] * 10, abs=0.1)
+    card(page, "return").locator(".frame").press("Home")
+    expect(page.locator("#tooltip td").nth(1)).to_contain_text("≈")
+
+
 def test_scales_hide_no_run_and_what_is_older_or_empty_says_so(show):
     losses = {0: [0.3, 0.3], 1e-5: [0.31, 0.29], 1e-4: [0.0001, 0.6], 1e-2: [0.2, 0.2]}
     for number, (decay, loss) in enumerate(losses.items()):
@@ -131,7 +144,8 @@ def test_scales_hide_no_run_and_what_is_older_or_empty_says_so(show):
 
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
 def test_a_live_page_shows_a_fork_and_its_guest_and_says_when_the_server_hangs(show, address, monkeypatch):  # noqa: F811
-    make_run("trunk", {"loss": [4, 3, 2, 1]}, seconds=-1)
+    yesterday = [Scalars(time.time() - 90_000, step, {"loss": loss}) for step, loss in enumerate([4, 2, 1, 1])]
+    make_run("trunk", more=lambda _: yesterday)
     with HubLogger([], run_dir="runs/branch", provenance=False) as logger:
         logger.rewind(1, parent="trunk")
         logger.log_metrics({"loss": 2.5}, 2)
@@ -140,6 +154,8 @@ def test_a_live_page_shows_a_fork_and_its_guest_and_says_when_the_server_hangs(s
         (shape,) = plotted(page, "loss", "layout.shapes")
         assert (shape["x0"], shape["label"]["text"]) == (2, "branch")
         expect(page.locator(".about")).to_contain_text("trunk, after step 1")
+        expect(page.locator("#runs td").nth(2)).to_have_text("2.5at 2")
+        expect(page.locator("#runs td").nth(4)).to_have_text(re.compile(r" s$"))  # Its duration is not a day.
         with pickle.loads(pickle.dumps(logger)) as guest:
             guest.log_metrics({"score": 7}, 2)
         assert plotted(page, "score")[0]["y"] == [7]

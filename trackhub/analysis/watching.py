@@ -14,7 +14,7 @@ from trackhub.analysis.selection import between_commas
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.moving import runs_set_aside
 from trackhub.runs.overview import Attempt, Overview
-from trackhub.runs.overview_reader import OverviewReader
+from trackhub.runs.overview_reader import OverviewReader, read_overview
 from trackhub.support.keys import diverged_keys, is_system_key
 from trackhub.support.paths import StrPath
 from trackhub.support.suggestions import hint
@@ -126,10 +126,10 @@ class WatchedRun:
     def _times_of_writing(self) -> Iterator[float]:
         """Yield when the owner and each guest last logged, by the clock of the file system."""
         run = self.overview
-        active = run.training.point_time or run.training.start_time
-        if active is not None and self.folder.mirror is not None:  # A copy's files have only the times of fetching.
+        active = max(run.training.point_time or run.training.start_time or 0, run.branched)
+        if active and self.folder.mirror is not None:  # A copy's files have only the times of fetching.
             yield active
-        elif active is not None:
+        elif active:
             only_readings = (run.attempts[-1].last_time or active) - active
             yield self._reader.folder.files[-1].modified / 1e9 - only_readings
         for log in run.guests:
@@ -139,9 +139,10 @@ class WatchedRun:
     def _note_pace(self) -> None:
         run = self.overview
         leading = next((curve for curve in run.logged.values() if curve.last.step == run.step), None)
-        if leading is None or run.training.point_time is None:
+        if leading is None or leading.is_inherited or run.training.point_time is None:
             return
-        if not self._samples and leading.attempt == run.training.number:  # Then one reading is enough for a pace.
+        has_begun_it = leading.attempt == run.training.number and run.parent is None
+        if has_begun_it and not self._samples:  # Then one reading is enough for a pace.
             self._samples.append((leading.first_time, leading.first_step))
         if not self._samples or leading.last.step > self._samples[-1][1]:
             self._samples.append((leading.last_time, leading.last.step))
@@ -153,7 +154,7 @@ class WatchedRun:
             with suppress(ValueError, OSError):
                 is_reached = is_reached or aside.read_manifest().id == run_id
                 if is_reached:
-                    yield from self._events_of(OverviewReader(aside).read())
+                    yield from self._events_of(read_overview(aside))
 
     def _events_of(self, run: Overview) -> Iterator[Event]:
         """Yield the events of each attempt that trains. At the first look, only the latest one's are news."""
@@ -171,15 +172,15 @@ class WatchedRun:
         points = losses or {key: point for key, point in attempt.nans.items() if not is_system_key(key)}
         if points:
             key = min(points, key=lambda key: points[key].step)
-            words = f"logged {points[key].value} for {key}"
-            yield from self._once(run, attempt, "diverged" if losses else "nan", "nan", words, points[key].step)
+            event = _event(run, "nan", f"logged {points[key].value} for {key}", points[key].step)
+            yield from self._once(run, attempt, "diverged" if losses else "nan", event)
 
     def stall(self, patience: float) -> Iterator[Event]:
         """Yield an event if the run is live and has been silent for too long, once for each silence."""
         run, silence = self.overview, self.silence or 0
         if self.status == "running" and silence > patience:
-            words = f"has logged no point for {duration_text(silence)}"
-            yield from self._once(run, run.training, ("stalled", self.active_at), "stalled", words, run.step)
+            event = _event(run, "stalled", f"has logged no point for {duration_text(silence)}", run.step)
+            yield from self._once(run, run.training, ("stalled", self.active_at), event)
 
     def _ending(self, run: Overview, attempt: Attempt) -> Iterator[Event]:
         is_latest = attempt.number == run.training.number
@@ -187,26 +188,20 @@ class WatchedRun:
         if status != "running":
             error = attempt.failure
             cause = f": {error.type}: {error.message}" if error else ""
-            yield from self._once(
-                run, attempt, status, status, "was killed" if status == "killed" else status, step, cause
-            )
+            event = _event(run, status, "was killed" if status == "killed" else status, step, cause)
+            yield from self._once(run, attempt, status, event)
 
-    def _once(
-        self,
-        run: Overview,
-        attempt: Attempt,
-        subject: Hashable,
-        event: str,
-        words: str,
-        step: int | None,
-        cause: str = "",
-    ) -> Iterator[Event]:
+    def _once(self, run: Overview, attempt: Attempt, subject: Hashable, event: Event) -> Iterator[Event]:
         """Yield an event, unless the attempt has had one on this subject."""
         subject = run.id, attempt.number, attempt.id, subject
         if subject not in self._reported:
             self._reported.add(subject)
-            name, place = shown_name(run), "" if step is None else f" at step {step:,}"
-            yield Event(event, name, named(run.folder), step, f"{name} {words}{place}{cause}")
+            yield event
+
+
+def _event(run: Overview, kind: str, words: str, step: int | None, cause: str = "") -> Event:
+    name, place = shown_name(run), "" if step is None else f" at step {step:,}"
+    return Event(kind, name, named(run.folder), step, f"{name} {words}{place}{cause}")
 
 
 def _activity(run: Overview) -> object:
