@@ -306,3 +306,16 @@ def test_a_listing_that_is_only_long_gets_its_time(bucket, elsewhere, monkeypatc
 
     monkeypatch.setattr(Bucket, "entries", slow_entries)
     assert len(read_runs(bucket)) == 1
+
+
+def test_a_run_that_begins_later_inside_another_is_found(bucket, elsewhere, monkeypatch):
+    monkeypatch.setattr(trees, "LISTING_INTERVAL", 0.2)
+    sweep(bucket, count=1)
+    elsewhere()
+    scanner = Scanner([bucket])
+    assert len(scanner.scan()) == 1
+    upload(SAMPLES / "format-2" / "imported", f"{bucket}/sweep/0/evaluations/test")
+    wait_for(lambda: len(scanner.scan()) == 2)
+    scanner = None
+    gc.collect()
+    wait_for(lambda: all(thread.name != "trackhub-follow" for thread in threading.enumerate()))

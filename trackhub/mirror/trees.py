@@ -23,6 +23,8 @@ DAY = 24 * 3600.0
 KEPT_FOR = 7 * DAY
 SHORTEST_PAUSE, LONGEST_PAUSE = 3.0, 600.0
 LISTING_INTERVAL = 10.0
+LISTED_AGAIN = 20
+"""So many known runs are listed again each time, in turn, since another run may begin inside one."""
 
 
 class Tree:
@@ -77,7 +79,9 @@ class Tree:
                 return []
             return [path / name for name in names if not (is_run and name in (PIECES, *RECORD_PARTS))]
 
-        level = [self._root]
+        again = list(self._copies)[:LISTED_AGAIN]
+        self._copies |= {path: self._copies.pop(path) for path in again}  # They go to the end of the line.
+        level = [self._root, *(path for found in in_parallel(folders_in, again) for path in found)]
         while level := [path for path in level if path not in self._copies]:
             level = [path for found in in_parallel(folders_in, level) for path in found]
 
