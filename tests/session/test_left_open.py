@@ -84,6 +84,29 @@ def test_a_dropped_logger_ends_while_the_program_goes_on(monkeypatch):
     wait_for(lambda: read_run("run").status == "finished", 30)
 
 
+def test_a_pool_that_ends_its_workers_kills_only_the_jobs_that_are_at_work():
+    result = run_script("""
+        import multiprocessing, time, trackhub
+
+        forking = multiprocessing.get_context("fork")
+        has_begun = forking.Event()
+
+        def job(name):
+            logger = trackhub.HubLogger(run_dir=name)
+            logger.log_metrics({"loss": 1}, 1)
+            if name == "busy":
+                has_begun.set()
+                time.sleep(600)
+
+        with forking.Pool(2) as pool:
+            pool.apply_async(job, ["busy"])
+            has_begun.wait()
+            pool.apply(job, ["done"])
+    """)
+    assert result.returncode == 0, result.stderr
+    assert (read_run("done").status, read_run("busy").status) == ("finished", "killed")
+
+
 def test_a_guests_ending_is_no_runs_status():
     result = run_script("""
         import os, signal, sys, trackhub

@@ -11,7 +11,7 @@ from trackhub.journal.reader import chunk_of
 from trackhub.journal.records import End, Entry, Lost, Scalars
 from trackhub.journal.writer import FolderInUseError
 from trackhub.support.notices import BackgroundThread, WarnOnce, tell
-from trackhub.support.waiting import wait_until
+from trackhub.support.waiting import Flag, wait_until
 
 WRITE_INTERVAL = 0.1
 SYNC_INTERVAL = 5.0
@@ -71,7 +71,7 @@ class Recorder:
         self._syncs_asked = 0
         self._end: End | None = None
         self._stop_requested = False
-        self._wake = threading.Event()
+        self._wake = Flag()
         self._is_in_exit_hook = not threading.main_thread().is_alive()
         """If so, nothing may come later that would wait for the queue."""
 

@@ -1,6 +1,5 @@
 """Sampling the machine in the background: CPU, memory, disk and GPUs."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,6 +12,7 @@ from trackhub.journal.folder import RunFolder
 from trackhub.journal.records import SystemMetrics
 from trackhub.runs.overview_reader import read_overview
 from trackhub.support.notices import BackgroundThread, WarnOnce
+from trackhub.support.waiting import Flag
 
 FIRST_INTERVAL = 1.0
 GIB = 2**30
@@ -35,7 +35,7 @@ class SystemSampler:
         """By the run, since the attempt may turn out to start a new one."""
         self._interval = interval
         self._process = psutil.Process()
-        self._stopped = threading.Event()
+        self._stopped = Flag()
         self._warn = WarnOnce()
         BackgroundThread("system", self._run).start()
 

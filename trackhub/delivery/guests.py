@@ -1,6 +1,5 @@
 """Seeing a guest's records to the trackers. A live owner sends them; without one, the guest does."""
 
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,7 +17,7 @@ from trackhub.journal.reader import Position
 from trackhub.mirror.bucket import TIMEOUT
 from trackhub.mirror.worker import Mirror
 from trackhub.support.notices import BackgroundThread, tell
-from trackhub.support.waiting import wait_until
+from trackhub.support.waiting import Flag, wait_until
 
 SENDING_INTERVAL = 10.0
 
@@ -36,7 +35,7 @@ class Courier:
         self._ends = ends
         self._own_targets = targets
         self._timeout = timeout
-        self._stopped = threading.Event()
+        self._stopped = Flag()
         self.mirror = None if folder.mirror is None else Mirror(folder.mirror)
         BackgroundThread("courier", self._run).start()
 

@@ -8,7 +8,6 @@ import hashlib
 import os
 import socket
 import stat
-import threading
 import time
 import weakref
 from contextlib import suppress
@@ -20,6 +19,7 @@ import msgspec
 from trackhub.journal.encoding import UNREADABLE
 from trackhub.support.files import atomic_write
 from trackhub.support.notices import BackgroundThread
+from trackhub.support.waiting import Flag
 
 RENEW_INTERVAL = 2.0
 TAKEOVER_SECONDS = 10.0
@@ -48,7 +48,7 @@ class Lock:
         self.path = path
         self._file: BinaryIO | None = None
         self._has_flock = False
-        self._released = threading.Event()
+        self._released = Flag()
         self._keeper: BackgroundThread | None = None
         self._watched: tuple[_Lease, float] | None = None
         _locks.add(self)
@@ -81,7 +81,7 @@ class Lock:
             file.close()
             return False
         self._file = file
-        self._released = threading.Event()
+        self._released = Flag()
         self._keeper = BackgroundThread("lock", self._keep)
         self._keeper.start()
         return True

@@ -1,7 +1,6 @@
 """The threads that keep a bucket up with a copy, for as long as a logger or a command writes to it."""
 
 import shlex
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +9,7 @@ from trackhub.mirror.copy import Copy
 from trackhub.mirror.exchange import Exchange, TakenOverError
 from trackhub.mirror.files import read_files
 from trackhub.support.notices import BackgroundThread, tell, warn
-from trackhub.support.waiting import call_with_timeout, wait_until
+from trackhub.support.waiting import Flag, call_with_timeout, wait_until
 
 POLL = 0.2
 RETRY_AT_THE_END = 1.0
@@ -37,7 +36,7 @@ class Mirror:
         self._asked = self._answered = self._succeeded = self._uploads_tried = 0
         self._waited_in_vain = 0.0
         self._has_warned = self._is_ending = self._is_stopped = False
-        self._wake, self._wake_uploads = threading.Event(), threading.Event()
+        self._wake, self._wake_uploads = Flag(), Flag()
         BackgroundThread("mirror", self._keep_up).start()
         BackgroundThread("uploads", self._keep_uploading).start()
 

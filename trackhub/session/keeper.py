@@ -1,11 +1,10 @@
 """The thread that keeps a live run's stored overview up, so that readers need not read its points."""
 
-import threading
 from contextlib import suppress
 
 from trackhub.runs.overview_reader import OverviewReader
 from trackhub.support.notices import BackgroundThread
-from trackhub.support.waiting import wait_until
+from trackhub.support.waiting import Flag, wait_until
 
 INTERVAL = 10.0
 
@@ -17,7 +16,7 @@ class OverviewKeeper:
         self._reader = reader
         self._asked = self._answered = 0
         self._is_stopped = False
-        self._wake = threading.Event()
+        self._wake = Flag()
         self._thread = BackgroundThread("overview", self._run)
         self._thread.start()
 

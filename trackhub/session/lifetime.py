@@ -9,7 +9,6 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Protocol
@@ -73,7 +72,7 @@ class Lifetime:
         self._cell = CellWatch(lambda: self._logged_at or self._opened_at)
         self._error_at_open = sys.exception()
         self._block_verdict: Verdict | None = None
-        self._was_terminated = False
+        self._uses_sdk = self._was_terminated = False
         self._verdict: Verdict | None = None
         self._hooks = ExitStack()
         self._news: SimpleQueue[None] = SimpleQueue()  # A finalizer may use this, unlike an event.
@@ -89,10 +88,11 @@ class Lifetime:
 
         If the script `uses_sdk`, it may go on doing so without the logger, so only the next logger ends a dropped one.
         """
+        self._uses_sdk = uses_sdk
         _open.append(self)
         actions: dict[Stage, Callable[[], object]] = {
             Stage.FLUSH: self._on_sigterm,
-            Stage.CLOSE: partial(self.close, "killed"),
+            Stage.CLOSE: lambda: self.close(None if self._has_ended_its_work else "killed"),
             Stage.EXIT: self._close_unattended,
             Stage.FORK: self._on_fork,
         }
@@ -204,8 +204,13 @@ class Lifetime:
         job = self._job
         return None if job is None else job.verdict(self._logged_at)
 
+    @property
+    def _has_ended_its_work(self) -> bool:
+        """If so, SIGTERM cuts nothing short. That is how a pool ends its idle workers."""
+        return self._dropped is not None and not self._uses_sdk
+
     def _on_sigterm(self) -> None:
-        self._was_terminated = True
+        self._was_terminated |= not self._has_ended_its_work
         if (session := self.session) is not None:
             session.recorder.flush(shutdown.FLUSH_SECONDS)  # Before any media, since the process may die soon.
             if session.mirror is not None:

@@ -6,6 +6,8 @@ Waits poll instead of using a lock or a condition, since a signal handler may in
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from trackhub.support.notices import BackgroundThread
@@ -19,6 +21,32 @@ POLL_GROWTH = 1.2
 
 class StalledError(TimeoutError):
     """A call made no progress in time. It may still be running."""
+
+
+class Flag:
+    """A `threading.Event` without its lock, which a signal could find the main thread holding. One thread waits."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._nudges: SimpleQueue[None] = SimpleQueue()
+
+    def set(self) -> None:
+        self._is_set = True
+        if self._nudges.empty():
+            self._nudges.put(None)
+
+    def clear(self) -> None:
+        self._is_set = False
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Return whether the flag is set, as soon as it is, or after `timeout` seconds."""
+        with suppress(Empty):
+            while not self._is_set:
+                self._nudges.get(timeout=timeout)
+        return self._is_set
 
 
 def wait_until(is_done: Callable[[], bool], timeout: float, progress: Callable[[], object] = lambda: None) -> bool:

@@ -13,6 +13,7 @@ from trackhub.journal.console import ConsoleLog
 from trackhub.journal.records import Console, Failure
 from trackhub.journal.writer import JournalWriter
 from trackhub.support.notices import BackgroundThread, warn
+from trackhub.support.waiting import Flag
 
 INTERVAL = 0.1
 
@@ -23,7 +24,7 @@ class _Listener:
     def __init__(self) -> None:
         self.streams = Streams()
         self.transcript = Transcript()
-        self._stopped = threading.Event()
+        self._stopped = Flag()
         BackgroundThread("console", self._run).start()
 
     def catch_up(self, *, settles: bool = False) -> None:

@@ -1,7 +1,6 @@
 """The thread that encodes and stores media, so that no scalar waits for it."""
 
 import errno
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from trackhub.capture.recorder import Recorder
 from trackhub.journal.log import LogWriter
 from trackhub.journal.records import Entry
 from trackhub.support.notices import BackgroundThread, WarnOnce
-from trackhub.support.waiting import wait_until
+from trackhub.support.waiting import Flag, wait_until
 
 BUDGET = 512_000_000
 """Bytes of copies that may wait for the encoder. Past that, logging waits for room."""
@@ -62,7 +61,7 @@ class MediaWriter:
         self._last_job_of: dict[str, int] = {}
         self._stuck_at: int | None = None
         self._stop_requested = False
-        self._wake = threading.Event()
+        self._wake = Flag()
         self._warn = WarnOnce()
 
         # Written by the media thread alone.
