@@ -125,15 +125,21 @@ class Destination:
         journal, ready = writer.journal, []
         last_seq = None
         for record in records:
-            if isinstance(record, Logged | NewProcess):
-                record.seq = next(self._seq)
-                last_seq = record.seq if type(record) is Scalars else last_seq
-            elif isinstance(record, Retraction):
-                record = Resume(record.time, self._next_place(journal), self.ledger.last_point, record.step)
-            ready.append(journal.seal_blob(record) if _has_file(record) else record)
+            if type(record) is Scalars:
+                record.seq = last_seq = next(self._seq)
+            else:
+                record = self._prepared(record, journal)
+            ready.append(record)
         writer.write(ready)
         if last_seq is not None:
             self.ledger.last_point = Place(journal.position.segment, last_seq)
+
+    def _prepared(self, record: Any, journal: JournalWriter) -> Any:
+        if isinstance(record, Retraction):
+            return Resume(record.time, self._next_place(journal), self.ledger.last_point, record.step)
+        if isinstance(record, Logged | NewProcess):
+            record.seq = next(self._seq)
+        return journal.seal_blob(record) if record._has_blob and record.path is not None else record
 
     def commit(self) -> None:
         """Put all that was written on disk, and only then the ledger, so that a crash loses nothing."""
@@ -171,10 +177,6 @@ class Destination:
         if self._writer is not None:
             self._writer.journal.close()
         self._writer = None
-
-
-def _has_file(record: Any) -> bool:
-    return record._has_blob and record.path is not None
 
 
 class NoDestination(Destination):

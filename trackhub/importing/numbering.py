@@ -1,6 +1,6 @@
 """Steps for the values that were logged with none, which TensorBoard and MLflow store at step 0."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import msgspec
 
@@ -20,9 +20,13 @@ class Numbering(msgspec.Struct):
         """Whether a key that was numbered has since got a step, so that its zeros were true."""
         return any(self.counts.get(key, 0) > 1 for key in self.stepped)
 
-    def number(self, records: Sequence[Entry]) -> Iterator[Entry]:
-        """Yield the records, with each such value at its number."""
-        self.stepped.update(*(record.values for record in records if type(record) is Scalars and record.step))
+    def number(self, records: list[Entry]) -> list[Entry]:
+        """Return the records, with each such value at its number."""
+        with_step = [record.values for record in records if type(record) is Scalars and record.step]
+        self.stepped.update(*with_step)
+        return records if len(with_step) == len(records) else list(self._numbered(records))
+
+    def _numbered(self, records: list[Entry]) -> Iterator[Entry]:
         for record in records:
             if type(record) is NewProcess:  # One value in each process is a baseline.
                 self.counts = {} if record.replaces_all else {key: n for key, n in self.counts.items() if n > 1}

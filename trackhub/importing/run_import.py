@@ -93,22 +93,26 @@ class RunImport:
         if anew:
             ledger.state, ledger.missing = {}, []
         if anew or (ledger.awaits_evidence and not self.destination.is_open):
-            self._add_other(NewProcess(0, replaces_all=anew))
+            self._add(NewProcess(0, replaces_all=anew))
         run.state, run.left_out, ledger.version = ledger.state, Counter(), None
         try:
-            for record in read(run):
-                if len(self._waiting) >= RECORDS_PER_WRITE:
-                    self._write(commits=time.monotonic() > self._committed_at + COMMIT_SECONDS)
-                if type(record) is Scalars:
-                    self._add_scalars(record)
-                else:
-                    self._add_other(record)
+            self._add_all(read(run))
             ledger.version = run.version
         except Exception:
             if not self._is_writing:
                 self._end_reading()
             raise
         self._end_reading()
+
+    def _add_all(self, records: Iterable[Entry]) -> None:
+        have_their_names, lowest_step = self._names.unchanged.issuperset, -MAX_STEP
+        for record in records:
+            if len(self._waiting) >= RECORDS_PER_WRITE:
+                self._write(commits=time.monotonic() > self._committed_at + COMMIT_SECONDS)
+            if type(record) is Scalars and have_their_names(record.values) and lowest_step <= record.step <= MAX_STEP:
+                self._waiting.append(record)  # Nearly all are such, and a call for each would show.
+            else:
+                self._add(record)
 
     def _end_reading(self) -> None:
         run = self._run
@@ -150,10 +154,12 @@ class RunImport:
                 self._run.left_out[f"points whose key is empty or over {MAX_KEY_LENGTH:,} characters"] += 1
         return renamed
 
-    def _add_other(self, record: Any) -> None:
+    def _add(self, record: Any) -> None:
         if not 0 <= record.time <= MAX_TIME:
             record.time = 0
         match record:
+            case Scalars():
+                self._add_scalars(record)
             case End():
                 self.end = record
             case NewProcess():  # A resume supersedes the final values, so they count as new again.
@@ -240,15 +246,18 @@ class RunImport:
         self._is_writing = True
         records, self._waiting = self._waiting, []
         if self._run._defaults_to_step_0:
-            records = list(self.ledger.numbering.number(records))
+            records = self.ledger.numbering.number(records)
         last_time = self.ledger.last_time or self.destination.start_time or time.time()
+        points = 0
         for record in records:
             if not 0 < record.time <= MAX_TIME:
                 record.time = last_time
             elif record.time > last_time:
                 last_time = record.time
+            if type(record) is Scalars:
+                points += len(record.values)
         self.ledger.last_time = last_time
-        self.result.added += Counter(points=sum(len(record.values) for record in records if type(record) is Scalars))
+        self.result.added += Counter(points=points)
         if records:
             self.ledger.ending = None
             self.destination.append(records)

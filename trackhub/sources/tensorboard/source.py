@@ -6,9 +6,10 @@ import os
 import re
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import chain, islice, repeat
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from itertools import chain, groupby, islice, repeat
+from operator import itemgetter
 from typing import Any
 
 from trackhub.journal.records import End, Entry, Labels, Params, Scalars, Text
@@ -29,10 +30,12 @@ FRAME_BYTES = 16
 LABEL_LENGTH = 8
 _OWN_PARAMS_FILE = ".tfevents.0.trackhub-"
 _LABEL_LINE = re.compile(r"^(name|project|group|tags): (.*)$|^(notes): ((?s:.*))", re.MULTILINE)
-# An event with one plain scalar: its time, its step unless that is 0, the summary up to the value, and the value.
-_PLAIN_SCALAR = re.compile(rb"\x09(.{8})(\x10[\x80-\xff]{0,9}[\x00-\x7f]|)(\x2a.{4,200}\x15)(.{4})", re.DOTALL)
+# A plain event is its time, its step unless that is 0, and a summary of one scalar, which ends in the value.
+_TIME_FIELD = 0x09
+_TIME_BYTES = 9
 _TIME = struct.Struct("<xd")
-_TIME_AND_VALUE = struct.Struct("<df")
+_STEP = re.compile(rb"\x10[\x80-\xff]{0,9}[\x00-\x7f]|")
+_VALUE_BYTES = 4
 
 
 class TensorboardSource(Source):
@@ -84,26 +87,31 @@ def _merged_records(run: SourceRun, readers: list["_PartReader"]) -> Iterator[En
     A process begins one file in each series, so a second file there is the next process's.
     """
     begun = run.state.setdefault("process", list(run.state["offsets"]))
-    has_new_process = any(reader.series in begun and reader.is_new and any(reader.events()) for reader in readers)
+    has_new_process = any(reader.series in begun and reader.is_new and any(reader.batches()) for reader in readers)
     if has_new_process and len(run.state["offsets"]) > 1:
         # Each file is flushed in its own time, so the earlier imports may have got their events out of order.
         yield from _start_again(run)
         begun.clear()
-    unread = {reader for reader in readers if reader.is_new}
-    for reader, data in heapq.merge(*(reader.events() for reader in readers), key=_time_of):
-        if reader in unread:
-            unread.remove(reader)
+    merged = heapq.merge(*(zip(repeat(reader), reader.events()) for reader in readers), key=_time_of)
+    for reader, stretch in groupby(merged, itemgetter(0)):
+        if reader.is_new:
             if reader.series in begun:
                 yield NewProcess(0)
                 begun.clear()
             begun.append(reader.series)
-        yield from reader.take(data)
+        yield from reader.take(map(itemgetter(1), stretch))
 
 
 def _time_of(item: tuple[object, bytes]) -> float:
     """Return an event's time, which is its first field."""
     _, data = item
-    return _TIME.unpack_from(data)[0] if len(data) >= _TIME.size and data.startswith(b"\x09") else 0.0
+    return _TIME.unpack_from(data)[0] if len(data) >= _TIME_BYTES and data[0] == _TIME_FIELD else 0.0
+
+
+@cache
+def _time_and_value_reader(size: int) -> Callable[[bytes], tuple[float, float]]:
+    """Return what unpacks the two from a plain event of this size."""
+    return struct.Struct(f"<xd{size - _TIME_BYTES - _VALUE_BYTES}xf").unpack
 
 
 def _own_records(run: SourceRun, readers: list["_PartReader"]) -> Iterator[Entry]:
@@ -115,15 +123,15 @@ def _own_records(run: SourceRun, readers: list["_PartReader"]) -> Iterator[Entry
     if purges.marks.keys() & run.state["owners"].keys():
         yield from _start_again(run)
         purges = _purges_in(readers)
-    events = islice(chain.from_iterable(reader.events() for reader in readers), purges.events)
+    events = islice(((reader, data) for reader in readers for data in reader.events()), purges.events)
     for number, (reader, data) in enumerate(events, 1):
-        yield from reader.take(data, partial(purges.hides, number))
+        yield from reader.take([data], partial(purges.hides, number))
 
 
 def _purges_in(readers: list["_PartReader"]) -> Purges:
     purges = Purges()
     for reader in readers:
-        for _, data in reader.events():
+        for data in reader.events():
             purges.note(reader.parse(data) or reader.parse(b""))
     return purges
 
@@ -166,9 +174,7 @@ class _PartReader:
         self._owners: dict[str, str] = run.state.setdefault("owners", {})
         """The series of files that each key belongs to."""
         self._keys: dict[bytes, str] = {}
-        """The key for the bytes before a plain scalar. Knowing them spares protobuf, which takes most of the time."""
-        self._step = b"", 0
-        """The last plain scalar's step, as bytes and as a number."""
+        """The key for the bytes between a plain event's step and value. Knowing them spares protobuf, which is slow."""
 
     @property
     def is_new(self) -> bool:
@@ -179,27 +185,34 @@ class _PartReader:
         """Have the file read from its start."""
         self._offsets.get(self.series, {}).pop(self._name, None)
 
-    def events(self) -> Iterator[tuple["_PartReader", bytes]]:
-        """Yield this reader with each event that has not been taken."""
+    def events(self) -> Iterator[bytes]:
+        """Return the events that have not been taken."""
+        return chain.from_iterable(self.batches())
+
+    def batches(self) -> Iterator[list[bytes]]:
+        """Yield them some at a time. The file is closed in between, since a run may have too many to keep open."""
         file = EventFile(self._part.path, self._offsets.get(self.series, {}).get(self._name, 0))
-        # The file is closed after each batch, since a run may have more of them than a process can open.
         while batch := next(file.batches(), None):
-            yield from zip(repeat(self), batch)
+            yield batch
         self.trouble = file.trouble
 
-    def take(self, data: bytes, is_hidden: Callable[[str, int], bool] | None = None) -> Iterator[Entry]:
-        """Yield the next event's records, less those whose tag and step are hidden, and note that it is taken."""
-        plain = None if is_hidden else _PLAIN_SCALAR.fullmatch(data)
-        if plain is None or plain[3] not in self._keys:
-            yield from self._decode(data, plain, is_hidden)
-        else:
-            time_bytes, step_bytes, layout, value_bytes = plain.groups()
-            if step_bytes != self._step[0]:
-                self._step = step_bytes, self._event.FromString(step_bytes).step
-            time, value = _TIME_AND_VALUE.unpack(time_bytes + value_bytes)
-            yield Scalars(time, self._step[1], {self._keys[layout]: value})
-        offsets = self._offsets.setdefault(self.series, {})
-        offsets[self._name] = offsets.get(self._name, 0) + len(data) + FRAME_BYTES
+    def take(self, events: Iterable[bytes], is_hidden: Callable[[str, int], bool] | None = None) -> Iterator[Entry]:
+        """Yield the next events' records, less those whose tag and step are hidden, and note each event as taken."""
+        offsets, name, keys = self._offsets.setdefault(self.series, {}), self._name, self._keys
+        offset = offsets.get(name, 0)
+        step_field, step, step_end = b"", 0, 0
+        for data in events:
+            if not (step_field and data.startswith(step_field, _TIME_BYTES)):
+                step_field = _STEP.match(data, _TIME_BYTES)[0]  # type: ignore[index]
+                step, step_end = self._event.FromString(step_field).step, _TIME_BYTES + len(step_field)
+            key, size = keys.get(data[step_end:-_VALUE_BYTES]), len(data)
+            if key is None or data[0] != _TIME_FIELD:
+                yield from self._decode(data, is_hidden)
+            else:
+                time, value = _time_and_value_reader(size)(data)
+                yield Scalars(time, step, {key: value})
+            offset += size + FRAME_BYTES
+            offsets[name] = offset
 
     def parse(self, data: bytes) -> Any:
         """Return an event, or None if it is damaged."""
@@ -208,9 +221,7 @@ class _PartReader:
         except self._errors:
             return None
 
-    def _decode(
-        self, data: bytes, plain: re.Match[bytes] | None, is_hidden: Callable[[str, int], bool] | None
-    ) -> Iterator[Entry]:
+    def _decode(self, data: bytes, is_hidden: Callable[[str, int], bool] | None) -> Iterator[Entry]:
         event = self.parse(data)
         if event is None:
             self._run.left_out["damaged events"] += 1
@@ -229,8 +240,9 @@ class _PartReader:
         if numbers:
             self._run.state.pop("ending", None)
             yield Scalars(event.wall_time, event.step, numbers)
-        if plain and len(values) == len(numbers) == 1 and len(self._keys) < MAX_KNOWN_LAYOUTS:
-            self._learn(plain[3], values[0].tag)
+        if not is_hidden and len(values) == len(numbers) == 1 and len(self._keys) < MAX_KNOWN_LAYOUTS:
+            plain = self._event(summary={"value": [{"tag": values[0].tag, "simple_value": 1.0}]})
+            self._keys[plain.SerializeToString()[:-_VALUE_BYTES]] = self._key_for(values[0].tag)
 
     def _key_for(self, tag: str) -> str:
         """Return a tag's key. Two folders' curves are two in TensorBoard, so they never get one key."""
@@ -243,12 +255,6 @@ class _PartReader:
             message = f"two folders of the run {self._run.name!r} give the key {key!r}, so one is now {other_key!r}"
             warn(Masker().text(f"{message}; --rename can give it another name"))
         return other_key
-
-    def _learn(self, layout: bytes, tag: str) -> None:
-        """Remember the bytes before a scalar, if the four after them are surely its value."""
-        usual = self._event(summary={"value": [{"tag": tag, "simple_value": 1.0}]}).SerializeToString()
-        if usual[:-4] == layout:
-            self._keys[layout] = self._key_for(tag)
 
     def _others(self, value: Any, time: float, step: int) -> Iterator[Entry]:
         key = self._key_for(value.tag)
