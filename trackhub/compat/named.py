@@ -3,7 +3,8 @@
 from typing import Any
 
 from trackhub.compat.wandb.mappings import Config
-from trackhub.compat.wandb.runs import Run, Start
+from trackhub.compat.wandb.runs import Run
+from trackhub.compat.wandb.settings import Start
 from trackhub.loggers.door import session_of
 
 

@@ -16,7 +16,8 @@ from trackhub.compat.wandb.artifacts import Artifact
 from trackhub.compat.wandb.data_types import Audio, Histogram, Image, Table, Video
 from trackhub.compat.wandb.mappings import Config, Summary
 from trackhub.compat.wandb.real import is_installed, real_package, unsupported
-from trackhub.compat.wandb.runs import AlertLevel, Run, Settings
+from trackhub.compat.wandb.runs import AlertLevel, Run
+from trackhub.compat.wandb.settings import Settings
 from trackhub.compat.wandb.starting import init
 from trackhub.support.notices import tell
 

@@ -1,4 +1,4 @@
-"""Files: `wandb.Artifact`, and those that `wandb.save` keeps track of."""
+"""`wandb.Artifact`."""
 
 import json
 import os
@@ -70,6 +70,9 @@ class Artifact:
         else:
             raise TypeError(f"wandb.Artifact.add cannot keep a {type(obj).__name__}: save it, and use add_file")
 
+    def __setitem__(self, name: str, obj: Any) -> None:
+        self.add(obj, name)
+
     def add_reference(self, uri: str, name: str | None = None, **storage_options: Any) -> None:
         """Note where something is kept. The address is logged as the param `artifacts.<name>.references`."""
         self._references.append((str(uri), name))
@@ -125,31 +128,3 @@ class Artifact:
 
 def _plain_cell(cell: Any) -> Any:
     return cell.tolist() if hasattr(cell, "tolist") else f"<{type(cell).__name__}>"
-
-
-class SavedFiles:
-    """The files that belong to a run. Each is logged again whenever it is asked for and has changed."""
-
-    def __init__(self, logger: HubLogger) -> None:
-        self._logger = logger
-        self._names: dict[Path, str] = {}
-        self._logged: dict[Path, tuple[int, int]] = {}
-
-    def add(self, path: Path, name: str) -> None:
-        """Have a file logged when the run ends."""
-        self._names[path] = name
-
-    def log(self, path: Path, step: int) -> None:
-        """Log a file that was added, if it is there and has changed."""
-        if not path.is_file():
-            return
-        status = path.stat()
-        version = status.st_mtime_ns, status.st_size
-        if self._logged.get(path) != version:
-            self._logged[path] = version
-            self._logger.log_artifact(path, name=self._names[path], step=step)
-
-    def log_all(self, step: int) -> None:
-        """Log every file that has changed."""
-        for path in self._names:
-            self.log(path, step)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from trackhub.backends.names import safe_name
 from trackhub.backends.wandb.config import nested
 from trackhub.compat.wandb import errors
+from trackhub.compat.wandb.settings import Start
+from trackhub.compat.wandb.statistics import statistics_in
 from trackhub.journal.folder import fetched
-from trackhub.runs import Run
 from trackhub.runs.loading import read_run
 from trackhub.runs.overview_reader import read_overview
 from trackhub.support.secrets import MASK
@@ -25,14 +26,6 @@ class Moment(NamedTuple):
 
     id: str
     step: int
-
-
-class Earlier(NamedTuple):
-    """What a run had when it stopped."""
-
-    run: Run
-    next_step: int
-    config: dict[str, Any]
 
 
 def parse_moment(text: str, option: str) -> Moment:
@@ -83,21 +76,30 @@ def note_for_auto_resume(project_folder: Path, run_id: str) -> None:
     (project_folder / _AUTO_RESUME_NOTE).write_text(run_id, "utf-8")
 
 
-def read_earlier(run_dir: Path) -> Earlier:
-    """Read the run that is being resumed."""
+def take_up_folder(start: Start, run_dir: Path, *, is_named: bool) -> dict[str, Any]:
+    """Go on from the run in a folder, and return its config. Its labels stay, unless `init` was given others."""
     run = read_run(run_dir)
     curves = {key: series for key, series in run.scalars.items() if not key.startswith("system/")}
     steps = [int(series.steps[-1]) for series in curves.values()]
     for kind in (run.texts, run.histograms, run.images, run.tables, run.audio, run.videos):
         steps += [records[-1].step for records in kind.values()]
+    start.resumed, start.step = True, max(steps, default=-1) + 1
+    start.name = start.name if is_named else run.name
+    start.group = start.group or run.group
+    start.notes = start.notes or run.notes
+    start.tags = start.tags or tuple(run.tags)
+    texts = {key.removeprefix("summary."): text for key, text in run.params.items() if key.startswith("summary.")}
+    start.summary = {key: float(series.values[-1]) for key, series in curves.items()} | run.summary | texts
+    start.set_by_hand, start.statistics = tuple(run.summary), statistics_in(run)
     # The script must not be handed a mask for a secret.
     params = {key: value for key, value in run.params.items() if MASK not in str(value)}
-    config = nested({key: value for key, value in params.items() if not key.startswith(("summary.", "artifacts."))}, ())
-    return Earlier(run, max(steps, default=-1) + 1, config)
+    return nested({key: value for key, value in params.items() if not key.startswith(("summary.", "artifacts."))}, ())
 
 
-def summary_of(run: Run) -> dict[str, Any]:
-    """Return what W&B would have as a run's summary: each key's last value, and what the script has set."""
-    curves = {key: series for key, series in run.scalars.items() if not key.startswith("system/")}
-    texts = {key.removeprefix("summary."): text for key, text in run.params.items() if key.startswith("summary.")}
-    return {key: float(series.values[-1]) for key, series in curves.items()} | run.summary | texts
+def take_up_sdk_run(start: Start, sdk_run: Any) -> dict[str, Any]:
+    """Go on from a run that only W&B has, and return its config."""
+    start.resumed = True
+    start.summary = {key: value for key, value in sdk_run.summary._as_dict().items() if key != "_wandb"}
+    last_step = start.summary.get("global_step")  # W&B's own step only counts the rows that trackhub has sent.
+    start.step = int(last_step) + 1 if isinstance(last_step, int | float) else sdk_run.step
+    return dict(sdk_run.config)

@@ -2,36 +2,32 @@
 
 from __future__ import annotations
 
-import glob as globbing
 import os
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import StrEnum
-from pathlib import Path
 from typing import Any, Self
 
 from trackhub.compat.wandb import errors
-from trackhub.compat.wandb.artifacts import Artifact, SavedFiles
+from trackhub.compat.wandb.artifacts import Artifact
 from trackhub.compat.wandb.data_types import is_real
 from trackhub.compat.wandb.mappings import Config, Summary
 from trackhub.compat.wandb.real import unsupported
 from trackhub.compat.wandb.real_run import sdk_run_of
-from trackhub.compat.wandb.resuming import summary_of
-from trackhub.compat.wandb.statistics import Metric, parse_statistics, statistics_in, statistics_of
-from trackhub.compat.wandb.values import Rows
-from trackhub.compat.wandb.watching import watch_model
+from trackhub.compat.wandb.results import Results
+from trackhub.compat.wandb.saving import SavedFiles, matching_files
+from trackhub.compat.wandb.settings import Settings, Start
+from trackhub.compat.wandb.statistics import Metric, parse_statistics
+from trackhub.compat.wandb.watching import Watcher
 from trackhub.loggers.arguments import check_step
 from trackhub.loggers.door import session_of, session_to_log_to
 from trackhub.loggers.hub import HubLogger
-from trackhub.runs import Run as StoredRun
-from trackhub.runs.loading import read_run
 from trackhub.session.labels import label_change
 from trackhub.session.session import Session
-from trackhub.support.keys import matches
 from trackhub.support.notices import WarnOnce, tell
 from trackhub.support.paths import StrPath, user_path
 from trackhub.support.secrets import Masker
@@ -46,18 +42,6 @@ CONFIG_INTERVAL = 2.0
 current: Run | None = None
 
 
-class Settings(dict[str, Any]):
-    """Settings of the real package, by keyword. They matter only where runs go to W&B."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self.get(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self[name] = value
-
-
 class AlertLevel(StrEnum):
     """How grave an alert is."""
 
@@ -67,28 +51,6 @@ class AlertLevel(StrEnum):
     """Something may be wrong."""
     ERROR = "ERROR"
     """Something is wrong."""
-
-
-@dataclass
-class Start:
-    """What `init` has worked out about a run."""
-
-    id: str
-    name: str
-    project: str | None = None
-    entity: str | None = None
-    group: str | None = None
-    job_type: str | None = None
-    notes: str | None = None
-    tags: tuple[str, ...] = ()
-    mode: str = "online"
-    syncs_tensorboard: bool = False
-    resumed: bool = False
-    step: int = 0
-    earlier: StoredRun | None = None
-    """What the run held, if it is resumed."""
-    summary: dict[str, Any] | None = None
-    """The summary that it goes on from, if only W&B has that."""
 
 
 class Run:
@@ -149,25 +111,17 @@ class Run:
         self.start_time = time.time()
         self.starting_step = start.step
         self.step = start.step
-        self._rows = Rows(logger)
-        self._last_values = dict(
-            self._rows.flattened(summary_of(start.earlier) if start.earlier else start.summary or {})
-        )
-        self._last_values |= {"_step": start.step - 1} if start.resumed and start.step else {}
-        summary = Summary(self._last_values, self._rows.sections, self._log_summary, self._statistics_of)
-        vars(self).update(config=config, summary=summary)
+        self._results = Results(logger, start, lambda: self.step)
+        vars(self).update(config=config, summary=self._results.summary)
         self._config_due_at = 0.0
-        self._statistics_so_far: dict[str, dict[str, float]] | None = None
         self._logger = logger
         self._start = start
         self._is_finished = False
         self._pid = os.getpid()
         self._step_lock = threading.RLock()
-        self._statistics = statistics_in(start.earlier) if start.earlier else {}
-        self._set_by_hand = set(start.earlier.summary if start.earlier else ())
         self._files = SavedFiles(logger)
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        self._hooks: dict[int, list[Any]] = {}
+        self._watcher = Watcher(lambda key, tensor: logger.log_histogram(key, tensor, self.step))
         self._prefixes: dict[str, str] = {}
         self._warn = WarnOnce()
         session = session_of(logger)
@@ -188,13 +142,8 @@ class Run:
         if self._is_finished:
             raise errors.UsageError(f"the run {self.id} has finished: call wandb.init() for another")
         row_step = self._step_for(None if step is None else check_step(step), commit)
-        last_values, now = self._last_values, time.time()
-        numbers = self._rows.log_media(data, row_step, last_values)
-        self._logger.log_metrics(numbers, row_step)
-        if not self._set_by_hand.isdisjoint(numbers):  # As in W&B, a logged value replaces one that was set.
-            self._logger.log_summary({key: numbers[key] for key in self._set_by_hand.intersection(numbers)})
-        last_values.update(_step=row_step, _timestamp=now, _runtime=now - self.start_time)
-        vars(self)["_statistics_so_far"] = None
+        now = time.time()
+        self._results.log_row(data, row_step, now, now - self.start_time)
         if now > self._config_due_at:
             self._config_due_at = now + CONFIG_INTERVAL
             self.config._catch_up()
@@ -208,27 +157,6 @@ class Run:
             closes_step = given is None if commit is None else commit
             vars(self)["step"] = row_step + 1 if closes_step else row_step  # Quicker than `__setattr__`.
             return row_step
-
-    def _log_summary(self, changes: dict[str, Any]) -> None:
-        flat = dict(self._rows.flattened(changes))
-        self._set_by_hand.update(flat)
-        texts = {key: value for key, value in flat.items() if isinstance(value, str)}
-        self._logger.log_params({"summary": texts} if texts else {})
-        others = {key: flat[key] for key in flat if key not in texts}
-        self._last_values.update(flat)
-        self._logger.log_summary(self._rows.log_media(others, self.step, self._last_values))
-
-    def _statistics_of(self, key: str) -> dict[str, float] | None:
-        """Return what `define_metric` has asked for of a key. It comes from the journal, which knows of resumes."""
-        run_dir, session = self._logger.run_dir, session_of(self._logger)
-        patterns = [pattern for pattern, names in self._statistics.items() if names]
-        if run_dir is None or key in self._set_by_hand or not matches(key, patterns):
-            return None
-        if self._statistics_so_far is None:
-            if session is not None:
-                session.sync()
-            self._statistics_so_far = statistics_of(read_run(run_dir), self._statistics)
-        return self._statistics_so_far.get(key)
 
     def define_metric(
         self,
@@ -246,9 +174,8 @@ class Run:
             metric.step_metric = str(step_metric)
             self._logger.set_axis(name, metric.step_metric)
         if summary is not None:
-            self._statistics[name] = parse_statistics(summary, goal)
-            self._statistics_so_far = None
-        said = {goal.lower()[:3]} if goal else set(self._statistics.get(name, ()))
+            self._results.keep_statistics(name, parse_statistics(summary, goal))
+        said = {goal.lower()[:3]} if goal else set(self._results.statistics.get(name, ()))
         session = session_of(self._logger)
         if session is not None and "*" not in name and len(said & {"min", "max"}) == 1:
             session.offer_goal(name, "min" if "min" in said else "max", "define_metric")
@@ -260,16 +187,16 @@ class Run:
         """Log the files that match: "now", at the "end", or with "live" now and again at the end if they change."""
         if policy not in ("live", "now", "end"):
             raise ValueError(f"policy must be 'live', 'now' or 'end', not {policy!r}")
-        pattern = Path(os.path.abspath(user_path(glob_str, "glob_str")))
-        base = Path(os.path.abspath(base_path or (pattern.parent if os.path.isabs(glob_str) else ".")))
-        found = [Path(match) for match in sorted(globbing.glob(str(pattern)))] if glob else [pattern]
-        paths = [file for path in found for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
+        pattern = os.fsdecode(glob_str)
+        if "://" in pattern:
+            self._warn("wandb.save leaves out a URL, as W&B does: log it with Artifact.add_reference")
+            return []
+        names = matching_files(pattern, base_path, is_glob=glob)
         files = SavedFiles(self._logger) if policy == "now" else self._files
-        for path in paths or [pattern]:  # It may be written later.
-            files.add(path, path.relative_to(base).as_posix() if base in path.parents else path.name)
-            if policy != "end":
-                files.log(path, self.step)
-        return [str(path) for path in paths]
+        files.add(names)
+        if policy != "end":
+            files.log(self.step, names)
+        return [str(path) for path in names if path.is_file()]
 
     def log_artifact(
         self,
@@ -309,23 +236,12 @@ class Run:
         """Log histograms of the "gradients", the "parameters" or "all", at every `log_freq`-th pass."""
         if log_graph:
             self._warn("wandb.watch(log_graph=True) is not supported by trackhub's drop-in: the graph is left out")
-        if self.disabled:
-            return
-        for model in models if isinstance(models, list | tuple) else [models]:
-            self.unwatch(model)
-            number = (idx or 0) + len(self._hooks)
-            prefix = f"graph_{number}" if number else ""
-            self._hooks[id(model)] = watch_model(model, log, log_freq, prefix, self._log_histogram)
-
-    def _log_histogram(self, key: str, tensor: Any) -> None:
-        self._logger.log_histogram(key, tensor, self.step)
+        if not self.disabled:
+            self._watcher.watch(models, log, log_freq, idx or 0)
 
     def unwatch(self, models: Any = None) -> None:
         """Stop watching these models, or all."""
-        chosen = models if isinstance(models, list | tuple) else [models]
-        for model_id in list(self._hooks) if models is None else map(id, chosen):
-            for handle in self._hooks.pop(model_id, ()):
-                handle.remove()
+        self._watcher.unwatch(models)
 
     def alert(self, title: str, text: str, level: Any = None, wait_duration: Any = None) -> None:
         """Log an alert as the text `alert`, and have W&B send it. Without W&B it is printed."""
@@ -386,6 +302,8 @@ class Run:
         own = Settings(mode=self._start.mode, run_id=self.id, run_name=self.name, project=self.project)
         return getattr(self._sdk_run, "settings", own)
 
+    _settings = settings
+
     @property
     def _attach_id(self) -> Self:
         """What Lightning pickles, and gives `wandb._attach` in the processes that it spawns."""
@@ -428,15 +346,11 @@ class Run:
         """Log what is due at the end: the config's last changes, whole tables, saved files and the statistics."""
         self.unwatch()
         self.config._catch_up()
-        self._rows.log_whole_tables()
-        run_dir = session.path
-        is_owner = session.if_exists != "join"
-        for path in sorted((run_dir / FILES_FOLDER).rglob("*")) if is_owner else ():
-            self._files.add(path, path.relative_to(run_dir / FILES_FOLDER).as_posix())
-        self._files.log_all(self.step)
-        if any(self._statistics.values()):
-            session.sync()
-            self._logger.log_summary(dict(self._rows.flattened(statistics_of(read_run(run_dir), self._statistics))))
+        if session.if_exists != "join":
+            folder = session.path / FILES_FOLDER
+            self._files.add({path: path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*"))})
+        self._files.log(self.step)
+        self._results.wrap_up()
         if self._start.syncs_tensorboard and not self._prefixes:
             self._warn("sync_tensorboard saw no writer that was made after init")
 
@@ -469,7 +383,7 @@ class Run:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled copy logs into the same run, as a logger's does."""
-        return self._copied, (self._logger, replace(self._start, earlier=None, step=self.step), self.config.as_dict())
+        return self._copied, (self._logger, replace(self._start, step=self.step, statistics={}), self.config.as_dict())
 
     @classmethod
     def _copied(cls, logger: HubLogger, start: Start, config: dict[str, Any]) -> Self:

@@ -18,7 +18,8 @@ from trackhub.compat.wandb import errors, resuming, runs
 from trackhub.compat.wandb.mappings import Config
 from trackhub.compat.wandb.real import backend_names, unsupported
 from trackhub.compat.wandb.real_run import sdk_run_of, share_sdk_run
-from trackhub.compat.wandb.runs import Run, Start
+from trackhub.compat.wandb.runs import Run
+from trackhub.compat.wandb.settings import Start
 from trackhub.compat.wandb.util import generate_id
 from trackhub.distributed import get_rank, get_world_size
 from trackhub.journal.folder import fetched
@@ -192,9 +193,7 @@ def _open(
     if resume == "must" and not exists and "wandb" not in names:
         raise errors.UsageError(f"there is no run {start.id} to resume: {run_dir} holds none")
     if resume and exists:
-        earlier = resuming.read_earlier(run_dir)
-        _take_up_folder(start, earlier, is_named=is_named)
-        values = earlier.config | values
+        values = resuming.take_up_folder(start, run_dir, is_named=is_named) | values
     if sdk_options["monitor_gym"] and "wandb" not in names:
         warn(unsupported("monitor_gym"))
 
@@ -224,29 +223,11 @@ def _open(
     if sdk_run is not None and sdk_options["id"] is None:
         start.id = sdk_run.id
     if sdk_run is not None and sdk_run.resumed and not exists:  # It was begun on another disk, or without trackhub.
-        _take_up_sdk_run(start, sdk_run)
-        values = dict(sdk_run.config) | values
+        values = resuming.take_up_sdk_run(start, sdk_run) | values
     if rewind is not None:
         logger.rewind(rewind.step)
         start.step = rewind.step + 1
     return Run._started(logger, start, _logged_config(logger, values))
-
-
-def _take_up_folder(start: Start, earlier: resuming.Earlier, *, is_named: bool) -> None:
-    """Go on from the run that the folder holds. Its labels stay, unless `init` was given others."""
-    start.resumed, start.step, start.earlier = True, earlier.next_step, earlier.run
-    start.name = start.name if is_named else earlier.run.name
-    start.group = start.group or earlier.run.group
-    start.notes = start.notes or earlier.run.notes
-    start.tags = start.tags or tuple(earlier.run.tags)
-
-
-def _take_up_sdk_run(start: Start, sdk_run: Any) -> None:
-    """Go on from a run that only W&B has."""
-    start.resumed = True
-    start.summary = {key: value for key, value in sdk_run.summary._as_dict().items() if key != "_wandb"}
-    last_step = start.summary.get("global_step")  # W&B's own step only counts the rows that trackhub has sent.
-    start.step = int(last_step) + 1 if isinstance(last_step, int | float) else sdk_run.step
 
 
 def _logged_config(logger: HubLogger, values: dict[str, Any]) -> Config:

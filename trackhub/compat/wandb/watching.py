@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 Log = Callable[[str, Any], None]
@@ -54,11 +54,36 @@ class _EveryNth:
         return type(self), (self._period, None)
 
 
-def watch_model(model: Any, kind: str | None, period: int, prefix: str, log: Log) -> list[Any]:
-    """Hook into a model, and return the hooks' handles."""
-    if kind not in KINDS:
-        raise ValueError(f"log must be 'gradients', 'parameters', 'all' or None, not {kind!r}")
-    period = max(period, 1)
+class Watcher:
+    """The models that a run watches. Its methods take one, or several in a list."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._handles: dict[int, list[Any]] = {}
+
+    def watch(self, models: Any, kind: str | None, period: int, first_number: int) -> None:
+        """Hook into models. The keys of all but the run's first have its number."""
+        if kind not in KINDS:
+            raise ValueError(f"log must be 'gradients', 'parameters', 'all' or None, not {kind!r}")
+        for model in _listed(models):
+            self.unwatch(model)
+            number = first_number + len(self._handles)
+            prefix = f"graph_{number}" if number else ""
+            self._handles[id(model)] = _hook_into(model, kind, max(period, 1), prefix, self._log)
+
+    def unwatch(self, models: Any = None) -> None:
+        """Take the hooks out of these models, or of all."""
+        for model_id in list(self._handles) if models is None else map(id, _listed(models)):
+            for handle in self._handles.pop(model_id, ()):
+                handle.remove()
+
+
+def _listed(models: Any) -> Sequence[Any]:
+    return models if isinstance(models, list | tuple) else [models]
+
+
+def _hook_into(model: Any, kind: str | None, period: int, prefix: str, log: Log) -> list[Any]:
+    """Return the hooks' handles."""
 
     def log_parameters(*_: Any) -> None:
         for name, parameter in model.named_parameters():
