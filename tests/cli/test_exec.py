@@ -7,6 +7,8 @@ import subprocess
 import sys
 import termios
 import textwrap
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -57,6 +59,16 @@ def execute(*command):
     return subprocess.run([*EXEC, *command], capture_output=True, text=True, timeout=200)
 
 
+def witness_of(process):
+    """The shell by which `exec` tells whether a signal was sent to the whole job, once that runs."""
+
+    def found():
+        return [child for child in psutil.Process(process.pid).children() if "read line" in " ".join(child.cmdline())]
+
+    assert wait_until(found, 60)
+    return found()[0]
+
+
 def test_the_streams_and_the_exit_code_are_passed_on():
     done = subprocess.run([*EXEC, "sh", "-c", "cat; echo bad >&2; exit 7"], input=b"\xff\r\n", capture_output=True)
     assert (done.returncode, done.stdout) == (7, b"\xff\r\n")
@@ -65,7 +77,10 @@ def test_the_streams_and_the_exit_code_are_passed_on():
 
 
 def test_a_process_that_outlives_the_command_can_still_print():
-    assert execute("sh", "-c", "(sleep 1; echo late) &").stdout == "late\n"
+    command = [*EXEC, "sh", "-c", "exec 3<&0; cat <&3 &"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        assert process.wait() == 0
+        assert process.communicate("late\n")[0] == "late\n"
 
 
 def test_nothing_is_imported_until_the_program_does(no_wandb):
@@ -82,24 +97,41 @@ def test_the_command_has_the_terminal():
     termios.tcsetwinsize(theirs, (20, 111))
     with subprocess.Popen([*EXEC, *python(source)], stdin=theirs, stdout=theirs, stderr=theirs):
         os.write(ours, b"typed\n")
-    assert b"[True, True, True] 111 typed\r\n" in os.read(ours, 4096)
+    os.close(theirs)
+    with open(ours, "rb") as terminal:
+        assert b"[True, True, True] 111 typed\r\n" in terminal  # That reads line by line, up to this one.
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
 def test_a_signal_arrives_once(send, number):
     source = f"""
-        import signal, sys
-        signal.signal({number}, lambda *_: print("signal", flush=True))
-        print("ready", flush=True)
+        import os, signal, time
+        signal.signal({number}, lambda *_: os.write(1, b"signal\\n"))  # `print` must not interrupt itself.
+        os.write(1, b"ready\\n")
         while True:
-            signal.pause()
+            time.sleep(0.05)  # `pause` would sleep through a signal that came just before it.
     """
     with subprocess.Popen([*EXEC, *python(source)], stdout=subprocess.PIPE, text=True, process_group=0) as process:
         assert process.stdout.readline() == "ready\n"
-        assert wait_until(lambda: len(psutil.Process(process.pid).children()) == 2, 30)
+        witness_of(process)
         send(process.pid, number)
         assert process.stdout.readline() == "signal\n"
+        process.terminate()
+        assert (process.stdout.read(), process.wait()) == ("", -signal.SIGTERM)
+
+
+def test_a_signal_arrives_once_on_a_machine_that_is_too_busy_to_run_the_witness():
+    command = [*EXEC, "sh", "-c", "trap 'echo signal' USR1; echo ready; while :; do sleep 0.1; done"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as process:
+        assert process.stdout.readline() == "ready\n"
+        witness = witness_of(process)
+        witness.suspend()
+        assert wait_until(lambda: witness.status() == psutil.STATUS_STOPPED, 30)
+        os.killpg(process.pid, signal.SIGUSR1)
+        assert process.stdout.readline() == "signal\n"
+        time.sleep(0.5)
+        witness.resume()
         process.terminate()
         assert (process.stdout.read(), process.wait()) == ("", -signal.SIGTERM)
 
@@ -108,7 +140,8 @@ def test_the_command_dies_with_it():
     with subprocess.Popen([*EXEC, "sh", "-c", "echo $$; exec sleep 100"], stdout=subprocess.PIPE) as process:
         child = psutil.Process(int(process.stdout.readline()))
         process.kill()
-    assert wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, 30)
+    with suppress(psutil.NoSuchProcess):
+        assert wait_until(lambda: child.status() == psutil.STATUS_ZOMBIE, 60)
 
 
 @pytest.mark.parametrize(
@@ -149,10 +182,13 @@ def test_the_true_status_and_all_output_are_kept(ending, code, status, error, no
         assert wait_until(lambda: read_tensorboard(run.path / "tensorboard").status == "failed", 100)
 
 
-def test_a_python_that_is_out_of_reach_is_named_at_once():
-    command = [*EXEC, "sh", "-c", f"PYTHONPATH=. {sys.executable} -c 'input()'"]
+@pytest.mark.parametrize(
+    ("python", "reason"), [("PYTHONPATH=. {}", "PYTHONPATH was replaced"), ("{} -u -BI", "started with -I")]
+)
+def test_a_python_that_is_out_of_reach_is_named_at_once(python, reason):
+    command = [*EXEC, "sh", "-c", f"{python.format(sys.executable)} -c 'input()'"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        assert "PYTHONPATH was replaced" in process.stderr.readline()
+        assert reason in process.stderr.readline()
         process.communicate("\n")
 
 

@@ -13,6 +13,7 @@ from trackhub.supervising.relay import Relay
 PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 PASSED_ON |= {signal.SIGALRM, signal.SIGXCPU}
 WITNESS_WAIT = 0.1
+"""A scheduler signals a job's processes one after another."""
 _AWAITED = {*PASSED_ON, signal.SIGCHLD, signal.SIGWINCH}
 _PR_SET_PDEATHSIG = 1
 
@@ -24,19 +25,16 @@ class _Witness:
     """
 
     def __init__(self) -> None:
-        self._pipe, _ = os.pipe()  # It ends with this process.
-        self._start()
-
-    def _start(self) -> None:
-        shell, actions = ["/bin/sh", "-c", "trap exit QUIT XCPU; read line"], [(os.POSIX_SPAWN_DUP2, self._pipe, 0)]
+        its_end, self._pipe = os.pipe()  # It ends with this process.
+        shell = ["/bin/sh", "-c", "trap 'exit 1' QUIT XCPU; read line; exit 0"]
+        actions = [(os.POSIX_SPAWN_DUP2, its_end, 0)]
         self._pid = os.posix_spawn(shell[0], shell, {}, file_actions=actions, setsigmask=(), setsigdef=PASSED_ON)
+        os.close(its_end)
 
-    def got_it_too(self) -> bool:
-        time.sleep(WITNESS_WAIT)
-        has_died = os.waitpid(self._pid, os.WNOHANG)[0] != 0
-        if has_died:
-            self._start()
-        return has_died
+    def dismiss(self) -> bool:
+        """End the process, and return whether a signal had reached it, however late a busy machine lets it run."""
+        os.close(self._pipe)
+        return os.waitpid(self._pid, 0)[1] != 0
 
 
 def start(command: Sequence[str], environment: Mapping[str, str], relay: Relay) -> subprocess.Popen[bytes]:
@@ -60,10 +58,14 @@ def wait(child: subprocess.Popen[bytes], relay: Relay) -> int:
         number = signal.sigwait(_AWAITED)
         if number == signal.SIGWINCH:
             relay.follow_size()
-        with suppress(ProcessLookupError):
-            has_it = number in PASSED_ON and witness.got_it_too() and os.getpgid(child.pid) == os.getpgrp()
-            if number != signal.SIGCHLD and not has_it:
-                child.send_signal(number)
+            child.send_signal(number)
+        elif number in PASSED_ON:
+            time.sleep(WITNESS_WAIT)
+            last_witness, witness = witness, _Witness()
+            with suppress(ProcessLookupError):
+                has_it = last_witness.dismiss() and os.getpgid(child.pid) == os.getpgrp()
+                if not has_it:
+                    child.send_signal(number)
     return child.returncode
 
 
