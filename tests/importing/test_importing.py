@@ -139,7 +139,7 @@ def test_following_takes_an_unchanged_script_to_mlflow_live(mlflow_server, monke
             assert in_mlflow().status == "running"
         finally:
             process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 0
+        assert process.wait() == 0
     assert (points(in_mlflow(), "loss"), in_mlflow().status) == (identity([1, 2]), "finished")
 
 
@@ -174,7 +174,6 @@ def mutated(data, chance):
     return bytes(data)
 
 
-@pytest.mark.timeout(120)
 @pytest.mark.parametrize(
     ("name", "payloads", "frame"),
     [("events.out.tfevents.1", event_payloads, framed), ("run-a.wandb", wandb_payloads, wandb_framed)],

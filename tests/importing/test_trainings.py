@@ -162,6 +162,33 @@ def test_a_write_that_is_cut_short_loses_nothing(error, moment, monkeypatch):
     assert (curve(run, "loss"), run.status) == (identity(range(10)), "finished")
 
 
+@pytest.mark.parametrize("last_step", [3, 4, 5])
+def test_an_interrupt_repeats_no_part_of_a_row(last_step, monkeypatch):
+    monkeypatch.setattr(run_import, "RECORDS_PER_WRITE", 3)
+    monkeypatch.setattr(run_import, "COMMIT_SECONDS", -1)
+
+    class Rows(trackhub.Source):
+        interrupts = True
+
+        def find(self, location):
+            yield trackhub.SourceRun("id", "name")
+
+        def read(self, run):
+            for step in range(run.state.get("next", 0), 8):
+                yield trackhub.Scalars(0, step, {"loss": step})
+                yield trackhub.Text(0, "sample", step, "text")
+                run.state["next"] = step + 1
+                if step == last_step and self.interrupts:
+                    raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        trackhub.import_runs(".", source=Rows())
+    Rows.interrupts = False
+    run, result = imported(".", source=Rows())
+    assert (curve(run, "loss"), len(run.texts["sample"])) == (identity(range(8)), 8)
+    assert result.added["points"] < 8
+
+
 def test_what_trackhub_delivered_is_skipped_while_its_run_folder_is_there(capsys, monkeypatch):
     monkeypatch.setenv("TRACKHUB_BACKENDS", "")
     with SummaryWriter("source") as writer:

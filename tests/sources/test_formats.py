@@ -289,6 +289,8 @@ class TestWandB(SourceContract):
         run.summary["best"] = 0.5
         Path(run.dir, "model.txt").write_text("weights")
         run.save(str(Path(run.dir, "model.txt")), base_path=run.dir)
+        for name in ("diffusion.pt", "diff.patch", "diff_1a2b.patch"):
+            Path(run.dir, name).write_text("text")
         run.finish(1)
         found, _ = imported()
         assert {label: getattr(found, label) for label in labels} == labels
@@ -301,6 +303,7 @@ class TestWandB(SourceContract):
         assert (sorted(found.images), found.images["image"][0].caption) == (["image", "two/0", "two/1"], "c")
         assert (found.histograms["spread"][0].counts, found.tables["table"][0].rows) == ([1, 1], [[1]])
         assert Path(found.artifacts["model.txt"][0].path).read_text() == "weights"
+        assert sorted(found.artifacts) == ["diffusion.pt", "model.txt"]
         assert not any(word in everything_in("runs") for word in (SECRET.encode(), b"console output"))
 
 

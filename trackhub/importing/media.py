@@ -32,7 +32,7 @@ def stored(record: Any, run: SourceRun, add_blob: AddBlob) -> Any:
         return replace(record, text=_masked(record.text, record.key))
     if isinstance(record, Table):
         stamp = Stamp(record.time, record.key, record.step, None, -1)
-        table, content = table_job(stamp, record.rows, record.columns, _warn).encode(False)[:2]
+        table, content = table_job(stamp, record.rows, record.columns, _warn).encode(False)
         return replace(table, path=add_blob("table.csv", lambda path: path.write_bytes(content or b"")))
     if not record._has_blob:
         return record

@@ -47,6 +47,11 @@ class ImportedRun:
     """Whether every backend has it all; None if none was asked for."""
 
 
+def _may_share_a_row(first: Entry, second: Entry) -> bool:
+    """A source notes a row only after all its records, so a commit between two would have the first taken twice."""
+    return all(getattr(first, name, None) == getattr(second, name, None) for name in ("time", "step"))
+
+
 class RunImport:
     """Checks, renames and masks the records of one run, and writes those that are new."""
 
@@ -108,7 +113,8 @@ class RunImport:
         have_their_names, lowest_step = self._names.unchanged.issuperset, -MAX_STEP
         for record in records:
             if len(self._waiting) >= RECORDS_PER_WRITE:
-                self._write(commits=time.monotonic() > self._committed_at + COMMIT_SECONDS)
+                is_due = time.monotonic() > self._committed_at + COMMIT_SECONDS
+                self._write(commits=is_due and not _may_share_a_row(self._waiting[-1], record))
             if type(record) is Scalars and have_their_names(record.values) and lowest_step <= record.step <= MAX_STEP:
                 self._waiting.append(record)  # Nearly all are such, and a call for each would show.
             else:

@@ -1,6 +1,7 @@
 """Finding W&B's run folders, and reading their records."""
 
 import os
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -24,7 +25,8 @@ OWN_SYSTEM_PREFIX = "machine_stats/"
 KILLED_EXIT_CODE = 255
 LAST_WRITE_SECONDS = 2.0
 _SDKS_OWN_FILES = ("media/", "wandb-", "output.log", "config.yaml", "requirements.txt", "conda-environment.yaml")
-_MAY_HOLD_SECRETS = ("code/", "diff", "upstream_diff")
+_CODE_AND_DIFFS = re.compile(r"code/.*|(upstream_)?diff(_\w+)?\.patch")
+"""The SDK saves these by itself, and they may hold secrets."""
 
 
 class WandBSource(Source):
@@ -210,7 +212,7 @@ class _Reader:
 
     def _note_saved_files(self, names: Iterable[str]) -> None:
         for name in names:
-            if not name.startswith(_SDKS_OWN_FILES + _MAY_HOLD_SECRETS):
+            if not name.startswith(_SDKS_OWN_FILES) and not _CODE_AND_DIFFS.fullmatch(name):
                 self._saved.setdefault(name, None)
 
     def saved_files(self) -> Iterator[Entry]:
