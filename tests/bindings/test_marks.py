@@ -166,7 +166,8 @@ def test_a_lightning_checkpoint_loads_without_a_logger(recwarn):
     make_trainer().fit(Module(task), task.batches, ckpt_path="a/step=4.ckpt")
     assert len(task.losses) == 4
     assert "trackhub_marks" in torch.load("a/step=4.ckpt", weights_only=True)
-    assert not [warning for warning in recwarn if "trackhub" in str(warning.message).lower()]
+    told = [str(warning.message) for warning in recwarn if warning.category is not ResourceWarning]
+    assert not [message for message in told if "trackhub" in message.lower()]
 
 
 def test_a_validation_before_a_new_training_reaches_no_tracker_of_the_old_run():

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
@@ -16,11 +17,24 @@ from tqdm import tqdm
 from tests.helpers import everything_in, log_steps, run_script, start_script
 from tests.servers import wait_for
 from trackhub import BaseLogger, HubLogger, read_run
+from trackhub.capture.console import streams
 from trackhub.cli.main import main
 from trackhub.journal import private
 from trackhub.testing import MemoryBackend
 
 SECRET = "made-up-marker-1"
+
+
+@pytest.fixture(autouse=True)
+def deaf_to_other_tests(monkeypatch):
+    """A thread that an earlier test has left, such as an SDK's, may print at any time."""
+    strangers = set(threading.enumerate()) - {threading.current_thread()}
+
+    class Thread(threading.local):
+        def __init__(self):
+            self.is_forwarding = threading.current_thread() in strangers
+
+    monkeypatch.setattr(streams, "_Thread", Thread)
 
 
 def opened(*backends, run_dir="run", **options):
@@ -121,11 +135,11 @@ def test_each_cell_of_a_notebook_is_kept_once():
 
 def test_a_kill_leaves_the_output_and_a_resume_adds_its_own(capsys):
     source = """
-        import time, trackhub
+        import trackhub
         logger = trackhub.HubLogger(run_dir="run")
         logger.log_metrics({"loss": 1}, 1)
         print("first\\n10%\\r20%", end="")
-        time.sleep(60)
+        input()
     """
     with start_script(source) as process:
         wait_for(lambda: Path("run/run.json").exists() and "20%" in read_run("run").console)

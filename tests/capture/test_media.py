@@ -77,7 +77,8 @@ def test_media_behind_an_encoder_that_hangs_is_dropped_and_counted_and_no_scalar
     slow_encoder.set()
     assert not logger.flush()
     run = stored(logger)
-    assert (len(run.images["image"]), run.lost_points, len(caught)) == (3, 7, 1)
+    told = [warning for warning in caught if warning.category is TrackhubWarning]
+    assert (len(run.images["image"]), run.lost_points, len(told)) == (3, 7, 1)
     assert curve(run, "loss") == identity(range(10))
 
 

@@ -1,5 +1,7 @@
 """Limits, far above real use, that keep one bad call from filling the memory or the disk."""
 
+from collections.abc import Container
+
 MAX_KEY_LENGTH = 1_000
 MAX_NESTING = 32
 MAX_VALUES_PER_CALL = 100_000
@@ -22,6 +24,15 @@ def check_key(key: str) -> str:
     if not 0 < len(key) <= MAX_KEY_LENGTH:
         raise ValueError(f"a key must have 1 to {MAX_KEY_LENGTH:,} characters, and this one has {len(key):,}")
     return storable_text(key)
+
+
+def free_key(key: str, taken: Container[str], separator: str) -> str:
+    """Return the key, or if that is taken, the key with the first number from 2 on that makes it free."""
+    free, number = key, 1
+    while free in taken:
+        number += 1
+        free = f"{key}{separator}{number}"
+    return free
 
 
 def storable_text(text: str) -> str:

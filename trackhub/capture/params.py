@@ -14,6 +14,7 @@ from trackhub.capture.limits import (
     MAX_VALUES_PER_CALL,
     MAX_VALUES_PER_PARAM,
     check_key,
+    free_key,
     shortened,
     storable_text,
 )
@@ -46,7 +47,7 @@ class ParamCapture:
         masked_keys, renamed = [], []
         for (path, given), (_, value) in zip(_leaves(tree), _leaves(masker.value(tree)), strict=True):
             wanted = storable_text(".".join(map(str, path)))
-            key = _free_key(wanted, flat)
+            key = free_key(wanted, flat, "#")
             if key != wanted:
                 renamed.append(f"{_subscripts(path)} is {shortened(key)}, beside {_subscripts(paths[wanted])}")
             if value != given or value == MASK:
@@ -76,14 +77,6 @@ def _leaves(tree: dict[Any, Any], path: _Path = ()) -> Iterator[tuple[_Path, Any
             yield from _leaves(value, (*path, name))
         else:
             yield (*path, name), value
-
-
-def _free_key(key: str, taken: Mapping[str, Any]) -> str:
-    free, number = key, 1
-    while free in taken:
-        number += 1
-        free = f"{key}#{number}"
-    return free
 
 
 def _subscripts(path: _Path) -> str:
@@ -145,7 +138,7 @@ class _Copier:
         if isinstance(value, Mapping):
             copy: dict[str, Any] = {}
             for name in value:
-                copy[_free_key(self._scalar(str(name)), copy)] = self._copy(unwrap(value[name]), depth + 1)
+                copy[free_key(self._scalar(str(name)), copy, "#")] = self._copy(unwrap(value[name]), depth + 1)
             return copy
         items = sorted(value, key=str) if isinstance(value, Set) else value
         return [self._copy(unwrap(item), depth + 1) for item in items]

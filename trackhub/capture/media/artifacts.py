@@ -1,9 +1,12 @@
 """Copying a user's file or folder into the run folder."""
 
 import os
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 from trackhub.capture.limits import MAX_ARTIFACT_BYTES, storable_text
@@ -37,8 +40,8 @@ class Copier:
 
         With `may_link`, for a file that is never changed in place, the copy is a hard link where there can be one.
         """
-        job = _Copy(source, self._writer, may_link)
-        blob = self._wait_for(job)
+        job = _Job(self._writer)
+        blob = self._wait_for(job, partial(job.copy, source, may_link))
         if job.linked_folders:
             names = ", ".join(str(path.relative_to(source)) for path in sorted(job.linked_folders)[:LINKS_SHOWN])
             self._warn(f"the copy of {source} leaves out its links to folders ({names}); log each by itself", names)
@@ -46,87 +49,60 @@ class Copier:
 
     def write(self, filename: str, write: Callable[[Any], object]) -> str:
         """Have `write` fill a new file, which it is given open, and return that file's path within the run folder."""
-        return self._wait_for(_Write(filename, self._writer, write))
+        job = _Job(self._writer)
+        return self._wait_for(job, partial(self._writer.add_blob, storable_text(filename), partial(job.fill, write)))
 
-    def _wait_for(self, copy: "_Job") -> str:
+    def _wait_for(self, job: "_Job", work: Callable[[], str]) -> str:
         if self._stalled is not None and not self._stalled.has_ended:
             raise StalledError("the disk still does not answer")
         try:
-            return call_with_timeout(copy.run, self._timeout, lambda: copy.progress)
+            return call_with_timeout(partial(job.run, work), self._timeout, lambda: job.progress)
         except StalledError:
-            self._stalled = copy
+            self._stalled = job
             raise StalledError(f"the disk did not answer for {self._timeout:g} s") from None
         finally:
-            copy.is_wanted = False
+            job.is_wanted = False
 
 
 class _Job:
-    """One blob under way. `run` is on its own thread; the caller reads `progress` and clears `is_wanted`."""
+    """One blob under way. Its methods run on its own thread; the caller reads `progress` and clears `is_wanted`."""
 
     def __init__(self, writer: LogWriter) -> None:
         self.progress = 0
         self.is_wanted = True
         self.has_ended = False
+        self.linked_folders: list[Path] = []
         self._writer = writer
 
-    def run(self) -> str:
+    def run(self, work: Callable[[], str]) -> str:
         try:
-            return self._add_blob()
+            return work()
         finally:
             self.has_ended = True
 
-    def _add_blob(self) -> str:
-        raise NotImplementedError
-
-    def _write_block(self, file: BinaryIO, block: bytes | memoryview) -> None:
-        if not self.is_wanted:
-            raise StalledError("nobody waits for this copy any more")
-        file.write(block)
+    def fill(self, write: Callable[[Any], object], path: Path) -> None:
+        """Have `write` fill a file. It gets a stand-in for that, which shows the progress."""
+        with path.open("wb") as file:
+            write(SimpleNamespace(write=partial(self._write_blocks, file), flush=file.flush))
         self.progress += 1
 
-
-class _Write(_Job):
-    """A file that a function fills. It stands in for the open file, to see the progress."""
-
-    def __init__(self, filename: str, writer: LogWriter, fill: Callable[[Any], object]) -> None:
-        super().__init__(writer)
-        self._filename = filename
-        self._fill = fill
-
-    def write(self, content: bytes | memoryview) -> int:
+    def _write_blocks(self, file: BinaryIO, content: bytes | memoryview) -> int:
         view = memoryview(content).cast("B")
-        _check_size(self._file.tell() + len(view))
+        _check_size(file.tell() + len(view))
         for start in range(0, len(view), BLOCK_BYTES):
-            self._write_block(self._file, view[start : start + BLOCK_BYTES])
+            if not self.is_wanted:
+                raise StalledError("nobody waits for this copy any more")
+            file.write(view[start : start + BLOCK_BYTES])
+            self.progress += 1
         return len(view)
 
-    def flush(self) -> None:
-        self._file.flush()
+    def copy(self, source: Path, may_link: bool) -> str:
+        """Copy a file or folder, and return the copy's path within the run folder."""
+        files = self._files_in(source)
+        name = storable_text(source.name) or "root"
+        return self._writer.add_blob(name, partial(self._copy_all, source, files, may_link))
 
-    def _add_blob(self) -> str:
-        return self._writer.add_blob(storable_text(self._filename), self._write_file)
-
-    def _write_file(self, path: Path) -> None:
-        with path.open("wb") as self._file:
-            self._fill(self)
-
-
-class _Copy(_Job):
-    """A copy of a file or folder."""
-
-    def __init__(self, source: Path, writer: LogWriter, may_link: bool) -> None:
-        super().__init__(writer)
-        self.linked_folders: list[Path] = []
-        self._source = source
-        self._may_link = may_link
-
-    def _add_blob(self) -> str:
-        files = self._list_files()
-        name = storable_text(self._source.name) or "root"
-        return self._writer.add_blob(name, lambda destination: self._copy_all(files, destination))
-
-    def _list_files(self) -> list[Path]:
-        source = self._source
+    def _files_in(self, source: Path) -> list[Path]:
         if not (source.is_file() or source.is_dir()):
             raise MissingSourceError(f"there is no file or folder to log at {source}")
         if source.is_file():
@@ -146,27 +122,25 @@ class _Copy(_Job):
                 self.linked_folders.append(path)
         return files
 
-    def _copy_all(self, files: list[Path], destination: Path) -> None:
-        if self._source.is_dir():
+    def _copy_all(self, source: Path, files: list[Path], may_link: bool, destination: Path) -> None:
+        if source.is_dir():
             destination.mkdir()
         for path in files:
-            target = destination / path.relative_to(self._source)
+            target = destination / path.relative_to(source)
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
-                self._copy_file(path, target)
+                self._copy_file(path, target, may_link)
             except FileNotFoundError:  # A file may go from a folder that is in use.
-                if path == self._source or path.exists():
+                if path == source or path.exists():
                     raise
 
-    def _copy_file(self, source: Path, target: Path) -> None:
-        if self._may_link:
+    def _copy_file(self, source: Path, target: Path, may_link: bool) -> None:
+        if may_link:
             with suppress(OSError):  # Another file system, or one without links.
                 os.link(source, target)
                 return
-        with source.open("rb") as reading, target.open("wb") as writing:
-            while block := reading.read(BLOCK_BYTES):
-                self._write_block(writing, block)
-        self.progress += 1
+        with source.open("rb") as file:
+            self.fill(partial(shutil.copyfileobj, file, length=BLOCK_BYTES), target)
 
 
 def _check_size(size: int) -> None:

@@ -6,7 +6,14 @@ from numbers import Integral, Real
 from operator import length_hint
 from typing import Any, NamedTuple
 
-from trackhub.capture.limits import MAX_TABLE_CELLS, MAX_TEXT_LENGTH, MAX_VECTOR_LENGTH, shortened, storable_text
+from trackhub.capture.limits import (
+    MAX_TABLE_CELLS,
+    MAX_TEXT_LENGTH,
+    MAX_VECTOR_LENGTH,
+    free_key,
+    shortened,
+    storable_text,
+)
 from trackhub.capture.media.jobs import Stamp
 from trackhub.capture.media.writer import Encoded, MediaJob
 from trackhub.capture.recorder import POINT_BYTES, RECORD_BYTES
@@ -145,11 +152,7 @@ def _distinct(names: list[str]) -> list[str]:
     """Number the names that repeat, so that no two columns share one."""
     distinct: dict[str, None] = {}
     for name in names:
-        free, number = name, 1
-        while free in distinct:
-            number += 1
-            free = f"{name}_{number}"
-        distinct[free] = None
+        distinct[free_key(name, distinct, "_")] = None
     return list(distinct)
 
 

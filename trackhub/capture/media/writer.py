@@ -160,9 +160,9 @@ class MediaWriter:
             except OSError as error:
                 if error.errno not in _MAY_PASS:
                     raise
-                self._disk_error = error
                 folder = self._writer.folder.path
                 self._warn(f"media cannot be stored in {folder} ({error.strerror}), and waits in memory", "disk")
+                self._disk_error = error  # Only now, so that a `flush` that fails has been told why.
                 time.sleep(RETRY_INTERVAL)
             else:
                 self._disk_error = None
