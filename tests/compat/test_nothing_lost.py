@@ -139,6 +139,32 @@ def test_a_bad_value_costs_only_itself():
     assert curve(found, "loss") == [(0, 1)]
 
 
+def test_what_the_real_ones_take_is_kept_and_ends_no_training():
+    run = wandb.init(sync_tensorboard=True)
+    run.log({"matrix": np.eye(2), "returns": list(range(2000)), "saved": Path("best.pt")})
+    with pytest.warns(TrackhubWarning, match="leaves out a URL"):
+        assert run.save("s3://bucket/model.pt") == []
+    with SummaryWriter("board") as writer:
+        writer.add_scalar("loss", 1, 1, walltime=1.7e12)
+        writer.add_text("note", "in milliseconds", 1, walltime=1.7e12)
+    found = finished(run)
+    assert [curve(found, f"matrix/1/{column}") for column in (0, 1)] == [[(0, 0)], [(0, 1)]]
+    assert (sum(found.histograms["returns"][0].counts), found.texts["saved"][0].text) == (2000, "best.pt")
+    assert found.scalars["loss"].times[0] == found.texts["note"][0].time == 1.7e9
+
+
+@either_package
+def test_settings_count_where_they_are_given_and_only_there(package, monkeypatch):
+    monkeypatch.setenv("WANDB_CONSOLE", "off")
+    run = wandb.init(settings=package.Settings(project="lm", run_id="a", run_name="first", run_tags=("b",)))
+    print("unseen")
+    found = finished(run)
+    assert (found.path, found.name, found.tags, found.console) == (Path("runs/lm/a").resolve(), "first", ["b"], "")
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    run = wandb.init(settings=package.Settings(silent=True))
+    assert run.disabled and run._settings.mode == "disabled"
+
+
 def test_watch_takes_the_loss_scale_out():
     run, model, scaler = wandb.init(), torch.nn.Linear(1, 1, bias=False), torch.amp.GradScaler("cpu")
     run.watch(model, log_freq=1)
@@ -149,7 +175,7 @@ def test_watch_takes_the_loss_scale_out():
 
 def test_artifacts_take_tables_and_references():
     run, artifact = wandb.init(), wandb.Artifact("data", "dataset")
-    artifact.add(wandb.Table(["x"], [[1]]), "rows")
+    artifact["rows"] = wandb.Table(["x"], [[1]])
     artifact.add_reference("s3://bucket/data")
     artifact.save()
     Path("model.txt").write_text("weights")

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from trackhub.capture.limits import shortened
+from trackhub.journal.records import MAX_TIME
 from trackhub.loggers import arguments
 from trackhub.loggers.door import session_to_log_to
 from trackhub.loggers.hub import HubLogger
@@ -14,10 +16,15 @@ from trackhub.support.notices import WarnOnce
 _warn = WarnOnce()
 
 
+def in_seconds(wall_time: Any) -> Any:
+    """TensorBoard's writers take any number for a time, so one in milliseconds must not end a training."""
+    return wall_time / 1000 if wall_time is not None and wall_time > MAX_TIME else wall_time
+
+
 @contextmanager
 def logged_at(wall_time: float | None) -> Iterator[None]:
     """Give this time to the media that are logged in the block. None leaves it at now."""
-    token = given_time.set(None if wall_time is None else arguments.check_time(wall_time))
+    token = given_time.set(None if wall_time is None else arguments.check_time(in_seconds(wall_time)))
     try:
         yield
     finally:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from trackhub.capture.configs import settings_in
 from trackhub.capture.histograms import MAX_BINS
-from trackhub.compat.items import log_counts, logged_at
+from trackhub.compat.items import in_seconds, log_counts, logged_at
 from trackhub.compat.log_dirs import Recording, Request, recording_for
 from trackhub.compat.tiles import as_tensor, tiled, tiled_videos
 from trackhub.distributed import get_rank
@@ -120,7 +120,7 @@ class JournaledWriter(_Base):  # type: ignore[misc]
         double_precision: bool = False,
     ) -> None:
         """Log a number. A tensor is read without waiting for its device."""
-        self._logger.log_metrics({self._prefix + tag: scalar_value}, _step(global_step), walltime)
+        self._logger.log_metrics({self._prefix + tag: scalar_value}, _step(global_step), in_seconds(walltime))
 
     def add_scalars(
         self, main_tag: str, tag_scalar_dict: Mapping[str, Any], global_step: Any = None, walltime: float | None = None
@@ -128,7 +128,7 @@ class JournaledWriter(_Base):  # type: ignore[misc]
         """Log numbers as `main_tag/tag`. TensorBoard also gets torch's folder for each, to draw them in one chart."""
         super().add_scalars(main_tag, tag_scalar_dict, global_step, walltime)
         logger = self.logger
-        logger.log_metrics({self._prefix + main_tag: dict(tag_scalar_dict)}, _step(global_step), walltime)
+        logger.log_metrics({self._prefix + main_tag: dict(tag_scalar_dict)}, _step(global_step), in_seconds(walltime))
 
     def add_hparams(
         self,

@@ -36,6 +36,8 @@ DEFAULT_PROJECT_FOLDER = "uncategorized"
 DEFAULTS_FILE = "config-defaults.yaml"
 MODES = ("online", "offline", "disabled", "shared")
 FORMER_MODES = {"run": "online", "dryrun": "offline"}
+SHORTER_VARIABLES = {"run_name": "NAME", "run_notes": "NOTES", "run_job_type": "JOB_TYPE", "root_dir": "DIR"}
+"""Any other setting's variable is `WANDB_` and its name."""
 
 early_config: list[Any] = []
 """What a script has assigned to `wandb.config` while there was no run. The next run takes it."""
@@ -73,6 +75,7 @@ def init(
     Its folder is `TRACKHUB_RUN_DIR`, or else `<root>/<project>/<id>`.
     """
     take_all()
+    given = partial(_given, settings)
     previous = runs.current
     if previous is not None and previous._pid == os.getpid() and reinit != "create_new":
         if _keeps_previous(previous, reinit):
@@ -80,10 +83,14 @@ def init(
         previous.finish()
 
     rewind = resuming.parse_moment(resume_from, "resume_from") if resume_from else None
-    resume = "must" if rewind else resuming.parse_resume(resume or os.environ.get("WANDB_RESUME"))
-    project = _given(project, "PROJECT") or read_settings().project.value
-    project_folder = _root(dir) / resuming.folder_name(project or DEFAULT_PROJECT_FOLDER)
-    id = rewind.id if rewind else _given(id, "RUN_ID")
+    resume = (
+        "must"
+        if rewind
+        else resuming.parse_resume(resume or _setting(settings, "resume") or os.environ.get("WANDB_RESUME"))
+    )
+    project = given("project", project) or read_settings().project.value
+    project_folder = _root(given("root_dir", dir)) / resuming.folder_name(project or DEFAULT_PROJECT_FOLDER)
+    id = rewind.id if rewind else given("run_id", id)
     named_folder = free_named_folder()
     is_known_by_folder = id is None and named_folder is not None
     if named_folder is not None and id is None:
@@ -95,17 +102,17 @@ def init(
     id = id or generate_id()
     if resume:  # A script that goes on with the id which it was given has not chosen that.
         is_id_generated |= resuming.has_generated_id(project_folder / resuming.folder_name(id))
-    name = _given(name, "NAME")
+    name = given("run_name", name)
     start = Start(
         id=id,
         name=name or id,
         project=project,
-        entity=_given(entity, "ENTITY"),
-        group=_given(group, "RUN_GROUP"),
-        job_type=_given(job_type, "JOB_TYPE"),
-        notes=_given(notes, "NOTES"),
-        tags=tuple(tag_list(tags or os.environ.get("WANDB_TAGS"), separator=",")),
-        mode=_mode(mode, settings),
+        entity=given("entity", entity),
+        group=given("run_group", group),
+        job_type=given("run_job_type", job_type),
+        notes=given("run_notes", notes),
+        tags=tuple(tag_list(tags or _setting(settings, "run_tags") or os.environ.get("WANDB_TAGS"), separator=",")),
+        mode=_mode(given("mode", mode) or "online"),
         syncs_tensorboard=bool(sync_tensorboard or tensorboard),
     )
     values = _config_values(config, config_include_keys, config_exclude_keys)
@@ -214,7 +221,7 @@ def _open(
         tags=[*start.tags, *job_tags],
         if_exists="continue" if resume else None,
         system_metrics=not _setting(sdk_options["settings"], "x_disable_stats"),
-        console=False if _given(_setting(sdk_options["settings"], "console"), "CONSOLE") == "off" else None,
+        console=False if _given(sdk_options["settings"], "console") == "off" else None,
     )
     # As in W&B, the script chooses the rank: a pipeline's loss is known on its last rank alone.
     opening = Opening("any rank", uses_sdk="wandb" in names, prepare=partial(share_sdk_run, values))
@@ -247,27 +254,30 @@ def _keeps_previous(previous: Run, reinit: bool | str | None) -> bool:
     return reinit in (False, "return_previous")
 
 
-def _given(value: str | None, variable: str) -> str | None:
-    given = value or os.environ.get(f"WANDB_{variable}")
+def _given(settings: Any, name: str, argument: StrPath | None = None) -> str | None:
+    """Return an argument of `init`, or else the setting of this name, or else its variable."""
+    variable = f"WANDB_{SHORTER_VARIABLES.get(name, name.upper())}"
+    given = argument or _setting(settings, name) or os.environ.get(variable)
     return str(given) if given else None
 
 
 def _setting(settings: Any, name: str) -> Any:
-    return settings.get(name) if isinstance(settings, Mapping) else getattr(settings, name, None)
+    """Return what the script has set. The real class also has defaults, which must not hide the variables."""
+    if isinstance(settings, Mapping):
+        return settings.get(name)
+    return getattr(settings, name, None) if name in getattr(settings, "model_fields_set", [name]) else None
 
 
-def _mode(given: str | None, settings: Any) -> str:
-    mode = _given(given or _setting(settings, "mode"), "MODE") or "online"
+def _mode(mode: str) -> str:
     mode = FORMER_MODES.get(mode, mode)
     if mode not in MODES:
         raise errors.UsageError(f"mode must be 'online', 'offline', 'shared' or 'disabled', not {mode!r}")
     return mode
 
 
-def _root(given_dir: StrPath | None) -> Path:
+def _root(folder: str | None) -> Path:
     """Return the root of the settings. Where that is left at its default, it lies in W&B's `dir`, if one is given."""
     settings = read_settings()
-    folder = given_dir or os.environ.get("WANDB_DIR")
     if folder and settings.root.source == "default":
         return user_path(folder, "dir") / str(DEFAULTS["root"])
     return settings.root_folder

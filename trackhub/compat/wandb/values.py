@@ -1,12 +1,13 @@
 """Sorting the values of `wandb.log` into kinds of record."""
 
 import math
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import PIL.Image
 
-from trackhub.capture.limits import MAX_NESTING, MAX_VALUES_PER_CALL
+from trackhub.capture.limits import MAX_NESTING, MAX_VALUES_PER_CALL, MAX_VECTOR_LENGTH, free_key
 from trackhub.compat.wandb.charts import Maker
 from trackhub.compat.wandb.data_types import Html, Image, Media, Table, as_ours, is_real, log_several
 from trackhub.compat.wandb.mappings import is_same
@@ -49,16 +50,15 @@ class Rows:
         if _PLAIN_NUMBERS.issuperset(map(type, row.values())) and _PLAIN_KEYS.issuperset(map(type, row)):
             last_values.update(row)
             return dict(row)
-        numbers = {}
-        for key, value in self.flattened(row):
-            while key in numbers:  # As with `a.b` beside `b` within `a`.
-                key += "_2"
+        numbers: dict[str, Any] = {}
+        for path, value in self.flattened(row):
+            key = free_key(path, numbers, "_")  # As with `a.b` beside `b` within `a`.
             if type(value) is float or type(value) is int:
                 numbers[key] = last_values[key] = value
                 continue
             try:
                 if value is not None and not self._log_if_media(value, key, step):
-                    numbers[key], last_values[key] = value, _kept_copy(value)
+                    numbers[key], last_values[key] = _as_vectors(value), _kept_copy(value)
             except Exception as error:
                 self._warn(f"{key!r} is left out: {error}", key)
             if isinstance(value, str):
@@ -82,8 +82,8 @@ class Rows:
             self._log_table(value, key, step)
         elif isinstance(value, Media):
             value._log_to(logger, key, step)
-        elif isinstance(value, str):
-            logger.log_text(key, value, step)
+        elif isinstance(value, str | os.PathLike):
+            logger.log_text(key, os.fspath(value), step)
         elif isinstance(value, list | tuple) and value and all(isinstance(item, Media) for item in value):
             log_several(value, logger, key, step)
         elif isinstance(value, list | tuple) and value and all(isinstance(item, str) for item in value):
@@ -99,7 +99,7 @@ class Rows:
             logger.log_image(key, value, step)
         elif hasattr(value, "itertuples"):
             logger.log_table(key, value, step)
-        elif math.prod(getattr(value, "shape", ())) > LONGEST_LIST:
+        elif _is_distribution(value):
             logger.log_histogram(key, value, step)
         else:
             return False
@@ -119,6 +119,19 @@ class Rows:
             last.data += added.data
             self._grown_at[key] = step
             added._log_to(self._logger, key, step)
+
+
+def _is_distribution(value: Any) -> bool:
+    """Whether a value has too many numbers for a curve each."""
+    if isinstance(value, list | tuple):
+        return len(value) > MAX_VECTOR_LENGTH
+    return math.prod(getattr(value, "shape", ())) > LONGEST_LIST
+
+
+def _as_vectors(value: Any) -> Any:
+    """Return a small matrix as a list of its rows, which the logger takes, and any other value as it is."""
+    is_matrix = getattr(value, "ndim", 0) > 1 and math.prod(value.shape) > 1
+    return [_as_vectors(row) for row in value] if is_matrix else value
 
 
 def _looks_better_in_wandb(value: Any) -> bool:
