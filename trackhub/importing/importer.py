@@ -5,12 +5,10 @@ import math
 import os
 import re
 import time
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -19,14 +17,14 @@ from trackhub.capture.params import ParamCapture
 from trackhub.delivery.configured import configured_target
 from trackhub.delivery.sync import ExitCode, Sync
 from trackhub.importing.delivered import RunsAtHand
-from trackhub.importing.destination import Destination, NoDestination, Seat, read_ledger
+from trackhub.importing.destination import Destination, NoDestination, read_ledger
 from trackhub.importing.renaming import check_renames
 from trackhub.importing.run_import import ImportedRun, RunImport
+from trackhub.importing.seats import Seats
 from trackhub.journal.folder import RunFolder
 from trackhub.mirror.trees import fetch_runs
 from trackhub.settings import read_settings
 from trackhub.sources.base import SOURCES, Source, SourceRun
-from trackhub.sources.trainings import resumes
 from trackhub.support.notices import tell, warn
 from trackhub.support.paths import StrPath, user_path
 from trackhub.support.requirements import check_installed
@@ -101,6 +99,7 @@ class Importer:
         names = os.listdir(self._into) if self._into.is_dir() else []
         self._folders = {name.rpartition("-")[2]: self._into / name for name in names}
         """By the digest of their run in its source, since that may have been renamed."""
+        self._seats = Seats(self._folders)
         self._results: dict[str, ImportedRun] = {}
         self._versions: dict[str, str | None] = {}
         self._retry_at: dict[str, float] = {}
@@ -160,7 +159,7 @@ class Importer:
             for name, run in runs:
                 found.setdefault(_own_digest(name, run), (name, run))
         _tell_names_apart(locations)
-        return ((self._digest_of(run, digest), name, run) for digest, (name, run) in found.items())
+        return ((self._seats.owner_of(run, digest), name, run) for digest, (name, run) in found.items())
 
     def _without_delivered(self, runs: list[tuple[str, SourceRun]], location: str) -> list[tuple[str, SourceRun]]:
         at_hand = RunsAtHand([self._into, *([Path(location)] if os.path.isdir(location) else [])])
@@ -172,26 +171,6 @@ class Importer:
             )
         self._delivered |= new
         return [(name, run) for name, run in runs if run.origin not in self._delivered]
-
-    def _digest_of(self, run: SourceRun, digest: str) -> str:
-        """Return the digest of the run that a file goes on with, if a resumed job has begun it anew; else its own."""
-        seat = _seat_of(run, digest)
-        if seat is None or RunFolder(self._folders.get(digest, self._into / digest)).is_run():
-            return digest
-        earlier = {owner: other for owner, other in self._seats.items() if other.place == seat.place}
-        for owner, other in earlier.items():
-            if other.digest == digest:
-                return owner
-        latest = max(earlier, key=lambda owner: earlier[owner].time, default=None)
-        return latest if latest and resumes(earlier[latest].beginning, seat.beginning) else digest
-
-    @cached_property
-    def _seats(self) -> dict[str, Seat]:
-        seats = {}
-        for digest, path in self._folders.items():
-            with suppress(ValueError, OSError):
-                seats[digest] = read_ledger(path, "", {}).seat
-        return {digest: seat for digest, seat in seats.items() if seat is not None}
 
     def _runs_of(self, name: str, location: str) -> Iterator[SourceRun]:
         try:
@@ -216,11 +195,7 @@ class Importer:
             if run_import.has_news(run):
                 source = self._sources[source_name]
                 check_installed(type(source).__name__, source.requires)
-                if seat := _seat_of(run, _own_digest(source_name, run)):
-                    first = run_import.ledger.seat
-                    if first is not None and _own_digest(source_name, run) != digest:
-                        seat.beginning = first.beginning
-                    self._seats[digest] = run_import.ledger.seat = seat
+                self._seats.note(run, _own_digest(source_name, run), digest, run_import.ledger)
                 run_import.take(run, source.read)
         except Exception as error:  # One bad run must not stop the rest, even if the fault is a plugin's.
             is_expected = isinstance(error, ValueError | OSError | ImportError)
@@ -263,14 +238,6 @@ class Importer:
 
 def _own_digest(source_name: str, run: SourceRun) -> str:
     return hashlib.sha256(storable_text(f"{source_name} {run.id}").encode()).hexdigest()[:DIGEST_LENGTH]
-
-
-def _seat_of(run: SourceRun, digest: str) -> Seat | None:
-    if run._place is None:
-        return None
-    place, beginning = run._place
-    unnamed = {str(zlib.crc32(ascii(key).encode())): steps for key, steps in beginning.items()}
-    return Seat(zlib.crc32(os.fsencode(place)), digest, unnamed, time.time())
 
 
 def _tell_names_apart(runs_by_location: Mapping[str, list[SourceRun]]) -> None:
