@@ -18,6 +18,7 @@ from tests.sources.test_formats import PIXELS, imported
 from trackhub.compat import SummaryWriter
 from trackhub.importing import run_import
 from trackhub.journal.writer import JournalWriter
+from trackhub.sources.mlflow import MLflowSource, stores
 from trackhub.sources.trainings import starts_over
 
 
@@ -226,11 +227,17 @@ def test_wandb_synced_steps_an_id_used_twice_saved_files_and_late_media():
     assert result.left_out["tables, media and lists that are only in the summary"] == 1
 
 
+def only_the_mlflow_run(run_id):
+    class OnlyOurs(MLflowSource):  # Other tests share the server.
+        def find(self, location):
+            return (run for run in super().find(location) if run.id == run_id)
+
+    return OnlyOurs()
+
+
 @pytest.mark.parametrize("store", ["folder", "server"])
 def test_mlflows_models_stepless_values_and_a_download_that_fails(store, monkeypatch, request):
     from mlflow import MlflowClient
-
-    from trackhub.sources.mlflow import MLflowSource, stores
 
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     uri = request.getfixturevalue("mlflow_server").url if store == "server" else Path("mlruns").absolute().as_uri()
@@ -243,17 +250,28 @@ def test_mlflows_models_stepless_values_and_a_download_that_fails(store, monkeyp
     client.log_model_artifact(client.create_logged_model(experiment, "net", run_id).model_id, "model.pth")
     client.set_terminated(run_id)
 
-    class OnlyOurs(MLflowSource):  # Other tests share the server.
-        def find(self, location):
-            return (run for run in super().find(location) if run.id == run_id)
-
+    source = only_the_mlflow_run(run_id)
     with monkeypatch.context() as patch:
         patch.setattr(stores.StoredRun, "artifact", lambda *_: open("no such file"))  # noqa: SIM115
-        assert sum(imported(uri, source=OnlyOurs())[1].left_out.values()) == 1
-    assert Path(imported(uri, source=OnlyOurs())[0].artifacts["net/model.pth"][0].path).read_text() == "weights"
+        assert sum(imported(uri, source=source)[1].left_out.values()) == 1
+    assert Path(imported(uri, source=source)[0].artifacts["net/model.pth"][0].path).read_text() == "weights"
     client.log_text(run_id, "scores", "late.txt")
-    run, result = imported(uri, source=OnlyOurs())
+    run, result = imported(uri, source=source)
     assert (curve(run, "loss"), result.added) == (identity(range(3)), {"artifacts": 1})
+
+
+def test_a_point_that_reaches_an_mlflow_server_late(mlflow_server):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(mlflow_server.url)
+    run_id = client.create_run(client.create_experiment(f"late-{os.getpid()}")).info.run_id
+    client.log_text(run_id, "scores", "notes.txt")
+    for steps in ([1, 3], [2], [4]):
+        for step in steps:
+            client.log_metric(run_id, "loss", step, 10**12 + step, step)
+        run, result = imported(mlflow_server.url, source=only_the_mlflow_run(run_id))
+    assert (curve(run, "loss"), len(run.artifacts["notes.txt"])) == (identity([1, 2, 3, 4]), 1)
+    assert result.added == {"points": 1}
 
 
 def test_a_server_that_never_answers_is_reported(monkeypatch):

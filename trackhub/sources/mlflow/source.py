@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from trackhub.journal.records import Artifact, End, Entry, Image, Labels, Params, Provenance, Scalars, Summary, Text
-from trackhub.sources.base import Source, SourceRun
+from trackhub.sources.base import NewProcess, Source, SourceRun
 from trackhub.sources.files import Databases, small_text, unreadable
 from trackhub.sources.mlflow import stores
 from trackhub.sources.values import histogram_of, own_params, table_of, typed
@@ -52,8 +52,7 @@ class MLflowSource(Source):
         params = {key: typed(tags.get(f"current.{key}", text)) for key, text in stored.texts("params").items()}
         yield from own_params(0, params) if is_own else [Params(0, params)]
         yield from _provenance(tags, run)
-        for key in stored.keys():  # noqa: SIM118
-            yield from _metric(stored, key, run, is_own=is_own)
+        yield from _metrics(stored, run, is_own=is_own)
         yield from _artifacts(stored, run, is_own=is_own)
         yield End((stored.end_time or 0) / 1000, ENDINGS.get(stored.status, "killed"), stored.status not in ENDINGS)
 
@@ -90,16 +89,29 @@ def _provenance(tags: dict[str, str], run: SourceRun) -> Iterator[Entry]:
         run.state["has_commit"] = True
 
 
-def _metric(stored: stores.StoredRun, key: str, run: SourceRun, *, is_own: bool) -> Iterator[Entry]:
-    counts = run.state.setdefault("points", {})
-    for point in stored.points(key, counts.get(key, 0)):
-        if point is None:
-            run.left_out["damaged points"] += 1
-        elif is_own and key.startswith("summary/"):
-            yield Summary(point.time / 1000, {key.removeprefix("summary/"): point.value})
-        else:
-            yield Scalars(point.time / 1000, point.step, {key: point.value})
-        counts[key] = counts.get(key, 0) + 1
+def _metrics(stored: stores.StoredRun, run: SourceRun, *, is_own: bool) -> Iterator[Entry]:
+    """Yield the new points. A server sorts them by time, so one that came late lies among those that were taken."""
+    counts, last_taken = run.state.setdefault("points", {}), run.state.setdefault("last_points", {})
+    for key in stored.keys():  # noqa: SIM118
+        is_checked = key in last_taken
+        points = stored.points(key, counts.get(key, 0) - (1 if is_checked else 0))
+        if is_checked and _moment_of(next(points, None)) != last_taken[key]:
+            yield NewProcess(0, replaces_all=True)
+            run.state.update(points={}, last_points={}, artifacts={})
+            yield from _metrics(stored, run, is_own=is_own)
+            return
+        for point in points:
+            if point is None:
+                run.left_out["damaged points"] += 1
+            elif is_own and key.startswith("summary/"):
+                yield Summary(point.time / 1000, {key.removeprefix("summary/"): point.value})
+            else:
+                yield Scalars(point.time / 1000, point.step, {key: point.value})
+            counts[key], last_taken[key] = counts.get(key, 0) + 1, _moment_of(point)
+
+
+def _moment_of(point: stores.Point | None) -> list[int] | None:
+    return None if point is None else [point.time, point.step]
 
 
 def _artifacts(stored: stores.StoredRun, run: SourceRun, *, is_own: bool) -> Iterator[Entry]:
