@@ -227,7 +227,8 @@ def _on_main_thread_end() -> None:
     """Run the exit stage early: worker processes skip `atexit`, and by then the SDKs can use no thread pool."""
     frames = sys._current_frames()
     idle_pool_worker = concurrent.futures.thread._worker.__code__
-    for thread in threading.enumerate():
+    # `threading.enumerate` takes a lock without which SIGTERM's handler can start no thread.
+    for thread in threading._active.copy().values():  # type: ignore[attr-defined]
         if thread is threading.current_thread() or thread.daemon or thread.ident not in frames:
             continue
         if frames[thread.ident].f_code is not idle_pool_worker:
