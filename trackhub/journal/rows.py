@@ -1,10 +1,11 @@
 """Many records of scalars as arrays, and the one line of the journal that holds them."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, count
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import msgspec
@@ -72,14 +73,15 @@ class Rows:
     @classmethod
     def of(cls, records: Sequence[Scalars]) -> Self:
         """Gather records."""
-        layouts: dict[Layout, int] = {}
-        layout = [layouts.setdefault(tuple(record.values), len(layouts)) for record in records]
+        dicts = [record.values for record in records]
+        layouts: dict[Layout, int] = defaultdict(count().__next__)
+        layout = map(layouts.__getitem__, map(tuple, dicts))
         seq = [record.seq for record in records]
         step = [record.step for record in records]
         at = [NO_ITERATION if record.at is None else record.at for record in records]
-        time = np.array([record.time for record in records], np.float64)
-        values = np.fromiter(chain.from_iterable([record.values.values() for record in records]), np.float64)
-        integers = np.array([layout, seq, step, at], np.int64)
+        integers = [np.fromiter(column, np.int64, len(records)) for column in (layout, seq, step, at)]
+        time = np.fromiter([record.time for record in records], np.float64, len(records))
+        values = np.fromiter(chain.from_iterable(map(dict.values, dicts)), np.float64)
         return cls(list(layouts), integers[0], integers[1], integers[2], integers[3], time, values)
 
     @classmethod

@@ -133,12 +133,11 @@ class RunWriter:
         if time.monotonic() > self._publish_at:
             self._publish_at = math.inf
             waiting.append(Publish(time.time()))
+        if not (self._evidence or self._search or self._due) and set(map(type, waiting)) == {Scalars}:
+            self._ready += waiting
+            waiting.clear()
         while waiting:
-            record = waiting[0]
-            if type(record) is Scalars and not (self._evidence or self._search or self._due):
-                self._ready.append(record)
-            else:
-                self._take(record)
+            self._take(waiting[0])
             waiting.popleft()
         self._append()
         if not self.trains and time.monotonic() > self._guests_due_at:

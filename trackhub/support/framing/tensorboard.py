@@ -4,12 +4,16 @@ import functools
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 BLOCK_BYTES = 1 << 18
 MAX_EVENT_BYTES = 1 << 29
 CRC_MASK_DELTA = 0xA282EAD8  # The format stores each CRC rotated, plus this.
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
+_HEADER_BYTES, _FOOTER_BYTES = _HEADER.size, _FOOTER.size
 
 
 class EventFile:
@@ -42,25 +46,29 @@ class EventFile:
         from google_crc32c import value as crc32c
 
         events: list[bytes] = []
-        length_checksums: dict[int, int] = {}
-        start = 0
-        while start + _HEADER.size <= len(block):
-            length, checksum = _HEADER.unpack_from(block, start)
-            if length_checksums.get(length) != checksum:
-                if length > MAX_EVENT_BYTES or _masked(crc32c(block[start : start + 8])) != checksum:
+        checksums: list[bytes] = []
+        lengths: dict[bytes, int] = {}  # By each header that has been checked.
+        start, next_length, size = 0, 0, len(block)
+        while (begin := start + _HEADER_BYTES) <= size:
+            header = block[start:begin]
+            if header not in lengths:
+                length, checksum = _HEADER.unpack(header)
+                if length > MAX_EVENT_BYTES or _masked(crc32c(header[:8])) != checksum:
                     self.trouble = "damaged"
                     break
-                length_checksums[length] = checksum
-            end = start + _HEADER.size + length
-            if end + _FOOTER.size > len(block):
-                return events, start, end + _FOOTER.size - start
-            event = block[start + _HEADER.size : end]
-            if _masked(crc32c(event)) != _FOOTER.unpack_from(block, end)[0]:
-                self.trouble = "damaged"
+                lengths[header] = length
+            end = begin + lengths[header]
+            if end + _FOOTER_BYTES > size:
+                next_length = end + _FOOTER_BYTES - start
                 break
-            events.append(event)
-            start = end + _FOOTER.size
-        return events, start, 0
+            start = end + _FOOTER_BYTES
+            events.append(block[begin:end])
+            checksums.append(block[end:start])
+        wrong = _masked(np.fromiter(map(crc32c, events), np.uint64)) != np.frombuffer(b"".join(checksums), "<u4")
+        if wrong.any():
+            self.trouble, events = "damaged", events[: wrong.argmax()]
+            return events, sum(_HEADER_BYTES + len(event) + _FOOTER_BYTES for event in events), 0
+        return events, start, next_length
 
 
 def framed(events: Iterable[bytes]) -> bytes:
@@ -74,5 +82,5 @@ def framed(events: Iterable[bytes]) -> bytes:
     return b"".join([header(len(event)) + event + _FOOTER.pack(_masked(crc32c(event))) for event in events])
 
 
-def _masked(crc: int) -> int:
+def _masked(crc: Any) -> Any:
     return (((crc >> 15) | (crc << 17)) + CRC_MASK_DELTA) & 0xFFFFFFFF
