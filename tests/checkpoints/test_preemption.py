@@ -157,6 +157,64 @@ def test_a_long_validation_is_cut_short_and_the_resume_runs_each_handler_once(ev
     a_long_validation_is_cut_short_and_made_up_for(EVENTS[event], **options)
 
 
+def evaluate_twice(folder, *, signal_at=None, apart=False, patience=9, cuts=True):
+    """Returns all that a training leaves behind. One evaluator runs on two data sets, and on a third at the end."""
+    model, tested = linear(), []
+    trainer = trainer_for(model, gradient_accumulation_steps=3)
+    first, second, third = [1.0], [2.0], [3.0]
+
+    def evaluate(engine, loss):
+        engine.state.metrics["loss"] = loss
+        if (trainer.state.iteration, loss) == signal_at:
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(60 * cuts)
+
+    evaluator = trackhub.Engine(evaluate)
+    for group in [[first], [second]] if apart else [[first, second]]:
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda _, group: list(map(evaluator.run, group)), group)
+    trainer.add_event_handler(Events.COMPLETED, lambda: tested.append(evaluator.run(third).metrics["loss"]))
+    trackhub.setup_common_training_handlers(trainer, None, {"model": model}, output_path=folder, resume_from="auto")
+    stopping = trackhub.add_early_stopping_by_val_score(patience, evaluator, trainer, "loss")
+    with trackhub.setup_logging(trainer, None, {"a": evaluator, "b": evaluator}, run_dir=f"{folder}/run"):
+        trainer.run(batches(4), max_epochs=3)
+    scalars = trackhub.read_run(f"{folder}/run").scalars
+    curves = {key: (curve.steps.tolist(), curve.values.tolist()) for key, curve in scalars.items() if "loss" in key}
+    return curves, stopping.counter, tested, weights(model)
+
+
+class Died(BaseException):
+    """Stands for the end of the process."""
+
+
+def die(number, frame):
+    raise Died
+
+
+@pytest.mark.parametrize(
+    ("signal_at", "options"),
+    [
+        ((4, 2.0), {}),
+        ((4, 2.0), {"apart": True}),
+        ((8, 2.0), {"apart": True}),
+        ((12, 2.0), {}),
+        ((12, 2.0), {"cuts": False}),
+        ((12, 3.0), {}),
+        ((8, 2.0), {"patience": 2}),
+        ((8, 2.0), {"patience": 2, "apart": True}),
+        ((8, 2.0), {"patience": 2, "cuts": False}),
+    ],
+    ids=str,
+)
+def test_after_a_signal_in_an_evaluation_each_counts_once_under_its_tag_and_the_run_is_completed(signal_at, options):
+    unbroken = evaluate_twice("unbroken", **options)
+    with impatient(), mock.patch.object(sigterm, "PATIENCE", 0.05 if options.get("cuts", True) else 600):
+        signal.signal(signal.SIGTERM, die)
+        with pytest.raises(Died):
+            evaluate_twice("stopped", signal_at=signal_at, **options)
+    assert evaluate_twice("stopped", **options) == unbroken
+    assert evaluate_twice("stopped", **options)[2] == []
+
+
 def a_resume_inside_a_window_is_exact(deterministic):
     def train(folder, **options):
         model = DistributedDataParallel(linear())

@@ -9,8 +9,11 @@ from typing import Any
 
 from tqdm import tqdm
 
+from trackhub.bindings.base import MARKS_KEY
+from trackhub.bindings.discovery import bind
 from trackhub.checkpoints import layout, retention
 from trackhub.checkpoints.checkpoint import Checkpoint
+from trackhub.checkpoints.ending import Ending
 from trackhub.checkpoints.folders import BucketFolder, folder_at, is_checkpoint, read_checkpoint
 from trackhub.checkpoints.naming import Naming
 from trackhub.checkpoints.outbox import SIGTERM_PATIENCE
@@ -20,6 +23,7 @@ from trackhub.checkpoints.unfinished import UnfinishedEvents
 from trackhub.distributed import all_reduce, get_rank
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events, members_of
+from trackhub.engine.extensions import StatePart
 from trackhub.support.notices import tell, warn
 from trackhub.support.paths import StrPath
 from trackhub.support.urls import local_path, named
@@ -60,8 +64,10 @@ class TrainerCheckpoint(Checkpoint):
             trainer._add_final_observer(event, self._save_trainer)
         if not trainer._resumes_exactly:
             trainer._add_final_observer(Events.EPOCH_COMPLETED, self._save_again, end_event == Events.COMPLETED)
-        _remember_early_stop(trainer)
+        binding = bind(trainer)
+        trainer._evaluation_parts[MARKS_KEY] = StatePart(binding.marks, binding.load_marks)
         self.unfinished = UnfinishedEvents(trainer)
+        self._ending = Ending(trainer, self.unfinished, saves_when_completed=end_event == Events.COMPLETED)
 
     def save_before_stopping(self) -> None:
         """Save, and say so: what a scheduler and torchrun print next reads like a crash."""
@@ -82,8 +88,9 @@ class TrainerCheckpoint(Checkpoint):
         if path is not None:
             _load(path, self._given, self._implied)
         _check_ranks_agree(trainer)
-        # Naming the file is the way to train on after an early stop.
-        _leave_finished(trainer, self.unfinished, stopped_early=resume_from == "auto" and trainer.state.stopped_early)
+        if trainer.state.iteration:
+            # Naming the file is the way to train on after an early stop.
+            self._ending.keep(also_early_stop=resume_from == "auto")
 
     def _save_trainer(self) -> None:
         trainer = self._trainer
@@ -118,35 +125,12 @@ class TrainerCheckpoint(Checkpoint):
         return super()._content(states, store)
 
 
-def mark_stopped_early(trainer: Engine) -> None:
-    """Record that the run is over for good, unlike one that a restart goes on from, such as after a time limit."""
-    if isinstance(trainer, Engine):
-        trainer.state.stopped_early = True
-
-
 def _not_yet_saved(candidates: Mapping[str, Any], to_save: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: item
         for key, item in candidates.items()
         if hasattr(item, "state_dict") and key not in to_save and item not in to_save.values()
     }
-
-
-def _remember_early_stop(trainer: Engine) -> None:
-    """Keep `state.stopped_early` in the trainer's state dict, until a run starts."""
-
-    def save() -> dict[str, bool]:
-        return {"stopped_early": True} if trainer.state.stopped_early else {}
-
-    def load(saved: Mapping[str, Any]) -> None:
-        trainer.state.stopped_early = bool(saved)
-
-    def clear() -> None:
-        trainer.state.stopped_early = False
-
-    clear()
-    trainer.add_state_part("ending", save, load)
-    trainer.add_event_handler(Events.STARTED, clear)
 
 
 def _find(resume_from: StrPath, checkpoint: Checkpoint) -> StrPath | None:
@@ -187,28 +171,3 @@ def _check_ranks_agree(trainer: Engine) -> None:
     last = all_reduce(trainer.state.iteration, "MAX")
     if first != last:
         raise RuntimeError(f"the ranks would resume at iterations {first} to {last}; all must see the same folder")
-
-
-def _leave_finished(trainer: Engine, unfinished: UnfinishedEvents, stopped_early: bool) -> None:
-    """Make the next `run` train nothing if the loaded run is over: its command was merely submitted again."""
-    if trainer.state.iteration == 0:
-        return
-    usual_setting = trainer._start_over_when_finished
-    trainer._start_over_when_finished = False
-
-    def at_first_start() -> None:
-        first_start.remove()
-        trainer._start_over_when_finished = usual_setting
-        if stopped_early:
-            mark_stopped_early(trainer)
-            _end_at_once(trainer, "stopped early")
-        elif trainer._is_finished() and not unfinished.saved:
-            _end_at_once(trainer, "finished")
-
-    first_start = trainer.add_event_handler(Events.STARTED, at_first_start)
-
-
-def _end_at_once(trainer: Engine, how: str) -> None:
-    trainer.terminate(skip_completed=True)
-    if get_rank() == 0:
-        tell(f"the run had {how} at iteration {trainer.state.iteration}; there is nothing to train")

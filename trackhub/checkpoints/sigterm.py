@@ -115,7 +115,6 @@ class SaveOnSignal:
         if self._holding is None or self._is_stopping or group_size() > 1:
             return
         if is_first and hasattr(signal, "pthread_kill"):
-            self._trainer._failed_handlers.clear()
             self._keep_signalling(self._holding, number)
         if self._has_waited_too_long():
             self._cut_short()
@@ -162,7 +161,6 @@ class SaveOnSignal:
             if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
                 torch.cuda.synchronize()  # Or a collective might be queued here, and not on a rank that is behind.
             if all_meet(f"{key}/{iteration}", self._meeting_waits.pop(0)):
-                self._trainer._failed_handlers.clear()
                 self._cut_short()
 
     def _cut_short(self) -> None:

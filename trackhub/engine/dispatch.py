@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from trackhub.engine.events import EventEnum, Events, RemovableEventHandle, members_of, name_of
 from trackhub.engine.extensions import DispatchHook
-from trackhub.engine.handlers import EventHandlers, Handler, Turn, plan_call
+from trackhub.engine.handlers import EventHandlers, Handler, Registration, Turn, plan_call
 from trackhub.engine.ignite_compat import IgniteCompatible
 from trackhub.engine.state import State
 
@@ -23,8 +23,6 @@ class Dispatcher(IgniteCompatible):
         self._events: dict[str, EventHandlers] = {}
         self._own_counters: dict[Any, str] = {}  # Kept here too, since users may replace `state` with a new one.
         self._dispatch_hooks: list[DispatchHook] = []
-        self._failed_handlers: dict[str, tuple[str, int, int] | None] = {}
-        """For each event, the place of the handler that an exception last left."""
         self.register_events(*Events)
 
     def register_events(self, *event_names: str | EventEnum, event_to_attr: dict[Any, str] | None = None) -> None:
@@ -125,15 +123,22 @@ class Dispatcher(IgniteCompatible):
         return RemovableEventHandle(event_name, handler, self)
 
     def _fire(
-        self, handlers: EventHandlers, leading: tuple[Any, ...] = (), details: dict[str, Any] | None = None
+        self,
+        handlers: EventHandlers,
+        leading: tuple[Any, ...] = (),
+        details: dict[str, Any] | None = None,
+        by_turn: list[list[Registration]] | None = None,
     ) -> None:
-        """Call an event's handlers, with `leading` before their own arguments and `details` for those that take it."""
+        """Call an event's handlers, with `leading` before their own arguments and `details` for those that take it.
+
+        Given `by_turn`, only those are called.
+        """
         # This runs several times in each iteration, so the common cases make no call but the handler's.
         event = self.last_event_name = handlers.event
         if self._dispatch_hooks:
             for hook in self._dispatch_hooks:
                 hook.before(self, event)
-        for entries in handlers.by_turn:
+        for entries in by_turn or handlers.by_turn:
             if not entries:
                 continue
             for entry in entries:
@@ -141,18 +146,16 @@ class Dispatcher(IgniteCompatible):
                     continue
                 if entry.filter is not None and not entry.filter(self, self.state.get_event_attrib_value(event)):
                     continue
-                try:
-                    if entry.has_arguments:
-                        engine = (self,) if entry.takes_engine else ()
-                        kwargs = entry.kwargs | details if details and entry.takes_details else entry.kwargs
-                        entry.handler(*engine, *leading, *entry.args, **kwargs)
-                    elif entry.takes_engine:
-                        entry.handler(self)
-                    else:
-                        entry.handler()
-                except BaseException:
-                    self._failed_handlers[name_of(event)] = self._handlers_of(event).place_of(entry)
-                    raise
+                handlers.current = entry
+                if entry.has_arguments:
+                    engine = (self,) if entry.takes_engine else ()
+                    kwargs = entry.kwargs | details if details and entry.takes_details else entry.kwargs
+                    entry.handler(*engine, *leading, *entry.args, **kwargs)
+                elif entry.takes_engine:
+                    entry.handler(self)
+                else:
+                    entry.handler()
+        handlers.current = None
         if self._dispatch_hooks:
             for hook in reversed(self._dispatch_hooks):
                 hook.after(self, event)

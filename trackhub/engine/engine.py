@@ -46,6 +46,9 @@ class Engine(Loop):
     _start_over_when_finished = True
     """With False, `run` leaves a finished run where it is: it fires STARTED and COMPLETED, and no epoch."""
 
+    _before_inner_run: Callable[[], None] | None = None
+    """Called before each run of an engine inside this one's."""
+
     _after_inner_step: Callable[[], None] | None = None
     """Called after each iteration of the engines that run inside this one."""
 
@@ -63,6 +66,8 @@ class Engine(Loop):
         self.state_dict_user_keys: list[str] = []
         """The attributes of `state` that `state_dict` saves besides the position. Append your own."""
         self._state_parts = StateParts()
+        self._evaluation_parts: dict[str, StatePart] = {}
+        """What an evaluation changes, and must be taken back if that is repeated. Saving these waits for nothing."""
         self._save_checks: list[Callable[[Engine], bool]] = []
         self._interrupted_run: Pausable | None = None
 
@@ -85,6 +90,8 @@ class Engine(Loop):
         loop = self._interrupted_run or self._run()
         self._interrupted_run = None
         enclosing = _running.get()
+        for observer in filter(None, (outer._before_inner_run for outer in enclosing)):
+            observer()
         # An evaluator's lines could not be told from its trainer's.
         self._progress_level = logging.DEBUG if enclosing else logging.INFO
         token = _running.set((*enclosing, self))

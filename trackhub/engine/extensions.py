@@ -10,7 +10,7 @@ class StatePart(NamedTuple):
 
     save: Callable[[], Any]
     load: Callable[[Any], None]
-    is_complete: Callable[[], bool] | None
+    is_complete: Callable[[], bool] | None = None
 
 
 class StateParts:

@@ -8,6 +8,8 @@ from typing import Any
 from trackhub.engine.events import EventFilter, Every, accepts, name_of
 
 Handler = Callable[..., Any]
+Place = tuple[str, int, int]
+"""Of a handler: its event's name, its turn, and its index in that."""
 
 
 class Turn(IntEnum):
@@ -38,30 +40,30 @@ class EventHandlers:
     A hot loop keeps this object and reads `in_use`, so that an event with no handler costs one attribute read.
     """
 
-    __slots__ = ("by_turn", "event", "in_use")
+    __slots__ = ("by_turn", "current", "event", "in_use")
 
     def __init__(self, event: Any) -> None:
         self.event = event
         self.by_turn: list[list[Registration]] = [[] for _ in Turn]
         self.in_use = False
+        self.current: Registration | None = None
+        """The one that is being called, or that an exception has left."""
 
     def functions(self) -> list[Handler]:
         """Return the handlers and observers, in the order that they run."""
         return [entry.handler for entries in self.by_turn for entry in entries]
 
-    def place_of(self, entry: Registration) -> tuple[str, int, int] | None:
-        """Return the event's name, the handler's turn and its index in that; None if it has been removed."""
+    def place_of_current(self) -> Place | None:
+        """Return the place of `current`; None if there is none, or it has been removed."""
         for turn, entries in enumerate(self.by_turn):
-            for index, other in enumerate(entries):
-                if other is entry:
+            for index, entry in enumerate(entries):
+                if entry is self.current:
                     return name_of(self.event), turn, index
         return None
 
-    def starting_at(self, turn: int, index: int) -> "EventHandlers":
-        """Return a copy without the handlers that come before this place."""
-        rest = EventHandlers(self.event)
-        rest.by_turn = [self.by_turn[turn][index:], *self.by_turn[turn + 1 :]]
-        return rest
+    def starting_at(self, turn: int, index: int) -> list[list[Registration]]:
+        """Return `by_turn` without the handlers that come before this place."""
+        return [self.by_turn[turn][index:], *self.by_turn[turn + 1 :]]
 
     def add(self, entry: Registration, turn: Turn) -> None:
         """Put a handler last in its turn."""

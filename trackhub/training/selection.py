@@ -10,12 +10,13 @@ from torch import nn
 
 from trackhub import distributed
 from trackhub.checkpoints.checkpoint import Checkpoint
-from trackhub.checkpoints.resume import mark_stopped_early
+from trackhub.checkpoints.ending import mark_stopped_early
 from trackhub.checkpoints.savers import OptionDiskSaver
 from trackhub.checkpoints.scores import ScoreFunction, ScoreReader, sign_from_name
 from trackhub.checkpoints.stateful import require_keys
 from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
+from trackhub.engine.extensions import StatePart
 from trackhub.support.arguments import refuse_text
 from trackhub.support.paths import StrPath
 
@@ -200,5 +201,7 @@ def add_early_stopping_by_val_score(
             handler.load_state_dict(saved)
 
     if isinstance(trainer, Engine):
-        trainer.add_state_part(f"early_stopping/{metric_name}", handler.state_dict, load)
+        key = f"early_stopping/{metric_name}"
+        trainer.add_state_part(key, handler.state_dict, load)
+        trainer._evaluation_parts[key] = StatePart(handler.state_dict, load)
     return handler

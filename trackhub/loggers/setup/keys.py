@@ -44,20 +44,40 @@ class DataSets:
         self._is_training = False
         self._started_at: int | None = None
         self._used_in_training: set[_Curves] = set()
+        self._loaded_count = 0
+        self._loaded_turns: Sequence[int] = ()
+
+    def count(self) -> int:
+        """Return how many tags are taken, for a job that finds the training done."""
+        return max(len(self._curves), self._loaded_count)
+
+    def load_count(self, count: int) -> None:
+        """Take what `count` returned."""
+        self._loaded_count = count or 0
+
+    def turns(self) -> list[int]:
+        """Return the iteration of each tag's last result, for a resume between two evaluations."""
+        return [curves.iteration for curves in self._curves]
+
+    def load_turns(self, iterations: Sequence[int]) -> None:
+        """Take what `turns` returned, so that the tags that have had their turn at this iteration are passed over."""
+        self._loaded_turns = iterations
 
     def note_start(self, iteration: int) -> None:
         """Hear that the trainer starts."""
         self._is_training, self._started_at = True, iteration
+        for last_result in self._loaded_turns[len(self._curves) :]:
+            self._add(None, last_result)
         for curves in self._curves:
             curves.results = 0
 
     def note_end(self, iteration: int) -> None:
         """Hear that the trainer has ended: other data than it was validated on is now a test set."""
         was_done_by_earlier_job = iteration and iteration == self._started_at
-        if was_done_by_earlier_job and not self._curves:
-            self._add(None, iteration).is_settled = True
-        for curves in self._used_in_training:
-            curves.is_settled = True
+        while was_done_by_earlier_job and len(self._curves) < max(self._loaded_count, 1):
+            self._add(None, iteration)
+        for curves in self._curves:
+            curves.is_settled |= curves in self._used_in_training or curves.data is None
         self._is_training, self._used_in_training = False, set()
 
     def tag_for(self, loader: object, iteration: int) -> str:

@@ -7,7 +7,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from trackhub.bindings.base import Binding
 from trackhub.bindings.discovery import bind
 from trackhub.distributed import learn_from_engine
+from trackhub.engine.engine import Engine
 from trackhub.engine.events import Events
+from trackhub.engine.extensions import StatePart
 from trackhub.loggers.base import BaseLogger
 from trackhub.loggers.handlers.output import (
     HasParamGroups,
@@ -90,6 +92,10 @@ class StandardHandlers:
             on(trainer, Events.COMPLETED, self._warn_of_unseen_names)
         for evaluator, tags in self._evaluators.items():
             data_sets = DataSets(tags)
+            if isinstance(trainer.engine, Engine):
+                key = f"data_sets/{tags[0]}"
+                trainer.engine.add_state_part(key, data_sets.count, data_sets.load_count)
+                trainer.engine._evaluation_parts[key] = StatePart(data_sets.turns, data_sets.load_turns)
             on(trainer, Events.STARTED, self._tell_iteration, data_sets.note_start)
             on(evaluator, Binding.EVALUATED, self._log_own_evaluation, evaluator, data_sets)
             if not (evaluator is trainer and trainer.offers(Binding.EVALUATED)):
