@@ -215,6 +215,21 @@ def test_after_a_signal_in_an_evaluation_each_counts_once_under_its_tag_and_the_
     assert evaluate_twice("stopped", **options)[2] == []
 
 
+def test_a_job_that_finds_the_training_done_logs_its_test_under_the_tag_of_that_evaluator():
+    def evaluate(engine, batch):
+        engine.state.metrics["score"] = batch
+
+    for is_tested in (False, True):
+        model, tester = linear(), trackhub.Engine(evaluate)
+        trainer = trainer_for(model)
+        trackhub.setup_common_training_handlers(trainer, None, {"model": model}, output_path="c", resume_from="auto")
+        with trackhub.setup_logging(trainer, None, {"test": tester}, run_dir="run"):
+            trainer.run(batches(2))
+            if is_tested:
+                tester.run([0.5])
+    assert set(trackhub.read_run("run").scalars) == {"training/loss", "test/score"}
+
+
 def a_resume_inside_a_window_is_exact(deterministic):
     def train(folder, **options):
         model = DistributedDataParallel(linear())

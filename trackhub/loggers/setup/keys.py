@@ -1,6 +1,6 @@
 """Keeping each key of a set-up to one thing: one engine's values, and one data set's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, count
 from typing import Any
@@ -44,16 +44,16 @@ class DataSets:
         self._is_training = False
         self._started_at: int | None = None
         self._used_in_training: set[_Curves] = set()
-        self._loaded_count = 0
+        self._loaded_count: int | None = None
         self._loaded_turns: Sequence[int] = ()
 
-    def count(self) -> int:
+    def count(self) -> dict[str, int]:
         """Return how many tags are taken, for a job that finds the training done."""
-        return max(len(self._curves), self._loaded_count)
+        return {"tags": max(len(self._curves), self._loaded_count or 0)}
 
-    def load_count(self, count: int) -> None:
+    def load_count(self, saved: Mapping[str, int]) -> None:
         """Take what `count` returned."""
-        self._loaded_count = count or 0
+        self._loaded_count = saved.get("tags")
 
     def turns(self) -> list[int]:
         """Return the iteration of each tag's last result, for a resume between two evaluations."""
@@ -74,7 +74,8 @@ class DataSets:
     def note_end(self, iteration: int) -> None:
         """Hear that the trainer has ended: other data than it was validated on is now a test set."""
         was_done_by_earlier_job = iteration and iteration == self._started_at
-        while was_done_by_earlier_job and len(self._curves) < max(self._loaded_count, 1):
+        taken = 1 if self._loaded_count is None else self._loaded_count
+        while was_done_by_earlier_job and len(self._curves) < taken:
             self._add(None, iteration)
         for curves in self._curves:
             curves.is_settled |= curves in self._used_in_training or curves.data is None
