@@ -226,3 +226,19 @@ def test_an_id_resumes_wandbs_run_on_a_fresh_disk(monkeypatch):
             assert (run.resumed, run.step, run.summary["loss"]) == (True, 101, 2)
             run.log({"loss": 1})
     assert [(row["global_step"], row["loss"]) for row in service.rows["job"] if "loss" in row] == [(100, 2), (101, 1)]
+
+
+@either_package
+def test_a_histogram_of_densities_is_kept(package):
+    densities, edges = np.histogram([0.0, 1.0, 1.0, 2.0], 2, density=True)
+    run = wandb.init()
+    package.log({"spread": package.Histogram(np_histogram=(densities, edges))})
+    (kept,) = finished(run).histograms["spread"]
+    assert (kept.counts, kept.edges) == ([0.25, 0.75], [0, 1, 2])
+
+
+def test_two_channels_are_grey_and_opacity():
+    with SummaryWriter("board") as writer:
+        writer.add_image("mask", torch.tensor([[[10]], [[200]]], dtype=torch.uint8), 0)
+    (run,) = read_runs(".")
+    assert PIL.Image.open(run.images["mask"][0].path).getpixel((0, 0)) == (10, 10, 10, 200)

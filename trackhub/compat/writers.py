@@ -250,6 +250,8 @@ class JournaledWriter(_Base):  # type: ignore[misc]
 
     def _log_image(self, tag: str, given: Any, global_step: Any, walltime: float | None, dataformats: str) -> None:
         image = _channels_first(as_tensor(given), dataformats)
+        if len(image) == 2:  # Grey and opacity.
+            image = image[[0, 0, 0, 1]]
         with logged_at(walltime):
             step = _step(global_step)
             self._logger.log_image(self._prefix + tag, image, step, value_range=_range_of(image), channels="first")

@@ -361,8 +361,8 @@ class Histogram(Logged):
     """The step at which it was logged."""
     edges: list[float]
     """The rising borders of the bins: one more than there are counts."""
-    counts: list[int]
-    """How many values fall into each bin."""
+    counts: list[int | float]
+    """How many values fall into each bin. A drop-in or an import may give weights or densities."""
     sum: float
     """The sum of the finite values."""
     sum_squares: float

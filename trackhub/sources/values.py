@@ -49,9 +49,7 @@ def typed(text: str) -> Any:
 def histogram_of(time: float, key: str, step: int, edges: Any, counts: Any) -> Histogram:
     """Return a histogram that was stored without its sums, which are estimated from the middles of its bins."""
     edges = [float(edge) for edge in edges]
-    if any(count != int(count) for count in counts):
-        raise ValueError("its counts are not whole numbers, as with density=True")
-    counts = [int(count) for count in counts]
+    counts = [int(count) if count == int(count) else float(count) for count in counts]
     middles = [left / 2 + right / 2 for left, right in pairwise(edges)]
     total = sum(middle * count for middle, count in zip(middles, counts, strict=True))
     squares = sum(middle * middle * count for middle, count in zip(middles, counts, strict=True))
