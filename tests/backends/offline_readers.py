@@ -21,8 +21,8 @@ def neptune_fields(folder):
         path, kind = "/".join(operation.path), type(operation).__name__
         if kind == "DeleteAttribute":
             del fields[path], kinds[path]
-        elif kind == "ClearFloatLog":
-            fields[path], kinds[path] = [], "LogFloats"
+        elif kind in ("ClearFloatLog", "ClearStringLog", "ClearImageLog"):
+            fields[path], kinds[path] = [], f"Log{kind[5:-3]}s"
         elif kind == "ConfigFloatSeries":
             continue
         elif kind == "AddStrings":
@@ -110,7 +110,7 @@ def read_polyaxon_files(folder):
     for file in folder.glob("events/*/*.plx"):
         kind = file.parent.name
         table = V1Events.read(kind=kind, name=file.stem, data=str(file)).df
-        values = table[kind].tolist()
+        values = [] if kind == "text" and table.empty else table[kind].tolist()  # Such a file has no header.
         if kind == "metric":
             times = [stamp.timestamp() for stamp in table.timestamp]
             stored.scalars[file.stem] = list(map(Point, table.step.tolist(), values, times))

@@ -10,7 +10,7 @@ import pytest
 import trackhub
 from tests.backends.offline_promises import Promises, curve
 from tests.backends.offline_readers import neptune_fields, read_neptune
-from tests.helpers import log_steps
+from tests.helpers import identity, log_steps
 from trackhub import NeptuneLogger, TrackhubWarning
 from trackhub.backends.neptune import NeptuneBackend
 from trackhub.backends.neptune.private import QUIET
@@ -194,3 +194,68 @@ def test_online_the_cursor_waits_for_the_server_and_the_users_calls_do_not(monke
         assert logger["loss"].fetch_last() == 0.5
         run = logger.experiment
     assert run.get_state() == "stopped"
+
+
+@pytest.fixture
+def server(monkeypatch):
+    from tests.backends.neptune_server import NeptuneImitation
+
+    server = NeptuneImitation()
+    monkeypatch.setattr("neptune.metadata_containers.metadata_container.get_backend", lambda **options: server)
+    monkeypatch.setattr(NeptuneBackend, "open_wait", 120)
+    monkeypatch.setenv("NEPTUNE_API_TOKEN", token_for("http://127.0.0.1:9"))
+    return server
+
+
+def online(mode):
+    return NeptuneLogger(project="team/demo", mode=mode, run_dir="run", close_timeout=120)
+
+
+@pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
+@pytest.mark.parametrize("mode", ["async", "sync"])
+@pytest.mark.parametrize("refused", ["picky", "params/lr", "notes", "files/model.pt/model.pt"])
+def test_online_what_the_server_refuses_is_counted_and_costs_only_itself(server, mode, refused, capsys):
+    server.refuses = lambda operation: "/".join(operation.path) == refused
+    Path("model.pt").write_text("weights")
+    with online(mode) as logger:
+        log_steps(logger, range(5))
+        logger.log_metrics({"loss": 5, "picky": 1}, 5)
+        logger.log_params({"lr": 0.1})
+        logger.log_text("notes", "text", 5)
+        logger.log_artifact("model.pt")
+        assert not logger.flush()
+    assert "skipped 1 rejected" in capsys.readouterr().err
+    assert server.curves.keys() <= {"loss", "picky"} and server.curves["loss"] == identity(range(6))
+
+
+@pytest.mark.parametrize("mode", ["async", "sync"])
+def test_online_a_repeat_is_no_loss_and_a_step_that_the_server_has_passed_moves_aside(server, mode):
+    server.curves["loss"] = [*identity(range(150)), (150, -1), (152, 152)]
+    with pytest.warns(TrackhubWarning, match="extra/1/loss"), online(mode) as logger:
+        log_steps(logger, range(120, 300))
+        assert logger.flush()
+    assert server.curves["loss"] == [*identity(range(150)), (150, -1), *identity(range(152, 300))]
+    assert server.curves["extra/1/loss"] == identity([150, 151])
+
+
+def test_online_a_refusal_of_the_users_own_call_is_not_counted(server):
+    server.refuses = lambda operation: operation.path == ["own"]
+    with online("async") as logger:
+        assert logger.flush()
+        logger["own"] = 1
+        log_steps(logger, [1])
+        assert logger.flush()
+
+
+def test_a_resume_takes_back_the_files_of_tables_and_leaves_artifacts():
+    Path("model.pt").write_text("weights")
+    with offline() as logger:
+        for step in (1, 2):
+            log_steps(logger, [step])
+            logger.log_table("both", [{"step": step}], step)
+        logger.log_artifact("model.pt", name="both", step=2)
+    with offline() as logger:
+        logger.rewind(1)
+        log_steps(logger, [2])
+    files = sorted(path for path in accepted() if path.startswith("files/"))
+    assert [(path.split("/")[2], Path(path).suffix) for path in files] == [("step_1", ".csv"), ("step_2", ".pt")]

@@ -10,6 +10,7 @@ import trackhub
 from tests.backends.offline_promises import SECRETS, Promises, curve
 from tests.backends.offline_readers import read_polyaxon, read_polyaxon_files
 from tests.backends.polyaxon_server import PolyaxonImitation
+from tests.helpers import log_steps
 from tests.servers import FaultyProxy
 from trackhub import PolyaxonLogger, TrackhubWarning
 from trackhub.backends.polyaxon.backend import CAPTURES, PolyaxonBackend
@@ -244,3 +245,33 @@ def test_a_name_becomes_a_slug_and_verify_sends_a_lost_run_again(server):
         assert main(["sync", "--verify"]) == 0
     assert [(run["name"], run["status"]) for run in server.runs.values()] == [("lr0_1-seed_0", "succeeded")]
     assert [point.value for point in read_polyaxon_files(server.folder).scalars["loss"]] == [1]
+
+
+def test_points_that_wait_for_an_upload_are_owed_and_outlive_the_disk(server, capsys):
+    with PolyaxonLogger(project="demo", run_dir="run") as logger:
+        for steps in (range(10_000), range(10_000, 10_003)):
+            log_steps(logger, steps)
+            logger.flush(120)
+        missing = 10_003 - len(held_by(server)[0])
+        capsys.readouterr()
+        assert main(["ls", "run", "--json"]) == 0
+        ((tracker,),) = [run["trackers"] for run in json.loads(capsys.readouterr().out)]
+        assert tracker["points"] >= missing > 0 and not tracker["complete"]
+        # As a bucket has the run when its machine is lost.
+        shutil.copytree("run", "elsewhere", ignore=shutil.ignore_patterns("polyaxon", "*.lock", "*.lease"))
+        shutil.copytree(server.folder, "served")
+    shutil.rmtree(server.folder)
+    shutil.move("served", server.folder)
+    assert main(["sync", "elsewhere"]) == 0
+    assert held_by(server)[0] == list(range(10_003))
+
+
+def test_a_resume_takes_media_from_the_server_too(server):
+    for steps in ([1, 2, 3], [2]):
+        with PolyaxonLogger(project="demo", run_dir="run") as logger:
+            logger.rewind(steps[0] - 1)
+            for step in steps:
+                log_steps(logger, [step])
+                logger.log_text("late" if step == 3 else "notes", f"{steps[0]} {step}", step)
+        shutil.rmtree("run/polyaxon")
+    assert read_polyaxon_files(server.folder).texts == ["1 1", "2 2"]

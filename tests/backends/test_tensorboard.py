@@ -4,7 +4,10 @@ import json
 import math
 import random
 import shutil
+from contextlib import suppress
 from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
 import msgspec
 import numpy as np
@@ -23,7 +26,8 @@ from trackhub.backends.tensorboard import TensorboardBackend
 from trackhub.backends.tensorboard.events import scalar_encoder
 from trackhub.cli.main import main
 from trackhub.delivery.cursor import Cursor
-from trackhub.journal.reader import Position
+from trackhub.journal.folder import RunFolder
+from trackhub.journal.reader import end_position
 from trackhub.testing import BackendContract
 
 
@@ -360,16 +364,51 @@ def test_a_video_plays_as_a_gif():
     assert list(stored.files) == ["episode/step_1/video.mp4"]
 
 
-def test_images_that_come_again_after_a_kill_are_shown_once():
+@pytest.mark.parametrize("steps", [(1, 2, 3), (0, 0, 1), (2, -1, 0)])
+@pytest.mark.parametrize("confirmed", [0, 1])
+def test_media_that_come_again_after_a_kill_are_shown_once(steps, confirmed):
+    positions = []
     with HubLogger("tensorboard", run_dir="run") as logger:
-        for step in (1, 2, 3):
-            logger.log_metrics({"loss": step}, step)
-            logger.log_image("sample", np.full((2, 2), step, "uint8"), step)
-    # A kill came after the images were written, and before the cursor said so.
+        for number, step in enumerate(steps):
+            assert logger.flush(120)
+            positions.append(end_position(RunFolder("run")))
+            logger.log_metrics({"loss": 1}, number)
+            logger.log_image("sample", np.full((2, 2), number, "uint8"), step, caption=f"caption {number}")
+            logger.log_text("loss", f"text {number}", step)
+    # A kill came after the media were written, and before the cursor said so.
     (path,) = Path("run/delivery").glob("*.json")
     cursor = msgspec.json.decode(path.read_bytes(), type=Cursor)
-    cursor.media, cursor.is_sending = Position(), True
+    cursor.media, cursor.is_sending = positions[confirmed], True
     path.write_bytes(msgspec.json.encode(cursor))
     assert main(["sync", "run"]) == 0
     stored = read_tensorboard("run/tensorboard")
     assert len(stored.images) == len(set(stored.images)) == 3
+    texts = sorted(text for text in stored.texts if text.startswith(("caption", "text")))
+    assert texts == [f"{kind} {number}" for kind in ("caption", "text") for number in range(3)]
+    assert_shows_the_run("run/tensorboard", "run")
+
+
+@pytest.mark.parametrize("loader", ["true", "false"])
+def test_both_servers_show_only_the_media_in_force(tmp_path, loader):
+    for steps in ([1, 2, 3], [2]):
+        with TensorboardLogger("tb", run_dir="run") as logger:
+            logger.rewind(steps[0] - 1)
+            for step in steps:
+                logger.log_metrics({"loss": 1}, step)
+                for key in ["kept", "abandoned"] if step == 3 else ["kept"]:
+                    logger.log_image(f"images/{key}", np.zeros((2, 2)), step)
+                    logger.log_histogram(f"histograms/{key}", [1, 2], step)
+                    logger.log_audio(f"audio/{key}", np.zeros(8), step, sample_rate=8000)
+                    logger.log_text(f"text/{key}", "text", step)
+
+    def served(plugin, key):
+        tag = f"{plugin}/{key}" + "/text_summary" * (plugin == "text")
+        with suppress(HTTPError), urlopen(f"{server.url}/data/plugin/{plugin}/{plugin}?run=.&tag={tag}") as reply:
+            return [item[1] if plugin == "histograms" else item["step"] for item in json.load(reply)]
+        return []
+
+    with tensorboard_server(tmp_path / "tb", loader) as server:
+        for plugin in ("images", "histograms", "audio", "text"):
+            wait_for(lambda plugin=plugin: (served(plugin, "kept"), served(plugin, "abandoned")) == ([1, 2], []))
+            with urlopen(f"{server.url}/data/plugin/{plugin}/tags") as reply:
+                assert f"{plugin}/kept" in reply.read().decode()

@@ -30,10 +30,10 @@ def test_it_is_chosen_by_name_and_takes_the_project_from_the_label():
     assert points(read_trackio("by-label", run.id), "loss") == identity([1, 2])
 
 
-def test_a_correction_leaves_media_and_the_users_own_rows():
+def test_a_correction_leaves_media_in_force_and_the_users_own_rows():
     with HubLogger("trackio", run_dir="run", project="registry-of_configs") as logger:
-        log_steps(logger, [1, 2, 3])
         logger.log_text("loss", "a note", 3)
+        log_steps(logger, [1, 2, 3])
     run_id, project = read_run("run").id, next(p for p in trackio.SQLiteStorage.get_projects() if "registry" in p)
     trackio.SQLiteStorage.bulk_log(project, "run", [{"loss": 9}], [9], log_ids=[str(uuid.uuid4())], run_id=run_id)
     with HubLogger("trackio", run_dir="run") as logger:

@@ -1,5 +1,6 @@
 import itertools
 import json
+import math
 import shutil
 import signal
 import subprocess
@@ -541,3 +542,26 @@ def test_online_rows_stay_owed_however_long_an_outage_lasts(service, monkeypatch
             is_back.set()
         steps = itertools.count(6)
         wait_for(lambda: log_steps(logger, [next(steps)]) or owed_after_a_kill() < logger.run.step - 5)
+
+
+@pytest.mark.parametrize(("arrived", "last"), [(0, 5), (2, 6), (5, 6), (7, 5)])
+def test_online_rows_that_arrived_before_the_machine_was_lost_are_not_sent_twice(service, arrived, last, monkeypatch):
+    monkeypatch.setattr("trackhub.backends.wandb.arrived.PAGE", 2)
+    logged = [(1, 1), (2, 2), (2, 2), (2, 2), (3, math.inf), (4, 4), (5, 5)]
+    with WandBLogger(run_dir="run", close_timeout=120) as logger:
+        (path,) = Path("run/delivery").glob("*.json")
+        at_first = path.read_bytes()
+        for step, value in logged:
+            logger.log_metrics({"loss": value}, step)
+        logger.close(status="killed")
+    (rows,) = service.rows.values()
+    del rows[arrived:]
+    shutil.rmtree("run/wandb")
+    path.write_bytes(at_first)
+    service.summaries.clear()
+    with WandBLogger(run_dir="run", close_timeout=120) as logger:
+        logger.rewind(4)
+        log_steps(logger, range(5, last + 1))
+    ((run_id, rows),) = service.rows.items()
+    assert [(row["global_step"], float(row["loss"])) for row in rows] == logged + identity(range(6, last + 1))
+    assert json.loads(service.summaries[run_id])["loss"] == last

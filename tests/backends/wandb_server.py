@@ -73,6 +73,15 @@ class WandBServer(ThreadingHTTPServer):
             run = {"id": "b", "name": name, "state": "finished", "projectId": "1", "config": "{}", "sweepName": None}
             run["summaryMetrics"] = self.summaries.get(name, "{}")
             return {"data": {"project": {"run": run if name in self.rows else None}}}
+        if "query RunHistoryKeys" in query:
+            return {"data": {"project": {"run": {"historyKeys": {"lastStep": len(self.rows[name]) - 1}}}}}
+        if "query RunParquetHistory" in query:  # A run's latest rows are not yet in exported files.
+            live = [{"_step": row["_step"]} for row in self.rows[request["variables"]["runName"]]]
+            return {"data": {"project": {"run": {"parquetHistory": {"parquetUrls": [], "liveData": live}}}}}
+        if "query HistoryPage" in query:
+            page = request["variables"]
+            rows = [row for row in self.rows[page["run"]] if page["minStep"] <= row["_step"] < page["maxStep"]]
+            return {"data": {"project": {"run": {"history": list(map(json.dumps, rows[: page["pageSize"]]))}}}}
         if "ProbeRunInput" in query:
             return {"data": {"RunType": {"fields": [{"name": "projectId"}]}}}
         if "query InputFields" in query:  # Early SDKs ask what an artifact may have.

@@ -66,6 +66,9 @@ class Flaky(Backend):
         kept = [point for point in self.tracker.received if point[1] < first_steps.get(point[0], math.inf)]
         self.tracker.received = kept
 
+    def take_back_media(self, first_steps):
+        self.take_back(first_steps, [])
+
     def write_text(self, text):
         self.add([(text.key, text.step, float(text.text))])
 
@@ -192,8 +195,8 @@ def test_the_end_state_is_the_models(seed, monkeypatch):
     shown += [("text", text.step, float(text.text)) for text in run.texts.get("text", [])]
     shown += [("table", table.step, table.rows[0][0]) for table in run.tables.get("table", [])]
     shown += [("summary", 0, value) for value in run.summary.values()]
-    # Superseded media stay, and so do the earlier values of a result.
-    arrived = [point for point in tracker.received if point in shown or point[0] not in ("text", "table", "summary")]
+    # The earlier values of a result stay.
+    arrived = [point for point in tracker.received if point in shown or point[0] != "summary"]
     if tracker.uncertain:
         arrived = set(arrived)
     else:  # A result that a resume brings back is sent again.

@@ -1,8 +1,8 @@
 """What a tracker's adapter is."""
 
 import inspect
+import math
 import os
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -65,6 +65,8 @@ class RunInfo:
     """The backend's `users_id`, if that holds another training. `open` then makes a run, nested in it if it can."""
     is_adopted: bool = False
     """Whether the tracker's run is one that the user has started, now or earlier. Leave its status alone."""
+    may_repeat: bool = False
+    """Whether the tracker may have some of the next records already, as after a kill. It is set after `open`."""
 
     def __post_init__(self) -> None:
         self.lasting_id = self.lasting_id or self.id
@@ -135,8 +137,6 @@ class Backend(ABC):
     """Whether the user has started the run of `users_id`."""
     _has_lost_records: bool = False
     """Whether the tracker has turned down records long after their writes returned. `close` will raise."""
-    _is_behind: bool = False
-    """Whether `flush` has kept something back, which `close` will send."""
     _process_variables: ClassVar[Sequence[str]] = ()
     """Environment variables that tie the SDK to this process, and that a delivering child must not inherit."""
 
@@ -216,6 +216,13 @@ class Backend(ABC):
         """
         raise NotImplementedError
 
+    def take_back_media(self, first_steps: Mapping[str, int]) -> Mapping[str, int] | None:
+        """Do as `take_back` does for the media under some keys, of all kinds. Leave artifacts, and curves.
+
+        It is called for media that a resume has superseded, and for those that may have arrived before a kill.
+        """
+        raise NotImplementedError
+
     def succeed(self, predecessor: Predecessor, keys: Collection[str]) -> None:  # noqa: B027
         """Finish with the run that the open one has replaced, now that this has its history.
 
@@ -232,12 +239,9 @@ class Backend(ABC):
     def close(self, status: Status) -> None:  # noqa: B027
         """End the run with its status. With "running" the run goes on: only let go of it."""
 
-    def _last_contact(self) -> float:
-        """Return when the tracker was last known to take records. `settle_time` counts only up to then."""
-        return time.monotonic()
-
-    def _expect_repeated_media(self) -> None:  # noqa: B027
-        """Called after `open` if a delivery was cut off, so that the tracker may have the next media already."""
+    def _sure_until(self) -> float:
+        """Return the `time.monotonic` after which the tracker may lack what was flushed. The stored cursor waits."""
+        return math.inf
 
     def _give_up(self) -> None:  # noqa: B027
         """Called on another thread, and must not block: nobody waits for the upload in hand any more."""

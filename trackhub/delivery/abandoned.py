@@ -8,9 +8,9 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from trackhub.delivery.shown import RunView
-from trackhub.journal.lineage import END, LAST_SEQ
-from trackhub.journal.reader import Chunk, Position, position_before
+from trackhub.delivery.shown import RunView, resumes_between
+from trackhub.journal.lineage import LAST_SEQ
+from trackhub.journal.reader import Chunk, Position
 from trackhub.journal.records import Entry, Scalars, Summary
 from trackhub.journal.rows import Rows
 
@@ -44,14 +44,10 @@ class Abandoned:
         self._view = view
         self._then, self._now = view.run.lineage(resumes=resumes), view.lineage
         self._had_all = resumes == 0  # With formats 1 and 2, trackers got every point.
-        changed = {(resume.start, resume.to, resume.step) for resume in self._then.ancestry}
-        changed ^= {(resume.start, resume.to, resume.step) for resume in self._now.ancestry}
-        self.step = min((step for _, _, step in changed), default=0)
+        changed = resumes_between([self._then, self._now])
+        self.step = min((resume.step for resume in changed), default=0)
         """The last step that the tracker's training has in common with the run's."""
-        first = min((to for _, to, _ in changed), default=END)
-        start = Position(first.attempt) if view.old_end.offset else position_before(view.folder, first)
-        if self._had_all and view.old_end.offset:
-            start = Position()
+        start = Position() if self._had_all and view.old_end.offset else view.start_of(changed)
         self._ranges = [(start, sent, True)] if start.segment < LAST_SEQ else []
         self._ranges.append((sent, perhaps_sent, False))
         self._left = 0

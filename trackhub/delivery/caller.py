@@ -16,6 +16,8 @@ from trackhub.support.notices import WarnOnce
 RENAMES_SHOWN = 10
 NOT_FINITE = "not_finite/"
 """Goes before the key of a value that the tracker cannot hold."""
+CAPTION = "/caption"
+"""Goes after the key of an image whose caption arrives as a text."""
 
 
 class BackendCaller:
@@ -89,7 +91,7 @@ class BackendCaller:
                     yield record
             elif type(record) is Image and record.caption and not self.backend.shows_captions:
                 yield record
-                yield Text(record.time, f"{record.key}/caption", record.step, record.caption)
+                yield Text(record.time, record.key + CAPTION, record.step, record.caption)
             elif type(record) is Provenance:  # A backend gets the facts, and the file as any other does.
                 yield Provenance(record.time, record._shared_facts())
                 yield from self._forms(record._fallback())

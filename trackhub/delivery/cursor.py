@@ -56,9 +56,11 @@ class Cursor(msgspec.Struct):
     is_sending: bool | None = None
     """If this is found set, the tracker may have got any later record too. Format 2 has only `status` to go by."""
     unsure_to: Position = Position()
-    """How far the tracker may have values past the position."""
+    """How far the tracker may have records past the positions."""
     resumes: int = 0
     """The tracker has the values that were in force after this many resumes."""
+    media_resumes: int = 0
+    """The same for the media."""
     compared_from: Position | None = None
     """After a further resume: from where new points were compared with the superseded ones, and repeats left out."""
     superseded_results: list[str] = []
@@ -105,10 +107,14 @@ class Cursor(msgspec.Struct):
     def held_points(self) -> int:
         return sum(map(len, self.held.values()))
 
+    @property
+    def is_assumed(self) -> bool:
+        """Whether the tracker has yet to confirm what it was last sent."""
+        return self.confirms_late and bool(self.is_sending)
+
     def has_all(self, end: Position) -> bool:
         """Return whether the tracker has every point up to `end`, with none skipped."""
-        is_assumed = self.confirms_late and self.is_sending
-        return self.reaches(end) and not (is_assumed or self.held_points or self.rejected or self.unsupported)
+        return self.reaches(end) and not (self.is_assumed or self.held_points or self.rejected or self.unsupported)
 
     def owes_labels(self, labels: Labels, manifest: Manifest) -> bool:
         return labels != (self.labels or first_labels(manifest))

@@ -1,6 +1,7 @@
 """Feeding a run's journal to one target: claim, open, send, move the cursor, close."""
 
 import copy
+import math
 import sys
 import time
 from collections import deque
@@ -136,8 +137,8 @@ class JournalFeed:
             warn(f"{self.folder.path} is read-only, so the files of {self.target.name} go to {directory}")
         if cursor.is_sending or (cursor.is_sending is None and cursor.status == "running" and not self._is_at_start):
             cursor.unsure_to = end_position(self.folder)
-        if not cursor.media.reaches(cursor.unsure_to):
-            self.backend._expect_repeated_media()
+        was_cut_in_history = bool(cursor.is_sending) and cursor.correction is not None
+        self._run.may_repeat = was_cut_in_history or not cursor.values.reaches(cursor.unsure_to)
         cursor.status = "running"
         if cursor.correction is not None and not cursor.correction.is_whole:  # Nobody knows how far it got.
             cursor.correction = replace(cursor.correction, end=cursor.values, is_taken_back=False)
@@ -146,7 +147,7 @@ class JournalFeed:
         cursor.confirms_late = bool(self.backend.settle_time)
         self._caller = BackendCaller(self.target.name, self.backend, self.folder, self._warn_of_names)
         self._transfer = Transfer(self, self._view, self._caller, cursor, self._run)
-        self._at_open = replace(cursor)
+        self._at_open = self._settled = replace(cursor)
         self._unsettled: deque[tuple[float, Cursor]] = deque()
         self._has_own_files = directory.exists()
         self.is_open = True
@@ -193,7 +194,9 @@ class JournalFeed:
     @property
     def confirmed(self) -> Cursor:
         """What the tracker is known to have, should delivery stop now."""
-        return self._at_open if self.is_open and self.backend.settle_time else self.cursor
+        if not (self.is_open and self.cursor.confirms_late):
+            return self.cursor
+        return self._at_open if self.backend.settle_time else self._settled
 
     def close(self, status: Status, end_time: float | None, failure: Failure | None = None) -> None:
         self._run.end_time = end_time
@@ -346,7 +349,7 @@ class JournalFeed:
 
     def note_moved(self) -> None:
         """Have the cursor stored as it is now, once the tracker can be trusted to have what it says."""
-        self.cursor.confirms_late = bool(self.backend.settle_time) or self.backend._is_behind
+        self.cursor.confirms_late = bool(self.backend.settle_time) or self.backend._sure_until() < math.inf
         self._unsettled.append((time.monotonic() + self.backend.settle_time, replace(self.cursor)))
         if time.monotonic() > self._saved_at + SAVE_INTERVAL:
             self._save_settled()
@@ -356,14 +359,19 @@ class JournalFeed:
         confirmed = self.confirmed
         self._unsettled.clear()
         self._at_open = replace(self.cursor, values=confirmed.values, media=confirmed.media, labels=confirmed.labels)
+        self._at_open.media_resumes = confirmed.media_resumes
+        self._settled = self._at_open
         self._save(self._at_open, is_urgent=True)
 
     def _save_settled(self) -> None:
-        settled = None
-        while self._unsettled and self._unsettled[0][0] <= self.backend._last_contact():
+        if not (self.is_open and self._unsettled):
+            return
+        settled, sure_until = self._settled, min(self.backend._sure_until(), time.monotonic())
+        while self._unsettled and self._unsettled[0][0] <= sure_until:
             _, settled = self._unsettled.popleft()
-        if settled is not None:
-            self._save(self._at_open if self.backend._has_lost_records else settled)
+        if settled is not self._settled or settled.confirms_late != self.cursor.confirms_late:
+            self._settled = replace(settled, confirms_late=self.cursor.confirms_late)
+            self._save(self._at_open if self.backend._has_lost_records else self._settled)
 
     def _save(self, cursor: Cursor, *, is_urgent: bool = False) -> None:
         """A job that goes on from the bucket must know of a cursor that `is_urgent`."""

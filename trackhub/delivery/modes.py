@@ -237,7 +237,11 @@ class ProcessDelivery(Delivery):
 
     def flush(self, end: Position, timeout: float) -> bool:
         confirming = [target.id for target in self.targets if not target.kind.settle_time]
-        self._wait(lambda: all(self._cursors[target_id].reaches(end) for target_id in confirming), timeout)
+
+        def has_answered(target_id: str) -> bool:
+            return self._cursors[target_id].reaches(end) or self._cursors[target_id].is_assumed
+
+        self._wait(lambda: all(map(has_answered, confirming)), timeout)
         return len(confirming) == len(self.targets) and all(cursor.has_all(end) for cursor in self._cursors.values())
 
     def close(self, end: AttemptEnd, timeout: float, *, report: bool = True) -> bool:

@@ -2,16 +2,24 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from trackhub.journal.folder import RunFolder
-from trackhub.journal.lineage import Lineage
-from trackhub.journal.reader import CHUNK_POINTS, Chunk, Position, end_position, owners_end, read_chunks
-from trackhub.journal.records import MAX_STEP, Entry, Logged, Params, Parent, Scalars, Summary, SystemMetrics
+from trackhub.journal.lineage import END, Lineage
+from trackhub.journal.reader import (
+    CHUNK_POINTS,
+    Chunk,
+    Position,
+    end_position,
+    owners_end,
+    position_before,
+    read_chunks,
+)
+from trackhub.journal.records import MAX_STEP, Entry, Logged, Params, Parent, Resume, Scalars, Summary, SystemMetrics
 from trackhub.journal.rows import Rows
 from trackhub.runs.overview import Overview
 from trackhub.runs.overview_reader import OverviewReader
@@ -49,6 +57,11 @@ class RunView:
     def _rounded_up(self, position: Position) -> Position:
         is_in_old_segment = position.offset and position.segment <= self.old_end.segment
         return replace(position, offset=_WHOLE_SEGMENT) if is_in_old_segment else position
+
+    def start_of(self, resumes: Iterable[Resume]) -> Position:
+        """Return a position before all that these resumes supersede."""
+        first = min((resume.to for resume in resumes), default=END)
+        return Position(first.attempt) if self.old_end.offset else position_before(self.folder, first)
 
     def shown(self, chunk: Chunk) -> list[Entry]:
         """Return what a tracker gets of a chunk of the journal's files. Old formats do not say what is in force."""
@@ -93,6 +106,13 @@ class RunView:
             for order in np.array_split(steps.argsort(kind="stable"), len(steps) // CHUNK_POINTS + 1):
                 columns = zip(times[order].tolist(), steps[order].tolist(), values[order].tolist(), strict=True)
                 yield [Scalars(time, step, {key: value}) for time, step, value in columns]
+
+
+def resumes_between(lineages: Sequence[Lineage]) -> list[Resume]:
+    """Return the resumes in which some lineages differ."""
+    ancestries = [{(resume.start, resume.to, resume.step): resume for resume in each.ancestry} for each in lineages]
+    shared = set(ancestries[0]).intersection(*ancestries)
+    return [resume for ancestry in ancestries for key, resume in ancestry.items() if key not in shared]
 
 
 def deliverable_end(folder: RunFolder, known: Position) -> Position:

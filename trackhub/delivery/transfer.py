@@ -11,6 +11,7 @@ from trackhub.delivery.call_queue import CallQueue
 from trackhub.delivery.caller import BackendCaller
 from trackhub.delivery.corrections import Corrector
 from trackhub.delivery.cursor import Correction, Cursor
+from trackhub.delivery.media import MediaCorrector
 from trackhub.delivery.shown import RunView, deliverable_end
 from trackhub.delivery.successors import stays_behind
 from trackhub.journal.reader import Chunk, Position, chunk_of, read_chunks
@@ -55,6 +56,7 @@ class Transfer:
         self._cursor = cursor
         self._run = run
         self._corrector = Corrector(view, caller.backend, cursor, is_new=run.from_start)
+        self._media_corrector = MediaCorrector(view, caller.backend, cursor)
         self._queues: dict[Queue, CallQueue] = {}
         self._warn = WarnOnce()
         self._start_queue("values")
@@ -123,6 +125,7 @@ class Transfer:
 
     def _deliver_media(self, until: Position) -> Iterator[bool]:
         folder = self._caller.folder
+        yield from self._correct_media()
         labels = None if self._queues["media"].has_calls else self._keeper.labels_to_send(self.labels)
         if labels is not None:
             self.labels, shown = labels
@@ -137,6 +140,14 @@ class Transfer:
                     self._cursor.passed_over = [*self._cursor.passed_over, *files]
                 self._load("media", records, chunk.end)
                 yield from self._send("media")
+
+    def _correct_media(self) -> Iterator[bool]:
+        if self._media_corrector.take_back(self.loaded["media"]):
+            self.labels = self._cursor.labels
+            self._start_queue("media")
+        for records in self._media_corrector.history():
+            self._load("media", records, self.loaded["media"])
+            yield from self._send("media")
 
     def _correct(self, until: Position) -> Iterator[bool]:
         """Carry out the cursor's correction, if it has one."""
@@ -213,7 +224,7 @@ class Transfer:
             position = self.loaded[name]
             cursor.held = {other: lines for other, lines in cursor.held.items() if other != name}
             if name == "media":
-                cursor.labels = self.labels
+                cursor.labels, cursor.media_resumes = self.labels, self._media_corrector.resumes
         if name == "values":
             self._corrector.note_sent()
             self.values_tried = self.loaded[name]

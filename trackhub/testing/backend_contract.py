@@ -4,6 +4,7 @@ import io
 import json
 import math
 import random
+import re
 import time
 import warnings
 import wave
@@ -15,6 +16,7 @@ from typing import Any, ClassVar
 import numpy as np
 import PIL.Image
 import pytest
+from numpy.typing import NDArray
 
 from trackhub.backends.base import Backend
 from trackhub.delivery.cursor import Cursor, CursorStore
@@ -223,8 +225,7 @@ class BackendContract:
     def _check_media(self, stored: Stored) -> None:
         self._check_claim("text", any(TEXT in text for text in stored.texts))
         self._check_claim("histograms", [1, 2, 0, 3] in [list(counts) for counts in stored.histograms])
-        pictures = [np.asarray(PIL.Image.open(io.BytesIO(image)).convert("RGB")) for image in stored.images]
-        self._check_claim("images", any(np.array_equal(picture, PIXELS) for picture in pictures))
+        self._check_claim("images", any(np.array_equal(_pixels_of(image), PIXELS) for image in stored.images))
         files = {(Path(path).name, content) for path, content in stored.files.items()}
         self._check_claim("artifacts", {("model.bin", b"\0weights"), ("deep.txt", b"deep")} <= files)
 
@@ -277,6 +278,28 @@ class BackendContract:
             generations.append(self._cursor().generation)
         _check(not any(generations[:-1]), "a resume that changed no point has made a successor")
         self._check_claim("rewind", not generations[-1])
+
+    def test_a_run_that_is_corrected_in_place_has_only_the_media_in_force(self) -> None:
+        self._needs("rewind")
+        for attempt, steps in enumerate([(1, 2, 3, 4), (3,)], 1):
+            with self._logger() as logger:
+                logger.rewind(steps[0] - 1)
+                for step in steps:
+                    logger.log_metrics({"loss": 1}, step)
+                    logger.log_text("notes", f"<{attempt}{step}>", step)
+                    logger.log_image("sample", np.full((2, 2), 10 * attempt + step, np.uint8), step)
+                    logger.log_histogram("weights", [0] * (10 * attempt + step), step, bins=1)
+                if attempt == 1:
+                    logger.log_image("abandoned", PIXELS, 4, caption="<caption>")
+        stored, in_force = self._stored(), [11, 12, 23]
+        if "text" not in self.lacks:
+            _check_equal(sorted(re.findall(r"<\w+>", "".join(stored.texts))), [f"<{mark}>" for mark in in_force])
+        if "images" not in self.lacks:
+            shades = [int(_pixels_of(image).max()) for image in stored.images]
+            _check_equal(sorted(shades), in_force)
+        if "histograms" not in self.lacks:  # A tracker may show only the latest.
+            totals = sorted(map(sum, stored.histograms))
+            _check_equal(totals, in_force if len(totals) > 1 else in_force[-1:])
 
     @pytest.mark.parametrize("logger_class", [BaseLogger, _LoggerWithSdk], ids=["plain", "named"])
     def test_starting_over_makes_a_new_run_and_leaves_the_earlier_one_whole(
@@ -431,6 +454,10 @@ class BackendContract:
         truth = "it is so" if holds else "it is not so"
         is_claimed = capability not in self.lacks
         _check(holds == is_claimed, f"{truth} that {CAPABILITIES[capability]}; see {capability!r} in lacks")
+
+
+def _pixels_of(image: bytes) -> NDArray[np.uint8]:
+    return np.asarray(PIL.Image.open(io.BytesIO(image)).convert("RGB"))
 
 
 def _is_spelling_of(found: str, value: object) -> bool:

@@ -1,6 +1,8 @@
 """A backend for tests."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from trackhub.backends.base import Backend, RunInfo
 from trackhub.journal.records import Artifact, Histogram, Image, Params, Scalars, Status, Text
@@ -37,6 +39,11 @@ class MemoryBackend(Backend):
     def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> None:
         for key in first_steps.keys() & self.scalars.keys():
             self.scalars[key] = [point for point in self.scalars[key] if point.step < first_steps[key]]
+
+    def take_back_media(self, first_steps: Mapping[str, int]) -> None:
+        for media in (self.texts, self.histograms, self.images):
+            kept: list[Any] = [record for record in media if record.step < first_steps.get(record.key, math.inf)]
+            media[:] = kept
 
     def write_params(self, params: Params) -> None:
         self.params.update(params.values)

@@ -3,6 +3,8 @@
 import hashlib
 import html
 import json
+import math
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -28,6 +30,8 @@ Series = dict[str, str]
 """The `metric`, which is the chart, and the `variant` of an event."""
 
 DEFAULT_PROJECT = "trackhub"
+SCALAR = "training_stats_scalar"
+WORKER = "trackhub"
 SUMMARY_STEP = -(2**31)  # It marks a single value.
 SCRIPT_FIELDS = {"script": "entry_point", "commit": "version_num", "branch": "branch", "remote": "repository"}
 SHORTEST_NAME = 3
@@ -42,6 +46,7 @@ INIT_ONLY = {
     "deferred_init",
     "reuse_last_task_id",
 }
+_TEXT_HEADING = re.compile(r"(?P<key>.*?) \(step (?P<step>-?[0-9]+)\): ", re.DOTALL)
 
 
 class ClearMLBackend(Backend):
@@ -114,11 +119,10 @@ class ClearMLBackend(Backend):
         return self._task.has_run(run)
 
     def claim(self, run: RunInfo) -> bool:
-        return isinstance(self._task, OfflineTask) or self._task.claim(str(self.users_id), run.lasting_id)
+        return self._task.claim(str(self.users_id), run.lasting_id)
 
     def unclaim(self, run: RunInfo) -> None:
-        if isinstance(self._task, ServerTask):
-            self._task.unclaim()
+        self._task.unclaim()
 
     def open(self, run: RunInfo) -> None:
         self._run = run
@@ -135,14 +139,24 @@ class ClearMLBackend(Backend):
         self._write_values(batch, self._series_apart)
 
     def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> None:
-        if isinstance(self._task, ServerTask):  # A server deletes only all of a task's events, the user's too.
-            raise NotImplementedError
-        cuts = {tuple(self._series_apart(key).values()): step for key, step in first_steps.items()}
-        self._task.delete_scalars(cuts | {("Summary", key): SUMMARY_STEP for key in results})
+        cuts = self._by_series(first_steps) | {("Summary", key): SUMMARY_STEP for key in results}
+        self._task.delete_events(lambda event: event["type"] == SCALAR and _is_cut(event, cuts))
+
+    def take_back_media(self, first_steps: Mapping[str, int]) -> None:
+        cuts = self._by_series(first_steps)
+
+        def is_wrong(event: Mapping[str, Any]) -> bool:
+            if event.get("worker") == WORKER and (text := _TEXT_HEADING.match(event["msg"])):
+                return int(text["step"]) >= first_steps.get(text["key"], math.inf)
+            return event["type"] != SCALAR and _is_cut(event, cuts)
+
+        self._task.delete_events(is_wrong)
+
+    def _by_series(self, first_steps: Mapping[str, int]) -> dict[tuple[str, ...], int]:
+        return {tuple(self._series_apart(key).values()): step for key, step in first_steps.items()}
 
     def succeed(self, predecessor: Predecessor, keys: Collection[str]) -> None:
-        if isinstance(self._task, ServerTask):
-            self._task.take_over(predecessor.state["task_id"])
+        self._task.take_over(predecessor)
 
     def write_summary(self, summary: records.Summary) -> None:
         numbers = {key: value for key, value in summary.values.items() if abs(value) <= LARGEST_VALUE}
@@ -158,7 +172,7 @@ class ClearMLBackend(Backend):
     ) -> None:
         events = []
         for record in batch:
-            common = self._event("training_stats_scalar", record)
+            common = self._event(SCALAR, record)
             events += [{**common, **series_of(key), "value": value} for key, value in record.values.items()]
         if events:
             self._task.add_events(events)
@@ -208,7 +222,7 @@ class ClearMLBackend(Backend):
             self._task.set_script({field: facts.get(name, "") for name, field in SCRIPT_FIELDS.items()})
 
     def write_text(self, text: records.Text) -> None:
-        line = {"level": "info", "worker": "trackhub", "msg": f"{text.key} (step {text.step}): {text.text}"}
+        line = {"level": "info", "worker": WORKER, "msg": f"{text.key} (step {text.step}): {text.text}"}
         self._task.add_events([{"type": "log", "task": self._task.id, "timestamp": round(text.time * 1000), **line}])
 
     def write_histogram(self, histogram: records.Histogram) -> None:
@@ -328,6 +342,12 @@ def _series(key: str) -> Series:
     chart, _, series = key.rpartition("/")
     is_split = chart and series and chart != series
     return {"metric": chart, "variant": series} if is_split else {"metric": key, "variant": key}
+
+
+def _is_cut(event: Mapping[str, Any], first_steps: Mapping[tuple[str, ...], int]) -> bool:
+    """Return whether an event is in one of some series, at or past its step."""
+    series = event.get("metric", ""), event.get("variant", "")
+    return series in first_steps and event["iter"] >= first_steps[series]
 
 
 def _monitor_series(key: str) -> Series:

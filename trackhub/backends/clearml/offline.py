@@ -2,14 +2,15 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from trackhub.backends.base import RunInfo
+from trackhub.backends.base import Predecessor, RunInfo
 from trackhub.backends.clearml import private
 from trackhub.backends.errors import RefusedError
 from trackhub.journal.records import Status
@@ -29,6 +30,16 @@ class OfflineTask:
     def has_run(self, run: RunInfo) -> bool:
         """Nobody can tell: the session may have been imported, and then deleted."""
         raise NotImplementedError
+
+    def claim(self, task_id: str, run_id: str) -> bool:
+        """Return True, since a session belongs to one process."""
+        return True
+
+    def unclaim(self) -> None:
+        """Do nothing, as `claim` has."""
+
+    def take_over(self, predecessor: Predecessor) -> None:
+        """Do nothing, since a session is corrected in place."""
 
     def watch(self) -> None:
         """Do nothing, since nobody else changes a session."""
@@ -63,21 +74,16 @@ class OfflineTask:
                 line = b"\n" + line
             file.write(line + b"\n")
 
-    def delete_scalars(self, first_steps: Mapping[tuple[str, ...], int]) -> None:
-        """Delete the points of some charts' series, each from a step on."""
-
-        def stays(event: Json) -> bool:
-            first_step = first_steps.get((event.get("metric", ""), event.get("variant", "")))
-            return first_step is None or event["type"] != "training_stats_scalar" or event["iter"] < first_step
-
+    def delete_events(self, is_wrong: Callable[[Json], bool]) -> None:
+        """Delete some of the events."""
         # Each line keeps its length, since the SDK may be appending the user's events meanwhile.
         with self._writing("metrics.jsonl") as path, path.open("rb") as lines, path.open("r+b") as file:
             for line in lines:
                 with suppress(ValueError):  # It is torn.
                     events = json.loads(line)
-                    if not all(map(stays, events)):
+                    if any(map(is_wrong, events)):
                         file.seek(lines.tell() - len(line))
-                        file.write(_encoded(list(filter(stays, events))).ljust(len(line) - 1))
+                        file.write(_encoded(list(filterfalse(is_wrong, events))).ljust(len(line) - 1))
 
     def set_params(self, params: Sequence[Json]) -> None:
         """Add or replace hyperparameters."""

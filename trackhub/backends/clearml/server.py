@@ -3,7 +3,7 @@
 import atexit
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from trackhub.backends.base import RunInfo
+from trackhub.backends.base import Predecessor, RunInfo
 from trackhub.backends.clearml import private
 from trackhub.backends.clearml.api import Api, error_for_reply
 from trackhub.backends.errors import RefusedError, RejectedError
@@ -98,8 +98,9 @@ class ServerTask:
             self._api.call("tasks.started", task=self.id, force=True)
         self._watched_at = time.monotonic()
 
-    def take_over(self, task_id: str) -> None:
+    def take_over(self, predecessor: Predecessor) -> None:
         """End the task that this one has replaced, and copy the hyperparameters that the user has set there."""
+        task_id = predecessor.state["task_id"]
         earlier, own = (self._find(["hyperparams"], id=[each]) for each in (task_id, self.id))
         if not earlier or earlier["status"] == "published":
             return
@@ -171,6 +172,10 @@ class ServerTask:
             raise error_for_reply(
                 HTTPStatus.BAD_REQUEST, f"ClearML did not take {reply['errors']} events: {reply.get('errors_info')}"
             )
+
+    def delete_events(self, is_wrong: Callable[[Json], bool]) -> None:
+        """Ask for a successor: a server deletes only all of a task's events, the user's too."""
+        raise NotImplementedError
 
     def set_params(self, params: Sequence[Json]) -> None:
         """Add or replace hyperparameters."""

@@ -1,14 +1,15 @@
 """Neptune, through a run of its 1.x client."""
 
 import base64
+import itertools
 import json
 import math
 import os
 import sys
 import uuid
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,7 +23,7 @@ from trackhub.backends.identity import is_users, keep_trackers_name, wanted_labe
 from trackhub.backends.names import safe_name
 from trackhub.backends.neptune import private
 from trackhub.backends.neptune.errors import meaning_of
-from trackhub.backends.neptune.fields import ATOM, RESERVED, Fields
+from trackhub.backends.neptune.fields import ATOM, MEDIUM, RESERVED, Fields
 from trackhub.backends.options import tag_list
 from trackhub.backends.private_names import check_private_attributes
 from trackhub.journal import records
@@ -41,6 +42,7 @@ LONGEST_CUSTOM_ID = 36
 LONGEST_FILE_FIELD = 150  # The client names a file after the field.
 INT32_LIMIT = 2**31
 MODES = ("async", "sync", "offline", "debug")
+NOT_RISING = "must be strictly increasing"  # In the server's refusal of a step.
 FORBIDDEN = r"[\x00-\x1f]|(?<![^/])/|/\Z"  # A control character, or a path with an empty part.
 
 
@@ -51,6 +53,11 @@ class Entry(msgspec.Struct, gc=False):
     step: int
     time: float
     value: Any
+
+    def is_among(self, stored: Mapping[float, Any]) -> bool:
+        """Return whether a series with these values by step has this entry. A server may round a number."""
+        found = stored.get(self.step)
+        return math.isclose(found, self.value, rel_tol=1e-6) if isinstance(found, float) else found == self.value
 
 
 class NeptuneBackend(Backend):
@@ -147,7 +154,7 @@ class NeptuneBackend(Backend):
         else:
             self._start(run)
         check_private_attributes(self._sdk_run, private.RUN_ATTRIBUTES)
-        self.keeps_files = private.mode_of(self._sdk_run) == "sync"  # In no other mode is a refused upload reported.
+        self.keeps_files = private.mode_of(self._sdk_run) not in private.LOCAL_MODES
         if "mode" not in self.location:
             run.url = self._sdk_run.get_url()
 
@@ -167,25 +174,37 @@ class NeptuneBackend(Backend):
 
     def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
         entries = [Entry(key, item.step, item.time, value) for item in batch for key, value in item.values.items()]
-        self._extend("FloatSeries", entries, self._fields())
+        with self._writing() as fields:
+            self._extend("FloatSeries", entries, fields)
 
     def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> Mapping[str, int]:
-        fields = self._fields()
-        if is_users(self._run) and any(map(fields.began_elsewhere, first_steps)):
-            raise NotImplementedError
-        for key in first_steps:
-            for path in fields.remove(key, "FloatSeries"):
-                self._delete_field(path, self._types.FloatSeries([]))
-        for key in results:
-            for path in fields.remove(f"summary/{key}", ATOM):
-                self._delete_field(path, 0.0)
-        self._commit(fields)
+        with self._writing() as fields:
+            self._delete_series(first_steps, ["FloatSeries"], fields)
+            for key in results:
+                for path in fields.remove(f"summary/{key}", ATOM):
+                    self._delete_field(path, 0.0)
         return dict.fromkeys(first_steps, -sys.maxsize)  # A series goes only as a whole.
+
+    def take_back_media(self, first_steps: Mapping[str, int]) -> Mapping[str, int]:
+        with self._writing() as fields:
+            self._delete_series(first_steps, ["StringSeries", "FileSeries"], fields)
+            for key in first_steps:
+                for path in fields.remove_files(key):
+                    self._delete_field(path, self._types.File.from_content(""))
+        return dict.fromkeys(first_steps, -sys.maxsize)
+
+    def _delete_series(self, keys: Collection[str], kinds: Sequence[str], fields: Fields) -> None:
+        if is_users(self._run) and any(map(fields.began_elsewhere, keys)):
+            raise NotImplementedError
+        for key, kind in itertools.product(keys, kinds):
+            for path in fields.remove(key, kind):
+                self._delete_field(path, getattr(self._types, kind)([]))
 
     def write_systemmetrics(self, readings: records.SystemMetrics) -> None:
         values = {f"monitoring/{key.removeprefix('system/')}": value for key, value in readings.values.items()}
         entries = [Entry(key, readings.step, readings.time, value) for key, value in values.items()]
-        self._extend("FloatSeries", entries, self._fields(reserved=()))
+        with self._writing(reserved=()) as fields:
+            self._extend("FloatSeries", entries, fields)
 
     def write_params(self, params: records.Params) -> None:
         self._set_fields("params", params.values)
@@ -198,22 +217,21 @@ class NeptuneBackend(Backend):
         self._set_fields("trackhub/source", source_facts(provenance))
 
     def _set_fields(self, folder: str, values: Mapping[str, Any]) -> None:
-        fields = self._fields(reserved=())
-        for key, value in values.items():
-            if not _has_field_type(value):
-                value = json.dumps(value, ensure_ascii=False)
-            if isinstance(value, str):
-                value = self._fitted(value, LONGEST_PARAM, f"{folder}/{key}", fields)
-            path, was_written = fields.place(f"{folder}/{key}", ATOM)
-            with rejecting("Neptune"):
-                if was_written or self._sdk_run.exists(path):  # A field cannot change its type.
-                    self._delete_field(path, value)
-                self._sdk_run[path] = value
-        self._commit(fields)
+        with self._writing(reserved=()) as fields:
+            for key, value in values.items():
+                if not _has_field_type(value):
+                    value = json.dumps(value, ensure_ascii=False)
+                if isinstance(value, str):
+                    value = self._fitted(value, LONGEST_PARAM, f"{folder}/{key}", fields)
+                path, was_written = fields.place(f"{folder}/{key}", ATOM)
+                with rejecting("Neptune"):
+                    if was_written or self._sdk_run.exists(path):  # A field cannot change its type.
+                        self._delete_field(path, value)
+                    self._sdk_run[path] = value
 
     def write_labels(self, labels: records.Labels) -> None:
-        self._set_labels(labels)
-        self._wait()
+        with self._writing():
+            self._set_labels(labels)
 
     def _set_labels(self, labels: records.Labels) -> None:
         wanted = wanted_labels(self._run, labels)
@@ -247,9 +265,9 @@ class NeptuneBackend(Backend):
         self._write_entry(histogram, json.dumps(content, separators=(",", ":")))
 
     def _write_entry(self, record: records.Text | records.Histogram, text: str) -> None:
-        fields = self._fields()
-        text = self._fitted(text, LONGEST_ENTRY, f"{record.key}/step_{record.step}", fields)
-        self._extend("StringSeries", [Entry(record.key, record.step, record.time, text)], fields)
+        with self._writing() as fields:
+            text = self._fitted(text, LONGEST_ENTRY, f"{record.key}/step_{record.step}", fields)
+            self._extend("StringSeries", [Entry(record.key, record.step, record.time, text)], fields)
 
     def _fitted(self, text: str, limit: int, key: str, fields: Fields) -> str:
         """Return the text, or if it is too long its start, with a note of the file that holds the whole."""
@@ -264,25 +282,35 @@ class NeptuneBackend(Backend):
         if os.path.getsize(image.path) > LARGEST_IMAGE:
             raise RejectedError("Neptune would store an image of more than 32 MiB as an empty one")
         entry = Entry(image.key, image.step, image.time, self._types.File(image.path))
-        self._extend("FileSeries", [entry], self._fields())
+        with self._writing() as fields:
+            self._extend("FileSeries", [entry], fields)
 
-    def write_artifact(self, artifact: records.Artifact) -> None:
-        fields = self._fields()
+    def _write_medium(self, record: records.FileMedia) -> None:
+        self.write_artifact(records.Artifact(record.time, record.key, record.step, record.path), MEDIUM)
+
+    write_table = write_audio = write_video = _write_medium
+
+    def write_artifact(self, artifact: records.Artifact, kind: str = ATOM) -> None:
         folder = f"files/{artifact.key}{step_suffix(artifact)}"
-        for name, file in artifact_files(artifact).items():
-            path, _ = fields.place(f"{folder}/{name}", ATOM)
-            with rejecting("Neptune"):
-                self._sdk_run[path].upload(str(file))
-        self._commit(fields)
+        with self._writing() as fields:
+            for name, file in artifact_files(artifact).items():
+                path, _ = fields.place(f"{folder}/{name}", kind)
+                with rejecting("Neptune"):
+                    self._sdk_run[path].upload(str(file))
 
-    def _fields(self, reserved: Collection[str] = RESERVED) -> Fields:
-        """Return the fields as of the last write that succeeded."""
-        return Fields(self._sdk_run, self._run.state.get("fields", "{}"), reserved, self._warn_of_extra)
+    @contextmanager
+    def _writing(self, reserved: Collection[str] = RESERVED) -> Iterator[Fields]:
+        """Yield the fields as of the last write. They are remembered once the server has taken all of the block's."""
+        fields = Fields(self._sdk_run, self._run.state.get("fields", "{}"), reserved, self._warn_of_extra)
+        with private.hearing_refusals(self._sdk_run) as self._refusals:
+            yield fields
+        # Those of a step that does not rise are the user's own, or `_extend` has dealt with them.
+        if refusal := next((text for text in self._refusals if NOT_RISING not in text), None):
+            raise RejectedError(f"Neptune: {refusal}")
+        self._run.state["fields"] = fields.to_json()
 
     def _extend(self, kind: str, entries: Sequence[Entry], fields: Fields) -> None:
         """Append each entry to its series, which is of the class named `kind`."""
-        if not entries:
-            return
         by_path: defaultdict[str, list[Entry]] = defaultdict(list)
         for entry in entries:
             path, _ = fields.place(entry.key, kind, entry.step)
@@ -293,15 +321,12 @@ class NeptuneBackend(Backend):
             times = [entry.time for entry in series]
             with rejecting("Neptune"):
                 self._sdk_run[path].extend(values, steps=steps, timestamps=times)
-        self._commit(fields)
-
-    def _commit(self, fields: Fields) -> None:
-        """Wait until the client has handled all writes, and then remember which fields they used."""
-        self._wait()
-        self._run.state["fields"] = fields.to_json()
-
-    def _wait(self) -> None:
         private.wait_for_writes(self._sdk_run)
+        for path, series in by_path.items():
+            # The server is further than our notes: this is a repeat, or the user's run had the series already.
+            if any(NOT_RISING in text and f" {path}. " in text for text in self._refusals):
+                stored = private.stored_values(self._sdk_run, path, series[0].step, series[-1].step)
+                self._extend(kind, [entry for entry in series if not entry.is_among(stored)], fields)
 
     def _set_status(self, status: records.Status) -> None:
         if not self._run.is_adopted:
@@ -311,8 +336,8 @@ class NeptuneBackend(Backend):
 
     def close(self, status: records.Status) -> None:
         if self._sdk_run is not self._users_run and self._sdk_run.get_state() == "started":
-            self._set_status(status)
-            self._wait()
+            with self._writing():
+                self._set_status(status)
             self._sdk_run.stop()
 
 

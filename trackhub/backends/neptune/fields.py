@@ -1,6 +1,7 @@
 """Finding each record a field that Neptune will take it in."""
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -13,6 +14,8 @@ RESERVED = ("sys", "monitoring", "source_code", "trackhub", "extra")
 MAX_EXTRAS = 50
 ATOM = "atom"
 """The kind of a field that holds one value. The other kinds are the names of Neptune's series classes."""
+MEDIUM = "medium"
+"""The same for the file of a table, a sound or a video, which unlike an artifact can be taken back."""
 
 
 class Field(msgspec.Struct, array_like=True, gc=False):
@@ -74,8 +77,16 @@ class Fields:
         paths = [path for path in self._paths_for(key) if path in self._fields and self._fields[path].kind == kind]
         for path in paths:
             del self._fields[path]
-        may_be_unnoted = kind != ATOM and not paths and key == self._first_that_takes(key, kind, None)
+        may_be_unnoted = kind.endswith("Series") and not paths and key == self._first_that_takes(key, kind, None)
         return [key] if may_be_unnoted else paths  # The notes lag behind the server after a kill.
+
+    def remove_files(self, key: str) -> list[str]:
+        """Forget the files of a key's tables, sounds and videos, and return their paths."""
+        form = re.compile(rf"(extra/[0-9]+/)?files/{re.escape(key)}/step_-?[0-9]+/[^/]+")
+        paths = [path for path, field in self._fields.items() if field.kind == MEDIUM and form.fullmatch(path)]
+        for path in paths:
+            del self._fields[path]
+        return paths
 
     def _first_that_takes(self, key: str, kind: str, step: int | None) -> str:
         for path in self._paths_for(key):
@@ -95,7 +106,7 @@ class Fields:
             return False
         if found in ("NoneType", kind):
             return True
-        return kind == ATOM and not found.endswith(("Series", "Namespace"))
+        return kind in (ATOM, MEDIUM) and not found.endswith(("Series", "Namespace"))
 
     def _paths_for(self, key: str) -> Iterator[str]:
         """Yield the paths that a key may have, the best first."""

@@ -2,7 +2,10 @@
 
 import functools
 import random
-from collections.abc import Mapping
+import threading
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -24,11 +27,13 @@ LOCAL_MODES = ("offline", "debug")
 HOOKS = ("_startup", "_shutdown_hook", "_before_fork", "_handle_fork_in_parent", "_handle_fork_in_child")
 NAMES = (
     *(f"neptune:Run.{hook}" for hook in HOOKS),
+    "neptune.attributes:FloatSeries._fetch_values_from_backend",
     "neptune.common.websockets.reconnecting_websocket:random",
     "neptune.internal.operation_processors.offline_operation_processor:get_container_full_path",
     "neptune.internal.operation_processors.utils:random",
 )
-RUN_ATTRIBUTES = ("_op_processor", "_mode")
+RUN_ATTRIBUTES = ("_backend", "_op_processor", "_mode")
+PAGE = 1000
 
 _offline_folder: ContextVar[Path | None] = ContextVar("offline_folder", default=None)
 
@@ -56,6 +61,41 @@ def token_of(run: Any) -> str:
 def wait_for_writes(run: Any) -> None:
     """Wait as the run's own `wait` does. That holds a lock through an outage, on which the user's calls would stall."""
     run._op_processor.wait()
+
+
+@contextmanager
+def hearing_refusals(run: Any) -> Iterator[list[str]]:
+    """Collect why the server has refused any of the block's writes, and wait for them. The client only prints that."""
+    refusals: list[str] = []
+    execute, our_thread = run._backend.execute_operations, threading.get_ident()
+
+    def execute_and_hear(*args: Any, **kwargs: Any) -> tuple[int, list[Exception]]:
+        count, errors = execute(*args, **kwargs)
+        refusals.extend(map(str, errors))
+        # With mode="sync" the first error would be raised, and the rest of a batch would go unsent.
+        return count, [] if threading.get_ident() == our_thread else errors
+
+    wait_for_writes(run)  # What is queued by now is the user's own.
+    run._backend.execute_operations = execute_and_hear
+    try:
+        yield refusals
+        wait_for_writes(run)
+    finally:
+        run._backend.execute_operations = execute
+
+
+def stored_values(run: Any, path: str, first_step: float, last_step: float) -> dict[float, Any]:
+    """Return the server's values between two steps of a series. Of images it tells nothing."""
+    fetch = getattr(run.get_attribute(path), "_fetch_values_from_backend", None)
+    if fetch is None:
+        return {}
+
+    def step_at(index: int) -> float:
+        return float(fetch(index, 1).values[0].step)
+
+    indexes = range(fetch(0, 1).totalItemCount)
+    start, end = bisect_left(indexes, first_step, key=step_at), bisect_right(indexes, last_step, key=step_at)
+    return {point.step: point.value for offset in range(start, end, PAGE) for point in fetch(offset, PAGE).values}
 
 
 def start_run(directory: Path, offline_id: str, options: Mapping[str, Any]) -> Any:

@@ -29,6 +29,7 @@ from trackhub.support.secrets import Masker, without_login
 FORBIDDEN = r"[^A-Za-z0-9_./-]|(?<=[_/])[_/]|(?<=[.-])[.-]"
 CAPTURES = ("track_code", "track_env", "track_logs", "collect_resources")
 SDK_OPTIONS = (*CAPTURES, "artifacts_path", "collect_artifacts", "refresh_data")
+MEDIA_KINDS = ("text", "histogram", "image", "audio", "video", "dataframe")
 LONGEST_KEY = 120
 LONGEST_NAME = 128
 LONGEST_TAG = 64
@@ -183,9 +184,14 @@ class PolyaxonBackend(Backend):
 
     def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> None:
         cuts = dict.fromkeys(results, INT64_LIMIT) | dict(first_steps)  # A result may have hidden a curve's last value.
-        last_values = {key: self._stored.cut_curve(key, step) for key, step in cuts.items()}
-        self._stored.remove_outputs([key for key, value in last_values.items() if value is None])
-        self._set_outputs({key: value for key, value in last_values.items() if value is not None})
+        last_lines = {key: self._stored.cut_events("metric", key, step) for key, step in cuts.items()}
+        self._stored.remove_outputs([key for key, line in last_lines.items() if line is None])
+        self._set_outputs({key: float(line.rpartition(b"|")[2]) for key, line in last_lines.items() if line})
+
+    def take_back_media(self, first_steps: Mapping[str, int]) -> None:
+        for key, step in first_steps.items():
+            for kind in MEDIA_KINDS:
+                self._stored.cut_events(kind, key, step)
 
     def write_summary(self, summary: records.Summary) -> None:
         self._set_outputs(summary.values)
@@ -258,7 +264,9 @@ class PolyaxonBackend(Backend):
 
     def flush(self) -> None:
         self._stored.flush()
-        self._is_behind = bool(self._stored.unsent)
+
+    def _sure_until(self) -> float:
+        return min(self._stored.unsent.values(), default=math.inf)
 
     def close(self, status: records.Status) -> None:
         if private.event_writer_of(self._sdk_run) and self._sdk_run is not self._users_run:

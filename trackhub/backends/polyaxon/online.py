@@ -1,6 +1,7 @@
 """A Polyaxon run on a server. The SDK's own calls hide failures, and its uploader dies of the first."""
 
 import posixpath
+import time
 from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
 from pathlib import Path
@@ -13,9 +14,10 @@ from trackhub.backends.polyaxon.runs import StoredRun
 from trackhub.support.notices import WarnOnce
 
 # Sending a long series after every point would cost the square of its length, so a file above this size waits until it
-# has grown by this factor.
+# has grown by this factor, or for this many seconds.
 SMALL_FILE_BYTES = 2**18
 GROWTH_FACTOR = 1.02
+LONGEST_WAIT = 600.0
 CLAIM = "trackhub_holds"
 
 
@@ -102,10 +104,9 @@ class OnlineRun(StoredRun):
             self._sdk_run.run_data.outputs = _call(self._api.get_run, *self._names).outputs
             super().remove_outputs(keys)
 
-    def cut_curve(self, key: str, first_step: int) -> float | None:
-        last_value = super().cut_curve(key, first_step)
-        self._sent_sizes.pop(self.folder / "events" / "metric" / f"{key}.plx", None)
-        return last_value
+    def cut_events(self, kind: str, key: str, first_step: int) -> bytes | None:
+        self._sent_sizes.pop(self._event_path(kind, key), None)
+        return super().cut_events(kind, key, first_step)
 
     def update(self, fields: Mapping[str, Any]) -> None:
         _call(self._api.patch_run, *self._names, dict(fields))
@@ -159,22 +160,21 @@ class OnlineRun(StoredRun):
     def _store(self, everything: bool) -> None:
         if not self._uploads:
             return
-        files = self._files() if everything else self._changed
-        for file in sorted(files):
+        now = time.monotonic()
+        for file in sorted(self._files() if everything else self._changed | self.unsent.keys()):
             size = file.stat().st_size
             sent_size = self._sent_sizes.get(file, 0)
-            is_due = everything or size < SMALL_FILE_BYTES or size > sent_size * GROWTH_FACTOR
             if size == sent_size:
                 continue
-            self.unsent.add(file)
-            if not is_due:
+            has_waited = now > self.unsent.setdefault(file, now) + LONGEST_WAIT
+            if not (everything or has_waited or size < SMALL_FILE_BYTES or size > sent_size * GROWTH_FACTOR):
                 continue
             try:
                 self._upload(file, self._path(file))
             except RejectedError as error:  # No record is to blame, and the other files must go on.
                 self._warn(f"{file} was not uploaded ({error})", file)
             else:
-                self.unsent.remove(file)
+                del self.unsent[file]
             self._sent_sizes[file] = size
 
     def check_complete(self) -> None:

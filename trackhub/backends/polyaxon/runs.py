@@ -1,5 +1,6 @@
 """Where a Polyaxon run is stored: its folder of files, and offline also its row."""
 
+import json
 import math
 import os
 import shutil
@@ -25,8 +26,8 @@ class StoredRun(ABC):
         self._folder_option = folder_option
         self.folder = Path(sdk_run.get_artifacts_path())
         self._changed = set(self.folder.glob(EVENT_FILES))
-        self.unsent: set[Path] = set()
-        """The files whose latest lines the server lacks."""
+        self.unsent: dict[Path, float] = {}
+        """The files whose latest lines the server lacks, each with the `time.monotonic` since which it does."""
         self._listed: set[Path] = set()
         self._latest_times: dict[Path, float] = {}
 
@@ -81,29 +82,33 @@ class StoredRun(ABC):
                     stream.write("\n" + "\n".join(lines))
                 self._latest_times[file] = latest
 
-    def cut_curve(self, key: str, first_step: int) -> float | None:
-        """Delete a curve's points from a step on, and return the last value that is left."""
-        if not (file := self.folder / "events" / "metric" / f"{key}.plx").exists() and not self._history(file):
+    def cut_events(self, kind: str, key: str, first_step: int) -> bytes | None:
+        """Delete a key's events of one kind from a step on, and return the last line that is left."""
+        if not (file := self._event_path(kind, key)).exists() and not self._history(file):
             return None
         self._latest_times.pop(file, None)
-        last_value = None
+        last_line = None
         with (
             explain_disk_errors(file, self._folder_option),
-            self._event_file("metric", key).open("rb") as lines,
+            self._event_file(kind, key).open("rb") as lines,
             atomic_write(file, durable=False, only_writer=True) as draft,
         ):
-            draft.write(next(lines).rstrip())
+            # An empty file would be filled from the server again.
+            draft.write(b" " if kind == "text" else next(lines).rstrip())
             for line in map(bytes.rstrip, lines):
                 with suppress(ValueError):  # A torn line goes too.
-                    step, _, value = line.split(b"|")
-                    if not step or int(step) < first_step:  # The user's own may have no step.
-                        last_value = float(value)
+                    step = _step_of(line, kind)
+                    if step is None or step < first_step:
+                        last_line = line
                         draft.write(b"\n" + line)
-        return last_value
+        return last_line
+
+    def _event_path(self, kind: str, key: str) -> Path:
+        return self.folder / "events" / kind / f"{key}.plx"
 
     def _event_file(self, kind: str, key: str) -> Path:
         """Return the file to append to, which the next `flush` takes for changed."""
-        file = self.folder / "events" / kind / f"{key}.plx"
+        file = self._event_path(kind, key)
         if not file.exists() or not file.stat().st_size:
             header = "" if kind == "text" else f"step|timestamp|{kind}"
             content = self._history(file) or header.encode()
@@ -187,6 +192,16 @@ class OfflineRun(StoredRun):
             for written in Path(scratch).iterdir():
                 with atomic_write(self.folder / written.name, durable=False, only_writer=True) as file:
                     file.write(written.read_bytes())
+
+
+def _step_of(line: bytes, kind: str) -> int | None:
+    """Return the step of an event, which the user's own may lack. A torn line raises `ValueError`."""
+    if kind == "text":
+        step = json.loads(line).get("step")
+    else:
+        step, _, content = line.split(b"|", 2)
+        (float if kind == "metric" else json.loads)(content)
+    return None if step in (None, b"") else int(step)
 
 
 def _missing_lines(file: Path, lines: list[str]) -> list[str]:

@@ -17,10 +17,10 @@ from trackhub.backends.failures import rejecting
 from trackhub.backends.files import copy_artifact_to, table_html
 from trackhub.backends.options import settled_path
 from trackhub.backends.tensorboard.animations import as_animation
-from trackhub.backends.tensorboard.events import FILE_VERSION, labels_in, new_event_file, scalar_encoder
+from trackhub.backends.tensorboard.events import FILE_VERSION, event_files, labels_in, new_event_file, scalar_encoder
 from trackhub.backends.tensorboard.folders import ARTIFACTS, LOCK_NAME, folder_below, take_folder
 from trackhub.backends.tensorboard.hparams import as_hparams, replace_hparams_file, start_summary
-from trackhub.backends.tensorboard.purging import Steering
+from trackhub.backends.tensorboard.purging import Steering, blank_media
 from trackhub.journal import records
 from trackhub.journal.lock import Lock
 from trackhub.support.files import explain_disk_errors
@@ -28,7 +28,8 @@ from trackhub.support.framing.tensorboard import framed
 from trackhub.support.paths import StrPath
 
 WRITER_OPTIONS = {"comment", "purge_step", "max_queue", "flush_secs", "filename_suffix"}
-UNKNOWN_STEP = math.inf
+WRITER_MARK = ".writer."
+TEXT_SUFFIX = "/text_summary"
 # Each update of the HParams tab costs as much as all params, so after this many they come ever more rarely.
 PROMPT_PARAM_CALLS = 64
 
@@ -83,7 +84,7 @@ class TensorboardBackend(Backend):
     @property
     def _writer_suffix(self) -> str:
         """It shows whose the writer's files are, so that they move with the run."""
-        return f".writer.trackhub-{self._run.id[:8]}{self._writer_options.get('filename_suffix', '')}"
+        return f"{WRITER_MARK}trackhub-{self._run.id[:8]}{self._writer_options.get('filename_suffix', '')}"
 
     def has_run(self, run: RunInfo) -> bool:
         folders = [Path(self.location.get("log_dir") or run.directory)]
@@ -107,8 +108,8 @@ class TensorboardBackend(Backend):
         self._log_dir = directory
         self._run = run
         self._steering = Steering()
-        self._media_steps: dict[str, float] | None = None
-        """Each tag's last step, once media may be due that replace others: after a resume, or if some come again."""
+        self._cuts: dict[str, int] = {}
+        """By tag, the step from which media were blanked that a running server still has."""
         if self._writer:  # The user may have kept it. It starts a new file when it is next used.
             self._writer.log_dir, self._writer.filename_suffix = str(directory), self._writer_suffix
         self._has_opened = True
@@ -122,10 +123,15 @@ class TensorboardBackend(Backend):
 
     def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> None:
         self._write([event for tag, step in first_steps.items() for event in self._steering.erasing(tag, step)])
-        self._media_steps = {}
 
-    def _expect_repeated_media(self) -> None:
-        self._media_steps = {}
+    def take_back_media(self, first_steps: Mapping[str, int]) -> None:
+        cuts = {key + suffix: step for key, step in first_steps.items() for suffix in ("", TEXT_SUFFIX)}
+        self._close_file()
+        with explain_disk_errors(self._log_dir, "log_dir"):
+            for path, label in event_files(self._log_dir).items():
+                if label == self._run.id[:8] and WRITER_MARK not in path.name and not path.is_symlink():
+                    blank_media(path, cuts)
+        self._cuts |= cuts
 
     def write_scalars(self, batch: Sequence[records.Scalars]) -> None:
         self._write(self._scalar_events(batch))
@@ -163,7 +169,7 @@ class TensorboardBackend(Backend):
 
     def _write_markup(self, markup: str, record: records.Text | records.Table) -> None:
         value = {
-            "tag": f"{record.key}/text_summary",
+            "tag": record.key + TEXT_SUFFIX,
             "metadata": {"plugin_data": {"plugin_name": "text"}},
             "tensor": {"dtype": "DT_STRING", "string_val": [markup.encode()]},
         }
@@ -172,8 +178,7 @@ class TensorboardBackend(Backend):
     def write_audio(self, audio: records.Audio) -> None:
         path = Path(audio.path)
         if path.suffix.lower() != ".wav":  # The dashboard plays nothing else.
-            self.write_artifact(records.Artifact(audio.time, audio.key, audio.step, audio.path))
-            return
+            raise NotImplementedError
         sound = {
             "sample_rate": audio.sample_rate,
             "content_type": "audio/wav",
@@ -223,25 +228,23 @@ class TensorboardBackend(Backend):
             self.write_text(records.Text(self._run.end_time or time.time(), "trackhub/status", 0, status))
         if self._run.failure:
             self.write_text(records.Text(self._run.failure.time, "trackhub/failure", 0, self._run.failure.traceback))
+        self._close_file()
+        self._lock.release()
+
+    def _close_file(self) -> None:
         if self._file:
             with explain_disk_errors(self._log_dir, "log_dir"):
                 os.fsync(self._file.fileno())
                 self._file.close()
             self._file = None
-        self._lock.release()
 
     def _write_summary(self, summary: Any, step: int, wall_time: float) -> None:
         with rejecting("TensorBoard"):
             event = self._event(wall_time=wall_time, step=step, summary=summary)
         tag = event.summary.value[0].tag
-        # Media may lag behind a resume, so a step that goes back must stand for it. At step 0 it is a baseline.
-        steps = self._media_steps
-        goes_back = steps is not None and 0 < step < steps.get(tag, UNKNOWN_STEP)
-        is_ours = tag.startswith(("trackhub/", "_hparams_/"))
-        steer = self._steering.replacing if goes_back or is_ours else self._steering.keeping
+        replaces = tag.startswith(("trackhub/", "_hparams_/")) or step >= self._cuts.pop(tag, math.inf)
+        steer = self._steering.replacing if replaces else self._steering.keeping
         self._write([*steer(step), event.SerializeToString()])
-        if steps is not None and step > 0:
-            steps[tag] = step
 
     def _write(self, events: Iterable[bytes]) -> None:
         with explain_disk_errors(self._log_dir, "log_dir"):

@@ -96,7 +96,10 @@ class TrackioBackend(Backend):
         self._log([(record.time, record.step, record.values) for record in batch])
 
     def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> None:
-        private.delete_points(self._project, self._run.id, first_steps)
+        private.delete_values(self._project, self._run.id, first_steps, media=False)
+
+    def take_back_media(self, first_steps: Mapping[str, int]) -> None:
+        private.delete_values(self._project, self._run.id, first_steps, media=True)
 
     def write_params(self, params: records.Params) -> None:
         self._update_config(params.values)

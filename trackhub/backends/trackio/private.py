@@ -28,8 +28,8 @@ def storage() -> Any:
     return SQLiteStorage
 
 
-def delete_points(project: str, run_id: str, first_steps: Mapping[str, int]) -> None:
-    """Delete the numbers that we have stored under some keys, each from a step on."""
+def delete_values(project: str, run_id: str, first_steps: Mapping[str, int], *, media: bool) -> None:
+    """Delete the numbers, or else the media, that we have stored under some keys, each from a step on."""
     store, last_id = storage(), -1
     path = store.init_db(project)
     while first_steps:
@@ -38,7 +38,7 @@ def delete_points(project: str, run_id: str, first_steps: Mapping[str, int]) -> 
             for last_id, step, content in rows:
                 row = json.loads(content)
                 cut = {key for key in row.keys() & first_steps.keys() if step >= first_steps[key]}
-                kept = {key: value for key, value in row.items() if key not in cut or isinstance(value, dict)}
+                kept = {key: value for key, value in row.items() if key not in cut or isinstance(value, dict) != media}
                 if cut and not kept:
                     database.execute("DELETE FROM metrics WHERE id = ?", (last_id,))
                 elif cut:

@@ -121,12 +121,22 @@ class VisdomBackend(Backend):
         for key, first_step in first_steps.items():
             pane = self._pane("scalars", key)
             self._last_steps.pop(pane, None)
-            stored = self._stored_points(pane)
-            if kept := {step: value for step, value in stored.items() if step < first_step}:
+            if kept := {step: value for step, value in self._stored_points(pane).items() if step < first_step}:
                 self._draw(key, kept, append=False)
-            elif stored:
-                self._unsaved = True
-                self._connection.post("close", eid=self._env, win=pane)
+            else:
+                self._close_pane(pane)
+
+    def take_back_media(self, first_steps: Mapping[str, int]) -> Mapping[str, int]:
+        for key in first_steps:
+            for kind in ("text", "image_history", "histogram"):
+                self._close_pane(self._pane(kind, key))
+        return dict.fromkeys(first_steps, -sys.maxsize)  # A pane may hold only the latest, so it is filled anew.
+
+    def _close_pane(self, pane: str) -> None:
+        self._last_steps.pop(pane, None)
+        self._unsaved = True
+        if self._connection.ask("win_exists", eid=self._env, win=pane):
+            self._connection.post("close", eid=self._env, win=pane)
 
     def _extend_curve(self, key: str, points: dict[int, float]) -> None:
         """Append the points to a long curve that they follow; otherwise merge them in, and replace the curve."""

@@ -22,12 +22,14 @@ from trackhub.backends.names import safe_name
 from trackhub.backends.options import settled_path, tag_list
 from trackhub.backends.private_names import check_private_attributes, check_private_names
 from trackhub.backends.wandb import private, start
+from trackhub.backends.wandb.arrived import Arrived
 from trackhub.backends.wandb.config import changes_for, path_in
-from trackhub.backends.wandb.history import AGE, MACHINE, STEP, History, joined_rows
+from trackhub.backends.wandb.history import AGE, MACHINE, STEP, History, joined_rows, shown_key
 from trackhub.backends.wandb.labels import apply_labels, fitted, project_name
 from trackhub.backends.wandb.stored_settings import stored_setting
 from trackhub.backends.wandb.uploads import UploadLog
 from trackhub.journal import records
+from trackhub.support.notices import warn
 from trackhub.support.paths import StrPath
 from trackhub.support.secrets import Masker
 from trackhub.support.waiting import wait_until
@@ -174,6 +176,7 @@ class WandBBackend(Backend):
         self._history = History(run.state)
         self._is_marked = self._is_abandoned = False
         self._artifact: Any = None
+        self._arrived: Arrived | None = None
         if self._labels["name"] or os.environ.get("WANDB_NAME"):
             keep_trackers_name(run)
         is_adopting = self._users_run is not None and run.users_id is not None
@@ -252,8 +255,26 @@ class WandBBackend(Backend):
         if not self._is_marked:
             self._summarize({ID_KEY: self._run.lasting_id})
             self._is_marked = True
-        for row in joined_rows(batch):
+        for row in joined_rows(self._lacking(batch)):
             self._log(row.values, row.step, row.time)
+
+    def _lacking(self, batch: Sequence[records.Scalars]) -> Sequence[records.Scalars]:
+        """Return the points that the service has not got from a delivery that was cut off."""
+        if not (self._run.may_repeat and self._upload_log):
+            return batch
+        try:
+            if self._arrived is None:
+                self._arrived = Arrived(start.run_on_service(self._run.state["path"], self._sdk_run.settings))
+            rest = self._arrived.lacking(batch)
+        except UnavailableError:
+            raise
+        except Exception as error:  # A point twice is better than none.
+            warn(f"W&B does not say which rows it has, so some may show twice ({type(error).__name__})")
+            self._run.may_repeat = False
+            return batch
+        if rest != list(batch):  # The service's summary may lag behind its rows.
+            self._summarize({shown_key(key): value for record in batch for key, value in record.values.items()})
+        return rest
 
     def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> None:
         if not self._sdk_run.disabled:  # A disabled run has nothing to correct.
@@ -271,7 +292,8 @@ class WandBBackend(Backend):
 
     def write_systemmetrics(self, readings: records.SystemMetrics) -> None:
         # Their step is no step of training. W&B's System tab takes only readings of the present moment.
-        self._log(readings.values, readings.step, readings.time, AGE)
+        for row in self._lacking([records.Scalars(readings.time, readings.step, readings.values)]):
+            self._log(row.values, row.step, row.time, AGE)
 
     def write_summary(self, summary: records.Summary) -> None:
         self._summarize(summary.values)
@@ -331,8 +353,7 @@ class WandBBackend(Backend):
 
     def write_table(self, table: records.Table) -> None:
         if len(table.rows) > self._wandb.Table.MAX_ROWS:  # The SDK would cut it.
-            self.write_artifact(records.Artifact(table.time, table.key, table.step, table.path))
-            return
+            raise NotImplementedError
         with rejecting("W&B"):
             value = self._wandb.Table(table.columns, table.rows, allow_mixed_types=True)
         self._log({table.key: value}, table.step, table.time)
@@ -345,8 +366,7 @@ class WandBBackend(Backend):
     def write_video(self, video: records.Video) -> None:
         container = Path(video.path).suffix.removeprefix(".")
         if container not in VIDEO_FORMATS:
-            self.write_artifact(records.Artifact(video.time, video.key, video.step, video.path))
-            return
+            raise NotImplementedError
         with rejecting("W&B"):
             film = self._wandb.Video(video.path, format=container)
         self._log({video.key: film}, video.step, video.time)
@@ -371,8 +391,8 @@ class WandBBackend(Backend):
     def bytes_uploaded(self) -> int | None:
         return private.bytes_uploaded(self._uploading) if self._upload_log else None
 
-    def _last_contact(self) -> float:
-        return self._upload_log.last_contact() if self._upload_log else super()._last_contact()
+    def _sure_until(self) -> float:
+        return self._upload_log.last_contact() if self._upload_log else super()._sure_until()
 
     def _give_up(self) -> None:
         if self._upload_log and self._artifact is not None and self._sdk_run is not self._users_run:

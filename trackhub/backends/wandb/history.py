@@ -25,6 +25,8 @@ def shown_key(key: str) -> str:
 
 def joined_rows(batch: Sequence[Scalars]) -> Iterator[Scalars]:
     """Join what was logged together for one step, since a row costs the same whatever it holds."""
+    if not batch:
+        return
     row = Scalars(batch[0].time, batch[0].step, {})
     for record in batch:
         is_same_moment = record.step == row.step and record.time - row.time <= SAME_ROW_SECONDS
