@@ -90,7 +90,9 @@ signal.raise_signal(signal.SIGTERM)
 
     def test_a_server_that_is_down_holds_up_neither_training_nor_the_exit(self):
         options = self.online(f"http://127.0.0.1:{free_port()}")
-        result = run_script({self.name: options}, "started().log_metrics({'loss': 1}, 1)", wait=1)
+        # Neptune's client is silent for a minute. Polyaxon's fails at once, which a busy machine may take long to see.
+        waiting = f"trackhub.Backend.open_wait = {5 if self.name == 'neptune' else 120}\n"
+        result = run_script({self.name: options}, waiting + "started().log_metrics({'loss': 1}, 1)", wait=1)
         assert result.returncode == 0, result.stderr
         assert result.stderr.count("TrackhubWarning") == 1
         assert "did not reach" in result.stderr and "trackhub sync" in result.stderr

@@ -90,8 +90,7 @@ def test_a_users_run_is_adopted_and_left_open(monkeypatch):
         ({"run": "DEMO-1"}, TypeError, r"must be a neptune\.Run"),
     ],
 )
-def test_a_wrong_setting_raises_at_the_call(options, error, cause, monkeypatch):
-    monkeypatch.setattr(NeptuneBackend, "open_wait", 120)
+def test_a_wrong_setting_raises_at_the_call(options, error, cause):
     with pytest.raises(error, match=cause):
         NeptuneLogger(**options)
 
@@ -181,7 +180,6 @@ def test_online_the_cursor_waits_for_the_server_and_the_users_calls_do_not(monke
 
     asked, answers = threading.Event(), threading.Event()
     monkeypatch.setattr("neptune.metadata_containers.metadata_container.get_backend", lambda **options: Server())
-    monkeypatch.setattr(NeptuneBackend, "open_wait", 120)
     with NeptuneLogger(token_for("http://127.0.0.1:9"), "team/demo") as logger:
         try:
             logger.log_metrics({"loss": 0.5}, 1)
@@ -202,13 +200,12 @@ def server(monkeypatch):
 
     server = NeptuneImitation()
     monkeypatch.setattr("neptune.metadata_containers.metadata_container.get_backend", lambda **options: server)
-    monkeypatch.setattr(NeptuneBackend, "open_wait", 120)
     monkeypatch.setenv("NEPTUNE_API_TOKEN", token_for("http://127.0.0.1:9"))
     return server
 
 
 def online(mode):
-    return NeptuneLogger(project="team/demo", mode=mode, run_dir="run", close_timeout=120)
+    return NeptuneLogger(project="team/demo", mode=mode, run_dir="run", close_timeout=120, provenance=False)
 
 
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")

@@ -41,7 +41,6 @@ class TestPromises(Promises):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(PolyaxonBackend, "open_wait", 120)
     with PolyaxonImitation(tmp_path / "server") as server, FaultyProxy(server.server_port) as server.proxy:
         monkeypatch.setenv("POLYAXON_HOST", server.proxy.url)
         yield server
@@ -258,7 +257,7 @@ def test_points_that_wait_for_an_upload_are_owed_and_outlive_the_disk(server, ca
         ((tracker,),) = [run["trackers"] for run in json.loads(capsys.readouterr().out)]
         assert tracker["points"] >= missing > 0 and not tracker["complete"]
         # As a bucket has the run when its machine is lost.
-        shutil.copytree("run", "elsewhere", ignore=shutil.ignore_patterns("polyaxon", "*.lock", "*.lease"))
+        shutil.copytree("run", "elsewhere", ignore=shutil.ignore_patterns("polyaxon", ".*", "*.lock", "*.lease"))
         shutil.copytree(server.folder, "served")
     shutil.rmtree(server.folder)
     shutil.move("served", server.folder)

@@ -153,9 +153,9 @@ def test_both_servers_show_what_read_run_does_after_resumes(tmp_path, loader):
     assert len(expected["loss"]) == 131 and expected["accuracy"] == [(1, 1), (2, 1), (3, 3)]
     assert_shows_the_run("tb", "run")
     with tensorboard_server(tmp_path / "tb", loader) as server:
-        wait_for(lambda: {key: served_by_tensorboard(server, key) for key in expected} == expected, 60)
+        wait_for(lambda: {key: served_by_tensorboard(server, key) for key in expected} == expected)
         params = {"attempt": 3, "from 1": "yes", "from 2": "yes", "from 3": "yes"}
-        wait_for(lambda: sessions_in_tensorboard(server) == [(params, "STATUS_SUCCESS")], 30)
+        wait_for(lambda: sessions_in_tensorboard(server) == [(params, "STATUS_SUCCESS")])
 
 
 def test_many_calls_of_log_params_take_room_in_proportion():
@@ -245,7 +245,7 @@ def test_a_rewind_drops_abandoned_points_on_every_axis_and_a_baseline_drops_none
     assert (expected["by epoch"], expected["validation"]) == ([(1, 1), (2, 1)], [(0, 7), (10, 1), (20, 1)])
     assert {key: points(read_tensorboard("tb"), key) for key in expected} == expected
     with tensorboard_server(tmp_path / "tb", loader) as server:
-        wait_for(lambda: {key: served_by_tensorboard(server, key) for key in expected} == expected, 60)
+        wait_for(lambda: {key: served_by_tensorboard(server, key) for key in expected} == expected)
 
 
 def test_markdown_is_rendered_where_asked_for_and_cells_never():

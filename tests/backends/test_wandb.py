@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -316,12 +316,19 @@ def test_online_a_fork_or_a_rewind_happens_once(option, service):
     assert losses_on(service) == {"earlier" if option == "resume_from" else read_run("run").id: [1, 2]}
 
 
+def is_delivering_here(process):
+    with suppress(psutil.Error):  # An earlier test's may be ending.
+        return "trackhub.delivery.child" in process.cmdline() and Path(process.cwd()) == Path.cwd()
+    return False
+
+
 def test_the_child_outlives_the_stop_button_and_takes_the_given_id_once(monkeypatch):
     monkeypatch.setenv("WANDB_RUN_ID", "for-one-child")
-    loggers = [WandBLogger(run_dir=name, delivery="process", close_timeout=120) for name in ("first", "second")]
+    loggers = [WandBLogger(run_dir="first", delivery="process", close_timeout=120)]
+    (child,) = [child for child in psutil.Process().children() if is_delivering_here(child)]
+    loggers.append(WandBLogger(run_dir="second", delivery="process", close_timeout=120))
     wait_for(lambda: list(Path("first").glob("wandb/offline-*/*.wandb")))
-    children = [child for child in psutil.Process().children() if "trackhub.delivery.child" in child.cmdline()]
-    min(children, key=psutil.Process.create_time).send_signal(signal.SIGINT)  # As the SDK does.
+    child.send_signal(signal.SIGINT)  # As the SDK does.
     for step, logger in enumerate(loggers):
         log_steps(logger, [step])
         logger.close()
@@ -404,11 +411,13 @@ def test_online_an_upload_to_a_dead_server_holds_up_neither_close_nor_the_exit(s
 
 
 def test_online_an_upload_that_was_given_up_is_sent_by_sync_in_the_same_process(service):
-    service.refusal = lambda path, body: (503, "down") if path.startswith("/artifacts") else None
+    has_begun, others = threading.Event(), set(threading.enumerate())
+    service.refusal = lambda path, body: has_begun.set() or (503, "down") if path.startswith("/artifacts") else None
     with WandBLogger(run_dir="run", close_timeout=2) as logger:
         log_files(logger)
+        assert has_begun.wait(120)
     service.refusal = lambda path, body: None
-    wait_for(lambda: not [thread for thread in threading.enumerate() if thread.name == "trackhub-wandb"], 60)
+    wait_for(lambda: not [thread for thread in set(threading.enumerate()) - others if thread.name == "trackhub-wandb"])
     assert wandb.run is None and main(["sync", "run"]) == 0
     assert service.contents("model.pt") == [b"weights 1", b"weights 2"]
 

@@ -59,7 +59,8 @@ class Plugin(Backend):
 
     def open(self, run):
         self.server.call()
-        self.run = self.server.runs.setdefault(run.id, {"points": set(), "tags": [], "files": [], "params": {}})
+        empty = {"points": set(), "tags": [], "files": [], "texts": [], "params": {}}
+        self.run = self.server.runs.setdefault(run.id, empty)
         self.server.call()
 
     def write_scalars(self, batch):
@@ -70,6 +71,10 @@ class Plugin(Backend):
 
     def write_params(self, params):
         self.run["params"] |= params.values
+
+    def write_text(self, text):
+        self.run["texts"].append((text.key, text.step, text.text))
+        self.server.call()
 
     def write_labels(self, labels):
         self.run.update(tags=labels.tags, name=labels.name, notes=labels.notes)
@@ -90,6 +95,10 @@ class InAnyOrder(Plugin):
 class InPlace(InAnyOrder):
     def take_back(self, first_steps, results):
         self.run["points"] -= {point for point in self.run["points"] if point[1] >= first_steps.get(point[0], 1e99)}
+        self.server.call()
+
+    def take_back_media(self, first_steps):
+        self.run["texts"] = [text for text in self.run["texts"] if text[1] < first_steps.get(text[0], 1e99)]
         self.server.call()
 
 
@@ -124,12 +133,13 @@ def test_random_resumes_and_kills_leave_one_current_run_with_the_curves_in_force
     rng, server = random.Random(seed), Server()
     step, marks = 0, []
     with open_run() as logger:
-        for _ in range(60):
+        for number in range(60):
             action = rng.choice(["train"] * 8 + ["save", "save", "resume", "deliver", "kill"])
             if action == "train":
                 step += 1
                 logger.log_metrics({"loss": rng.choice([1] * 9 + [2]), "same": 0}, step)
                 logger.log_metrics({"tokens": 0}, 100 * step)
+                logger.log_text(rng.choice("ab"), str(number), rng.choice([step, step, 0]))
             elif action == "save":
                 marks.append((logger.state_dict(), step))
             elif action == "resume" and marks:
@@ -144,7 +154,9 @@ def test_random_resumes_and_kills_leave_one_current_run_with_the_curves_in_force
     run = read_run("run")
     assert server.curves() == {key: curve(run, key) for key in run.scalars}
     assert server.current["status"] == "finished"
-    assert len(server.runs) == 1 or kind is not InPlace
+    if kind is InPlace:
+        texts = [(key, text.step, text.text) for key, series in run.texts.items() for text in series]
+        assert (len(server.runs), sorted(server.current["texts"])) == (1, sorted(texts))
 
 
 def test_what_was_superseded_before_it_was_sent_is_never_sent():

@@ -353,9 +353,12 @@ def test_retry_after_is_honoured_even_at_close(quick_retries):
 
 
 def test_a_worker_that_is_given_up_on_lets_go_of_its_target():
-    answering = threading.Event()
-    with BaseLogger(Faulty(lambda call, _: call == "write" and answering.wait()), run_dir="run") as logger:
+    asked, answering = threading.Event(), threading.Event()
+    hung = Faulty(lambda call, _: call == "write" and (asked.set() or answering.wait()))
+    with BaseLogger(hung, run_dir="run") as logger:
         log_steps(logger, [1])
+        logger.flush(0)
+        assert asked.wait(120)
         logger.close(0.1)
     backend = Faulty()
     assert (sync(backend), points(backend, "loss")) == (ExitCode.ARRIVED, [(1, 1)])

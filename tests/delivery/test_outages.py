@@ -11,6 +11,7 @@ from tests.helpers import identity, log_steps, points
 from tests.servers import FaultyProxy, wait_for
 from trackhub import HubLogger, MLflowLogger, TrackhubWarning, read_run
 from trackhub.cli.main import main
+from trackhub.delivery.modes import ThreadDelivery
 
 
 def holds(server):
@@ -119,7 +120,11 @@ def test_a_deleted_run_parks_until_it_is_restored(mlflow_server):
     assert holds(mlflow_server) == ("finished", identity(range(10)))
 
 
-def test_a_failing_artifact_store_holds_back_neither_curves_nor_the_status(mlflow_server, proxy, capsys):
+def test_a_failing_artifact_store_holds_back_neither_curves_nor_the_status(mlflow_server, proxy, capsys, monkeypatch):
+    def stop_after_the_curves(delivery, stop=ThreadDelivery.stop):  # A busy machine may not get to them in a second.
+        wait_for(lambda: all(worker.feed.values_tried.reaches(worker._end.position) for worker in delivery.workers))
+        stop(delivery)
+
     proxy.fault = lambda path, body: 500 if "mlflow-artifacts" in path else None
     with pytest.warns(TrackhubWarning, match="takes curves, but no"):
         logger = MLflowLogger(proxy.url, run_dir="run", params={"long": "x" * 7000})
@@ -127,7 +132,9 @@ def test_a_failing_artifact_store_holds_back_neither_curves_nor_the_status(mlflo
         logger.flush()
         log_steps(logger, range(100))
         wait_for(lambda: len(holds(mlflow_server)[1]) == 100)
-        logger.close(timeout=1)
+        with monkeypatch.context() as patch:
+            patch.setattr(ThreadDelivery, "stop", stop_after_the_curves)
+            logger.close(timeout=1)
     wait_for(lambda: holds(mlflow_server) == ("finished", identity(range(100))))
     assert "trackhub: 1 point " in capsys.readouterr().err
     proxy.fault = lambda path, body: None

@@ -120,7 +120,7 @@ def test_the_next_job_in_the_root_settles_a_lost_machine():
 def test_only_an_open_logger_that_delivers_has_a_watchdog(backends, delivery, count):
     before = watchdogs()
     with HubLogger(backends, delivery=delivery):
-        assert len(watchdogs()) == len(before) + count
+        assert len(set(watchdogs()) - set(before)) == count
     assert set(watchdogs()) <= set(before)
     wait_for(lambda: not notes())
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trackhub.backends.base import RunInfo
+from trackhub.backends.errors import RejectedError
 from trackhub.backends.names import file_name
 from trackhub.journal.records import Artifact, Failure, Histogram, Provenance, Table
 
@@ -102,3 +103,9 @@ def copy_artifact_to(artifact: Artifact, root: Path) -> Path:
         return shutil.copytree(source, folder, dirs_exist_ok=True)
     folder.mkdir(parents=True, exist_ok=True)
     return shutil.copyfile(source, folder / source.name)
+
+
+def check_no_links(folder: Path) -> None:
+    """Raise if a folder that an SDK is to read and write holds a link. A run folder is untrusted."""
+    if folder.is_symlink() or any(path.is_symlink() for path in folder.rglob("*")):
+        raise RejectedError(f"{folder} holds a link, which could lead out of the run folder")

@@ -2,9 +2,11 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 
 DIGEST_LENGTH = 8
 MAX_FILE_NAME_LENGTH = 200
+MAX_TAG_LENGTH = 64
 # An unusual character, or a dot or slash at either end of a part of the path.
 _UNSAFE_IN_PATH = r"[^A-Za-z0-9_./-]|(?<![^/])[./]|[./](?![^/])"
 
@@ -20,6 +22,11 @@ def safe_name(key: str, forbidden: str, max_length: int = 250) -> str:
         return key
     suffix = "_" + hashlib.sha256(key.encode()).hexdigest()[:DIGEST_LENGTH]
     return cleaned[: max_length - len(suffix)] + suffix
+
+
+def tag_names(tags: Iterable[str]) -> list[str]:
+    """Return tags for a tracker that takes only short ones, without control characters."""
+    return [safe_name(tag, r"[\x00-\x1f]", MAX_TAG_LENGTH) for tag in tags]
 
 
 def file_name(key: str) -> str:

@@ -1,6 +1,6 @@
 """Records into calls on one backend: native forms or fallbacks, the tracker's names, and batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -148,6 +148,17 @@ class BackendCaller:
             listing += f" and {len(self._unreported) - RENAMES_SHOWN} more"
         self._warn(f"{self.name} does not allow some names, so there {listing}. To choose the name, change the key.")
         self._unreported.clear()
+
+
+def delete_from(
+    backend: Backend, first_steps: Mapping[str, int], take_back: Callable[[Mapping[str, int]], Mapping[str, int] | None]
+) -> dict[str, int]:
+    """Call one of a backend's ways to take back, with its names for the keys. Returns the steps from which it has."""
+    steps = {backend.name_for(key): step for key, step in first_steps.items()}
+    with backend._around_call():
+        steps |= take_back(dict(steps)) or {}
+        backend.flush()
+    return {key: steps[backend.name_for(key)] for key in first_steps}
 
 
 def halves(call: list[Any]) -> list[list[Entry]]:

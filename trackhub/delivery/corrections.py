@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from trackhub.backends.base import Backend
 from trackhub.delivery.abandoned import Abandoned, note_first_steps
-from trackhub.delivery.caller import NOT_FINITE
+from trackhub.delivery.caller import NOT_FINITE, delete_from
 from trackhub.delivery.cursor import Correction, Cursor
 from trackhub.delivery.shown import RunView, tails_in
 from trackhub.journal.reader import Position, read_chunks
@@ -98,17 +98,15 @@ class Corrector:
         assert correction is not None
         if correction.has_stale_params:
             return False
-        keys = {backend.name_for(key): key for key in correction.first_steps}
-        steps = {name: correction.first_steps[key] for name, key in keys.items()}
+        steps = dict(correction.first_steps)
         if backend.largest_value:
-            steps |= {backend.name_for(NOT_FINITE + key): step for key, step in correction.first_steps.items()}
+            steps |= {NOT_FINITE + key: step for key, step in steps.items()}
+        results = [backend.name_for(key) for key in correction.results]
         try:
-            with backend._around_call():
-                steps |= backend.take_back(dict(steps), [backend.name_for(key) for key in correction.results]) or {}
-                backend.flush()
+            steps = delete_from(backend, steps, lambda named: backend.take_back(named, results))
         except NotImplementedError:
             return False
-        first_steps = {key: steps[name] for name, key in keys.items()}
+        first_steps = {key: steps[key] for key in correction.first_steps}
         self._cursor.correction = replace(correction, first_steps=first_steps, is_taken_back=True)
         return True
 

@@ -95,6 +95,10 @@ class Cursor(msgspec.Struct):
         cursor.mixed_from, cursor.health_tags = self.mixed_from, self.health_tags
         return cursor
 
+    def emptied(self) -> "Cursor":
+        """Do the same, for a tracker that is known to have nothing of the run."""
+        return msgspec.structs.replace(self.restarted(), is_sending=False, unsure_to=Position())
+
     @property
     def is_being_corrected(self) -> bool:
         return self.correction is not None or bool(self.predecessors)

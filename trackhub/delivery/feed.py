@@ -272,7 +272,7 @@ class JournalFeed:
 
     def _start_over(self) -> None:
         self._is_sent_again = True
-        self.cursor = replace(self.cursor.restarted(), is_sending=False, unsure_to=Position())
+        self.cursor = self.cursor.emptied()
 
     def _try_lock(self) -> bool:
         self._store = CursorStore(self.folder, self._run_id)
@@ -297,7 +297,7 @@ class JournalFeed:
             with suppress(Exception), self.backend._around_call():
                 self.backend.close("running")
             self.is_open = False
-            self.cursor = replace(self.cursor.restarted(), is_sending=False, unsure_to=Position())
+            self.cursor = self.cursor.emptied()
         if is_ours:
             self._save(self.confirmed)
         return is_ours

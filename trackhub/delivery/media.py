@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from trackhub.backends.base import Backend
-from trackhub.delivery.caller import CAPTION
+from trackhub.delivery.caller import CAPTION, delete_from
 from trackhub.delivery.cursor import Cursor
 from trackhub.delivery.shown import RunView, resumes_between
 from trackhub.journal.lineage import LAST_SEQ
@@ -44,7 +44,8 @@ class MediaCorrector:
         is_taken_back = False
         if view.run.media and (wrong := self._wrong(loaded)):
             with suppress(NotImplementedError):
-                self._first_steps, self._start, is_taken_back = self._delete(wrong), Position(), True
+                self._first_steps = delete_from(self._backend, wrong, self._backend.take_back_media)
+                self._start, is_taken_back = Position(), True
         self._resumes_seen = len(view.run.resumes)
         return is_taken_back
 
@@ -78,15 +79,6 @@ class MediaCorrector:
             media = _media_in(chunk.lines)
             times_kept = Counter(id(record) for lineage in lineages for record in lineage.kept(chunk.log, media))
             yield from (record for record in media if 0 < times_kept[id(record)] < len(lineages))
-
-    def _delete(self, first_steps: dict[str, int]) -> dict[str, int]:
-        """Return the steps from which the backend has deleted."""
-        backend = self._backend
-        steps = {backend.name_for(key): step for key, step in first_steps.items()}
-        with backend._around_call():
-            steps |= backend.take_back_media(dict(steps)) or {}
-            backend.flush()
-        return {key: steps[backend.name_for(key)] for key in first_steps}
 
 
 def _media_in(lines: list[Any]) -> list[Any]:

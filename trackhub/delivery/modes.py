@@ -158,14 +158,14 @@ class ThreadDelivery(Delivery):
     def flush(self, end: Position, timeout: float) -> bool:
         for worker in self.workers:
             worker.hurry()
-        self._wait(self.workers, lambda worker: worker.has_answered(end), timeout)
+        self._wait(lambda worker: worker.has_answered(end), timeout)
         return all(worker.feed.confirmed.has_all(end) for worker in self.workers)
 
     def close(self, end: AttemptEnd, timeout: float, *, report: bool = True) -> bool:
         try:
             for worker in self.workers:
                 worker.finish(end)
-            self._wait(self.workers, lambda worker: worker.is_done, timeout)
+            self._wait(lambda worker: worker.is_done, timeout)
         finally:
             self.stop()
             if report:
@@ -197,8 +197,8 @@ class ThreadDelivery(Delivery):
             report_unsent(self.folder, feed.target, feed.confirmed, _why_unsent(worker, timeout))
         report_skipped(self.folder, feed.target, feed.cursor)
 
-    @staticmethod
-    def _wait(workers: list[Worker], is_done: Callable[[Worker], bool], timeout: float) -> None:
+    def _wait(self, is_done: Callable[[Worker], bool], timeout: float) -> None:
+        workers = self.workers
         wait_until(lambda: all(map(is_done, workers)), timeout, lambda: [worker.progress for worker in workers])
 
 

@@ -19,10 +19,6 @@ import pytest
 from numpy.typing import NDArray
 
 from trackhub.backends.base import Backend
-from trackhub.delivery.cursor import Cursor, CursorStore
-from trackhub.delivery.successors import id_on_tracker
-from trackhub.delivery.sync import ExitCode, Sync
-from trackhub.delivery.target import Target
 from trackhub.journal.folder import RunFolder
 from trackhub.journal.labels import LabelChange, change_labels
 from trackhub.journal.records import Provenance, SystemMetrics
@@ -32,6 +28,8 @@ from trackhub.runs import Run
 from trackhub.runs.loading import read_run
 from trackhub.support.notices import TrackhubWarning
 from trackhub.support.shutdown import Ending
+from trackhub.testing.contract import Contract, check, check_equal
+from trackhub.testing.rig import Rig
 from trackhub.testing.stored import Stored
 
 # Demanded of a backend unless it `lacks` them.
@@ -62,7 +60,6 @@ ODD_NAMES = [
 ]
 TEXT = "<b>not bold</b> & *not italic*\nsecond line, é"
 PIXELS = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3) * 3
-TIMEOUT = 300.0
 REPLAY_DELAY = 1.1  # Long enough to tell the time of logging from the time of delivery.
 TIME_TOLERANCE = 0.002
 
@@ -74,11 +71,12 @@ class _LoggerWithSdk(BaseLogger):
 
 
 @pytest.mark.filterwarnings("ignore::trackhub.TrackhubWarning")
-class BackendContract:
+class BackendContract(Contract):
     """The tests that a backend must pass. Subclass it as `Test...`, and write `make_backend` and `read_back`."""
 
     lacks: ClassVar[Set[str]] = frozenset()
     """The capabilities that the tracker does not have."""
+    _capabilities = CAPABILITIES
 
     def make_backend(self, folder: Path) -> Backend:
         """Return a new backend object. Within a test, all get the same `folder` and must deliver to the same place."""
@@ -90,108 +88,79 @@ class BackendContract:
 
     @pytest.fixture(autouse=True)
     def _folder(self, tmp_path: Path) -> None:
-        unknown = set(self.lacks) - set(CAPABILITIES)
-        _check(not unknown, f"lacks has {unknown}; the capabilities are {list(CAPABILITIES)}")
         self._root = tmp_path
-
-    def _logger(self, run: str = "run", logger_class: type[BaseLogger] = BaseLogger, **options: Any) -> BaseLogger:
-        return logger_class(self.make_backend(self._root), run_dir=self._root / run, close_timeout=TIMEOUT, **options)
-
-    def _stored(self, run: str = "run") -> Stored:
-        """Return what the tracker's current run holds, which may be a successor."""
-        whole = read_run(self._root / run)
-        whole.id = id_on_tracker(whole.id, self._cursor(run).generation)
-        return self.read_back(self._root, whole)
-
-    def _cursor(self, run: str = "run") -> Cursor:
-        folder = RunFolder(self._root / run)
-        return CursorStore(folder, folder.read_manifest().id).read(Target.of(self.make_backend(self._root)).id)
-
-    def _name(self, key: str) -> str:
-        """Return the tracker's name for a key."""
-        return self.make_backend(self._root).name_for(key)
-
-    def _curve(self, stored: Stored, key: str) -> list[tuple[int, float]]:
-        """Return a key's stored steps and values, sorted."""
-        _check(self._name(key) in stored.scalars, f"{key!r} is not among {list(stored.scalars)}")
-        return sorted((point.step, point.value) for point in stored.scalars[self._name(key)])
-
-    def _replay(self, run: str = "run", *, restart: bool = False, verify: bool = False) -> None:
-        target = Target.of(self.make_backend(self._root))
-        code = Sync(RunFolder(self._root / run), [target], restart=restart, verify=verify).finish(TIMEOUT)
-        _check(code in (ExitCode.ARRIVED, ExitCode.SKIPPED), "the replay left something to send")
-        _check(not self._cursor(run).rejected, "the replay had points rejected")
+        self._rig = Rig(self.make_backend, self.read_back, tmp_path)
 
     def test_each_point_keeps_its_step(self) -> None:
-        with self._logger() as logger:
+        with self._rig.logger() as logger:
             for epoch, step in enumerate([0, 10, 250, 2**31 + 1], 1):
                 logger.log_metrics({"loss": epoch / 4}, step)
                 logger.log_metrics({"second call": -epoch}, step)
                 logger.log_metrics({"per epoch": epoch * 2}, epoch)
-        stored = self._stored()
-        _check_equal(self._curve(stored, "loss"), [(0, 0.25), (10, 0.5), (250, 0.75), (2**31 + 1, 1)])
-        _check_equal(self._curve(stored, "second call"), [(0, -1), (10, -2), (250, -3), (2**31 + 1, -4)])
-        _check_equal(self._curve(stored, "per epoch"), [(1, 2), (2, 4), (3, 6), (4, 8)])
+        stored = self._rig.stored()
+        check_equal(self._rig.curve(stored, "loss"), [(0, 0.25), (10, 0.5), (250, 0.75), (2**31 + 1, 1)])
+        check_equal(self._rig.curve(stored, "second call"), [(0, -1), (10, -2), (250, -3), (2**31 + 1, -4)])
+        check_equal(self._rig.curve(stored, "per epoch"), [(1, 2), (2, 4), (3, 6), (4, 8)])
 
     def test_odd_names_stay_apart(self) -> None:
-        with self._logger() as logger:
+        with self._rig.logger() as logger:
             logger.log_metrics({name: index for index, name in enumerate(ODD_NAMES)}, 1)
-        stored = self._stored()
+        stored = self._rig.stored()
         for index, name in enumerate(ODD_NAMES):
-            _check_equal(self._curve(stored, name), [(1, index)])
+            check_equal(self._rig.curve(stored, name), [(1, index)])
 
     def test_values_that_are_not_finite_never_become_ordinary(self) -> None:
-        with self._logger() as logger:
+        with self._rig.logger() as logger:
             for step, value in enumerate([1.0, math.nan, math.inf, -math.inf, 0.5], 1):
                 logger.log_metrics({"odd": value, "healthy": step}, step)
-        stored = self._stored()
-        odd = dict(self._curve(stored, "odd"))
-        _check_equal(self._curve(stored, "healthy"), [(step, step) for step in range(1, 6)])
-        _check_equal({step: value for step, value in odd.items() if math.isfinite(value)}, {1: 1.0, 5: 0.5})
+        stored = self._rig.stored()
+        odd = dict(self._rig.curve(stored, "odd"))
+        check_equal(self._rig.curve(stored, "healthy"), [(step, step) for step in range(1, 6)])
+        check_equal({step: value for step, value in odd.items() if math.isfinite(value)}, {1: 1.0, 5: 0.5})
         if self.make_backend(self._root).largest_value:
-            _check_equal(self._curve(stored, "not_finite/odd"), [(2, 1), (3, 1), (4, 1)])
+            check_equal(self._rig.curve(stored, "not_finite/odd"), [(2, 1), (3, 1), (4, 1)])
         self._check_claim("nan", math.isnan(odd.get(2, 0)))
         self._check_claim("infinity", (odd.get(3), odd.get(4)) == (math.inf, -math.inf))
 
     def test_a_diverged_or_dead_run_does_not_look_healthy_until_it_has_recovered(self) -> None:
         self._needs("labels")
-        logger = self._logger()
+        logger = self._rig.logger()
         for step, value in [(1, 1), (2, 0.5), (3, math.inf), (4, math.nan)]:
             logger.log_metrics({"loss": value}, step)
         logger.close(status="killed")
-        stored = self._stored()
-        _check_equal(set(stored.labels["tags"]), {"diverged", "killed"} if "killed" in self.lacks else {"diverged"})
-        with self._logger() as logger:
+        stored = self._rig.stored()
+        check_equal(set(stored.labels["tags"]), {"diverged", "killed"} if "killed" in self.lacks else {"diverged"})
+        with self._rig.logger() as logger:
             logger.rewind(2)
             logger.log_metrics({"loss": 0.25}, 3)
-        stored = self._stored()
-        _check_equal(self._curve(stored, "loss"), [(1, 1), (2, 0.5), (3, 0.25)])
-        _check_equal([key for key, points in stored.scalars.items() if points], [self._name("loss")])
-        _check_equal(list(stored.labels["tags"] or ()), [])
+        stored = self._rig.stored()
+        check_equal(self._rig.curve(stored, "loss"), [(1, 1), (2, 0.5), (3, 0.25)])
+        check_equal([key for key, points in stored.scalars.items() if points], [self._rig.name("loss")])
+        check_equal(list(stored.labels["tags"] or ()), [])
 
     def test_odd_labels_hold_up_nothing(self) -> None:
         odd = "<é> a/b, c:d=*?#%" * 50
-        with self._logger(name=odd, project=odd, group=odd, notes=odd * 20, tags=[odd, "=", "a b"]) as logger:
+        with self._rig.logger(name=odd, project=odd, group=odd, notes=odd * 20, tags=[odd, "=", "a b"]) as logger:
             logger.log_metrics({"loss": 1}, 1)
-        cursor = self._cursor()
-        _check_equal((cursor.status, cursor.rejected), ("finished", 0))
-        _check_equal(self._curve(self._stored(), "loss"), [(1, 1)])
+        cursor = self._rig.cursor()
+        check_equal((cursor.status, cursor.rejected), ("finished", 0))
+        check_equal(self._rig.curve(self._rig.stored(), "loss"), [(1, 1)])
 
     def test_a_repeated_step_keeps_the_later_value(self) -> None:
-        with self._logger() as logger:
+        with self._rig.logger() as logger:
             for step, value in [(298, 1), (299, 2), (299, 3), (300, 4)]:
                 logger.log_metrics({"loss": value}, step)
-        curve = self._curve(self._stored(), "loss")
+        curve = self._rig.curve(self._rig.stored(), "loss")
         replaced = (299, 2)  # A tracker may keep this one too.
-        _check_equal([point for point in curve if point != replaced], [(298, 1), (299, 3), (300, 4)])
+        check_equal([point for point in curve if point != replaced], [(298, 1), (299, 3), (300, 4)])
 
     def test_a_run_recorded_with_no_tracker_is_replayed_whole(self) -> None:
         params = {"optimizer.lr": 0.001, "name": "résumé", "top@1": 5, **{f"p{index}": index for index in range(300)}}
         self._record_every_kind(params)
         time.sleep(REPLAY_DELAY)
-        self._replay()
-        self._replay()
-        stored = self._stored()
+        self._rig.replay()
+        self._rig.replay()
+        stored = self._rig.stored()
         self._check_scalars(stored, read_run(self._root / "run"))
         self._check_params(stored, params)
         self._check_media(stored)
@@ -211,14 +180,14 @@ class BackendContract:
 
     def _check_scalars(self, stored: Stored, run: Run) -> None:
         for key, series in run.scalars.items():
-            _check_equal(
-                self._curve(stored, key), list(zip(series.steps.tolist(), series.values.tolist(), strict=True))
+            check_equal(
+                self._rig.curve(stored, key), list(zip(series.steps.tolist(), series.values.tolist(), strict=True))
             )
-        times = [point.time or 0 for point in sorted(stored.scalars[self._name("series/0")])]
+        times = [point.time or 0 for point in sorted(stored.scalars[self._rig.name("series/0")])]
         self._check_claim("times", np.allclose(times, run.scalars["series/0"].times, rtol=0, atol=TIME_TOLERANCE))
 
     def _check_params(self, stored: Stored, params: dict[str, object]) -> None:
-        found = {key: str(stored.params.get(self._name(key))) for key in [*params, "long"]}
+        found = {key: str(stored.params.get(self._rig.name(key))) for key in [*params, "long"]}
         arrived = all(_is_spelling_of(found[key], value) for key, value in params.items())
         self._check_claim("params", arrived and found["long"].startswith("x" * 200))
 
@@ -230,27 +199,27 @@ class BackendContract:
         self._check_claim("artifacts", {("model.bin", b"\0weights"), ("deep.txt", b"deep")} <= files)
 
     def test_sending_everything_again_loses_nothing(self) -> None:
-        with self._logger() as logger:
+        with self._rig.logger() as logger:
             for step in (1, 2, 3):
                 logger.log_metrics({"loss": step}, step)
-        self._replay(restart=True)
-        curve = self._curve(self._stored(), "loss")
-        _check_equal(sorted(set(curve)), [(1, 1), (2, 2), (3, 3)])
+        self._rig.replay(restart=True)
+        curve = self._rig.curve(self._rig.stored(), "loss")
+        check_equal(sorted(set(curve)), [(1, 1), (2, 2), (3, 3)])
         self._check_claim("once", len(curve) == 3)
 
     def test_the_same_folder_continues_the_same_run(self) -> None:
         for epochs, steps in [(10, [1, 2]), (20, [3, 4]), (30, [105])]:
-            with self._logger() as logger:
+            with self._rig.logger() as logger:
                 logger.log_params({"epochs": epochs, f"new{epochs}": 1})
                 for step in steps:
                     logger.log_metrics({"AP@50": step * 2}, step)
-        stored = self._stored()
-        _check_equal(self._curve(stored, "AP@50"), [(1, 2), (2, 4), (3, 6), (4, 8), (105, 210)])
+        stored = self._rig.stored()
+        check_equal(self._rig.curve(stored, "AP@50"), [(1, 2), (2, 4), (3, 6), (4, 8), (105, 210)])
         if "params" not in self.lacks:
-            _check_equal([float(stored.params[self._name(key)]) for key in ("epochs", "new10", "new30")], [30, 1, 1])
+            check_equal([float(stored.params[self._rig.name(key)]) for key in ("epochs", "new10", "new30")], [30, 1, 1])
 
     def _train(self, first: int, last: int, value: float) -> None:
-        with self._logger(params={"lr": value}) as logger:
+        with self._rig.logger(params={"lr": value}) as logger:
             logger.rewind(first - 1, key="loss")
             for step in range(first, last + 1):
                 logger.log_metrics({"loss": value, f"only/{value}/{last}": step}, step)
@@ -259,30 +228,30 @@ class BackendContract:
     def test_after_resumes_the_tracker_has_the_curves_and_params_of_the_run(self) -> None:
         for first, last, value in [(1, 6, 1), (4, 8, 2), (3, 4, 3)]:
             self._train(first, last, value)
-        stored, run = self._stored(), read_run(self._root / "run")
-        _check_equal(self._curve(stored, "loss"), [(1, 1), (2, 1), (3, 3), (4, 3)])
-        _check_equal(self._curve(stored, "by tokens"), [(1000, 1), (2000, 1), (3000, 3), (4000, 3)])
-        _check_equal({key for key, points in stored.scalars.items() if points}, set(map(self._name, run.scalars)))
+        stored, run = self._rig.stored(), read_run(self._root / "run")
+        check_equal(self._rig.curve(stored, "loss"), [(1, 1), (2, 1), (3, 3), (4, 3)])
+        check_equal(self._rig.curve(stored, "by tokens"), [(1000, 1), (2000, 1), (3000, 3), (4000, 3)])
+        check_equal({key for key, points in stored.scalars.items() if points}, set(map(self._rig.name, run.scalars)))
         if "params" not in self.lacks:
-            _check_equal(float(stored.params[self._name("lr")]), 3)
+            check_equal(float(stored.params[self._rig.name("lr")]), 3)
 
     def test_a_resume_needs_a_successor_only_if_points_come_out_otherwise(self) -> None:
         generations = []
         for first, last, value in [(1, 6, 1), (7, 8, 1), (4, 9, 1), (4, 5, 2)]:
-            with self._logger() as logger:
+            with self._rig.logger() as logger:
                 logger.rewind(first - 1)
                 for step in range(first, last + 1):
                     logger.log_metrics({"loss": value}, step)
             expected = [(step, value if step >= first else 1) for step in range(1, last + 1)]
-            _check_equal(self._curve(self._stored(), "loss"), expected)
-            generations.append(self._cursor().generation)
-        _check(not any(generations[:-1]), "a resume that changed no point has made a successor")
+            check_equal(self._rig.curve(self._rig.stored(), "loss"), expected)
+            generations.append(self._rig.cursor().generation)
+        check(not any(generations[:-1]), "a resume that changed no point has made a successor")
         self._check_claim("rewind", not generations[-1])
 
     def test_a_run_that_is_corrected_in_place_has_only_the_media_in_force(self) -> None:
         self._needs("rewind")
         for attempt, steps in enumerate([(1, 2, 3, 4), (3,)], 1):
-            with self._logger() as logger:
+            with self._rig.logger() as logger:
                 logger.rewind(steps[0] - 1)
                 for step in steps:
                     logger.log_metrics({"loss": 1}, step)
@@ -291,15 +260,15 @@ class BackendContract:
                     logger.log_histogram("weights", [0] * (10 * attempt + step), step, bins=1)
                 if attempt == 1:
                     logger.log_image("abandoned", PIXELS, 4, caption="<caption>")
-        stored, in_force = self._stored(), [11, 12, 23]
+        stored, in_force = self._rig.stored(), [11, 12, 23]
         if "text" not in self.lacks:
-            _check_equal(sorted(re.findall(r"<\w+>", "".join(stored.texts))), [f"<{mark}>" for mark in in_force])
+            check_equal(sorted(re.findall(r"<\w+>", "".join(stored.texts))), [f"<{mark}>" for mark in in_force])
         if "images" not in self.lacks:
             shades = [int(_pixels_of(image).max()) for image in stored.images]
-            _check_equal(sorted(shades), in_force)
+            check_equal(sorted(shades), in_force)
         if "histograms" not in self.lacks:  # A tracker may show only the latest.
             totals = sorted(map(sum, stored.histograms))
-            _check_equal(totals, in_force if len(totals) > 1 else in_force[-1:])
+            check_equal(totals, in_force if len(totals) > 1 else in_force[-1:])
 
     @pytest.mark.parametrize("logger_class", [BaseLogger, _LoggerWithSdk], ids=["plain", "named"])
     def test_starting_over_makes_a_new_run_and_leaves_the_earlier_one_whole(
@@ -307,52 +276,52 @@ class BackendContract:
     ) -> None:
         trainings: list[tuple[str, int, int, Ending]] = [("run~1", 1, 5, "failed"), ("run", 2, 3, "finished")]
         for _, value, length, status in trainings:
-            logger = self._logger(logger_class=logger_class, params={"value": value, f"only{value}": value})
+            logger = self._rig.logger(logger_class=logger_class, params={"value": value, f"only{value}": value})
             for step in range(1, length + 1):
                 logger.log_metrics({"loss": value, f"curve{value}": value}, step)
             logger.close(status=status)
         for run, value, length, status in trainings:
-            self._replay(run)
-            stored = self._stored(run)
-            _check_equal(set(stored.scalars), {self._name("loss"), self._name(f"curve{value}")})
-            _check_equal(self._curve(stored, "loss"), [(step, value) for step in range(1, length + 1)])
+            self._rig.replay(run)
+            stored = self._rig.stored(run)
+            check_equal(set(stored.scalars), {self._rig.name("loss"), self._rig.name(f"curve{value}")})
+            check_equal(self._rig.curve(stored, "loss"), [(step, value) for step in range(1, length + 1)])
             if "params" not in self.lacks:
-                found = [stored.params.get(self._name(key)) for key in ("value", "only1", "only2")]
-                _check_equal([float(param) for param in found if param is not None], [value, value])
+                found = [stored.params.get(self._rig.name(key)) for key in ("value", "only1", "only2")]
+                check_equal([float(param) for param in found if param is not None], [value, value])
             if "status" not in self.lacks:
-                _check_equal(stored.status, status)
+                check_equal(stored.status, status)
 
     def test_a_late_evaluation_leaves_the_ending_as_it_was(self) -> None:
-        with suppress(ZeroDivisionError), self._logger() as logger:
+        with suppress(ZeroDivisionError), self._rig.logger() as logger:
             for step in (1, 2, 3):
                 logger.log_metrics({"loss": 1}, step)
             raise ZeroDivisionError("no batch")
-        before = self._stored()
-        with suppress(KeyError), self._logger() as logger:
+        before = self._rig.stored()
+        with suppress(KeyError), self._rig.logger() as logger:
             logger.log_metrics({"score": 0.5}, 3)
             raise KeyError("no such split")
-        stored = self._stored()
-        _check_equal(self._curve(stored, "score"), [(3, 0.5)])
-        _check_equal((stored.status, stored.failure), (before.status, before.failure))
+        stored = self._rig.stored()
+        check_equal(self._rig.curve(stored, "score"), [(3, 0.5)])
+        check_equal((stored.status, stored.failure), (before.status, before.failure))
 
     def test_two_runs_at_once_stay_apart(self) -> None:
         self._needs("parallel")
-        with self._logger("second") as second:
-            with self._logger("first") as first:
+        with self._rig.logger("second") as second:
+            with self._rig.logger("first") as first:
                 first.log_metrics({"loss": 1}, 1)
                 second.log_metrics({"loss": 10}, 1)
             second.log_metrics({"loss": 20}, 2)
-        _check_equal(self._curve(self._stored("first"), "loss"), [(1, 1)])
-        _check_equal(self._curve(self._stored("second"), "loss"), [(1, 10), (2, 20)])
+        check_equal(self._rig.curve(self._rig.stored("first"), "loss"), [(1, 1)])
+        check_equal(self._rig.curve(self._rig.stored("second"), "loss"), [(1, 10), (2, 20)])
 
     def test_the_status_arrives_and_the_latest_counts(self) -> None:
         endings: list[Ending] = ["killed", "failed", "finished"]
         shown = []
         for step, status in enumerate(endings):
-            logger = self._logger()
+            logger = self._rig.logger()
             logger.log_metrics({"loss": 1}, step)
             logger.close(status=status)
-            shown.append(self._stored().status)
+            shown.append(self._rig.stored().status)
         self._check_claim("status", shown[0] in ("killed", "failed") and shown[1:] == ["failed", "finished"])
         self._check_claim("killed", shown[0] == "killed")
 
@@ -364,7 +333,7 @@ class BackendContract:
             file.writeframes(bytes(range(64)))
         film = self._root / "film.gif"
         PIL.Image.fromarray(PIXELS).save(film)
-        with self._logger(notes="some notes") as logger:
+        with self._rig.logger(notes="some notes") as logger:
             logger.log_summary({"best": 0.75})
             logger.set_axis("loss", "tokens")
             logger.log_image("sample", PIXELS, 1, caption="a caption")
@@ -374,62 +343,62 @@ class BackendContract:
             session = session_of(logger)
             assert session is not None
             session.recorder.put(SystemMetrics(time.time(), 5, {"system/cpu": 12.5}))
-        stored = self._stored()
+        stored = self._rig.stored()
         if stored.system.get("cpu") != [12.5]:
-            _check_equal(self._curve(stored, "system/cpu"), [(5, 12.5)])
-        _check_equal(float(stored.summary.get("best") or stored.params[self._name("summary.best")]), 0.75)
-        _check_equal(stored.axes.get("loss") or stored.params[self._name("axis.loss")], "tokens")
+            check_equal(self._rig.curve(stored, "system/cpu"), [(5, 12.5)])
+        check_equal(float(stored.summary.get("best") or stored.params[self._rig.name("summary.best")]), 0.75)
+        check_equal(stored.axes.get("loss") or stored.params[self._rig.name("axis.loss")], "tokens")
         texts = [text.encode() for text in [*stored.texts, str(stored.labels)]]
         contents = [*stored.files.values(), *stored.images, *texts]
         for piece in (b"a caption", b"<b>a & b</b>", b"some notes", sound.read_bytes(), film.read_bytes()):
-            _check(any(piece in content for content in contents), f"the tracker has nothing with {piece[:20]!r}")
+            check(any(piece in content for content in contents), f"the tracker has nothing with {piece[:20]!r}")
 
     def test_the_source_and_the_reason_for_a_failure_arrive(self) -> None:
         self._needs("source")
         git = {"commit": "c0ffee" + "0" * 34, "branch": "main", "remote": "https://example.org/lab/code.git"}
         facts = Provenance(time.time(), {"script": "train.py", "git": git | {"dirty": False}}, {"host": "private"})
-        with suppress(ZeroDivisionError), self._logger(provenance=False) as logger:
+        with suppress(ZeroDivisionError), self._rig.logger(provenance=False) as logger:
             session = session_of(logger)
             assert session is not None
             session.recorder.put(facts)
             logger.log_metrics({"loss": 1}, 1)
             raise ZeroDivisionError("no batch")
-        stored = self._stored()
-        _check_equal({name: stored.source.get(name) for name in ["script", *git]}, {"script": "train.py", **git})
-        _check("ZeroDivisionError: no batch" in stored.failure, f"the reason for the failure is {stored.failure!r}")
-        _check("private" not in repr(stored), "the tracker has facts of the host, which were not to be shared")
+        stored = self._rig.stored()
+        check_equal({name: stored.source.get(name) for name in ["script", *git]}, {"script": "train.py", **git})
+        check("ZeroDivisionError: no batch" in stored.failure, f"the reason for the failure is {stored.failure!r}")
+        check("private" not in repr(stored), "the tracker has facts of the host, which were not to be shared")
 
     def test_the_tracker_can_be_asked_whether_it_has_the_run(self) -> None:
         self._needs("verify")
-        with self._logger() as logger:
+        with self._rig.logger() as logger:
             logger.log_metrics({"loss": 1}, 1)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", TrackhubWarning)
-            self._replay(verify=True)
-        _check_equal([str(item.message) for item in caught if item.category is TrackhubWarning], [])
-        _check_equal(self._curve(self._stored(), "loss"), [(1, 1)])
+            self._rig.replay(verify=True)
+        check_equal([str(item.message) for item in caught if item.category is TrackhubWarning], [])
+        check_equal(self._rig.curve(self._rig.stored(), "loss"), [(1, 1)])
 
     def test_labels_and_their_changes_reach_the_same_run(self) -> None:
         self._needs("labels")
         first: dict[str, Any] = {"name": "first", "group": "g1", "notes": "old", "tags": ["a", "k=v"]}
-        with self._logger(**first) as logger:
+        with self._rig.logger(**first) as logger:
             logger.log_metrics({"loss": 1}, 1)
         self._check_labels(first)
         change = LabelChange("second", "moved", "g2", "", add_tags=["b"], remove_tags=["a"])
         change_labels(RunFolder(self._root / "run"), change)
-        self._replay()
+        self._rig.replay()
         second = {"name": "second", "project": "moved", "group": "g2", "tags": ["b", "k=v"]}
         self._check_labels(second)
-        with self._logger(**first) as logger:
+        with self._rig.logger(**first) as logger:
             logger.log_metrics({"loss": 2}, 2)
         self._check_labels(second)
-        _check_equal(self._curve(self._stored(), "loss"), [(1, 1), (2, 2)])
+        check_equal(self._rig.curve(self._rig.stored(), "loss"), [(1, 1), (2, 2)])
 
     def _check_labels(self, expected: dict[str, Any]) -> None:
-        stored = self._stored()
+        stored = self._rig.stored()
         labels = {label: value for label, value in stored.labels.items() if value}
-        _check_equal(labels | {"tags": sorted(labels.get("tags", ()))}, expected)
-        _check_equal(stored.texts, [])
+        check_equal(labels | {"tags": sorted(labels.get("tags", ()))}, expected)
+        check_equal(stored.texts, [])
 
     def test_the_random_state_is_left_alone(self) -> None:
         import torch
@@ -438,22 +407,11 @@ class BackendContract:
             return random.getstate(), repr(np.random.get_state()), torch.get_rng_state().tolist()
 
         before = states()
-        with self._logger() as logger:
+        with self._rig.logger() as logger:
             logger.log_params({"lr": 0.1})
             logger.log_metrics({"loss": 1}, 1)
             logger.log_image("sample", PIXELS, 1)
-        _check(states() == before, "logging drew on, or reseeded, a global random generator")
-
-    def _needs(self, capability: str) -> None:
-        """Skip the test if the backend lacks this capability."""
-        if capability in self.lacks:
-            pytest.skip(f"it is not so that {CAPABILITIES[capability]}")
-
-    def _check_claim(self, capability: str, holds: bool) -> None:
-        """Fail if what was observed contradicts the declaration. `lacks` must be right both ways."""
-        truth = "it is so" if holds else "it is not so"
-        is_claimed = capability not in self.lacks
-        _check(holds == is_claimed, f"{truth} that {CAPABILITIES[capability]}; see {capability!r} in lacks")
+        check(states() == before, "logging drew on, or reseeded, a global random generator")
 
 
 def _pixels_of(image: bytes) -> NDArray[np.uint8]:
@@ -463,13 +421,3 @@ def _pixels_of(image: bytes) -> NDArray[np.uint8]:
 def _is_spelling_of(found: str, value: object) -> bool:
     """Return whether stored text stands for a param's value. A tracker may have made a float of an integer."""
     return found in (str(value), json.dumps(value), f"{value}.0")
-
-
-def _check(holds: bool, complaint: str) -> None:
-    if not holds:
-        raise AssertionError(complaint)
-
-
-def _check_equal(found: object, expected: object) -> None:
-    # pytest explains a failed `assert` only in test files.
-    _check(found == expected, f"the tracker has {found!r}, and should have {expected!r}")

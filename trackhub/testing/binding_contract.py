@@ -16,6 +16,7 @@ from trackhub.loggers.handlers.output import global_step_from_engine
 from trackhub.loggers.hub import HubLogger
 from trackhub.loggers.setup.helpers import setup_logging
 from trackhub.runs.loading import read_run
+from trackhub.testing.contract import Contract, check_equal
 
 CAPABILITIES = {
     "optimizers": "learning rates are found without being passed",
@@ -68,7 +69,7 @@ class TrainingTask(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("error::trackhub.TrackhubWarning")
-class BindingContract:
+class BindingContract(Contract):
     """The tests that a binding must pass.
 
     Subclass it as `Test...`. Write `make_engine` and `train`, and `evaluate` and `resume` unless it `lacks` those.
@@ -76,6 +77,7 @@ class BindingContract:
 
     lacks: ClassVar[Set[str]] = frozenset()
     """The capabilities that the engine does not have: "optimizers", "evaluation", "resume" or "rewind"."""
+    _capabilities = CAPABILITIES
 
     def make_engine(self, task: TrainingTask) -> Any:
         """Return a new engine, as a user would pass it to `setup_logging`."""
@@ -95,28 +97,21 @@ class BindingContract:
 
     @pytest.fixture(autouse=True)
     def _fresh(self, tmp_path: Path) -> Iterator[None]:
-        unknown = set(self.lacks) - set(CAPABILITIES)
-        if unknown:
-            raise AssertionError(f"lacks has {unknown}; the capabilities are {list(CAPABILITIES)}")
         self._run_dir = tmp_path / "run"
         self._task = TrainingTask(tmp_path)
         on_interrupt = signal.getsignal(signal.SIGINT)  # A framework may switch Ctrl-C off once it has seen one.
         yield
         signal.signal(signal.SIGINT, on_interrupt)
 
-    def _needs(self, capability: str) -> None:
-        if capability in self.lacks:
-            pytest.skip(f"it is not so that {CAPABILITIES[capability]}")
-
     def _setup(self, engine: Any, *args: Any, **options: Any) -> HubLogger:
         return setup_logging(engine, *args, **{"log_every_iters": 1, **options}, backends=[], run_dir=self._run_dir)
 
     def _check_curve(self, key: str, steps: Any, values: Any = None) -> None:
         scalars = read_run(self._run_dir).scalars
-        _check_equal(f"whether {key!r} is among {list(scalars)}", key in scalars, True)
-        _check_equal(f"the steps of {key!r}", scalars[key].steps.tolist(), list(steps))
+        check_equal(key in scalars, True, f"whether {key!r} is among {list(scalars)}")
+        check_equal(scalars[key].steps.tolist(), list(steps), f"the steps of {key!r}")
         if values is not None:
-            _check_equal(f"the values of {key!r}", scalars[key].values.tolist(), pytest.approx(values))
+            check_equal(scalars[key].values.tolist(), pytest.approx(values), f"the values of {key!r}")
 
     def _trace(self, event: Any) -> list[tuple[str, int, int]]:
         """Train, and return the name, epoch and iteration of each time that the event fired."""
@@ -125,7 +120,7 @@ class BindingContract:
         binding = bind(engine)
 
         def note(given: Any, logger: HubLogger, event: Any) -> None:
-            _check_equal("the engine that a handler gets", given, binding.engine)
+            check_equal(given, binding.engine, "the engine that a handler gets")
             seen.append((event.name, binding.state.epoch, binding.state.iteration))
 
         with HubLogger([], run_dir=self._run_dir) as logger:
@@ -140,7 +135,7 @@ class BindingContract:
             self.train(engine, task)
         self._check_curve("training/loss", range(1, 9), task.losses)
         self._check_curve("lr/group_0", range(1, 9), task.rates)
-        _check_equal("the status", read_run(self._run_dir).status, "finished")
+        check_equal(read_run(self._run_dir).status, "finished", "the status")
 
     def test_learning_rates_are_found(self) -> None:
         self._needs("optimizers")
@@ -166,7 +161,7 @@ class BindingContract:
             expected.append(("EPOCH_COMPLETED", epoch, 4 * epoch))
         starts = Events.STARTED | Events.EPOCH_STARTED | Events.ITERATION_STARTED
         ends = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.COMPLETED
-        _check_equal("the events", self._trace(starts | ends), [*expected, ("COMPLETED", 2, 8)])
+        check_equal(self._trace(starts | ends), [*expected, ("COMPLETED", 2, 8)], "the events")
 
     def test_filters(self) -> None:
         events = (
@@ -174,7 +169,7 @@ class BindingContract:
             | Events.EPOCH_STARTED(once=2)
             | Events.ITERATION_STARTED(lambda engine, count: count == 7 and bind(engine).engine is engine)
         )
-        _check_equal("the iterations", [iteration for _, _, iteration in self._trace(events)], [3, 4, 6, 7])
+        check_equal([iteration for _, _, iteration in self._trace(events)], [3, 4, 6, 7], "the iterations")
 
     def test_steps_can_come_from_the_engine(self) -> None:
         engine = self.make_engine(self._task)
@@ -195,7 +190,7 @@ class BindingContract:
             handle = logger.attach(engine, lambda *_: calls.append("removed"), Events.ITERATION_COMPLETED)
             logger.attach(engine, lambda *_: handle.remove(), Events.ITERATION_COMPLETED(once=2))
             self.train(engine, self._task)
-        _check_equal("the calls", calls, ["removed"] * 2)
+        check_equal(calls, ["removed"] * 2, "the calls")
         self._check_curve("training/loss", range(1, 9))
 
     @pytest.mark.parametrize(("kind", "status"), [(ArithmeticError, "failed"), (KeyboardInterrupt, "killed")])
@@ -209,8 +204,8 @@ class BindingContract:
             expected = (kind, SystemExit) if kind is KeyboardInterrupt else kind
             with pytest.raises(expected):
                 self.train(engine, self._task)
-        _check_equal("the status", read_run(self._run_dir).status, status)
-        _check_equal("the calls on EXCEPTION_RAISED", calls, ["raised"])
+        check_equal(read_run(self._run_dir).status, status, "the status")
+        check_equal(calls, ["raised"], "the calls on EXCEPTION_RAISED")
         self._check_curve("training/loss", [2], self._task.losses[1:])
 
     def test_a_second_try_that_succeeds_is_finished(self) -> None:
@@ -221,7 +216,7 @@ class BindingContract:
                 self.train(engine, self._task)
             self._task.error_in_step_3 = None
             self.train(engine, self._task)
-        _check_equal("the status", read_run(self._run_dir).status, "finished")
+        check_equal(read_run(self._run_dir).status, "finished", "the status")
 
     @pytest.mark.parametrize(("axis", "step"), [("iteration", 8), ("epoch", 2)])
     def test_evaluation_lands_on_the_trainers_axis(self, axis: str, step: int) -> None:
@@ -276,7 +271,7 @@ class BindingContract:
             self.train(engine, self._task)
         assert logger.run_dir is not None
         found = sorted(read_run(logger.run_dir).scalars["training/loss"].values.tolist())
-        _check_equal("the losses of both trainings", found, pytest.approx(sorted(self._task.losses), rel=1e-4))
+        check_equal(found, pytest.approx(sorted(self._task.losses), rel=1e-4), "the losses of both trainings")
 
     def test_a_second_evaluation_is_kept_apart(self) -> None:
         self._needs("rewind")
@@ -289,9 +284,3 @@ class BindingContract:
             self.evaluate(engine, self._task)
         self._check_curve("validation/loss", [8])
         self._check_curve("repeat_1/validation/loss", [8], [0])
-
-
-def _check_equal(subject: str, found: object, expected: object) -> None:
-    # pytest explains a failed `assert` only in test files.
-    if found != expected:
-        raise AssertionError(f"{subject}: found {found!r}, expected {expected!r}")

@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from trackhub.backends.errors import RejectedError
 from trackhub.backends.failures import rejecting
+from trackhub.backends.files import check_no_links
 from trackhub.support.files import explain_disk_errors
 
 QUIET: dict[str, Any] = {
@@ -100,8 +100,7 @@ def stored_values(run: Any, path: str, first_step: float, last_step: float) -> d
 
 def start_run(directory: Path, offline_id: str, options: Mapping[str, Any]) -> Any:
     """Start a `neptune.Run`. Offline, its queue lies below `directory`, and the next process continues it."""
-    if any(path.is_symlink() for path in directory.rglob("*")):
-        raise RejectedError(f"{directory} holds a link, which could lead out of the run folder")
+    check_no_links(directory)
     folder = directory / ".neptune" / "offline" / f"run__{offline_id}"
     for queue in folder.glob("data-*.log"):
         _cut_torn_line(queue)

@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from trackhub.backends.base import Backend, RunInfo
-from trackhub.backends.errors import RejectedError
-from trackhub.backends.files import artifact_files, artifact_folder, reason_of, source_facts
+from trackhub.backends.files import artifact_files, artifact_folder, check_no_links, reason_of, source_facts
 from trackhub.backends.identity import keep_trackers_name, wanted_labels
-from trackhub.backends.names import safe_name
+from trackhub.backends.names import safe_name, tag_names
 from trackhub.backends.options import is_true, settled_path, tag_list
 from trackhub.backends.polyaxon import private
 from trackhub.backends.polyaxon.online import CLAIM, OnlineRun, claim_run, is_on_server
@@ -32,7 +31,6 @@ SDK_OPTIONS = (*CAPTURES, "artifacts_path", "collect_artifacts", "refresh_data")
 MEDIA_KINDS = ("text", "histogram", "image", "audio", "video", "dataframe")
 LONGEST_KEY = 120
 LONGEST_NAME = 128
-LONGEST_TAG = 64
 INT64_LIMIT = 2**63
 _UUID = re.compile(r"(-?[0-9a-fA-F]){32}")
 
@@ -70,7 +68,7 @@ class PolyaxonBackend(Backend):
         artifacts_path = sdk_options.get("artifacts_path")
         self._artifacts_path = settled_path(artifacts_path, "artifacts_path") if artifacts_path else None
         self._labels = Masker().value(
-            {"name": name, "description": description, "tags": _tag_names(tag_list(tags, separator=",")) or None}
+            {"name": name, "description": description, "tags": tag_names(tag_list(tags, separator=",")) or None}
         )
         self._users_run = private.users_run(self.options)
         self._is_managed = given_uuid is not None and given_uuid == private.managed_job().get("run_uuid")
@@ -161,8 +159,7 @@ class PolyaxonBackend(Backend):
         run_uuid = self._uuid_for(run)
         self._sdk_run.set_run_uuid(run_uuid)
         folder = Path(self._artifacts_path or run.directory, run_uuid).absolute()
-        if folder.is_symlink() or any(path.is_symlink() for path in folder.rglob("*")):
-            raise RejectedError(f"{folder} holds a link, which could lead out of the run folder")
+        check_no_links(folder)
         if is_mounted:
             self._sdk_run.set_artifacts_path(None)  # The cluster's mount.
             return
@@ -213,7 +210,7 @@ class PolyaxonBackend(Backend):
 
     def write_labels(self, labels: records.Labels) -> None:
         wanted = wanted_labels(self._run, labels)
-        wanted = wanted._replace(tags=_tag_names(wanted.tags), removed_tags=_tag_names(wanted.removed_tags))
+        wanted = wanted._replace(tags=tag_names(wanted.tags), removed_tags=tag_names(wanted.removed_tags))
         tags = wanted.tags_after(self._sdk_run.run_data.tags or ())
         name = wanted.name and _slug(wanted.name)
         self._stored.update(_given({"name": name, "description": wanted.notes, "tags": tags}))
@@ -294,10 +291,6 @@ def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
 def _slug(name: object) -> str:
     """Return a run's name in the characters that the server allows."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", str(name).replace("/", "-"))[:LONGEST_NAME]
-
-
-def _tag_names(tags: Sequence[str]) -> list[str]:
-    return [safe_name(tag, r"[\x00-\x1f]", LONGEST_TAG) for tag in tags]
 
 
 def _format(record: records.FileMedia) -> str:

@@ -1,6 +1,5 @@
 """Weights & Biases, through a `wandb.Run`."""
 
-import html
 import os
 import re
 import sys
@@ -26,7 +25,8 @@ from trackhub.backends.wandb.arrived import Arrived
 from trackhub.backends.wandb.config import changes_for, path_in
 from trackhub.backends.wandb.history import AGE, MACHINE, STEP, History, joined_rows, shown_key
 from trackhub.backends.wandb.labels import apply_labels, fitted, project_name
-from trackhub.backends.wandb.stored_settings import stored_setting
+from trackhub.backends.wandb.location import location_of, server_in
+from trackhub.backends.wandb.media import Medium, sdk_value
 from trackhub.backends.wandb.uploads import UploadLog
 from trackhub.journal import records
 from trackhub.support.notices import warn
@@ -34,20 +34,12 @@ from trackhub.support.paths import StrPath
 from trackhub.support.secrets import Masker
 from trackhub.support.waiting import wait_until
 
-VIDEO_FORMATS = ("gif", "mp4", "webm", "ogg")
 # W&B's own names start with `_`, and it reads a `*` as a pattern.
 FORBIDDEN = rf"^_|^(?={STEP}\Z|{MACHINE})|\*"
 ID_KEY = "trackhub/id"
 LONGEST_KEY = 2000
 LONGEST_ARTIFACT_NAME = 128
 LAST_WRITE_WAIT = 3.0  # Early SDKs close an offline file only after `finish` has returned.
-LOCATION_VARIABLES = {
-    "project": "WANDB_PROJECT",
-    "entity": "WANDB_ENTITY",
-    "id": "WANDB_RUN_ID",
-    "mode": "WANDB_MODE",
-    "dir": "WANDB_DIR",
-}
 EXIT_CODES = {"running": 0, "finished": 0, "failed": 1, "killed": 255}
 
 _our_runs: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -117,26 +109,12 @@ class WandBBackend(Backend):
 
     @classmethod
     def locate(cls, options: Mapping[str, Any]) -> dict[str, Any]:
-        where = {key: options.get(key) or os.environ.get(variable) for key, variable in LOCATION_VARIABLES.items()}
-        settings = options.get("settings")
-        mode_in_settings = settings.get("mode") if isinstance(settings, Mapping) else None
-        where["mode"] = options.get("mode") or mode_in_settings or where["mode"] or stored_setting("mode")
-        if where["dir"]:
-            where["dir"] = settled_path(where["dir"], "dir")
-        if where["mode"] != "offline":  # Then the folder is only a buffer.
-            del where["dir"]
-        if where["mode"] == "online":  # The default.
-            del where["mode"]
-        return {key: value for key, value in where.items() if value}
+        return location_of(options)
 
     @classmethod
     def _server(cls, options: Mapping[str, Any]) -> str:
         current = getattr(sys.modules.get("wandb"), "run", None)
-        settings: Any = options.get("settings") if current is None or current in _our_runs else current.settings
-        given = settings.get("base_url") if isinstance(settings, Mapping) else None
-        if hasattr(settings, "base_url") and settings.base_url != type(settings)().base_url:
-            given = settings.base_url
-        return str(given or os.environ.get("WANDB_BASE_URL") or stored_setting("base_url") or "").rstrip("/")
+        return server_in(options.get("settings") if current is None or current in _our_runs else current.settings)
 
     def name_for(self, key: str) -> str:
         return safe_name(key, FORBIDDEN, LONGEST_KEY)
@@ -334,42 +312,10 @@ class WandBBackend(Backend):
         if not sdk_run.disabled:
             apply_labels(sdk_run, wanted_labels(self._run, labels))
 
-    def write_text(self, text: records.Text) -> None:
-        markup = f"<pre>{html.escape(text.text, quote=False)}</pre>"
-        page = self._wandb.Html(markup, inject=False, data_is_not_path=True)
-        self._log({text.key: page}, text.step, text.time)
+    def _write_medium(self, record: Medium) -> None:
+        self._log({record.key: sdk_value(record)}, record.step, record.time)
 
-    def write_histogram(self, histogram: records.Histogram) -> None:
-        with rejecting("W&B"):
-            value = self._wandb.Histogram(np_histogram=(histogram.counts, histogram.edges))
-        self._log({histogram.key: value}, histogram.step, histogram.time)
-
-    def write_image(self, image: records.Image) -> None:
-        import PIL.Image
-
-        with rejecting("W&B", PIL.UnidentifiedImageError, PIL.Image.DecompressionBombError):
-            picture = self._wandb.Image(image.path, caption=image.caption)
-        self._log({image.key: picture}, image.step, image.time)
-
-    def write_table(self, table: records.Table) -> None:
-        if len(table.rows) > self._wandb.Table.MAX_ROWS:  # The SDK would cut it.
-            raise NotImplementedError
-        with rejecting("W&B"):
-            value = self._wandb.Table(table.columns, table.rows, allow_mixed_types=True)
-        self._log({table.key: value}, table.step, table.time)
-
-    def write_audio(self, audio: records.Audio) -> None:
-        with rejecting("W&B"):
-            sound = self._wandb.Audio(audio.path, audio.sample_rate)
-        self._log({audio.key: sound}, audio.step, audio.time)
-
-    def write_video(self, video: records.Video) -> None:
-        container = Path(video.path).suffix.removeprefix(".")
-        if container not in VIDEO_FORMATS:
-            raise NotImplementedError
-        with rejecting("W&B"):
-            film = self._wandb.Video(video.path, format=container)
-        self._log({video.key: film}, video.step, video.time)
+    write_text = write_histogram = write_image = write_table = write_audio = write_video = _write_medium
 
     def write_artifact(self, artifact: records.Artifact) -> None:
         sdk_run = self._live_run()

@@ -1,17 +1,15 @@
 """A run's labels, in W&B's own fields."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from trackhub.backends.failures import rejecting
 from trackhub.backends.identity import WantedLabels
-from trackhub.backends.names import safe_name
+from trackhub.backends.names import safe_name, tag_names
 
 LONGEST_PROJECT = 128
-LONGEST_TAG = 64
 LONGEST_LABELS = {"name": 128, "group": 128, "job_type": 64}
 FORBIDDEN_IN_PROJECT = r"[/\\#?%:]"
-FORBIDDEN_IN_TAG = r"[\x00-\x1f]"
 
 
 def project_name(project: str) -> str:
@@ -22,7 +20,7 @@ def project_name(project: str) -> str:
 def fitted(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return the labels among the arguments of `wandb.init`, within the service's limits. It would refuse the run."""
     texts = {label: _fitted(label, arguments[label]) for label in LONGEST_LABELS if arguments.get(label)}
-    return texts | {"tags": _tag_names(arguments["tags"] or ()) or None}
+    return texts | {"tags": tag_names(arguments["tags"] or ()) or None}
 
 
 def _fitted(label: str, text: object) -> str:
@@ -31,7 +29,7 @@ def _fitted(label: str, text: object) -> str:
 
 def apply_labels(sdk_run: Any, wanted: WantedLabels) -> None:
     """Change the labels of a run of the SDK."""
-    wanted = wanted._replace(tags=_tag_names(wanted.tags), removed_tags=_tag_names(wanted.removed_tags))
+    wanted = wanted._replace(tags=tag_names(wanted.tags), removed_tags=tag_names(wanted.removed_tags))
     with rejecting("W&B"):
         if wanted.name:
             sdk_run.name = _fitted("name", wanted.name)
@@ -45,7 +43,3 @@ def apply_labels(sdk_run: Any, wanted: WantedLabels) -> None:
             key = f"trackhub.{label}"
             if text is not None and (text != getattr(sdk_run, label) or key in sdk_run.config):
                 sdk_run.config.update({key: text}, allow_val_change=True)
-
-
-def _tag_names(tags: Sequence[str]) -> list[str]:
-    return [safe_name(tag, FORBIDDEN_IN_TAG, LONGEST_TAG) for tag in tags]
