@@ -128,7 +128,7 @@ def deliver(backend, status):
 
 
 @pytest.mark.parametrize("kind", [Plugin, InAnyOrder, InPlace])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [*range(6), 24, 49, 97])
 def test_random_resumes_and_kills_leave_one_current_run_with_the_curves_in_force(kind, seed):
     rng, server = random.Random(seed), Server()
     step, marks = 0, []

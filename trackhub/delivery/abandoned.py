@@ -40,9 +40,12 @@ class Abandoned:
         """The keys of the summary that may differ."""
         self.differs = False
         """Whether it is known that the tracker must be corrected."""
+        self.has_unsure_points = False
+        """Whether it is unknown of some superseded points if the tracker has them."""
         self.resumes = len(view.run.resumes)
         self._view = view
         self._then, self._now = view.run.lineage(resumes=resumes), view.lineage
+        self._since = view.lineages_since(resumes)
         self._had_all = resumes == 0  # With formats 1 and 2, trackers got every point.
         changed = resumes_between([self._then, self._now])
         self.step = min((resume.step for resume in changed), default=0)
@@ -108,8 +111,11 @@ class Abandoned:
         for rows in chunk.rows:
             then, now = self._kept(chunk, rows, has_arrived)
             self._left += len(rows.points(then & ~now).values)
-            self.differs |= has_arrived and bool((now & ~then).any())  # A resume was undone.
-            note_first_steps(self.first_steps, rows, then != now if has_arrived else then & ~now)
+            self.has_unsure_points |= not has_arrived and not now.all()
+            # Past `sent`, a point may have been left out while any of the resumes since had superseded it.
+            had = then if has_arrived else np.all([lineage.keeps(chunk.log, rows) for lineage in self._since], axis=0)
+            self.differs |= bool((now & ~had).any())  # A resume was undone.
+            note_first_steps(self.first_steps, rows, (then & ~now) | (now & ~had))
         for record in chunk.others:
             if type(record) is Summary and self._now.kept(chunk.log, [record]) != self._then.kept(chunk.log, [record]):
                 self.summary.update(record.values)

@@ -39,9 +39,12 @@ class Corrector:
     def review(self, loaded: Position) -> list[Entry]:
         """Learn what new resumes have superseded before `loaded`, and return the results that they bring back."""
         cursor = self._cursor
+        was_cut_off = cursor.compared_from is not None and not loaded.reaches(cursor.unsure_to)
         if cursor.compared_from is None:
             cursor.compared_from = loaded
         self._abandoned = Abandoned(self._view, cursor.resumes, cursor.compared_from, loaded.joined(cursor.unsure_to))
+        # The repeat of such a point may have arrived under its own time, and would now come under the earlier one.
+        self._abandoned.differs |= was_cut_off and self._abandoned.has_unsure_points
         cursor.superseded_results = sorted({*cursor.superseded_results, *self._abandoned.summary})
         results = {key: value for key, value in self._view.run.summary.items() if key in self._abandoned.summary}
         self.note_sent()

@@ -72,8 +72,7 @@ class MediaCorrector:
         view, cursor = self._view, self._cursor
         if cursor.media == Position():
             return
-        counts = range(min(cursor.media_resumes, len(view.run.resumes)), len(view.run.resumes) + 1)
-        lineages = [view.run.lineage(resumes=count) for count in counts]
+        lineages = view.lineages_since(cursor.media_resumes)
         start = view.start_of(resumes_between(lineages))
         for chunk in read_chunks(view.folder, start, cursor.media, scalars=False) if start.segment < LAST_SEQ else ():
             media = _media_in(chunk.lines)

@@ -58,6 +58,11 @@ class RunView:
         is_in_old_segment = position.offset and position.segment <= self.old_end.segment
         return replace(position, offset=_WHOLE_SEGMENT) if is_in_old_segment else position
 
+    def lineages_since(self, resumes: int) -> list[Lineage]:
+        """Return what was in force after a number of resumes, and after each later one."""
+        latest = len(self.run.resumes)
+        return [self.run.lineage(resumes=count) for count in range(min(resumes, latest), latest + 1)]
+
     def start_of(self, resumes: Iterable[Resume]) -> Position:
         """Return a position before all that these resumes supersede."""
         first = min((resume.to for resume in resumes), default=END)
