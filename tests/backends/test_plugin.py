@@ -94,7 +94,7 @@ def test_it_passes_its_own_contract(installed):
     command = [sys.executable, "-m", "pytest", "-q", "-rs", "--basetemp=scratch", "test_sqlite.py"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
-    assert " 5 skipped" in result.stdout, result.stdout  # For "kinds", "labels" twice, "source" and "verify".
+    assert " 6 skipped" in result.stdout, result.stdout  # For "rewind", "kinds", "labels" twice, "source" and "verify".
 
 
 @pytest.mark.parametrize("code", ["raise RuntimeError('made-up fault')", "raise SystemExit('made-up fault')"])

@@ -386,7 +386,7 @@ def test_online_what_is_turned_down_beside_the_rows_stays_owed(refused, service,
     assert service.contents("model.pt") == [b"weights 1", b"weights 2"] and service.contents("media/images")
     assert "late_param" in service.fields[run_id]["config"]
     losses = [row["loss"] for row in service.rows[run_id] if "loss" in row]
-    assert losses == [1, 2] * (2 if refused == "late_param" else 1)
+    assert losses == [1, 2]
 
 
 def test_online_close_sees_a_slow_upload_through(service):
