@@ -321,7 +321,7 @@ class NeptuneBackend(Backend):
             times = [entry.time for entry in series]
             with rejecting("Neptune"):
                 self._sdk_run[path].extend(values, steps=steps, timestamps=times)
-        private.wait_for_writes(self._sdk_run)
+        private.wait_for_answers(self._sdk_run)
         for path, series in by_path.items():
             # The server is further than our notes: this is a repeat, or the user's run had the series already.
             if any(NOT_RISING in text and f" {path}. " in text for text in self._refusals):

@@ -58,7 +58,13 @@ def token_of(run: Any) -> str:
     return str(run._backend.credentials.api_token)
 
 
-def wait_for_writes(run: Any) -> None:
+def wait_for_answers(run: Any) -> None:
+    """Wait until the server has answered all that is queued for it."""
+    if mode_of(run) == "async":
+        _wait_for_writes(run)
+
+
+def _wait_for_writes(run: Any) -> None:
     """Wait as the run's own `wait` does. That holds a lock through an outage, on which the user's calls would stall."""
     run._op_processor.wait()
 
@@ -75,11 +81,11 @@ def hearing_refusals(run: Any) -> Iterator[list[str]]:
         # With mode="sync" the first error would be raised, and the rest of a batch would go unsent.
         return count, [] if threading.get_ident() == our_thread else errors
 
-    wait_for_writes(run)  # What is queued by now is the user's own.
+    wait_for_answers(run)  # What is queued by now is the user's own.
     run._backend.execute_operations = execute_and_hear
     try:
         yield refusals
-        wait_for_writes(run)
+        _wait_for_writes(run)
     finally:
         run._backend.execute_operations = execute
 
