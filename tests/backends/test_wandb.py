@@ -1,5 +1,6 @@
 import itertools
 import json
+import math
 import shutil
 import signal
 import subprocess
@@ -7,7 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -315,12 +316,19 @@ def test_online_a_fork_or_a_rewind_happens_once(option, service):
     assert losses_on(service) == {"earlier" if option == "resume_from" else read_run("run").id: [1, 2]}
 
 
+def is_delivering_here(process):
+    with suppress(psutil.Error):  # An earlier test's may be ending.
+        return "trackhub.delivery.child" in process.cmdline() and Path(process.cwd()) == Path.cwd()
+    return False
+
+
 def test_the_child_outlives_the_stop_button_and_takes_the_given_id_once(monkeypatch):
     monkeypatch.setenv("WANDB_RUN_ID", "for-one-child")
-    loggers = [WandBLogger(run_dir=name, delivery="process", close_timeout=120) for name in ("first", "second")]
+    loggers = [WandBLogger(run_dir="first", delivery="process", close_timeout=120)]
+    (child,) = [child for child in psutil.Process().children() if is_delivering_here(child)]
+    loggers.append(WandBLogger(run_dir="second", delivery="process", close_timeout=120))
     wait_for(lambda: list(Path("first").glob("wandb/offline-*/*.wandb")))
-    children = [child for child in psutil.Process().children() if "trackhub.delivery.child" in child.cmdline()]
-    min(children, key=psutil.Process.create_time).send_signal(signal.SIGINT)  # As the SDK does.
+    child.send_signal(signal.SIGINT)  # As the SDK does.
     for step, logger in enumerate(loggers):
         log_steps(logger, [step])
         logger.close()
@@ -378,7 +386,7 @@ def test_online_what_is_turned_down_beside_the_rows_stays_owed(refused, service,
     assert service.contents("model.pt") == [b"weights 1", b"weights 2"] and service.contents("media/images")
     assert "late_param" in service.fields[run_id]["config"]
     losses = [row["loss"] for row in service.rows[run_id] if "loss" in row]
-    assert losses == [1, 2] * (2 if refused == "late_param" else 1)
+    assert losses == [1, 2]
 
 
 def test_online_close_sees_a_slow_upload_through(service):
@@ -403,11 +411,13 @@ def test_online_an_upload_to_a_dead_server_holds_up_neither_close_nor_the_exit(s
 
 
 def test_online_an_upload_that_was_given_up_is_sent_by_sync_in_the_same_process(service):
-    service.refusal = lambda path, body: (503, "down") if path.startswith("/artifacts") else None
+    has_begun, others = threading.Event(), set(threading.enumerate())
+    service.refusal = lambda path, body: has_begun.set() or (503, "down") if path.startswith("/artifacts") else None
     with WandBLogger(run_dir="run", close_timeout=2) as logger:
         log_files(logger)
+        assert has_begun.wait(120)
     service.refusal = lambda path, body: None
-    wait_for(lambda: not [thread for thread in threading.enumerate() if thread.name == "trackhub-wandb"], 60)
+    wait_for(lambda: not [thread for thread in set(threading.enumerate()) - others if thread.name == "trackhub-wandb"])
     assert wandb.run is None and main(["sync", "run"]) == 0
     assert service.contents("model.pt") == [b"weights 1", b"weights 2"]
 
@@ -541,3 +551,26 @@ def test_online_rows_stay_owed_however_long_an_outage_lasts(service, monkeypatch
             is_back.set()
         steps = itertools.count(6)
         wait_for(lambda: log_steps(logger, [next(steps)]) or owed_after_a_kill() < logger.run.step - 5)
+
+
+@pytest.mark.parametrize(("arrived", "last"), [(0, 5), (2, 6), (5, 6), (7, 5)])
+def test_online_rows_that_arrived_before_the_machine_was_lost_are_not_sent_twice(service, arrived, last, monkeypatch):
+    monkeypatch.setattr("trackhub.backends.wandb.arrived.PAGE", 2)
+    logged = [(1, 1), (2, 2), (2, 2), (2, 2), (3, math.inf), (4, 4), (5, 5)]
+    with WandBLogger(run_dir="run", close_timeout=120) as logger:
+        (path,) = Path("run/delivery").glob("*.json")
+        at_first = path.read_bytes()
+        for step, value in logged:
+            logger.log_metrics({"loss": value}, step)
+        logger.close(status="killed")
+    (rows,) = service.rows.values()
+    del rows[arrived:]
+    shutil.rmtree("run/wandb")
+    path.write_bytes(at_first)
+    service.summaries.clear()
+    with WandBLogger(run_dir="run", close_timeout=120) as logger:
+        logger.rewind(4)
+        log_steps(logger, range(5, last + 1))
+    ((run_id, rows),) = service.rows.items()
+    assert [(row["global_step"], float(row["loss"])) for row in rows] == logged + identity(range(6, last + 1))
+    assert json.loads(service.summaries[run_id])["loss"] == last

@@ -158,14 +158,14 @@ class ThreadDelivery(Delivery):
     def flush(self, end: Position, timeout: float) -> bool:
         for worker in self.workers:
             worker.hurry()
-        self._wait(self.workers, lambda worker: worker.has_answered(end), timeout)
+        self._wait(lambda worker: worker.has_answered(end), timeout)
         return all(worker.feed.confirmed.has_all(end) for worker in self.workers)
 
     def close(self, end: AttemptEnd, timeout: float, *, report: bool = True) -> bool:
         try:
             for worker in self.workers:
                 worker.finish(end)
-            self._wait(self.workers, lambda worker: worker.is_done, timeout)
+            self._wait(lambda worker: worker.is_done, timeout)
         finally:
             self.stop()
             if report:
@@ -197,8 +197,8 @@ class ThreadDelivery(Delivery):
             report_unsent(self.folder, feed.target, feed.confirmed, _why_unsent(worker, timeout))
         report_skipped(self.folder, feed.target, feed.cursor)
 
-    @staticmethod
-    def _wait(workers: list[Worker], is_done: Callable[[Worker], bool], timeout: float) -> None:
+    def _wait(self, is_done: Callable[[Worker], bool], timeout: float) -> None:
+        workers = self.workers
         wait_until(lambda: all(map(is_done, workers)), timeout, lambda: [worker.progress for worker in workers])
 
 
@@ -237,7 +237,11 @@ class ProcessDelivery(Delivery):
 
     def flush(self, end: Position, timeout: float) -> bool:
         confirming = [target.id for target in self.targets if not target.kind.settle_time]
-        self._wait(lambda: all(self._cursors[target_id].reaches(end) for target_id in confirming), timeout)
+
+        def has_answered(target_id: str) -> bool:
+            return self._cursors[target_id].reaches(end) or self._cursors[target_id].is_assumed
+
+        self._wait(lambda: all(map(has_answered, confirming)), timeout)
         return len(confirming) == len(self.targets) and all(cursor.has_all(end) for cursor in self._cursors.values())
 
     def close(self, end: AttemptEnd, timeout: float, *, report: bool = True) -> bool:
