@@ -1,6 +1,5 @@
 """The thread that keeps one feed going through failures."""
 
-import threading
 import time
 from contextlib import closing, suppress
 from enum import Enum, auto
@@ -12,6 +11,7 @@ from trackhub.delivery.shown import deliverable_end
 from trackhub.journal.reader import Position
 from trackhub.journal.records import Failure, Status
 from trackhub.support.notices import BackgroundThread, warn
+from trackhub.support.waiting import Flag
 
 INTERVAL = 2.0  # Each round syncs the disk, and takes the GIL from training for milliseconds however little is new.
 FIRST_RETRY = 0.25
@@ -70,7 +70,7 @@ class Worker:
         """A worker that may still be in a call on the same backend."""
         self._end: AttemptEnd | None = None
         self._stop_requested = False
-        self._wake = threading.Event()
+        self._wake = Flag()
         self._steps = 0
         self._aim = Position()
         self._failed_rounds = 0
