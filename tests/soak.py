@@ -13,6 +13,7 @@ import io
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -156,7 +157,9 @@ def main():
     from trackhub import read_run
 
     rng, done, stops = random.Random(options.seed), threading.Event(), []
-    with tempfile.TemporaryDirectory() as name, mlflow_server(folder := Path(name)) as server:
+    folder = Path(tempfile.mkdtemp(prefix="soak-"))
+    print(f"If this fails, its files stay in {folder}")
+    with mlflow_server(folder) as server:
         guests = {}
         chaos = [
             threading.Thread(target=unsteady, args=(server, random.Random(rng.random()), done, stops)),
@@ -191,6 +194,8 @@ def main():
         counts = f"kept {len(held):,}, missing {missing}, superseded {len(set(held) - kept)}, duplicated {duplicated}"
         print(f"{label}: {counts}, status {stored.status}")
         sound &= set(held) == kept and not duplicated and stored.status == "killed"
+    if sound:
+        shutil.rmtree(folder)
     if options.only_loggers:
         sys.exit(not sound)
     saves = [sys.executable, "-m", "tests.soak_checkpoints", f"--kills={options.kills}", f"--seed={options.seed}"]
