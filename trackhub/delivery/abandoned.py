@@ -8,9 +8,9 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from trackhub.delivery.shown import RunView
-from trackhub.journal.lineage import END, LAST_SEQ
-from trackhub.journal.reader import Chunk, Position, position_before
+from trackhub.delivery.shown import RunView, resumes_between
+from trackhub.journal.lineage import LAST_SEQ
+from trackhub.journal.reader import Chunk, Position
 from trackhub.journal.records import Entry, Scalars, Summary
 from trackhub.journal.rows import Rows
 
@@ -40,18 +40,17 @@ class Abandoned:
         """The keys of the summary that may differ."""
         self.differs = False
         """Whether it is known that the tracker must be corrected."""
+        self.has_unsure_points = False
+        """Whether it is unknown of some superseded points if the tracker has them."""
         self.resumes = len(view.run.resumes)
         self._view = view
         self._then, self._now = view.run.lineage(resumes=resumes), view.lineage
+        self._since = view.lineages_since(resumes)
         self._had_all = resumes == 0  # With formats 1 and 2, trackers got every point.
-        changed = {(resume.start, resume.to, resume.step) for resume in self._then.ancestry}
-        changed ^= {(resume.start, resume.to, resume.step) for resume in self._now.ancestry}
-        self.step = min((step for _, _, step in changed), default=0)
+        changed = resumes_between([self._then, self._now])
+        self.step = min((resume.step for resume in changed), default=0)
         """The last step that the tracker's training has in common with the run's."""
-        first = min((to for _, to, _ in changed), default=END)
-        start = Position(first.attempt) if view.old_end.offset else position_before(view.folder, first)
-        if self._had_all and view.old_end.offset:
-            start = Position()
+        start = Position() if self._had_all and view.old_end.offset else view.start_of(changed)
         self._ranges = [(start, sent, True)] if start.segment < LAST_SEQ else []
         self._ranges.append((sent, perhaps_sent, False))
         self._left = 0
@@ -112,8 +111,11 @@ class Abandoned:
         for rows in chunk.rows:
             then, now = self._kept(chunk, rows, has_arrived)
             self._left += len(rows.points(then & ~now).values)
-            self.differs |= has_arrived and bool((now & ~then).any())  # A resume was undone.
-            note_first_steps(self.first_steps, rows, then != now if has_arrived else then & ~now)
+            self.has_unsure_points |= not has_arrived and not now.all()
+            # Past `sent`, a point may have been left out while any of the resumes since had superseded it.
+            had = then if has_arrived else np.all([lineage.keeps(chunk.log, rows) for lineage in self._since], axis=0)
+            self.differs |= bool((now & ~had).any())  # A resume was undone.
+            note_first_steps(self.first_steps, rows, (then & ~now) | (now & ~had))
         for record in chunk.others:
             if type(record) is Summary and self._now.kept(chunk.log, [record]) != self._then.kept(chunk.log, [record]):
                 self.summary.update(record.values)

@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from trackhub.backends.base import Backend, RunInfo
-from trackhub.backends.errors import RejectedError
-from trackhub.backends.files import artifact_files, artifact_folder, reason_of, source_facts
+from trackhub.backends.files import artifact_files, artifact_folder, check_no_links, reason_of, source_facts
 from trackhub.backends.identity import keep_trackers_name, wanted_labels
-from trackhub.backends.names import safe_name
+from trackhub.backends.names import safe_name, tag_names
 from trackhub.backends.options import is_true, settled_path, tag_list
 from trackhub.backends.polyaxon import private
 from trackhub.backends.polyaxon.online import CLAIM, OnlineRun, claim_run, is_on_server
@@ -29,9 +28,9 @@ from trackhub.support.secrets import Masker, without_login
 FORBIDDEN = r"[^A-Za-z0-9_./-]|(?<=[_/])[_/]|(?<=[.-])[.-]"
 CAPTURES = ("track_code", "track_env", "track_logs", "collect_resources")
 SDK_OPTIONS = (*CAPTURES, "artifacts_path", "collect_artifacts", "refresh_data")
+MEDIA_KINDS = ("text", "histogram", "image", "audio", "video", "dataframe")
 LONGEST_KEY = 120
 LONGEST_NAME = 128
-LONGEST_TAG = 64
 INT64_LIMIT = 2**63
 _UUID = re.compile(r"(-?[0-9a-fA-F]){32}")
 
@@ -69,7 +68,7 @@ class PolyaxonBackend(Backend):
         artifacts_path = sdk_options.get("artifacts_path")
         self._artifacts_path = settled_path(artifacts_path, "artifacts_path") if artifacts_path else None
         self._labels = Masker().value(
-            {"name": name, "description": description, "tags": _tag_names(tag_list(tags, separator=",")) or None}
+            {"name": name, "description": description, "tags": tag_names(tag_list(tags, separator=",")) or None}
         )
         self._users_run = private.users_run(self.options)
         self._is_managed = given_uuid is not None and given_uuid == private.managed_job().get("run_uuid")
@@ -160,8 +159,7 @@ class PolyaxonBackend(Backend):
         run_uuid = self._uuid_for(run)
         self._sdk_run.set_run_uuid(run_uuid)
         folder = Path(self._artifacts_path or run.directory, run_uuid).absolute()
-        if folder.is_symlink() or any(path.is_symlink() for path in folder.rglob("*")):
-            raise RejectedError(f"{folder} holds a link, which could lead out of the run folder")
+        check_no_links(folder)
         if is_mounted:
             self._sdk_run.set_artifacts_path(None)  # The cluster's mount.
             return
@@ -183,9 +181,14 @@ class PolyaxonBackend(Backend):
 
     def take_back(self, first_steps: Mapping[str, int], results: Collection[str]) -> None:
         cuts = dict.fromkeys(results, INT64_LIMIT) | dict(first_steps)  # A result may have hidden a curve's last value.
-        last_values = {key: self._stored.cut_curve(key, step) for key, step in cuts.items()}
-        self._stored.remove_outputs([key for key, value in last_values.items() if value is None])
-        self._set_outputs({key: value for key, value in last_values.items() if value is not None})
+        last_lines = {key: self._stored.cut_events("metric", key, step) for key, step in cuts.items()}
+        self._stored.remove_outputs([key for key, line in last_lines.items() if line is None])
+        self._set_outputs({key: float(line.rpartition(b"|")[2]) for key, line in last_lines.items() if line})
+
+    def take_back_media(self, first_steps: Mapping[str, int]) -> None:
+        for key, step in first_steps.items():
+            for kind in MEDIA_KINDS:
+                self._stored.cut_events(kind, key, step)
 
     def write_summary(self, summary: records.Summary) -> None:
         self._set_outputs(summary.values)
@@ -207,7 +210,7 @@ class PolyaxonBackend(Backend):
 
     def write_labels(self, labels: records.Labels) -> None:
         wanted = wanted_labels(self._run, labels)
-        wanted = wanted._replace(tags=_tag_names(wanted.tags), removed_tags=_tag_names(wanted.removed_tags))
+        wanted = wanted._replace(tags=tag_names(wanted.tags), removed_tags=tag_names(wanted.removed_tags))
         tags = wanted.tags_after(self._sdk_run.run_data.tags or ())
         name = wanted.name and _slug(wanted.name)
         self._stored.update(_given({"name": name, "description": wanted.notes, "tags": tags}))
@@ -258,7 +261,9 @@ class PolyaxonBackend(Backend):
 
     def flush(self) -> None:
         self._stored.flush()
-        self._is_behind = bool(self._stored.unsent)
+
+    def _sure_until(self) -> float:
+        return min(self._stored.unsent.values(), default=math.inf)
 
     def close(self, status: records.Status) -> None:
         if private.event_writer_of(self._sdk_run) and self._sdk_run is not self._users_run:
@@ -286,10 +291,6 @@ def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
 def _slug(name: object) -> str:
     """Return a run's name in the characters that the server allows."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", str(name).replace("/", "-"))[:LONGEST_NAME]
-
-
-def _tag_names(tags: Sequence[str]) -> list[str]:
-    return [safe_name(tag, r"[\x00-\x1f]", LONGEST_TAG) for tag in tags]
 
 
 def _format(record: records.FileMedia) -> str:
