@@ -157,6 +157,23 @@ def test_a_long_validation_is_cut_short_and_the_resume_runs_each_handler_once(ev
     a_long_validation_is_cut_short_and_made_up_for(EVENTS[event], **options)
 
 
+def test_a_validation_that_swallows_the_cut_is_cut_again():
+    trainer, seen = trainer_for(model := linear()), []
+
+    @trainer.on(Events.EPOCH_COMPLETED)
+    def validate():
+        with suppress(BaseException):
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(60)
+        time.sleep(60)
+        seen.append("validated")
+
+    trackhub.setup_common_training_handlers(trainer, to_save={"model": model}, output_path="saved")
+    with impatient():
+        trainer.run(batches(2), max_epochs=2)
+    assert (seen, os.listdir("saved")) == ([], ["training_model_2.pt"])
+
+
 def evaluate_twice(folder, *, signal_at=None, apart=False, patience=9, cuts=True):
     """Returns all that a training leaves behind. One evaluator runs on two data sets, and on a third at the end."""
     model, tested = linear(), []

@@ -1,6 +1,7 @@
 """Saving at the next step boundary when the job is told to end."""
 
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -42,6 +43,10 @@ def check_signals(given: Iterable[int | str]) -> list[signal.Signals]:
         if name in ("SIGKILL", "SIGSTOP"):
             raise ValueError(f"save_on_signals has {name}, which no program can catch")
     return signals
+
+
+def _is_being_cut_short() -> bool:
+    return isinstance(sys.exception(), CutShort)
 
 
 class Saver(Protocol):
@@ -136,7 +141,7 @@ class SaveOnSignal:
     def _has_waited_too_long(self) -> bool:
         """Return whether the trainer has been between the same two steps for longer than a signal can wait."""
         iteration, now = self._trainer.state.iteration, time.monotonic()
-        if self._trainer._is_in_step or self._saver.is_saving:
+        if self._trainer._is_in_step or self._saver.is_saving or _is_being_cut_short():
             self._waiting = None
             return False
         if self._waiting is None or self._waiting[0] != iteration:
@@ -164,7 +169,8 @@ class SaveOnSignal:
                 self._cut_short()
 
     def _cut_short(self) -> None:
-        self._is_stopping = self._all_ranks_know = True
+        self._all_ranks_know = True
+        self._waiting = None  # It is tried again, should a finalizer or a bare `except` swallow this.
         raise CutShort(self._trainer)
 
     def _any_rank_is_signalled(self, *, wait: bool) -> bool:
@@ -187,7 +193,7 @@ class SaveOnSignal:
 
     def _at_end(self) -> None:
         if self._any_rank_is_signalled(wait=True):
-            self._save_and_release(was_cut_short=self._is_stopping)
+            self._save_and_release(was_cut_short=_is_being_cut_short())
         else:
             self._release()
 
