@@ -1,8 +1,12 @@
+import gc
 import os
+import weakref
 from pathlib import Path
 
 import pytest
 
+from tests.servers import wait_for
+from trackhub import HubLogger
 from trackhub.mirror.bucket import Bucket
 from trackhub.support.urls import local_path, url_of
 
@@ -76,3 +80,18 @@ def test_no_request_that_a_checkpoint_waits_for_gets_a_long_timeout(bucket, monk
     assert store.entries() == store.files() == {}
     store.delete(["a"])
     assert len(timeouts) == 3 and max(timeouts) < 11
+
+
+def test_an_error_that_was_handled_keeps_nothing_of_the_caller_alive(bucket):
+    def trial():
+        logger = HubLogger(run_dir=bucket)
+        assert Bucket(bucket).version("missing") is None
+        logger.close()
+        return weakref.ref(logger)
+
+    gc.disable()
+    try:
+        logger = trial()
+        wait_for(lambda: logger() is None, 20)
+    finally:
+        gc.enable()

@@ -4,6 +4,7 @@ import errno
 import glob
 import os
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -32,6 +33,7 @@ COPY_TIMEOUT = 3600.0
 # Whoever calls knows whether to try again, and s3fs does so five times itself.
 _OPTIONS = {"s3": {"retries": {"total_max_attempts": 1}, "max_pool_connections": PARALLEL_REQUESTS}}
 _CREDENTIAL_ERRORS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "UnauthorizedSSOTokenError")
+_MISSING_ERRORS = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 _connecting = threading.Lock()
 
 
@@ -54,13 +56,9 @@ class Bucket:
 
     def entries(self, folder: str = "", timeout: float = TIMEOUT) -> dict[str, int | None]:
         """Return what lies directly in a folder: each object with its size, and each folder with None."""
-        with self._request() as store:
-            try:
-                listed = store.ls(self._url(folder), detail=True, **_within(store, timeout))
-            except FileNotFoundError as error:
-                if _lacks_bucket(error):
-                    raise
-                return {}
+        listed = []
+        with self._request(missing_ok=True) as store:
+            listed = store.ls(self._url(folder), detail=True, **_within(store, timeout))
         found = {entry["name"]: None if entry["type"] == "directory" else entry["size"] for entry in listed}
         return {name: found[path] for path, name in self._names(store, folder, found).items() if "/" not in name}
 
@@ -77,13 +75,13 @@ class Bucket:
 
     def tail(self, name: str, size: int) -> bytes | None:
         """Return the last bytes of an object, or None if there is no such object."""
-        with self._request() as store, _unless_missing():
+        with self._request(missing_ok=True) as store:
             return bytes(store.cat_file(self._url(name), start=-size, **_within(store, TIMEOUT)))
         return None
 
     def version(self, name: str) -> str | None:
         """Return what `replace` knows an object's content by, or None if there is no such object."""
-        with self._request() as store, _unless_missing():
+        with self._request(missing_ok=True) as store:
             found = store.info(self._url(name), **_within(store, TIMEOUT))
             return None if found["type"] == "directory" else str(found.get("ETag", ""))
         return None
@@ -156,14 +154,17 @@ class Bucket:
         return {path: name for path, name in names.items() if is_plain_name(name)}
 
     @contextmanager
-    def _request(self, client: str = "shared") -> Iterator[Any]:
+    def _request(self, client: str = "shared", *, missing_ok: bool = False) -> Iterator[Any]:
         environment = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
         with _connecting:
             store = _store(self.url.partition(":")[0], os.getpid(), environment, client)
         try:
             yield store
         except Exception as error:  # Each store's client has errors of its own.
-            raise self._explained(error) from None
+            # fsspec's frames hold their error. That cycle would keep alive all that the callers have, such as a model.
+            traceback.clear_frames(error.__traceback__)
+            if not (missing_ok and isinstance(error, _MISSING_ERRORS)) or _lacks_bucket(error):
+                raise self._explained(error) from None
 
     def _explained(self, error: Exception) -> OSError:
         cause = Masker().text(str(error)) or "no answer in time"
@@ -187,9 +188,8 @@ def in_parallel(
     work: Callable[[Item], Result], items: Sequence[Item], threads: int = PARALLEL_REQUESTS
 ) -> list[Result]:
     """Return the result for each item, of work that waits for a bucket. After the first error no more is begun."""
-    if (
-        min(len(items), threads) < 2 or not threading.main_thread().is_alive()
-    ):  # No pool takes work once the program is ending.
+    is_ending = not threading.main_thread().is_alive()  # Then no pool takes work.
+    if is_ending or min(len(items), threads) < 2:
         return list(map(work, items))
     pool = ThreadPoolExecutor(threads)
     try:
@@ -218,15 +218,6 @@ def _store(protocol: str, pid: int, environment: object, name: str) -> Any:
     except ImportError as error:
         fix = "pip install s3fs" if protocol == "s3" else error
         raise ModuleNotFoundError(f"{protocol}:// needs a package that is not installed: {fix}") from None
-
-
-@contextmanager
-def _unless_missing() -> Iterator[None]:
-    try:
-        yield
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
-        if _lacks_bucket(error):
-            raise
 
 
 def _within(store: Any, seconds: float) -> dict[str, float]:
