@@ -22,7 +22,7 @@ def test_the_requests(bucket, bucket_proxy, tmp_path):
     store.put("a/b/x", b"")
     assert store.files("a") == {"one": 5, "b/[x]": 8, "b/x": 0}
     assert store.entries("a") == {"one": 5, "b": None}
-    assert store.modified("a/one") > 1e9
+    assert 0 <= store.age("a/one") < 600
     store.download("a/b/[x]", tmp_path / "new" / "file")
     assert (tmp_path / "new" / "file").read_bytes() == b"12345678"
     store.delete(["a/one", "a/b/[x]"])

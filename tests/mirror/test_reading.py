@@ -319,3 +319,22 @@ def test_a_run_that_begins_later_inside_another_is_found(bucket, elsewhere, monk
     scanner = None
     gc.collect()
     wait_for(lambda: all(thread.name != "trackhub-follow" for thread in threading.enumerate()))
+
+
+@pytest.mark.parametrize("is_live", [True, False])
+def test_the_stores_clock_says_whether_a_run_is_live(bucket, monkeypatch, is_live):
+    writer = Machine("writer", bucket, interval=600)
+    script = """
+        true_time = time.time
+        time.time = lambda: true_time() + float(sys.argv[2])
+        logger = trackhub.HubLogger(run_dir=url)
+        say(logger.flush())
+        input()
+    """
+    process = writer.start(script, "-3600" if is_live else "3600")
+    monkeypatch.setattr("trackhub.mirror.remote.LIVE_SECONDS", 600 if is_live else 0.5)
+    if not is_live:
+        wait_for(lambda: min(Bucket(bucket).age(name) for name in Bucket(bucket).files()) >= 2)
+    status = read_run(bucket).status
+    writer.vanish(process)
+    assert status == ("running" if is_live else "killed")

@@ -4,10 +4,12 @@ import errno
 import glob
 import os
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from email.utils import parsedate_to_datetime
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -62,10 +64,15 @@ class Bucket:
         found = {entry["name"]: None if entry["type"] == "directory" else entry["size"] for entry in listed}
         return {name: found[path] for path, name in self._names(store, folder, found).items() if "/" not in name}
 
-    def modified(self, name: str) -> float:
-        """Return when an object was written, by the store's clock."""
+    def age(self, name: str) -> float:
+        """Return the seconds since an object was written. S3 tells that by its own clock, to a second."""
         with self._request() as store:
-            return float(store.modified(self._url(name)).timestamp())
+            if not hasattr(store, "call_s3"):
+                return time.time() - float(store.modified(self._url(name)).timestamp())
+            bucket, key, _ = store.split_path(self._url(name))
+            answer = store.call_s3("head_object", Bucket=bucket, Key=key, timeout=TIMEOUT)
+            now = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
+            return float((now - answer["LastModified"]).total_seconds())
 
     def get(self, name: str, start: int, end: int) -> bytes:
         """Return some bytes of an object."""

@@ -179,11 +179,9 @@ class Exchange:
         copy, head = self._copy, self._copy.state.remote.owner
         if copy.state.owns or not head.index.locks:
             return
-        clock = f"{SCRATCH}clock"  # The store's own says how old the head is, to a second, so no two need agree.
-        self._bucket.put(clock, b"")
         age = 0.0
         with suppress(FileNotFoundError):
-            age = max(self._bucket.modified(clock) - self._bucket.modified(piece_name(OWNER, head.number)) - 1, 0)
+            age = max(self._bucket.age(piece_name(OWNER, head.number)) - 1, 0)
         deadline = time.monotonic() + timing.LEASE - age
         if age < timing.LEASE - timing.INTERVAL / 2:
             tell(f"waiting to see whether the job that has {self._bucket.url} open is still alive")

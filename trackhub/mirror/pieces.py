@@ -82,6 +82,7 @@ class Index(msgspec.Struct, omit_defaults=True):
     first: int = 0
     """The number of the first piece that this writer has added to the chain."""
     time: float = 0.0
+    """When it was written. A reader whose clock may differ puts its own time here."""
     locks: list[str] = []
     """Those that live processes held, each after the suffix of its folder."""
     runs: dict[Suffix, RunId] = {}
@@ -96,6 +97,11 @@ class Index(msgspec.Struct, omit_defaults=True):
     """Those that the logs name, and that the writer has yet to upload, each with the number of its files."""
     lost_blobs: list[BlobName] = []
     """Those that went with an earlier writer's machine."""
+
+    @property
+    def is_at_work(self) -> bool:
+        """Whether its writer had more to do, and so was to write another."""
+        return bool(self.locks or self.unsent_blobs)
 
 
 class Head(msgspec.Struct):

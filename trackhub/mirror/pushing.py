@@ -61,7 +61,7 @@ class Draft:
     @property
     def is_worth_sending(self) -> bool:
         """Whether it has news. That its writer is still at work is news too, and so is that it no longer is."""
-        return self._has_news or any(index.locks or index.unsent_blobs for index in (self._before, self.index))
+        return self._has_news or self._before.is_at_work or self.index.is_at_work
 
     def encode(self) -> bytes:
         """Return the object."""
@@ -195,7 +195,7 @@ def needless_objects(remote: Remote, chain: str) -> list[str]:
         logs = head.index.logs
         has_logs = all(key in logs and logs[key].size >= log.size for key, log in index.logs.items())
         has_notes = all(head.index.notes.get(run, {}).get(name) == note for (run, name), note in notes.items())
-        return chain == OWNER and has_logs and has_notes and not (index.unsent_blobs or index.locks)
+        return chain == OWNER and has_logs and has_notes and not index.is_at_work
 
     ends = {other: last.number for other, last in remote.heads.items() if other == chain or is_taken_over(last.index)}
     pieces = {name: parse_name(name) for name in remote.objects.keys() - needed}

@@ -116,7 +116,10 @@ def _look(bucket: Bucket, before: Remote, only_owner: bool) -> tuple[Remote, Tai
         tail = bucket.get(name, max(size - TAIL_BYTES, 0), size) if size else b""
         if len(tail) < index_length(tail) <= size:
             tail = bucket.get(name, size - index_length(tail), size)
-        heads[chain] = Head(numbers[chain], decode_index(tail, f"{bucket.url}/{name}"))
+        index = decode_index(tail, f"{bucket.url}/{name}")
+        if index.is_at_work and abs(seen_at - index.time) > LIVE_SECONDS / 2:  # It is silent, or a clock is wrong.
+            index.time = time.time() - bucket.age(name)
+        heads[chain] = Head(numbers[chain], index)
         tails[name] = size - len(tail), tail
 
     def is_new(chain: str) -> bool:
