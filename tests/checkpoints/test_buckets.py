@@ -209,6 +209,42 @@ def test_training_goes_on_through_an_outage(bucket, bucket_proxy, s3_server, bac
     assert (told.count("training goes on"), told.count("no more checkpoints wait")) == (1, 1)
 
 
+def test_a_bucket_that_hangs_in_an_upload_holds_up_neither_training_nor_the_end(bucket, monkeypatch, capsys):
+    is_back, replace, uploads = threading.Event(), Bucket.replace, []
+
+    def hanging_replace(*arguments):
+        uploads.append(is_back.wait(120))
+        replace(*arguments)
+
+    trainer, _ = job(bucket)
+    monkeypatch.setattr(outbox, "TIMEOUT", 0.2)
+    monkeypatch.setattr(Bucket, "replace", hanging_replace)
+    monkeypatch.setattr(Bucket, "check", lambda self: is_back.wait(120))
+    trainer.run(batches(8))
+    assert not folders.folder_at(local_path(bucket, "")).outbox.finish(0)
+    assert uploads == []
+    assert "training_checkpoint_8.pt did not reach" in capsys.readouterr().err
+    is_back.set()
+    wait_for(lambda: saved_in(bucket) == ["training_checkpoint_8.pt"])
+
+
+def test_a_save_waits_for_a_slow_upload_while_the_bucket_answers(bucket, monkeypatch):
+    replace, marks = Bucket.replace, set()
+
+    def wait_until(is_done, timeout, progress):
+        return wait_for(lambda: marks.add(progress()) or is_done())
+
+    def slow_replace(*arguments):
+        wait_for(lambda: len(marks) > 2)
+        replace(*arguments)
+
+    monkeypatch.setattr(outbox, "CHECK_PAUSE", 0.01)
+    monkeypatch.setattr(outbox, "wait_until", wait_until)
+    monkeypatch.setattr(Bucket, "replace", slow_replace)
+    train(bucket, steps=2)
+    assert saved_in(bucket) == ["training_checkpoint_2.pt"]
+
+
 def test_the_old_one_stays_while_only_uploads_fail(bucket, bucket_proxy):
     trainer, _ = job(bucket)
     bucket_proxy.fault = lambda path, body: 403 if re.search(r"_[468]\.pt$", path) and body else None

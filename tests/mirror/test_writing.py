@@ -477,3 +477,25 @@ def test_a_bucket_that_hangs_leaves_a_killed_job_time_for_its_trackers(url, buck
     logger.close(status="killed")
     assert "(no progress in time)" in capsys.readouterr().err
     assert seen and read_run(url).status == "killed"
+
+
+def test_a_long_upload_counts_as_progress_while_the_bucket_answers(url, monkeypatch):
+    upload, marks = Bucket.upload, set()
+
+    def wait_until(is_done, timeout, progress):
+        return wait_for(lambda: (is_uploading and marks.add(repr(progress()))) or is_done())
+
+    def slow_upload(*arguments):
+        nonlocal is_uploading
+        is_uploading = True
+        wait_for(lambda: len(marks) > 5)
+        upload(*arguments)
+
+    is_uploading = False
+    monkeypatch.setattr(copy, "INTERVAL", 0.1)
+    monkeypatch.setattr(Bucket, "upload", slow_upload)
+    Path("model.pt").write_text("weights")
+    with HubLogger(run_dir=url) as logger:
+        monkeypatch.setattr("trackhub.mirror.worker.wait_until", wait_until)
+        logger.log_artifact("model.pt")
+    assert len(Bucket(url).files("blobs")) == 1

@@ -7,7 +7,7 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
@@ -15,6 +15,7 @@ from pathlib import Path
 
 from trackhub.checkpoints.orders import BlockedError, Order
 from trackhub.journal.lock import Lock, is_locked
+from trackhub.mirror.bucket import TIMEOUT, Bucket
 from trackhub.support.files import atomic_write
 from trackhub.support.notices import BackgroundThread, tell
 from trackhub.support.shutdown import Participant, Stage
@@ -22,6 +23,7 @@ from trackhub.support.urls import copies_folder
 from trackhub.support.waiting import wait_until
 
 RETRY_PAUSE = 2.0
+CHECK_PAUSE = 2.0
 SIGTERM_PATIENCE = 10.0
 EXIT_PATIENCE = 60.0
 """The seconds for which a process that ends keeps trying a bucket that fails."""
@@ -50,6 +52,7 @@ class Outbox:
         self._endings: list[Participant] = []
         self._failure: Exception | None = None
         self._failed_at = -math.inf
+        self._answers = 0
         self._has_warned = False
         self._given_up: list[Order] = []
 
@@ -77,21 +80,30 @@ class Outbox:
             _discard(self.path, order)
 
     def wait(self) -> None:
-        """Wait until all is sent, unless the bucket fails."""
-        wait_until(lambda: not self._is_sending or self._failure is not None, math.inf)
+        """Wait until all is sent, unless the bucket fails or hangs."""
+        self._wait_until(lambda: not self._is_sending or self._failure is not None, TIMEOUT)
         if not self._is_sending:
             self._leave_endings()  # Only the main thread can put the earlier signal handler back.
 
     def finish(self, patience: float) -> bool:
         """Return whether all content is sent, or else say what is left. A bucket that fails gets `patience` seconds."""
         if self._unsent() != self._given_up:
-            deadline = time.monotonic() + patience
-            wait_until(lambda: not self._unsent() or self._failed_at > deadline, LONGEST_FINISH)
+            began = time.monotonic()
+
+            def is_over() -> bool:
+                has_failed = self._failed_at > began + patience
+                return not self._unsent() or has_failed or time.monotonic() > began + LONGEST_FINISH
+
+            self._wait_until(is_over, max(patience, TIMEOUT))
             self._given_up = self._unsent()
             if self._given_up:
                 tell(_what_is_left(self.path, self._given_up, self._failure))
         wait_until(lambda: not self.orders or self._failure is not None, patience)  # For the deletions.
         return not self._given_up
+
+    def _wait_until(self, is_done: Callable[[], bool], silence: float) -> None:
+        if not wait_until(is_done, silence, lambda: self._answers):
+            self._note_failure(TimeoutError(f"no answer for {silence:g} s"))
 
     def _unsent(self) -> list[Order]:
         return [order for order in self.orders.copy() if order.has_content]
@@ -106,6 +118,7 @@ class Outbox:
             Participant(Stage.EXIT, partial(self.finish, EXIT_PATIENCE)),
         ]
         BackgroundThread("outbox", partial(self._send, lock)).start()
+        BackgroundThread("outbox-check", partial(self._count_answers, lock)).start()
         self._is_sending = True
         self.path.mkdir(exist_ok=True)
 
@@ -123,15 +136,26 @@ class Outbox:
         try:
             order.carry_out(order.content_in(self.path))
         except Exception as error:
-            if order not in self.orders:  # It was cancelled meanwhile, and its content is gone.
-                return
-            if not self._has_warned:
-                self._has_warned = True
-                tell(f"checkpoints for {self._url} wait in {self.path}, and training goes on: {error}")
-            self._failure, self._failed_at = error, time.monotonic()
+            if order in self.orders:  # Or it was cancelled meanwhile, and its content is gone.
+                self._note_failure(error)
         else:
             self.cancel([order])
             self._failure = None
+
+    def _count_answers(self, lock: Lock) -> None:
+        """A long upload and one that hangs look alike, so keep asking whether the bucket still answers."""
+        time.sleep(CHECK_PAUSE)
+        while lock.is_held:
+            with suppress(OSError):
+                Bucket(self._url).check()
+                self._answers += 1
+            time.sleep(CHECK_PAUSE)
+
+    def _note_failure(self, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            tell(f"checkpoints for {self._url} wait in {self.path}, and training goes on: {error}")
+        self._failure, self._failed_at = error, time.monotonic()
 
     def _stop(self, lock: Lock) -> bool:
         with self._giving:

@@ -25,6 +25,8 @@ SLOWEST_RATE = 1e5
 """Bytes a second."""
 LISTING_TIMEOUT = 120.0
 """A listing of many thousands of objects is many requests. Training never waits for one."""
+UPLOAD_TIMEOUT = 120.0
+"""A file may queue behind the parts of larger ones. s3fs itself has no timeout while it sends."""
 SLOWEST_DELETION = 100
 """Objects a second."""
 PARALLEL_REQUESTS = 16
@@ -63,6 +65,11 @@ class Bucket:
             listed = store.ls(self._url(folder), detail=True, **_within(store, timeout))
         found = {entry["name"]: None if entry["type"] == "directory" else entry["size"] for entry in listed}
         return {name: found[path] for path, name in self._names(store, folder, found).items() if "/" not in name}
+
+    def check(self) -> None:
+        """Raise unless the bucket answers. The request does not queue behind others."""
+        with self._request("checking", missing_ok=True) as store:
+            store.cat_file(self._url(".missing"), **_within(store, TIMEOUT))
 
     def age(self, name: str) -> float:
         """Return the seconds since an object was written. S3 tells that by its own clock, to a second."""
@@ -112,9 +119,10 @@ class Bucket:
         return True
 
     def upload(self, path: Path, name: str, on_progress: Callable[[], object] = lambda: None) -> None:
-        """Write a file as an object, which appears whole or not at all. It takes as long as it makes progress."""
+        """Write a file as an object, which appears whole or not at all."""
         with self._request() as store:
-            store.put_file(str(path), self._url(name), callback=_callback(on_progress))
+            timeout = _within(store, UPLOAD_TIMEOUT + path.stat().st_size / SLOWEST_RATE)
+            store.put_file(str(path), self._url(name), callback=_callback(on_progress), **timeout)
 
     def replace(self, path: Path, name: str, version: str | None) -> None:
         """Do as `upload` does, but raise `FileExistsError` unless the object still has this `version`, on S3."""
@@ -122,7 +130,8 @@ class Bucket:
         with self._request(f"thread {threading.get_ident()}") as store:
             usual = store.storage_options.get("s3_additional_kwargs") or {}
             store.s3_additional_kwargs = usual | ({"IfMatch": version} if version else {})
-            store.put_file(str(path), self._url(name), mode="create" if version is None else "overwrite")
+            timeout = _within(store, UPLOAD_TIMEOUT + path.stat().st_size / SLOWEST_RATE)
+            store.put_file(str(path), self._url(name), mode="create" if version is None else "overwrite", **timeout)
 
     def copy(self, name: str, new_name: str) -> None:
         """Have the store copy an object."""

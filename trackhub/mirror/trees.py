@@ -122,7 +122,7 @@ def _entries(bucket: Bucket) -> dict[str, int | None]:
     try:
         return bucket.entries()
     except ConnectionError:
-        bucket.version(PIECES)
+        bucket.check()
         return bucket.entries(timeout=LISTING_TIMEOUT)
 
 

@@ -66,9 +66,13 @@ class Mirror:
         def has_failed() -> bool:
             return self._upload_error is not None and self._uploads_tried > tried
 
+        def progress() -> object:
+            """A large upload is silent for long. It counts as going on while the bucket answers other requests."""
+            return blobs.progress, self.copy.state.remote
+
         if owed:
             self._wake_uploads.set()
-            wait_until(lambda: has_failed() or owed.isdisjoint(blobs.unsent()), timeout, lambda: blobs.progress)
+            wait_until(lambda: has_failed() or owed.isdisjoint(blobs.unsent()), timeout, progress)
         return not owed or (owed.isdisjoint(blobs.unsent()) and self.send_lines(timeout))
 
     def close(self, timeout: float, *, report: bool = True) -> bool:
