@@ -17,6 +17,7 @@ from tests.servers import S3_KEYS, wait_for
 from trackhub import HubLogger, TrackhubWarning, read_run, read_runs
 from trackhub.mirror import copy, trees
 from trackhub.mirror.bucket import Bucket
+from trackhub.mirror.pieces import piece_name
 
 
 @pytest.fixture
@@ -499,3 +500,23 @@ def test_a_long_upload_counts_as_progress_while_the_bucket_answers(url, monkeypa
         monkeypatch.setattr("trackhub.mirror.worker.wait_until", wait_until)
         logger.log_artifact("model.pt")
     assert len(Bucket(url).files("blobs")) == 1
+
+
+def test_a_piece_that_arrived_empty_costs_nothing(url, elsewhere):
+    def cut_off_the_next_piece():
+        number = max(int(name[-10:]) for name in Bucket(url).files() if "owner-" in name)
+        Bucket(url).create(piece_name("owner", number + 1), b"")
+
+    with HubLogger(run_dir=url) as logger:
+        cut_off_the_next_piece()
+        log_steps(logger, range(3))
+        assert logger.flush()
+    cut_off_the_next_piece()
+    elsewhere()
+    assert curve(read_run(url), "loss") == identity(range(3))
+    elsewhere()
+    with HubLogger(run_dir=url) as logger:
+        log_steps(logger, range(3, 6))
+    elsewhere()
+    assert curve(read_run(url), "loss") == identity(range(6))
+    assert all(Bucket(url).files().values())

@@ -128,9 +128,10 @@ class Exchange:
                 self._look()
                 if chain == OWNER and not copy.state.owns:
                     return None
-                if copy.state.remote.heads.get(chain, head).number < draft.number:
+                remote = copy.state.remote
+                if draft.name not in remote.objects and remote.heads.get(chain, head).number < draft.number:
                     raise ConnectionError(f"{self._bucket.url} has a piece that it does not list")
-                continue  # It is our own, whose answer was lost.
+                continue  # It is our own, whose answer or whose content was lost.
             head, remote = Head(draft.number, draft.index), state.remote
             remote = Remote(remote.heads | {chain: head}, remote.objects | {draft.name: len(content)}, remote.seen_at)
             progress = {"base": (state.id, head.number)} if chain == OWNER else {"own": head}

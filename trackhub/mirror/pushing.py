@@ -46,6 +46,8 @@ class Draft:
 
     def __init__(self, chain: str, head: Head, remote: Remote, files: Files, writer: str) -> None:
         self.number = head.number + 1
+        while remote.objects.get(piece_name(chain, self.number)) == 0:  # An empty piece only takes up its number.
+            self.number += 1
         self.name = piece_name(chain, self.number)
         first = head.index.first if head.index.writer == writer else self.number
         self.index = Index(FORMAT, writer, first, time.time(), files.locks, files.runs)

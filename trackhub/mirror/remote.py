@@ -106,14 +106,15 @@ def look(bucket: Bucket, before: Remote, *, only_owner: bool = False) -> tuple[R
 def _look(bucket: Bucket, before: Remote, only_owner: bool) -> tuple[Remote, Tails]:
     seen_at = time.time()
     objects = {f"{PIECES}/{name}": size for name, size in bucket.files(PIECES).items()}
-    numbers = dict(sorted(filter(None, map(parse_name, objects))))
+    # SeaweedFS stores an empty object if its writer is cut off after the request's headers.
+    numbers = dict(sorted(piece for name, size in objects.items() if size and (piece := parse_name(name))))
     heads = {chain: head for chain, head in before.heads.items() if chain in numbers}
     tails: Tails = {}
 
     def fetch(chain: str) -> None:
         name = piece_name(chain, numbers[chain])
         size = objects[name]
-        tail = bucket.get(name, max(size - TAIL_BYTES, 0), size) if size else b""
+        tail = bucket.get(name, max(size - TAIL_BYTES, 0), size)
         if len(tail) < index_length(tail) <= size:
             tail = bucket.get(name, size - index_length(tail), size)
         index = decode_index(tail, f"{bucket.url}/{name}")
