@@ -4,9 +4,12 @@ import errno
 import glob
 import os
 import threading
+import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from email.utils import parsedate_to_datetime
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -22,6 +25,8 @@ SLOWEST_RATE = 1e5
 """Bytes a second."""
 LISTING_TIMEOUT = 120.0
 """A listing of many thousands of objects is many requests. Training never waits for one."""
+UPLOAD_TIMEOUT = 120.0
+"""A file may queue behind the parts of larger ones. s3fs itself has no timeout while it sends."""
 SLOWEST_DELETION = 100
 """Objects a second."""
 PARALLEL_REQUESTS = 16
@@ -32,6 +37,7 @@ COPY_TIMEOUT = 3600.0
 # Whoever calls knows whether to try again, and s3fs does so five times itself.
 _OPTIONS = {"s3": {"retries": {"total_max_attempts": 1}, "max_pool_connections": PARALLEL_REQUESTS}}
 _CREDENTIAL_ERRORS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "UnauthorizedSSOTokenError")
+_MISSING_ERRORS = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 _connecting = threading.Lock()
 
 
@@ -54,20 +60,26 @@ class Bucket:
 
     def entries(self, folder: str = "", timeout: float = TIMEOUT) -> dict[str, int | None]:
         """Return what lies directly in a folder: each object with its size, and each folder with None."""
-        with self._request() as store:
-            try:
-                listed = store.ls(self._url(folder), detail=True, **_within(store, timeout))
-            except FileNotFoundError as error:
-                if _lacks_bucket(error):
-                    raise
-                return {}
+        listed = []
+        with self._request(missing_ok=True) as store:
+            listed = store.ls(self._url(folder), detail=True, **_within(store, timeout))
         found = {entry["name"]: None if entry["type"] == "directory" else entry["size"] for entry in listed}
         return {name: found[path] for path, name in self._names(store, folder, found).items() if "/" not in name}
 
-    def modified(self, name: str) -> float:
-        """Return when an object was written, by the store's clock."""
+    def check(self) -> None:
+        """Raise unless the bucket answers. The request does not queue behind others."""
+        with self._request("checking", missing_ok=True) as store:
+            store.cat_file(self._url(".missing"), **_within(store, TIMEOUT))
+
+    def age(self, name: str) -> float:
+        """Return the seconds since an object was written. S3 tells that by its own clock, to a second."""
         with self._request() as store:
-            return float(store.modified(self._url(name)).timestamp())
+            if not hasattr(store, "call_s3"):
+                return time.time() - float(store.modified(self._url(name)).timestamp())
+            bucket, key, _ = store.split_path(self._url(name))
+            answer = store.call_s3("head_object", Bucket=bucket, Key=key, timeout=TIMEOUT)
+            now = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
+            return float((now - answer["LastModified"]).total_seconds())
 
     def get(self, name: str, start: int, end: int) -> bytes:
         """Return some bytes of an object."""
@@ -77,13 +89,13 @@ class Bucket:
 
     def tail(self, name: str, size: int) -> bytes | None:
         """Return the last bytes of an object, or None if there is no such object."""
-        with self._request() as store, _unless_missing():
+        with self._request(missing_ok=True) as store:
             return bytes(store.cat_file(self._url(name), start=-size, **_within(store, TIMEOUT)))
         return None
 
     def version(self, name: str) -> str | None:
         """Return what `replace` knows an object's content by, or None if there is no such object."""
-        with self._request() as store, _unless_missing():
+        with self._request(missing_ok=True) as store:
             found = store.info(self._url(name), **_within(store, TIMEOUT))
             return None if found["type"] == "directory" else str(found.get("ETag", ""))
         return None
@@ -107,9 +119,10 @@ class Bucket:
         return True
 
     def upload(self, path: Path, name: str, on_progress: Callable[[], object] = lambda: None) -> None:
-        """Write a file as an object, which appears whole or not at all. It takes as long as it makes progress."""
+        """Write a file as an object, which appears whole or not at all."""
         with self._request() as store:
-            store.put_file(str(path), self._url(name), callback=_callback(on_progress))
+            timeout = _within(store, UPLOAD_TIMEOUT + path.stat().st_size / SLOWEST_RATE)
+            store.put_file(str(path), self._url(name), callback=_callback(on_progress), **timeout)
 
     def replace(self, path: Path, name: str, version: str | None) -> None:
         """Do as `upload` does, but raise `FileExistsError` unless the object still has this `version`, on S3."""
@@ -117,7 +130,8 @@ class Bucket:
         with self._request(f"thread {threading.get_ident()}") as store:
             usual = store.storage_options.get("s3_additional_kwargs") or {}
             store.s3_additional_kwargs = usual | ({"IfMatch": version} if version else {})
-            store.put_file(str(path), self._url(name), mode="create" if version is None else "overwrite")
+            timeout = _within(store, UPLOAD_TIMEOUT + path.stat().st_size / SLOWEST_RATE)
+            store.put_file(str(path), self._url(name), mode="create" if version is None else "overwrite", **timeout)
 
     def copy(self, name: str, new_name: str) -> None:
         """Have the store copy an object."""
@@ -156,14 +170,17 @@ class Bucket:
         return {path: name for path, name in names.items() if is_plain_name(name)}
 
     @contextmanager
-    def _request(self, client: str = "shared") -> Iterator[Any]:
+    def _request(self, client: str = "shared", *, missing_ok: bool = False) -> Iterator[Any]:
         environment = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
         with _connecting:
             store = _store(self.url.partition(":")[0], os.getpid(), environment, client)
         try:
             yield store
         except Exception as error:  # Each store's client has errors of its own.
-            raise self._explained(error) from None
+            # fsspec's frames hold their error. That cycle would keep alive all that the callers have, such as a model.
+            traceback.clear_frames(error.__traceback__)
+            if not (missing_ok and isinstance(error, _MISSING_ERRORS)) or _lacks_bucket(error):
+                raise self._explained(error) from None
 
     def _explained(self, error: Exception) -> OSError:
         cause = Masker().text(str(error)) or "no answer in time"
@@ -187,9 +204,8 @@ def in_parallel(
     work: Callable[[Item], Result], items: Sequence[Item], threads: int = PARALLEL_REQUESTS
 ) -> list[Result]:
     """Return the result for each item, of work that waits for a bucket. After the first error no more is begun."""
-    if (
-        min(len(items), threads) < 2 or not threading.main_thread().is_alive()
-    ):  # No pool takes work once the program is ending.
+    is_ending = not threading.main_thread().is_alive()  # Then no pool takes work.
+    if is_ending or min(len(items), threads) < 2:
         return list(map(work, items))
     pool = ThreadPoolExecutor(threads)
     try:
@@ -218,15 +234,6 @@ def _store(protocol: str, pid: int, environment: object, name: str) -> Any:
     except ImportError as error:
         fix = "pip install s3fs" if protocol == "s3" else error
         raise ModuleNotFoundError(f"{protocol}:// needs a package that is not installed: {fix}") from None
-
-
-@contextmanager
-def _unless_missing() -> Iterator[None]:
-    try:
-        yield
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
-        if _lacks_bucket(error):
-            raise
 
 
 def _within(store: Any, seconds: float) -> dict[str, float]:

@@ -128,9 +128,10 @@ class Exchange:
                 self._look()
                 if chain == OWNER and not copy.state.owns:
                     return None
-                if copy.state.remote.heads.get(chain, head).number < draft.number:
+                remote = copy.state.remote
+                if draft.name not in remote.objects and remote.heads.get(chain, head).number < draft.number:
                     raise ConnectionError(f"{self._bucket.url} has a piece that it does not list")
-                continue  # It is our own, whose answer was lost.
+                continue  # It is our own, whose answer or whose content was lost.
             head, remote = Head(draft.number, draft.index), state.remote
             remote = Remote(remote.heads | {chain: head}, remote.objects | {draft.name: len(content)}, remote.seen_at)
             progress = {"base": (state.id, head.number)} if chain == OWNER else {"own": head}
@@ -179,11 +180,9 @@ class Exchange:
         copy, head = self._copy, self._copy.state.remote.owner
         if copy.state.owns or not head.index.locks:
             return
-        clock = f"{SCRATCH}clock"  # The store's own says how old the head is, to a second, so no two need agree.
-        self._bucket.put(clock, b"")
         age = 0.0
         with suppress(FileNotFoundError):
-            age = max(self._bucket.modified(clock) - self._bucket.modified(piece_name(OWNER, head.number)) - 1, 0)
+            age = max(self._bucket.age(piece_name(OWNER, head.number)) - 1, 0)
         deadline = time.monotonic() + timing.LEASE - age
         if age < timing.LEASE - timing.INTERVAL / 2:
             tell(f"waiting to see whether the job that has {self._bucket.url} open is still alive")
