@@ -17,7 +17,7 @@ from tqdm import tqdm
 from tests.helpers import everything_in, log_steps, run_script, start_script
 from tests.servers import wait_for
 from trackhub import BaseLogger, HubLogger, read_run
-from trackhub.capture.console import streams
+from trackhub.capture.console import capture, streams
 from trackhub.cli.main import main
 from trackhub.journal import private
 from trackhub.testing import MemoryBackend
@@ -263,3 +263,16 @@ def test_the_settings_choose_and_a_wrong_choice_raises(monkeypatch):
     assert kept("unseen\n") == ""
     with pytest.raises(ValueError, match="console must be True, False or 'shared'"):
         HubLogger(console="yes")
+
+
+def test_the_thread_that_sigterm_interrupts_never_has_the_consoles_lock(monkeypatch):
+    catch_up, threads = capture._Listener.catch_up, set()
+
+    def noting(self, **options):
+        threads.add(threading.current_thread())
+        catch_up(self, **options)
+
+    monkeypatch.setattr(capture._Listener, "catch_up", noting)
+    with HubLogger(run_dir="run", console=True) as logger:
+        logger.flush()
+    assert threads and threading.main_thread() not in threads

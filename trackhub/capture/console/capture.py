@@ -1,10 +1,11 @@
 """Recording the console for each open logger, with one thread for all of them."""
 
+import math
 import os
 import threading
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from trackhub.capture.console.streams import Streams
 from trackhub.capture.console.transcript import Transcript
@@ -13,7 +14,9 @@ from trackhub.journal.console import ConsoleLog
 from trackhub.journal.records import Console, Failure
 from trackhub.journal.writer import JournalWriter
 from trackhub.support.notices import BackgroundThread, warn
-from trackhub.support.waiting import Flag
+from trackhub.support.waiting import Flag, call_with_timeout
+
+T = TypeVar("T")
 
 INTERVAL = 0.1
 
@@ -46,7 +49,7 @@ class _Listener:
 
 
 _listener: _Listener | None = None
-_lock = threading.RLock()  # A signal handler may close a logger while its thread opens another.
+_lock = threading.RLock()  # A finalizer may close a logger on the thread that has it.
 
 
 class ConsoleCapture:
@@ -56,37 +59,52 @@ class ConsoleCapture:
     """
 
     def __init__(self, journal: JournalWriter, secrets: Mapping[str, Any], shared_by: MediaWriter | None) -> None:
-        global _listener
         self._log = ConsoleLog(journal.private.files)
         self._file_name = f"console-{journal.start.id[:8]}.txt"
         self._media = shared_by
-        with _lock:
-            self._listener = _listener = _listener or _Listener()
-            _listener.catch_up(settles=True)
-            _listener.transcript.learn_secrets(secrets)
-            _listener.transcript.logs.append(self._log)
-            _listener.streams.listen()
+        self._listener = _with_lock(lambda: self._join(secrets))
 
     def flush(self) -> None:
         """Take in all that has been printed."""
-        with _lock:
-            self._listener.catch_up()
+        _with_lock(self._listener.catch_up)
 
     def close(self, failure: Failure | None) -> None:
         """Stop. `failure` is the exception that ends the attempt, which Python may print only later."""
-        global _listener
-        with _lock:
-            listener = self._listener
-            if self._log not in listener.transcript.logs:
-                return
-            listener.catch_up(settles=True)
-            listener.transcript.leave(self._log, _yet_to_print(failure, self._log))
-            if not listener.transcript.logs:
-                listener.stop()
-                _listener = None
-        if self._media is not None and (content := self._log.text().encode()):
+        was_open = _with_lock(lambda: self._leave(failure))
+        if was_open and self._media is not None and (content := self._log.text().encode()):
             record = Console(time.time(), self._file_name)
             self._media.put(MediaJob("console", len(content), lambda hurry: Encoded(record, content)))
+
+    def _join(self, secrets: Mapping[str, Any]) -> _Listener:
+        global _listener
+        _listener = _listener or _Listener()
+        _listener.catch_up(settles=True)
+        _listener.transcript.learn_secrets(secrets)
+        _listener.transcript.logs.append(self._log)
+        _listener.streams.listen()
+        return _listener
+
+    def _leave(self, failure: Failure | None) -> bool:
+        global _listener
+        listener = self._listener
+        if self._log not in listener.transcript.logs:
+            return False
+        listener.catch_up(settles=True)
+        listener.transcript.leave(self._log, _yet_to_print(failure, self._log))
+        if not listener.transcript.logs:
+            listener.stop()
+            _listener = None
+        return True
+
+
+def _with_lock(action: Callable[[], T]) -> T:
+    """Call `action` off the main thread. SIGTERM's handler could not close a logger while that one has the lock."""
+
+    def locked() -> T:
+        with _lock:
+            return action()
+
+    return call_with_timeout(locked, math.inf) if threading.current_thread() is threading.main_thread() else locked()
 
 
 def _yet_to_print(failure: Failure | None, log: ConsoleLog) -> str:
