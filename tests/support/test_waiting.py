@@ -1,7 +1,29 @@
 import sys
 import threading
+import time
 
+from trackhub.support.notices import BackgroundThread
 from trackhub.support.waiting import Flag
+
+
+def assert_bears_interruption(action):
+    """At each of its lines another thread does the same, as when SIGTERM closes a logger that is being closed."""
+    others = []
+
+    def interrupt(frame, event, argument):
+        others.append(threading.Thread(target=action, daemon=True))
+        others[-1].start()
+        others[-1].join(60)
+        assert not others[-1].is_alive()
+        return interrupt
+
+    before = sys.gettrace()
+    sys.settrace(interrupt)
+    try:
+        action()
+    finally:
+        sys.settrace(before)
+    assert others
 
 
 def test_a_flag_wakes_its_waiter_and_stays_set_until_it_is_cleared():
@@ -14,21 +36,15 @@ def test_a_flag_wakes_its_waiter_and_stays_set_until_it_is_cleared():
     assert not flag.wait(0.01)
 
 
-def test_a_flag_can_be_set_at_any_line_of_setting_it():
-    """As when a signal's handler closes a logger, on another thread, that the main thread was closing."""
-    flag, has_ended = Flag(), []
+def test_setting_a_flag_bears_interruption():
+    assert_bears_interruption(Flag().set)
 
-    def interrupt(frame, event, argument):
-        other = threading.Thread(target=flag.set, daemon=True)
-        other.start()
-        other.join(60)
-        has_ended.append(not other.is_alive())
-        return interrupt
 
-    before = sys.gettrace()
-    sys.settrace(interrupt)
-    try:
-        flag.set()
-    finally:
-        sys.settrace(before)
-    assert has_ended and all(has_ended)
+def test_a_thread_is_known_to_have_ended_while_pythons_lock_for_that_is_held():
+    thread = BackgroundThread("short", lambda: None)
+    thread.start()
+    while thread in threading.enumerate():
+        time.sleep(0.01)
+    with getattr(thread, "_tstate_lock", threading.Lock()):  # Python 3.13 has none.
+        assert not thread.is_alive()
+        thread.join()

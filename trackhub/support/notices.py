@@ -30,11 +30,28 @@ class Line(NamedTuple):
 
 
 class BackgroundThread(threading.Thread):
-    """A daemon thread of trackhub's. Its warnings point at the user's line that created it."""
+    """A daemon thread of trackhub's. Its warnings point at the user's line that created it.
+
+    Whether it has ended is known without Python's lock for that, which a signal could find the main thread holding.
+    """
 
     def __init__(self, name: str, target: Callable[[], object]) -> None:
         super().__init__(name=f"trackhub-{name}", target=target, daemon=True)
         self.origin = users_line()
+        self._has_ended = False
+
+    def run(self) -> None:
+        try:
+            super().run()
+        finally:
+            self._has_ended = True
+
+    def is_alive(self) -> bool:
+        return not self._has_ended and super().is_alive()
+
+    def join(self, timeout: float | None = None) -> None:
+        if not self._has_ended:
+            super().join(timeout)
 
 
 def printable(text: str) -> str:
