@@ -10,6 +10,7 @@ Then `tests.soak_checkpoints` kills ranks while they save, and `tests.soak_bucke
 
 import argparse
 import io
+import itertools
 import json
 import os
 import random
@@ -32,7 +33,8 @@ from tests.quiet import stay_on_loopback
 
 TRAINER = """
 import itertools, os, sys, time, numpy, trackhub
-url, delivery, back = sys.argv[1:]
+url, delivery, back = sys.argv[1:4]
+life, pid = int(sys.argv[4]), os.getpid()
 backends = {"mlflow": {"tracking_uri": url}, "tensorboard": {}, "trackio": {"project": "soak"}}
 notes = os.open("logged", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 logger = trackhub.HubLogger(backends, run_dir="run", delivery=delivery, close_timeout=3)
@@ -43,40 +45,42 @@ if 0 < int(back) < last:
     logger.rewind(last, key="loss")
 print(flush=True)
 if not os.fork():
-    life = os.getppid()
-    for step in itertools.takewhile(lambda step: os.getppid() == life, itertools.count()):
+    for step in itertools.takewhile(lambda step: os.getppid() == pid, itertools.count()):
         logger.log_metrics({f"child/{life}": step}, step)
         time.sleep(0.02)
     os.kill(os.getpid(), 9)
 for step in itertools.count(last + 1):
-    logger.log_metrics({"loss": step, "life": os.getpid()}, step)
+    logger.log_metrics({"loss": step, "life": life}, step)
     if step % 50 == 0:
-        life = os.getpid()
         noise = numpy.random.default_rng([life, step]).integers(256, size=(4, 64, 64, 3), dtype="uint8")
         logger.log_image(f"image-{life}", noise[0], step)
         logger.log_table(f"table-{life}", [{"step": step}], step)
         logger.log_audio(f"audio-{life}", numpy.zeros(step % 1000 + 100), step)
         logger.log_video(f"video-{life}", noise, step)
-    os.write(notes, f"{os.getpid()} {step} {time.time()}\\n".encode())
+    os.write(notes, f"{life} {step} {time.time()}\\n".encode())
     time.sleep(0.005)
 """
 GUEST = """
-import itertools, os, time, trackhub
+import itertools, os, sys, time, trackhub
+life = int(sys.argv[1])
 notes = os.open("logged", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 guest = trackhub.HubLogger(run_dir="run", if_exists="join")
 for step in itertools.count():
-    guest.log_metrics({"guest": os.getpid()}, step)
-    os.write(notes, f"{os.getpid()} {step} {time.time()}\\n".encode())
+    guest.log_metrics({"guest": life}, step)
+    os.write(notes, f"{life} {step} {time.time()}\\n".encode())
     time.sleep(0.02)
 """
+LIVES = itertools.count(1)
+"""Numbers for the processes. On a busy machine a pid comes round again."""
 
 
 def kill_guests(folder, rng, done, deaths):
     while not done.is_set():
-        with subprocess.Popen([sys.executable, "-W", "ignore", "-c", GUEST], cwd=folder) as guest:
+        life = next(LIVES)
+        with subprocess.Popen([sys.executable, "-W", "ignore", "-c", GUEST, str(life)], cwd=folder) as guest:
             done.wait(rng.uniform(0, 15))
             guest.kill()
-            deaths[guest.pid] = time.time()
+            deaths[life] = time.time()
 
 
 def unsteady(server, rng, done, stops):
@@ -89,7 +93,8 @@ def unsteady(server, rng, done, stops):
 
 def kill_one(folder, url, rng):
     delivery = rng.choice(["thread"] * 8 + ["process", "manual"])
-    command = [sys.executable, "-W", "ignore", "-c", TRAINER, url, delivery, str(rng.choice([0] * 9 + [80]))]
+    back, life = rng.choice([0] * 9 + [80]), next(LIVES)
+    command = [sys.executable, "-W", "ignore", "-c", TRAINER, url, delivery, str(back), str(life)]
     with (
         (folder / "errors").open("w") as errors,
         subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=errors) as trainer,
@@ -98,7 +103,7 @@ def kill_one(folder, url, rng):
             assert trainer.stdout.readline(), (folder / "errors").read_text()
         time.sleep(rng.uniform(0, 1.6))
         trainer.send_signal(signal.SIGKILL)
-        return trainer.pid, time.time()
+        return life, time.time()
 
 
 def is_whole(kind, item):
@@ -183,7 +188,7 @@ def main():
     kept = {(key, *point) for key in run.scalars for point in curve(run, key)}
     noted = {(value, step) for key in ("life", "guest") for step, value in curve(everything, key)}
     deaths |= guests
-    ages = [deaths[int(pid)] - float(at) for pid, step, at in notes if (int(pid), int(step)) not in noted]
+    ages = [deaths[int(life)] - float(at) for life, step, at in notes if (int(life), int(step)) not in noted]
     print(f"{options.kills} owners and {len(guests)} guests killed, {len(stops)} server stops; the run is {run.status}")
     print(f"steps logged: {len(notes):,}; in the journal: {len(noted):,}; damaged lines: {run.damaged_lines}")
     print(f"the oldest lost point was logged {max(ages, default=0) * 1000:.0f} ms before its kill")
